@@ -1,0 +1,100 @@
+/* Softmax attention. For query head h, which reads KV head h / (H / Hkv), and each visible key j:
+ *
+ *   x_j = scale * q . k_j;  then softcap * tanh(x_j / softcap);  then plus the mask's entry
+ *   out = R(sum of exp(x_j) v_j / (exp(sinks[h]) + sum of exp(x_j)))
+ *
+ * A query that sees no key gives zeros. Keys that no query sees are never read.
+ *
+ * Queries, keys, values and outputs share one type, float16 or bfloat16. Their last axis is
+ * contiguous and their rows start at multiples of 16 bytes; other strides are free.
+ */
+#ifndef ONEPASS_ATTENTION_H_
+#define ONEPASS_ATTENTION_H_
+
+#include "onepass/core.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* Grouped-query attention over a cache: rotates the S new queries and keys, appends the keys and
+ * values, and attends. The head size D is 64, 96, 128 or 256. For a packed projection, pass three
+ * views of it as q, k and v.
+ *
+ * Request b holds L = seq_lens[b] + length_offset tokens, the new ones included, so new token i
+ * sits in slot p = max(L - S, 0) + i. If L < S, tokens from L on are right padding: they append
+ * nothing and give zeros. The whole request is padding if L is negative, exceeds the capacity, or
+ * (without `positions`) exceeds the rotary table. */
+typedef struct onepass_gqa_args {
+  size_t struct_size;
+  onepass_tensor q;        /* [B, S, H, D] */
+  onepass_tensor k;        /* [B, S, Hkv, D] */
+  onepass_tensor v;        /* [B, S, Hkv, D] */
+  onepass_tensor k_cache;  /* [B, Hkv, capacity, D]. Updated in place; holds rotated keys. */
+  onepass_tensor v_cache;  /* [B, Hkv, capacity, D]. Updated in place. */
+  onepass_tensor seq_lens; /* Index tensor [B]. */
+
+  /* Optional pair [rows, R / 2], in q's type or float32, with R a multiple of 16 up to D. Channel
+   * pair c, (a, b), becomes R(a cos - b sin), R(b cos + a sin); channels from R on pass through. */
+  onepass_tensor cos;
+  onepass_tensor sin;
+
+  /* Optional index tensor [B, S]: each token's table row in place of p, clamped to the table. */
+  onepass_tensor positions;
+
+  onepass_tensor sinks; /* Optional [H], in q's type or float32. */
+  onepass_tensor out;   /* [B, S, H, D] */
+  float scale;
+  float softcap;         /* 0 stands for none. */
+  int32_t window;        /* A token sees this many keys, itself included. 0 stands for all. */
+  int32_t length_offset; /* 1 for ONNX Runtime's seqlens_k; S for lengths before the append. */
+  bool interleaved;      /* Pair c is channels (2c, 2c + 1) instead of (c, c + R / 2). */
+} onepass_gqa_args;
+
+ONEPASS_API onepass_status onepass_gqa_query(const onepass_gqa_args* args, onepass_needs* needs);
+ONEPASS_API onepass_status onepass_gqa(const onepass_gqa_args* args,
+                                       const onepass_context* context);
+
+/* Attention under an additive mask, reading only the keys and values that the mask shows. A key is
+ * visible where the mask is finite. Dk / Dv is 64, 96, 128, 256 or 512 for both, or 576 / 512. */
+typedef struct onepass_masked_attention_args {
+  size_t struct_size;
+  onepass_tensor q; /* [B, Sq, H, Dk] */
+  onepass_tensor k; /* [B, Skv, Hkv, Dk] */
+  onepass_tensor v; /* [B, Skv, Hkv, Dv]. If it is the start of each row of k, it is read once. */
+
+  /* [B or 1, Sq, Skv], float16, bfloat16 or float32, with a contiguous last axis. */
+  onepass_tensor mask;
+
+  onepass_tensor sinks; /* Optional [H], in q's type or float32. */
+  onepass_tensor out;   /* [B, Sq, H, Dv] */
+  float scale;
+  float softcap; /* 0 stands for none. */
+} onepass_masked_attention_args;
+
+ONEPASS_API onepass_status onepass_masked_attention_query(const onepass_masked_attention_args* args,
+                                                          onepass_needs* needs);
+ONEPASS_API onepass_status onepass_masked_attention(const onepass_masked_attention_args* args,
+                                                    const onepass_context* context);
+
+/* Lists, for each run of `group` mask rows, the columns that are finite in any of them. A list is
+ * ascending and padded with -1. If it overflows, it keeps its lowest columns and its count exceeds
+ * the capacity. */
+typedef struct onepass_mask_to_indices_args {
+  size_t struct_size;
+  onepass_tensor mask;    /* [Sq, Skv], float16, bfloat16 or float32; contiguous last axis. */
+  onepass_tensor indices; /* int32 [ceil(Sq / group), capacity]; contiguous last axis. */
+  onepass_tensor counts;  /* int32 [ceil(Sq / group)] */
+  int32_t group;          /* At least 1. */
+} onepass_mask_to_indices_args;
+
+ONEPASS_API onepass_status onepass_mask_to_indices_query(const onepass_mask_to_indices_args* args,
+                                                         onepass_needs* needs);
+ONEPASS_API onepass_status onepass_mask_to_indices(const onepass_mask_to_indices_args* args,
+                                                   const onepass_context* context);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif /* ONEPASS_ATTENTION_H_ */

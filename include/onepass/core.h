@@ -1,0 +1,131 @@
+/* Tensors, status codes and the calling convention that all onepass operations share.
+ *
+ * Each operation has an argument struct and two functions:
+ *
+ *   onepass_OP_query(&args, &needs)   checks the arguments and reports the scratch memory needed
+ *   onepass_OP(&args, &context)       makes the same checks, then runs
+ *
+ * Start every struct zeroed, with `struct_size` set to its `sizeof`. Zero means "absent" or
+ * "default" for each optional field, which is how a struct grows without breaking its callers.
+ *
+ * All tensors of a call live on one device, and that device picks the backend. A CPU call returns
+ * when it is done. A CUDA call enqueues one kernel; it never allocates, synchronises or reads
+ * device memory on the host, so it can be captured in a graph.
+ *
+ * Below and in the other headers, R(x) rounds to the activation type (float16 or bfloat16), nearest
+ * even. All other arithmetic is float32. An "index tensor" is int32 or int64.
+ */
+#ifndef ONEPASS_CORE_H_
+#define ONEPASS_CORE_H_
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#define ONEPASS_API __attribute__((visibility("default")))
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+typedef enum onepass_status {
+  ONEPASS_OK = 0,
+  ONEPASS_INVALID_ARGUMENT = 1, /* The call breaks the operation's contract. */
+  ONEPASS_UNSUPPORTED = 2,      /* A valid request that this build or GPU has no kernel for. */
+  ONEPASS_CUDA_ERROR = 3,
+  ONEPASS_INTERNAL_ERROR = 4
+} onepass_status;
+
+typedef enum onepass_dtype {
+  ONEPASS_ABSENT = 0, /* Marks an optional tensor as not given. */
+  ONEPASS_FLOAT32 = 1,
+  ONEPASS_FLOAT16 = 2,
+  ONEPASS_BFLOAT16 = 3,
+  ONEPASS_FLOAT8_E4M3 = 4, /* The finite-only variant, e4m3fn. */
+  ONEPASS_INT32 = 5,
+  ONEPASS_INT64 = 6,
+  ONEPASS_BOOL = 7 /* One byte. */
+} onepass_dtype;
+
+typedef enum onepass_backend { ONEPASS_CPU = 0, ONEPASS_CUDA = 1 } onepass_backend;
+
+typedef struct onepass_device {
+  int32_t backend; /* onepass_backend */
+  int32_t index;   /* The CUDA device ordinal; 0 on the CPU. */
+} onepass_device;
+
+enum { ONEPASS_MAX_RANK = 6 };
+
+/* A view of memory that the caller owns. Axes run from slowest to fastest. */
+typedef struct onepass_tensor {
+  void* data;
+  int32_t dtype; /* onepass_dtype */
+  int32_t rank;
+  onepass_device device;
+  int64_t shape[ONEPASS_MAX_RANK];
+  int64_t strides[ONEPASS_MAX_RANK]; /* In elements; never negative. */
+} onepass_tensor;
+
+/* How values become FP8: each run of 128 in a row gets one scale, and value = code * scale.
+ *
+ *   scale = max(max |y|, amax_floor) / 448, rounded up to a power of two if `ue8m0`
+ *   code  = e4m3(y / scale)
+ *
+ * A group that holds NaN or an infinity gets a NaN scale and NaN codes.
+ *
+ * The scales tensor states its own layout. As float32 [..., groups] it may have any strides, which
+ * covers row-major, column-major and TMA-aligned scales. As int32 [..., ceil(groups / 4)] it packs
+ * four UE8M0 exponents to a word, lowest byte first, with spare bytes zero. */
+typedef struct onepass_fp8_options {
+  float amax_floor; /* 0 stands for 1e-10. */
+  bool ue8m0;
+} onepass_fp8_options;
+
+/* What a call needs besides its tensors. Both are 0 on the CPU. */
+typedef struct onepass_needs {
+  size_t struct_size;
+  size_t workspace_bytes;
+  size_t counter_bytes; /* At most ONEPASS_COUNTER_BYTES. */
+} onepass_needs;
+
+enum { ONEPASS_COUNTER_BYTES = 4096 };
+
+/* Where a call runs. A null context means the default stream and no scratch memory. */
+typedef struct onepass_context {
+  size_t struct_size;
+  void* stream; /* cudaStream_t */
+
+  /* Device memory, aligned to 16 bytes. It may hold anything on entry. */
+  void* workspace;
+  size_t workspace_bytes;
+
+  /* Device memory that the caller zeroes once and every call leaves at zero. Calls that may run
+   * at the same time need separate counters. See onepass_stream_counters. */
+  void* counters;
+  size_t counter_bytes;
+} onepass_context;
+
+/* The message of this thread's last failed call: the operation, the argument, what was expected
+ * and what came. It stays valid until the thread's next failure. */
+ONEPASS_API const char* onepass_last_error(void);
+
+/* Lends ONEPASS_COUNTER_BYTES of counters to `stream` or, while that stream is being captured, to
+ * the graph under capture, until that graph and its instances are destroyed. Unlike an operation,
+ * this may allocate; it is still safe during capture. */
+ONEPASS_API onepass_status onepass_stream_counters(int32_t device_index, void* stream,
+                                                   void** counters);
+
+/* ONEPASS_OK if operations can run on `device`; otherwise onepass_last_error says why not. */
+ONEPASS_API onepass_status onepass_check_device(onepass_device device);
+
+/* "major.minor.patch" */
+ONEPASS_API const char* onepass_version(void);
+
+/* The SHA-256 of the sources that this library was built from, in hexadecimal. */
+ONEPASS_API const char* onepass_source_hash(void);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif /* ONEPASS_CORE_H_ */

@@ -1,0 +1,11 @@
+/* The whole onepass C API. Start with core.h. */
+#ifndef ONEPASS_ONEPASS_H_
+#define ONEPASS_ONEPASS_H_
+
+#include "onepass/attention.h"
+#include "onepass/core.h"
+#include "onepass/delta.h"
+#include "onepass/ffn.h"
+#include "onepass/norm.h"
+
+#endif /* ONEPASS_ONEPASS_H_ */

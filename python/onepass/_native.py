@@ -1,0 +1,47 @@
+"""Loads the compiled library and registers its operations as ``torch.ops.onepass``."""
+
+import ctypes
+import sys
+from pathlib import Path
+
+import torch
+
+_CUDA_BACKEND = 1
+
+
+class _Device(ctypes.Structure):
+    _fields_ = (("backend", ctypes.c_int32), ("index", ctypes.c_int32))
+
+
+def _library_folder() -> Path:
+    # An editable install spreads the package over two folders.
+    folders = [Path(folder, "lib") for folder in sys.modules["onepass"].__path__]
+    for folder in folders:
+        if (folder / "libonepass_torch.so").exists():
+            return folder
+    searched = ", ".join(map(str, folders))
+    raise ImportError(f"onepass is not built: no library in {searched}. Run `make build`.")
+
+
+_folder = _library_folder()
+torch.ops.load_library(str(_folder / "libonepass_torch.so"))  # type: ignore[no-untyped-call]
+_c_api = ctypes.CDLL(str(_folder / "libonepass.so"))
+for _function in (_c_api.onepass_version, _c_api.onepass_source_hash, _c_api.onepass_last_error):
+    _function.restype = ctypes.c_char_p
+
+ops = torch.ops.onepass
+__version__: str = _c_api.onepass_version().decode()
+
+
+def source_hash() -> str:
+    """Return the SHA-256 of the sources that the loaded library was built from."""
+    return str(_c_api.onepass_source_hash().decode())
+
+
+def cuda_problem(index: int = 0) -> str | None:
+    """Return why onepass cannot run on CUDA device ``index``, or None if it can."""
+    if _c_api.onepass_check_device(_Device(_CUDA_BACKEND, index)) != 0:
+        return str(_c_api.onepass_last_error().decode())
+    if not torch.cuda.is_available():
+        return f"PyTorch {torch.__version__} cannot use CUDA"
+    return None

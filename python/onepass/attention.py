@@ -1,0 +1,148 @@
+"""Softmax attention: grouped-query attention over a cache, and attention under a mask.
+
+Queries, keys and values are float16 or bfloat16. Their last axis is contiguous and their rows start
+at multiples of 16 bytes; other strides are free. A query that sees no key gives zeros.
+"""
+
+import torch
+from torch import Tensor
+
+from onepass._checks import require_rank
+from onepass._native import ops
+
+
+def split_qkv(qkv: Tensor, heads: int, kv_heads: int) -> tuple[Tensor, Tensor, Tensor]:
+    """View a packed projection ``[B, S, (H + 2 Hkv) D]`` as q, k and v, without a copy."""
+    require_rank("split_qkv", "qkv", qkv, 3)
+    if heads < 1 or kv_heads < 1:
+        raise ValueError(
+            f"split_qkv: heads and kv_heads: expected at least 1, got {heads} and {kv_heads}"
+        )
+    total = heads + 2 * kv_heads
+    batch, tokens, width = qkv.shape
+    if width % total:
+        raise ValueError(f"split_qkv: qkv: expected a width that {total} heads divide, got {width}")
+    by_head = qkv.view(batch, tokens, total, width // total)
+    q, k, v = by_head.split_with_sizes((heads, kv_heads, kv_heads), dim=2)
+    return q, k, v
+
+
+def gqa(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    seq_lens: Tensor,
+    *,
+    cos: Tensor | None = None,
+    sin: Tensor | None = None,
+    interleaved: bool = False,
+    positions: Tensor | None = None,
+    scale: float | None = None,
+    window: int | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    length_offset: int = 0,
+    out: Tensor | None = None,
+) -> Tensor:
+    """Rotate q and k, append k and v to the cache, and return causal attention ``[B, S, H, D]``.
+
+    A request of length ``L`` keeps its new tokens in the slots from ``max(L - S, 0)``. If
+    ``L < S``, tokens from ``L`` on are right padding: they append nothing and give zeros. The whole
+    request is padding if ``L`` is negative or exceeds the cache or the rotary table.
+
+    Args:
+        q: ``[B, S, H, D]``, with ``D`` 64, 96, 128 or 256. See :func:`split_qkv` for packed input.
+        k: ``[B, S, Hkv, D]``, with ``Hkv`` any divisor of ``H``.
+        v: Like ``k``.
+        k_cache: ``[B, Hkv, capacity, D]``, updated in place. Pass a ``[B, capacity, Hkv, D]``
+            cache as ``cache.transpose(1, 2)``.
+        v_cache: Like ``k_cache``.
+        seq_lens: Integers ``[B]``: each request's length, the new tokens included.
+        cos: ``[rows, R / 2]``, in ``q``'s type or float32. The first ``R`` channels rotate; ``R``
+            is a multiple of 16.
+        sin: Like ``cos``.
+        interleaved: Rotate channel pairs ``(2c, 2c + 1)`` instead of ``(c, c + R / 2)``.
+        positions: Integers ``[B, S]``: each token's table row, if that is not its cache slot.
+        scale: Multiplies the scores; ``1 / sqrt(D)`` by default.
+        window: Each token sees this many keys, itself included.
+        softcap: Replace each score ``x`` by ``softcap * tanh(x / softcap)``.
+        sinks: ``[H]``, in ``q``'s type or float32: one more logit per head, with no value.
+        length_offset: Added to ``seq_lens``. Pass ``S`` if they exclude the new tokens.
+        out: Where to write.
+    """
+    if out is None:
+        out = q.new_empty(q.shape)
+    tensors = (q, k, v, k_cache, v_cache, seq_lens, cos, sin, positions, sinks, out)
+    ops.gqa(*tensors, scale, softcap, window, length_offset, interleaved)
+    return out
+
+
+def masked_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor,
+    *,
+    scale: float,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """Return attention ``[B, Sq, H, Dv]`` under an additive mask, reading only visible keys.
+
+    ``Dk / Dv`` is 64, 96, 128, 256 or 512 for both, or 576 / 512.
+
+    Args:
+        q: ``[B, Sq, H, Dk]``.
+        k: ``[B, Skv, Hkv, Dk]``, with ``Hkv`` any divisor of ``H``.
+        v: ``[B, Skv, Hkv, Dv]``. If it is ``k[..., :Dv]``, each row is read once.
+        mask: float16, bfloat16 or float32 ``[B or 1, Sq, Skv]``. A finite entry is added to its
+            score; any other hides the key. Hide with ``-inf``: the type's minimum is finite.
+        scale: Multiplies the scores.
+        softcap: Replace each score ``x`` by ``softcap * tanh(x / softcap)`` before adding the mask.
+        sinks: ``[H]``, in ``q``'s type or float32: one more logit per head, with no value.
+        out: Where to write.
+    """
+    if out is None:
+        require_rank("masked_attention", "q", q, 4)
+        require_rank("masked_attention", "v", v, 4)
+        out = q.new_empty((*q.shape[:3], v.shape[3]))
+    ops.masked_attention(q, k, v, mask, sinks, out, scale, softcap)
+    return out
+
+
+def mask_to_indices(
+    mask: Tensor, capacity: int, *, group: int = 1, out: tuple[Tensor, Tensor] | None = None
+) -> tuple[Tensor, Tensor]:
+    """List the finite columns of a mask, and count them.
+
+    Args:
+        mask: float16, bfloat16 or float32 ``[Sq, Skv]``.
+        capacity: The length of each list.
+        group: Make one list, the union, for each run of this many rows.
+        out: Indices and counts to write.
+
+    Returns:
+        int32 indices ``[ceil(Sq / group), capacity]``, ascending and padded with -1, and int32
+        counts. A list that overflows keeps its lowest columns, and its count exceeds ``capacity``.
+    """
+    require_rank("mask_to_indices", "mask", mask, 2)
+    if group < 1:
+        raise ValueError(f"mask_to_indices: group: expected at least 1, got {group}")
+    if capacity < 0:
+        raise ValueError(f"mask_to_indices: capacity: expected at least 0, got {capacity}")
+    if out is None:
+        lists = -(-mask.shape[0] // group)
+        indices = mask.new_empty((lists, capacity), dtype=torch.int32)
+        counts = mask.new_empty((lists,), dtype=torch.int32)
+    else:
+        indices, counts = out
+        if indices.shape[-1:] != (capacity,):
+            raise ValueError(
+                f"mask_to_indices: indices: expected {capacity} columns, "
+                f"got shape {list(indices.shape)}"
+            )
+    ops.mask_to_indices(mask, indices, counts, group)
+    return indices, counts

@@ -1,0 +1,111 @@
+"""RMSNorm and the input norm of a multi-token-prediction layer.
+
+Activations are float16 or bfloat16 ``[..., D]``, with ``D`` a multiple of 8 up to 16,384. Rows may
+be strided. Weights are ``[D]``, in the activation type or float32.
+"""
+
+from typing import Literal
+
+from torch import Tensor
+
+from onepass._checks import row_width
+from onepass._native import ops
+from onepass.fp8 import ScaleLayout, empty_quantized
+
+GateActivation = Literal["silu", "sigmoid"]
+
+
+def rms_norm(
+    x: Tensor,
+    weight: Tensor,
+    eps: float,
+    *,
+    residual: Tensor | None = None,
+    gate: Tensor | None = None,
+    gate_activation: GateActivation = "silu",
+    unit_offset: bool = False,
+    out: Tensor | None = None,
+) -> Tensor:
+    """Return ``x / sqrt(mean(x²) + eps) * weight``, computed in float32 and rounded once.
+
+    Args:
+        x: The rows to normalise.
+        weight: The gain of each channel.
+        eps: Added to the mean square.
+        residual: Updated in place to ``x + residual``, which is then normalised in place of ``x``.
+        gate: The result is multiplied by ``gate_activation(gate)`` before it is rounded.
+        gate_activation: SiLU as in Qwen, or the sigmoid as in GLM.
+        unit_offset: Multiply by ``1 + weight``, as Gemma and Qwen3.5 do.
+        out: Where to write. It may be ``x`` itself.
+    """
+    if out is None:
+        out = x.new_empty(x.shape)
+    ops.rms_norm(x, weight, residual, gate, out, None, eps, gate_activation, unit_offset)
+    return out
+
+
+def rms_norm_quant(
+    x: Tensor,
+    weight: Tensor,
+    eps: float,
+    *,
+    residual: Tensor | None = None,
+    gate: Tensor | None = None,
+    gate_activation: GateActivation = "silu",
+    unit_offset: bool = False,
+    ue8m0: bool = False,
+    amax_floor: float = 1e-10,
+    scale_layout: ScaleLayout = "row_major",
+    out: tuple[Tensor, Tensor] | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Return :func:`rms_norm`'s result as e4m3 codes and one scale per 128 values.
+
+    The quantisation and its options are those of :func:`onepass.swiglu_quant`.
+    """
+    if out is None:
+        row_width("rms_norm_quant", "x", x)
+        out = empty_quantized(x.shape, x.device, scale_layout)
+    codes, scales = out
+    ops.rms_norm(
+        x, weight, residual, gate, codes, scales, eps, gate_activation, unit_offset, ue8m0, amax_floor
+    )
+    return codes, scales
+
+
+def mtp_norm(
+    embeddings: Tensor,
+    hidden: Tensor,
+    embedding_weight: Tensor,
+    hidden_weight: Tensor,
+    eps: float,
+    *,
+    final_weight: Tensor | None = None,
+    write_back: bool = False,
+    positions: Tensor | None = None,
+    unit_offset: bool = False,
+    out: Tensor | None = None,
+) -> Tensor:
+    """Return ``[norm(embeddings) | norm(hidden)]``, of shape ``[T, 2 D]``.
+
+    The bits are those of separate :func:`rms_norm` calls.
+
+    Args:
+        embeddings: ``[T, D]``, the embeddings of the next tokens.
+        hidden: ``[T, D]``, the target model's hidden states.
+        embedding_weight: The gain for ``embeddings``.
+        hidden_weight: The gain for ``hidden``.
+        eps: Shared by all the norms.
+        final_weight: Apply the target model's final norm to ``hidden`` first, and round.
+        write_back: Also overwrite each input with its half of the result.
+        positions: Integers ``[T]``. The embedding of a token at position 0 counts as zero.
+        unit_offset: Multiply by ``1 + weight`` in every norm.
+        out: Where to write.
+    """
+    if out is None:
+        width = row_width("mtp_norm", "embeddings", embeddings)
+        out = embeddings.new_empty((*embeddings.shape[:-1], 2 * width))
+    # Two schemas, so that the compiler knows when the inputs stay as they are.
+    op = ops.mtp_norm_write_back if write_back else ops.mtp_norm
+    weights = (embedding_weight, hidden_weight, final_weight)
+    op(embeddings, hidden, *weights, positions, out, eps, unit_offset)
+    return out
