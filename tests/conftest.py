@@ -1,0 +1,43 @@
+"""Fixtures and markers for the whole suite.
+
+One suite serves both backends. ``pytest -m cuda`` selects exactly the tests that need a GPU.
+Without one they are skipped, or fail if ``ONEPASS_REQUIRE_CUDA=1``.
+"""
+
+import os
+
+import pytest
+import torch
+
+from onepass._native import cuda_problem
+
+pytest.register_assert_rewrite("support")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "cuda: needs a GPU")
+    config.addinivalue_line("markers", "heavy: too large or slow to run under compute-sanitizer")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and (problem := cuda_problem()):
+        if os.environ.get("ONEPASS_REQUIRE_CUDA") == "1":
+            pytest.fail(f"ONEPASS_REQUIRE_CUDA is set, but {problem}", pytrace=False)
+        pytest.skip(problem)
+
+
+@pytest.fixture(autouse=True)
+def _fixed_seed():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def device(request):
+    """The name of each backend's device in turn."""
+    return request.param
+
+
+@pytest.fixture(params=[torch.bfloat16, torch.float16], ids=["bf16", "fp16"])
+def dtype(request):
+    """Each activation type in turn."""
+    return request.param
