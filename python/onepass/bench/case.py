@@ -1,0 +1,99 @@
+"""What a benchmark case is: inputs, the bytes they move, our call and the peers' calls."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import ClassVar, Generic, TypeVar
+
+import torch
+from torch import Tensor
+
+COVERED_BYTES = 200_000_000  # Four times an H100's L2.
+MIN_SETS = 2
+MAX_SETS = 48
+
+InputsT = TypeVar("InputsT")
+
+Call = Callable[[], Sequence[Tensor]]
+"""The timed work on one input set. It returns its outputs and the state that it updates."""
+
+Implementation = Callable[[InputsT], Call]
+"""Does the untimed set-up, such as allocating outputs, and returns the timed work."""
+
+
+class Sampler:
+    """Seeded random tensors, drawn on the device so that large cases are set up quickly."""
+
+    def __init__(self, device: str, seed: int = 0) -> None:
+        self.device = torch.device(device)
+        self._generator = torch.Generator(device).manual_seed(seed)
+
+    def normal(self, *shape: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:
+        """Draw from N(0, 1)."""
+        return torch.randn(shape, dtype=dtype, device=self.device, generator=self._generator)
+
+    def subsets(self, rows: int, size: int, population: int) -> Tensor:
+        """Draw ``size`` distinct integers below ``population`` for each row, in no order."""
+        keys = self.normal(rows, population, dtype=torch.float32)
+        return keys.topk(size, sorted=False).indices
+
+    def integers(self, values: Sequence[int]) -> Tensor:
+        """Put fixed lengths or slots on the device."""
+        return torch.tensor(values, dtype=torch.int32, device=self.device)
+
+
+@dataclass(frozen=True)
+class Case(ABC, Generic[InputsT]):
+    """One operation at one shape. Each operation is a subclass whose fields give the shape."""
+
+    variant: str
+
+    family: ClassVar[str]
+    """The first half of the id."""
+
+    work: ClassVar[str]
+    """What is timed and what the variants' names mean, in Markdown."""
+
+    absent_peers: ClassVar[Mapping[str, str]] = {}
+    """Peers worth knowing of that the benchmark cannot run, and why."""
+
+    tolerance: ClassVar[float] = 0.02
+    """How far a row of a peer's results may be from ours, relative to its norm."""
+
+    @property
+    def id(self) -> str:
+        """The case's name on the command line and in the record."""
+        return f"{self.family}/{self.variant}"
+
+    @property
+    @abstractmethod
+    def bytes_moved(self) -> int:
+        """The fewest bytes that one call reads and writes."""
+
+    @abstractmethod
+    def inputs(self, sampler: Sampler) -> InputsT:
+        """Draw one input set."""
+
+    @abstractmethod
+    def ours(self, inputs: InputsT) -> Call:
+        """Set up onepass's call."""
+
+    @abstractmethod
+    def peers(self) -> Mapping[str, Implementation[InputsT]]:
+        """Return other implementations by name. Each imports its package only when set up."""
+
+    def decode(self, results: Sequence[Tensor]) -> Sequence[Tensor]:
+        """Return the values that results stand for, where equal values have several encodings."""
+        return results
+
+    @property
+    def set_count(self) -> int:
+        """How many input sets it takes for a call to find its own evicted from L2."""
+        return min(max(math.ceil(COVERED_BYTES / self.bytes_moved), MIN_SETS), MAX_SETS)
+
+    def calls(self, peer: str | None = None) -> list[Call]:
+        """Return one call per input set on the GPU: ours, or a peer's on equal inputs."""
+        set_up = self.ours if peer is None else self.peers()[peer]
+        sampler = Sampler("cuda")
+        return [set_up(self.inputs(sampler)) for _ in range(self.set_count)]

@@ -1,0 +1,82 @@
+"""SwiGLU with FP8 quantisation."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+from torch.nn.functional import silu
+from typing_extensions import override
+
+import onepass
+from onepass.bench.case import Call, Case, Implementation, Sampler
+from onepass.bench.peers import compiled
+from onepass.fp8 import GROUP_SIZE, empty_quantized
+
+_LIMIT = 10.0
+_E4M3_MAX = 448.0
+_MANTISSA_BITS = (1 << 23) - 1
+
+
+@dataclass(frozen=True)
+class SwigluQuant(Case[Tensor]):
+    """:func:`onepass.swiglu_quant` as DeepGEMM's down projection takes it on Hopper."""
+
+    width: int
+    tokens: int
+
+    family = "swiglu-quant"
+    work = (
+        "`swiglu_quant`: SwiGLU clamped at 10, then e4m3 codes with TMA-aligned UE8M0 scales. `i` "
+        "is the output width and `t` the number of tokens."
+    )
+    absent_peers: ClassVar = {"LightLLM's fused kernel": "ships only inside that engine"}
+    tolerance = 0.1  # Inductor drops the 16-bit roundings, which moves some codes by one step.
+
+    @property
+    @override
+    def bytes_moved(self) -> int:
+        values = self.tokens * self.width
+        return (2 + 2 + 1) * values + 4 * values // GROUP_SIZE
+
+    @override
+    def inputs(self, sampler: Sampler) -> Tensor:
+        return sampler.normal(self.tokens, 2 * self.width)
+
+    @override
+    def ours(self, inputs: Tensor) -> Call:
+        out = self._empty_output(inputs.device)
+        return lambda: onepass.swiglu_quant(inputs, limit=_LIMIT, ue8m0=True, out=out)
+
+    @override
+    def peers(self) -> Mapping[str, Implementation[Tensor]]:
+        return {"torch.compile": self._torch_compile}
+
+    @override
+    def decode(self, results: Sequence[Tensor]) -> Sequence[Tensor]:
+        codes, scales = results
+        return (codes.float() * scales.repeat_interleave(GROUP_SIZE, dim=-1),)
+
+    def _empty_output(self, device: torch.device) -> tuple[Tensor, Tensor]:
+        return empty_quantized((self.tokens, self.width), device, "tma_aligned")
+
+    def _torch_compile(self, gate_up: Tensor) -> Call:
+        _, scales = self._empty_output(gate_up.device)
+        return compiled(_plain_swiglu_quant, gate_up, scales)
+
+
+def _plain_swiglu_quant(gate_up: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
+    gate, up = gate_up.chunk(2, dim=-1)
+    product = silu(gate.clamp(max=_LIMIT)) * up.clamp(-_LIMIT, _LIMIT)
+    groups = product.float().unflatten(-1, (-1, GROUP_SIZE))
+    exact = groups.abs().amax(-1).clamp(min=1e-10) / _E4M3_MAX
+    power_of_two = ((exact.view(torch.int32) + _MANTISSA_BITS) & ~_MANTISSA_BITS).view(exact.dtype)
+    codes = (groups / power_of_two[..., None]).to(torch.float8_e4m3fn)
+    return codes.flatten(-2), scales.copy_(power_of_two)
+
+
+CASES = tuple(
+    SwigluQuant(f"i{width}-t{tokens}", width, tokens)
+    for width, tokens in ((12288, 1), (12288, 64), (12288, 8192), (2048, 8192))
+)

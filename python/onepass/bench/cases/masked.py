@@ -1,0 +1,150 @@
+"""Sparse additive masks: scanning one, and attending under one."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
+
+import torch
+from torch import Tensor
+from typing_extensions import override
+
+import onepass
+from onepass.bench.case import Call, Case, Implementation, Sampler
+from onepass.bench.peers import compiled
+
+_COLUMNS = 49_152
+_VISIBLE = 2048
+
+
+def _sparse_mask(sampler: Sampler, rows: int, first_column: int = 0) -> Tensor:
+    columns = first_column + sampler.subsets(rows, _VISIBLE, _COLUMNS - first_column)
+    biases = sampler.normal(rows, _VISIBLE, dtype=torch.float16)
+    return biases.new_full((rows, _COLUMNS), -math.inf).scatter_(1, columns, biases)
+
+
+@dataclass(frozen=True)
+class MaskScan(Case[Tensor]):
+    """:func:`onepass.mask_to_indices`, with room for a group whose rows share no column."""
+
+    queries: int
+    group: int = 1
+
+    family = "mask-scan"
+    work = (
+        "`mask_to_indices`: a float16 mask of 49,152 columns, with 2048 finite at random in each "
+        "row, to sorted indices. `q` is the number of rows; `g8` makes one list for every 8."
+    )
+    absent_peers: ClassVar = {"llama.cpp's scan": "internal to its CUDA attention"}
+
+    @property
+    def _lists(self) -> int:
+        return self.queries // self.group
+
+    @property
+    def _capacity(self) -> int:
+        return self.group * _VISIBLE
+
+    @property
+    @override
+    def bytes_moved(self) -> int:
+        return 2 * self.queries * _COLUMNS + 4 * self._lists * (self._capacity + 1)
+
+    @override
+    def inputs(self, sampler: Sampler) -> Tensor:
+        return _sparse_mask(sampler, self.queries)
+
+    @override
+    def ours(self, inputs: Tensor) -> Call:
+        indices = inputs.new_empty((self._lists, self._capacity), dtype=torch.int32)
+        out = (indices, indices.new_empty(self._lists))
+        return lambda: onepass.mask_to_indices(inputs, self._capacity, group=self.group, out=out)
+
+    @override
+    def peers(self) -> Mapping[str, Implementation[Tensor]]:
+        return {"torch.compile": lambda mask: compiled(_plain_scan, mask, self.group)}
+
+
+def _plain_scan(mask: Tensor, group: int) -> tuple[Tensor, Tensor]:
+    # `nonzero` would read its size back to the host, which a graph cannot do.
+    ranks = mask.isfinite().unflatten(0, (-1, group)).any(1).cumsum(-1, dtype=torch.int32)
+    places = torch.arange(group * _VISIBLE, dtype=torch.int32, device=mask.device)
+    columns = torch.searchsorted(ranks, places.repeat(len(ranks), 1), right=True, out_int32=True)
+    return torch.where(columns < _COLUMNS, columns, -1), ranks[:, -1]
+
+
+class _Inputs(NamedTuple):
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    mask: Tensor
+
+
+@dataclass(frozen=True)
+class MaskedDecode(Case[_Inputs]):
+    """:func:`onepass.masked_attention` for one query, all of whose heads share one KV head."""
+
+    heads: int
+    key_size: int
+    value_size: int
+    clustered: bool = False
+
+    family = "masked-decode"
+    work = (
+        "`masked_attention` for one query in float16: scan a mask of 49,152 columns and attend to "
+        "the 2048 finite ones. `h` is the number of heads on one KV head. At `d512` V is separate; "
+        "at `d576` it is the first 512 channels of K. The visible columns are random, or the last "
+        "ones if `clustered`. The gathering peer is told how many there are."
+    )
+    absent_peers: ClassVar = {"llama.cpp's sparse attention": "ships only inside that engine"}
+
+    @property
+    def _v_is_in_k(self) -> bool:
+        return self.value_size < self.key_size
+
+    @property
+    @override
+    def bytes_moved(self) -> int:
+        row = self.key_size + (0 if self._v_is_in_k else self.value_size)
+        return 2 * (_COLUMNS + _VISIBLE * row + self.heads * (self.key_size + self.value_size))
+
+    @override
+    def inputs(self, sampler: Sampler) -> _Inputs:
+        q = sampler.normal(1, 1, self.heads, self.key_size, dtype=torch.float16)
+        k = sampler.normal(1, _COLUMNS, 1, self.key_size, dtype=q.dtype)
+        v = k if self._v_is_in_k else sampler.normal(*k.shape, dtype=q.dtype)
+        mask = _sparse_mask(sampler, 1, _COLUMNS - _VISIBLE if self.clustered else 0)
+        return _Inputs(q, k, v[..., : self.value_size], mask[None])
+
+    @override
+    def ours(self, inputs: _Inputs) -> Call:
+        out = inputs.q.new_empty(1, 1, self.heads, self.value_size)
+        return lambda: (onepass.masked_attention(*inputs, scale=self.key_size**-0.5, out=out),)
+
+    @override
+    def peers(self) -> Mapping[str, Implementation[_Inputs]]:
+        return {
+            "torch.compile, dense": lambda inputs: compiled(_plain_dense, *inputs),
+            "torch.compile, gathering": lambda inputs: compiled(_plain_gathering, *inputs),
+        }
+
+
+def _plain_dense(q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> tuple[Tensor]:
+    # Two products, because SDPA has no kernel that splits the keys at these head sizes.
+    scores = (q[0, 0] @ k[0, :, 0].T).float() * q.shape[-1] ** -0.5 + mask[0]
+    return ((scores.softmax(-1).to(v.dtype) @ v[0, :, 0])[None, None],)
+
+
+def _plain_gathering(q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> tuple[Tensor]:
+    columns = _plain_scan(mask[0], group=1)[0][0]
+    return _plain_dense(q, k[:, columns], v[:, columns], mask[..., columns])
+
+
+CASES = (
+    MaskScan("q1", 1),
+    MaskScan("q64-g8", 64, group=8),
+    MaskScan("q512", 512),
+    MaskedDecode("h8-d512", 8, 512, 512),
+    MaskedDecode("h16-d576", 16, 576, 512),
+    MaskedDecode("h16-d576-clustered", 16, 576, 512, clustered=True),
+)

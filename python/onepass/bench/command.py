@@ -1,0 +1,135 @@
+"""The ``onepass bench`` command."""
+
+import argparse
+import fnmatch
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from onepass._native import cuda_problem
+from onepass.bench import report
+from onepass.bench.case import Case
+from onepass.bench.cases import CASES
+from onepass.bench.cuda_tests import in_source_checkout, run_cuda_tests
+from onepass.bench.peers import check_peer, precompile_peers
+from onepass.bench.record import Figures, Record, load, new_record, save
+from onepass.bench.timing import time_calls
+
+_ID_WIDTH = max(map(len, CASES))
+
+
+class _UsageError(Exception):
+    """The command cannot start. The message says what to change."""
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declare the command's arguments."""
+    parser.add_argument(
+        "patterns",
+        nargs="*",
+        metavar="PATTERN",
+        help="time only the cases whose id contains one of these, such as gqa or 'mask*/q1'",
+    )
+    parser.add_argument("--no-peers", action="store_true", help="time onepass alone")
+    mode = parser.add_mutually_exclusive_group()
+    mode.add_argument(
+        "--record", type=Path, metavar="FILE", help="also run the CUDA tests, and write a record"
+    )
+    mode.add_argument(
+        "--report",
+        action="store_true",
+        help=f"time nothing; generate {report.PAGE} from {report.RECORD}",
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    """Run the command. The status is 1 if one of our cases or tests failed, 2 on misuse."""
+    try:
+        if args.report:
+            return _write_report()
+        return _benchmark(_select(args.patterns), args.record, with_peers=not args.no_peers)
+    except _UsageError as error:
+        print(f"onepass bench: {error}", file=sys.stderr)
+        return 2
+
+
+def _select(patterns: Sequence[str]) -> list[Case[Any]]:
+    chosen: set[str] = set()
+    for pattern in patterns or ["*"]:
+        if not (matches := fnmatch.filter(CASES, f"*{pattern}*")):
+            raise _UsageError(f"no case matches {pattern!r}; there are: {', '.join(CASES)}")
+        chosen.update(matches)
+    return [case for case in CASES.values() if case.id in chosen]
+
+
+def _write_report() -> int:
+    if not report.RECORD.is_file():
+        raise _UsageError(f"no record at {report.RECORD}; make one with --record {report.RECORD}")
+    for path, text in report.render(load(report.RECORD)).items():
+        path.write_text(text, encoding="utf-8")
+        print(f"wrote {path}")
+    return 0
+
+
+def _benchmark(cases: Sequence[Case[Any]], path: Path | None, *, with_peers: bool) -> int:
+    if path and not in_source_checkout():
+        raise _UsageError("--record runs the tests, so run it at the root of a source checkout")
+    if problem := cuda_problem():
+        raise _UsageError(f"timing needs a GPU: {problem}")
+    record = new_record()
+    print(f"{record['gpu']}, microseconds per call", flush=True)
+    for progress in _measure(record, cases, with_tests=path is not None, with_peers=with_peers):
+        print(progress, flush=True)
+        if path:
+            save(record, path)
+    return int(len(record["cases"]) < len(cases) or record["tests"]["failed"] > 0)
+
+
+def _measure(
+    record: Record, cases: Sequence[Case[Any]], *, with_tests: bool, with_peers: bool
+) -> Iterator[str]:
+    """Fill the record, most valuable part first, and yield a line after each step."""
+    for case in cases:
+        yield f"{case.id:{_ID_WIDTH}} {_time_ours(record, case)}"
+    torch.cuda.empty_cache()  # Other processes need the memory next.
+    if with_tests:
+        tests = record["tests"] = run_cuda_tests()
+        yield f"CUDA tests: {tests['passed']} passed, {tests['failed']} failed"
+    if with_peers:
+        timed = [case for case in cases if case.id in record["cases"]]
+        yield "Compiling the peers"
+        precompile_peers(timed)
+        for case in timed:
+            for peer in case.peers():
+                yield f"{case.id:{_ID_WIDTH}} {_time_peer(record['cases'][case.id], case, peer)}"
+
+
+def _time_ours(record: Record, case: Case[Any]) -> str:
+    try:
+        us = round(time_calls(case.calls()), 3)
+    except (RuntimeError, ValueError) as error:
+        return f"failed: {_reason(error)}"
+    figures = Figures(us=us, bytes=case.bytes_moved, peers={}, not_measured={})
+    record["cases"][case.id] = figures
+    floor = report.floor_us(figures, record["ceilings"])
+    return f"{us:9.2f}  floor {floor:6.2f}  {report.terabytes_per_second(figures):.2f} TB/s"
+
+
+def _time_peer(figures: Figures, case: Case[Any], peer: str) -> str:
+    try:
+        check_peer(case, peer, "cuda")
+        us = figures["peers"][peer] = round(time_calls(case.calls(peer)), 3)
+    except Exception as error:  # Whatever is wrong with a peer, the others still run.
+        reason = figures["not_measured"][peer] = _reason(error)
+        return f"{'-':>9}  {peer}: {reason}"
+    return f"{us:9.2f}  {peer}: {us / figures['us']:.2f} times our time"
+
+
+def _reason(error: Exception) -> str:
+    if isinstance(error, ModuleNotFoundError):
+        return f"{error.name} is not installed"
+    first_line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {first_line}"

@@ -1,0 +1,94 @@
+"""The record of a benchmark run: the JSON from which the published figures are generated."""
+
+import datetime
+import importlib.metadata
+import json
+from pathlib import Path
+from typing import TypedDict, cast
+
+import torch
+
+from onepass import _native
+from onepass.bench.case import MAX_SETS
+from onepass.bench.timing import time_calls
+
+_PACKAGES = ("triton", "fla-core", "flash-attn-3")
+
+
+class Outcomes(TypedDict):
+    """How the CUDA tests fared."""
+
+    passed: int
+    failed: int
+
+
+class Ceilings(TypedDict):
+    """The two limits of the GPU that give each case its floor."""
+
+    launch_us: float
+    bytes_per_us: float
+
+
+class Figures(TypedDict):
+    """One case's microseconds per call, and why any peer has none."""
+
+    us: float
+    bytes: int
+    peers: dict[str, float]
+    not_measured: dict[str, str]
+
+
+class Record(TypedDict):
+    """A whole run."""
+
+    gpu: str
+    source_hash: str
+    date: str
+    versions: dict[str, str]
+    ceilings: Ceilings
+    tests: Outcomes
+    cases: dict[str, Figures]
+
+
+def new_record() -> Record:
+    """Describe the current GPU and software, with no test run and no case timed yet."""
+    gpu = torch.cuda.get_device_properties(torch.cuda.current_device())
+    cell = torch.empty(1, device="cuda")
+    transfers_per_us = 2 * gpu.memory_clock_rate / 1000  # The clock is in kHz; both edges count.
+    return Record(
+        gpu=gpu.name,
+        source_hash=_native.source_hash(),
+        date=datetime.datetime.now(datetime.UTC).date().isoformat(),
+        versions=_versions(),
+        ceilings=Ceilings(
+            launch_us=round(time_calls([lambda: cell.fill_(1)] * MAX_SETS), 3),
+            bytes_per_us=transfers_per_us * gpu.memory_bus_width / 8,
+        ),
+        tests=Outcomes(passed=0, failed=0),
+        cases={},
+    )
+
+
+def _versions() -> dict[str, str]:
+    versions = {
+        "onepass": _native.__version__,
+        "torch": str(torch.__version__),
+        "cuDNN": str(torch.backends.cudnn.version()),
+    }
+    for package in _PACKAGES:
+        if found := next(iter(importlib.metadata.distributions(name=package)), None):
+            versions[package] = found.version
+    return versions
+
+
+def save(record: Record, path: Path) -> None:
+    """Write the record in one step, so that a run that is killed leaves a whole file."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f"{path.name}.tmp")
+    draft.write_text(json.dumps(record, indent=2) + "\n", encoding="utf-8")
+    draft.replace(path)
+
+
+def load(path: Path) -> Record:
+    """Read a record."""
+    return cast("Record", json.loads(path.read_text(encoding="utf-8")))

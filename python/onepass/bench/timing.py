@@ -1,0 +1,46 @@
+"""Device time of a call, measured by replaying a CUDA graph."""
+
+import functools
+import itertools
+import statistics
+from collections.abc import Callable, Sequence
+
+import torch
+
+TIMED_REPLAYS = 11
+_WARM_UP_REPLAYS = 3
+_HEAD_START_CYCLES = 20_000_000  # About 10 ms.
+
+
+@functools.cache
+def _stream() -> torch.cuda.Stream:
+    return torch.cuda.Stream()
+
+
+def time_calls(calls: Sequence[Callable[[], object]]) -> float:
+    """Return the median microseconds per call of a graph that makes each call in turn."""
+    torch.cuda.synchronize()  # The inputs were drawn on another stream.
+    with torch.cuda.stream(_stream()):
+        # Compilation and per-stream buffers must come before the capture, on its stream.
+        for call in calls:
+            call()
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, stream=_stream()):
+            # Held, or a peer that allocates would write every result to one buffer, hot in L2.
+            _results = [call() for call in calls]
+        return statistics.median(_time_replays(graph)) / len(calls)
+
+
+def _time_replays(graph: torch.cuda.CUDAGraph) -> list[float]:
+    marks = [torch.cuda.Event(enable_timing=True) for _ in range(TIMED_REPLAYS + 1)]
+    graph.replay()  # The first launch also uploads the graph.
+    # While the GPU spins, the host queues all that follows, so no interval waits for a launch.
+    torch.cuda._sleep(_HEAD_START_CYCLES)
+    for _ in range(_WARM_UP_REPLAYS):
+        graph.replay()
+    marks[0].record()
+    for mark in marks[1:]:
+        graph.replay()
+        mark.record()
+    marks[-1].synchronize()
+    return [1000 * start.elapsed_time(end) for start, end in itertools.pairwise(marks)]
