@@ -9,8 +9,7 @@ from typing import TypedDict, cast
 import torch
 
 from onepass import _native
-from onepass.bench.case import MAX_SETS
-from onepass.bench.timing import time_calls
+from onepass.bench.timing import time_smallest_kernel
 
 _PACKAGES = ("triton", "fla-core", "flash-attn-3")
 
@@ -52,8 +51,7 @@ class Record(TypedDict):
 
 def new_record() -> Record:
     """Describe the current GPU and software, with no test run and no case timed yet."""
-    gpu = torch.cuda.get_device_properties(torch.cuda.current_device())
-    cell = torch.empty(1, device="cuda")
+    gpu = torch.cuda.get_device_properties()
     transfers_per_us = 2 * gpu.memory_clock_rate / 1000  # The clock is in kHz; both edges count.
     return Record(
         gpu=gpu.name,
@@ -61,7 +59,7 @@ def new_record() -> Record:
         date=datetime.datetime.now(datetime.UTC).date().isoformat(),
         versions=_versions(),
         ceilings=Ceilings(
-            launch_us=round(time_calls([lambda: cell.fill_(1)] * MAX_SETS), 3),
+            launch_us=round(time_smallest_kernel(), 3),
             bytes_per_us=transfers_per_us * gpu.memory_bus_width / 8,
         ),
         tests=Outcomes(passed=0, failed=0),

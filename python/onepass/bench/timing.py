@@ -7,6 +7,8 @@ from collections.abc import Callable, Sequence
 
 import torch
 
+from onepass.bench.case import MAX_SETS
+
 TIMED_REPLAYS = 11
 _WARM_UP_REPLAYS = 3
 _HEAD_START_CYCLES = 20_000_000  # About 10 ms.
@@ -29,6 +31,12 @@ def time_calls(calls: Sequence[Callable[[], object]]) -> float:
             # Held, or a peer that allocates would write every result to one buffer, hot in L2.
             _results = [call() for call in calls]
         return statistics.median(_time_replays(graph)) / len(calls)
+
+
+def time_smallest_kernel() -> float:
+    """Return the microseconds of a kernel that writes one element, timed as a small case is."""
+    element = torch.empty(1, device="cuda")
+    return time_calls([lambda: element.fill_(1)] * MAX_SETS)
 
 
 def _time_replays(graph: torch.cuda.CUDAGraph) -> list[float]:

@@ -5,6 +5,6 @@ from typing import Any
 from onepass.bench.case import Case
 from onepass.bench.cases import delta, ffn, gqa, masked, norm
 
-CASES: dict[str, Case[Any]] = {
-    case.id: case for case in (*delta.CASES, *norm.CASES, *ffn.CASES, *gqa.CASES, *masked.CASES)
-}
+_MODULES = (delta, norm, ffn, gqa, masked)
+
+CASES: dict[str, Case[Any]] = {case.id: case for module in _MODULES for case in module.CASES}

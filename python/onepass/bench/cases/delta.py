@@ -81,9 +81,9 @@ class KdaPrepare(Case[_Inputs]):
 
 
 def _fla(inputs: _Inputs) -> Call:
-    from fla.modules.convolution import causal_conv1d
-    from fla.modules.l2norm import l2norm
-    from fla.ops.utils import prepare_chunk_indices
+    from fla.modules.convolution import causal_conv1d  # type: ignore[import-not-found]
+    from fla.modules.l2norm import l2norm  # type: ignore[import-not-found]
+    from fla.ops.utils import prepare_chunk_indices  # type: ignore[import-not-found]
 
     # FLA's state has a column per tap, and is handed over already gathered from the pool.
     states = [pad(state, (1, 0)) for state in inputs.conv_states.chunk(3, dim=1)]

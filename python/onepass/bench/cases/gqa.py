@@ -106,7 +106,7 @@ def _cudnn(inputs: _Inputs) -> Call:
 
 
 def _flash_attention_3(inputs: _Inputs) -> Call:
-    from flash_attn_interface import flash_attn_with_kvcache
+    from flash_attn_interface import flash_attn_with_kvcache  # type: ignore[import-not-found]
 
     past_lengths = inputs.seq_lens - 1
 
