@@ -41,3 +41,10 @@ def device(request):
 def dtype(request):
     """Each activation type in turn."""
     return request.param
+
+
+@pytest.fixture
+def default_device(device):
+    """Run the test on each backend, with every new tensor on that backend's device."""
+    with torch.device(device):
+        yield

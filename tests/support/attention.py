@@ -1,0 +1,177 @@
+"""Calls and references for gqa, masked_attention and mask_to_indices."""
+
+import math
+
+import torch
+
+import onepass
+from support.call import Call
+from support.compare import FLOAT32_ERROR, assert_equal, assert_rounded, assert_same_bits
+from support.tensors import guarded, ints, poisoned
+
+
+def _assert_attention(call, q, k, v, mask):
+    """Judge ``call``'s output, given ``[B, tokens, heads, D]`` operands and an additive mask."""
+    seen = mask.isfinite().flatten(0, 1).any(0)
+    q, k, v = (t.double().nan_to_num(0) for t in (q, k[:, seen], v[:, seen]))
+    mask = mask[:, None, None, :, seen].double().nan_to_num(-math.inf, -math.inf, -math.inf)
+    q = q.unflatten(2, (k.shape[2], -1))
+
+    scores = call.get("scale", q.shape[-1] ** -0.5) * torch.einsum("bihgd,bjhd->bhgij", q, k)
+    if softcap := call.get("softcap"):
+        scores = softcap * torch.tanh(scores / softcap)
+    sinks = call.get("sinks", torch.full(q.shape[2:4], -math.inf)).double()
+    sinks = sinks.view(*q.shape[2:4], 1, 1).expand(*scores.shape[:-1], 1)
+    weights = torch.cat((scores + mask, sinks), -1).softmax(-1).nan_to_num(0)[..., :-1]
+
+    def weighted_sum(weights, values):
+        return torch.einsum("bhgij,bjhd->bihgd", weights, values).flatten(2, 3)
+
+    # The weights may be rounded to 16 bits. Allow seven standard deviations of the error that this
+    # causes. The worst case is no use as a bound: in a long row it would hide a dropped key.
+    exact = weighted_sum(weights, v)
+    rounding = torch.finfo(call["out"].dtype).eps / 2
+    slack = rounding * (4 * weighted_sum(weights**2, v**2).sqrt() + exact.abs())
+    assert_rounded(call["out"], exact, slack + FLOAT32_ERROR * (slack > 0), "out")
+
+
+def rotary_tables(rows, width, dtype):
+    """Return ``cos`` and ``sin`` that rotate ``width`` channels, each pair by its own angle."""
+    angles = 2 * math.pi * torch.rand(rows, width // 2)
+    return {"cos": angles.cos().to(dtype), "sin": angles.sin().to(dtype)}
+
+
+def _rotate(x, call, rows):
+    x = x.to(torch.float64, copy=True)
+    if call.get("cos") is None:
+        return x
+    rows = rows.clamp(0, len(call["cos"]) - 1)
+    cos, sin = (call[name][rows, None].double() for name in ("cos", "sin"))
+    head = x[..., : 2 * cos.shape[-1]]
+    a, b = (head[..., 0::2], head[..., 1::2]) if call.get("interleaved") else head.chunk(2, -1)
+    a[...], b[...] = a * cos - b * sin, b * cos + a * sin
+    return x
+
+
+def gqa_call(dtype, lengths, *, tokens=1, heads=(4, 2), head_size=64, capacity=None, **options):
+    """Return a call with whole-head RoPE. Every cache slot that no token may see holds NaN."""
+    q_heads, kv_heads = heads
+    capacity = capacity or max(lengths)
+    seq_lens = ints(lengths)
+    past = (seq_lens - tokens)[:, None, None, None]
+    slots = torch.arange(capacity)[:, None]
+    unused = (slots >= past) | (slots <= past - options.get("window", math.inf))
+
+    def new_tokens(heads):
+        return torch.randn(len(lengths), tokens, heads, head_size, dtype=dtype)
+
+    def cache():
+        rows = torch.randn(len(lengths), kv_heads, capacity, head_size, dtype=dtype)
+        return guarded(rows.masked_fill_(unused, math.nan))
+
+    args = {
+        "q": new_tokens(q_heads),
+        "k": new_tokens(kv_heads),
+        "v": new_tokens(kv_heads),
+        "k_cache": cache(),
+        "v_cache": cache(),
+        "seq_lens": seq_lens,
+        **rotary_tables(capacity, head_size, dtype),
+        "out": poisoned(len(lengths), tokens, q_heads, head_size, dtype=dtype),
+    }
+    return Call(onepass.gqa, args | options, updates=("k_cache", "v_cache"))
+
+
+def check_gqa(call):
+    """Run a call, and judge its output and every slot of both caches."""
+    before = call.run_guarded()
+    tokens, capacity = call["q"].shape[1], call["k_cache"].shape[2]
+    limit = capacity
+    if call.get("cos") is not None and call.get("positions") is None:
+        limit = min(capacity, len(call["cos"]))
+    lengths = call["seq_lens"].long()[:, None] + call.get("length_offset", 0)
+    lengths = lengths.where((lengths >= 0) & (lengths <= limit), 0)
+    slots = (lengths - tokens).clamp(min=0) + torch.arange(tokens)
+    real = slots < lengths
+    rows = call.get("positions", slots).long()
+
+    k_cache, v_cache, expected_k, expected_v = (
+        state[name].transpose(1, 2) for state in (call, before) for name in ("k_cache", "v_cache")
+    )
+    appended = (real.nonzero()[:, 0], slots[real])
+    keys = _rotate(call["k"], call, rows)[real]
+    assert_rounded(k_cache[appended], keys, slack=1e-6, name="appended keys")
+    expected_k[appended] = k_cache[appended]
+    expected_v[appended] = call["v"][real]
+    assert_same_bits(k_cache, expected_k, "k_cache")
+    assert_same_bits(v_cache, expected_v, "v_cache")
+
+    age = slots[..., None] - torch.arange(capacity)
+    visible = real[..., None] & (age >= 0) & (age < call.get("window", capacity))
+    q = _rotate(call["q"], call, rows).to(call["q"].dtype)
+    _assert_attention(call, q, k_cache, v_cache, additive(visible))
+
+
+def additive(visible, dtype=torch.float32):
+    """Return the mask that is 0 where ``visible`` and -inf elsewhere."""
+    return torch.where(visible, 0.0, -math.inf).to(dtype)
+
+
+def random_mask(*shape, density, dtype=torch.float16):
+    """Return a mask that shows each column with probability ``density``, under a random bias."""
+    return (additive(torch.rand(shape) < density) + torch.randn(shape)).to(dtype)
+
+
+def masked_call(dtype, mask, *, batch=None, heads=(4, 2), head_sizes=(64, 64), **options):
+    """Return a call in which the key and value of every column that no query sees hold NaN."""
+    (q_heads, kv_heads), (k_size, v_size) = heads, head_sizes
+    batch = batch or len(mask)
+    _, queries, keys = mask.shape
+    seen = mask.isfinite().any(1).expand(batch, keys)
+
+    def cache(size):
+        rows = torch.full((batch, keys, kv_heads, size), math.nan, dtype=dtype)
+        rows[seen] = torch.randn(int(seen.sum()), kv_heads, size, dtype=dtype)
+        return rows
+
+    args = {
+        "q": torch.randn(batch, queries, q_heads, k_size, dtype=dtype),
+        "k": cache(k_size),
+        "v": cache(v_size),
+        "mask": mask,
+        "scale": k_size**-0.5,
+        "out": poisoned(batch, queries, q_heads, v_size, dtype=dtype),
+    }
+    return Call(onepass.masked_attention, args | options)
+
+
+def check_masked(call):
+    call.run_guarded()
+    _assert_attention(call, call["q"], call["k"], call["v"], call["mask"])
+
+
+def indices_call(mask, capacity, group=1):
+    lists = math.ceil(len(mask) / group)
+    args = {
+        "mask": mask,
+        "capacity": capacity,
+        "group": group,
+        "indices": poisoned(lists, capacity, dtype=torch.int32),
+        "counts": poisoned(lists, dtype=torch.int32),
+    }
+    return Call(onepass.mask_to_indices, args, outputs=("indices", "counts"))
+
+
+def check_indices(call):
+    call.run_guarded()
+    (lists, capacity), group = call["indices"].shape, call["group"]
+    queries, keys = call["mask"].shape
+    visible = torch.zeros(lists * group, keys, dtype=torch.bool)
+    visible[:queries] = call["mask"].isfinite()
+    visible = visible.unflatten(0, (lists, group)).any(1)
+    ranks = visible.cumsum(1) - 1
+    rows, columns = (visible & (ranks < capacity)).nonzero(as_tuple=True)
+    expected = torch.full((lists, capacity), -1)
+    expected[rows, ranks[rows, columns]] = columns
+    assert_equal(call["indices"], expected, "indices")
+    assert_equal(call["counts"], visible.sum(1), "counts")

@@ -1,0 +1,78 @@
+"""An operation with its arguments, which tests can copy, alter, run and compare."""
+
+import dataclasses
+from collections.abc import Callable
+
+import pytest
+import torch
+
+from support.compare import assert_same_bits
+from support.tensors import assert_guards_intact, guarded
+
+
+@dataclasses.dataclass(frozen=True)
+class Call:
+    """``call["name"]`` is an argument. Outputs are arguments too, under their C names."""
+
+    op: Callable
+    args: dict
+    outputs: tuple[str, ...] = ("out",)
+    updates: tuple[str, ...] = ()  # The inputs that the operation changes in place.
+
+    def __getitem__(self, name):
+        return self.args[name]
+
+    def get(self, name, default=None):
+        return self.args.get(name, default)
+
+    @property
+    def tensors(self):
+        return {name: arg for name, arg in self.args.items() if isinstance(arg, torch.Tensor)}
+
+    @property
+    def inputs(self):
+        return {name: arg for name, arg in self.args.items() if name not in self.outputs}
+
+    def replace(self, **changes):
+        """Return a call with some arguments changed, sharing the others."""
+        return dataclasses.replace(self, args=self.args | changes)
+
+    def map(self, function):
+        return self.replace(**{name: function(tensor) for name, tensor in self.tensors.items()})
+
+    def clone(self):
+        return self.map(guarded)
+
+    def copy_(self, other):
+        """Overwrite every tensor with the contents of ``other``'s."""
+        for name, tensor in self.tensors.items():
+            tensor.copy_(other[name])
+
+    def run(self):
+        out = tuple(self[name] for name in self.outputs)
+        self.op(**self.inputs, out=out if len(out) > 1 else out[0])
+        return self
+
+    def run_guarded(self):
+        """Run, require that only outputs and updates changed, and return the call as it was."""
+        before = self.clone()
+        self.run()
+        for name, tensor in self.tensors.items():
+            if name in self.outputs + self.updates:
+                assert_guards_intact(tensor, name)
+            else:
+                assert_same_bits(tensor, before[name], name)
+        return before
+
+    def refusal(self):
+        """Require that running raises ValueError and changes nothing, and return the message."""
+        before = self.map(torch.clone)
+        with pytest.raises(ValueError, match="expected") as error:
+            self.run()
+        self.assert_same_bits(before)
+        return str(error.value)
+
+    def assert_same_bits(self, other):
+        """Require every tensor to hold the same bits as ``other``'s."""
+        for name, tensor in self.tensors.items():
+            assert_same_bits(tensor, other[name], name)
