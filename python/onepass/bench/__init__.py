@@ -1,4 +1,4 @@
-"""The benchmark: every operation on fixed cases, beside the peers that are installed.
+"""Time every operation on fixed cases, beside the peers that are installed.
 
 To tune a kernel, build a case's input sets once and time them as often as needed::
 

@@ -1,10 +1,12 @@
 """Running other people's implementations: compile them, check them against ours, time them."""
 
+import contextlib
 import functools
 import multiprocessing
 import os
 from collections.abc import Callable, Sequence
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -58,11 +60,14 @@ def precompile_peers(cases: Sequence[Case[Any]]) -> None:
     """Fill Inductor's and Triton's disk caches on all cores. One by one, that takes minutes."""
     # The work is already spread over processes; each would otherwise start a pool of its own.
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+    # Unless this is set, Inductor moves Triton's cache on first use, and other peers then miss it.
+    os.environ.setdefault("TRITON_CACHE_DIR", str(Path.home() / ".triton" / "cache"))
     workers = min(len(os.sched_getaffinity(0)), _MAX_COMPILERS)
-    with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
+    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"))
+    # Failures are left unread: they recur, and are reported, when each peer is checked.
+    with contextlib.suppress(BrokenExecutor), pool:
         for case in cases:
             for peer in case.peers():
-                # A failure is left unread: it recurs, and is reported, when the peer is checked.
                 pool.submit(_call_once, case, peer)
 
 
