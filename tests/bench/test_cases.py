@@ -1,0 +1,118 @@
+"""The cases do the work that they name, and their peers do the same work."""
+
+import contextlib
+import pickle
+from dataclasses import replace
+
+import pytest
+import torch
+
+from onepass.bench import CASES
+from onepass.bench.case import Sampler
+from onepass.bench.cases import gqa
+from onepass.bench.peers import MismatchError, check_peer
+
+GPU_ONLY_PEERS = {"FLA", "FlashAttention 3"}
+SMALL_CASES = [
+    replace(CASES["kda-prepare/h64-ragged"], heads=2, lengths=(70, 3, 19)),
+    CASES["mtp-norm/t64"],
+    CASES["swiglu-quant/i12288-t1"],
+    replace(CASES["swiglu-quant/i2048-t8192"], variant="i2048-t5", tokens=5),
+    replace(CASES["gqa-decode/b1-l1024"], variant="b2-l40", batch=2, length=40),
+    CASES["mask-scan/q1"],
+    CASES["mask-scan/q64-g8"],
+    CASES["masked-decode/h8-d512"],
+    CASES["masked-decode/h16-d576-clustered"],
+]
+
+
+def test_every_family_has_a_small_case():
+    assert {case.family for case in SMALL_CASES} == {case.family for case in CASES.values()}
+
+
+def test_cases_can_be_sent_to_the_processes_that_compile_peers():
+    assert pickle.loads(pickle.dumps(CASES)) == CASES
+
+
+@pytest.mark.parametrize(
+    ("case", "peer"),
+    [
+        pytest.param(case, peer, id=f"{case.id}-{peer}")
+        for case in SMALL_CASES
+        for peer in case.peers()
+        if peer not in GPU_ONLY_PEERS
+    ],
+)
+def test_a_peers_formulation_agrees_with_ours(case, peer, monkeypatch):
+    monkeypatch.setattr(gqa, "sdpa_kernel", contextlib.nullcontext)  # The CPU has no cuDNN.
+    with torch.compiler.set_stance("force_eager"):
+        check_peer(case, peer, "cpu")
+
+
+@pytest.mark.parametrize(
+    ("name", "spoil", "message"),
+    [
+        ("mtp-norm/t64", lambda result: result[5].mul_(1.05), "a row of result 0 is 5"),
+        ("mtp-norm/t64", lambda result: result[5, 0].fill_(torch.nan), "is nan"),
+        ("mtp-norm/t64", lambda result: result.unsqueeze_(0), r"has shape \[1, 64, 8192\]"),
+        ("mask-scan/q1", lambda result: result[0, -1].sub_(1), "not equal"),
+    ],
+    ids=["one row", "nan", "shape", "one index"],
+)
+def test_a_peer_that_differs_is_refused(name, spoil, message, monkeypatch):
+    case = CASES[name]
+
+    def peer(inputs):
+        results = case.ours(inputs)()
+        spoil(results[0])
+        return lambda: results
+
+    monkeypatch.setattr(type(case), "peers", lambda _: {"peer": peer})
+    with pytest.raises(MismatchError, match=message):
+        check_peer(case, "peer", "cpu")
+
+
+@pytest.mark.parametrize(
+    ("name", "megabytes", "sets"),
+    [
+        ("kda-prepare/h64-t8192", 805.8, 2),
+        ("mtp-norm/t1", 0.07373, 48),
+        ("mtp-norm/t8192", 402.7, 2),
+        ("swiglu-quant/i2048-t8192", 84.41, 3),
+        ("gqa-decode/b1-l8192", 33.57, 6),
+        ("mask-scan/q64-g8", 6.816, 30),
+        # Only the visible rows count, or two sets of a 100 MB cache would stay in L2.
+        ("masked-decode/h8-d512", 4.309, 47),
+        ("masked-decode/h16-d576", 2.492, 48),
+    ],
+)
+def test_input_sets_cover_the_bytes_that_are_touched(name, megabytes, sets):
+    assert CASES[name].bytes_moved == pytest.approx(megabytes * 1e6, rel=1e-3)
+    assert CASES[name].set_count == sets
+
+
+def test_kda_reads_a_slice_of_the_projection():
+    x = replace(CASES["kda-prepare/h8-t8192"], lengths=(4,)).inputs(Sampler("cpu")).x
+    assert (x.shape, x.stride()) == ((4, 3072), (3336, 1))
+
+
+def test_mask_rows_are_independent_with_2048_finite_columns():
+    visible = CASES["mask-scan/q64-g8"].inputs(Sampler("cpu")).isfinite()
+    assert visible.shape == (64, 49_152)
+    assert (visible.sum(-1) == 2048).all()
+    assert visible[:8].any(0).sum() > 6 * 2048
+
+
+def test_the_clustered_case_sees_the_last_columns_of_a_shared_cache():
+    _, k, v, mask = CASES["masked-decode/h16-d576-clustered"].inputs(Sampler("cpu"))
+    assert v.data_ptr() == k.data_ptr()
+    assert mask.flatten().isfinite().nonzero().flatten().tolist() == list(range(47_104, 49_152))
+
+
+def test_replays_do_not_wear_out_the_inputs_that_are_written_back():
+    case = CASES["mtp-norm/t1"]
+    call = case.ours(case.inputs(Sampler("cpu")))
+    first = call()[0].abs()
+    for _ in range(200):
+        last = call()[0].abs()
+    torch.testing.assert_close(last, first, rtol=0.02, atol=0)

@@ -1,0 +1,141 @@
+"""``onepass bench``, with a stand-in for the GPU."""
+
+import argparse
+import json
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from onepass import _native, bench
+from onepass.bench import command, report
+from onepass.bench.case import Case
+from onepass.bench.cuda_tests import run_cuda_tests
+from onepass.bench.record import save
+
+
+def run(*arguments):
+    parser = argparse.ArgumentParser()
+    bench.add_arguments(parser)
+    return bench.run(parser.parse_args(arguments))
+
+
+@pytest.fixture(autouse=True)
+def _empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def checkout():
+    Path("include/onepass").mkdir(parents=True)
+    Path("tests").mkdir()
+    Path("tests/conftest.py").touch()
+
+
+@pytest.fixture
+def times(monkeypatch):
+    """Stand in for the GPU. Maps a peer, or None for onepass, to its time or what it raises."""
+    times = {None: 2.0, "cuDNN, attention alone": 3.0, "FlashAttention 3": 4.0}
+
+    def time_calls(peer):
+        if isinstance(times[peer], BaseException):
+            raise times[peer]
+        return times[peer]
+
+    h100 = SimpleNamespace(name="H100", memory_clock_rate=2_619_000, memory_bus_width=5120)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda: h100)
+    monkeypatch.setattr("onepass.bench.record.time_smallest_kernel", lambda: 1.0)
+    monkeypatch.setattr("onepass.bench.record._versions", dict)
+    monkeypatch.setattr(Case, "calls", lambda _, peer=None: peer)
+    monkeypatch.setattr(command, "time_calls", time_calls)
+    monkeypatch.setattr(command, "run_cuda_tests", lambda: {"passed": 5, "failed": 0})
+    for name in ("cuda_problem", "precompile_peers", "check_peer"):
+        monkeypatch.setattr(command, name, lambda *_: None)
+    return times
+
+
+def read_record():
+    return json.loads(report.RECORD.read_text())
+
+
+@pytest.mark.usefixtures("checkout")
+def test_the_record_holds_figures_and_why_a_peer_has_none(times):
+    times["cuDNN, attention alone"] = ModuleNotFoundError(name="cudnn")
+    assert run("gqa*l1024", "--record", str(report.RECORD)) == 0
+    record = read_record()
+    assert record["gpu"] == "H100"
+    assert record["source_hash"] == _native.source_hash()
+    assert record["tests"] == {"passed": 5, "failed": 0}
+    assert record["ceilings"]["bytes_per_us"] == pytest.approx(3.35e6, rel=1e-3)
+    assert record["cases"] == {
+        "gqa-decode/b1-l1024": {
+            "us": 2.0,
+            "bytes": bench.CASES["gqa-decode/b1-l1024"].bytes_moved,
+            "peers": {"FlashAttention 3": 4.0},
+            "not_measured": {"cuDNN, attention alone": "cudnn is not installed"},
+        }
+    }
+
+
+@pytest.mark.usefixtures("checkout")
+def test_an_interrupted_run_keeps_what_it_measured(times):
+    times["FlashAttention 3"] = KeyboardInterrupt()
+    with pytest.raises(KeyboardInterrupt):
+        run("gqa-decode", "--record", str(report.RECORD))
+    assert [len(figures["peers"]) for figures in read_record()["cases"].values()] == [1, 0, 0, 0, 0]
+
+
+def test_a_failure_of_ours_fails_the_run_but_does_not_end_it(times, capsys):
+    times[None] = RuntimeError("no kernel")
+    assert run("mtp-norm") == 1
+    assert capsys.readouterr().out.count("failed: RuntimeError: no kernel") == 3
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([], "timing needs a GPU: no driver"),
+        (["gqa", "conv"], "no case matches 'conv'; there are: kda-prepare/h64-t8192"),
+        (["--record", "record.json"], "at the root of a source checkout"),
+        (["--report"], "no record at docs/benchmarks/h100.json"),
+    ],
+)
+def test_misuse_is_explained(arguments, message, monkeypatch, capsys):
+    monkeypatch.setattr(command, "cuda_problem", lambda: "no driver")
+    assert run(*arguments) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_the_report_is_written_from_the_record(record):
+    save(record, report.RECORD)
+    assert run("--report") == 0
+    for path, text in report.render(record).items():
+        assert path.read_text(encoding="utf-8") == text
+
+
+SUITE = """
+import os
+import pytest
+
+@pytest.mark.cuda
+def test_passes(): assert os.environ["ONEPASS_REQUIRE_CUDA"] == "1"
+@pytest.mark.cuda
+def test_fails(): assert False
+@pytest.mark.cuda
+def test_errs(missing_fixture): pass
+@pytest.mark.cuda
+def test_skips(): pytest.skip()
+def test_needs_no_gpu(): pass
+"""
+
+
+@pytest.mark.parametrize(
+    ("suite", "outcomes"),
+    [(SUITE, {"passed": 1, "failed": 2}), ("", {"passed": 0, "failed": 1})],
+    ids=["errors", "no tests"],
+)
+def test_whatever_is_not_a_clean_run_counts_as_failure(suite, outcomes, monkeypatch):
+    monkeypatch.setattr("onepass.bench.cuda_tests._WORKERS", 1)
+    Path("test_suite.py").write_text(suite)
+    assert run_cuda_tests() == outcomes
