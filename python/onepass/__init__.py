@@ -4,15 +4,18 @@ from onepass._native import __version__
 from onepass.attention import gqa, mask_to_indices, masked_attention, split_qkv
 from onepass.delta import kda_prepare
 from onepass.ffn import swiglu, swiglu_quant
+from onepass.models import PatchReport, patch
 from onepass.norm import mtp_norm, rms_norm, rms_norm_quant
 
 __all__ = [
+    "PatchReport",
     "__version__",
     "gqa",
     "kda_prepare",
     "mask_to_indices",
     "masked_attention",
     "mtp_norm",
+    "patch",
     "rms_norm",
     "rms_norm_quant",
     "split_qkv",
