@@ -1,0 +1,101 @@
+"""Text from a real checkpoint, stock and patched."""
+
+import textwrap
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from onepass.demo.measure import Comparison, Timed, difference, say, show, timed
+from onepass.models import patch
+
+NEW_TOKENS = 48
+# bfloat16 rounding alone moves a small model's logits by a few percent.
+TOLERANCE = 0.1
+
+
+class UnavailableError(Exception):
+    """The model cannot be loaded, or has nothing to patch."""
+
+
+def compare(name: str, prompt: str, device: torch.device) -> list[Comparison]:
+    """Generate with the stock and the patched model, and compare their logits at each step."""
+    say("Loading...")
+    model, tokenizer = _load(name)
+    model.to(device)
+    inputs = _encode(tokenizer, prompt).to(device)
+    say(f"Prompt: {prompt}")
+    stock = _generate("stock", model, tokenizer, inputs)
+
+    with warnings.catch_warnings(action="ignore"):  # The report says the same.
+        report = patch(model)
+    say(report)
+    if not report.replaced:
+        raise UnavailableError("nothing was replaced, so there is nothing to compare.")
+    patched = _generate("patched", model, tokenizer, inputs)
+
+    # One near-tie sends two greedy texts apart for good, so compare along the stock text.
+    logits = _follow(model, stock.result.sequences, inputs.input_ids.shape[1])
+    expected = torch.cat(stock.result.logits)
+    same = int((logits.argmax(-1) == expected.argmax(-1)).sum())
+    say(f"Along the stock text, both pick the same token at {same} of {len(logits)} steps.")
+    before, after = (run.seconds / len(run.result.logits) for run in (stock, patched))
+    error = difference(_centered(logits), _centered(expected))
+    comparisons = [Comparison("generate, per token", before, after, error, TOLERANCE)]
+    show(comparisons)
+    return comparisons
+
+
+def _load(name: str) -> tuple[Any, Any]:
+    try:
+        model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16)
+        return model, AutoTokenizer.from_pretrained(name)
+    except (OSError, ValueError) as error:
+        cause = (
+            "" if Path(name).is_dir() else " Either this machine is offline or the name is wrong."
+        )
+        detail = str(error).strip().partition("\n")[0]
+        raise UnavailableError(f"cannot load it.{cause}\n({detail})") from error
+
+
+def _encode(tokenizer: Any, prompt: str) -> Any:
+    if tokenizer.chat_template is None:
+        return tokenizer(prompt, return_tensors="pt", return_token_type_ids=False)
+    chat = [{"role": "user", "content": prompt}]
+    return tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
+
+
+def _generate(label: str, model: Any, tokenizer: Any, inputs: Any) -> Timed[Any]:
+    def generate(tokens: int) -> Any:
+        greedy = {"do_sample": False, "num_beams": 1, "use_cache": True}
+        outputs = {"output_logits": True, "return_dict_in_generate": True}
+        return model.generate(**inputs, max_new_tokens=tokens, **greedy, **outputs)
+
+    say(f"Generating, {label}...")
+    # GPU libraries prepare each new shape on first use, so there the warm-up is the whole run.
+    generate(NEW_TOKENS if model.device.type == "cuda" else 2)
+    run = timed(lambda: generate(NEW_TOKENS), model.device)
+    answer = run.result.sequences[0, inputs.input_ids.shape[1] :]
+    text = tokenizer.decode(answer, skip_special_tokens=True)
+    say(textwrap.indent(textwrap.fill(text, 90), "  | "))
+    return run
+
+
+def _follow(model: Any, sequence: Tensor, prompt_length: int) -> Tensor:
+    """Return the logits that ``generate`` would see if it chose the tokens of ``sequence``."""
+    cache, logits = None, []
+    for tokens in sequence[:, :-1].tensor_split(
+        list(range(prompt_length, sequence.shape[1] - 1)), 1
+    ):
+        output = model(tokens, past_key_values=cache, use_cache=True)
+        cache = output.past_key_values
+        logits.append(output.logits[0, -1])
+    return torch.stack(logits)
+
+
+def _centered(logits: Tensor) -> Tensor:
+    """Remove each row's mean, which the softmax ignores."""
+    return logits.float() - logits.float().mean(-1, keepdim=True)

@@ -1,0 +1,81 @@
+"""``mtp_norm`` and ``swiglu_quant`` at GLM-5.3 Flash's shapes, against plain PyTorch."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import TypeVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from onepass.demo.measure import Comparison, difference, say, show, timed
+from onepass.ffn import swiglu_quant
+from onepass.fp8 import GROUP_SIZE
+from onepass.norm import mtp_norm
+
+_T = TypeVar("_T")
+
+HIDDEN_SIZE = 4096
+INTERMEDIATE_SIZE = 12288
+EPS = 1e-5
+LIMIT = 10.0
+TOKENS = {"cpu": 256, "cuda": 8192}
+TOLERANCE = 0.005  # Both sides round at the same points, so only a rare value differs.
+_RUNS = 5
+
+
+def compare(device: torch.device) -> list[Comparison]:
+    """Compare each op with the PyTorch calls that it stands for."""
+    tokens = TOKENS[device.type]
+    say(f"{tokens} tokens of random input; stock is eager PyTorch.")
+    random = partial(torch.randn, dtype=torch.bfloat16, device=device)
+    embeddings, hidden = random(2, tokens, HIDDEN_SIZE)
+    embedding_weight, hidden_weight, final_weight = 1 + 0.1 * random(3, HIDDEN_SIZE)
+    mtp_inputs = (embeddings, hidden, embedding_weight, hidden_weight)
+    gate_up = 4 * random(tokens, 2 * INTERMEDIATE_SIZE)  # Wide enough to reach the limit.
+
+    def row(
+        name: str, stock: Callable[[], _T], fused: Callable[[], _T], values: Callable[[_T], Tensor]
+    ) -> Comparison:
+        error = difference(values(fused()), values(stock()))  # This is the warm-up too.
+        best = [min(timed(work, device).seconds for _ in range(_RUNS)) for work in (stock, fused)]
+        return Comparison(name, best[0], best[1], error, TOLERANCE)
+
+    comparisons = [
+        row(
+            f"mtp_norm, width {HIDDEN_SIZE}",
+            partial(_mtp_norm, *mtp_inputs, final_weight),
+            partial(mtp_norm, *mtp_inputs, EPS, final_weight=final_weight),
+            Tensor.float,
+        ),
+        row(
+            f"swiglu_quant, width {INTERMEDIATE_SIZE}",
+            partial(_swiglu_quant, gate_up),
+            partial(swiglu_quant, gate_up, limit=LIMIT),
+            _dequantize,
+        ),
+    ]
+    show(comparisons)
+    return comparisons
+
+
+def _mtp_norm(
+    embeddings: Tensor, hidden: Tensor, embedding_weight: Tensor, weight: Tensor, final: Tensor
+) -> Tensor:
+    def norm(x: Tensor, gain: Tensor) -> Tensor:
+        return F.rms_norm(x, (HIDDEN_SIZE,), gain, EPS)
+
+    return torch.cat([norm(embeddings, embedding_weight), norm(norm(hidden, final), weight)], -1)
+
+
+def _swiglu_quant(gate_up: Tensor) -> tuple[Tensor, Tensor]:
+    gate, up = gate_up.chunk(2, dim=-1)
+    product = F.silu(gate.clamp(max=LIMIT)) * up.clamp(-LIMIT, LIMIT)
+    groups = product.float().view(len(product), -1, GROUP_SIZE)
+    scales = groups.abs().amax(-1).clamp(min=1e-10) / torch.finfo(torch.float8_e4m3fn).max
+    return (groups / scales[..., None]).to(torch.float8_e4m3fn).flatten(1), scales
+
+
+def _dequantize(quantized: tuple[Tensor, Tensor]) -> Tensor:
+    codes, scales = quantized
+    return codes.float() * scales.repeat_interleave(GROUP_SIZE, dim=-1)

@@ -1,0 +1,40 @@
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import onepass
+from onepass import bench, cli, info
+
+
+def test_runs_as_a_module():
+    command = [sys.executable, "-m", "onepass", "--version"]
+    assert subprocess.check_output(command, text=True) == f"onepass {onepass.__version__}\n"
+
+
+@pytest.mark.parametrize("argv", [[], ["train"], ["demo", "--prompt", ""]])
+def test_bad_usage(argv, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        cli.main(argv)
+    assert "usage: onepass" in capsys.readouterr().err
+
+
+def test_info_says_why_cuda_is_unavailable(monkeypatch, capsys):
+    monkeypatch.setattr(info, "cuda_problem", lambda _index=0: "no driver")
+    assert cli.main(["info"]) == 0
+    facts = dict(line.split(maxsplit=1) for line in capsys.readouterr().out.splitlines())
+    assert facts["backend"] == "CPU (CUDA is unavailable: no driver)"
+    assert facts["onepass"] == onepass.__version__
+    assert facts["torch"] == torch.__version__
+
+
+@pytest.mark.cuda
+def test_info_names_the_gpu(capsys):
+    assert cli.main(["info"]) == 0
+    assert f"CUDA ({torch.cuda.get_device_name(0)})" in capsys.readouterr().out
+
+
+def test_bench_gives_its_exit_status(monkeypatch):
+    monkeypatch.setattr(bench, "run", lambda _args: 3)
+    assert cli.main(["bench"]) == 3

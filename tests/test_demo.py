@@ -1,0 +1,72 @@
+"""The whole demo, shrunk to take seconds."""
+
+import huggingface_hub
+import pytest
+import torch
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast
+
+from models.harness import GLM, VOCABULARY, tiny_llama
+from onepass import cli, demo
+from onepass.demo import checkpoint, glm_slice, ops
+from onepass.models import layers
+
+
+@pytest.fixture(autouse=True)
+def _shrink(monkeypatch):
+    monkeypatch.setattr(demo, "cuda_problem", lambda: "not wanted here")
+    monkeypatch.setattr(checkpoint, "NEW_TOKENS", 4)
+    monkeypatch.setattr(glm_slice, "CONFIG", GLM | {"index_topk": 64})
+    monkeypatch.setattr(glm_slice, "PROMPT_TOKENS", 24)
+    monkeypatch.setattr(glm_slice, "DECODE_STEPS", 2)
+    monkeypatch.setattr(ops, "TOKENS", {"cpu": 4, "cuda": 4})
+
+
+def _save(model, folder):
+    words = Tokenizer(models.WordLevel({f"w{i}": i for i in range(VOCABULARY)}, unk_token="w1"))
+    words.pre_tokenizer = pre_tokenizers.Whitespace()
+    PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)
+    model.save_pretrained(folder)
+    return str(folder)
+
+
+@pytest.fixture
+def llama(tmp_path):
+    return _save(tiny_llama(), tmp_path)
+
+
+def test_a_folder(llama, device, monkeypatch, capsys):
+    if device == "cuda":
+        monkeypatch.setattr(demo, "cuda_problem", lambda: None)
+    assert cli.main(["demo", llama, "--prompt", "w5 w6 w7"]) == 0
+    output = capsys.readouterr().out
+    for text in ("Backend: ", "| w", "gqa", "RANDOM WEIGHTS", "kda_prepare", "All 5 comparisons"):
+        assert text in output
+
+
+@pytest.mark.parametrize("factor", [-1.0, torch.nan])
+def test_a_wrong_op_fails_it(factor, llama, monkeypatch, capsys):
+    swiglu = layers.swiglu
+    monkeypatch.setattr(layers, "swiglu", lambda *args, **kwargs: factor * swiglu(*args, **kwargs))
+    assert cli.main(["demo", llama]) == 1
+    assert "FAILED: onepass disagrees with stock on generate" in capsys.readouterr().out
+
+
+def test_offline_it_says_so_and_runs_the_rest(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    assert cli.main(["demo"]) == 0
+    output = capsys.readouterr().out
+    assert "offline" in output
+    assert "All 4 comparisons agree" in output
+
+
+def test_a_folder_with_no_model_fails_it(tmp_path, capsys):
+    assert cli.main(["demo", str(tmp_path)]) == 1
+    assert "cannot load it" in capsys.readouterr().out
+
+
+def test_a_model_with_no_adapter_fails_it(tmp_path, capsys):
+    model = GPT2LMHeadModel(GPT2Config(vocab_size=VOCABULARY, n_embd=8, n_layer=1, n_head=1))
+    assert cli.main(["demo", _save(model, tmp_path)]) == 1
+    assert "no adapter for GPT2LMHeadModel" in capsys.readouterr().out
