@@ -79,7 +79,7 @@ def test_every_key_counts_once(shape):
 
 @splits
 @pytest.mark.parametrize("tokens", [1, 5])
-@pytest.mark.parametrize("window", [1, 2, 16, 130, INT32_MAX])
+@pytest.mark.parametrize("window", [1, 16, 130, 5000, 2**32 + 1])
 def test_window(shape, tokens, window):
     check_gqa(gqa_call(torch.float16, **shape, tokens=tokens, window=window))
 

@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 
+from support import cuda_only
 from support.attention import additive, check_indices, indices_call, random_mask
 from support.compare import assert_equal
 
@@ -23,7 +24,7 @@ def test_lists_are_sorted_padded_and_truly_counted():
 
 
 @mask_types
-@pytest.mark.parametrize("keys", [0, 1, 7, 8, 33, 2048, 2049, 5003, 49152, 262144, 2**20 + 77])
+@pytest.mark.parametrize("keys", [0, 1, 7, 8, 33, 2048, 2049, 5003, 49152, 262144, 2**21 + 77])
 def test_widths(keys, mask_type):
     mask = random_mask(2, keys, density=0.04, dtype=mask_type)
     mask[0, :1] = mask[1, -1:] = 0
@@ -40,6 +41,12 @@ def test_union_of_each_group(queries, group, keys):
 @pytest.mark.parametrize("capacity", [0, 1, 2048, 20000, 20001, 30000])
 def test_overflow_keeps_the_lowest_columns(capacity, density):
     check_indices(indices_call(random_mask(3, 20001, density=density), capacity))
+
+
+@cuda_only
+@pytest.mark.parametrize("capacity", [500, 2000])
+def test_many_long_rows(capacity):
+    check_indices(indices_call(random_mask(300, 140001, density=0.01), capacity))
 
 
 @mask_types

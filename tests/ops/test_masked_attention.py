@@ -109,6 +109,7 @@ def test_finite_minimum_is_visible(shape, mask_type):
     """Such keys weigh nothing beside any other, but share the weight when they are alone."""
     lowest = torch.finfo(mask_type).min
     mask = random_mask(*shape, density=0.1, dtype=mask_type)
+    mask[..., -1] = 0
     check_masked(masked_call(torch.float16, mask.clamp(min=lowest)))
     alone = masked_call(torch.float16, mask.masked_fill(mask.isfinite(), lowest))
     alone["q"].zero_()

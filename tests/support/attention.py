@@ -58,7 +58,7 @@ def gqa_call(dtype, lengths, *, tokens=1, heads=(4, 2), head_size=64, capacity=N
     q_heads, kv_heads = heads
     capacity = capacity or max(lengths)
     seq_lens = ints(lengths)
-    past = (seq_lens - tokens)[:, None, None, None]
+    past = (seq_lens.long() - tokens)[:, None, None, None]
     slots = torch.arange(capacity)[:, None]
     unused = (slots >= past) | (slots <= past - options.get("window", math.inf))
 

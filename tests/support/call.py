@@ -1,6 +1,7 @@
 """An operation with its arguments, which tests can copy, alter, run and compare."""
 
 import dataclasses
+import pickle
 from collections.abc import Callable
 
 import pytest
@@ -33,6 +34,12 @@ class Call:
     def inputs(self):
         return {name: arg for name, arg in self.args.items() if name not in self.outputs}
 
+    @property
+    def out(self):
+        """The ``out=`` argument."""
+        out = tuple(self[name] for name in self.outputs)
+        return out if len(out) > 1 else out[0]
+
     def replace(self, **changes):
         """Return a call with some arguments changed, sharing the others."""
         return dataclasses.replace(self, args=self.args | changes)
@@ -49,9 +56,14 @@ class Call:
             tensor.copy_(other[name])
 
     def run(self):
-        out = tuple(self[name] for name in self.outputs)
-        self.op(**self.inputs, out=out if len(out) > 1 else out[0])
+        self.op(**self.inputs, out=self.out)
         return self
+
+    def run_allocating(self):
+        """Run without ``out=``, and return a call that holds the operation's own outputs."""
+        results = self.op(**self.inputs)
+        results = results if isinstance(results, tuple) else (results,)
+        return self.replace(**dict(zip(self.outputs, results, strict=True)))
 
     def run_guarded(self):
         """Run, require that only outputs and updates changed, and return the call as it was."""
@@ -76,3 +88,8 @@ class Call:
         """Require every tensor to hold the same bits as ``other``'s."""
         for name, tensor in self.tensors.items():
             assert_same_bits(tensor, other[name], name)
+
+
+def refusal_on(device, pickled_call):
+    """Return a call's refusal. This is the entry point for another process."""
+    return pickle.loads(pickled_call).map(lambda tensor: tensor.to(device)).refusal()

@@ -5,7 +5,7 @@ import torch
 FLOAT32_ERROR = 2.0**-16
 """The relative error allowed for a float32 computation: 1/32 of float16's rounding error."""
 
-_INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_INTEGER_OF_SIZE = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def bits(tensor):
@@ -49,7 +49,8 @@ def assert_rounded(actual, exact, slack=None, name="result"):
     assert actual.shape == exact.shape, name
     if slack is None:
         slack = FLOAT32_ERROR * exact.nan_to_num().abs()
-    low, high = (exact - slack).to(actual.dtype), (exact + slack).to(actual.dtype)
+    low, high = ((exact + shift).to(actual.dtype).float() for shift in (-slack, slack))
+    actual = actual.float()
     good = ((low <= actual) & (actual <= high)) | (actual.isnan() & exact.isnan())
     _assert_all(good, actual, exact, name)
 

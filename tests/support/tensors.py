@@ -17,9 +17,8 @@ def ints(values, dtype=torch.int32):
 
 def poison_(tensor):
     """Fill a tensor with poison."""
-    byte = 0xFF if tensor.is_floating_point() else 0x7F
-    pattern = torch.full((8,), byte, dtype=torch.uint8, device=tensor.device)
-    bits(tensor).copy_(pattern.view(bits(tensor).dtype)[0])
+    integers = bits(tensor)
+    integers.fill_(-1 if tensor.is_floating_point() else torch.iinfo(integers.dtype).max)
     return tensor
 
 

@@ -1,0 +1,81 @@
+"""Calls and references for rms_norm and mtp_norm."""
+
+import torch
+import torch.nn.functional as F
+
+import onepass
+from support.call import Call
+from support.compare import assert_rounded, assert_same_bits
+from support.tensors import guarded, poisoned
+
+EPS = 1e-5
+
+
+def activations(shape, dtype):
+    """Return guarded rows of many magnitudes, down to those in which ``EPS`` dominates."""
+    magnitudes = 10 ** (5 * torch.rand(*shape[:-1], 1) - 3)
+    return guarded((magnitudes * torch.randn(shape)).to(dtype))
+
+
+def norm_call(dtype, shape, *, with_residual=False, with_gate=False, weight_type=None, **options):
+    args = {
+        "x": activations(shape, dtype),
+        "weight": torch.randn(shape[-1], dtype=weight_type or dtype),
+        "eps": EPS,
+        "residual": activations(shape, dtype) if with_residual else None,
+        "gate": 3 * torch.randn(shape, dtype=dtype) if with_gate else None,
+        "out": poisoned(*shape, dtype=dtype),
+    }
+    return Call(onepass.rms_norm, args | options, updates=("residual",))
+
+
+def check_norm(call):
+    before = call.run_guarded()
+    x = before["x"]
+    if call["residual"] is not None:
+        x = x + before["residual"]
+        assert_same_bits(call["residual"], x, "residual")
+    x = x.double()
+    weight = call["weight"].double() + call.get("unit_offset", False)
+    exact = x / (x.square().mean(-1, keepdim=True) + call["eps"]).sqrt() * weight
+    if call["gate"] is not None:
+        activation = {"silu": F.silu, "sigmoid": F.sigmoid}[call.get("gate_activation", "silu")]
+        exact *= activation(call["gate"].double())
+    assert_rounded(call["out"], exact)
+
+
+def mtp_call(dtype, shape, *, with_final=True, weight_type=None, **options):
+    *leading, width = shape
+    weights = torch.randn(3, width, dtype=weight_type or dtype)
+    args = {
+        "embeddings": activations(shape, dtype),
+        "hidden": activations(shape, dtype),
+        "embedding_weight": weights[0],
+        "hidden_weight": weights[1],
+        "final_weight": weights[2] if with_final else None,
+        "eps": EPS,
+        "out": poisoned(*leading, 2 * width, dtype=dtype),
+    }
+    updates = ("embeddings", "hidden") if options.get("write_back") else ()
+    return Call(onepass.mtp_norm, args | options, updates=updates)
+
+
+def check_mtp(call):
+    """Run a call, and require the bits of separate rms_norm calls."""
+
+    def norm(x, weight):
+        return onepass.rms_norm(x, weight, call["eps"], unit_offset=call.get("unit_offset", False))
+
+    before = call.run_guarded()
+    embeddings, hidden = before["embeddings"], before["hidden"]
+    if call.get("positions") is not None:
+        embeddings = embeddings.masked_fill(call["positions"][..., None] == 0, 0)
+    if call["final_weight"] is not None:
+        hidden = norm(hidden, call["final_weight"])
+    halves = {
+        "embeddings": norm(embeddings, call["embedding_weight"]),
+        "hidden": norm(hidden, call["hidden_weight"]),
+    }
+    assert_same_bits(call["out"], torch.cat(tuple(halves.values()), -1))
+    for name in call.updates:
+        assert_same_bits(call[name], halves[name], name)
