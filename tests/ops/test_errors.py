@@ -1,0 +1,317 @@
+"""A bad call raises "<op>: <argument>: expected <this>, got <that>", and changes nothing."""
+
+import math
+import multiprocessing
+import os
+import pickle
+import re
+from concurrent.futures import ProcessPoolExecutor
+
+import pytest
+import torch
+
+import onepass
+from support import cuda_only
+from support.attention import gqa_call, masked_call, random_mask, rotary_tables
+from support.call import refusal_on
+from support.delta import kda_call
+from support.ffn import swiglu_call
+from support.fp8 import quantized
+from support.norm import norm_call
+from support.samples import BF16, SMALL, sample
+from support.tensors import guarded, ints, pitched
+
+every_sample = pytest.mark.parametrize("name", SMALL)
+
+
+def assert_names(message, op, argument, expected="", got=""):
+    """Require the standard form, with ``expected`` and ``got`` in their respective parts."""
+    op, argument, expected, got = (
+        re.escape(str(part)) for part in (op.partition("-")[0], argument, expected, got)
+    )
+    assert re.fullmatch(f"{op}: {argument}: expected .*{expected}.*, got .*{got}.*", message)
+
+
+def type_name(tensor):
+    return str(tensor.dtype).removeprefix("torch.").removesuffix("fn")
+
+
+@every_sample
+def test_wrong_type(device, name):
+    call = sample(name, device)
+    for argument, tensor in call.tensors.items():
+        wrong = torch.zeros_like(tensor, dtype=torch.int64 if tensor.is_floating_point() else BF16)
+        message = call.replace(**{argument: wrong}).refusal()
+        assert_names(message, name, argument, type_name(tensor), type_name(wrong))
+
+
+@every_sample
+def test_type_that_the_library_lacks(device, name):
+    call = sample(name, device)
+    for argument, tensor in call.tensors.items():
+        wrong = torch.zeros_like(tensor, dtype=torch.float64)
+        assert_names(call.replace(**{argument: wrong}).refusal(), name, argument)
+
+
+@every_sample
+def test_wrong_rank(device, name):
+    call = sample(name, device)
+    for argument, tensor in list(call.tensors.items())[1:]:  # The first may have any rank.
+        message = call.replace(**{argument: tensor[None]}).refusal()
+        assert_names(message, name, argument, got=[1, *tensor.shape])
+
+
+@every_sample
+def test_no_tensor_may_be_too_short(device, name):
+    """Which of two tensors that disagree is at fault is open, so the message may name either."""
+    free_axes = {"kda_prepare": [("conv_states", 0)], "mask_to_indices": [("mask", 1)]}.get(
+        name, []
+    )
+    call = sample(name, device)
+    for argument, tensor in call.tensors.items():
+        for axis, size in enumerate(tensor.shape):
+            if size > 1 and (argument, axis) not in free_axes:
+                message = call.replace(**{argument: tensor.narrow(axis, 0, size - 1)}).refusal()
+                assert re.fullmatch(rf"{name.partition('-')[0]}: \w+: expected .+, got .+", message)
+
+
+@cuda_only
+@every_sample
+def test_wrong_device(device, name):
+    call = sample(name, device)
+    for argument, tensor in list(call.tensors.items())[1:]:  # The first sets the device.
+        wrong = call.replace(**{argument: tensor.cpu()})
+        assert_names(wrong.refusal(), name, argument, "cuda:0", "cpu")
+
+
+@every_sample
+def test_strided_last_axis(device, name):
+    call = sample(name, device)
+    for argument, tensor in call.tensors.items():
+        is_rows = tensor.is_floating_point() or argument == "indices"
+        if is_rows and argument not in ("scales", "conv_states"):
+            wrong = guarded(tensor, [2 * stride for stride in tensor.stride()])
+            assert_names(call.replace(**{argument: wrong}).refusal(), name, argument, got=2)
+
+
+@every_sample
+def test_written_tensor_overlaps_itself(device, name):
+    call = sample(name, device)
+    for argument in call.outputs + call.updates:
+        wrong = call[argument][:1].expand_as(call[argument])
+        message = call.replace(**{argument: wrong}).refusal()
+        assert_names(message, name, argument, "overlap", list(wrong.stride()))
+
+
+@pytest.mark.parametrize(
+    ("name", "written", "other"),
+    [
+        ("rms_norm", "residual", "x"),
+        ("rms_norm", "residual", "out"),
+        ("rms_norm", "out", "x"),
+        ("rms_norm", "out", "gate"),
+        ("mtp_norm", "out", "hidden"),
+        ("mtp_norm-write_back", "embeddings", "hidden"),
+        ("swiglu", "out", "up"),
+        ("swiglu-fp8", "out", "gate_up"),
+        ("swiglu-fp8", "out", "scales"),
+        ("kda_prepare", "v", "x"),
+        ("kda_prepare", "q", "k"),
+        ("kda_prepare", "conv_states", "x"),
+        ("gqa", "k_cache", "v_cache"),
+        ("gqa", "k_cache", "k"),
+        ("gqa", "out", "q"),
+        ("masked_attention", "out", "v"),
+        ("mask_to_indices", "indices", "counts"),
+    ],
+)
+def test_written_tensor_overlaps_another(device, name, written, other):
+    call = sample(name, device)
+    memory = torch.zeros(2**20, dtype=torch.uint8, device=device)
+    views = {
+        argument: memory[start:][: call[argument].nbytes].view(call[argument].dtype)
+        for argument, start in ((written, 0), (other, 16))
+    }
+    views = {argument: view.view(call[argument].shape) for argument, view in views.items()}
+    assert_names(call.replace(**views).refusal(), name, written, f"no overlap with {other}")
+
+
+@pytest.mark.parametrize(
+    ("name", "argument"),
+    [("gqa", argument) for argument in ("q", "k", "v", "k_cache", "v_cache", "cos", "sin", "out")]
+    + [("masked_attention", argument) for argument in ("q", "k", "v", "out")],
+)
+@pytest.mark.parametrize(("gap", "offset"), [(4, 0), (0, 4)])
+def test_attention_refuses_misaligned_rows(device, name, argument, gap, offset):
+    call = sample(name, device)
+    wrong = pitched(call[argument], gap, offset)
+    message = call.replace(**{argument: wrong}).refusal()
+    assert_names(message, name, argument, "16 bytes", list(wrong.stride()))
+
+
+@pytest.mark.parametrize(
+    ("name", "argument", "value"),
+    [
+        ("rms_norm", "eps", -1),
+        ("rms_norm", "eps", math.nan),
+        ("rms_norm", "gate_activation", "relu"),
+        ("rms_norm-fp8", "amax_floor", -1),
+        ("mtp_norm", "eps", math.inf),
+        ("swiglu", "limit", -1),
+        ("swiglu", "limit", math.nan),
+        ("swiglu", "alpha", math.nan),
+        ("gqa", "window", -1),
+        ("gqa", "length_offset", 2**32 + 1),
+        ("gqa", "softcap", -1),
+        ("gqa", "scale", math.inf),
+        ("masked_attention", "scale", math.nan),
+        ("masked_attention", "softcap", -1),
+        ("mask_to_indices", "group", 0),
+        ("mask_to_indices", "capacity", -1),
+        # In C, 0 stands for the default. In Python it must not silently do so.
+        ("swiglu", "limit", 0),
+        ("swiglu", "alpha", 0),
+        ("swiglu-fp8", "amax_floor", 0),
+        ("gqa", "window", 0),
+    ],
+)
+def test_bad_option(device, name, argument, value):
+    message = sample(name, device).replace(**{argument: value}).refusal()
+    assert_names(message, name, argument, got=value)
+
+
+def small_gqa(**options):
+    return gqa_call(BF16, [4, 8], **options)
+
+
+def small_masked(**options):
+    return masked_call(BF16, random_mask(2, 1, 8, density=1), **options)
+
+
+def small_kda(**options):
+    return kda_call(BF16, [2, 3], pool=4, **options)
+
+
+@pytest.mark.usefixtures("default_device")
+@pytest.mark.parametrize(
+    ("build", "parts"),
+    [
+        (lambda: norm_call(BF16, (2, 12)), ("rms_norm", "x", 8, 12)),
+        (lambda: norm_call(BF16, (2, 16392)), ("rms_norm", "x", 16384, 16392)),
+        (lambda: quantized(norm_call(BF16, (2, 192))), ("rms_norm", "x", 128, 192)),
+        (
+            lambda: norm_call(BF16, (3, 3, 3, 8), x=torch.ones(4, 4, 4, 8, dtype=BF16)[:3, :3, :3]),
+            ("rms_norm", "x", "two strides", [128, 32, 8, 1]),
+        ),
+        (
+            lambda: norm_call(BF16, (2, 8), weight_type=torch.float16),
+            ("rms_norm", "weight", "bfloat16", "float16"),
+        ),
+        (lambda: swiglu_call(BF16, (2, 12)), ("swiglu", "gate_up", 16, 24)),
+        (lambda: quantized(swiglu_call(BF16, (2, 192))), ("swiglu", "gate_up", 128, 192)),
+        (
+            lambda: quantized(swiglu_call(BF16, (2, 128)), "packed", ue8m0=False),
+            ("swiglu", "scales", "ue8m0", "int32"),
+        ),
+        (
+            lambda: small_kda(weight=torch.ones(384, 5)),
+            ("kda_prepare", "weight", [384, 4], [384, 5]),
+        ),
+        (lambda: small_gqa(head_size=80), ("gqa", "q", 256, 80)),
+        (lambda: small_gqa(heads=(7, 3)), ("gqa", "k", 7, 3)),
+        (lambda: small_gqa(sin=None), ("gqa", "sin")),
+        (lambda: small_gqa(cos=None, sin=None, positions=ints([[0], [0]])), ("gqa", "cos")),
+        (lambda: small_gqa(**rotary_tables(8, 24, BF16)), ("gqa", "cos", 8, 12)),
+        (lambda: small_gqa(**rotary_tables(8, 80, BF16)), ("gqa", "cos", 32, 40)),
+        (lambda: small_masked(head_sizes=(80, 80)), ("masked_attention", "q", 576, 80)),
+        (lambda: small_masked(head_sizes=(128, 64)), ("masked_attention", "v", 128, 64)),
+        (lambda: small_masked(heads=(7, 3)), ("masked_attention", "k", 7, 3)),
+        (
+            lambda: small_masked(batch=2).replace(mask=torch.ones(3, 1, 8)),
+            ("masked_attention", "mask", 2, 3),
+        ),
+    ],
+    ids=lambda value: "-".join(map(str, value[:2])) if isinstance(value, tuple) else "",
+)
+def test_unsupported_call(build, parts):
+    assert_names(build().refusal(), *parts)
+
+
+@pytest.mark.parametrize(
+    ("attempt", "parts"),
+    [
+        (lambda: onepass.split_qkv(torch.ones(1, 1, 100), 4, 1), ("split_qkv", "qkv", 6, 100)),
+        (lambda: onepass.split_qkv(torch.ones(1, 6), 4, 1), ("split_qkv", "qkv", 3, [1, 6])),
+        (lambda: onepass.swiglu(torch.ones(())), ("swiglu", "gate_up", "1 axis", [])),
+        (lambda: small_kda(qk_heads=2).run_allocating(), ("kda_prepare", "qk_heads", "1 to 1", 2)),
+        (
+            lambda: small_kda(heads=(1, 2), qk_heads=None).run_allocating(),
+            ("kda_prepare", "x", 384, 512),
+        ),
+    ],
+)
+def test_output_cannot_be_allocated(attempt, parts):
+    with pytest.raises(ValueError, match="expected") as error:
+        attempt()
+    assert_names(str(error.value), *parts)
+
+
+@pytest.fixture(scope="module")
+def checking_process():
+    """A process with ONEPASS_CHECK=1, which the library reads only once."""
+    spawn = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(1, spawn, os.putenv, ("ONEPASS_CHECK", "1")) as process:
+        yield process
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize(
+    ("build", "message"),
+    [
+        (lambda: small_gqa(seq_lens=ints([0, 9])), "gqa: seq_lens[1]: expected 0 to 8, got 9"),
+        (lambda: small_gqa(seq_lens=ints([8, -1])), "gqa: seq_lens[1]: expected 0 to 8, got -1"),
+        (
+            lambda: small_gqa(seq_lens=ints([-1, 8]), length_offset=1),
+            "gqa: seq_lens[1]: expected -1 to 7, got 8",
+        ),
+        (
+            lambda: small_gqa(**rotary_tables(6, 64, BF16)),
+            "gqa: seq_lens[1]: expected 0 to 6, got 8",
+        ),
+        (
+            lambda: small_gqa(tokens=2, positions=ints([[0, 7], [8, 1]], torch.int64)),
+            "gqa: positions[1, 0]: expected 0 to 7, got 8",
+        ),
+        (
+            lambda: swiglu_call(BF16, (3, 4, 8), counts=ints([0, 4, 5])),
+            "swiglu: counts[2]: expected 0 to 4, got 5",
+        ),
+        (
+            lambda: small_kda(slots=ints([-1, 4])),
+            "kda_prepare: slots[1]: expected -1 to 3, got 4",
+        ),
+        (
+            lambda: small_kda(dst_slots=ints([3, -2])),
+            "kda_prepare: dst_slots[1]: expected -1 to 3, got -2",
+        ),
+        (
+            lambda: small_kda(slots=ints([0, 1]), dst_slots=ints([2, 2])),
+            "kda_prepare: dst_slots[1]: expected a slot that sequence 0 does not write, got 2",
+        ),
+        (
+            lambda: small_kda(slots=ints([0, 1]), dst_slots=ints([1, 2])),
+            "kda_prepare: slots[1]: expected a slot that sequence 0 does not write, got 1",
+        ),
+        (
+            lambda: small_kda(cu_seqlens=ints([0, 5, 6])),
+            "kda_prepare: cu_seqlens[2]: expected 0 to 5, got 6",
+        ),
+        (
+            lambda: small_kda(cu_seqlens=ints([0, 4, 3])),
+            "kda_prepare: cu_seqlens[2]: expected at least 4, got 3",
+        ),
+    ],
+    ids=lambda value: value.split(": ")[1] if isinstance(value, str) else "",
+)
+def test_check_mode_names_the_bad_element(checking_process, device, build, message):
+    assert checking_process.submit(refusal_on, device, pickle.dumps(build())).result() == message

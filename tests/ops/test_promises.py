@@ -1,0 +1,169 @@
+"""What every operation promises, checked on the samples of all of them.
+
+Accuracy, and the results of bad device-side values, differ by operation and are tested with it.
+"""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from support import cuda_only
+from support.attention import gqa_call, indices_call, masked_call, random_mask
+from support.delta import kda_call
+from support.ffn import swiglu_call
+from support.fp8 import quantized
+from support.norm import mtp_call, norm_call
+from support.samples import BF16, FULLY_WRITTEN, SAMPLES, SMALL, sample
+from support.tensors import guarded, spread
+
+every_sample = pytest.mark.parametrize("name", SAMPLES)
+
+REPEATS = 10
+MIB = 2**20
+
+EMPTY = {
+    "rms_norm": lambda: norm_call(BF16, (0, 128), with_residual=True),
+    "rms_norm-fp8": lambda: quantized(norm_call(BF16, (3, 0, 128)), "tma_aligned"),
+    "mtp_norm": lambda: mtp_call(BF16, (0, 128), write_back=True),
+    "swiglu": lambda: swiglu_call(BF16, (0, 128)),
+    "swiglu-experts": lambda: quantized(swiglu_call(BF16, (2, 0, 128), counts=torch.arange(2))),
+    "kda_prepare-sequences": lambda: kda_call(BF16, []),
+    "kda_prepare-tokens": lambda: kda_call(BF16, [0, 0]),
+    "gqa-requests": lambda: gqa_call(BF16, [], capacity=8),
+    "gqa-tokens": lambda: gqa_call(BF16, [5, 8], tokens=0),
+    "masked_attention-requests": lambda: masked_call(BF16, random_mask(0, 2, 8, density=1)),
+    "masked_attention-queries": lambda: masked_call(BF16, random_mask(2, 0, 8, density=1)),
+    "mask_to_indices": lambda: indices_call(random_mask(0, 8, density=1), 4),
+}
+
+
+def capture(call):
+    """Capture a call in a graph whose free memory, and so the workspace, is NaN in each replay."""
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        graph.capture_begin()
+        # PyTorch pools blocks of up to 1 MiB apart from larger ones.
+        blocks = [torch.full((n * MIB // 4,), torch.nan, device="cuda") for n in (1, 1, 20)]
+        del blocks
+        try:
+            call.run()
+        finally:
+            graph.capture_end()
+    return graph
+
+
+def repeated(call):
+    for _ in range(REPEATS):
+        call.run()
+    return call
+
+
+@pytest.mark.parametrize("name", FULLY_WRITTEN)
+def test_allocated_outputs_equal_given_ones(device, name):
+    given = sample(name, device)
+    allocated = given.clone().run_allocating()
+    given.run_guarded()
+    allocated.assert_same_bits(given)
+    for output in given.outputs:
+        assert allocated[output].stride() == given[output].stride()
+
+
+@every_sample
+def test_repeated_calls_give_the_same_bits(device, name):
+    call = sample(name, device)
+    first = call.clone().run()
+    for _ in range(REPEATS):
+        call.clone().run().assert_same_bits(first)
+
+
+@cuda_only
+@every_sample
+def test_graph_replays_with_new_lengths_slots_and_masks(device, name):
+    static = sample(name, device)
+    graph = capture(static)
+    for _ in range(3):
+        fresh = sample(name, device)
+        static.copy_(fresh)
+        graph.replay()
+        static.assert_same_bits(fresh.run())
+
+
+@cuda_only
+@every_sample
+@pytest.mark.parametrize("graphs", [False, True], ids=["eager", "graphs"])
+def test_two_streams_at_once(device, name, graphs):
+    calls = [sample(name, device) for _ in range(2)]
+    expected = [repeated(call.clone()) for call in calls]
+    launches = [capture(call).replay if graphs else call.run for call in calls]
+    streams = [torch.cuda.Stream() for _ in calls]
+    torch.cuda._sleep(10**7)  # Holds both streams back until all their work is queued.
+    for stream, launch in zip(streams, launches, strict=True):
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            for _ in range(REPEATS):
+                launch()
+    torch.cuda.synchronize()
+    for call, alone in zip(calls, expected, strict=True):
+        call.assert_same_bits(alone)
+
+
+@every_sample
+def test_several_threads_at_once(device, name):
+    calls = [sample(name, device) for _ in range(3)]
+    expected = [repeated(call.clone()) for call in calls]
+    with ThreadPoolExecutor(len(calls)) as threads:
+        for call, alone in zip(threads.map(repeated, calls), expected, strict=True):
+            call.assert_same_bits(alone)
+
+
+@pytest.mark.usefixtures("default_device")
+@pytest.mark.parametrize("name", EMPTY)
+def test_empty_inputs_are_valid_and_change_nothing(name):
+    call = EMPTY[name]()
+    call.assert_same_bits(call.run_guarded())
+
+
+@pytest.mark.parametrize("name", SMALL)
+def test_index_tensors_may_be_strided(device, name):
+    call = sample(name, device)
+    strided = call.clone().map(
+        lambda t: t if t.is_floating_point() or t.dim() > 1 else guarded(t, strides=(3,))
+    )
+    strided.run().assert_same_bits(call.run())
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("name", SMALL)
+def test_offsets_beyond_4_gib(device, name):
+    """Each leading axis of each tensor in turn spans 8 GiB, or 2^32 elements of 16 bits."""
+    call = sample(name, device)
+    expected = call.clone().run()
+    for argument, tensor in call.tensors.items():
+        for axis in range(0 if argument == "weight" else tensor.dim() - 1):
+            stride = 2**33 // tensor.element_size() // (tensor.shape[axis] - 1) // 16 * 16 + 16
+            far = {argument: spread(tensor, axis, stride)}
+            call.clone().replace(**far).run().assert_same_bits(expected)
+            far.clear()  # Frees the address range for the next axis.
+
+
+@cuda_only
+@pytest.mark.heavy
+@pytest.mark.usefixtures("default_device")
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda queries, keys: gqa_call(BF16, [keys], tokens=queries, heads=(1, 1)),
+        lambda queries, keys: masked_call(
+            BF16, random_mask(1, queries, keys, density=0.5), heads=(1, 1)
+        ),
+    ],
+    ids=["gqa", "masked_attention"],
+)
+def test_workspace_is_less_than_a_bit_per_query_and_key(build):
+    queries, keys = 256, 2**18
+    call = build(queries, keys)
+    torch.cuda.reset_peak_memory_stats()
+    held = torch.cuda.memory_allocated()
+    call.run()
+    assert torch.cuda.max_memory_allocated() - held < queries * keys / 8
