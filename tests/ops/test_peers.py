@@ -1,0 +1,174 @@
+"""Agreement with code that others wrote: PyTorch, transformers and ONNX Runtime.
+
+The peers run in float32 on the CPU, from the same 16-bit inputs.
+"""
+
+from types import SimpleNamespace
+
+import onnx
+import onnxruntime
+import pytest
+import torch
+import torch.nn.functional as F
+from transformers.models.glm5_next import modeling_glm5_next as glm
+from transformers.models.gpt_oss import modeling_gpt_oss as gpt_oss
+from transformers.models.llama import modeling_llama as llama
+from transformers.models.qwen3_next import modeling_qwen3_next as qwen
+
+from support.attention import gqa_call, masked_call, random_mask, rotary_tables
+from support.compare import assert_rows_close
+from support.delta import joined, kda_call
+from support.ffn import swiglu_call
+from support.norm import EPS, mtp_call, norm_call
+
+
+def ours(call, device):
+    """Run a copy of a call on ``device``, and bring it back."""
+    return call.clone().map(lambda t: t.to(device)).run().map(torch.Tensor.cpu)
+
+
+def widened(call):
+    """Return a call's tensors in float32, and without the NaN that peers would read."""
+    return call.map(
+        lambda t: t.float().nan_to_num(0, neginf=-torch.inf) if t.is_floating_point() else t
+    )
+
+
+def norm_module(module_type, weight):
+    module = module_type(len(weight), eps=EPS).requires_grad_(False)
+    module.weight.copy_(weight)
+    return module
+
+
+@pytest.mark.parametrize(
+    ("module_type", "options"),
+    [
+        (llama.LlamaRMSNorm, {}),
+        (qwen.Qwen3NextRMSNorm, {"unit_offset": True}),
+        (qwen.Qwen3NextRMSNormGated, {"with_gate": True}),
+        (glm.Glm5NextTextRMSNormGated, {"with_gate": True, "gate_activation": "sigmoid"}),
+    ],
+    ids=["llama", "qwen", "qwen-gated", "glm-gated"],
+)
+def test_rms_norm_matches_transformers(device, dtype, module_type, options):
+    call = norm_call(dtype, (20, 512), **options)
+    inputs = [call[name].float() for name in ("x", "gate") if call[name] is not None]
+    expected = norm_module(module_type, call["weight"])(*inputs)
+    assert_rows_close(ours(call, device)["out"], expected, steps=0.5)
+
+
+def test_mtp_norm_matches_three_glm_norms(device, dtype):
+    call = mtp_call(dtype, (20, 4096))
+    enorm, hnorm, final = (
+        norm_module(glm.Glm5NextTextRMSNorm, call[f"{name}_weight"])
+        for name in ("embedding", "hidden", "final")
+    )
+    expected = torch.cat(
+        (enorm(call["embeddings"].float()), hnorm(final(call["hidden"].float()))), -1
+    )
+    assert_rows_close(ours(call, device)["out"], expected, steps=0.5)
+
+
+def test_swiglu_matches_glm(device, dtype):
+    call = swiglu_call(dtype, (20, 512), limit=5.0)
+    experts = SimpleNamespace(swiglu_limit=5.0)
+    expected = glm.Glm5NextTextExperts._apply_gate(experts, call["gate_up"].float())
+    assert_rows_close(ours(call, device)["out"], expected, steps=0.5)
+
+
+def test_swiglu_matches_gpt_oss(device, dtype):
+    options = {"limit": 7.0, "alpha": 1.702}
+    call = swiglu_call(dtype, (20, 512), separate=True, up_plus_one=True, **options)
+    interleaved = torch.stack((call["gate_up"], call["up"]), -1).flatten(1).float()
+    expected = gpt_oss.GptOssExperts._apply_gate(SimpleNamespace(**options), interleaved)
+    assert_rows_close(ours(call, device)["out"], expected, steps=0.5)
+
+
+def test_kda_prepare_matches_conv1d_and_glm_l2norm(device, dtype):
+    options = {"has_history": torch.tensor([True]), "bias": torch.randn(7 * 128)}
+    call = kda_call(dtype, [50], heads=(2, 3), **options)
+    inputs = torch.cat((call["conv_states"][call["slots"]], call["x"].T[None]), -1).float()
+    y = F.silu(F.conv1d(inputs, call["weight"].float()[:, None], call["bias"], groups=7 * 128))
+    heads = y[0].T.unflatten(1, (7, 128))
+    expected = torch.cat((glm.l2norm(heads[:, :4]), heads[:, 4:]), 1)
+    assert_rows_close(joined(ours(call, device)).view_as(expected), expected, steps=1)
+
+
+def test_masked_attention_matches_sdpa(device, dtype):
+    call = masked_call(
+        dtype, random_mask(2, 5, 700, density=0.1), heads=(8, 2), head_sizes=(576, 512)
+    )
+    q, k, v = (widened(call)[name].transpose(1, 2) for name in "qkv")
+    expected = F.scaled_dot_product_attention(
+        q, k, v, call["mask"][:, None].float(), enable_gqa=True
+    )
+    assert_rows_close(ours(call, device)["out"], expected.transpose(1, 2), steps=1)
+
+
+def onnxruntime_gqa(call):
+    """Return the output and the new key cache of ONNX Runtime's GroupQueryAttention."""
+    call = widened(call)
+    inputs = {
+        **{name: call[name].flatten(2) for name in "qkv"},
+        **{name: call[name] for name in ("k_cache", "v_cache")},
+        "seqlens_k": call["seq_lens"] - 1,
+        "total_length": call["seq_lens"].max(),
+        **{name: call[name] for name in ("cos", "sin")},
+    }
+    names = list(inputs)
+    if call.get("sinks") is not None:
+        inputs["sinks"] = call["sinks"]
+        names += ["", "", "sinks"]
+    feeds = {name: tensor.numpy() for name, tensor in inputs.items()}
+    outputs = ["out", "present_k", "present_v"]
+    node = onnx.helper.make_node(
+        "GroupQueryAttention",
+        names,
+        outputs,
+        domain="com.microsoft",
+        num_heads=call["q"].shape[2],
+        kv_num_heads=call["k"].shape[2],
+        do_rotary=1,
+        rotary_interleaved=int(call.get("interleaved", False)),
+        local_window_size=call.get("window", -1),
+        softcap=call.get("softcap", 0.0),
+    )
+    typed_inputs = [
+        onnx.helper.make_tensor_value_info(
+            name, onnx.helper.np_dtype_to_tensor_dtype(array.dtype), array.shape
+        )
+        for name, array in feeds.items()
+    ]
+    untyped_outputs = [onnx.helper.make_empty_tensor_value_info(name) for name in outputs]
+    graph = onnx.helper.make_graph([node], "gqa", typed_inputs, untyped_outputs)
+    opsets = [onnx.helper.make_opsetid("", 21), onnx.helper.make_opsetid("com.microsoft", 1)]
+    model = onnx.helper.make_model(graph, opset_imports=opsets, ir_version=10)
+    settings = onnxruntime.SessionOptions()
+    settings.intra_op_num_threads = 1
+    session = onnxruntime.InferenceSession(
+        model.SerializeToString(), settings, ["CPUExecutionProvider"]
+    )
+    out, keys, _ = map(torch.from_numpy, session.run(None, feeds))
+    return out.view(call["q"].shape), keys
+
+
+@pytest.mark.parametrize(
+    ("lengths", "tokens"),
+    [([40, 40], 40), ([90], 7), ([2, 300, 77], 1)],
+    ids=["prompt", "chunk", "decode"],
+)
+@pytest.mark.parametrize("feature", ["plain", "partial-interleaved", "window", "softcap", "sinks"])
+def test_gqa_matches_onnxruntime(device, dtype, feature, lengths, tokens):
+    options = {
+        "plain": {},
+        "partial-interleaved": {"interleaved": True, **rotary_tables(300, 32, dtype)},
+        "window": {"window": 20},
+        "softcap": {"softcap": 2.0},
+        "sinks": {"sinks": 2 + torch.randn(6)},
+    }[feature]
+    call = gqa_call(dtype, lengths, tokens=tokens, heads=(6, 2), head_size=128, **options)
+    out, keys = onnxruntime_gqa(call)
+    result = ours(call, device)
+    assert_rows_close(result["out"], out, steps=1.5)
+    filled = result["k_cache"].isfinite().all(-1)
+    assert_rows_close(result["k_cache"][filled], keys[filled], steps=0.5)
