@@ -1,0 +1,84 @@
+cmake_minimum_required(VERSION 3.25)
+project(onepass VERSION 0.1.0 LANGUAGES CXX)
+
+include(CheckLanguage)
+check_language(CUDA)
+if(CMAKE_CUDA_COMPILER)
+  set(have_nvcc ON)
+else()
+  set(have_nvcc OFF)
+  unset(CMAKE_CUDA_COMPILER CACHE) # Look again next time.
+endif()
+
+option(ONEPASS_CUDA "Build the CUDA backend" ${have_nvcc})
+option(ONEPASS_TORCH "Build the PyTorch binding" ${SKBUILD})
+option(ONEPASS_TESTS "Build the C++ tests, which need GoogleTest" OFF)
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+
+add_library(onepass_warnings INTERFACE)
+target_compile_options(
+  onepass_warnings
+  INTERFACE $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wextra -Wno-missing-field-initializers>
+            $<$<COMPILE_LANGUAGE:CUDA>:-Xptxas=--warn-on-spills,--warn-on-local-memory-usage>)
+
+set(generated ${PROJECT_BINARY_DIR}/generated)
+add_custom_target(
+  onepass_build_info
+  COMMAND ${CMAKE_COMMAND} -DVERSION=${PROJECT_VERSION} -DOUTPUT=${generated}/build_info.h -P
+          cmake/build_info.cmake
+  BYPRODUCTS ${generated}/build_info.h
+  WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
+
+# An object library, so that the C++ tests can reach what the shared library hides.
+file(GLOB_RECURSE host_sources CONFIGURE_DEPENDS src/core/*.cpp src/ops/*.cpp)
+add_library(onepass_objects OBJECT ${host_sources} src/device/device_api.cpp)
+add_dependencies(onepass_objects onepass_build_info)
+target_include_directories(onepass_objects PUBLIC include src PRIVATE ${generated})
+
+# Rounding points are part of each contract, so the compilers may not fuse a * b + c on their own.
+target_compile_options(onepass_objects PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off>
+                                               $<$<COMPILE_LANGUAGE:CUDA>:--fmad=false>)
+
+find_package(OpenMP REQUIRED COMPONENTS CXX)
+target_link_libraries(onepass_objects PUBLIC OpenMP::OpenMP_CXX onepass_warnings)
+
+if(ONEPASS_CUDA)
+  set(CMAKE_CUDA_ARCHITECTURES 90a-real)
+  enable_language(CUDA)
+  find_package(CUDAToolkit 12.8 REQUIRED)
+  file(GLOB_RECURSE kernel_sources CONFIGURE_DEPENDS src/ops/*.cu)
+  target_sources(onepass_objects PRIVATE ${kernel_sources} src/device/runtime.cpp
+                                         src/device/counter_pool.cpp)
+  set_target_properties(onepass_objects PROPERTIES CUDA_STANDARD 20 CUDA_ARCHITECTURES 90a-real
+                                                   CUDA_VISIBILITY_PRESET hidden)
+  target_compile_options(onepass_objects
+                         PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr>)
+  target_compile_definitions(onepass_objects PRIVATE ONEPASS_WITH_CUDA)
+  target_link_libraries(onepass_objects PUBLIC CUDA::cudart_static)
+else()
+  message(NOTICE "onepass: no nvcc, or ONEPASS_CUDA is off: building the CPU backend alone")
+  target_sources(onepass_objects PRIVATE src/device/runtime_absent.cpp)
+endif()
+
+add_library(onepass SHARED)
+target_link_libraries(onepass PRIVATE onepass_objects)
+target_include_directories(onepass INTERFACE include)
+target_link_options(onepass PRIVATE LINKER:--no-undefined
+                    LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map)
+
+if(ONEPASS_TORCH)
+  add_subdirectory(integrations/torch)
+endif()
+if(ONEPASS_TESTS)
+  enable_testing()
+  add_subdirectory(tests/cpp)
+endif()

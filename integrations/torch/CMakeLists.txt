@@ -1,0 +1,19 @@
+# The PyTorch binding. It uses only the stable ABI, so one build serves torch 2.10 and later.
+find_package(Python REQUIRED COMPONENTS Interpreter)
+execute_process(
+  COMMAND ${Python_EXECUTABLE} -c
+          "import importlib.util as u; print(u.find_spec('torch').submodule_search_locations[0])"
+  OUTPUT_VARIABLE torch_root
+  OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
+if(NOT torch_root)
+  message(FATAL_ERROR "ONEPASS_TORCH needs torch 2.10 or later in ${Python_EXECUTABLE}")
+endif()
+
+add_library(onepass_torch MODULE bridge.cpp attention.cpp delta.cpp ffn.cpp norm.cpp)
+target_include_directories(onepass_torch SYSTEM PRIVATE ${torch_root}/include)
+target_compile_definitions(onepass_torch PRIVATE TORCH_TARGET_VERSION=0x020a000000000000)
+target_link_libraries(onepass_torch PRIVATE onepass onepass_warnings
+                                            ${torch_root}/lib/libtorch_cpu.so ${CMAKE_DL_LIBS})
+set_target_properties(onepass_torch PROPERTIES INSTALL_RPATH "$ORIGIN")
+
+install(TARGETS onepass onepass_torch LIBRARY DESTINATION onepass/lib COMPONENT python)

@@ -1,0 +1,89 @@
+#include "onepass/attention.h"
+
+#include <cmath>
+
+#include "bridge.h"
+
+namespace onepass::torch_bridge {
+namespace {
+
+double default_scale(const Tensor& q) {
+  return q.dim() == 0 ? 1 : 1 / std::sqrt(static_cast<double>(q.size(q.dim() - 1)));
+}
+
+void gqa(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& k_cache,
+         const Tensor& v_cache, const Tensor& seq_lens, const OptionalTensor& cos,
+         const OptionalTensor& sin, const OptionalTensor& positions, const OptionalTensor& sinks,
+         const Tensor& out, std::optional<double> scale, std::optional<double> softcap,
+         std::optional<int64_t> window, int64_t length_offset, bool interleaved) {
+  const OpCall call("gqa");
+  const onepass_gqa_args args{.struct_size = sizeof(args),
+                              .q = call.tensor("q", q),
+                              .k = call.tensor("k", k),
+                              .v = call.tensor("v", v),
+                              .k_cache = call.tensor("k_cache", k_cache),
+                              .v_cache = call.tensor("v_cache", v_cache),
+                              .seq_lens = call.tensor("seq_lens", seq_lens),
+                              .cos = call.tensor("cos", cos),
+                              .sin = call.tensor("sin", sin),
+                              .positions = call.tensor("positions", positions),
+                              .sinks = call.tensor("sinks", sinks),
+                              .out = call.tensor("out", out),
+                              .scale = static_cast<float>(scale ? *scale : default_scale(q)),
+                              .softcap = call.positive("softcap", softcap),
+                              .window = call.positive("window", window),
+                              .length_offset = call.narrow("length_offset", length_offset),
+                              .interleaved = interleaved};
+  OpCall::run(onepass_gqa_query, onepass_gqa, args, args.q.device);
+}
+
+void masked_attention(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& mask,
+                      const OptionalTensor& sinks, const Tensor& out, double scale,
+                      std::optional<double> softcap) {
+  const OpCall call("masked_attention");
+  const onepass_masked_attention_args args{.struct_size = sizeof(args),
+                                           .q = call.tensor("q", q),
+                                           .k = call.tensor("k", k),
+                                           .v = call.tensor("v", v),
+                                           .mask = call.tensor("mask", mask),
+                                           .sinks = call.tensor("sinks", sinks),
+                                           .out = call.tensor("out", out),
+                                           .scale = static_cast<float>(scale),
+                                           .softcap = call.positive("softcap", softcap)};
+  OpCall::run(onepass_masked_attention_query, onepass_masked_attention, args, args.q.device);
+}
+
+void mask_to_indices(const Tensor& mask, const Tensor& indices, const Tensor& counts,
+                     int64_t group) {
+  const OpCall call("mask_to_indices");
+  const onepass_mask_to_indices_args args{.struct_size = sizeof(args),
+                                          .mask = call.tensor("mask", mask),
+                                          .indices = call.tensor("indices", indices),
+                                          .counts = call.tensor("counts", counts),
+                                          .group = call.positive("group", std::optional(group))};
+  OpCall::run(onepass_mask_to_indices, args, args.mask.device);
+}
+
+void register_kernels(Library& library) {
+  library.impl("gqa", TORCH_BOX(gqa));
+  library.impl("masked_attention", TORCH_BOX(masked_attention));
+  library.impl("mask_to_indices", TORCH_BOX(mask_to_indices));
+}
+
+}  // namespace
+
+STABLE_TORCH_LIBRARY_FRAGMENT(onepass, library) {
+  library.def(
+      "gqa(Tensor q, Tensor k, Tensor v, Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor seq_lens,"
+      " Tensor? cos, Tensor? sin, Tensor? positions, Tensor? sinks, Tensor(c!) out, float? scale,"
+      " float? softcap, int? window, int length_offset, bool interleaved) -> ()");
+  library.def(
+      "masked_attention(Tensor q, Tensor k, Tensor v, Tensor mask, Tensor? sinks, Tensor(a!) out,"
+      " float scale, float? softcap) -> ()");
+  library.def(
+      "mask_to_indices(Tensor mask, Tensor(a!) indices, Tensor(b!) counts, int group) -> ()");
+}
+
+ONEPASS_TORCH_IMPLEMENT(register_kernels)
+
+}  // namespace onepass::torch_bridge

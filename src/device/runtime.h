@@ -1,0 +1,46 @@
+// What host code needs from CUDA, declared without CUDA's headers. In a build without CUDA, each
+// of these throws ONEPASS_UNSUPPORTED.
+#pragma once
+
+#include <cstddef>
+
+namespace onepass {
+
+// The properties that plans depend on.
+struct Gpu {
+  int multiprocessors;
+  int shared_bytes_per_multiprocessor;
+};
+
+// Throws if the device does not exist or the kernels were not built for it.
+Gpu describe_gpu(int device);
+
+// Makes `device` current, and returns the device that was.
+int exchange_current_device(int device);
+
+// Undoes exchange_current_device.
+void restore_current_device(int device) noexcept;
+
+class DeviceScope {
+ public:
+  explicit DeviceScope(int device) : device_(device), previous_(exchange_current_device(device)) {}
+  ~DeviceScope() {
+    if (previous_ != device_) restore_current_device(previous_);
+  }
+  DeviceScope(const DeviceScope&) = delete;
+  DeviceScope& operator=(const DeviceScope&) = delete;
+
+ private:
+  int device_;
+  int previous_;
+};
+
+bool is_capturing(void* stream);
+
+// Waits for the stream.
+void copy_to_host(void* destination, const void* source, size_t bytes, void* stream);
+
+// See onepass_stream_counters.
+void* lend_counters(int device, void* stream);
+
+}  // namespace onepass

@@ -1,0 +1,72 @@
+// Elementary functions. Those named `approx` use the GPU's special-function unit, which is good to
+// about 2 float32 steps and flushes denormals; on the CPU they are the ordinary functions.
+#pragma once
+
+#include <cmath>
+
+#include "core/portable.h"
+
+namespace onepass {
+
+inline constexpr float kLog2E = 1.44269504088896340736F;
+
+ONEPASS_INLINE float exp_approx(float x) {
+#ifdef __CUDA_ARCH__
+  float result;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x * kLog2E));
+  return result;
+#else
+  return std::exp(x);
+#endif
+}
+
+ONEPASS_INLINE float reciprocal_approx(float x) {
+#ifdef __CUDA_ARCH__
+  float result;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+#else
+  return 1.0F / x;
+#endif
+}
+
+ONEPASS_INLINE float rsqrt_approx(float x) {
+#ifdef __CUDA_ARCH__
+  float result;
+  asm("rsqrt.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+#else
+  return 1.0F / std::sqrt(x);
+#endif
+}
+
+// numerator / divisor, rounded as a true division would be, from the divisor's reciprocal and one
+// correction. Nothing may overflow or underflow on the way. A zero keeps its sign.
+ONEPASS_INLINE float divide_with_reciprocal(float numerator, float divisor, float reciprocal) {
+  const float estimate = numerator * reciprocal;
+  const float excess = std::fma(divisor, estimate, -numerator);
+  return std::fma(-excess, reciprocal, estimate);
+}
+
+// Unlike fmin and fmax, these two return NaN if either operand is NaN.
+ONEPASS_INLINE float min_or_nan(float a, float b) {
+#ifdef __CUDA_ARCH__
+  float result;
+  asm("min.NaN.f32 %0, %1, %2;" : "=f"(result) : "f"(a), "f"(b));
+  return result;
+#else
+  return a < b || std::isnan(a) ? a : b;
+#endif
+}
+
+ONEPASS_INLINE float max_or_nan(float a, float b) {
+#ifdef __CUDA_ARCH__
+  float result;
+  asm("max.NaN.f32 %0, %1, %2;" : "=f"(result) : "f"(a), "f"(b));
+  return result;
+#else
+  return a > b || std::isnan(a) ? a : b;
+#endif
+}
+
+}  // namespace onepass

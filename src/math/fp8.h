@@ -1,0 +1,57 @@
+// FP8 group scales: their value and where they are stored. See onepass_fp8_options.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <limits>
+
+#include "core/portable.h"
+#include "core/views.h"
+#include "math/elementary.h"
+#include "math/rounding.h"
+
+namespace onepass {
+
+inline constexpr int kFp8GroupSize = 128;
+inline constexpr float kE4m3Max = 448.0F;
+inline constexpr int kExponentsPerWord = 4;
+
+// The smallest power of two that is at least amax / 448, read off amax's bits: 448 = 1.75 * 2^8.
+ONEPASS_INLINE float power_of_two_scale(float amax) {
+  constexpr uint32_t kCarryAbove175 = 0x1FFFFF;
+  return float_of((((bits_of(amax) + kCarryAbove175) >> 23) - 8) << 23);
+}
+
+struct Fp8Scales {
+  Rows rows;
+  int64_t column_stride;
+  int groups;  // Per row.
+  float amax_floor;
+  bool ue8m0;
+  bool packed;
+
+  ONEPASS_INLINE explicit operator bool() const { return static_cast<bool>(rows); }
+
+  // `amax` is the group's largest magnitude, or NaN if it holds one.
+  [[nodiscard]] ONEPASS_INLINE float scale_for(float amax) const {
+    const float floored = max_or_nan(amax, amax_floor);
+    const float scale = ue8m0 ? power_of_two_scale(floored) : floored / kE4m3Max;
+    return floored < kInfinity ? scale : std::numeric_limits<float>::quiet_NaN();
+  }
+
+  ONEPASS_INLINE void store(uint32_t row, int group, float scale) const {
+    if (!packed) {
+      rows.row<float>(row)[group * column_stride] = scale;
+      return;
+    }
+    auto* word = reinterpret_cast<uint8_t*>(rows.row<int32_t>(row) +
+                                            group / kExponentsPerWord * column_stride);
+    const int byte = group % kExponentsPerWord;
+    word[byte] = static_cast<uint8_t>(bits_of(scale) >> 23);
+    if (group + 1 == groups) {
+      for (int spare = byte + 1; spare < kExponentsPerWord; ++spare) word[spare] = 0;
+    }
+  }
+};
+
+}  // namespace onepass

@@ -1,0 +1,24 @@
+// The arithmetic of RMSNorm.
+#pragma once
+
+#include <cmath>
+
+#include "core/portable.h"
+
+namespace onepass {
+
+struct RmsFormula {
+  int width;
+  float eps;
+  float weight_offset;  // 1 for the 1 + w form; otherwise -0, which changes no bit.
+
+  [[nodiscard]] ONEPASS_INLINE float inverse_rms(float sum_of_squares) const {
+    return 1.0F / std::sqrt(sum_of_squares / static_cast<float>(width) + eps);
+  }
+
+  [[nodiscard]] ONEPASS_INLINE float normalize(float x, float inverse_rms, float weight) const {
+    return x * inverse_rms * (weight + weight_offset);
+  }
+};
+
+}  // namespace onepass

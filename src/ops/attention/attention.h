@@ -1,0 +1,51 @@
+// What all attention operations share, wherever their keys come from.
+#pragma once
+
+#include <initializer_list>
+
+#include "core/tensor.h"
+#include "core/views.h"
+
+namespace onepass {
+
+struct HeadSizes {
+  int key;
+  int value;
+
+  bool operator==(const HeadSizes&) const = default;
+};
+
+struct AttentionParams {
+  Strided q;    // [batch, query, head]
+  Strided out;  // [batch, query, head]
+  Reals sinks;
+  int batch;
+  int queries;
+  int kv_heads;
+  int group;  // Query heads per KV head.
+  HeadSizes sizes;
+  float scale;
+  float softcap;  // 0 for none.
+  onepass_dtype dtype;
+
+  [[nodiscard]] bool empty() const { return batch == 0 || queries == 0 || group == 0; }
+};
+
+// k and v are [batch, any, kv_heads, size].
+struct AttentionArguments {
+  Tensor q;
+  Tensor k;
+  Tensor v;
+  Tensor sinks;
+  Tensor out;
+  float scale;
+  float softcap;
+};
+
+AttentionParams check_attention(const AttentionArguments& arguments,
+                                std::initializer_list<HeadSizes> supported);
+
+// Checks that a mask has a floating-point type and contiguous rows.
+void check_mask_format(const Tensor& mask);
+
+}  // namespace onepass

@@ -1,0 +1,101 @@
+// How the few-rows attention core (few_rows.cuh) is laid over the GPU.
+//
+// An *item* is a tile of up to 32 query rows that share their keys. Its keys are dealt to `splits`
+// blocks, which form one or more clusters. A block has four warps in *teams*: a team takes 16 keys
+// at a time, and each of its warps takes one slice of at most 128 of their channels.
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+
+#include "core/divisor.h"
+#include "core/portable.h"
+#include "device/runtime.h"
+#include "ops/attention/attention.h"
+
+namespace onepass {
+
+inline constexpr int kFewRowsWarps = 4;
+inline constexpr int kFewRowsThreads = 32 * kFewRowsWarps;
+inline constexpr int kTileKeys = 16;
+inline constexpr int kStages = 3;
+inline constexpr int kRowsPerFragment = 8;
+
+// A block's shared memory, in bytes:
+//
+//   [ kStages tiles for each team | queries, later the teams' partial scores | key source ]
+//
+// Once all keys are done, the partial results take its place. Each row ends in 16 bytes of padding,
+// which spreads eight consecutive rows over all banks.
+struct FewRowsLayout {
+  HeadSizes sizes;
+  int rows;
+  bool values_in_keys;
+
+  static constexpr int kPadding = 16;
+
+  [[nodiscard]] ONEPASS_INLINE constexpr int team_warps() const { return ceil_div(sizes.value, 128); }
+  [[nodiscard]] ONEPASS_INLINE constexpr int teams() const { return kFewRowsWarps / team_warps(); }
+
+  // A tile's row is a key and then, unless the key holds it, its value.
+  [[nodiscard]] ONEPASS_INLINE constexpr int value_offset() const {
+    return values_in_keys ? 0 : 2 * sizes.key;
+  }
+  [[nodiscard]] ONEPASS_INLINE constexpr int tile_pitch() const {
+    return 2 * (sizes.key + (values_in_keys ? 0 : sizes.value)) + kPadding;
+  }
+  [[nodiscard]] ONEPASS_INLINE constexpr int tile_bytes() const { return kTileKeys * tile_pitch(); }
+
+  [[nodiscard]] ONEPASS_INLINE constexpr int queries_offset() const {
+    return teams() * kStages * tile_bytes();
+  }
+  [[nodiscard]] ONEPASS_INLINE constexpr int query_pitch() const { return 2 * sizes.key + kPadding; }
+  [[nodiscard]] ONEPASS_INLINE constexpr int source_offset() const {
+    return queries_offset() + rows * query_pitch();
+  }
+
+  // A partial result's row is its values in float, then its maximum and sum in the padding.
+  [[nodiscard]] ONEPASS_INLINE constexpr int partial_pitch() const {
+    return 4 * sizes.value + kPadding;
+  }
+
+  [[nodiscard]] constexpr int total_bytes(int source_bytes) const {
+    return std::max(source_offset() + source_bytes, teams() * rows * partial_pitch());
+  }
+};
+
+// A split's result for four adjacent channels of one row: the sums of exp(score - max) and of
+// exp(score - max) * value.
+struct alignas(16) PartialQuad {
+  std::array<float, 4> values;
+  float max;
+  float sum;
+};
+
+struct FewRowsWork {
+  int key_sets;      // Independent sets of keys: one for each KV head and request or query.
+  int rows_per_set;  // The query rows that attend to each.
+  int max_splits;    // More blocks than this would leave some without keys.
+  int source_bytes;  // Shared memory that the key source needs.
+  bool values_in_keys;
+};
+
+struct FewRowsPlan {
+  int row_fragments;  // An item has 8 times this many rows: 1, 2 or 4.
+  Divisor row_tiles;  // Items per set of keys.
+  Divisor splits;
+  Divisor cluster_size;
+  Divisor kv_heads;
+  Divisor group;
+  int clusters;  // Per item. Beyond one, results meet in the workspace.
+  int blocks;
+  int shared_bytes;
+  bool values_in_keys;
+  size_t workspace_bytes;
+  size_t counter_bytes;
+};
+
+FewRowsPlan plan_few_rows(const AttentionParams& params, const FewRowsWork& work, const Gpu& gpu);
+
+}  // namespace onepass

@@ -1,0 +1,71 @@
+// The checked form of gqa, and its backends.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+
+#include "core/divisor.h"
+#include "core/views.h"
+#include "ops/attention/attention.h"
+#include "ops/attention/few_rows_plan.h"
+
+namespace onepass {
+
+struct RotaryTables {
+  Reals cos;
+  Reals sin;
+  int64_t cos_stride;
+  int64_t sin_stride;
+  int rows;
+  int pairs;       // Half the rotary width.
+  Divisor chunks;  // Of 8 pairs each.
+  bool interleaved;
+
+  ONEPASS_INLINE explicit operator bool() const { return static_cast<bool>(cos); }
+};
+
+// One request, with its device-side length made safe.
+struct GqaRequest {
+  int past;    // Tokens that were already cached.
+  int tokens;  // New tokens, without right padding.
+};
+
+struct GqaParams {
+  AttentionParams attention;
+  Strided k;        // [batch, token, kv_head]
+  Strided v;        // [batch, token, kv_head]
+  Strided k_cache;  // [batch, kv_head, slot]
+  Strided v_cache;  // [batch, kv_head, slot]
+  Integers seq_lens;
+  Integers positions;
+  RotaryTables rotary;
+  int max_length;
+  int length_offset;
+  int window;  // At most max_length, which also stands for no window.
+  int tune;
+
+  [[nodiscard]] ONEPASS_INLINE GqaRequest request_of_length(int64_t seq_len) const {
+    if (seq_len < -int64_t{length_offset} || seq_len > int64_t{max_length} - length_offset) {
+      return {.past = 0, .tokens = 0};
+    }
+    const auto length = static_cast<int>(seq_len + length_offset);
+    const int tokens = std::min(length, attention.queries);
+    return {.past = length - tokens, .tokens = tokens};
+  }
+
+  [[nodiscard]] ONEPASS_INLINE int table_row(int batch, GqaRequest request, int token) const {
+    if (!positions) return request.past + token;
+    const int64_t position = positions[batch * attention.queries + token];
+    return static_cast<int>(std::clamp<int64_t>(position, 0, rotary.rows - 1));
+  }
+
+  // The oldest slot that the token in `slot` sees.
+  [[nodiscard]] ONEPASS_INLINE int window_start(int slot) const {
+    return std::max(slot + 1 - window, 0);
+  }
+};
+
+void gqa_cpu(const GqaParams& params);
+void gqa_cuda(const GqaParams& params, const FewRowsPlan& plan, const onepass_context& context);
+
+}  // namespace onepass

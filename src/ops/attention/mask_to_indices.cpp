@@ -1,0 +1,75 @@
+#include "ops/attention/mask_to_indices.h"
+
+#include <algorithm>
+
+#include "core/tune.h"
+#include "onepass/attention.h"
+#include "ops/attention/attention.h"
+#include "ops/entry.h"
+
+namespace onepass {
+namespace {
+
+class MaskToIndices {
+ public:
+  MaskToIndices(const onepass_mask_to_indices_args& args, Call& call) {
+    const Tensor mask = call.required("mask", args.mask);
+    const Tensor indices = call.required("indices", args.indices, Access::kWrite);
+    const Tensor counts = call.required("counts", args.counts, Access::kWrite);
+
+    mask.expect_shape({Tensor::kAny, Tensor::kAny});
+    check_mask_format(mask);
+    if (args.group < 1) reject("group", "at least 1", args.group);
+    const int rows = mask.count(0);
+    const int group = std::min(args.group, std::max(rows, 1));
+    const int lists = ceil_div(rows, group);
+    indices.expect_dtype({ONEPASS_INT32})
+        .expect_shape({lists, Tensor::kAny})
+        .expect_contiguous_rows();
+    counts.expect_dtype({ONEPASS_INT32}).expect_shape({lists});
+
+    params_ = {.mask = mask.reals(),
+               .mask_stride = mask.stride(0),
+               .indices = indices.strided(),
+               .counts = counts.strided(),
+               .rows = rows,
+               .columns = mask.count(1),
+               .group = group,
+               .lists = lists,
+               .capacity = indices.count(1)};
+  }
+
+  [[nodiscard]] bool empty() const { return params_.lists == 0; }
+  void run_cpu() const { mask_to_indices_cpu(params_); }
+
+  [[nodiscard]] MaskToIndicesPlan plan(const Gpu& gpu) const {
+    constexpr int kLeastSlice = 2048;
+    const int useful = std::max(ceil_div(params_.columns, kLeastSlice), 1);
+    const int cluster_size = tune("MI_CLUSTER",
+        std::clamp(ceil_div(2 * gpu.multiprocessors, params_.lists), 1, std::min(useful, 16)));
+    const int slice = round_up(ceil_div(params_.columns, cluster_size), 32);
+    return {.cluster_size = Divisor(cluster_size),
+            .threads = tune("MI_THREADS", params_.group > 1 ? kMaxScanThreads : 256),
+            .slice = std::min(slice, kMaxScanSlice)};
+  }
+
+  void run_cuda(const MaskToIndicesPlan& plan, const onepass_context& context) const {
+    mask_to_indices_cuda(params_, plan, context.stream);
+  }
+
+ private:
+  MaskToIndicesParams params_{};
+};
+
+}  // namespace
+}  // namespace onepass
+
+onepass_status onepass_mask_to_indices_query(const onepass_mask_to_indices_args* args,
+                                             onepass_needs* needs) {
+  return onepass::query_op<onepass::MaskToIndices>("mask_to_indices", args, needs);
+}
+
+onepass_status onepass_mask_to_indices(const onepass_mask_to_indices_args* args,
+                                       const onepass_context* context) {
+  return onepass::run_op<onepass::MaskToIndices>("mask_to_indices", args, context);
+}

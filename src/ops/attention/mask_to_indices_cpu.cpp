@@ -1,0 +1,31 @@
+// The definition of mask_to_indices.
+#include <algorithm>
+#include <cmath>
+
+#include "ops/attention/mask_to_indices.h"
+#include "ops/cpu_rows.h"
+
+namespace onepass {
+
+void mask_to_indices_cpu(const MaskToIndicesParams& params) {
+  parallel_for(params.lists, [&](int list) {
+    const int first_row = list * params.group;
+    const int end_row = std::min(first_row + params.group, params.rows);
+    auto* indices = params.indices.at<int32_t>(list, 0);
+    std::fill_n(indices, params.capacity, -1);
+
+    int count = 0;
+    for (int column = 0; column < params.columns; ++column) {
+      bool visible = false;
+      for (int row = first_row; row < end_row; ++row) {
+        visible |= std::isfinite(load_real(params.mask, row * params.mask_stride + column));
+      }
+      if (!visible) continue;
+      if (count < params.capacity) indices[count] = column;
+      ++count;
+    }
+    *params.counts.at<int32_t>(list, 0) = count;
+  });
+}
+
+}  // namespace onepass

@@ -1,0 +1,153 @@
+#include "ops/delta/kda_prepare.h"
+
+#include <unordered_map>
+#include <vector>
+
+#include "core/tune.h"
+#include "onepass/delta.h"
+#include "ops/entry.h"
+
+namespace onepass {
+namespace {
+
+constexpr int64_t kAny = Tensor::kAny;
+
+class KdaPrepare {
+ public:
+  KdaPrepare(const onepass_kda_prepare_args& args, Call& call) {
+    const Tensor x = call.required("x", args.x);
+    const Tensor weight = call.required("weight", args.weight);
+    const Tensor bias = call.optional("bias", args.bias);
+    const Tensor states = call.required("conv_states", args.conv_states, Access::kWrite);
+    cu_seqlens_ = call.required("cu_seqlens", args.cu_seqlens);
+    slots_ = call.required("slots", args.slots);
+    const Tensor has_history = call.required("has_history", args.has_history);
+    dst_slots_ = call.optional("dst_slots", args.dst_slots);
+    if (!dst_slots_) dst_slots_ = slots_;
+    const Tensor q = call.required("q", args.q, Access::kWrite);
+    const Tensor k = call.required("k", args.k, Access::kWrite);
+    const Tensor v = call.required("v", args.v, Access::kWrite);
+
+    x.expect_activation_dtype().expect_shape({kAny, kAny}).expect_contiguous_rows();
+    const int channels = x.checked_width(kDeltaHeadSize);
+    const int heads = channels / kDeltaHeadSize;
+    const int tokens = x.count(0);
+    weight.expect_dtype({x.dtype(), ONEPASS_FLOAT32})
+        .expect_shape({channels, kConvWidth})
+        .expect_contiguous();
+    bias.expect_dtype({x.dtype(), ONEPASS_FLOAT32}).expect_shape({channels}).expect_contiguous();
+    states.expect_dtype({x.dtype()}).expect_shape({kAny, channels, kAny});
+    if (states.size(2) < kHistoryLength) {
+      reject("conv_states", concat("at least ", kHistoryLength, " columns"), states.size(2));
+    }
+
+    const int sequences = slots_.expect_index_dtype().expect_shape({kAny}).count(0);
+    cu_seqlens_.expect_index_dtype().expect_shape({sequences + 1});
+    dst_slots_.expect_index_dtype().expect_shape({sequences});
+    has_history.expect_dtype({ONEPASS_BOOL, ONEPASS_INT32, ONEPASS_INT64})
+        .expect_shape({sequences});
+
+    const int qk_heads = q.expect_shape({tokens, kAny, kDeltaHeadSize}).count(1);
+    if (qk_heads > heads / 2) {
+      reject("q", concat("at most ", heads / 2, " heads for ", channels, " channels"), qk_heads);
+    }
+    k.expect_shape(q.shape());
+    v.expect_shape({tokens, heads - 2 * qk_heads, kDeltaHeadSize});
+    for (const Tensor& out : {q, k, v}) out.expect_dtype({x.dtype()}).expect_contiguous_rows();
+
+    params_ = {.x = x.strided(),
+               .weight = weight.reals(),
+               .bias = bias.reals(),
+               .conv_states = states.strided(),
+               .cu_seqlens = cu_seqlens_.integers(),
+               .slots = slots_.integers(),
+               .dst_slots = dst_slots_.integers(),
+               .has_history = has_history.integers(),
+               .q = q.strided(),
+               .k = k.strided(),
+               .v = v.strided(),
+               .tokens = tokens,
+               .sequences = sequences,
+               .slot_count = states.count(0),
+               .qk_heads = qk_heads,
+               .heads = heads,
+               .dtype = x.dtype(),
+               .activation = !args.skip_activation,
+               .normalize = !args.skip_norm};
+    aligned_ = all_rows_aligned({x, bias, q, k, v}) &&
+               reinterpret_cast<uintptr_t>(weight.data()) % 16 == 0;
+  }
+
+  [[nodiscard]] bool empty() const { return params_.tokens == 0 && params_.sequences == 0; }
+  void run_cpu() const { kda_prepare_cpu(params_); }
+
+  void check_values(const ValueChecker& checker) const {
+    checker.expect_between(cu_seqlens_, 0, params_.tokens);
+    checker.expect_between(slots_, -1, params_.slot_count - 1);
+    checker.expect_between(dst_slots_, -1, params_.slot_count - 1);
+    const std::vector<int64_t> offsets = checker.read(cu_seqlens_);
+    for (int i = 1; i <= params_.sequences; ++i) {
+      if (offsets[i] < offsets[i - 1]) {
+        reject(concat("cu_seqlens[", i, "]"), concat("at least ", offsets[i - 1]), offsets[i]);
+      }
+    }
+    check_single_writers(checker.read(slots_), checker.read(dst_slots_));
+  }
+
+  [[nodiscard]] KdaPreparePlan plan(const Gpu& gpu) const {
+    const int head_blocks = ceil_div(params_.heads, kKdaHeadsPerBlock);
+    // Long tiles re-read fewer weights and boundary rows; short ones keep a small input parallel.
+    int tile_tokens = 32;
+    const auto blocks = [&] {
+      return int64_t{ceil_div(params_.tokens, tile_tokens)} * head_blocks;
+    };
+    while (tile_tokens > 4 && blocks() < int64_t{8} * gpu.multiprocessors) tile_tokens /= 2;
+    tile_tokens = tune("KDA_TILE", tile_tokens);
+    return {.tile_tokens = tile_tokens,
+            .tiles = ceil_div(params_.tokens, tile_tokens),
+            .head_blocks = head_blocks,
+            .aligned = aligned_};
+  }
+
+  void run_cuda(const KdaPreparePlan& plan, const onepass_context& context) const {
+    kda_prepare_cuda(params_, plan, context.stream);
+  }
+
+ private:
+  // A slot that one sequence writes may not be read or written by another.
+  void check_single_writers(const std::vector<int64_t>& sources,
+                            const std::vector<int64_t>& destinations) const {
+    std::unordered_map<int64_t, int> writer;
+    const auto expect_unshared = [&](const Tensor& tensor, int sequence, int64_t slot) {
+      const auto found = writer.find(slot);
+      if (found == writer.end() || found->second == sequence) return;
+      reject(concat(tensor.name(), "[", sequence, "]"),
+             concat("a slot that sequence ", found->second, " does not write"), slot);
+    };
+    for (int i = 0; i < params_.sequences; ++i) {
+      if (sources[i] < 0 || destinations[i] < 0) continue;
+      expect_unshared(dst_slots_, i, destinations[i]);
+      writer[destinations[i]] = i;
+    }
+    for (int i = 0; i < params_.sequences; ++i) expect_unshared(slots_, i, sources[i]);
+  }
+
+  KdaPrepareParams params_{};
+  Tensor cu_seqlens_;
+  Tensor slots_;
+  Tensor dst_slots_;
+  bool aligned_ = false;
+};
+
+}  // namespace
+}  // namespace onepass
+
+onepass_status onepass_kda_prepare_query(const onepass_kda_prepare_args* args,
+                                         onepass_needs* needs) {
+  return onepass::query_op<onepass::KdaPrepare>("kda_prepare", args, needs);
+}
+
+onepass_status onepass_kda_prepare(const onepass_kda_prepare_args* args,
+                                   const onepass_context* context) {
+  return onepass::run_op<onepass::KdaPrepare>("kda_prepare", args, context);
+}

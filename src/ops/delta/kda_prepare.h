@@ -1,0 +1,92 @@
+// The checked form of kda_prepare, and its backends.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+
+#include "core/views.h"
+
+namespace onepass {
+
+inline constexpr int kDeltaHeadSize = 128;
+inline constexpr int kConvWidth = 4;
+inline constexpr int kHistoryLength = kConvWidth - 1;
+inline constexpr float kL2NormEps = 1e-6F;
+
+// One sequence, with its device-side values made safe.
+struct ConvSequence {
+  int start;
+  int length;
+  int source;       // -1 for padding.
+  int destination;  // -1 if the history is not stored.
+  bool has_history;
+};
+
+struct KdaPrepareParams {
+  Strided x;
+  Reals weight;
+  Reals bias;
+  Strided conv_states;
+  Integers cu_seqlens;
+  Integers slots;
+  Integers dst_slots;
+  Integers has_history;
+  Strided q;
+  Strided k;
+  Strided v;
+  int tokens;
+  int sequences;
+  int slot_count;
+  int qk_heads;
+  int heads;  // Of q, k and v together.
+  onepass_dtype dtype;
+  bool activation;
+  bool normalize;
+
+  [[nodiscard]] ONEPASS_INLINE int offset(int index) const {
+    return static_cast<int>(std::clamp<int64_t>(cu_seqlens[index], 0, tokens));
+  }
+
+  [[nodiscard]] ONEPASS_INLINE int in_pool(int64_t slot) const {
+    return slot >= 0 && slot < slot_count ? static_cast<int>(slot) : -1;
+  }
+
+  [[nodiscard]] ONEPASS_INLINE ConvSequence sequence(int index) const {
+    const int start = offset(index);
+    const int length = std::max(offset(index + 1) - start, 0);
+    const int source = in_pool(slots[index]);
+    const int destination = in_pool(dst_slots[index]);
+    const bool unchanged = source < 0 || (length == 0 && destination == source);
+    return {.start = start,
+            .length = length,
+            .source = source,
+            .destination = unchanged ? -1 : destination,
+            .has_history = has_history[index] > 0};
+  }
+
+  [[nodiscard]] ONEPASS_INLINE bool is_normalized(int head) const {
+    return normalize && head < 2 * qk_heads;
+  }
+
+  // The [token, channel] outputs of one of the `heads`.
+  template <typename T>
+  [[nodiscard]] ONEPASS_INLINE Strided output_of(int head) const {
+    if (head < qk_heads) return {q.at<T>(0, head), {q.strides[0], 1, 0}};
+    if (head < 2 * qk_heads) return {k.at<T>(0, head - qk_heads), {k.strides[0], 1, 0}};
+    return {v.at<T>(0, head - 2 * qk_heads), {v.strides[0], 1, 0}};
+  }
+};
+
+inline constexpr int kKdaHeadsPerBlock = 8;
+
+struct KdaPreparePlan {
+  int tile_tokens;  // A multiple of 4, up to 32.
+  int tiles;
+  int head_blocks;
+  bool aligned;  // Every row can be accessed in 16-byte vectors.
+};
+
+void kda_prepare_cpu(const KdaPrepareParams& params);
+void kda_prepare_cuda(const KdaPrepareParams& params, const KdaPreparePlan& plan, void* stream);
+
+}  // namespace onepass

@@ -1,0 +1,74 @@
+// The definition of kda_prepare.
+#include <algorithm>
+#include <array>
+#include <cmath>
+
+#include "math/activations.h"
+#include "ops/cpu_rows.h"
+#include "ops/delta/kda_prepare.h"
+
+namespace onepass {
+namespace {
+
+using HeadRow = std::array<float, kDeltaHeadSize>;
+
+template <typename T>
+void prepare_sequence(const KdaPrepareParams& params, const ConvSequence& sequence, int head) {
+  const int first_channel = head * kDeltaHeadSize;
+
+  // X[t], where the history continues the sequence to the left.
+  const auto input = [&](int t, int channel) {
+    if (t >= 0) return *params.x.at<const T>(sequence.start + t, channel);
+    if (!sequence.has_history) return T{};
+    return *params.conv_states.at<const T>(sequence.source, channel, kHistoryLength + t);
+  };
+
+  for (int t = 0; t < sequence.length; ++t) {
+    HeadRow row;
+    for (int i = 0; i < kDeltaHeadSize; ++i) {
+      const int channel = first_channel + i;
+      float sum = params.bias ? load_real(params.bias, channel) : 0.0F;
+      for (int tap = 0; tap < kConvWidth; ++tap) {
+        const float weight = load_real(params.weight, int64_t{channel} * kConvWidth + tap);
+        sum = std::fma(weight, to_float(input(t - kHistoryLength + tap, channel)), sum);
+      }
+      row[i] = round_to<T>(params.activation ? silu_approx(sum) : sum);
+    }
+    if (params.is_normalized(head)) {
+      const float inverse_norm = rsqrt_approx(dot(row, row) + kL2NormEps);
+      for (float& value : row) value *= inverse_norm;
+    }
+    narrow(row, params.output_of<T>(head).template at<T>(sequence.start + t, 0));
+  }
+
+  if (sequence.destination < 0) return;
+  for (int channel = first_channel; channel < first_channel + kDeltaHeadSize; ++channel) {
+    // In place, each column is read before it is overwritten.
+    for (int column = 0; column < kHistoryLength; ++column) {
+      *params.conv_states.at<T>(sequence.destination, channel, column) =
+          input(sequence.length - kHistoryLength + column, channel);
+    }
+  }
+}
+
+template <typename T>
+void prepare_head(const KdaPrepareParams& params, int head) {
+  const Strided out = params.output_of<T>(head);
+  for (int token = 0; token < params.tokens; ++token) {
+    std::fill_n(out.at<T>(token, 0), kDeltaHeadSize, T{});
+  }
+  for (int index = 0; index < params.sequences; ++index) {
+    const ConvSequence sequence = params.sequence(index);
+    if (sequence.source >= 0) prepare_sequence<T>(params, sequence, head);
+  }
+}
+
+}  // namespace
+
+void kda_prepare_cpu(const KdaPrepareParams& params) {
+  with_activation_type(params.dtype, [&]<typename T>() {
+    parallel_for(params.heads, [&](int head) { prepare_head<T>(params, head); });
+  });
+}
+
+}  // namespace onepass

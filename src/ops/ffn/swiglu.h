@@ -1,0 +1,44 @@
+// The checked form of swiglu, and its backends.
+#pragma once
+
+#include <algorithm>
+
+#include "core/views.h"
+#include "device/runtime.h"
+#include "math/activations.h"
+#include "ops/row_output.h"
+
+namespace onepass {
+
+// Rows come in `experts` blocks of `rows_per_expert`. Without counts there is one block.
+struct SwigluParams {
+  Rows gate;
+  Rows up;
+  Integers counts;
+  RowOutput out;
+  Swiglu formula;
+  int experts;
+  int rows_per_expert;
+  int width;
+  onepass_dtype dtype;
+  bool round_activation;
+  bool round_product;
+
+  [[nodiscard]] ONEPASS_INLINE int live_rows(int expert) const {
+    if (!counts) return rows_per_expert;
+    return static_cast<int>(std::clamp<int64_t>(counts[expert], 0, rows_per_expert));
+  }
+};
+
+inline constexpr int kSwigluThreads = 128;
+
+struct SwigluPlan {
+  int vectors_per_thread;  // Of 8 values each.
+  int blocks_per_expert;
+  bool aligned;  // Every row can be accessed in whole vectors.
+};
+
+void swiglu_cpu(const SwigluParams& params);
+void swiglu_cuda(const SwigluParams& params, const SwigluPlan& plan, void* stream);
+
+}  // namespace onepass

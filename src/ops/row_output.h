@@ -1,0 +1,28 @@
+// Where a row-wise operation writes: rows in the activation type, or FP8 codes and their scales.
+#pragma once
+
+#include <span>
+
+#include "core/call.h"
+#include "core/views.h"
+#include "math/fp8.h"
+
+namespace onepass {
+
+struct RowOutput {
+  Rows values;
+  Fp8Scales scales;  // Absent unless the values are FP8.
+};
+
+// Checks `out` and `scales` for the rows of `input` at the given width.
+RowOutput check_row_output(const Tensor& out, const Tensor& scales,
+                           const onepass_fp8_options& options, const Tensor& input, int width);
+
+// Whether the GPU can store eight values at a time to `out`.
+bool takes_vector_stores(const Tensor& out);
+
+// The CPU's definition of the output step: rounds or quantises one row.
+void store_row_cpu(const RowOutput& output, onepass_dtype activation_dtype, int row,
+                   std::span<const float> values);
+
+}  // namespace onepass

@@ -1,0 +1,52 @@
+#include "ops/value_checker.h"
+
+#include <cstdlib>
+#include <functional>
+#include <numeric>
+#include <string_view>
+
+#include "core/error.h"
+#include "core/formats.h"
+#include "device/runtime.h"
+
+namespace onepass {
+
+bool ValueChecker::enabled() const {
+  static const bool kRequested = [] {
+    const char* value = std::getenv("ONEPASS_CHECK");
+    return value != nullptr && std::string_view(value) == "1";
+  }();
+  return kRequested && (device_.backend == ONEPASS_CPU || !is_capturing(stream_));
+}
+
+std::vector<int64_t> ValueChecker::read(const Tensor& tensor) const {
+  if (tensor.empty()) return {};
+  Integers view = tensor.integers();
+  std::vector<int64_t> host_copy;
+  if (device_.backend == ONEPASS_CUDA) {
+    host_copy.resize(tensor.extent());
+    copy_to_host(host_copy.data(), tensor.data(), tensor.extent() * element_bytes(tensor.dtype()),
+                 stream_);
+    view.elements.data = host_copy.data();
+  }
+  const auto shape = tensor.shape();
+  std::vector<int64_t> values(
+      std::reduce(shape.begin(), shape.end(), int64_t{1}, std::multiplies()));
+  for (uint32_t i = 0; i < values.size(); ++i) values[i] = view[i];
+  return values;
+}
+
+void ValueChecker::expect_between(const Tensor& tensor, int64_t least, int64_t most) const {
+  const std::vector<int64_t> values = read(tensor);
+  for (int64_t i = 0; i < std::ssize(values); ++i) {
+    if (values[i] >= least && values[i] <= most) continue;
+    std::vector<int64_t> index(tensor.rank());
+    int64_t rest = i;
+    for (int axis = tensor.rank() - 1; axis >= 0; rest /= tensor.size(axis--)) {
+      index[axis] = rest % tensor.size(axis);
+    }
+    reject(concat(tensor.name(), list_text(index)), concat(least, " to ", most), values[i]);
+  }
+}
+
+}  // namespace onepass

@@ -1,0 +1,29 @@
+// The debugging aid behind ONEPASS_CHECK=1: reads lengths, slots and indices back from the device
+// and names the first bad one, where a kernel would silently clamp or skip it.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "core/tensor.h"
+
+namespace onepass {
+
+class ValueChecker {
+ public:
+  ValueChecker(onepass_device device, void* stream) : device_(device), stream_(stream) {}
+
+  // False during graph capture, where the values do not exist yet.
+  [[nodiscard]] bool enabled() const;
+
+  // The elements in row-major order; none if the tensor is absent.
+  [[nodiscard]] std::vector<int64_t> read(const Tensor& tensor) const;
+
+  void expect_between(const Tensor& tensor, int64_t least, int64_t most) const;
+
+ private:
+  onepass_device device_;
+  void* stream_;
+};
+
+}  // namespace onepass
