@@ -24,7 +24,7 @@ def _library_folder() -> Path:
 
 
 _folder = _library_folder()
-torch.ops.load_library(str(_folder / "libonepass_torch.so"))  # type: ignore[no-untyped-call]
+torch.ops.load_library(str(_folder / "libonepass_torch.so"))
 _c_api = ctypes.CDLL(str(_folder / "libonepass.so"))
 for _function in (_c_api.onepass_version, _c_api.onepass_source_hash, _c_api.onepass_last_error):
     _function.restype = ctypes.c_char_p

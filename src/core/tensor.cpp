@@ -133,8 +133,8 @@ const Tensor& Tensor::expect_contiguous() const {
 }
 
 const Tensor& Tensor::expect_contiguous_rows() const {
-  if (rank() > 0 && !empty() && size(-1) > 1 && stride(-1) != 1) {
-    reject(name_, "stride 1 on the last axis", stride(-1));
+  if (rank() > 0 && !empty() && shape().back() > 1 && strides().back() != 1) {
+    reject(name_, "stride 1 on the last axis", strides().back());
   }
   return *this;
 }
@@ -149,7 +149,7 @@ const Tensor& Tensor::expect_rows_aligned_to(int bytes) const {
 
 int Tensor::checked_width(int multiple, int64_t most) const {
   if (rank() == 0) reject(name_, "at least 1 axis", "shape []");
-  const int64_t width = size(-1);
+  const int64_t width = shape().back();
   if (width == 0 || width % multiple != 0) {
     reject(name_, concat("a width that is a positive multiple of ", multiple), width);
   }

@@ -11,15 +11,10 @@ constexpr int kMaxClusterSize = 16;
 constexpr int kMaxResidentBlocks = 2;
 constexpr int kSharedBytesReservedPerBlock = 1024;
 
-int row_fragments_for(int rows) {
-  if (rows <= kRowsPerFragment) return 1;
-  return rows <= 2 * kRowsPerFragment ? 2 : 4;
-}
-
 }  // namespace
 
 FewRowsPlan plan_few_rows(const AttentionParams& params, const FewRowsWork& work, const Gpu& gpu) {
-  const int row_fragments = tune("AT_FRAG", row_fragments_for(work.rows_per_set));
+  const int row_fragments = tune("AT_FRAG", work.rows_per_set > kRowsPerFragment ? 2 : 1);
   const FewRowsLayout layout{.sizes = params.sizes,
                              .rows = row_fragments * kRowsPerFragment,
                              .values_in_keys = work.values_in_keys};

@@ -1,11 +1,12 @@
 // How the few-rows attention core (few_rows.cuh) is laid over the GPU.
 //
-// An *item* is a tile of up to 32 query rows that share their keys. Its keys are dealt to `splits`
+// An *item* is a tile of 8 or 16 query rows that share their keys. Its keys are dealt to `splits`
 // blocks, which form one or more clusters. A block has four warps in *teams*: a team takes 16 keys
 // at a time, and each of its warps takes one slice of at most 128 of their channels.
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <cstddef>
 #include <cstdint>
 
@@ -21,6 +22,8 @@ inline constexpr int kFewRowsThreads = 32 * kFewRowsWarps;
 inline constexpr int kTileKeys = 16;
 inline constexpr int kStages = 3;
 inline constexpr int kRowsPerFragment = 8;
+inline constexpr int kMaxSlice = 128;
+inline constexpr int kMaxValueSize = kFewRowsWarps * kMaxSlice;
 
 // A block's shared memory, in bytes:
 //
@@ -35,7 +38,7 @@ struct FewRowsLayout {
 
   static constexpr int kPadding = 16;
 
-  [[nodiscard]] ONEPASS_INLINE constexpr int team_warps() const { return ceil_div(sizes.value, 128); }
+  [[nodiscard]] ONEPASS_INLINE constexpr int team_warps() const { return ceil_div(sizes.value, kMaxSlice); }
   [[nodiscard]] ONEPASS_INLINE constexpr int teams() const { return kFewRowsWarps / team_warps(); }
 
   // A tile's row is a key and then, unless the key holds it, its value.
@@ -82,7 +85,7 @@ struct FewRowsWork {
 };
 
 struct FewRowsPlan {
-  int row_fragments;  // An item has 8 times this many rows: 1, 2 or 4.
+  int row_fragments;  // An item has 8 times this many rows: 1 or 2.
   Divisor row_tiles;  // Items per set of keys.
   Divisor splits;
   Divisor cluster_size;

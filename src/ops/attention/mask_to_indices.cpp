@@ -37,6 +37,7 @@ class MaskToIndices {
                .group = group,
                .lists = lists,
                .capacity = indices.count(1)};
+    whole_vectors_ = mask.dtype() != ONEPASS_FLOAT32 && mask.size(1) % 8 == 0 && all_rows_aligned({mask});
   }
 
   [[nodiscard]] bool empty() const { return params_.lists == 0; }
@@ -47,10 +48,13 @@ class MaskToIndices {
     const int useful = std::max(ceil_div(params_.columns, kLeastSlice), 1);
     const int cluster_size = tune("MI_CLUSTER",
         std::clamp(ceil_div(2 * gpu.multiprocessors, params_.lists), 1, std::min(useful, 16)));
-    const int slice = round_up(ceil_div(params_.columns, cluster_size), 32);
+    const int slice = std::min(round_up(ceil_div(params_.columns, cluster_size), 32), kMaxScanSlice);
+    const int threads = tune("MI_THREADS", params_.group > 1 ? kMaxScanThreads : 256);
     return {.cluster_size = Divisor(cluster_size),
-            .threads = tune("MI_THREADS", params_.group > 1 ? kMaxScanThreads : 256),
-            .slice = std::min(slice, kMaxScanSlice)};
+            .threads = threads,
+            .slice = slice,
+            .words_per_thread = ceil_div(slice / 32, threads),
+.whole_vectors = whole_vectors_};
   }
 
   void run_cuda(const MaskToIndicesPlan& plan, const onepass_context& context) const {
@@ -59,6 +63,7 @@ class MaskToIndices {
 
  private:
   MaskToIndicesParams params_{};
+  bool whole_vectors_ = false;
 };
 
 }  // namespace

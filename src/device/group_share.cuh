@@ -1,0 +1,109 @@
+// A thread's share of a group of 128 values in a row, and the group's FP8 quantisation.
+//
+// 16 / kVectors adjacent lanes hold a group. A lane's vectors lie that many vectors apart, so that
+// each load or store of those lanes is contiguous.
+#pragma once
+
+#include <array>
+#include <cstdint>
+
+#include "device/vector.cuh"
+#include "device/warp.cuh"
+#include "math/fp8.h"
+
+namespace onepass {
+
+template <int kVectors, bool kAligned>
+class GroupShare {
+ public:
+  static constexpr int kLanes = kFp8GroupSize / kVectorSize / kVectors;
+
+  template <typename T>
+  using Stored = std::array<Vector<T>, kVectors>;
+  using Values = std::array<Floats, kVectors>;
+
+  __device__ GroupShare(int group, int width) : group_(group), width_(width) {}
+
+  // Past the row's end, loads give zeros and stores do nothing.
+  template <typename T>
+  __device__ Stored<T> load(const T* row) const {
+    Stored<T> vectors{};
+#pragma unroll
+    for (int i = 0; i < kVectors; ++i) {
+      if (column(i) < width_) vectors[i] = load_vector<kAligned>(row + column(i));
+    }
+    return vectors;
+  }
+
+  template <typename T>
+  __device__ void store(T* row, const Stored<T>& vectors) const {
+#pragma unroll
+    for (int i = 0; i < kVectors; ++i) {
+      if (column(i) < width_) store_vector<kAligned>(row + column(i), vectors[i]);
+    }
+  }
+
+  // Stores the group's codes and scale. All of its lanes call this together.
+  __device__ void quantize(const Values& values, Rows codes, const Fp8Scales& scales,
+                           int row) const {
+    float amax = 0;
+#pragma unroll
+    for (const Floats& vector : values) {
+#pragma unroll
+      for (const float value : vector) amax = max_or_nan(amax, fabsf(value));
+    }
+    amax = reduce_lanes<kLanes>(amax, max_or_nan);
+    if (column(0) >= width_) return;
+
+    const float scale = scales.scale_for(amax);
+    if (lane() == 0) scales.store(row, group_, scale);
+    auto* row_codes = codes.row<uint8_t>(row);
+    if (scales.ue8m0) {
+      const float reciprocal = reciprocal_approx(scale);  // Exact for a power of two.
+      store_codes(row_codes, values, [=](float value) { return value * reciprocal; });
+    } else {
+      const float reciprocal = 1.0F / scale;
+      store_codes(row_codes, values,
+                  [=](float value) { return divide_with_reciprocal(value, scale, reciprocal); });
+    }
+  }
+
+ private:
+  __device__ static int lane() { return thread_index() % kLanes; }
+
+  [[nodiscard]] __device__ int column(int vector) const {
+    return group_ * kFp8GroupSize + (vector * kLanes + lane()) * kVectorSize;
+  }
+
+  __device__ static uint32_t to_e4m3_pair(float low, float high) {
+    uint16_t pair;
+    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+    return pair;
+  }
+
+  template <typename Scale>
+  __device__ void store_codes(uint8_t* row, const Values& values, Scale scaled) const {
+#pragma unroll
+    for (int i = 0; i < kVectors; ++i) {
+      const auto word = [&](int first) {
+        const float* four = &values[i][first];
+        return to_e4m3_pair(scaled(four[0]), scaled(four[1])) |
+               to_e4m3_pair(scaled(four[2]), scaled(four[3])) << 16;
+      };
+      const uint2 words{word(0), word(4)};
+      if constexpr (kAligned) {
+        *reinterpret_cast<uint2*>(row + column(i)) = words;
+      } else {
+#pragma unroll
+        for (int j = 0; j < kVectorSize; ++j) {
+          row[column(i) + j] = static_cast<uint8_t>((j < 4 ? words.x : words.y) >> j % 4 * 8);
+        }
+      }
+    }
+  }
+
+  int group_;
+  int width_;
+};
+
+}  // namespace onepass

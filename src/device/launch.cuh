@@ -1,0 +1,62 @@
+// Kernel launch.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <atomic>
+#include <cstdint>
+#include <limits>
+
+#include "device/cuda_check.h"
+
+namespace onepass {
+
+// Blocks lie along x, the one grid axis that is not limited to 65,535.
+struct LaunchShape {
+  int64_t blocks;
+  dim3 threads;
+  int cluster_size = 1;
+  int shared_bytes = 0;
+};
+
+// Lifts the default limits on shared memory and cluster size, once for each kernel and device.
+template <auto kKernel>
+void allow_large_launches() {
+  static std::atomic<uint64_t> done_devices{0};
+  int device = 0;
+  cuda_check(cudaGetDevice(&device), "read the current device");
+  const uint64_t bit = device < 64 ? uint64_t{1} << device : 0;
+  if ((done_devices.load() & bit) != 0) return;
+
+  int block_limit = 0;
+  cuda_check(cudaDeviceGetAttribute(&block_limit, cudaDevAttrMaxSharedMemoryPerBlockOptin, device),
+             "read a GPU's attributes");
+  cudaFuncAttributes attributes{};
+  cuda_check(cudaFuncGetAttributes(&attributes, kKernel), "load the kernel");
+  cuda_check(cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                  block_limit - static_cast<int>(attributes.sharedSizeBytes)),
+             "allow the kernel's shared memory");
+  cuda_check(cudaFuncSetAttribute(kKernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1),
+             "allow the kernel's cluster size");
+  done_devices |= bit;
+}
+
+template <auto kKernel, typename... Arguments>
+void launch(const LaunchShape& shape, void* stream, const Arguments&... arguments) {
+  if (shape.blocks > std::numeric_limits<int32_t>::max()) {
+    reject("work", "fewer than 2^31 thread blocks", shape.blocks, ONEPASS_UNSUPPORTED);
+  }
+  if (shape.shared_bytes > 0 || shape.cluster_size > 1) allow_large_launches<kKernel>();
+
+  cudaLaunchAttribute cluster{.id = cudaLaunchAttributeClusterDimension};
+  cluster.val.clusterDim = {static_cast<unsigned>(shape.cluster_size), 1, 1};
+  const cudaLaunchConfig_t config{.gridDim = dim3(static_cast<unsigned>(shape.blocks)),
+                                  .blockDim = shape.threads,
+                                  .dynamicSmemBytes = static_cast<size_t>(shape.shared_bytes),
+                                  .stream = static_cast<cudaStream_t>(stream),
+                                  .attrs = &cluster,
+                                  .numAttrs = shape.cluster_size > 1 ? 1U : 0U};
+  cuda_check(cudaLaunchKernelEx(&config, kKernel, arguments...), "launch the kernel");
+}
+
+}  // namespace onepass

@@ -1,0 +1,145 @@
+// Eight consecutive values, the unit in which a thread loads, computes and stores.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <array>
+#include <cstdint>
+#include <type_traits>
+
+#include "core/formats.h"
+#include "core/views.h"
+#include "math/rounding.h"
+
+namespace onepass {
+
+inline constexpr int kVectorSize = 8;
+
+using Floats = std::array<float, kVectorSize>;
+
+// As stored. Keeping values in this form until they are needed halves their registers, and lets a
+// load stay in flight.
+template <typename T>
+struct alignas(16) Vector {
+  std::array<uint32_t, kVectorSize * sizeof(T) / 4> words;
+};
+
+// Rounds two floats into one word, `low` in the low half.
+template <typename T>
+__device__ uint32_t pack_pair(float low, float high) {
+  uint32_t word;
+  if constexpr (std::is_same_v<T, Float16>) {
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+  } else {
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+  }
+  return word;
+}
+
+template <typename T>
+__device__ Vector<T> pack(const Floats& values) {
+  Vector<T> vector;
+#pragma unroll
+  for (int i = 0; i < kVectorSize / 2; ++i) {
+    vector.words[i] = pack_pair<T>(values[2 * i], values[2 * i + 1]);
+  }
+  return vector;
+}
+
+template <typename T>
+__device__ Floats unpack(const Vector<T>& vector) {
+  Floats values;
+#pragma unroll
+  for (int i = 0; i < kVectorSize; ++i) {
+    if constexpr (std::is_same_v<T, float>) {
+      values[i] = float_of(vector.words[i]);
+    } else if constexpr (std::is_same_v<T, BFloat16>) {
+      const uint32_t word = vector.words[i / 2];
+      values[i] = float_of(i % 2 == 0 ? word << 16 : word & 0xFFFF0000);
+    } else {
+      values[i] = to_float(Float16{static_cast<uint16_t>(vector.words[i / 2] >> i % 2 * 16)});
+    }
+  }
+  return values;
+}
+
+template <typename T>
+__device__ Floats round_vector(const Floats& values) {
+  return unpack(pack<T>(values));
+}
+
+__device__ inline float sum_of_squares(const Floats& values, float sum = 0) {
+#pragma unroll
+  for (const float value : values) sum = fmaf(value, value, sum);
+  return sum;
+}
+
+// Elements that lie `stride` apart, moved one at a time.
+template <typename T>
+__device__ Vector<T> gather_vector(const T* source, int64_t stride) {
+  Vector<T> vector;
+#pragma unroll
+  for (int i = 0; i < static_cast<int>(vector.words.size()); ++i) {
+    if constexpr (std::is_same_v<T, float>) {
+      vector.words[i] = bits_of(source[i * stride]);
+    } else {
+      const T* pair = source + 2 * stride * i;
+      vector.words[i] = pair[0].bits | uint32_t{pair[stride].bits} << 16;
+    }
+  }
+  return vector;
+}
+
+template <typename T>
+__device__ void scatter_vector(T* destination, int64_t stride, const Vector<T>& vector) {
+#pragma unroll
+  for (int i = 0; i < kVectorSize; ++i) {
+    destination[i * stride].bits = static_cast<uint16_t>(vector.words[i / 2] >> i % 2 * 16);
+  }
+}
+
+// With kAligned, the address is a multiple of 16.
+template <bool kAligned = true, typename T>
+__device__ Vector<T> load_vector(const T* source) {
+  if constexpr (!kAligned) {
+    return gather_vector(source, 1);
+  } else if constexpr (std::is_same_v<T, float>) {
+    const uint4 low = reinterpret_cast<const uint4*>(source)[0];
+    const uint4 high = reinterpret_cast<const uint4*>(source)[1];
+    return {{low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w}};
+  } else {
+    const uint4 all = *reinterpret_cast<const uint4*>(source);
+    return {{all.x, all.y, all.z, all.w}};
+  }
+}
+
+template <bool kAligned = true, typename T>
+__device__ void store_vector(T* destination, const Vector<T>& vector) {
+  if constexpr (kAligned) {
+    const auto& words = vector.words;
+    *reinterpret_cast<uint4*>(destination) = {words[0], words[1], words[2], words[3]};
+  } else {
+    scatter_vector(destination, 1, vector);
+  }
+}
+
+// Loads a vector from each of `sources`, which are all float or all T. One branch for all of them
+// keeps the loads in flight together.
+template <typename T, bool kAligned = true, size_t kCount>
+__device__ std::array<Floats, kCount> load_reals(const std::array<Reals, kCount>& sources) {
+  std::array<Floats, kCount> values;
+  if (sources[0].dtype == ONEPASS_FLOAT32) {
+#pragma unroll
+    for (size_t i = 0; i < kCount; ++i) {
+      values[i] = unpack(load_vector<kAligned>(static_cast<const float*>(sources[i].data)));
+    }
+  } else {
+#pragma unroll
+    for (size_t i = 0; i < kCount; ++i) {
+      values[i] = unpack(load_vector<kAligned>(static_cast<const T*>(sources[i].data)));
+    }
+  }
+  return values;
+}
+
+}  // namespace onepass

@@ -1,0 +1,65 @@
+// Thread indices, and reductions and scans over a warp or a block. Each has a fixed order.
+#pragma once
+
+#include <cuda_runtime.h>
+
+namespace onepass {
+
+inline constexpr int kWarpSize = 32;
+inline constexpr unsigned kAllLanes = 0xFFFFFFFF;
+
+// Signed, as all index arithmetic here is.
+__device__ inline int thread_index() { return static_cast<int>(threadIdx.x); }
+__device__ inline int block_index() { return static_cast<int>(blockIdx.x); }
+__device__ inline int block_size() { return static_cast<int>(blockDim.x); }
+__device__ inline int lane_index() { return thread_index() % kWarpSize; }
+__device__ inline int warp_index() { return thread_index() / kWarpSize; }
+
+// Combines `value` over the lanes that differ only in the bits from kLow up to kHigh, which are
+// powers of two. All of them get the result.
+template <int kHigh, int kLow = 1, typename Combine>
+__device__ float reduce_lanes(float value, Combine combine) {
+#pragma unroll
+  for (int bit = kLow; bit < kHigh; bit *= 2) {
+    value = combine(value, __shfl_xor_sync(kAllLanes, value, bit));
+  }
+  return value;
+}
+
+template <int kHigh, int kLow = 1>
+__device__ float sum_lanes(float value) {
+  return reduce_lanes<kHigh, kLow>(value, [](float a, float b) { return a + b; });
+}
+
+struct PrefixSum {
+  int before;  // The sum over all earlier threads.
+  int total;
+};
+
+// `scratch` has an element for each warp, and may be reused after the block's next barrier.
+__device__ inline PrefixSum block_prefix_sum(int value, int* scratch) {
+  const int lane = lane_index();
+  int inclusive = value;
+#pragma unroll
+  for (int distance = 1; distance < kWarpSize; distance *= 2) {
+    const int earlier = __shfl_up_sync(kAllLanes, inclusive, distance);
+    if (lane >= distance) inclusive += earlier;
+  }
+  if (lane == kWarpSize - 1) scratch[warp_index()] = inclusive;
+  __syncthreads();
+  const int warp_total = lane < block_size() / kWarpSize ? scratch[lane] : 0;
+  const int earlier_warps = __reduce_add_sync(kAllLanes, lane < warp_index() ? warp_total : 0);
+  return {earlier_warps + inclusive - value, __reduce_add_sync(kAllLanes, warp_total)};
+}
+
+// A barrier for kWarps consecutive warps, the `team`th such run in the block.
+template <int kWarps>
+__device__ void sync_team(int team) {
+  if constexpr (kWarps == 1) {
+    __syncwarp();
+  } else {
+    asm volatile("bar.sync %0, %1;" ::"r"(team + 1), "n"(kWarps * kWarpSize) : "memory");
+  }
+}
+
+}  // namespace onepass

@@ -1,0 +1,232 @@
+// kda_prepare. A block takes 8 heads, and one of two jobs:
+//
+// - A *tile* is a run of packed tokens, cut without regard to sequences, so skewed lengths cost
+//   nothing. It computes the tokens whose whole window lies in x.
+// - A *sequence start* computes the first three tokens, which need the history, and stores the new
+//   history. One thread thus does all reading and writing of a channel's state, in that order.
+#include <array>
+
+#include "core/divisor.h"
+#include "device/async_copy.cuh"
+#include "device/launch.cuh"
+#include "ops/delta/conv_window.cuh"
+
+namespace onepass {
+namespace {
+
+constexpr int kThreads = kKdaHeadsPerBlock * kLanesPerHead;
+constexpr int kBatch = 4;  // Tokens that are fetched and computed together.
+constexpr int kBatchesInFlight = 4;
+
+// A thread's 8 channels.
+template <typename T, bool kAligned>
+class Channels {
+ public:
+  // A lane past the last head shadows that head, so that it can take part in shuffles.
+  __device__ Channels(const KdaPrepareParams& params, int head_block) : params_(params) {
+    const int wanted_head = head_block * kKdaHeadsPerBlock + thread_index() / kLanesPerHead;
+    const int head = min(wanted_head, params.heads - 1);
+    const int offset = thread_index() % kLanesPerHead * kVectorSize;
+    const Strided out = params.output_of<T>(head);
+    exists_ = wanted_head == head;
+    normalized_ = params.is_normalized(head);
+    first_ = head * kDeltaHeadSize + offset;
+    out_ = out.at<T>(0, offset);
+    out_stride_ = out.strides[0];
+  }
+
+  [[nodiscard]] __device__ bool exists() const { return exists_; }
+  [[nodiscard]] __device__ int first() const { return first_; }
+
+  [[nodiscard]] __device__ const T* input(int token) const {
+    return static_cast<const T*>(params_.x.data) + token * params_.x.strides[0] + first_;
+  }
+
+  __device__ void load_weights() {
+    window_.template load_weights<kAligned>(params_.weight, params_.bias, first_);
+  }
+
+  __device__ void push(const Vector<T>& input) { window_.push(unpack(input)); }
+
+  // Replaces consecutive inputs by their outputs. Each stage takes all of them, for overlap.
+  template <size_t kCount>
+  __device__ void compute(std::array<Vector<T>, kCount>& vectors) {
+    if (params_.activation) {
+#pragma unroll
+      for (Vector<T>& vector : vectors) {
+        Floats values = window_.convolve(unpack(vector));
+        apply_silu(values);
+        vector = pack<T>(values);
+      }
+    } else {
+#pragma unroll
+      for (Vector<T>& vector : vectors) vector = pack<T>(window_.convolve(unpack(vector)));
+    }
+    if (normalized_) {  // The same for a whole warp, since q and k have an even number of heads.
+#pragma unroll
+      for (Vector<T>& vector : vectors) vector = l2_normalize_head(vector);
+    }
+  }
+
+  __device__ void store(int token, const Vector<T>& output) const {
+    if (exists_) store_vector<kAligned>(out_ + token * out_stride_, output);
+  }
+
+ private:
+  const KdaPrepareParams& params_;
+  ConvWindow<T> window_;
+  T* out_;
+  int64_t out_stride_;
+  int first_;
+  bool exists_;
+  bool normalized_;
+};
+
+// One bit for each token of a tile. The remaining tokens belong to a sequence start.
+struct TokenRoles {
+  uint32_t computed;
+  uint32_t zeroed;
+};
+
+__device__ TokenRoles find_roles(const KdaPrepareParams& params, int first_token, int count) {
+  const int token = first_token + lane_index();
+  // The last sequence that starts at or before the token, or -1; `sequences` means past the end.
+  int sequence = -1;
+  int start = 0;
+  for (int beyond = params.sequences + 1; beyond - sequence > 1;) {
+    const int middle = sequence + (beyond - sequence) / 2;
+    const int offset = params.offset(middle);
+    if (offset <= token) {
+      sequence = middle;
+      start = offset;
+    } else {
+      beyond = middle;
+    }
+  }
+  const bool in_tile = lane_index() < count;
+  const bool live =
+      sequence >= 0 && sequence < params.sequences && params.in_pool(params.slots[sequence]) >= 0;
+  return {.computed = __ballot_sync(kAllLanes, in_tile && live && token - start >= kHistoryLength),
+          .zeroed = __ballot_sync(kAllLanes, in_tile && !live)};
+}
+
+template <typename T, bool kAligned>
+__device__ void run_tile(const KdaPrepareParams& params, Channels<T, kAligned>& channels,
+                         int first_token, int count) {
+  // Shared memory serves as a queue of loads in flight. No thread reads another's entries.
+  __shared__ std::array<std::array<Vector<T>, kThreads>, kBatchesInFlight * kBatch> queue;
+  const auto entry = [&](int offset) -> Vector<T>& {
+    return queue[static_cast<unsigned>(offset) % queue.size()][thread_index()];
+  };
+  const auto fetch_batch = [&](int first_offset) {
+#pragma unroll
+    for (int offset = first_offset; offset < first_offset + kBatch; ++offset) {
+      if (offset >= count) break;
+      const T* source = channels.input(first_token + offset);
+      if constexpr (kAligned) {
+        copy_async(&entry(offset), source);
+      } else {
+        entry(offset) = load_vector<false>(source);
+      }
+    }
+    commit_copies();
+  };
+
+  std::array<Vector<T>, kHistoryLength> preceding;
+#pragma unroll
+  for (int i = 0; i < kHistoryLength; ++i) {
+    preceding[i] = load_vector<kAligned>(channels.input(max(first_token - kHistoryLength + i, 0)));
+  }
+#pragma unroll
+  for (int batch = 0; batch < kBatchesInFlight; ++batch) fetch_batch(batch * kBatch);
+  channels.load_weights();
+  const TokenRoles roles = find_roles(params, first_token, count);
+#pragma unroll
+  for (const Vector<T>& input : preceding) channels.push(input);
+
+  for (int offset = 0; offset < count; offset += kBatch) {
+    wait_for_copies<kBatchesInFlight - 1>();
+    std::array<Vector<T>, kBatch> vectors;
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) vectors[i] = entry(offset + i);
+    channels.compute(vectors);
+    fetch_batch(offset + kBatchesInFlight * kBatch);
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      if ((roles.computed >> (offset + i) & 1) != 0) {
+        channels.store(first_token + offset + i, vectors[i]);
+      }
+    }
+  }
+  for (uint32_t rest = roles.zeroed; rest != 0; rest &= rest - 1) {
+    channels.store(first_token + __ffs(static_cast<int>(rest)) - 1, {});
+  }
+}
+
+template <typename T, bool kAligned>
+__device__ void run_sequence_start(const KdaPrepareParams& params, Channels<T, kAligned>& channels,
+                                   const ConvSequence& sequence) {
+  if (sequence.source < 0) return;
+  const int64_t channel_stride = params.conv_states.strides[1];
+
+  // X[t], where the history continues the sequence to the left.
+  const auto input = [&](int t) -> Vector<T> {
+    if (t >= sequence.length || (t < 0 && !sequence.has_history)) return {};
+    if (t >= 0) return load_vector<kAligned>(channels.input(sequence.start + t));
+    return gather_vector(
+        params.conv_states.at<const T>(sequence.source, channels.first(), kHistoryLength + t),
+        channel_stride);
+  };
+  std::array<Vector<T>, kHistoryLength> old_history;
+  std::array<Vector<T>, kHistoryLength> vectors;
+  std::array<Vector<T>, kHistoryLength> new_history;
+#pragma unroll
+  for (int i = 0; i < kHistoryLength; ++i) {
+    old_history[i] = input(i - kHistoryLength);
+    vectors[i] = input(i);
+    new_history[i] = input(sequence.length - kHistoryLength + i);
+  }
+  channels.load_weights();
+#pragma unroll
+  for (const Vector<T>& vector : old_history) channels.push(vector);
+  channels.compute(vectors);
+
+#pragma unroll
+  for (int i = 0; i < kHistoryLength; ++i) {
+    if (i < sequence.length) channels.store(sequence.start + i, vectors[i]);
+    if (sequence.destination >= 0 && channels.exists()) {
+      scatter_vector(params.conv_states.at<T>(sequence.destination, channels.first(), i),
+                     channel_stride, new_history[i]);
+    }
+  }
+}
+
+template <typename T, bool kAligned>
+__global__ void __launch_bounds__(kThreads, 4)
+    kda_prepare_tiles(const __grid_constant__ KdaPrepareParams params, Divisor head_blocks,
+                      int tile_tokens) {
+  const auto [job, head_block] = head_blocks.divide(block_index());
+  Channels<T, kAligned> channels(params, head_block);
+  // Sequence starts wait on longer chains of loads, so they go first.
+  if (job < params.sequences) {
+    run_sequence_start(params, channels, params.sequence(job));
+  } else {
+    const int first_token = (job - params.sequences) * tile_tokens;
+    run_tile(params, channels, first_token, min(tile_tokens, params.tokens - first_token));
+  }
+}
+
+}  // namespace
+
+void kda_prepare_cuda(const KdaPrepareParams& params, const KdaPreparePlan& plan, void* stream) {
+  const LaunchShape shape{.blocks = (int64_t{params.sequences} + plan.tiles) * plan.head_blocks,
+                          .threads = kThreads};
+  with_activation_type(params.dtype, [&]<typename T>() {
+    with_constant<false, true>(plan.aligned, [&]<bool kAligned>() {
+      launch<kda_prepare_tiles<T, kAligned>>(shape, stream, params, Divisor(plan.head_blocks),
+                                             plan.tile_tokens);
+    });
+  });
+}
+
+}  // namespace onepass

@@ -1,0 +1,43 @@
+// mtp_norm. A token's two halves are independent, so each gets its own block.
+#include "ops/norm/row_norm.cuh"
+
+namespace onepass {
+namespace {
+
+template <typename T, typename Weight, bool kAligned>
+__global__ void __launch_bounds__(kMaxNormThreads)
+    mtp_norm_rows(const __grid_constant__ MtpNormParams params) {
+  __shared__ std::array<WarpSums, 2> warp_sums;
+  const int row = own_row(static_cast<int>(blockIdx.x / 2));
+  if (row >= params.rows) return;
+  const bool is_hidden = blockIdx.x % 2 == 1;
+  const auto share = own_share<kAligned>(params.formula.width);
+  const auto load_weight = [&](Reals weight) {
+    return share.load(static_cast<const Weight*>(weight.data));
+  };
+
+  T* input = (is_hidden ? params.hidden : params.embeddings).row<T>(row);
+  StoredShare<T> x = share.load(input);
+  const auto weight = load_weight(is_hidden ? params.hidden_weight : params.embedding_weight);
+  if (is_hidden && params.final_weight) {
+    x = pack_share<T>(
+        normalize_row(x, load_weight(params.final_weight), params.formula, warp_sums[0]));
+  }
+  if (!is_hidden && params.positions && params.positions[row] == 0) x = {};
+  x = pack_share<T>(normalize_row(x, weight, params.formula, warp_sums[1]));
+
+  share.store(params.out.row<T>(row) + (is_hidden ? params.formula.width : 0), x);
+  if (params.write_back) share.store(input, x);
+}
+
+}  // namespace
+
+void mtp_norm_cuda(const MtpNormParams& params, const NormPlan& plan, void* stream) {
+  const auto run = [&]<typename T, typename Weight, bool kAligned>() {
+    launch<mtp_norm_rows<T, Weight, kAligned>>(norm_launch_shape(plan, params.rows, 2), stream,
+                                               params);
+  };
+  with_norm_variant(params.dtype, params.embedding_weight, plan, run);
+}
+
+}  // namespace onepass

@@ -1,0 +1,67 @@
+// rms_norm. Each row is read once, with all loads issued before its sum is needed.
+#include "math/activations.h"
+#include "ops/norm/row_norm.cuh"
+
+namespace onepass {
+namespace {
+
+template <typename T>
+__device__ Vector<T> add_rounded(const Vector<T>& a, const Vector<T>& b) {
+  Floats sum = unpack(a);
+  const Floats addend = unpack(b);
+#pragma unroll
+  for (int i = 0; i < kVectorSize; ++i) sum[i] += addend[i];
+  return pack<T>(sum);
+}
+
+__device__ void apply_gate(Floats& values, const Floats& gate, bool sigmoid) {
+#pragma unroll
+  for (int i = 0; i < kVectorSize; ++i) {
+    values[i] *= sigmoid ? sigmoid_approx(gate[i]) : silu_approx(gate[i]);
+  }
+}
+
+template <typename T, typename Weight, bool kAligned>
+__global__ void __launch_bounds__(kMaxNormThreads)
+    rms_norm_rows(const __grid_constant__ RmsNormParams params) {
+  __shared__ WarpSums warp_sums;
+  const int row = own_row(block_index());
+  if (row >= params.rows) return;
+  const auto share = own_share<kAligned>(params.formula.width);
+
+  StoredShare<T> x = share.load(params.x.row<const T>(row));
+  const auto weight = share.load(static_cast<const Weight*>(params.weight.data));
+  StoredShare<T> gate{};
+  if (params.gate) gate = share.load(params.gate.row<const T>(row));
+  if (params.residual) {
+    const auto residual = share.load(params.residual.row<const T>(row));
+    x = {add_rounded(x[0], residual[0]), add_rounded(x[1], residual[1])};
+    share.store(params.residual.row<T>(row), x);
+  }
+
+  ShareValues values = normalize_row(x, weight, params.formula, warp_sums);
+  if (params.gate) {
+    apply_gate(values[0], unpack(gate[0]), params.sigmoid_gate);
+    apply_gate(values[1], unpack(gate[1]), params.sigmoid_gate);
+  }
+
+  const StoredShare<T> rounded = pack_share<T>(values);
+  const auto& [out, scales] = params.out;
+  if (scales) {
+    share.quantize({unpack(rounded[0]), unpack(rounded[1])}, out, scales, row);
+  } else {
+    share.store(out.row<T>(row), rounded);
+  }
+}
+
+}  // namespace
+
+void rms_norm_cuda(const RmsNormParams& params, const NormPlan& plan, void* stream) {
+  const auto run = [&]<typename T, typename Weight, bool kAligned>() {
+    launch<rms_norm_rows<T, Weight, kAligned>>(norm_launch_shape(plan, params.rows, 1), stream,
+                                               params);
+  };
+  with_norm_variant(params.dtype, params.weight, plan, run);
+}
+
+}  // namespace onepass

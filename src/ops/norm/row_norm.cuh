@@ -1,0 +1,90 @@
+// RMSNorm of a row that the threads along x hold in registers, 16 values each. Threads along y
+// take further rows. See NormPlan.
+#pragma once
+
+#include <array>
+
+#include "device/group_share.cuh"
+#include "device/launch.cuh"
+#include "math/rms.h"
+#include "ops/norm/norm.h"
+
+namespace onepass {
+
+inline constexpr int kMaxNormThreads = kMaxNormWidth / (2 * kVectorSize);
+
+template <bool kAligned>
+using RowShare = GroupShare<2, kAligned>;
+
+template <typename T>
+using StoredShare = RowShare<true>::Stored<T>;
+using ShareValues = RowShare<true>::Values;
+
+// Each norm of a kernel needs its own.
+using WarpSums = std::array<float, kMaxNormThreads / kWarpSize>;
+
+template <bool kAligned>
+__device__ RowShare<kAligned> own_share(int width) {
+  return {thread_index() / RowShare<kAligned>::kLanes, width};
+}
+
+__device__ inline int own_row(int row_block) {
+  return row_block * static_cast<int>(blockDim.y) + static_cast<int>(threadIdx.y);
+}
+
+__device__ inline float sum_over_row(float value, WarpSums& warp_sums) {
+  const int threads = block_size();
+  if (threads == 8) return sum_lanes<8>(value);
+  if (threads == 16) return sum_lanes<16>(value);
+  value = sum_lanes<kWarpSize>(value);
+  if (threads == kWarpSize) return value;
+  if (lane_index() == 0) warp_sums[warp_index()] = value;
+  __syncthreads();
+  float sum = 0;
+  for (int warp = 0; warp < threads / kWarpSize; ++warp) sum += warp_sums[warp];
+  return sum;
+}
+
+// N(x, weight), not yet rounded.
+template <typename T, typename Weight>
+__device__ ShareValues normalize_row(const StoredShare<T>& x, const StoredShare<Weight>& weight,
+                                     const RmsFormula& formula, WarpSums& warp_sums) {
+  ShareValues values{unpack(x[0]), unpack(x[1])};
+  const float squares = sum_of_squares(values[0]) + sum_of_squares(values[1]);
+  const float inverse_rms = formula.inverse_rms(sum_over_row(squares, warp_sums));
+#pragma unroll
+  for (int v = 0; v < 2; ++v) {
+    const Floats weights = unpack(weight[v]);
+#pragma unroll
+    for (int i = 0; i < kVectorSize; ++i) {
+      values[v][i] = formula.normalize(values[v][i], inverse_rms, weights[i]);
+    }
+  }
+  return values;
+}
+
+template <typename T>
+__device__ StoredShare<T> pack_share(const ShareValues& values) {
+  return {pack<T>(values[0]), pack<T>(values[1])};
+}
+
+// Calls body<T, Weight, kAligned>().
+template <typename Body>
+void with_norm_variant(onepass_dtype dtype, Reals weight, const NormPlan& plan, Body body) {
+  with_activation_type(dtype, [&]<typename T>() {
+    with_constant<false, true>(plan.aligned, [&]<bool kAligned>() {
+      if (weight.dtype == ONEPASS_FLOAT32) {
+        body.template operator()<T, float, kAligned>();
+      } else {
+        body.template operator()<T, T, kAligned>();
+      }
+    });
+  });
+}
+
+inline LaunchShape norm_launch_shape(const NormPlan& plan, int rows, int blocks_per_row) {
+  return {.blocks = int64_t{ceil_div(rows, plan.rows_per_block)} * blocks_per_row,
+          .threads = dim3(plan.threads_per_row, plan.rows_per_block)};
+}
+
+}  // namespace onepass
