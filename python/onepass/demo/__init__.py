@@ -40,7 +40,7 @@ def run(args: argparse.Namespace) -> int:
 
     name = args.model or DEFAULT_MODEL
     comparisons = []
-    with torch.inference_mode():
+    with torch.no_grad():
         print(f"\n[1/3] {name}: a real checkpoint", flush=True)
         try:
             comparisons += checkpoint.compare(name, args.prompt, device)

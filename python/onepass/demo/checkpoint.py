@@ -5,7 +5,9 @@ import warnings
 from pathlib import Path
 from typing import Any
 
+import httpx
 import torch
+from huggingface_hub import file_exists
 from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -51,14 +53,24 @@ def compare(name: str, prompt: str, device: torch.device) -> list[Comparison]:
 
 def _load(name: str) -> tuple[Any, Any]:
     try:
-        model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16)
-        return model, AutoTokenizer.from_pretrained(name)
+        offline = not Path(name).is_dir() and _is_offline(name)
+        if offline:
+            say("This machine is offline, so only an earlier download will do.")
+        options = {"local_files_only": offline}
+        model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16, **options)
+        return model, AutoTokenizer.from_pretrained(name, **options)
     except (OSError, ValueError) as error:
-        cause = (
-            "" if Path(name).is_dir() else " Either this machine is offline or the name is wrong."
-        )
         detail = str(error).strip().partition("\n")[0]
-        raise UnavailableError(f"cannot load it.{cause}\n({detail})") from error
+        raise UnavailableError(f"cannot load it.\n({detail})") from error
+
+
+def _is_offline(name: str) -> bool:
+    """Ask the hub once. ``from_pretrained`` would retry for most of a minute."""
+    try:
+        file_exists(name, "config.json")
+    except (ConnectionError, httpx.TransportError):
+        return True
+    return False
 
 
 def _encode(tokenizer: Any, prompt: str) -> Any:

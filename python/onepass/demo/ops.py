@@ -72,7 +72,9 @@ def _swiglu_quant(gate_up: Tensor) -> tuple[Tensor, Tensor]:
     gate, up = gate_up.chunk(2, dim=-1)
     product = F.silu(gate.clamp(max=LIMIT)) * up.clamp(-LIMIT, LIMIT)
     groups = product.float().view(len(product), -1, GROUP_SIZE)
-    scales = groups.abs().amax(-1).clamp(min=1e-10) / torch.finfo(torch.float8_e4m3fn).max
+    # A tensor, because CUDA divides by a Python number through its reciprocal, which moves ties.
+    largest_code = groups.new_full((), torch.finfo(torch.float8_e4m3fn).max)
+    scales = groups.abs().amax(-1).clamp(min=1e-10) / largest_code
     return (groups / scales[..., None]).to(torch.float8_e4m3fn).flatten(1), scales
 
 
