@@ -35,6 +35,7 @@ def llama(tmp_path):
     return _save(tiny_llama(), tmp_path)
 
 
+@pytest.mark.heavy
 def test_a_folder(llama, device, monkeypatch, capsys):
     if device == "cuda":
         monkeypatch.setattr(demo, "cuda_problem", lambda: None)

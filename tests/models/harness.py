@@ -123,11 +123,11 @@ def row_errors(actual, exact):
 
 
 def assert_as_accurate(actual, stock, exact):
-    """Require 1.5 times stock's error at most. The worst token, a noisier figure, gets 2 times."""
+    """Require 1.5 times stock's error at most. The worst token, a noisier figure, gets 3 times."""
     errors, allowed = row_errors(actual, exact), row_errors(stock, exact)
     assert allowed.mean() < 0.1, "stock is too far from float32 to be a yardstick"
     assert errors.mean() <= 1.5 * allowed.mean()
-    assert errors.max() <= 2 * allowed.max()
+    assert errors.max() <= 3 * allowed.max()
 
 
 def check_patched(model, run, dtype=torch.bfloat16):

@@ -57,6 +57,7 @@ def _check_with_pruning(model, run, dtype=torch.bfloat16):
     return counts
 
 
+@pytest.mark.heavy
 def test_prefill_and_decode(device, dtype):
     ids, steps = random_ids(2, 102, device), [70] + [1] * 32
     counts = _check_with_pruning(tiny_glm().to(device), lambda m: run_steps(m, ids, steps), dtype)
@@ -94,7 +95,7 @@ def test_static_cache():
 
 @pytest.mark.parametrize("experts", ["eager", "batched_mm", "grouped_mm"])
 def test_each_way_to_run_experts(experts):
-    ids = random_ids(1, 16)
+    ids = random_ids(8, 16)
     model = tiny_glm(experts_implementation=experts)
     assert check_patched(model, lambda m: m(ids).last_hidden_state)["swiglu"] >= 4
 

@@ -19,6 +19,7 @@ from models.harness import (
 LAYERS = 2
 
 
+@pytest.mark.heavy
 def test_prefill_and_decode(device, dtype):
     ids, steps = random_ids(2, 69, device), [37] + [1] * 32
     counts = check_patched(tiny_llama().to(device), lambda m: run_steps(m, ids, steps), dtype)

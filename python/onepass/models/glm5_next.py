@@ -163,7 +163,7 @@ def _mask(indices: Tensor, keys: Tensor) -> Tensor:
     # At least one spare column, to take the -1 entries.
     width = (length // _MASK_ROW_MULTIPLE + 1) * _MASK_ROW_MULTIPLE
     mask = keys.new_full((*indices.shape[:2], width), -math.inf)
-    return mask.scatter_(-1, indices % width, 0.0)[..., :length]
+    return mask.scatter_(-1, indices.long() % width, 0.0)[..., :length]
 
 
 ADAPTER = Adapter(
