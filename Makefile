@@ -1,0 +1,60 @@
+# Each target sets up what it needs, so any of them works on a fresh clone.
+#
+#   make demo [MODEL=name-or-folder]
+#   make test [PYTEST_ARGS=...]
+#   make bench [BENCH_ARGS=...]
+#   make build [CMAKE_ARGS=-DONEPASS_CUDA=OFF]
+#   make lint
+
+PYTHON ?= python3
+VENV := .venv
+BIN := $(abspath $(VENV))/bin
+BUILD := build
+INSTALLED := $(VENV)/.installed
+NATIVE_SOURCES = $(shell git ls-files '*.c' '*.cpp' '*.h' '*.cu' '*.cuh')
+GTEST = $(shell $(CXX) -E -x c++ -include gtest/gtest.h /dev/null >/dev/null 2>&1 && echo ON)
+
+export PATH := $(BIN):$(PATH)
+
+.DEFAULT_GOAL := build
+.PHONY: bench build configure demo lint test
+
+$(VENV)/bin/uv:
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check uv
+
+# The package is installed without its library, which `build` keeps up to date in the source tree.
+$(INSTALLED): pyproject.toml | $(VENV)/bin/uv
+	$(BIN)/uv pip install --python $(BIN)/python --group dev
+	$(BIN)/uv pip install --python $(BIN)/python --no-build-isolation --no-deps \
+		--config-setting wheel.cmake=false --editable .
+	touch $@
+
+# Forgetting ONEPASS_CUDA lets the build notice an nvcc that was installed since the last time.
+configure: $(INSTALLED)
+	$(BIN)/cmake -S . -B $(BUILD) -G Ninja -DPython_EXECUTABLE=$(BIN)/python -UONEPASS_CUDA \
+		-DONEPASS_TORCH=ON -DONEPASS_TESTS=$(or $(GTEST),OFF) $(CMAKE_ARGS)
+
+build: configure
+	$(BIN)/cmake --build $(BUILD) --target onepass_torch
+	$(BIN)/cmake --install $(BUILD) --component python --prefix python
+
+demo: build
+	$(BIN)/onepass demo $(MODEL)
+
+bench: build
+	$(BIN)/onepass bench $(BENCH_ARGS)
+
+test: build
+	$(BIN)/cmake --build $(BUILD)
+	$(if $(GTEST),$(BIN)/ctest --test-dir $(BUILD) --output-on-failure --no-tests=error)
+	$(BIN)/pytest $(PYTEST_ARGS)
+	@$(if $(GTEST),,echo "SKIPPED the C API tests in tests/cpp: install GoogleTest (libgtest-dev).")
+
+lint: configure
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run -Werror $(NATIVE_SOURCES)
+	$(BIN)/cmake --build $(BUILD) --target onepass_build_info
+	$(BIN)/python cmake/tidy.py $(BUILD)
