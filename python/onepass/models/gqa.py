@@ -58,37 +58,16 @@ class FusedAttention(FusedModule):
 
         cache = past_key_values
         layer = DynamicLayer() if cache is None else growable_layer(cache, self.layer_idx)
-        plan = once_per_step(
-            kwargs,
-            self.op,
-            self._plan,
-            q,
-            position_embeddings,
-            attention_mask,
-            cache,
-            layer,
-            kwargs,
-        )
+        step = (q, position_embeddings, attention_mask, cache, layer, kwargs)
+        plan = once_per_step(kwargs, self.op, self._plan, *step)
         if isinstance(plan, _Causal):
-            seq_lens, cos, sin, positions = plan
             caches = reserve(layer, k.transpose(1, 2), v.transpose(1, 2))
-            out = gqa(
-                q,
-                k,
-                v,
-                *caches,
-                seq_lens,
-                cos=cos,
-                sin=sin,
-                positions=positions,
-                scale=self.scaling,
-            )
+            out = gqa(q, k, v, *caches, **plan._asdict(), scale=self.scaling)
         else:
             q, k = apply_rotary_pos_emb(q, k, *position_embeddings, unsqueeze_dim=2)
-            k, v = append(cache, self.layer_idx, k.transpose(1, 2), v.transpose(1, 2))
-            out = masked_attention(
-                q, k.transpose(1, 2), v.transpose(1, 2), plan, scale=self.scaling
-            )
+            caches = append(cache, self.layer_idx, k.transpose(1, 2), v.transpose(1, 2))
+            k, v = (heads.transpose(1, 2) for heads in caches)
+            out = masked_attention(q, k, v, plan, scale=self.scaling)
         return self.o_proj(out.flatten(2)), None
 
     def _plan(
