@@ -57,7 +57,7 @@ if(ONEPASS_CUDA)
   find_package(CUDAToolkit 12.8 REQUIRED)
   file(GLOB_RECURSE kernel_sources CONFIGURE_DEPENDS src/ops/*.cu)
   target_sources(onepass_objects PRIVATE ${kernel_sources} src/device/runtime.cpp
-                                         src/device/counter_pool.cpp)
+                                         src/device/counter_pool.cpp src/device/tensor_map.cpp)
   set_target_properties(onepass_objects PROPERTIES CUDA_STANDARD 20 CUDA_ARCHITECTURES 90a-real
                                                    CUDA_VISIBILITY_PRESET hidden)
   target_compile_options(onepass_objects

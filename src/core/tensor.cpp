@@ -176,15 +176,24 @@ Rows Tensor::collapse_first(int axis_count) const {
              concat("shape ", list_text(shape()), " and strides ", list_text(strides())));
     }
   }
+  const auto& [inner, outer] = levels;
+  if (inner.count * outer.count > kMaxCount) {
+    reject(name_, concat("at most ", kMaxCount, " rows"), inner.count * outer.count);
+  }
   return {.data = data(),
-          .outer_stride = levels[1].stride,
-          .inner_stride = levels[0].stride,
-          .inner_count = static_cast<uint32_t>(levels[0].count)};
+          .stride = inner.stride,
+          .gap = outer.stride - inner.count * inner.stride,
+          .inner_count = Divisor(static_cast<int>(inner.count))};
 }
 
 Rows Tensor::rows() const { return collapse_first(rank() - 1); }
 
-Integers Tensor::integers() const { return {collapse_first(rank()), dtype()}; }
+Integers Tensor::integers() const {
+  Rows elements = collapse_first(rank());
+  elements.stride *= element_bytes(dtype());
+  elements.gap *= element_bytes(dtype());
+  return {elements, dtype()};
+}
 
 Strided Tensor::strided() const {
   Strided view{.data = data(), .strides = {}};

@@ -4,6 +4,7 @@
 #include <array>
 #include <cstdint>
 
+#include "core/divisor.h"
 #include "core/portable.h"
 #include "onepass/core.h"
 
@@ -12,45 +13,51 @@ namespace onepass {
 // A tensor [..., width] as a list of rows. Its leading axes collapse to an outer and an inner one.
 struct Rows {
   void* data;
-  int64_t outer_stride;
-  int64_t inner_stride;
-  uint32_t inner_count;
+  int64_t stride;  // Along the inner axis.
+  int64_t gap;     // What is skipped besides, at each end of that axis.
+  Divisor inner_count;
 
   ONEPASS_INLINE explicit operator bool() const { return data != nullptr; }
 
-  [[nodiscard]] ONEPASS_INLINE int64_t offset(uint32_t index) const {
-    if (index < inner_count) return index * inner_stride;  // The usual case needs no division.
-    return index / inner_count * outer_stride + index % inner_count * inner_stride;
+  [[nodiscard]] ONEPASS_INLINE int64_t offset(int index) const {
+    const auto outer = static_cast<uint32_t>(inner_count.divide(index).quotient);
+    return static_cast<uint32_t>(index) * stride + outer * gap;
   }
 
   template <typename T>
-  [[nodiscard]] ONEPASS_INLINE T* row(uint32_t index) const {
+  [[nodiscard]] ONEPASS_INLINE T* row(int index) const {
     return static_cast<T*>(data) + offset(index);
   }
 };
 
-// A tensor addressed by its first three axes.
+// A tensor addressed by its first three axes. Indices are never negative, and unsigned ones take
+// fewer instructions to multiply.
 struct Strided {
   void* data;
   std::array<int64_t, 3> strides;
 
   template <typename T>
-  [[nodiscard]] ONEPASS_INLINE T* at(int64_t i, int64_t j, int64_t k = 0) const {
+  [[nodiscard]] ONEPASS_INLINE T* at(uint32_t i, uint32_t j, uint32_t k = 0) const {
     return static_cast<T*>(data) + (i * strides[0] + j * strides[1] + k * strides[2]);
   }
 };
 
 // Lengths, slots or flags, in whichever integer type the engine keeps them, indexed as if flat.
 struct Integers {
-  Rows elements;
+  Rows elements;  // In bytes.
   onepass_dtype dtype;
 
   ONEPASS_INLINE explicit operator bool() const { return static_cast<bool>(elements); }
 
-  ONEPASS_INLINE int64_t operator[](uint32_t index) const {
-    if (dtype == ONEPASS_INT32) return *elements.row<const int32_t>(index);
-    if (dtype == ONEPASS_INT64) return *elements.row<const int64_t>(index);
-    return *elements.row<const uint8_t>(index);
+  [[nodiscard]] ONEPASS_INLINE const void* address(int index) const {
+    return elements.row<const char>(index);
+  }
+
+  ONEPASS_INLINE int64_t operator[](int index) const {
+    const void* element = address(index);
+    if (dtype == ONEPASS_INT32) return *static_cast<const int32_t*>(element);
+    if (dtype == ONEPASS_INT64) return *static_cast<const int64_t*>(element);
+    return *static_cast<const uint8_t*>(element);
   }
 };
 

@@ -6,7 +6,9 @@
 //   wait_for_cluster_reads();  overwrite own shared memory, or exit
 #pragma once
 
-#include <cuda_runtime.h>
+#include <cstdint>
+
+#include "device/shared_memory.cuh"
 
 namespace onepass {
 
@@ -30,12 +32,40 @@ __device__ inline void wait_for_cluster_reads() {
   asm volatile("barrier.cluster.wait;" ::: "memory");
 }
 
-// The same place as `local` in the shared memory of the cluster's block `rank`.
-template <typename T>
-__device__ const T* in_cluster_block(const T* local, int rank) {
-  const T* remote;
-  asm("mapa.u64 %0, %1, %2;" : "=l"(remote) : "l"(local), "r"(rank));
-  return remote;
-}
+// An address in the shared memory of any block of the cluster.
+class ClusterAddress {
+ public:
+  // The place in block `rank` that `local` is in this one.
+  __device__ ClusterAddress(SharedAddress local, int rank) {
+    asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(address_) : "r"(local), "r"(rank));
+  }
+
+  [[nodiscard]] __device__ int load_int() const {
+    int value;
+    asm volatile("ld.shared::cluster.s32 %0, [%1];" : "=r"(value) : "r"(address_) : "memory");
+    return value;
+  }
+
+  [[nodiscard]] __device__ float2 load_float2(uint32_t offset) const {
+    float2 value;
+    asm volatile("ld.shared::cluster.v2.f32 {%0, %1}, [%2];"
+                 : "=f"(value.x), "=f"(value.y)
+                 : "r"(address_ + offset)
+                 : "memory");
+    return value;
+  }
+
+  [[nodiscard]] __device__ float4 load_float4(uint32_t offset) const {
+    float4 value;
+    asm volatile("ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [%4];"
+                 : "=f"(value.x), "=f"(value.y), "=f"(value.z), "=f"(value.w)
+                 : "r"(address_ + offset)
+                 : "memory");
+    return value;
+  }
+
+ private:
+  uint32_t address_;
+};
 
 }  // namespace onepass

@@ -55,9 +55,8 @@ class GroupShare {
     amax = reduce_lanes<kLanes>(amax, max_or_nan);
     if (column(0) >= width_) return;
 
-    const float scale = scales.scale_for(amax);
-    if (lane() == 0) scales.store(row, group_, scale);
     auto* row_codes = codes.row<uint8_t>(row);
+    const float scale = scales.scale_for(amax);
     if (scales.ue8m0) {
       const float reciprocal = reciprocal_approx(scale);  // Exact for a power of two.
       store_codes(row_codes, values, [=](float value) { return value * reciprocal; });
@@ -66,6 +65,7 @@ class GroupShare {
       store_codes(row_codes, values,
                   [=](float value) { return divide_with_reciprocal(value, scale, reciprocal); });
     }
+    if (lane() == 0) scales.store(row, group_, scale);
   }
 
  private:
@@ -92,7 +92,7 @@ class GroupShare {
       };
       const uint2 words{word(0), word(4)};
       if constexpr (kAligned) {
-        *reinterpret_cast<uint2*>(row + column(i)) = words;
+        store_words(row + column(i), words);
       } else {
 #pragma unroll
         for (int j = 0; j < kVectorSize; ++j) {

@@ -11,8 +11,7 @@
 #include <type_traits>
 
 #include "core/formats.h"
-#include "device/async_copy.cuh"
-#include "device/warp.cuh"
+#include "device/shared_memory.cuh"
 
 namespace onepass {
 
@@ -36,34 +35,37 @@ __device__ void mma(FragmentC& c, const FragmentA& a, const FragmentB& b) {
   }
 }
 
-// The loads take the top left corner of a matrix in shared memory, and its row pitch in bytes.
+__device__ inline void add_to(FragmentC& sum, const FragmentC& addend) {
+#pragma unroll
+  for (int i = 0; i < 4; ++i) sum[i] += addend[i];
+}
 
-__device__ inline FragmentA load_fragment_a(const void* corner, int pitch) {
-  const int lane = lane_index();
+// In each load, lane l gives the address of row l % 8 of block l / 8.
+
+__device__ inline FragmentA load_fragment_a(SharedAddress row) {
   FragmentA a;
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(a[0]), "=r"(a[1]), "=r"(a[2]), "=r"(a[3])
-               : "r"(shared_address(corner) + lane % 16 * pitch + lane / 16 * 16)
+               : "r"(row)
                : "memory");
   return a;
 }
 
-__device__ inline FragmentA load_fragment_a_transposed(const void* corner, int pitch) {
-  const int lane = lane_index();
+// Transposes each block on its own.
+__device__ inline FragmentA load_fragment_a_transposed(SharedAddress row) {
   FragmentA a;
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(a[0]), "=r"(a[1]), "=r"(a[2]), "=r"(a[3])
-               : "r"(shared_address(corner) + (lane / 16 * 8 + lane % 8) * pitch + lane / 8 % 2 * 16)
+               : "r"(row)
                : "memory");
   return a;
 }
 
-__device__ inline FragmentB load_fragment_b(const void* corner, int pitch) {
-  const int lane = lane_index();
+__device__ inline FragmentB load_fragment_b(SharedAddress row) {
   FragmentB b;
   asm volatile("ldmatrix.sync.aligned.m8n8.x2.shared.b16 {%0, %1}, [%2];"
                : "=r"(b[0]), "=r"(b[1])
-               : "r"(shared_address(corner) + lane % 8 * pitch + lane / 8 % 2 * 16)
+               : "r"(row)
                : "memory");
   return b;
 }

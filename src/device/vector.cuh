@@ -74,6 +74,20 @@ __device__ inline float sum_of_squares(const Floats& values, float sum = 0) {
   return sum;
 }
 
+// Stores to global memory. An assignment may be split into one store for each word.
+template <typename Words>
+__device__ void store_words(void* destination, Words words) {
+#if ST_MODE == 1
+  __stcs(static_cast<Words*>(destination), words);
+#else
+  __stwb(static_cast<Words*>(destination), words);
+#endif
+}
+
+__device__ inline void prefetch(const void* address) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
+}
+
 // Elements that lie `stride` apart, moved one at a time.
 template <typename T>
 __device__ Vector<T> gather_vector(const T* source, int64_t stride) {
@@ -108,7 +122,11 @@ __device__ Vector<T> load_vector(const T* source) {
     const uint4 high = reinterpret_cast<const uint4*>(source)[1];
     return {{low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w}};
   } else {
+#if LD_MODE == 1
+    uint4 all; asm("ld.global.L2::256B.v4.u32 {%0,%1,%2,%3}, [%4];" : "=r"(all.x), "=r"(all.y), "=r"(all.z), "=r"(all.w) : "l"(source));
+#else
     const uint4 all = *reinterpret_cast<const uint4*>(source);
+#endif
     return {{all.x, all.y, all.z, all.w}};
   }
 }
@@ -117,29 +135,32 @@ template <bool kAligned = true, typename T>
 __device__ void store_vector(T* destination, const Vector<T>& vector) {
   if constexpr (kAligned) {
     const auto& words = vector.words;
-    *reinterpret_cast<uint4*>(destination) = {words[0], words[1], words[2], words[3]};
+    store_words(destination, uint4{words[0], words[1], words[2], words[3]});
   } else {
     scatter_vector(destination, 1, vector);
   }
 }
 
-// Loads a vector from each of `sources`, which are all float or all T. One branch for all of them
-// keeps the loads in flight together.
-template <typename T, bool kAligned = true, size_t kCount>
-__device__ std::array<Floats, kCount> load_reals(const std::array<Reals, kCount>& sources) {
-  std::array<Floats, kCount> values;
-  if (sources[0].dtype == ONEPASS_FLOAT32) {
-#pragma unroll
-    for (size_t i = 0; i < kCount; ++i) {
-      values[i] = unpack(load_vector<kAligned>(static_cast<const float*>(sources[i].data)));
-    }
-  } else {
-#pragma unroll
-    for (size_t i = 0; i < kCount; ++i) {
-      values[i] = unpack(load_vector<kAligned>(static_cast<const T*>(sources[i].data)));
-    }
+// A vector of Reals that are float or T, as stored.
+template <typename T, bool kAligned = true>
+class RealVector {
+ public:
+  __device__ void load(Reals source) {
+    const auto* halves = static_cast<const T*>(source.data);
+    first_ = load_vector<kAligned>(halves);
+    if (source.dtype == ONEPASS_FLOAT32) second_ = load_vector<kAligned>(halves + kVectorSize);
   }
-  return values;
-}
+
+  [[nodiscard]] __device__ Floats unpack(onepass_dtype dtype) const {
+    if (dtype != ONEPASS_FLOAT32) return onepass::unpack(first_);
+    const auto& a = first_.words;
+    const auto& b = second_.words;
+    return onepass::unpack(Vector<float>{{a[0], a[1], a[2], a[3], b[0], b[1], b[2], b[3]}});
+  }
+
+ private:
+  Vector<T> first_{};
+  Vector<T> second_{};
+};
 
 }  // namespace onepass

@@ -8,12 +8,23 @@ namespace onepass {
 inline constexpr int kWarpSize = 32;
 inline constexpr unsigned kAllLanes = 0xFFFFFFFF;
 
-// Signed, as all index arithmetic here is.
-__device__ inline int thread_index() { return static_cast<int>(threadIdx.x); }
-__device__ inline int block_index() { return static_cast<int>(blockIdx.x); }
-__device__ inline int block_size() { return static_cast<int>(blockDim.x); }
+// Index arithmetic here is signed. Knowing the sign lets the compiler divide by shifting.
+__device__ inline int not_negative(unsigned value) {
+  const auto result = static_cast<int>(value);
+  __builtin_assume(result >= 0);
+  return result;
+}
+
+__device__ inline int thread_index() { return not_negative(threadIdx.x); }
+__device__ inline int block_index() { return not_negative(blockIdx.x); }
+__device__ inline int block_size() { return not_negative(blockDim.x); }
 __device__ inline int lane_index() { return thread_index() % kWarpSize; }
 __device__ inline int warp_index() { return thread_index() / kWarpSize; }
+
+// The same, in a form that the compiler knows to be equal across the warp.
+__device__ inline int uniform_warp_index() {
+  return not_negative(__shfl_sync(kAllLanes, warp_index(), 0));
+}
 
 // Combines `value` over the lanes that differ only in the bits from kLow up to kHigh, which are
 // powers of two. All of them get the result.
@@ -29,6 +40,11 @@ __device__ float reduce_lanes(float value, Combine combine) {
 template <int kHigh, int kLow = 1>
 __device__ float sum_lanes(float value) {
   return reduce_lanes<kHigh, kLow>(value, [](float a, float b) { return a + b; });
+}
+
+template <int kHigh, int kLow = 1>
+__device__ float max_lanes(float value) {
+  return reduce_lanes<kHigh, kLow>(value, [](float a, float b) { return fmaxf(a, b); });
 }
 
 struct PrefixSum {

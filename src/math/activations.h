@@ -2,7 +2,9 @@
 #pragma once
 
 #include <cmath>
+#include <type_traits>
 
+#include "core/formats.h"
 #include "core/portable.h"
 #include "math/elementary.h"
 
@@ -18,21 +20,25 @@ struct Swiglu {
   float alpha;      // Neutral: 1.
   float up_offset;  // Neutral: -0, since -0 + 0 would lose its sign.
 
-  [[nodiscard]] ONEPASS_INLINE float clamp_gate(float gate) const {
-    return min_or_nan(gate, limit);
+  // g / (1 + exp(-alpha * g)) of the clamped gate. FP8 codes must match those of separate kernels,
+  // so it has to round to the same T as that formula does in float. The approximate functions
+  // achieve this for every bfloat16 gate, but not for every float16 one.
+  template <typename T>
+  [[nodiscard]] ONEPASS_INLINE float activate(float gate) const {
+    const float g = min_or_nan(gate, limit);
+    if constexpr (std::is_same_v<T, BFloat16>) {
+      // A quarter of the denominator keeps its reciprocal above the denormals.
+      return g * 0.25F * reciprocal_approx(std::fma(exp_approx(g, -alpha), 0.25F, 0.25F));
+    } else {
+      return g / (1.0F + std::exp(-alpha * g));
+    }
   }
 
   [[nodiscard]] ONEPASS_INLINE float clamp_up(float up) const {
-    return max_or_nan(min_or_nan(up, limit), -limit) + up_offset;
-  }
-
-  // The activation is gate / denominator(gate). It takes the accurate exp and a true division so
-  // that FP8 codes match those of engines that run the steps separately.
-  [[nodiscard]] ONEPASS_INLINE float denominator(float gate) const {
-    return 1.0F + std::exp(-alpha * gate);
+    return clamp_magnitude(up, limit) + up_offset;
   }
 };
 
-ONEPASS_INLINE float apply_softcap(float score, float cap) { return cap * std::tanh(score / cap); }
+ONEPASS_INLINE float apply_softcap(float score, float cap) { return cap * std::tanh(score * reciprocal_approx(cap)); }
 
 }  // namespace onepass

@@ -10,13 +10,14 @@ namespace onepass {
 
 inline constexpr float kLog2E = 1.44269504088896340736F;
 
-ONEPASS_INLINE float exp_approx(float x) {
+// exp(factor * x)
+ONEPASS_INLINE float exp_approx(float x, float factor = 1.0F) {
 #ifdef __CUDA_ARCH__
   float result;
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x * kLog2E));
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x * (factor * kLog2E)));
   return result;
 #else
-  return std::exp(x);
+  return std::exp(factor * x);
 #endif
 }
 
@@ -66,6 +67,17 @@ ONEPASS_INLINE float max_or_nan(float a, float b) {
   return result;
 #else
   return a > b || std::isnan(a) ? a : b;
+#endif
+}
+
+// Limits x to [-limit, limit]. NaN passes through.
+ONEPASS_INLINE float clamp_magnitude(float x, float limit) {
+#ifdef __CUDA_ARCH__
+  float result;
+  asm("min.NaN.xorsign.abs.f32 %0, %1, %2;" : "=f"(result) : "f"(x), "f"(limit));
+  return result;
+#else
+  return std::copysign(min_or_nan(std::fabs(x), limit), x);
 #endif
 }
 

@@ -35,11 +35,11 @@ struct Fp8Scales {
   // `amax` is the group's largest magnitude, or NaN if it holds one.
   [[nodiscard]] ONEPASS_INLINE float scale_for(float amax) const {
     const float floored = max_or_nan(amax, amax_floor);
-    const float scale = ue8m0 ? power_of_two_scale(floored) : floored / kE4m3Max;
+    const float scale = ue8m0 ? power_of_two_scale(floored) : divide_with_reciprocal(floored, kE4m3Max, 1.0F / kE4m3Max);
     return floored < kInfinity ? scale : std::numeric_limits<float>::quiet_NaN();
   }
 
-  ONEPASS_INLINE void store(uint32_t row, int group, float scale) const {
+  ONEPASS_INLINE void store(int row, int group, float scale) const {
     if (!packed) {
       rows.row<float>(row)[group * column_stride] = scale;
       return;

@@ -4,16 +4,18 @@
 #include <cmath>
 
 #include "core/portable.h"
+#include "math/elementary.h"
 
 namespace onepass {
 
 struct RmsFormula {
   int width;
+  float inverse_width;
   float eps;
   float weight_offset;  // 1 for the 1 + w form; otherwise -0, which changes no bit.
 
   [[nodiscard]] ONEPASS_INLINE float inverse_rms(float sum_of_squares) const {
-    return 1.0F / std::sqrt(sum_of_squares / static_cast<float>(width) + eps);
+    return rsqrt_approx(std::fma(sum_of_squares, inverse_width, eps));
   }
 
   [[nodiscard]] ONEPASS_INLINE float normalize(float x, float inverse_rms, float weight) const {

@@ -32,7 +32,7 @@ std::vector<int64_t> ValueChecker::read(const Tensor& tensor) const {
   const auto shape = tensor.shape();
   std::vector<int64_t> values(
       std::reduce(shape.begin(), shape.end(), int64_t{1}, std::multiplies()));
-  for (uint32_t i = 0; i < values.size(); ++i) values[i] = view[i];
+  for (int i = 0; i < std::ssize(values); ++i) values[i] = view[i];
   return values;
 }
 

@@ -7,9 +7,6 @@
 namespace onepass {
 namespace {
 
-constexpr int kMaxClusterSize = 16;
-constexpr int kMaxResidentBlocks = 2;
-constexpr int kSharedBytesReservedPerBlock = 1024;
 
 }  // namespace
 
@@ -22,13 +19,10 @@ FewRowsPlan plan_few_rows(const AttentionParams& params, const FewRowsWork& work
   const int row_tiles = ceil_div(work.rows_per_set, layout.rows);
   const int items = work.key_sets * row_tiles;
 
-  const int resident =
-      std::min(gpu.shared_bytes_per_multiprocessor / (shared_bytes + kSharedBytesReservedPerBlock),
-               kMaxResidentBlocks);
-  const int wanted = std::clamp(resident * gpu.multiprocessors / items, 1, work.max_splits);
+  const int wanted = std::clamp(gpu.multiprocessors / items, 1, work.max_splits);
   const int cluster_size = tune("AT_CLUSTER",
       std::min(static_cast<int>(std::bit_floor(static_cast<unsigned>(wanted))), kMaxClusterSize));
-  const int clusters = tune("AT_CLUSTERS", std::max(wanted / cluster_size, 1));
+  const int clusters = tune("AT_CLUSTERS", std::clamp(gpu.multiprocessors / 2 / items, 1, wanted) / cluster_size > 1 ? std::min(gpu.multiprocessors / 2 / items, wanted) / cluster_size : 1);
 
   const size_t merged_items = clusters > 1 ? items : 0;
   const size_t quads = layout.rows * params.sizes.value / 4;

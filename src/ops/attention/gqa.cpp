@@ -23,7 +23,6 @@ RotaryTables check_rotary(const Tensor& cos, const Tensor& sin, const Tensor& q,
           .sin_stride = sin.stride(0),
           .rows = cos.count(0),
           .pairs = pairs,
-          .chunks = Divisor(pairs / 8),
           .interleaved = interleaved};
 }
 
@@ -89,13 +88,14 @@ class Gqa {
                          {.key_sets = attention.batch * attention.kv_heads,
                           .rows_per_set = attention.queries * attention.group,
                           .max_splits = std::max(ceil_div(params_.window, keys_per_round), 1),
-                          .source_bytes = 0,
+                          .source_bytes = sizeof(TileBarriers),
                           .values_in_keys = false},
                          gpu);
   }
 
   void run_cuda(const FewRowsPlan& plan, const onepass_context& context) const {
-    gqa_cuda(params_, plan, context);
+    if (!params_.appends_in_place()) gqa_append_cuda(params_, context.stream);
+    gqa_attend_cuda(params_, plan, context);
   }
 
  private:

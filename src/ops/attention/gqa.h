@@ -4,7 +4,6 @@
 #include <algorithm>
 #include <cstdint>
 
-#include "core/divisor.h"
 #include "core/views.h"
 #include "ops/attention/attention.h"
 #include "ops/attention/few_rows_plan.h"
@@ -17,8 +16,7 @@ struct RotaryTables {
   int64_t cos_stride;
   int64_t sin_stride;
   int rows;
-  int pairs;       // Half the rotary width.
-  Divisor chunks;  // Of 8 pairs each.
+  int pairs;       // Half the rotary width; 0 without tables.
   bool interleaved;
 
   ONEPASS_INLINE explicit operator bool() const { return static_cast<bool>(cos); }
@@ -44,6 +42,10 @@ struct GqaParams {
   int window;  // At most max_length, which also stands for no window.
   int tune;
 
+  // Whether the attention kernel appends the new tokens itself. It can take one tile of them. More
+  // get a pass of their own first, or every tile of queries would rotate them all again.
+  [[nodiscard]] ONEPASS_INLINE bool appends_in_place() const { return attention.queries <= kTileKeys; }
+
   [[nodiscard]] ONEPASS_INLINE GqaRequest request_of_length(int64_t seq_len) const {
     if (seq_len < -int64_t{length_offset} || seq_len > int64_t{max_length} - length_offset) {
       return {.past = 0, .tokens = 0};
@@ -65,7 +67,11 @@ struct GqaParams {
   }
 };
 
+// One for each team and stage of the few-rows core.
+using TileBarriers = std::array<uint64_t, size_t{kFewRowsWarps} * kStages>;
+
 void gqa_cpu(const GqaParams& params);
-void gqa_cuda(const GqaParams& params, const FewRowsPlan& plan, const onepass_context& context);
+void gqa_append_cuda(const GqaParams& params, void* stream);
+void gqa_attend_cuda(const GqaParams& params, const FewRowsPlan& plan, const onepass_context& context);
 
 }  // namespace onepass

@@ -23,15 +23,15 @@ __device__ inline MaskVector load_whole_mask_vector(const void* row, int column,
 
 // For any row.
 __device__ inline MaskVector load_mask_vector(Reals row, int column, int width) {
+  if (column >= width) return hidden_vector();
   const bool wide = row.dtype == ONEPASS_FLOAT32;
-  if (column + kVectorSize <= width && reinterpret_cast<uintptr_t>(row.data) % 16 == 0) {
-    if (!wide) return load_whole_mask_vector(row.data, column, width);
+  if (column + kVectorSize <= width && reinterpret_cast<uintptr_t>(row.data) % 16 == 0) [[likely]] {
+    if (!wide) return load_vector(static_cast<const Float16*>(row.data) + column);
     const auto words = load_vector(static_cast<const float*>(row.data) + column).words;
     const auto tops = [&](int i) { return __byte_perm(words[i], words[i + 1], 0x7632); };
     return {{tops(0), tops(2), tops(4), tops(6)}};
   }
-  MaskVector vector = hidden_vector();
-  if (column >= width) return vector;
+  MaskVector vector;
   const auto* halves = static_cast<const uint16_t*>(row.from(column).data);
   const auto top = [&](int i) -> uint32_t {
     return column + i < width ? halves[wide ? 2 * i + 1 : i] : UINT16_MAX;

@@ -68,11 +68,39 @@ __device__ PrefixSum cluster_prefix_sum(int block_total, int rank, int cluster_s
   if (thread_index() == 0) published = block_total;
   publish_to_cluster();
   const int lane = lane_index();
-  const int theirs = lane < cluster_size ? *in_cluster_block(&published, lane) : 0;
+  const int theirs = lane < cluster_size ? ClusterAddress(shared_address(&published), lane).load_int() : 0;
   const PrefixSum sum{.before = __reduce_add_sync(kAllLanes, lane < rank ? theirs : 0),
                       .total = __reduce_add_sync(kAllLanes, theirs)};
   finish_cluster_reads();
   return sum;
+}
+
+// Stores the block's first `count` columns. A thread's own few would each take a partial memory
+// sector, so they go through shared memory, a window at a time.
+__device__ void store_columns(int32_t* destination, int count, const Bitmap& bitmap, int first_word,
+                              int end_word, int first_place, int end_place, int first_column) {
+  constexpr int kWindow = 4096;
+  __shared__ std::array<uint16_t, kWindow> offsets;
+  static_assert(kMaxScanSlice - 1 <= UINT16_MAX);
+
+  for (int window = 0; window < count; window += kWindow) {
+    if (window > 0) __syncthreads();
+    if (first_place < window + kWindow && end_place > window) {
+      auto place = static_cast<unsigned>(first_place - window);
+#pragma unroll 1
+      for (int word = first_word; word < end_word; ++word) {
+        for (uint32_t bits = bitmap[word]; bits != 0; ++place) {
+          const int offset = word * 32 + pop_lowest_bit(bits);
+          if (place < kWindow) offsets[place] = offset;
+        }
+      }
+    }
+    __syncthreads();
+#pragma unroll 1
+    for (int i = thread_index(); i < min(count - window, kWindow); i += block_size()) {
+      destination[window + i] = first_column + offsets[i];
+    }
+  }
 }
 
 template <typename Batch>
@@ -94,22 +122,21 @@ __global__ void __launch_bounds__(kMaxScanThreads, 2)
     __syncthreads();
 
     int found = 0;
+#pragma unroll 1
     for (int word = first_word; word < end_word; ++word) found += __popc(bitmap[word]);
     const PrefixSum in_block = block_prefix_sum(found, scan_scratch.data());
     const PrefixSum in_cluster = cluster_prefix_sum(in_block.total, rank, cluster_size);
 
-    int place = count + in_cluster.before + in_block.before;
-    for (int word = first_word; word < end_word; ++word) {
-      for (uint32_t bits = bitmap[word]; bits != 0 && place < params.capacity; ++place) {
-        indices[place] = first_column + word * 32 + pop_lowest_bit(bits);
-      }
-    }
+    const int start = count + in_cluster.before;
+    store_columns(indices + start, min(in_block.total, params.capacity - start), bitmap, first_word,
+                  end_word, in_block.before, in_block.before + found, first_column);
     count += in_cluster.total;
     wait_for_cluster_reads();
     __syncthreads();
   }
 
   const int cluster_thread = rank * block_size() + thread_index();
+#pragma unroll 1
   for (int place = count + cluster_thread; place < params.capacity;
        place += cluster_size * block_size()) {
     indices[place] = -1;

@@ -38,7 +38,7 @@ class MaskScan {
 
       const int first_column = round_start_ + thread_offset_;
       round_start_ += round_stride_;
-      load_round();
+      if (!done()) load_round();
       for (int place = count + found.before; bits != 0; ++place) {
         list.columns[place] = first_column + pop_lowest_bit(bits);
       }
@@ -76,7 +76,7 @@ struct ListedKeys {
   int count;
 
   [[nodiscard]] __device__ int steps() const {
-    return ceil_div(ceil_div(count, kTileKeys) - team, kTeams);
+    return ceil_div<unsigned>(ceil_div<unsigned>(count, kTileKeys) - team, kTeams);
   }
 
   // -1 past the end of the list.
@@ -85,12 +85,24 @@ struct ListedKeys {
     return place < count ? list.columns[place] : -1;
   }
 
-  [[nodiscard]] __device__ KeyRow<T> row(int step, int key) const {
-    const int column = column_at(step, key);
-    return {k + column * k_stride, v + column * v_stride, column >= 0};
+  template <typename Tile>
+  __device__ void fetch(const Turn& turn, const Tile& tile) const {
+    if (turn.step < steps()) {
+      __syncwarp();
+      tile.gather([&](int key) {
+        const int column = column_at(turn.step, key);
+        const auto row = static_cast<uint32_t>(column);  // Cheaper to multiply.
+        return KeyRow<T>{k + row * k_stride, v + row * v_stride, column >= 0};
+      });
+    }
+    commit_copies();
   }
 
-  __device__ void arrived(int /*step*/, SharedRows<T> /*tile*/) const {}
+  template <typename Tile>
+  __device__ void wait(const Turn& /*turn*/, const Tile& /*tile*/) const {
+    wait_for_copies<kStages - 1>();
+    __syncwarp();
+  }
 
   [[nodiscard]] __device__ auto mask(int step, int key) const {
     const int column = column_at(step, key);
@@ -101,35 +113,56 @@ struct ListedKeys {
   }
 };
 
+// Starts copying the queries to where the core expects them, as one group of copies.
+template <int kKeySize, typename Core>
+__device__ void stage_queries(const Core& core) {
+  constexpr int kThreadsPerRow = kFewRowsThreads / Core::kRows;
+  const int row = thread_index() / kThreadsPerRow;
+  const auto* source = core.query_row(row);
+#pragma unroll
+  for (int first = 0; first < kKeySize; first += kThreadsPerRow * kVectorSize) {
+    const int channel = first + thread_index() % kThreadsPerRow * kVectorSize;
+    if (channel < kKeySize) {
+      copy_async(core.staged_query(row, channel), source + channel, row < core.rows());
+    }
+  }
+  commit_copies();
+}
+
 template <typename T, int kKeySize, int kValueSize, int kFragments>
-__global__ void __launch_bounds__(kFewRowsThreads, 2)
-    masked_attention_gather(const __grid_constant__ MaskedAttentionParams params,
-                            const __grid_constant__ FewRowsPlan plan, MergeScratch scratch) {
+__global__ void __launch_bounds__(kFewRowsThreads, kFewRowsWarps == 4 ? 2 : 1)
+    masked_attention_gather(const __grid_constant__ FewRowsPlan plan, MergeScratch scratch,
+                            const __grid_constant__ MaskedAttentionParams params) {
+  TRACE(0);
   using Core = FewRowsAttention<T, kKeySize, kValueSize, kFragments>;
-  const FewRowsItem item = Core::find_item(plan);
-  const auto [batch, query] = params.queries.divide(item.sequence);
-  Core core(params.attention, plan, item, plan.values_in_keys, batch, query, /*queries=*/1);
-  auto& list = *static_cast<ColumnList*>(core.source_memory());
+  const auto item = FewRowsItem::of_block(plan, Core::kRows);
+  const auto [batch, query] = params.queries.divide(item.key_set);
+  MaskScan scan(params.mask_row(batch, query), params.columns, item.split, plan.splits.value());
+  Core core(params.attention, plan, item, {.batch = batch, .first = query, .count = 1},
+            plan.values_in_keys);
+  stage_queries<kKeySize>(core);
+
+  auto& list = core.template source_memory<ColumnList>();
   ListedKeys<T, Core::kTeams> keys{.k = params.k.at<const T>(batch, 0, item.kv_head),
                                    .v = params.v.at<const T>(batch, 0, item.kv_head),
                                    .k_stride = params.k.strides[1],
                                    .v_stride = params.v.strides[1],
                                    .mask_row = params.mask_row(batch, query),
                                    .list = list,
-                                   .team = Core::team(),
+                                   .team = core.team(),
                                    .count = 0};
-
-  MaskScan scan(keys.mask_row, params.columns, item.split, plan.splits.value());
-  core.fetch_queries();
+  TRACE(1);
   for (bool first = true; first || !scan.done(); first = false) {
     if (!first) __syncthreads();  // The list is about to be overwritten.
     keys.count = scan.fill(list);
+    TRACE(2);
     core.fetch_first_tiles(keys);
     if (first) {
       wait_for_copies<kStages>();
       __syncthreads();
       core.take_queries();
     }
+    TRACE(3);
     core.attend(keys);
   }
   core.finish(scratch);
@@ -141,8 +174,7 @@ void masked_attention_cuda(const MaskedAttentionParams& params, const FewRowsPla
                            const onepass_context& context) {
   with_few_rows_variant<64, 96, 128, 256, 512, 576>(
       params.attention, plan, [&]<typename T, int kKeySize, int kValueSize, int kFragments>() {
-        launch_few_rows<masked_attention_gather<T, kKeySize, kValueSize, kFragments>>(params, plan,
-                                                                                      context);
+        launch_few_rows<masked_attention_gather<T, kKeySize, kValueSize, kFragments>>(plan, context, params);
       });
 }
 

@@ -8,6 +8,7 @@
 
 #include "device/mma.cuh"
 #include "device/vector.cuh"
+#include "device/warp.cuh"
 #include "math/elementary.h"
 
 namespace onepass {
@@ -22,10 +23,10 @@ template <typename T, int kValueSteps>
 struct OnlineSoftmax {
   std::array<float, 2> max{-kInfinity, -kInfinity};
   std::array<float, 2> sum{};                   // Over this lane's keys, until finish().
-  std::array<FragmentC, kValueSteps> values{};  // Channels on the rows, queries on the columns.
+  std::array<FragmentC, kValueSteps> output{};  // Channels on the rows, queries on the columns.
 
-  // Takes a tile's scores, -inf where hidden, and returns the weights for its value rows.
-  __device__ FragmentB absorb(const FragmentC& scores) {
+  // Takes a tile's scores, -inf where hidden, and its values, with channels on the rows.
+  __device__ void absorb(const FragmentC& scores, const std::array<FragmentA, kValueSteps>& values) {
     const std::array<float, 2> highest{fmaxf(scores[0], scores[2]), fmaxf(scores[1], scores[3])};
     // After the first few tiles the maximum rarely moves.
     if (__any_sync(kAllLanes, highest[0] > max[0] || highest[1] > max[1]) != 0) {
@@ -37,8 +38,10 @@ struct OnlineSoftmax {
       weights[e] = softmax_weight(scores[e], max[e % 2]);
       sum[e % 2] += weights[e];
     }
-    return {transpose_block(pack_pair<T>(weights[0], weights[1])),
+    const FragmentB by_query{transpose_block(pack_pair<T>(weights[0], weights[1])),
             transpose_block(pack_pair<T>(weights[2], weights[3]))};
+#pragma unroll
+    for (int step = 0; step < kValueSteps; ++step) mma<T>(output[step], values[step], by_query);
   }
 
   __device__ void finish() {
@@ -50,13 +53,12 @@ struct OnlineSoftmax {
   __device__ void raise_max(const std::array<float, 2>& highest) {
 #pragma unroll
     for (int query = 0; query < 2; ++query) {
-      const float raised = reduce_lanes<kWarpSize, 4>(fmaxf(max[query], highest[query]),
-                                                      [](float a, float b) { return fmaxf(a, b); });
+      const float raised = max_lanes<kWarpSize, 4>(fmaxf(max[query], highest[query]));
       const float shrink = softmax_weight(max[query], raised);
       max[query] = raised;
       sum[query] *= shrink;
 #pragma unroll
-      for (FragmentC& fragment : values) {
+      for (FragmentC& fragment : output) {
         fragment[query] *= shrink;
         fragment[query + 2] *= shrink;
       }

@@ -1,4 +1,4 @@
-// Merges the partial results of an item's splits inside the launch that made them.
+// Merges the partial results of an item's teams and splits inside the launch that made them.
 //
 // The item's output is cut into quads of 4 channels, and each block of a cluster owns a run of
 // them. It merges those from its neighbours' shared memory. If the item has several clusters, the
@@ -9,6 +9,7 @@
 #include <array>
 #include <cstdint>
 
+#include "core/formats.h"
 #include "device/cluster_hopper.cuh"
 #include "device/vector.cuh"
 #include "ops/attention/few_rows_plan.h"
@@ -23,58 +24,24 @@ struct MergeScratch {
 
 __device__ inline PartialQuad empty_quad() { return {.values = {}, .max = -kInfinity, .sum = 0}; }
 
-template <size_t kCount>
-__device__ PartialQuad combine(const PartialQuad& first,
-                               const std::array<PartialQuad, kCount>& others) {
-  PartialQuad total{.values = {}, .max = first.max, .sum = 0};
+// Merges the parts that kLanes adjacent lanes hold. All of them get the result.
+template <int kLanes, size_t kCount>
+__device__ PartialQuad combine(const std::array<PartialQuad, kCount>& parts) {
+  PartialQuad total = empty_quad();
 #pragma unroll
-  for (const PartialQuad& part : others) total.max = fmaxf(total.max, part.max);
-  const auto add = [&](const PartialQuad& part) {
+  for (const PartialQuad& part : parts) total.max = fmaxf(total.max, part.max);
+  total.max = max_lanes<kLanes>(total.max);
+#pragma unroll
+  for (const PartialQuad& part : parts) {
     const float weight = softmax_weight(part.max, total.max);
     total.sum = fmaf(weight, part.sum, total.sum);
 #pragma unroll
     for (int i = 0; i < 4; ++i) total.values[i] = fmaf(weight, part.values[i], total.values[i]);
-  };
-  add(first);
+  }
+  total.sum = sum_lanes<kLanes>(total.sum);
 #pragma unroll
-  for (const PartialQuad& part : others) add(part);
+  for (float& value : total.values) value = sum_lanes<kLanes>(value);
   return total;
-}
-
-// For each quad in [first, end), calls store(quad, the merge of load(quad, part) over all parts).
-// When there are fewer quads than threads, several lanes share each quad's parts.
-template <int kLoadsInFlight, typename Load, typename Store>
-__device__ void merge_quads(int first, int end, int parts, Load load, Store store) {
-  int lane_bits = 0;
-  while ((2 << lane_bits) <= min(parts, kWarpSize) &&
-         (end - first) << (lane_bits + 1) <= kFewRowsThreads) {
-    ++lane_bits;
-  }
-  const int lanes = 1 << lane_bits;
-  const int lane = thread_index() & (lanes - 1);
-
-  for (int round = first; round < end; round += kFewRowsThreads >> lane_bits) {
-    const int quad = round + (thread_index() >> lane_bits);
-    PartialQuad total = empty_quad();
-    for (int part = lane; part < parts && quad < end; part += kLoadsInFlight * lanes) {
-      std::array<PartialQuad, kLoadsInFlight> batch;
-#pragma unroll
-      for (int i = 0; i < kLoadsInFlight; ++i) {
-        batch[i] = part + i * lanes < parts ? load(quad, part + i * lanes) : empty_quad();
-      }
-      total = combine(total, batch);
-    }
-
-    float max = total.max;
-    for (int bit = 1; bit < lanes; bit *= 2) max = fmaxf(max, __shfl_xor_sync(kAllLanes, max, bit));
-    total = combine(total, std::array{PartialQuad{.values = {}, .max = max, .sum = 0}});
-    for (int bit = 1; bit < lanes; bit *= 2) {
-      total.sum += __shfl_xor_sync(kAllLanes, total.sum, bit);
-#pragma unroll
-      for (float& value : total.values) value += __shfl_xor_sync(kAllLanes, value, bit);
-    }
-    if (lane == 0 && quad < end) store(quad, total);
-  }
 }
 
 // Counts this block in, once its threads' stores are done. The last of `expected` blocks gets true,
@@ -94,62 +61,117 @@ __device__ inline bool arrive_last(uint32_t* counter, int expected) {
 // Divides by the softmax's denominator, to which the sink is added exactly once, here.
 template <typename T>
 __device__ void store_normalized(T* destination, const PartialQuad& total, float sink) {
-  const float factor = 1.0F / (total.sum + softmax_weight(sink, total.max));
+  const float factor = reciprocal_approx(total.sum + softmax_weight(sink, total.max));
   const auto& values = total.values;
   uint2 words{pack_pair<T>(values[0] * factor, values[1] * factor),
               pack_pair<T>(values[2] * factor, values[3] * factor)};
   if (total.sum == 0) words = {0, 0};
-  *reinterpret_cast<uint2*>(destination) = words;
+  store_words(destination, words);
 }
 
-// `partials` is this block's shared memory: [team][row] as FewRowsLayout describes. Calls
-// finish(row, channel, total) for each quad of the first `rows` rows, in exactly one block.
-template <typename Core, typename Finish>
-__device__ void merge_splits(const std::byte* partials, int rows, int item, int split,
-                             const FewRowsPlan& plan, MergeScratch scratch, Finish finish) {
-  constexpr FewRowsLayout kLayout = Core::kLayout;
-  constexpr int kQuadsPerRow = kLayout.sizes.value / 4;
-  constexpr int kTeams = kLayout.teams();
-  constexpr int kRows = kLayout.rows;
-  constexpr int kPitch = kLayout.partial_pitch();
-  const int cluster_size = plan.cluster_size.value();
-  const auto [cluster, rank] = plan.cluster_size.divide(split);
-  const int quads = rows * kQuadsPerRow;
-  const int run = plan.cluster_size.divide(quads + cluster_size - 1).quotient;
-  const int first = min(rank * run, quads);
-  const int end = min(first + run, quads);
-
-  const auto from_neighbour = [&](int quad, int part) {
-    const int row = part % kTeams * kRows + quad / kQuadsPerRow;
-    const auto* floats =
-        reinterpret_cast<const float4*>(in_cluster_block(partials + row * kPitch, part / kTeams));
-    const float4 values = floats[quad % kQuadsPerRow];
-    const float2 stats = *reinterpret_cast<const float2*>(floats + kQuadsPerRow);
-    return PartialQuad{{values.x, values.y, values.z, values.w}, stats.x, stats.y};
-  };
-  const auto in_workspace = [&](int quad, int part) -> PartialQuad& {
-    return scratch.partials[(item * plan.clusters + part) * kRows * kQuadsPerRow + quad];
-  };
-  const auto finish_quad = [&](int quad, const PartialQuad& total) {
-    finish(quad / kQuadsPerRow, quad % kQuadsPerRow * 4, total);
-  };
-
-  publish_to_cluster();
-  const int own_cluster = cluster;
-  merge_quads<4>(first, end, cluster_size * kTeams, from_neighbour,
-                 [&](int quad, const PartialQuad& total) {
-                   if (plan.clusters == 1) {
-                     finish_quad(quad, total);
-                   } else {
-                     in_workspace(quad, own_cluster) = total;
-                   }
-                 });
-  finish_cluster_reads();
-  if (plan.clusters > 1 &&
-      arrive_last(scratch.counters + item * cluster_size + rank, plan.clusters)) {
-    merge_quads<8>(first, end, plan.clusters, in_workspace, finish_quad);
+// Each block has left its partial results at the start of its shared memory, as [team][row].
+template <int kValueSize, int kRows>
+class SplitMerge {
+ public:
+  // Only the first `rows` rows exist.
+  __device__ SplitMerge(const FewRowsPlan& plan, MergeScratch scratch, int item, int split, int rows)
+      : plan_(plan) {
+    const auto [cluster, rank] = plan.cluster_size.divide(split);
+    const int run = plan.cluster_size.divide(rows * kQuadsPerRow).quotient;
+    cluster_ = cluster;
+    first_ = rank * run;
+    end_ = first_ + run;
+    workspace_ = scratch.partials + item * plan.clusters * kQuads;
+    counter_ = scratch.counters + item * plan.cluster_size.value() + rank;
   }
-  wait_for_cluster_reads();
-}
+
+  // Calls finish(row, channel, total) for each quad, in exactly one thread of the item.
+  template <typename Finish>
+  __device__ void run(Finish finish) const {
+    const auto finish_quad = [&](unsigned quad, const PartialQuad& total) {
+      finish(quad / kQuadsPerRow, quad % kQuadsPerRow * 4, total);
+    };
+    publish_to_cluster();
+    TRACE(7);
+    merge_cluster([&](int quad, const PartialQuad& total) {
+      if (plan_.clusters == 1) {
+        finish_quad(quad, total);
+      } else {
+        workspace_[cluster_ * kQuads + quad] = total;
+      }
+    });
+    TRACE(8);
+    finish_cluster_reads();
+    if (plan_.clusters > 1 && arrive_last(counter_, plan_.clusters)) { TRACE(9); merge_workspace(finish_quad); }
+    TRACE(10);
+    wait_for_cluster_reads();
+  }
+
+ private:
+  static constexpr FewRowsLayout kLayout{.sizes = {kValueSize, kValueSize}, .rows = kRows};
+  static constexpr int kTeams = kLayout.teams();
+  static constexpr int kPitch = kLayout.partial_pitch();
+  static constexpr int kQuadsPerRow = kValueSize / 4;
+  static constexpr int kQuads = kRows * kQuadsPerRow;
+  static_assert(kQuadsPerRow % kMaxClusterSize == 0);
+
+  // Adjacent lanes take a quad's teams, and each of them takes all the blocks.
+  template <int kClusterSize>
+  __device__ static PartialQuad merge_quad(unsigned quad) {
+    const int row = thread_index() % kTeams * kRows + quad / kQuadsPerRow;
+    const SharedAddress start = shared_address(dynamic_shared<char>()) + row * kPitch;
+    std::array<PartialQuad, kClusterSize> parts;
+#pragma unroll
+    for (int rank = 0; rank < kClusterSize; ++rank) {
+      const ClusterAddress remote(start, rank);
+      const float4 values = remote.load_float4(quad % kQuadsPerRow * 16);
+      const float2 stats = remote.load_float2(kValueSize * 4);
+      parts[rank] = {{values.x, values.y, values.z, values.w}, stats.x, stats.y};
+    }
+    return combine<kTeams>(parts);
+  }
+
+  template <typename Store>
+  __device__ void merge_cluster(Store store) const {
+    const int size = plan_.cluster_size.value();
+#pragma unroll 1
+    for (int round = first_; round < end_; round += kFewRowsThreads / kTeams) {
+      const int quad = round + thread_index() / kTeams;
+      if (round + warp_index() * (kWarpSize / kTeams) >= end_) break;
+      const int safe = min(quad, end_ - 1);  // The rest of the warp still shuffles.
+      const PartialQuad total = size == 8   ? merge_quad<8>(safe)
+                                : size == 4 ? merge_quad<4>(safe)
+                                : size == 2 ? merge_quad<2>(safe)
+                                            : merge_quad<1>(safe);
+      if (quad < end_ && thread_index() % kTeams == 0) store(quad, total);
+    }
+  }
+
+  template <typename Store>
+  __device__ void merge_workspace(Store store) const {
+    constexpr int kBatch = 8;
+#pragma unroll 1
+    for (int quad = first_ + thread_index(); quad < end_; quad += kFewRowsThreads) {
+      std::array<PartialQuad, 1 + kBatch> parts{empty_quad()};
+#pragma unroll 1
+      for (int first = 0; first < plan_.clusters; first += kBatch) {
+#pragma unroll
+        for (int i = 0; i < kBatch; ++i) {
+          const int cluster = first + i;
+          parts[1 + i] = cluster < plan_.clusters ? workspace_[cluster * kQuads + quad] : empty_quad();
+        }
+        parts[0] = combine<1>(parts);
+      }
+      store(quad, parts[0]);
+    }
+  }
+
+  const FewRowsPlan& plan_;
+  PartialQuad* workspace_;  // The item's.
+  uint32_t* counter_;
+  int cluster_;
+  int first_;  // The block's run of quads.
+  int end_;
+};
 
 }  // namespace onepass

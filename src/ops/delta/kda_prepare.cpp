@@ -97,7 +97,7 @@ class KdaPrepare {
   [[nodiscard]] KdaPreparePlan plan(const Gpu& gpu) const {
     const int head_blocks = ceil_div(params_.heads, kKdaHeadsPerBlock);
     // Long tiles re-read fewer weights and boundary rows; short ones keep a small input parallel.
-    int tile_tokens = 32;
+    int tile_tokens = 8;
     const auto blocks = [&] {
       return int64_t{ceil_div(params_.tokens, tile_tokens)} * head_blocks;
     };

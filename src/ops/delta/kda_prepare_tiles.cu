@@ -7,7 +7,7 @@
 #include <array>
 
 #include "core/divisor.h"
-#include "device/async_copy.cuh"
+#include "core/tune.h"
 #include "device/launch.cuh"
 #include "ops/delta/conv_window.cuh"
 
@@ -16,7 +16,6 @@ namespace {
 
 constexpr int kThreads = kKdaHeadsPerBlock * kLanesPerHead;
 constexpr int kBatch = 4;  // Tokens that are fetched and computed together.
-constexpr int kBatchesInFlight = 4;
 
 // A thread's 8 channels.
 template <typename T, bool kAligned>
@@ -110,52 +109,28 @@ __device__ TokenRoles find_roles(const KdaPrepareParams& params, int first_token
           .zeroed = __ballot_sync(kAllLanes, in_tile && !live)};
 }
 
-template <typename T, bool kAligned>
-__device__ void run_tile(const KdaPrepareParams& params, Channels<T, kAligned>& channels,
-                         int first_token, int count) {
-  // Shared memory serves as a queue of loads in flight. No thread reads another's entries.
-  __shared__ std::array<std::array<Vector<T>, kThreads>, kBatchesInFlight * kBatch> queue;
-  const auto entry = [&](int offset) -> Vector<T>& {
-    return queue[static_cast<unsigned>(offset) % queue.size()][thread_index()];
+template <int kTile, typename T, bool kAligned>
+__device__ void run_tile(const KdaPrepareParams& params, Channels<T, kAligned>& channels, int first_token) {
+  const auto load = [&](int token) {
+    return token >= 0 && token < params.tokens ? load_vector<kAligned>(channels.input(token)) : Vector<T>{};
   };
-  const auto fetch_batch = [&](int first_offset) {
-#pragma unroll
-    for (int offset = first_offset; offset < first_offset + kBatch; ++offset) {
-      if (offset >= count) break;
-      const T* source = channels.input(first_token + offset);
-      if constexpr (kAligned) {
-        copy_async(&entry(offset), source);
-      } else {
-        entry(offset) = load_vector<false>(source);
-      }
-    }
-    commit_copies();
-  };
-
   std::array<Vector<T>, kHistoryLength> preceding;
+  std::array<std::array<Vector<T>, kBatch>, kTile / kBatch> batches;
 #pragma unroll
-  for (int i = 0; i < kHistoryLength; ++i) {
-    preceding[i] = load_vector<kAligned>(channels.input(max(first_token - kHistoryLength + i, 0)));
-  }
+  for (int i = 0; i < kHistoryLength; ++i) preceding[i] = load(first_token - kHistoryLength + i);
 #pragma unroll
-  for (int batch = 0; batch < kBatchesInFlight; ++batch) fetch_batch(batch * kBatch);
+  for (int i = 0; i < kTile; ++i) batches[i / kBatch][i % kBatch] = load(first_token + i);
   channels.load_weights();
-  const TokenRoles roles = find_roles(params, first_token, count);
+  const TokenRoles roles = find_roles(params, first_token, min(kTile, params.tokens - first_token));
 #pragma unroll
   for (const Vector<T>& input : preceding) channels.push(input);
-
-  for (int offset = 0; offset < count; offset += kBatch) {
-    wait_for_copies<kBatchesInFlight - 1>();
-    std::array<Vector<T>, kBatch> vectors;
 #pragma unroll
-    for (int i = 0; i < kBatch; ++i) vectors[i] = entry(offset + i);
+  for (int offset = 0; offset < kTile; offset += kBatch) {
+    auto& vectors = batches[offset / kBatch];
     channels.compute(vectors);
-    fetch_batch(offset + kBatchesInFlight * kBatch);
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
-      if ((roles.computed >> (offset + i) & 1) != 0) {
-        channels.store(first_token + offset + i, vectors[i]);
-      }
+      if ((roles.computed >> (offset + i) & 1) != 0) channels.store(first_token + offset + i, vectors[i]);
     }
   }
   for (uint32_t rest = roles.zeroed; rest != 0; rest &= rest - 1) {
@@ -201,7 +176,7 @@ __device__ void run_sequence_start(const KdaPrepareParams& params, Channels<T, k
   }
 }
 
-template <typename T, bool kAligned>
+template <typename T, bool kAligned, int kVar>
 __global__ void __launch_bounds__(kThreads, 4)
     kda_prepare_tiles(const __grid_constant__ KdaPrepareParams params, Divisor head_blocks,
                       int tile_tokens) {
@@ -212,7 +187,7 @@ __global__ void __launch_bounds__(kThreads, 4)
     run_sequence_start(params, channels, params.sequence(job));
   } else {
     const int first_token = (job - params.sequences) * tile_tokens;
-    run_tile(params, channels, first_token, min(tile_tokens, params.tokens - first_token));
+    run_tile<kVar>(params, channels, first_token);
   }
 }
 
@@ -223,8 +198,9 @@ void kda_prepare_cuda(const KdaPrepareParams& params, const KdaPreparePlan& plan
                           .threads = kThreads};
   with_activation_type(params.dtype, [&]<typename T>() {
     with_constant<false, true>(plan.aligned, [&]<bool kAligned>() {
-      launch<kda_prepare_tiles<T, kAligned>>(shape, stream, params, Divisor(plan.head_blocks),
-                                             plan.tile_tokens);
+      with_constant<4, 8>(plan.tile_tokens, [&]<int kVar>() {
+      launch<kda_prepare_tiles<T, kAligned, kVar>>(shape, stream, params, Divisor(plan.head_blocks),
+                                             plan.tile_tokens); });
     });
   });
 }

@@ -19,7 +19,7 @@ Swiglu check_formula(const onepass_swiglu_args& args) {
 Rows second_half(const Tensor& gate_up) {
   Rows rows = gate_up.rows();
   if (gate_up.empty()) return rows;
-  rows.data = static_cast<char*>(rows.data) + gate_up.size(-1) / 2 * element_bytes(gate_up.dtype());
+  rows.data = static_cast<char*>(rows.data) + gate_up.shape().back() / 2 * element_bytes(gate_up.dtype());
   return rows;
 }
 
@@ -78,10 +78,7 @@ class SwigluOp {
     // keep more loads in flight.
     const int vectors = tune("SW_VEC", blocks_with(1) * params_.experts <= one_wave ? 1 : 2);
     int64_t blocks = blocks_with(vectors);
-    if (params_.counts) {
-      // Most rows are usually dead, so a few blocks loop over the live ones.
-      blocks = std::min(blocks, ceil_div<int64_t>(4 * one_wave, params_.experts));
-    }
+    if (params_.counts) blocks = std::min(blocks, ceil_div<int64_t>(4 * one_wave, params_.experts));
     return {.vectors_per_thread = vectors,
             .blocks_per_expert = static_cast<int>(blocks),
             .aligned = aligned_};

@@ -10,24 +10,31 @@ __global__ void __launch_bounds__(kMaxNormThreads)
   __shared__ std::array<WarpSums, 2> warp_sums;
   const int row = own_row(static_cast<int>(blockIdx.x / 2));
   if (row >= params.rows) return;
-  const bool is_hidden = blockIdx.x % 2 == 1;
   const auto share = own_share<kAligned>(params.formula.width);
   const auto load_weight = [&](Reals weight) {
     return share.load(static_cast<const Weight*>(weight.data));
   };
+  const auto norm = [&](const StoredShare<T>& x, const StoredShare<Weight>& weight, int which) {
+    return pack_share<T>(normalize_row(x, weight, params.formula, warp_sums[which]));
+  };
+  const auto store = [&](const StoredShare<T>& result, T* input, int column) {
+    share.store(params.out.row<T>(row) + column, result);
+    if (params.write_back) share.store(input, result);
+  };
 
-  T* input = (is_hidden ? params.hidden : params.embeddings).row<T>(row);
-  StoredShare<T> x = share.load(input);
-  const auto weight = load_weight(is_hidden ? params.hidden_weight : params.embedding_weight);
-  if (is_hidden && params.final_weight) {
-    x = pack_share<T>(
-        normalize_row(x, load_weight(params.final_weight), params.formula, warp_sums[0]));
+  if (blockIdx.x % 2 == 0) {
+    T* input = params.hidden.row<T>(row);
+    StoredShare<T> x = share.load(input);
+    const auto weight = load_weight(params.hidden_weight);
+    if (params.final_weight) x = norm(x, load_weight(params.final_weight), 0);
+    store(norm(x, weight, 1), input, params.formula.width);
+  } else {
+    T* input = params.embeddings.row<T>(row);
+    StoredShare<T> x = share.load(input);
+    const auto weight = load_weight(params.embedding_weight);
+    if (params.positions && params.positions[row] == 0) x = {};
+    store(norm(x, weight, 0), input, 0);
   }
-  if (!is_hidden && params.positions && params.positions[row] == 0) x = {};
-  x = pack_share<T>(normalize_row(x, weight, params.formula, warp_sums[1]));
-
-  share.store(params.out.row<T>(row) + (is_hidden ? params.formula.width : 0), x);
-  if (params.write_back) share.store(input, x);
 }
 
 }  // namespace

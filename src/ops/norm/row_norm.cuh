@@ -34,15 +34,16 @@ __device__ inline int own_row(int row_block) {
 
 __device__ inline float sum_over_row(float value, WarpSums& warp_sums) {
   const int threads = block_size();
-  if (threads == 8) return sum_lanes<8>(value);
-  if (threads == 16) return sum_lanes<16>(value);
-  value = sum_lanes<kWarpSize>(value);
-  if (threads == kWarpSize) return value;
+  value = sum_lanes<8>(value);
+#pragma unroll
+  for (int bit = 8; bit < kWarpSize; bit *= 2) {
+    const float other = __shfl_xor_sync(kAllLanes, value, bit);
+    if (bit < threads) value += other;  // Otherwise that lane has another row.
+  }
+  if (threads <= kWarpSize) return value;
   if (lane_index() == 0) warp_sums[warp_index()] = value;
   __syncthreads();
-  float sum = 0;
-  for (int warp = 0; warp < threads / kWarpSize; ++warp) sum += warp_sums[warp];
-  return sum;
+  return sum_lanes<kWarpSize>(lane_index() < threads / kWarpSize ? warp_sums[lane_index()] : 0);
 }
 
 // N(x, weight), not yet rounded.

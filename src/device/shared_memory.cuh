@@ -1,0 +1,33 @@
+// Shared memory by its 32-bit address, which is what matrix loads, copies and barriers take.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <cstdint>
+
+#include "device/vector.cuh"
+
+namespace onepass {
+
+using SharedAddress = uint32_t;
+
+__device__ inline SharedAddress shared_address(const void* pointer) {
+  return static_cast<SharedAddress>(__cvta_generic_to_shared(pointer));
+}
+
+// The launch's dynamic shared memory, aligned for swizzled tiles.
+template <typename T>
+__device__ T* dynamic_shared(int byte_offset = 0) {
+  extern __shared__ __align__(1024) char dynamic_shared_bytes[];
+  return reinterpret_cast<T*>(dynamic_shared_bytes + byte_offset);
+}
+
+template <typename T>
+__device__ void store_shared(SharedAddress address, const Vector<T>& vector) {
+  const auto& words = vector.words;
+  asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(words[0]),
+               "r"(words[1]), "r"(words[2]), "r"(words[3])
+               : "memory");
+}
+
+}  // namespace onepass

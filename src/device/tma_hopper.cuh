@@ -1,0 +1,76 @@
+// Copies by the tensor memory accelerator (TMA), and the barriers that they complete on.
+#pragma once
+
+#include <array>
+#include <cstdint>
+
+#include "device/shared_memory.cuh"
+#include "device/tensor_map.h"
+
+namespace onepass {
+
+// True in one lane of a converged warp. Unlike a test of the lane index, it lets the compiler keep
+// a copy's operands in uniform registers.
+__device__ inline bool elect_one() {
+  uint32_t elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xFFFFFFFF; selp.u32 %0, 1, 0, p; }"
+               : "=r"(elected));
+  return elected != 0;
+}
+
+// Orders this thread's ordinary shared-memory stores before later TMA copies.
+__device__ inline void fence_before_tma() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+// Shows this thread's newly initialised barriers to TMA.
+__device__ inline void fence_barrier_initialization() {
+  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+}
+
+// Eight bytes of shared memory. A phase ends once all its arrivals and their bytes are in.
+struct TransferBarrier {
+  SharedAddress address;
+
+  __device__ void initialize(int arrivals) const {
+    asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(address), "r"(arrivals) : "memory");
+  }
+
+  __device__ void arrive_expecting(int bytes) const {
+    asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(address), "r"(bytes)
+                 : "memory");
+  }
+
+  // `phase` is the lowest bit of the phase's number. Waiting again returns at once.
+  __device__ void wait(int phase) const {
+    asm volatile(
+        "{ .reg .pred done; again: mbarrier.try_wait.parity.shared.b64 done, [%0], %1;"
+        " @!done bra again; }" ::"r"(address),
+        "r"(phase)
+        : "memory");
+  }
+};
+
+// The first element of a box, from the slowest axis to the fastest.
+using BoxCorner = std::array<int, 4>;
+
+__device__ inline void load_box(SharedAddress destination, const CUtensorMap& map,
+                                const BoxCorner& corner, TransferBarrier barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(destination),
+      "l"(&map), "r"(corner[3]), "r"(corner[2]), "r"(corner[1]), "r"(corner[0]),
+      "r"(barrier.address)
+      : "memory");
+}
+
+__device__ inline void prefetch_box(const CUtensorMap& map, const BoxCorner& corner) {
+  asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map),
+               "r"(corner[3]), "r"(corner[2]), "r"(corner[1]), "r"(corner[0]));
+}
+
+__device__ inline void prefetch_tensor_map(const CUtensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
+}
+
+}  // namespace onepass
