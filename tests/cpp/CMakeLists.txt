@@ -1,0 +1,37 @@
+# None of these tests needs a GPU.
+enable_language(C)
+find_package(GTest REQUIRED)
+include(GoogleTest)
+
+add_executable(
+  onepass_tests
+  calling_convention_test.cpp
+  divisor_test.cpp
+  few_rows_plan_test.cpp
+  math_test.cpp
+  ops_test.cpp
+  overlap_test.cpp
+  support.cpp)
+target_link_libraries(onepass_tests PRIVATE onepass_objects GTest::gmock_main)
+target_compile_options(onepass_tests PRIVATE -ffp-contract=off) # Like the library.
+gtest_discover_tests(onepass_tests DISCOVERY_MODE PRE_TEST)
+
+# The library as a C program meets it: the public headers and the shared object.
+set(strict_c -std=c11 -pedantic-errors -Wall -Wextra -Wstrict-prototypes -Werror)
+set(include_dir ${PROJECT_SOURCE_DIR}/include)
+
+file(GLOB headers CONFIGURE_DEPENDS ${include_dir}/onepass/*.h)
+foreach(header IN LISTS headers)
+  cmake_path(GET header STEM name)
+  add_test(NAME C.HeaderStandsAlone/${name}
+           COMMAND ${CMAKE_C_COMPILER} ${strict_c} -I${include_dir} -fsyntax-only -x c ${header})
+endforeach()
+
+add_executable(onepass_c_caller c_caller.c)
+target_compile_options(onepass_c_caller PRIVATE ${strict_c})
+target_link_libraries(onepass_c_caller PRIVATE onepass)
+add_test(NAME C.RunsAnOperation COMMAND onepass_c_caller)
+
+add_test(NAME C.ExportsMatchTheHeaders
+         COMMAND ${CMAKE_COMMAND} -DNM=${CMAKE_NM} -DLIBRARY=$<TARGET_FILE:onepass>
+                 "-DHEADERS=${headers}" -P ${CMAKE_CURRENT_SOURCE_DIR}/exports_test.cmake)

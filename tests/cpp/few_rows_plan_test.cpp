@@ -1,0 +1,118 @@
+// What the few-rows kernel relies on in any plan, however the heuristics choose.
+#include "ops/attention/few_rows_plan.h"
+
+#include <gtest/gtest.h>
+
+#include <bit>
+#include <functional>
+#include <vector>
+
+#include "ops/attention/gqa.h"
+#include "ops/attention/masked_attention.h"
+
+namespace onepass {
+namespace {
+
+constexpr int kKibibyte = 1024;
+constexpr int kLongestCache = 1 << 24;  // In splits.
+
+struct Problem {
+  HeadSizes sizes;
+  FewRowsWork work;
+  int multiprocessors;
+
+  [[nodiscard]] FewRowsPlan plan() const {
+    const Gpu gpu{.multiprocessors = multiprocessors,
+                  .shared_bytes_per_multiprocessor = 228 * kKibibyte};
+    return plan_few_rows({.kv_heads = 1, .group = work.rows_per_set, .sizes = sizes}, work, gpu);
+  }
+};
+
+// The head sizes and key sources of gqa and masked_attention.
+std::vector<Problem> variants() {
+  std::vector<Problem> problems;
+  for (const int size : {64, 96, 128, 256, 512, 576}) {
+    const HeadSizes sizes{.key = size, .value = std::min(size, kMaxValueSize)};
+    if (size <= 256) problems.push_back({sizes, {.source_bytes = sizeof(TileBarriers)}});
+    for (const bool shared : {false, true}) {
+      problems.push_back({sizes, {.source_bytes = sizeof(ColumnList), .values_in_keys = shared}});
+    }
+  }
+  return problems;
+}
+
+// Stops at the first problem that fails.
+void for_each_plan(const std::function<void(const Problem&, const FewRowsPlan&)>& check) {
+  for (Problem problem : variants()) {
+    FewRowsWork& work = problem.work;
+    for (const int multiprocessors : {16, 114, 132}) {  // An H100's MIG slice, PCIe and SXM.
+      for (const int key_sets : {1, 2, 3, 5, 8, 16, 17, 33, 64, 66, 67, 132, 133, 1025, 1 << 20}) {
+        for (const int rows : {1, 4, 8, 9, 16, 17, 64, 128, 1000}) {
+          for (const int max_splits : {1, 2, 3, 7, 8, 9, 31, 64, 1000, kLongestCache}) {
+            problem.multiprocessors = multiprocessors;
+            work.key_sets = key_sets;
+            work.rows_per_set = rows;
+            work.max_splits = max_splits;
+            check(problem, problem.plan());
+            ASSERT_FALSE(testing::Test::HasFailure())
+                << key_sets << " sets of " << rows << " rows in at most " << max_splits
+                << " splits, key size " << problem.sizes.key << ", " << multiprocessors << " SMs";
+          }
+        }
+      }
+    }
+  }
+}
+
+int rows_per_item(const FewRowsPlan& plan) { return plan.row_fragments * kRowsPerFragment; }
+
+int64_t items_of(const Problem& problem, const FewRowsPlan& plan) {
+  return int64_t{problem.work.key_sets} * plan.row_tiles.value();
+}
+
+TEST(FewRowsPlan, GivesEachSplitOfEachItemABlock) {
+  for_each_plan([](const Problem& problem, const FewRowsPlan& plan) {
+    ASSERT_TRUE(plan.row_fragments == 1 || plan.row_fragments == 2);
+    EXPECT_EQ(plan.row_tiles.value(), ceil_div(problem.work.rows_per_set, rows_per_item(plan)));
+    EXPECT_GE(plan.splits.value(), 1);
+    EXPECT_LE(plan.splits.value(), problem.work.max_splits);
+    EXPECT_EQ(plan.blocks, items_of(problem, plan) * plan.splits.value());
+  });
+}
+
+TEST(FewRowsPlan, DealsSplitsToWholeClusters) {
+  for_each_plan([](const Problem& /*problem*/, const FewRowsPlan& plan) {
+    const int size = plan.cluster_size.value();
+    EXPECT_TRUE(std::has_single_bit(static_cast<unsigned>(size))) << size;
+    EXPECT_LE(size, kMaxClusterSize);
+    EXPECT_EQ(plan.clusters * size, plan.splits.value());
+  });
+}
+
+TEST(FewRowsPlan, FitsInSharedMemory) {
+  for_each_plan([](const Problem& problem, const FewRowsPlan& plan) {
+    const FewRowsLayout layout{
+        .sizes = problem.sizes, .rows = rows_per_item(plan), .values_in_keys = plan.values_in_keys};
+    EXPECT_GE(plan.shared_bytes, layout.total_bytes(problem.work.source_bytes));
+    EXPECT_LE(plan.shared_bytes, 227 * kKibibyte);
+  });
+}
+
+TEST(FewRowsPlan, AsksForTheScratchThatMergingClustersUse) {
+  for_each_plan([](const Problem& problem, const FewRowsPlan& plan) {
+    const size_t merged_items = plan.clusters > 1 ? items_of(problem, plan) : 0;
+    const size_t quads = rows_per_item(plan) * problem.sizes.value / 4;
+    EXPECT_GE(plan.workspace_bytes, merged_items * plan.clusters * quads * sizeof(PartialQuad));
+    EXPECT_GE(plan.counter_bytes, merged_items * plan.cluster_size.value() * sizeof(uint32_t));
+  });
+}
+
+TEST(FewRowsPlan, BoundsItsScratchHoweverLongTheCache) {
+  for_each_plan([](const Problem& /*problem*/, const FewRowsPlan& plan) {
+    EXPECT_LE(plan.counter_bytes, ONEPASS_COUNTER_BYTES);
+    EXPECT_LE(plan.workspace_bytes, 32 * kKibibyte * kKibibyte);
+  });
+}
+
+}  // namespace
+}  // namespace onepass

@@ -1,0 +1,142 @@
+// Each operation through the C API on the CPU: one call whose answer is plain from the formula, and
+// one that its query and its run must both refuse.
+#include <cmath>
+
+#include "math/rounding.h"
+#include "support.h"
+
+namespace onepass {
+namespace {
+
+using testing::StartsWith;
+using Ops = TensorTest;
+
+// Two keys whose scores differ by this much get the weights 1/4 and 3/4.
+constexpr float kLog3 = 1.0986123F;
+
+TEST_F(Ops, RmsNorm) {
+  const Operation<onepass_rms_norm_args> call{onepass_rms_norm_query, onepass_rms_norm};
+  onepass_rms_norm_args args{.struct_size = sizeof(args),
+                             .x = bf16({1, 8}, {1, -3}),
+                             .weight = bf16({8}, {2, 4, 6, 8}),
+                             .residual = bf16({1, 8}, {1}),
+                             .out = bf16({1, 8}),
+                             .eps = 12};  // The root is sqrt(4 + 12).
+  ASSERT_EQ(call(&args), "ok");
+  EXPECT_EQ(values_of(args.residual), cycles(4, {2, -2}));
+  EXPECT_EQ(values_of(args.out), cycles(2, {1, -2, 3, -4}));
+
+  args.gate_activation = 2;
+  EXPECT_THAT(call(&args), StartsWith("invalid: rms_norm: gate_activation: "));
+}
+
+TEST_F(Ops, MtpNorm) {
+  const Operation<onepass_mtp_norm_args> call{onepass_mtp_norm_query, onepass_mtp_norm};
+  onepass_mtp_norm_args args{.struct_size = sizeof(args),
+                             .embeddings = bf16({1, 8}, {2}),
+                             .hidden = bf16({1, 8}, {-4}),
+                             .embedding_weight = bf16({8}, {3}),
+                             .hidden_weight = bf16({8}, {5}),
+                             .out = bf16({1, 16})};
+  ASSERT_EQ(call(&args), "ok");
+  EXPECT_EQ(values_of(args.out), runs(8, {3, -5}));
+
+  args.out = bf16({1, 8});
+  EXPECT_THAT(call(&args), StartsWith("invalid: mtp_norm: out: "));
+}
+
+TEST_F(Ops, Swiglu) {
+  const Operation<onepass_swiglu_args> call{onepass_swiglu_query, onepass_swiglu};
+  onepass_swiglu_args args{.struct_size = sizeof(args),
+                           .gate_up = bf16({1, 128}, {32}),  // So large that silu(g) = g.
+                           .up = bf16({1, 128}, {28, -14}),
+                           .out = tensor(ONEPASS_FLOAT8_E4M3, {1, 128}),
+                           .scales = tensor(ONEPASS_FLOAT32, {1, 1})};
+  ASSERT_EQ(call(&args), "ok");
+  EXPECT_EQ(values_of(args.scales), Values{32 * 28 / 448.0F});
+  EXPECT_EQ(values_of(args.out), cycles(64, {0x7E, 0xF6}));  // 448 and -224.
+
+  args.limit = -1;
+  EXPECT_THAT(call(&args), StartsWith("invalid: swiglu: limit: "));
+}
+
+TEST_F(Ops, KdaPrepare) {
+  const Operation<onepass_kda_prepare_args> call{onepass_kda_prepare_query, onepass_kda_prepare};
+  constexpr int kChannels = 3 * 128;
+  onepass_kda_prepare_args args{.struct_size = sizeof(args),
+                                .x = bf16({2, kChannels}, runs(kChannels, {4, 5})),
+                                .weight = bf16({kChannels, 4}, {1, 2, 3, 4}),
+                                .conv_states = bf16({1, kChannels, 3}, {1, 2, 3}),
+                                .cu_seqlens = tensor(ONEPASS_INT32, {2}, {0, 2}),
+                                .slots = tensor(ONEPASS_INT32, {1}, {0}),
+                                .has_history = tensor(ONEPASS_BOOL, {1}, {1}),
+                                .q = bf16({2, 1, 128}),
+                                .k = bf16({2, 1, 128}),
+                                .v = bf16({2, 1, 128})};
+  ASSERT_EQ(call(&args), "ok");
+  const Values unit_heads(256, round_to<BFloat16>(1 / std::sqrt(128.0F)));
+  EXPECT_EQ(values_of(args.q), unit_heads);
+  EXPECT_EQ(values_of(args.k), unit_heads);
+  EXPECT_EQ(values_of(args.v), runs(128, {1 + 4 + 9 + 16, 2 + 6 + 12 + 20}));
+  EXPECT_EQ(values_of(args.conv_states), cycles(kChannels, {3, 4, 5}));
+
+  args.k = args.q;
+  EXPECT_THAT(call(&args), StartsWith("invalid: kda_prepare: q: expected no overlap with k"));
+}
+
+TEST_F(Ops, Gqa) {
+  const Operation<onepass_gqa_args> call{onepass_gqa_query, onepass_gqa};
+  onepass_gqa_args args{.struct_size = sizeof(args),
+                        .q = bf16({1, 1, 2, 64}, runs(64, {1, -1})),
+                        .k = bf16({1, 1, 1, 64}, {1}),
+                        .v = bf16({1, 1, 1, 64}, {8}),
+                        .k_cache = bf16({1, 1, 3, 64}, runs(64, {0, 9, 9})),
+                        .v_cache = bf16({1, 1, 3, 64}, runs(64, {4, 9, 9})),
+                        .seq_lens = tensor(ONEPASS_INT32, {1}, {2}),
+                        .out = bf16({1, 1, 2, 64}),
+                        .scale = kLog3 / 64};
+  ASSERT_EQ(call(&args), "ok");
+  EXPECT_EQ(values_of(args.out), runs(64, {7, 5}));
+  EXPECT_EQ(values_of(args.k_cache), runs(64, {0, 1, 9}));
+  EXPECT_EQ(values_of(args.v_cache), runs(64, {4, 8, 9}));
+
+  args.window = -1;
+  EXPECT_THAT(call(&args), StartsWith("invalid: gqa: window: "));
+}
+
+TEST_F(Ops, MaskedAttention) {
+  const Operation<onepass_masked_attention_args> call{onepass_masked_attention_query,
+                                                      onepass_masked_attention};
+  onepass_masked_attention_args args{
+      .struct_size = sizeof(args),
+      .q = bf16({1, 1, 1, 64}, {1}),
+      .k = bf16({1, 3, 1, 64}, {1}),
+      .v = bf16({1, 3, 1, 64}, runs(64, {4, NAN, 8})),
+      .mask = tensor(ONEPASS_FLOAT32, {1, 1, 3}, {0, -kInfinity, kLog3}),
+      .out = bf16({1, 1, 1, 64}),
+      .scale = 1};
+  ASSERT_EQ(call(&args), "ok");
+  EXPECT_EQ(values_of(args.out), Values(64, 7));
+
+  args.v = bf16({1, 3, 1, 32});
+  EXPECT_THAT(call(&args), StartsWith("unsupported: masked_attention: v: "));
+}
+
+TEST_F(Ops, MaskToIndices) {
+  const Operation<onepass_mask_to_indices_args> call{onepass_mask_to_indices_query,
+                                                     onepass_mask_to_indices};
+  onepass_mask_to_indices_args args{.struct_size = sizeof(args),
+                                    .mask = bf16({2, 3}, {-kInfinity, 5, -kInfinity, 0, 0, 0}),
+                                    .indices = tensor(ONEPASS_INT32, {2, 2}),
+                                    .counts = tensor(ONEPASS_INT32, {2}),
+                                    .group = 1};
+  ASSERT_EQ(call(&args), "ok");
+  EXPECT_EQ(values_of(args.indices), (Values{1, -1, 0, 1}));
+  EXPECT_EQ(values_of(args.counts), (Values{1, 3}));
+
+  args.group = 0;
+  EXPECT_THAT(call(&args), StartsWith("invalid: mask_to_indices: group: "));
+}
+
+}  // namespace
+}  // namespace onepass
