@@ -11,7 +11,7 @@ else()
 endif()
 
 option(ONEPASS_CUDA "Build the CUDA backend" ${have_nvcc})
-option(ONEPASS_TORCH "Build the PyTorch binding" ${SKBUILD})
+option(ONEPASS_TORCH "Build the PyTorch binding" OFF)
 option(ONEPASS_TESTS "Build the C++ tests, which need GoogleTest" OFF)
 
 if(NOT CMAKE_BUILD_TYPE)
@@ -54,7 +54,7 @@ target_link_libraries(onepass_objects PUBLIC OpenMP::OpenMP_CXX onepass_warnings
 if(ONEPASS_CUDA)
   set(CMAKE_CUDA_ARCHITECTURES 90a-real)
   enable_language(CUDA)
-  find_package(CUDAToolkit 12.8 REQUIRED)
+  find_package(CUDAToolkit 13.0 REQUIRED)
   file(GLOB_RECURSE kernel_sources CONFIGURE_DEPENDS src/ops/*.cu)
   target_sources(onepass_objects PRIVATE ${kernel_sources} src/device/runtime.cpp
                                          src/device/counter_pool.cpp src/device/tensor_map.cpp)

@@ -3,7 +3,8 @@
  *   x_j = scale * q . k_j;  then softcap * tanh(x_j / softcap);  then plus the mask's entry
  *   out = R(sum of exp(x_j) v_j / (exp(sinks[h]) + sum of exp(x_j)))
  *
- * A query that sees no key gives zeros. Keys that no query sees are never read.
+ * A query that sees no key gives zeros. A key that no query of its request sees has no effect, even
+ * if it holds NaN.
  *
  * Queries, keys, values and outputs share one type, float16 or bfloat16. Their last axis is
  * contiguous and their rows start at multiples of 16 bytes; other strides are free.
@@ -19,7 +20,7 @@ extern "C" {
 
 /* Grouped-query attention over a cache: rotates the S new queries and keys, appends the keys and
  * values, and attends. The head size D is 64, 96, 128 or 256. For a packed projection, pass three
- * views of it as q, k and v.
+ * views of it as q, k and v. Up to 16 new tokens take one launch, and more take two.
  *
  * Request b holds L = seq_lens[b] + length_offset tokens, the new ones included, so new token i
  * sits in slot p = max(L - S, 0) + i. If L < S, tokens from L on are right padding: they append
@@ -35,11 +36,13 @@ typedef struct onepass_gqa_args {
   onepass_tensor seq_lens; /* Index tensor [B]. */
 
   /* Optional pair [rows, R / 2], in q's type or float32, with R a multiple of 16 up to D. Channel
-   * pair c, (a, b), becomes R(a cos - b sin), R(b cos + a sin); channels from R on pass through. */
+   * pair c, (a, b), becomes R(a cos - b sin), R(b cos + a sin); channels from R on pass through.
+   * Rows are contiguous and start at multiples of 16 bytes. */
   onepass_tensor cos;
   onepass_tensor sin;
 
-  /* Optional index tensor [B, S]: each token's table row in place of p, clamped to the table. */
+  /* Optional index tensor [B, S], with the tables: each token's table row in place of p, clamped to
+   * the table. */
   onepass_tensor positions;
 
   onepass_tensor sinks; /* Optional [H], in q's type or float32. */

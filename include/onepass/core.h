@@ -9,8 +9,8 @@
  * "default" for each optional field, which is how a struct grows without breaking its callers.
  *
  * All tensors of a call live on one device, and that device picks the backend. A CPU call returns
- * when it is done. A CUDA call enqueues one kernel; it never allocates, synchronises or reads
- * device memory on the host, so it can be captured in a graph.
+ * when it is done. A CUDA call enqueues its work on a stream; it never allocates, synchronises or
+ * reads device memory on the host, so it can be captured in a graph.
  *
  * Below and in the other headers, R(x) rounds to the activation type (float16 or bfloat16), nearest
  * even. All other arithmetic is float32. An "index tensor" is int32 or int64.
@@ -75,9 +75,9 @@ typedef struct onepass_tensor {
  *
  * The scales tensor states its own layout. As float32 [..., groups] it may have any strides, which
  * covers row-major, column-major and TMA-aligned scales. As int32 [..., ceil(groups / 4)] it packs
- * four UE8M0 exponents to a word, lowest byte first, with spare bytes zero. */
+ * four UE8M0 exponents to a word, lowest byte first, with spare bytes zero and NaN as 255. */
 typedef struct onepass_fp8_options {
-  float amax_floor; /* 0 stands for 1e-10. */
+  float amax_floor; /* At least 1e-20; 0 stands for 1e-10. */
   bool ue8m0;
 } onepass_fp8_options;
 

@@ -20,8 +20,9 @@ extern "C" {
  *
  * A sequence whose slot is outside the pool, such as -1, is padding: its outputs are zero and it
  * touches no state. Rows in no sequence are zero too. An empty sequence whose destination is its
- * own slot leaves that slot as it is. Offsets are clamped to [0, T]; if they decrease, the outputs
- * are unspecified. No sequence's destination may be another's slot or destination. */
+ * own slot leaves that slot as it is; otherwise it copies its history there. Offsets are clamped to
+ * [0, T]; if they decrease, the outputs are unspecified. Sequences may share a slot that they only
+ * read, but no sequence's destination may be another's slot or destination. */
 typedef struct onepass_kda_prepare_args {
   size_t struct_size;
   onepass_tensor x;      /* [T, C], float16 or bfloat16, with any row stride. */

@@ -43,7 +43,8 @@ void* current_cuda_stream(int32_t device_index) {
     void* library = dlopen("libtorch_cuda.so", RTLD_NOW | RTLD_NOLOAD);
     void* symbol =
         library != nullptr ? dlsym(library, "aoti_torch_get_current_cuda_stream") : nullptr;
-    if (symbol == nullptr) throw std::runtime_error("onepass: PyTorch's CUDA library is not loaded");
+    if (symbol == nullptr)
+      throw std::runtime_error("onepass: PyTorch's CUDA library is not loaded");
     return reinterpret_cast<GetStream>(symbol);
   }();
   void* stream = nullptr;

@@ -13,7 +13,7 @@
 
 namespace onepass::torch_bridge {
 
-using Tensor = torch::stable::Tensor;
+using torch::stable::Tensor;
 using OptionalTensor = std::optional<Tensor>;
 
 // One call of an operation. Its errors read like the C API's, and reach Python as ValueError.

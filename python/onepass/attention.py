@@ -50,7 +50,8 @@ def gqa(
 
     A request of length ``L`` keeps its new tokens in the slots from ``max(L - S, 0)``. If
     ``L < S``, tokens from ``L`` on are right padding: they append nothing and give zeros. The whole
-    request is padding if ``L`` is negative or exceeds the cache or the rotary table.
+    request is padding if ``L`` is negative or exceeds the cache or, without ``positions``, the
+    rotary table.
 
     Args:
         q: ``[B, S, H, D]``, with ``D`` 64, 96, 128 or 256. See :func:`split_qkv` for packed input.

@@ -73,7 +73,7 @@ def swiglu_quant(
         round_product: Round the product to the input type before quantising it.
         counts: As in :func:`swiglu`.
         ue8m0: Round each scale up to a power of two. The ``packed`` layout requires it.
-        amax_floor: Keeps the scale of an all-zero group positive.
+        amax_floor: Keeps the scale of an all-zero group positive. At least 1e-20.
         scale_layout: See :data:`onepass.fp8.ScaleLayout`. With ``out``, its strides decide instead.
         out: Codes and scales to write.
     """

@@ -67,7 +67,17 @@ def rms_norm_quant(
         out = empty_quantized(x.shape, x.device, scale_layout)
     codes, scales = out
     ops.rms_norm(
-        x, weight, residual, gate, codes, scales, eps, gate_activation, unit_offset, ue8m0, amax_floor
+        x,
+        weight,
+        residual,
+        gate,
+        codes,
+        scales,
+        eps,
+        gate_activation,
+        unit_offset,
+        ue8m0,
+        amax_floor,
     )
     return codes, scales
 

@@ -14,9 +14,9 @@ constexpr int64_t kMaxExtent = int64_t{1} << 56;
 
 void check_addressable(const Tensor& tensor) {
   const auto too_large = [&] {
-    reject(tensor.name(), "a tensor that fits in memory",
-           concat("shape ", list_text(tensor.shape()), " and strides ",
-                  list_text(tensor.strides())));
+    reject(
+        tensor.name(), "a tensor that fits in memory",
+        concat("shape ", list_text(tensor.shape()), " and strides ", list_text(tensor.strides())));
   };
   int64_t elements = 1;
   for (int axis = 0; axis < tensor.rank(); ++axis) {
@@ -54,9 +54,7 @@ Tensor::Tensor(std::string_view name, const onepass_tensor& raw) : name_(name), 
 
 bool Tensor::empty() const { return !*this || std::ranges::count(shape(), 0) > 0; }
 
-int Tensor::row_count() const {
-  return static_cast<int>(count_rows(expect_countable_rows()));
-}
+int Tensor::row_count() const { return static_cast<int>(count_rows(expect_countable_rows())); }
 
 int64_t Tensor::extent() const {
   if (empty()) return 0;
@@ -182,7 +180,7 @@ Rows Tensor::collapse_first(int axis_count) const {
   }
   return {.data = data(),
           .stride = inner.stride,
-          .gap = outer.stride - inner.count * inner.stride,
+          .gap = used > 1 ? outer.stride - inner.count * inner.stride : 0,
           .inner_count = Divisor(static_cast<int>(inner.count))};
 }
 

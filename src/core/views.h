@@ -19,14 +19,13 @@ struct Rows {
 
   ONEPASS_INLINE explicit operator bool() const { return data != nullptr; }
 
-  [[nodiscard]] ONEPASS_INLINE int64_t offset(int index) const {
-    const auto outer = static_cast<uint32_t>(inner_count.divide(index).quotient);
-    return static_cast<uint32_t>(index) * stride + outer * gap;
-  }
+  [[nodiscard]] bool has_one_stride() const { return gap == 0; }
 
-  template <typename T>
+  // kOneStride promises has_one_stride(), and saves a division.
+  template <typename T, bool kOneStride = false>
   [[nodiscard]] ONEPASS_INLINE T* row(int index) const {
-    return static_cast<T*>(data) + offset(index);
+    const auto outer = static_cast<uint32_t>(kOneStride ? 0 : inner_count.divide(index).quotient);
+    return static_cast<T*>(data) + (static_cast<uint32_t>(index) * stride + outer * gap);
   }
 };
 
@@ -49,12 +48,8 @@ struct Integers {
 
   ONEPASS_INLINE explicit operator bool() const { return static_cast<bool>(elements); }
 
-  [[nodiscard]] ONEPASS_INLINE const void* address(int index) const {
-    return elements.row<const char>(index);
-  }
-
   ONEPASS_INLINE int64_t operator[](int index) const {
-    const void* element = address(index);
+    const void* element = elements.row<const char>(index);
     if (dtype == ONEPASS_INT32) return *static_cast<const int32_t*>(element);
     if (dtype == ONEPASS_INT64) return *static_cast<const int64_t*>(element);
     return *static_cast<const uint8_t*>(element);

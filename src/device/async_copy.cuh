@@ -9,11 +9,13 @@
 namespace onepass {
 
 // Unless `valid`, it writes zeros and does not touch `source`.
-__device__ inline void copy_async(SharedAddress destination, const void* source, bool valid = true) {
-  asm volatile("{ .reg .pred skip; setp.eq.u32 skip, %2, 0;"
-               " cp.async.cg.shared.global [%0], [%1], 16, skip; }" ::"r"(destination), "l"(source),
-               "r"(static_cast<uint32_t>(valid))
-               : "memory");
+__device__ inline void copy_async(SharedAddress destination, const void* source,
+                                  bool valid = true) {
+  asm volatile(
+      "{ .reg .pred skip; setp.eq.u32 skip, %2, 0;"
+      " cp.async.cg.shared.global [%0], [%1], 16, skip; }" ::"r"(destination),
+      "l"(source), "r"(static_cast<uint32_t>(valid))
+      : "memory");
 }
 
 __device__ inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }

@@ -44,20 +44,15 @@ class GroupShare {
   }
 
   // Stores the group's codes and scale. All of its lanes call this together.
+  template <bool kOneStride = false>
   __device__ void quantize(const Values& values, Rows codes, const Fp8Scales& scales,
                            int row) const {
-    float amax = 0;
-#pragma unroll
-    for (const Floats& vector : values) {
-#pragma unroll
-      for (const float value : vector) amax = max_or_nan(amax, fabsf(value));
-    }
-    amax = reduce_lanes<kLanes>(amax, max_or_nan);
+    const float amax = largest_magnitude(values);
     if (column(0) >= width_) return;
 
-    auto* row_codes = codes.row<uint8_t>(row);
+    auto* row_codes = codes.row<uint8_t, kOneStride>(row);
     const float scale = scales.scale_for(amax);
-    if (scales.ue8m0) {
+    if (scales.ue8m0) [[likely]] {
       const float reciprocal = reciprocal_approx(scale);  // Exact for a power of two.
       store_codes(row_codes, values, [=](float value) { return value * reciprocal; });
     } else {
@@ -65,14 +60,34 @@ class GroupShare {
       store_codes(row_codes, values,
                   [=](float value) { return divide_with_reciprocal(value, scale, reciprocal); });
     }
-    if (lane() == 0) scales.store(row, group_, scale);
+    if (lane() == 0) scales.store<kOneStride>(row, group_, scale);
   }
 
  private:
   __device__ static int lane() { return thread_index() % kLanes; }
 
   [[nodiscard]] __device__ int column(int vector) const {
-    return group_ * kFp8GroupSize + (vector * kLanes + lane()) * kVectorSize;
+    return not_negative(group_ * kFp8GroupSize + (vector * kLanes + lane()) * kVectorSize);
+  }
+
+  // Of the whole group; NaN if it holds one.
+  __device__ static float largest_magnitude(const Values& values) {
+    std::array<float, 2> chains{};
+#pragma unroll
+    for (int i = 0; i < kVectors * kVectorSize; ++i) {
+      chains[i % 2] = max_or_nan(chains[i % 2], fabsf(values[i / kVectorSize][i % kVectorSize]));
+    }
+    const float own = max_or_nan(chains[0], chains[1]);
+    if constexpr (kLanes == kWarpSize / 2) {
+      // Magnitudes order like their bits, with NaN on top, and two integer reductions of the whole
+      // warp are quicker than four shuffles in a row.
+      const bool upper = lane_index() >= kLanes;
+      const uint32_t of_lower = __reduce_max_sync(kAllLanes, upper ? 0 : bits_of(own));
+      const uint32_t of_upper = __reduce_max_sync(kAllLanes, upper ? bits_of(own) : 0);
+      return float_of(upper ? of_upper : of_lower);
+    } else {
+      return reduce_lanes<kLanes>(own, max_or_nan);
+    }
   }
 
   __device__ static uint32_t to_e4m3_pair(float low, float high) {

@@ -15,7 +15,8 @@
 
 namespace onepass {
 
-using FragmentA = std::array<uint32_t, 4>;  // 16 x 16: top left, bottom left, top right, bottom right
+using FragmentA =
+    std::array<uint32_t, 4>;  // 16 x 16: top left, bottom left, top right, bottom right
 using FragmentB = std::array<uint32_t, 2>;  // 8 x 16, the transpose of the operand: left, right
 using FragmentC = std::array<float, 4>;     // 16 x 8: top, bottom
 

@@ -6,7 +6,8 @@ namespace onepass {
 namespace {
 
 [[noreturn]] void no_cuda() {
-  throw Error(ONEPASS_UNSUPPORTED, "this build has only the CPU backend; rebuild with nvcc on PATH");
+  throw Error(ONEPASS_UNSUPPORTED,
+              "this build has only the CPU backend; rebuild with nvcc on PATH");
 }
 
 }  // namespace

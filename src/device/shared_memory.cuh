@@ -18,6 +18,7 @@ __device__ inline SharedAddress shared_address(const void* pointer) {
 // The launch's dynamic shared memory, aligned for swizzled tiles.
 template <typename T>
 __device__ T* dynamic_shared(int byte_offset = 0) {
+  // NOLINTNEXTLINE(*-avoid-c-arrays,*-dynamic-static-initializers,*-non-const-global-variables)
   extern __shared__ __align__(1024) char dynamic_shared_bytes[];
   return reinterpret_cast<T*>(dynamic_shared_bytes + byte_offset);
 }

@@ -35,9 +35,9 @@ CUtensorMap make_tensor_map(const Strided& tensor, const std::array<int, 4>& sha
   CUtensorMap map{};
   const auto encode = [&] {
     return kEncode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, sizes.size(), tensor.data, sizes.data(),
-              byte_strides.data(), box.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
-              CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
-              CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+                   byte_strides.data(), box.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
+                   CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+                   CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   };
   CUresult result = encode();
   if (result == CUDA_ERROR_INVALID_CONTEXT) {

@@ -77,16 +77,12 @@ __device__ inline float sum_of_squares(const Floats& values, float sum = 0) {
 // Stores to global memory. An assignment may be split into one store for each word.
 template <typename Words>
 __device__ void store_words(void* destination, Words words) {
-#if ST_MODE == 1
-  __stcs(static_cast<Words*>(destination), words);
-#else
   __stwb(static_cast<Words*>(destination), words);
-#endif
 }
 
-__device__ inline void prefetch(const void* address) {
-  asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
-}
+// To save registers, the compiler may delay a load until after the use of an earlier one, which
+// puts two trips to memory in a row. It moves no load past this.
+__device__ inline void issue_loads_now() { __syncwarp(); }
 
 // Elements that lie `stride` apart, moved one at a time.
 template <typename T>
@@ -122,13 +118,21 @@ __device__ Vector<T> load_vector(const T* source) {
     const uint4 high = reinterpret_cast<const uint4*>(source)[1];
     return {{low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w}};
   } else {
-#if LD_MODE == 1
-    uint4 all; asm("ld.global.L2::256B.v4.u32 {%0,%1,%2,%3}, [%4];" : "=r"(all.x), "=r"(all.y), "=r"(all.z), "=r"(all.w) : "l"(source));
-#else
     const uint4 all = *reinterpret_cast<const uint4*>(source);
-#endif
     return {{all.x, all.y, all.z, all.w}};
   }
+}
+
+// For an aligned 16-bit vector that the kernel reads once and never writes. It bypasses L1, and is
+// the first to leave L2.
+template <typename T>
+__device__ Vector<T> stream_vector(const T* source) {
+  Vector<T> vector;
+  auto& words = vector.words;
+  asm volatile("ld.global.nc.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+               : "l"(source));
+  return vector;
 }
 
 template <bool kAligned = true, typename T>
@@ -141,14 +145,33 @@ __device__ void store_vector(T* destination, const Vector<T>& vector) {
   }
 }
 
-// A vector of Reals that are float or T, as stored.
-template <typename T, bool kAligned = true>
+// Loads a vector from each of `sources`, which are all float or all T. One branch for all of them
+// keeps the loads in flight together.
+template <typename T, bool kAligned = true, size_t kCount>
+__device__ std::array<Floats, kCount> load_reals(const std::array<Reals, kCount>& sources) {
+  std::array<Floats, kCount> values;
+  const auto load_all = [&]<typename Stored>() {
+#pragma unroll
+    for (size_t i = 0; i < kCount; ++i) {
+      values[i] = unpack(load_vector<kAligned>(static_cast<const Stored*>(sources[i].data)));
+    }
+  };
+  if (sources[0].dtype == ONEPASS_FLOAT32) {
+    load_all.template operator()<float>();
+  } else {
+    load_all.template operator()<T>();
+  }
+  return values;
+}
+
+// A vector of Reals that are float or T, as stored, for a load that should stay in flight.
+template <typename T>
 class RealVector {
  public:
   __device__ void load(Reals source) {
     const auto* halves = static_cast<const T*>(source.data);
-    first_ = load_vector<kAligned>(halves);
-    if (source.dtype == ONEPASS_FLOAT32) second_ = load_vector<kAligned>(halves + kVectorSize);
+    first_ = load_vector(halves);
+    if (source.dtype == ONEPASS_FLOAT32) second_ = load_vector(halves + kVectorSize);
   }
 
   [[nodiscard]] __device__ Floats unpack(onepass_dtype dtype) const {

@@ -3,6 +3,8 @@
 
 #include <cuda_runtime.h>
 
+#include <cstdint>
+
 namespace onepass {
 
 inline constexpr int kWarpSize = 32;
@@ -47,6 +49,26 @@ __device__ float max_lanes(float value) {
   return reduce_lanes<kHigh, kLow>(value, [](float a, float b) { return fmaxf(a, b); });
 }
 
+__device__ inline int sum_warp(int value) {
+  return static_cast<int>(__reduce_add_sync(kAllLanes, static_cast<unsigned>(value)));
+}
+
+// Bit l is lane l's condition.
+__device__ inline uint32_t ballot(bool condition) {
+  return __ballot_sync(kAllLanes, static_cast<int>(condition));
+}
+
+__device__ inline bool any_lane(bool condition) {
+  return __any_sync(kAllLanes, static_cast<int>(condition)) != 0;
+}
+
+// Removes the lowest set bit, and returns its place.
+__device__ inline int pop_lowest_bit(uint32_t& bits) {
+  const int place = __ffs(static_cast<int>(bits)) - 1;
+  bits &= bits - 1;
+  return place;
+}
+
 struct PrefixSum {
   int before;  // The sum over all earlier threads.
   int total;
@@ -64,8 +86,8 @@ __device__ inline PrefixSum block_prefix_sum(int value, int* scratch) {
   if (lane == kWarpSize - 1) scratch[warp_index()] = inclusive;
   __syncthreads();
   const int warp_total = lane < block_size() / kWarpSize ? scratch[lane] : 0;
-  const int earlier_warps = __reduce_add_sync(kAllLanes, lane < warp_index() ? warp_total : 0);
-  return {earlier_warps + inclusive - value, __reduce_add_sync(kAllLanes, warp_total)};
+  const int earlier_warps = sum_warp(lane < warp_index() ? warp_total : 0);
+  return {earlier_warps + inclusive - value, sum_warp(warp_total)};
 }
 
 // A barrier for kWarps consecutive warps, the `team`th such run in the block.

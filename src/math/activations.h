@@ -20,12 +20,15 @@ struct Swiglu {
   float alpha;      // Neutral: 1.
   float up_offset;  // Neutral: -0, since -0 + 0 would lose its sign.
 
-  // g / (1 + exp(-alpha * g)) of the clamped gate. FP8 codes must match those of separate kernels,
+  [[nodiscard]] ONEPASS_INLINE float clamp_gate(float gate) const {
+    return min_or_nan(gate, limit);
+  }
+
+  // g / (1 + exp(-alpha * g)). FP8 codes must match those of separate kernels,
   // so it has to round to the same T as that formula does in float. The approximate functions
   // achieve this for every bfloat16 gate, but not for every float16 one.
   template <typename T>
-  [[nodiscard]] ONEPASS_INLINE float activate(float gate) const {
-    const float g = min_or_nan(gate, limit);
+  [[nodiscard]] ONEPASS_INLINE float activate(float g) const {
     if constexpr (std::is_same_v<T, BFloat16>) {
       // A quarter of the denominator keeps its reciprocal above the denormals.
       return g * 0.25F * reciprocal_approx(std::fma(exp_approx(g, -alpha), 0.25F, 0.25F));
@@ -39,6 +42,8 @@ struct Swiglu {
   }
 };
 
-ONEPASS_INLINE float apply_softcap(float score, float cap) { return cap * std::tanh(score * reciprocal_approx(cap)); }
+ONEPASS_INLINE float apply_softcap(float score, float cap) {
+  return cap * std::tanh(score * reciprocal_approx(cap));
+}
 
 }  // namespace onepass

@@ -3,12 +3,13 @@
 #pragma once
 
 #include <cmath>
+#include <numbers>
 
 #include "core/portable.h"
 
 namespace onepass {
 
-inline constexpr float kLog2E = 1.44269504088896340736F;
+inline constexpr float kLog2E = std::numbers::log2e_v<float>;
 
 // exp(factor * x)
 ONEPASS_INLINE float exp_approx(float x, float factor = 1.0F) {

@@ -35,21 +35,24 @@ struct Fp8Scales {
   // `amax` is the group's largest magnitude, or NaN if it holds one.
   [[nodiscard]] ONEPASS_INLINE float scale_for(float amax) const {
     const float floored = max_or_nan(amax, amax_floor);
-    const float scale = ue8m0 ? power_of_two_scale(floored) : divide_with_reciprocal(floored, kE4m3Max, 1.0F / kE4m3Max);
+    const float scale = ue8m0 ? power_of_two_scale(floored)
+                              : divide_with_reciprocal(floored, kE4m3Max, 1.0F / kE4m3Max);
     return floored < kInfinity ? scale : std::numeric_limits<float>::quiet_NaN();
   }
 
-  ONEPASS_INLINE void store(int row, int group, float scale) const {
-    if (!packed) {
-      rows.row<float>(row)[group * column_stride] = scale;
+  template <bool kOneStride = false>
+  ONEPASS_INLINE void store(int row, uint32_t group, float scale) const {
+    auto* words = rows.row<float, kOneStride>(row);
+    if (!packed) [[likely]] {
+      words[group * column_stride] = scale;
       return;
     }
-    auto* word = reinterpret_cast<uint8_t*>(rows.row<int32_t>(row) +
-                                            group / kExponentsPerWord * column_stride);
-    const int byte = group % kExponentsPerWord;
-    word[byte] = static_cast<uint8_t>(bits_of(scale) >> 23);
-    if (group + 1 == groups) {
-      for (int spare = byte + 1; spare < kExponentsPerWord; ++spare) word[spare] = 0;
+    auto* bytes = reinterpret_cast<uint8_t*>(words + group / kExponentsPerWord * column_stride);
+    const uint32_t own = group % kExponentsPerWord;
+    bytes[own] = static_cast<uint8_t>(bits_of(scale) >> 23);
+    if (group + 1 != static_cast<uint32_t>(groups)) return;
+    for (uint32_t spare = 1; spare < kExponentsPerWord; ++spare) {
+      if (spare > own) bytes[spare] = 0;
     }
   }
 };

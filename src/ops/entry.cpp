@@ -37,8 +37,8 @@ void read_versioned(const char* name, const void* theirs, void* ours, size_t our
   std::memcpy(ours, theirs, shared);
   const auto newer_fields = std::span(static_cast<const uint8_t*>(theirs), size).subspan(shared);
   if (std::ranges::any_of(newer_fields, [](uint8_t byte) { return byte != 0; })) {
-    reject(name, concat("only the fields of onepass ", onepass_version()), "newer ones that are set",
-           ONEPASS_UNSUPPORTED);
+    reject(name, concat("only the fields of onepass ", onepass_version()),
+           "newer ones that are set", ONEPASS_UNSUPPORTED);
   }
 }
 

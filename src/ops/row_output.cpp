@@ -33,8 +33,8 @@ void quantize_row(const RowOutput& output, int row, std::span<const float> value
 RowOutput check_row_output(const Tensor& out, const Tensor& scales,
                            const onepass_fp8_options& options, const Tensor& input, int width) {
   if (scales && width % kFp8GroupSize != 0) {
-    reject(input.name(), concat("an output width that is a multiple of ", kFp8GroupSize, " for FP8"),
-           width);
+    reject(input.name(),
+           concat("an output width that is a multiple of ", kFp8GroupSize, " for FP8"), width);
   }
   out.expect_dtype({scales ? ONEPASS_FLOAT8_E4M3 : input.dtype()})
       .expect_rows_like(input, width)

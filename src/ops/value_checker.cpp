@@ -13,7 +13,7 @@ namespace onepass {
 
 bool ValueChecker::enabled() const {
   static const bool kRequested = [] {
-    const char* value = std::getenv("ONEPASS_CHECK");
+    const char* value = std::getenv("ONEPASS_CHECK");  // NOLINT(concurrency-mt-unsafe): read once
     return value != nullptr && std::string_view(value) == "1";
   }();
   return kRequested && (device_.backend == ONEPASS_CPU || !is_capturing(stream_));

@@ -40,7 +40,8 @@ std::vector<std::vector<float>> load_queries(const AttentionParams& params, Head
   queries.reserve(params.group);
   for (int i = 0; i < params.group; ++i) {
     const int head = where.kv_head * params.group + i;
-    queries.push_back(widen(params.q.at<const T>(where.batch, where.query, head), params.sizes.key));
+    queries.push_back(
+        widen(params.q.at<const T>(where.batch, where.query, head), params.sizes.key));
   }
   return queries;
 }
@@ -61,7 +62,8 @@ inline void softmax_with_sink(std::span<float> scores, float sink) {
 
 template <typename T>
 void attend(const AttentionParams& params, HeadGroup where,
-            const std::vector<std::vector<float>>& queries, const std::vector<VisibleKey<T>>& keys) {
+            const std::vector<std::vector<float>>& queries,
+            const std::vector<VisibleKey<T>>& keys) {
   const int first_head = where.kv_head * params.group;
 
   std::vector weights(params.group, std::vector<float>(keys.size()));

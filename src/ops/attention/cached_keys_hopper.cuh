@@ -1,8 +1,9 @@
 // The key source for a contiguous cache, fetched by TMA.
 //
-// Tiles start at multiples of 16 slots, and are dealt to all the item's teams in turn, so the splits
-// stay even at any length. New tokens that this launch appends cannot be read from the cache. They
-// make one more tile, which the kernel writes straight into the ring of the item's last team.
+// Tiles start at multiples of 16 slots, and are dealt to all the item's teams in turn, so the
+// splits stay even at any length. New tokens that this launch appends cannot be read from the
+// cache. They make one more tile, which the kernel writes straight into the ring of the item's last
+// team.
 #pragma once
 
 #include <array>
@@ -21,7 +22,7 @@ struct CacheMaps {
 template <typename T, int kSize, int kFragments>
 class CachedKeys {
   using Core = FewRowsAttention<T, kSize, kSize, kFragments>;
-  using Tile = typename Core::Tile;
+  using Tile = Core::Tile;
 
  public:
   // Does all that needs no length. If a team has several warps, the block must synchronise before
@@ -32,8 +33,10 @@ class CachedKeys {
         maps_(maps),
         batch_(item.key_set),
         kv_head_(item.kv_head),
-        first_channel_(Core::kTeamWarps == 1 ? 0 : uniform_warp_index() % Core::kTeamWarps * Tile::kSlice),
-        barriers_(shared_address(&core.template source_memory<TileBarriers>()[core.team() * kStages])),
+        first_channel_(
+            Core::kTeamWarps == 1 ? 0 : uniform_warp_index() % Core::kTeamWarps * Tile::kSlice),
+        barriers_(
+            shared_address(&core.template source_memory<TileBarriers>()[core.team() * kStages])),
         new_tiles_(block_has_new_tile && core.team() == Core::kTeams - 1 ? 1 : 0),
         stride_(plan.splits.value() * Core::kTeams * kTileKeys),
         first_slot_((item.split * Core::kTeams + core.team()) * kTileKeys) {
@@ -45,7 +48,7 @@ class CachedKeys {
     }
     // Without a window, the first tile is known already. A GPU with few blocks would otherwise sit
     // idle while the length makes its trip from memory.
-    if (params.tune && plan.splits.value() > 1 && params.window == params.max_length) {
+    if (plan.splits.value() > 1 && params.window == params.max_length) {
       for_each_box([&](const CUtensorMap& map, bool /*is_value*/, int channel) {
         prefetch_box(map, {batch_, kv_head_, first_slot_, channel});
       });
@@ -60,7 +63,7 @@ class CachedKeys {
     request_ = request;
     const auto slot_of = [&](int row) { return request.past + core.query_of(row); };
     begin_ = params_.window_start(slot_of(0));
-    end_ = rows <= 0 ? 0 : params_.appends_in_place() ? request.past : slot_of(rows - 1) + 1;
+    if (rows > 0) end_ = params_.appends_in_place() ? request.past : slot_of(rows - 1) + 1;
     first_slot_ += begin_ & -kTileKeys;
     const int rounds = ceil_div<unsigned>(max(end_ - first_slot_, 0), Core::kTeams * kTileKeys);
     steps_ = plan.splits.divide(rounds + plan.splits.value() - 1).quotient + new_tiles_;
@@ -88,7 +91,8 @@ class CachedKeys {
   __device__ void wait(const Turn& turn, const Tile& tile) const {
     const auto [first, end] = slots_of(turn.step);
     barrier(turn.stage).wait(turn.phase);
-    if (first >= begin_ && first + kTileKeys <= end && turn.step >= new_tiles_) [[likely]] return;
+    if (first >= begin_ && first + kTileKeys <= end && turn.step >= new_tiles_) [[likely]]
+      return;
 
     // A hidden key's score is replaced, but its value is multiplied by zero, and it may be NaN.
     const int row = lane_index() % kTileKeys;
@@ -127,7 +131,9 @@ class CachedKeys {
     return {first_slot_ + step * stride_, end_};
   }
 
-  [[nodiscard]] __device__ TransferBarrier barrier(int stage) const { return {barriers_ + stage * 8}; }
+  [[nodiscard]] __device__ TransferBarrier barrier(int stage) const {
+    return {barriers_ + stage * 8};
+  }
 
   // Calls body(map, is_value, first channel) for the boxes of the warp's slice.
   template <typename Body>

@@ -16,7 +16,6 @@
 #include <array>
 
 #include "device/launch.cuh"
-#include "device/trace.cuh"
 #include "math/activations.h"
 #include "ops/attention/few_rows_plan.h"
 #include "ops/attention/key_tile.cuh"
@@ -117,8 +116,8 @@ class FewRowsAttention {
     for (int i = 0; i < kFragments; ++i) {
 #pragma unroll
       for (int step = 0; step < Tile::kKeySteps; ++step) {
-        queries_[i][step] =
-            load_fragment_b(staged_query(i * kRowsPerFragment + row, Tile::key_channel(step) + half));
+        queries_[i][step] = load_fragment_b(
+            staged_query(i * kRowsPerFragment + row, Tile::key_channel(step) + half));
       }
     }
     if constexpr (kTeamWarps > 1) __syncthreads();  // Partial scores take their place.
@@ -138,8 +137,6 @@ class FewRowsAttention {
       const auto mask_top = source.mask(turn.step, lane_index() / 4);
       const auto mask_bottom = source.mask(turn.step, lane_index() / 4 + 8);
       source.wait(turn, tile);
-      if (turn.step == 0) TRACE(4);
-      TRACE(5);
 
       Scores scores = multiply_keys(tile);
       std::array<FragmentA, Tile::kValueSteps> values;
@@ -160,7 +157,6 @@ class FewRowsAttention {
 
   // Merges with the item's other teams and splits, and stores the output.
   __device__ void finish(MergeScratch scratch) {
-    TRACE(6);
     const SplitMerge<kValueSize, kRows> merge(plan_, scratch, item_.index, item_.split, rows_);
 #pragma unroll
     for (auto& softmax : softmax_) softmax.finish();
@@ -170,7 +166,6 @@ class FewRowsAttention {
       const float sink = params_.sinks ? load_real(params_.sinks, head_of(row)) : -kInfinity;
       store_normalized(address_of<T>(params_.out, row) + channel, total, sink);
     });
-    TRACE(11);
   }
 
  private:
@@ -294,7 +289,6 @@ void launch_few_rows(const FewRowsPlan& plan, const onepass_context& context,
                           .shared_bytes = plan.shared_bytes};
   const MergeScratch scratch{.partials = static_cast<PartialQuad*>(context.workspace),
                              .counters = static_cast<uint32_t*>(context.counters)};
-  TRACE_SETUP();
   launch<kKernel>(shape, context.stream, plan, scratch, arguments...);
 }
 

@@ -2,27 +2,48 @@
 
 #include <bit>
 
-#include "core/tune.h"
-
 namespace onepass {
 namespace {
 
+// So few items cannot fill the GPU with one cluster each.
+constexpr int kFewItems = 4;
+constexpr int kMaxClusters = 8;  // What one round of the second merge takes.
+
+// The second merge costs as much as several tiles, so each split needs that many to gain from it.
+constexpr int kTilesWorthASecondMerge = 4;
+
+// Two fragments halve the traffic in keys. While the GPU has room to spare, one is quicker: the
+// work of a step and of the merge is spread over twice the blocks.
+int choose_row_fragments(const FewRowsWork& work) {
+  const int64_t items_of_one =
+      int64_t{work.key_sets} * ceil_div(work.rows_per_set, kRowsPerFragment);
+  return work.rows_per_set <= kRowsPerFragment || items_of_one <= kFewItems ? 1 : 2;
+}
+
+// A block on every other multiprocessor already saturates memory.
+int choose_clusters(int items, int cluster_size, int max_splits, const Gpu& gpu) {
+  const int blocks = items * cluster_size;
+  if (blocks >= gpu.multiprocessors / 2 - kMaxClusterSize) return 1;
+  // Clusters do not pack perfectly, so a tenth of the multiprocessors is left out.
+  const int fitting = (gpu.multiprocessors - gpu.multiprocessors / 10) / blocks;
+  const int worthwhile = max_splits / (cluster_size * kTilesWorthASecondMerge);
+  return std::clamp(std::min(fitting, worthwhile), 1, kMaxClusters);
+}
 
 }  // namespace
 
 FewRowsPlan plan_few_rows(const AttentionParams& params, const FewRowsWork& work, const Gpu& gpu) {
-  const int row_fragments = tune("AT_FRAG", work.rows_per_set > kRowsPerFragment ? 2 : 1);
+  const int row_fragments = choose_row_fragments(work);
   const FewRowsLayout layout{.sizes = params.sizes,
                              .rows = row_fragments * kRowsPerFragment,
                              .values_in_keys = work.values_in_keys};
-  const int shared_bytes = layout.total_bytes(work.source_bytes);
   const int row_tiles = ceil_div(work.rows_per_set, layout.rows);
   const int items = work.key_sets * row_tiles;
 
-  const int wanted = std::clamp(gpu.multiprocessors / items, 1, work.max_splits);
-  const int cluster_size = tune("AT_CLUSTER",
-      std::min(static_cast<int>(std::bit_floor(static_cast<unsigned>(wanted))), kMaxClusterSize));
-  const int clusters = tune("AT_CLUSTERS", std::clamp(gpu.multiprocessors / 2 / items, 1, wanted) / cluster_size > 1 ? std::min(gpu.multiprocessors / 2 / items, wanted) / cluster_size : 1);
+  const int wanted =
+      std::clamp(gpu.multiprocessors / items, 1, std::min(work.max_splits, kMaxClusterSize));
+  const auto cluster_size = static_cast<int>(std::bit_floor(static_cast<unsigned>(wanted)));
+  const int clusters = choose_clusters(items, cluster_size, work.max_splits, gpu);
 
   const size_t merged_items = clusters > 1 ? items : 0;
   const size_t quads = layout.rows * params.sizes.value / 4;
@@ -34,7 +55,7 @@ FewRowsPlan plan_few_rows(const AttentionParams& params, const FewRowsWork& work
           .group = Divisor(params.group),
           .clusters = clusters,
           .blocks = items * clusters * cluster_size,
-          .shared_bytes = shared_bytes,
+          .shared_bytes = layout.total_bytes(work.source_bytes),
           .values_in_keys = work.values_in_keys,
           .workspace_bytes = merged_items * clusters * quads * sizeof(PartialQuad),
           .counter_bytes = merged_items * cluster_size * sizeof(uint32_t)};

@@ -17,27 +17,23 @@
 
 namespace onepass {
 
-#ifndef FR_WARPS
-#define FR_WARPS 4
-#define FR_STAGES 3
-#endif
-inline constexpr int kFewRowsWarps = FR_WARPS;
+inline constexpr int kFewRowsWarps = 4;
 inline constexpr int kFewRowsThreads = 32 * kFewRowsWarps;
 inline constexpr int kTileKeys = 16;
-inline constexpr int kStages = FR_STAGES;
+inline constexpr int kStages = 3;
 inline constexpr int kRowsPerFragment = 8;
 inline constexpr int kPanelChannels = 64;  // See key_tile.cuh.
 inline constexpr int kPanelBytes = kTileKeys * kPanelChannels * 2;
 inline constexpr int kMaxClusterSize = 8;  // Larger clusters do not fit evenly on an H100.
 inline constexpr int kMaxSlice = 128;
-inline constexpr int kMaxValueSize = 512;
+inline constexpr int kMaxValueSize = kFewRowsWarps * kMaxSlice;
 
 // A block's shared memory, in bytes:
 //
 //   [ kStages tiles for each team | queries, later the teams' partial scores | key source ]
 //
-// Once all keys are done, the partial results take its place. Their rows, and those of the queries, end in 16 bytes of padding,
-// which spreads eight consecutive rows over all banks.
+// Once all keys are done, the partial results take its place. Their rows, and those of the queries,
+// end in 16 bytes of padding, which spreads eight consecutive rows over all banks.
 struct FewRowsLayout {
   HeadSizes sizes;
   int rows;
@@ -45,7 +41,9 @@ struct FewRowsLayout {
 
   static constexpr int kPadding = 16;
 
-  [[nodiscard]] ONEPASS_INLINE constexpr int team_warps() const { return ceil_div(sizes.value, kMaxSlice); }
+  [[nodiscard]] ONEPASS_INLINE constexpr int team_warps() const {
+    return ceil_div(sizes.value, kMaxSlice);
+  }
   [[nodiscard]] ONEPASS_INLINE constexpr int teams() const { return kFewRowsWarps / team_warps(); }
 
   // A tile is its keys and then, unless the keys hold them, its values.
@@ -53,15 +51,18 @@ struct FewRowsLayout {
     return values_in_keys ? 0 : ceil_div(sizes.key, kPanelChannels) * kPanelBytes;
   }
   [[nodiscard]] ONEPASS_INLINE constexpr int tile_bytes() const {
-    return value_offset() + ceil_div(values_in_keys ? sizes.key : sizes.value, kPanelChannels) * kPanelBytes;
+    return value_offset() +
+           ceil_div(values_in_keys ? sizes.key : sizes.value, kPanelChannels) * kPanelBytes;
   }
 
   [[nodiscard]] ONEPASS_INLINE constexpr int queries_offset() const {
     return teams() * kStages * tile_bytes();
   }
-  [[nodiscard]] ONEPASS_INLINE constexpr int query_pitch() const { return 2 * sizes.key + kPadding; }
+  [[nodiscard]] ONEPASS_INLINE constexpr int query_pitch() const {
+    return 2 * sizes.key + kPadding;
+  }
   [[nodiscard]] ONEPASS_INLINE constexpr int source_offset() const {
-    return queries_offset() + rows * std::max(query_pitch(), team_warps() > 1 ? 2 * kFewRowsWarps * kTileKeys * 4 : 0);
+    return queries_offset() + rows * query_pitch();
   }
 
   // A partial result's row is its values in float, then its maximum and sum in the padding.

@@ -1,6 +1,5 @@
 #include "ops/attention/gqa.h"
 
-#include "core/tune.h"
 #include "onepass/attention.h"
 #include "ops/entry.h"
 
@@ -68,8 +67,7 @@ class Gqa {
                .rotary = rotary,
                .max_length = max_length,
                .length_offset = args.length_offset,
-               .window = args.window == 0 ? max_length : std::min(args.window, max_length),
-               .tune = tune("GQA_PF", 1)};
+               .window = args.window == 0 ? max_length : std::min(args.window, max_length)};
   }
 
   [[nodiscard]] bool empty() const { return params_.attention.empty(); }

@@ -16,7 +16,7 @@ struct RotaryTables {
   int64_t cos_stride;
   int64_t sin_stride;
   int rows;
-  int pairs;       // Half the rotary width; 0 without tables.
+  int pairs;  // Half the rotary width; 0 without tables.
   bool interleaved;
 
   ONEPASS_INLINE explicit operator bool() const { return static_cast<bool>(cos); }
@@ -40,11 +40,12 @@ struct GqaParams {
   int max_length;
   int length_offset;
   int window;  // At most max_length, which also stands for no window.
-  int tune;
 
   // Whether the attention kernel appends the new tokens itself. It can take one tile of them. More
   // get a pass of their own first, or every tile of queries would rotate them all again.
-  [[nodiscard]] ONEPASS_INLINE bool appends_in_place() const { return attention.queries <= kTileKeys; }
+  [[nodiscard]] ONEPASS_INLINE bool appends_in_place() const {
+    return attention.queries <= kTileKeys;
+  }
 
   [[nodiscard]] ONEPASS_INLINE GqaRequest request_of_length(int64_t seq_len) const {
     if (seq_len < -int64_t{length_offset} || seq_len > int64_t{max_length} - length_offset) {
@@ -72,6 +73,7 @@ using TileBarriers = std::array<uint64_t, size_t{kFewRowsWarps} * kStages>;
 
 void gqa_cpu(const GqaParams& params);
 void gqa_append_cuda(const GqaParams& params, void* stream);
-void gqa_attend_cuda(const GqaParams& params, const FewRowsPlan& plan, const onepass_context& context);
+void gqa_attend_cuda(const GqaParams& params, const FewRowsPlan& plan,
+                     const onepass_context& context);
 
 }  // namespace onepass

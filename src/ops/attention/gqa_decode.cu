@@ -1,7 +1,7 @@
 // gqa on the few-rows core.
 //
 // A short call is a chain of trips to memory: the length, then the angles and keys that it selects.
-// Each step below starts its loads as early as that chain allows, and uses them as late as it can.
+// Queries are requested before the keys, or they would queue behind them, and are rotated after.
 #include <array>
 
 #include "ops/attention/cached_keys_hopper.cuh"
@@ -17,33 +17,32 @@ class StagedChunk {
  public:
   static constexpr int kPerRow = kSize / kChunkChannels;
 
-  __device__ StagedChunk(const GqaParams& params, const FewRowsItem& item, const Core& core)
-      : params_(params), item_(item), core_(core) {}
+  __device__ StagedChunk(const GqaParams& params, const FewRowsItem& item, const Core& core,
+                         GqaRequest request)
+      : params_(params), item_(item), core_(core), request_(request) {}
 
   __device__ void load(unsigned index) {
     row_ = static_cast<int>(index / kPerRow);
     token_ = is_query() ? core_.query_of(row_) : (row_ - core_.rows()) >> 1;
-    const T* head = is_query() ? core_.query_row(row_)
-                    : is_value() ? params_.v.at<const T>(item_.key_set, token_, item_.kv_head)
-                                 : params_.k.at<const T>(item_.key_set, token_, item_.kv_head);
+    if (token_ >= request_.tokens) return;
+    const T* new_row = is_value() ? params_.v.at<const T>(item_.key_set, token_, item_.kv_head)
+                                  : params_.k.at<const T>(item_.key_set, token_, item_.kv_head);
+    const T* head = is_query() ? core_.query_row(row_) : new_row;
     chunk_.load(head, index % kPerRow, params_.rotary, is_value());
+    chunk_.load_angles(params_.rotary, params_.table_row(item_.key_set, request_, token_));
   }
 
-  __device__ void load_angles(GqaRequest request) {
-    if (token_ >= request.tokens) return;
-    chunk_.load_angles(params_.rotary, params_.table_row(item_.key_set, request, token_));
-  }
-
-  __device__ void rotate_and_store(GqaRequest request) {
-    if (token_ >= request.tokens) return;
+  __device__ void rotate_and_store() {
+    if (token_ >= request_.tokens) return;
     chunk_.rotate(params_.rotary);
     const auto tile = core_.tile_of(Core::kTeams - 1, 0);
     chunk_.store_with([&](int channel, const Vector<T>& vector) {
-      const SharedAddress in_tile = (is_value() ? tile.values : tile.keys) + swizzled(token_, channel);
+      const SharedAddress in_tile =
+          (is_value() ? tile.values : tile.keys) + swizzled(token_, channel);
       store_shared(is_query() ? core_.staged_query(row_, channel) : in_tile, vector);
     });
     if (!is_query() && item_.first_row == 0) {
-      const int slot = request.past + token_;
+      const int slot = request_.past + token_;
       chunk_.store(is_value() ? params_.v_cache.at<T>(item_.key_set, item_.kv_head, slot)
                               : params_.k_cache.at<T>(item_.key_set, item_.kv_head, slot));
     }
@@ -51,53 +50,49 @@ class StagedChunk {
 
  private:
   [[nodiscard]] __device__ bool is_query() const { return row_ < core_.rows(); }
-  [[nodiscard]] __device__ bool is_value() const { return !is_query() && ((row_ - core_.rows()) & 1) != 0; }
+  [[nodiscard]] __device__ bool is_value() const {
+    return !is_query() && ((row_ - core_.rows()) & 1) != 0;
+  }
 
   const GqaParams& params_;
   const FewRowsItem& item_;
   const Core& core_;
+  GqaRequest request_;
   RotaryChunk<T> chunk_;
   int row_ = 0;
   int token_ = INT32_MAX;  // Until a load, it acts as padding.
 };
 
 template <typename T, int kSize, int kFragments>
-__global__ void __launch_bounds__(kFewRowsThreads, kFewRowsWarps == 4 ? 2 : 1)
+__global__ void __launch_bounds__(kFewRowsThreads, 2)
     gqa_decode(const __grid_constant__ FewRowsPlan plan, MergeScratch scratch,
                const __grid_constant__ GqaParams params, const __grid_constant__ CacheMaps maps) {
-  TRACE(0);
   using Core = FewRowsAttention<T, kSize, kSize, kFragments>;
   const auto item = FewRowsItem::of_block(plan, Core::kRows);
   const int batch = item.key_set;
   const int queries = params.attention.queries;
-  prefetch(params.seq_lens.address(batch));
 
   const bool has_new_tile = params.appends_in_place() && item.split + 1 == plan.splits.value();
   Core core(params.attention, plan, item, {.batch = batch, .first = 0, .count = queries},
             /*values_in_keys=*/false);
   CachedKeys<T, kSize, kFragments> keys(params, maps, plan, item, core, has_new_tile);
-  StagedChunk<T, kSize, Core> staged(params, item, core);
+  const GqaRequest request = params.request_of_length(params.seq_lens[batch]);
+  if constexpr (Core::kTeamWarps > 1) __syncthreads();
+
+  StagedChunk<T, kSize, Core> staged(params, item, core, request);
   const int chunks = (core.rows() + (has_new_tile ? 2 * queries : 0)) * staged.kPerRow;
   if (thread_index() < chunks) staged.load(thread_index());
-  if constexpr (Core::kTeamWarps > 1) __syncthreads();
-  TRACE(1);
-
-  const GqaRequest request = params.request_of_length(params.seq_lens[batch]);
   const int rows = min(request.tokens * params.attention.group - item.first_row, core.rows());
-  staged.load_angles(request);
   keys.select(request, rows, plan, core);
   core.fetch_first_tiles(keys);
-  TRACE(2);
 
   for (int next = thread_index() + kFewRowsThreads;; next += kFewRowsThreads) {
-    staged.rotate_and_store(request);
+    staged.rotate_and_store();
     if (next >= chunks) break;
     staged.load(next);
-    staged.load_angles(request);
   }
   __syncthreads();
   core.take_queries();
-  TRACE(3);
   core.attend(keys);
   core.finish(scratch);
 }
@@ -113,7 +108,8 @@ CacheMaps map_caches(const GqaParams& params) {
 
 }  // namespace
 
-void gqa_attend_cuda(const GqaParams& params, const FewRowsPlan& plan, const onepass_context& context) {
+void gqa_attend_cuda(const GqaParams& params, const FewRowsPlan& plan,
+                     const onepass_context& context) {
   const CacheMaps maps = map_caches(params);
   with_few_rows_variant<64, 96, 128, 256>(
       params.attention, plan, [&]<typename T, int kSize, int, int kFragments>() {

@@ -18,7 +18,8 @@ __device__ inline MaskVector hidden_vector() {
 
 // For a 16-bit row that is made of whole, aligned vectors. `column` is a multiple of 8.
 __device__ inline MaskVector load_whole_mask_vector(const void* row, int column, int width) {
-  return column < width ? load_vector(static_cast<const Float16*>(row) + column) : hidden_vector();
+  return column < width ? stream_vector(static_cast<const Float16*>(row) + column)
+                        : hidden_vector();
 }
 
 // For any row.
@@ -71,13 +72,6 @@ __device__ inline uint32_t finite_bits(const MaskVector& vector, onepass_dtype d
   FiniteColumns columns;
   columns.add(vector, dtype);
   return columns.bits();
-}
-
-// Removes the lowest set bit, and returns its place.
-__device__ inline int pop_lowest_bit(uint32_t& bits) {
-  const int place = __ffs(static_cast<int>(bits)) - 1;
-  bits &= bits - 1;
-  return place;
 }
 
 }  // namespace onepass

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "core/tune.h"
 #include "onepass/attention.h"
 #include "ops/attention/attention.h"
 #include "ops/entry.h"
@@ -37,24 +36,31 @@ class MaskToIndices {
                .group = group,
                .lists = lists,
                .capacity = indices.count(1)};
-    whole_vectors_ = mask.dtype() != ONEPASS_FLOAT32 && mask.size(1) % 8 == 0 && all_rows_aligned({mask});
+    whole_vectors_ =
+        mask.dtype() != ONEPASS_FLOAT32 && mask.size(1) % 8 == 0 && all_rows_aligned({mask});
   }
 
   [[nodiscard]] bool empty() const { return params_.lists == 0; }
   void run_cpu() const { mask_to_indices_cpu(params_); }
 
   [[nodiscard]] MaskToIndicesPlan plan(const Gpu& gpu) const {
+    // A block should take its slice in about one round of loads; more blocks help only while the
+    // GPU has room for them.
+    constexpr int kSliceOfOneRound = 16384;
     constexpr int kLeastSlice = 2048;
-    const int useful = std::max(ceil_div(params_.columns, kLeastSlice), 1);
-    const int cluster_size = tune("MI_CLUSTER",
-        std::clamp(ceil_div(2 * gpu.multiprocessors, params_.lists), 1, std::min(useful, 16)));
-    const int slice = std::min(round_up(ceil_div(params_.columns, cluster_size), 32), kMaxScanSlice);
-    const int threads = tune("MI_THREADS", params_.group > 1 ? kMaxScanThreads : 256);
+    constexpr int kMaxClusterSize = 8;
+    const int to_fill_gpu =
+        std::min(gpu.multiprocessors / params_.lists, params_.columns / kLeastSlice);
+    const int cluster_size = std::clamp(
+        std::max(ceil_div(params_.columns, kSliceOfOneRound), to_fill_gpu), 1, kMaxClusterSize);
+    const int slice =
+        std::min(round_up(ceil_div(params_.columns, cluster_size), 32), kMaxScanSlice);
+    const int threads = params_.group > 1 ? kMaxScanThreads : kMaxScanThreads / 2;
     return {.cluster_size = Divisor(cluster_size),
             .threads = threads,
             .slice = slice,
             .words_per_thread = ceil_div(slice / 32, threads),
-.whole_vectors = whole_vectors_};
+            .whole_vectors = whole_vectors_};
   }
 
   void run_cuda(const MaskToIndicesPlan& plan, const onepass_context& context) const {

@@ -27,9 +27,9 @@ inline constexpr int kMaxScanSlice = 1 << 16;
 struct MaskToIndicesPlan {
   Divisor cluster_size;
   int threads;
-  int slice;  // A multiple of 32 columns, up to kMaxScanSlice.
+  int slice;             // A multiple of 32 columns, up to kMaxScanSlice.
   int words_per_thread;  // Of the slice's bitmap.
-  bool whole_vectors;  // The mask is 16-bit, and its rows are whole, aligned vectors of 8.
+  bool whole_vectors;    // The mask is 16-bit, and its rows are whole, aligned vectors of 8.
 };
 
 void mask_to_indices_cpu(const MaskToIndicesParams& params);

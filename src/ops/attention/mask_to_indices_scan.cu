@@ -19,10 +19,12 @@ struct LoadBatch {
   static constexpr int kRows = kRowCount;
   static constexpr int kVectors = kVectorCount;
 
-  __device__ static MaskVector load(const MaskToIndicesParams& params, int row, int column, int end) {
+  __device__ static MaskVector load(const MaskToIndicesParams& params, int row, int column,
+                                    int end) {
     const int64_t offset = row * params.mask_stride;
     if constexpr (kWholeVectors) {
-      return load_whole_mask_vector(static_cast<const Float16*>(params.mask.data) + offset, column, end);
+      return load_whole_mask_vector(static_cast<const Float16*>(params.mask.data) + offset, column,
+                                    end);
     } else {
       return load_mask_vector(params.mask.from(offset), column, end);
     }
@@ -51,7 +53,8 @@ __device__ void fill_bitmap(Bitmap& bitmap, const MaskToIndicesParams& params, i
         loaded[i] = Batch::load(params, min(row + i % kRows, end_row - 1), column, end_column);
       }
 #pragma unroll
-      for (int i = 0; i < kRows * kVectors; ++i) finite[i / kRows].add(loaded[i], params.mask.dtype);
+      for (int i = 0; i < kRows * kVectors; ++i)
+        finite[i / kRows].add(loaded[i], params.mask.dtype);
       row += kRows;
     } while (kRows > 1 && row < end_row);
 #pragma unroll
@@ -68,43 +71,15 @@ __device__ PrefixSum cluster_prefix_sum(int block_total, int rank, int cluster_s
   if (thread_index() == 0) published = block_total;
   publish_to_cluster();
   const int lane = lane_index();
-  const int theirs = lane < cluster_size ? ClusterAddress(shared_address(&published), lane).load_int() : 0;
-  const PrefixSum sum{.before = __reduce_add_sync(kAllLanes, lane < rank ? theirs : 0),
-                      .total = __reduce_add_sync(kAllLanes, theirs)};
+  const int theirs =
+      lane < cluster_size ? ClusterAddress(shared_address(&published), lane).load_int() : 0;
+  const PrefixSum sum{.before = sum_warp(lane < rank ? theirs : 0), .total = sum_warp(theirs)};
   finish_cluster_reads();
   return sum;
 }
 
-// Stores the block's first `count` columns. A thread's own few would each take a partial memory
-// sector, so they go through shared memory, a window at a time.
-__device__ void store_columns(int32_t* destination, int count, const Bitmap& bitmap, int first_word,
-                              int end_word, int first_place, int end_place, int first_column) {
-  constexpr int kWindow = 4096;
-  __shared__ std::array<uint16_t, kWindow> offsets;
-  static_assert(kMaxScanSlice - 1 <= UINT16_MAX);
-
-  for (int window = 0; window < count; window += kWindow) {
-    if (window > 0) __syncthreads();
-    if (first_place < window + kWindow && end_place > window) {
-      auto place = static_cast<unsigned>(first_place - window);
-#pragma unroll 1
-      for (int word = first_word; word < end_word; ++word) {
-        for (uint32_t bits = bitmap[word]; bits != 0; ++place) {
-          const int offset = word * 32 + pop_lowest_bit(bits);
-          if (place < kWindow) offsets[place] = offset;
-        }
-      }
-    }
-    __syncthreads();
-#pragma unroll 1
-    for (int i = thread_index(); i < min(count - window, kWindow); i += block_size()) {
-      destination[window + i] = first_column + offsets[i];
-    }
-  }
-}
-
 template <typename Batch>
-__global__ void __launch_bounds__(kMaxScanThreads, 2)
+__global__ void __launch_bounds__(kMaxScanThreads, Batch::kRows > 1 ? 1 : 2)
     mask_to_indices_scan(const __grid_constant__ MaskToIndicesParams params,
                          const __grid_constant__ MaskToIndicesPlan plan) {
   __shared__ Bitmap bitmap;
@@ -127,9 +102,13 @@ __global__ void __launch_bounds__(kMaxScanThreads, 2)
     const PrefixSum in_block = block_prefix_sum(found, scan_scratch.data());
     const PrefixSum in_cluster = cluster_prefix_sum(in_block.total, rank, cluster_size);
 
-    const int start = count + in_cluster.before;
-    store_columns(indices + start, min(in_block.total, params.capacity - start), bitmap, first_word,
-                  end_word, in_block.before, in_block.before + found, first_column);
+    int place = count + in_cluster.before + in_block.before;
+#pragma unroll 1
+    for (int word = first_word; word < end_word; ++word) {
+      for (uint32_t bits = bitmap[word]; bits != 0 && place < params.capacity; ++place) {
+        indices[place] = first_column + word * 32 + pop_lowest_bit(bits);
+      }
+    }
     count += in_cluster.total;
     wait_for_cluster_reads();
     __syncthreads();
@@ -157,7 +136,7 @@ void mask_to_indices_cuda(const MaskToIndicesParams& params, const MaskToIndices
   if (params.group == 1) {
     plan.whole_vectors ? run(LoadBatch<1, 8, true>()) : run(LoadBatch<1, 2, false>());
   } else {
-    plan.whole_vectors ? run(LoadBatch<8, 1, true>()) : run(LoadBatch<2, 1, false>());
+    plan.whole_vectors ? run(LoadBatch<8, 2, true>()) : run(LoadBatch<2, 1, false>());
   }
 }
 

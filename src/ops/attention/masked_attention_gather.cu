@@ -31,8 +31,8 @@ class MaskScan {
   __device__ int fill(ColumnList& list) {
     int count = 0;
     while (!done()) {
-      uint32_t bits = finite_bits(vectors_[0], row_.dtype) |
-                      finite_bits(vectors_[1], row_.dtype) << kVectorSize;
+      uint32_t bits = finite_bits(vectors_[0], row_.dtype) | finite_bits(vectors_[1], row_.dtype)
+                                                                 << kVectorSize;
       const PrefixSum found = block_prefix_sum(__popc(bits), list.scan_scratch.data());
       if (count + found.total > ColumnList::kCapacity) break;
 
@@ -130,10 +130,9 @@ __device__ void stage_queries(const Core& core) {
 }
 
 template <typename T, int kKeySize, int kValueSize, int kFragments>
-__global__ void __launch_bounds__(kFewRowsThreads, kFewRowsWarps == 4 ? 2 : 1)
+__global__ void __launch_bounds__(kFewRowsThreads, 2)
     masked_attention_gather(const __grid_constant__ FewRowsPlan plan, MergeScratch scratch,
                             const __grid_constant__ MaskedAttentionParams params) {
-  TRACE(0);
   using Core = FewRowsAttention<T, kKeySize, kValueSize, kFragments>;
   const auto item = FewRowsItem::of_block(plan, Core::kRows);
   const auto [batch, query] = params.queries.divide(item.key_set);
@@ -151,18 +150,15 @@ __global__ void __launch_bounds__(kFewRowsThreads, kFewRowsWarps == 4 ? 2 : 1)
                                    .list = list,
                                    .team = core.team(),
                                    .count = 0};
-  TRACE(1);
   for (bool first = true; first || !scan.done(); first = false) {
     if (!first) __syncthreads();  // The list is about to be overwritten.
     keys.count = scan.fill(list);
-    TRACE(2);
     core.fetch_first_tiles(keys);
     if (first) {
       wait_for_copies<kStages>();
       __syncthreads();
       core.take_queries();
     }
-    TRACE(3);
     core.attend(keys);
   }
   core.finish(scratch);
@@ -174,7 +170,8 @@ void masked_attention_cuda(const MaskedAttentionParams& params, const FewRowsPla
                            const onepass_context& context) {
   with_few_rows_variant<64, 96, 128, 256, 512, 576>(
       params.attention, plan, [&]<typename T, int kKeySize, int kValueSize, int kFragments>() {
-        launch_few_rows<masked_attention_gather<T, kKeySize, kValueSize, kFragments>>(plan, context, params);
+        launch_few_rows<masked_attention_gather<T, kKeySize, kValueSize, kFragments>>(plan, context,
+                                                                                      params);
       });
 }
 

@@ -26,10 +26,11 @@ struct OnlineSoftmax {
   std::array<FragmentC, kValueSteps> output{};  // Channels on the rows, queries on the columns.
 
   // Takes a tile's scores, -inf where hidden, and its values, with channels on the rows.
-  __device__ void absorb(const FragmentC& scores, const std::array<FragmentA, kValueSteps>& values) {
+  __device__ void absorb(const FragmentC& scores,
+                         const std::array<FragmentA, kValueSteps>& values) {
     const std::array<float, 2> highest{fmaxf(scores[0], scores[2]), fmaxf(scores[1], scores[3])};
     // After the first few tiles the maximum rarely moves.
-    if (__any_sync(kAllLanes, highest[0] > max[0] || highest[1] > max[1]) != 0) {
+    if (any_lane(highest[0] > max[0] || highest[1] > max[1])) {
       raise_max(highest);
     }
     FragmentC weights;
@@ -39,7 +40,7 @@ struct OnlineSoftmax {
       sum[e % 2] += weights[e];
     }
     const FragmentB by_query{transpose_block(pack_pair<T>(weights[0], weights[1])),
-            transpose_block(pack_pair<T>(weights[2], weights[3]))};
+                             transpose_block(pack_pair<T>(weights[2], weights[3]))};
 #pragma unroll
     for (int step = 0; step < kValueSteps; ++step) mma<T>(output[step], values[step], by_query);
   }

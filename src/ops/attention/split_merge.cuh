@@ -46,16 +46,17 @@ __device__ PartialQuad combine(const std::array<PartialQuad, kCount>& parts) {
 
 // Counts this block in, once its threads' stores are done. The last of `expected` blocks gets true,
 // sees everyone's stores, and leaves the counter at zero.
-__device__ inline bool arrive_last(uint32_t* counter, int expected) {
-  __syncthreads();
-  uint32_t earlier = UINT32_MAX;
-  if (thread_index() == 0) {
+__device__ inline bool arrive_last(void* counter, uint32_t expected) {
+  const auto count_in = [&] {
+    uint32_t earlier;
     asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;"
                  : "=r"(earlier)
                  : "l"(counter), "r"(expected - 1)
                  : "memory");
-  }
-  return __syncthreads_or(static_cast<int>(earlier == static_cast<uint32_t>(expected - 1))) != 0;
+    return earlier;
+  };
+  __syncthreads();
+  return __syncthreads_or(static_cast<int>(thread_index() == 0 && count_in() == expected - 1)) != 0;
 }
 
 // Divides by the softmax's denominator, to which the sink is added exactly once, here.
@@ -74,7 +75,8 @@ template <int kValueSize, int kRows>
 class SplitMerge {
  public:
   // Only the first `rows` rows exist.
-  __device__ SplitMerge(const FewRowsPlan& plan, MergeScratch scratch, int item, int split, int rows)
+  __device__ SplitMerge(const FewRowsPlan& plan, MergeScratch scratch, int item, int split,
+                        int rows)
       : plan_(plan) {
     const auto [cluster, rank] = plan.cluster_size.divide(split);
     const int run = plan.cluster_size.divide(rows * kQuadsPerRow).quotient;
@@ -92,7 +94,6 @@ class SplitMerge {
       finish(quad / kQuadsPerRow, quad % kQuadsPerRow * 4, total);
     };
     publish_to_cluster();
-    TRACE(7);
     merge_cluster([&](int quad, const PartialQuad& total) {
       if (plan_.clusters == 1) {
         finish_quad(quad, total);
@@ -100,10 +101,8 @@ class SplitMerge {
         workspace_[cluster_ * kQuads + quad] = total;
       }
     });
-    TRACE(8);
     finish_cluster_reads();
-    if (plan_.clusters > 1 && arrive_last(counter_, plan_.clusters)) { TRACE(9); merge_workspace(finish_quad); }
-    TRACE(10);
+    if (plan_.clusters > 1 && arrive_last(counter_, plan_.clusters)) merge_workspace(finish_quad);
     wait_for_cluster_reads();
   }
 
@@ -131,18 +130,20 @@ class SplitMerge {
     return combine<kTeams>(parts);
   }
 
+  __device__ static PartialQuad merge_quad(int quad, int cluster_size) {
+    if (cluster_size == 8) return merge_quad<8>(quad);
+    if (cluster_size == 4) return merge_quad<4>(quad);
+    return cluster_size == 2 ? merge_quad<2>(quad) : merge_quad<1>(quad);
+  }
+
   template <typename Store>
   __device__ void merge_cluster(Store store) const {
-    const int size = plan_.cluster_size.value();
 #pragma unroll 1
     for (int round = first_; round < end_; round += kFewRowsThreads / kTeams) {
       const int quad = round + thread_index() / kTeams;
       if (round + warp_index() * (kWarpSize / kTeams) >= end_) break;
       const int safe = min(quad, end_ - 1);  // The rest of the warp still shuffles.
-      const PartialQuad total = size == 8   ? merge_quad<8>(safe)
-                                : size == 4 ? merge_quad<4>(safe)
-                                : size == 2 ? merge_quad<2>(safe)
-                                            : merge_quad<1>(safe);
+      const PartialQuad total = merge_quad(safe, plan_.cluster_size.value());
       if (quad < end_ && thread_index() % kTeams == 0) store(quad, total);
     }
   }
@@ -158,7 +159,8 @@ class SplitMerge {
 #pragma unroll
         for (int i = 0; i < kBatch; ++i) {
           const int cluster = first + i;
-          parts[1 + i] = cluster < plan_.clusters ? workspace_[cluster * kQuads + quad] : empty_quad();
+          parts[1 + i] =
+              cluster < plan_.clusters ? workspace_[cluster * kQuads + quad] : empty_quad();
         }
         parts[0] = combine<1>(parts);
       }

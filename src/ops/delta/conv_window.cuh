@@ -18,21 +18,9 @@ class ConvWindow {
  public:
   template <bool kAligned>
   __device__ void load_weights(Reals weight, Reals bias, int channel) {
-    const auto load_taps = [&]<typename Weight>(const Weight* all) {
-      const Weight* own = all + int64_t{channel} * kConvWidth;
-#pragma unroll
-      for (int i = 0; i < kConvWidth; ++i) taps_[i] = unpack(load_vector<kAligned>(own + i * kVectorSize));
-    };
-    if (weight.dtype == ONEPASS_FLOAT32) {
-      load_taps(static_cast<const float*>(weight.data));
-    } else {
-      load_taps(static_cast<const T*>(weight.data));
-    }
-    if (bias) {
-      RealVector<T, kAligned> stored;
-      stored.load(bias.from(channel));
-      bias_ = stored.unpack(bias.dtype);
-    }
+    const Reals taps = weight.from(int64_t{channel} * kConvWidth);
+    taps_ = load_reals<T, kAligned>(std::array{taps, taps.from(8), taps.from(16), taps.from(24)});
+    if (bias) bias_ = load_reals<T, kAligned>(std::array{bias.from(channel)})[0];
   }
 
   // Takes the next input without computing an output.

@@ -3,7 +3,6 @@
 #include <unordered_map>
 #include <vector>
 
-#include "core/tune.h"
 #include "onepass/delta.h"
 #include "ops/entry.h"
 
@@ -94,18 +93,9 @@ class KdaPrepare {
     check_single_writers(checker.read(slots_), checker.read(dst_slots_));
   }
 
-  [[nodiscard]] KdaPreparePlan plan(const Gpu& gpu) const {
-    const int head_blocks = ceil_div(params_.heads, kKdaHeadsPerBlock);
-    // Long tiles re-read fewer weights and boundary rows; short ones keep a small input parallel.
-    int tile_tokens = 8;
-    const auto blocks = [&] {
-      return int64_t{ceil_div(params_.tokens, tile_tokens)} * head_blocks;
-    };
-    while (tile_tokens > 4 && blocks() < int64_t{8} * gpu.multiprocessors) tile_tokens /= 2;
-    tile_tokens = tune("KDA_TILE", tile_tokens);
-    return {.tile_tokens = tile_tokens,
-            .tiles = ceil_div(params_.tokens, tile_tokens),
-            .head_blocks = head_blocks,
+  [[nodiscard]] KdaPreparePlan plan(const Gpu& /*gpu*/) const {
+    return {.tiles = ceil_div(params_.tokens, kKdaTileTokens),
+            .head_blocks = ceil_div(params_.heads, kKdaHeadsPerBlock),
             .aligned = aligned_};
   }
 

@@ -79,8 +79,10 @@ struct KdaPrepareParams {
 
 inline constexpr int kKdaHeadsPerBlock = 8;
 
+// Longer tiles would re-read fewer boundary rows from L2, but scatter the traffic to DRAM.
+inline constexpr int kKdaTileTokens = 8;
+
 struct KdaPreparePlan {
-  int tile_tokens;  // A multiple of 4, up to 32.
   int tiles;
   int head_blocks;
   bool aligned;  // Every row can be accessed in 16-byte vectors.

@@ -7,7 +7,6 @@
 #include <array>
 
 #include "core/divisor.h"
-#include "core/tune.h"
 #include "device/launch.cuh"
 #include "ops/delta/conv_window.cuh"
 
@@ -15,7 +14,8 @@ namespace onepass {
 namespace {
 
 constexpr int kThreads = kKdaHeadsPerBlock * kLanesPerHead;
-constexpr int kBatch = 4;  // Tokens that are fetched and computed together.
+constexpr int kTile = kKdaTileTokens;
+constexpr int kBatch = 4;  // Tokens that are computed together.
 
 // A thread's 8 channels.
 template <typename T, bool kAligned>
@@ -105,14 +105,16 @@ __device__ TokenRoles find_roles(const KdaPrepareParams& params, int first_token
   const bool in_tile = lane_index() < count;
   const bool live =
       sequence >= 0 && sequence < params.sequences && params.in_pool(params.slots[sequence]) >= 0;
-  return {.computed = __ballot_sync(kAllLanes, in_tile && live && token - start >= kHistoryLength),
-          .zeroed = __ballot_sync(kAllLanes, in_tile && !live)};
+  return {.computed = ballot(in_tile && live && token - start >= kHistoryLength),
+          .zeroed = ballot(in_tile && !live)};
 }
 
-template <int kTile, typename T, bool kAligned>
-__device__ void run_tile(const KdaPrepareParams& params, Channels<T, kAligned>& channels, int first_token) {
+template <typename T, bool kAligned>
+__device__ void run_tile(const KdaPrepareParams& params, Channels<T, kAligned>& channels,
+                         int first_token) {
   const auto load = [&](int token) {
-    return token >= 0 && token < params.tokens ? load_vector<kAligned>(channels.input(token)) : Vector<T>{};
+    return token >= 0 && token < params.tokens ? load_vector<kAligned>(channels.input(token))
+                                               : Vector<T>{};
   };
   std::array<Vector<T>, kHistoryLength> preceding;
   std::array<std::array<Vector<T>, kBatch>, kTile / kBatch> batches;
@@ -120,6 +122,7 @@ __device__ void run_tile(const KdaPrepareParams& params, Channels<T, kAligned>& 
   for (int i = 0; i < kHistoryLength; ++i) preceding[i] = load(first_token - kHistoryLength + i);
 #pragma unroll
   for (int i = 0; i < kTile; ++i) batches[i / kBatch][i % kBatch] = load(first_token + i);
+  issue_loads_now();
   channels.load_weights();
   const TokenRoles roles = find_roles(params, first_token, min(kTile, params.tokens - first_token));
 #pragma unroll
@@ -130,12 +133,12 @@ __device__ void run_tile(const KdaPrepareParams& params, Channels<T, kAligned>& 
     channels.compute(vectors);
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
-      if ((roles.computed >> (offset + i) & 1) != 0) channels.store(first_token + offset + i, vectors[i]);
+      if ((roles.computed >> (offset + i) & 1) != 0)
+        channels.store(first_token + offset + i, vectors[i]);
     }
   }
-  for (uint32_t rest = roles.zeroed; rest != 0; rest &= rest - 1) {
-    channels.store(first_token + __ffs(static_cast<int>(rest)) - 1, {});
-  }
+  for (uint32_t rest = roles.zeroed; rest != 0;)
+    channels.store(first_token + pop_lowest_bit(rest), {});
 }
 
 template <typename T, bool kAligned>
@@ -176,18 +179,16 @@ __device__ void run_sequence_start(const KdaPrepareParams& params, Channels<T, k
   }
 }
 
-template <typename T, bool kAligned, int kVar>
+template <typename T, bool kAligned>
 __global__ void __launch_bounds__(kThreads, 4)
-    kda_prepare_tiles(const __grid_constant__ KdaPrepareParams params, Divisor head_blocks,
-                      int tile_tokens) {
+    kda_prepare_tiles(const __grid_constant__ KdaPrepareParams params, Divisor head_blocks) {
   const auto [job, head_block] = head_blocks.divide(block_index());
   Channels<T, kAligned> channels(params, head_block);
   // Sequence starts wait on longer chains of loads, so they go first.
   if (job < params.sequences) {
     run_sequence_start(params, channels, params.sequence(job));
   } else {
-    const int first_token = (job - params.sequences) * tile_tokens;
-    run_tile<kVar>(params, channels, first_token);
+    run_tile(params, channels, (job - params.sequences) * kTile);
   }
 }
 
@@ -198,9 +199,7 @@ void kda_prepare_cuda(const KdaPrepareParams& params, const KdaPreparePlan& plan
                           .threads = kThreads};
   with_activation_type(params.dtype, [&]<typename T>() {
     with_constant<false, true>(plan.aligned, [&]<bool kAligned>() {
-      with_constant<4, 8>(plan.tile_tokens, [&]<int kVar>() {
-      launch<kda_prepare_tiles<T, kAligned, kVar>>(shape, stream, params, Divisor(plan.head_blocks),
-                                             plan.tile_tokens); });
+      launch<kda_prepare_tiles<T, kAligned>>(shape, stream, params, Divisor(plan.head_blocks));
     });
   });
 }

@@ -1,7 +1,9 @@
 #include "ops/ffn/swiglu.h"
 
+#include <algorithm>
+#include <array>
+
 #include "core/formats.h"
-#include "core/tune.h"
 #include "onepass/ffn.h"
 #include "ops/entry.h"
 
@@ -19,8 +21,17 @@ Swiglu check_formula(const onepass_swiglu_args& args) {
 Rows second_half(const Tensor& gate_up) {
   Rows rows = gate_up.rows();
   if (gate_up.empty()) return rows;
-  rows.data = static_cast<char*>(rows.data) + gate_up.shape().back() / 2 * element_bytes(gate_up.dtype());
+  rows.data =
+      static_cast<char*>(rows.data) + gate_up.shape().back() / 2 * element_bytes(gate_up.dtype());
   return rows;
+}
+
+bool is_exact_on_pairs(const SwigluParams& params) {
+  const float limit = params.formula.limit;
+  const float rounded_limit =
+      params.dtype == ONEPASS_FLOAT16 ? round_to<Float16>(limit) : round_to<BFloat16>(limit);
+  return params.round_activation && params.round_product && params.formula.up_offset == 0 &&
+         rounded_limit == limit;
 }
 
 class SwigluOp {
@@ -44,14 +55,14 @@ class SwigluOp {
       reject("gate_up", concat("at most ", kMaxCount, " groups of 128 outputs"), groups);
     }
 
-    params_ = {.gate = gate_up.rows(),
+    params_ = {.width = width,
+               .gate = gate_up.rows(),
                .up = up ? up.rows() : second_half(gate_up),
-               .counts = counts_.integers(),
-               .out = check_row_output(out, scales, args.fp8, gate_up, width),
                .formula = check_formula(args),
+               .out = check_row_output(out, scales, args.fp8, gate_up, width),
+               .counts = counts_.integers(),
                .experts = counts_ ? gate_up.count(0) : 1,
                .rows_per_expert = counts_ ? gate_up.count(1) : rows,
-               .width = width,
                .dtype = gate_up.dtype(),
                .round_activation = !args.skip_activation_rounding,
                .round_product = !args.skip_product_rounding};
@@ -66,22 +77,19 @@ class SwigluOp {
   }
 
   [[nodiscard]] SwigluPlan plan(const Gpu& gpu) const {
-    constexpr int64_t kResidentBlocks = 2048 / kSwigluThreads;
-    const int64_t one_wave = gpu.multiprocessors * kResidentBlocks;
-    const int64_t values =
-        int64_t{params_.rows_per_expert} * round_up(params_.width, kFp8GroupSize);
-    const auto blocks_with = [&](int64_t vectors) {
-      return ceil_div(values, 8 * vectors * kSwigluThreads);
-    };
-
-    // One vector a thread is quickest while all threads fit on the GPU at once. Beyond that, two
-    // keep more loads in flight.
-    const int vectors = tune("SW_VEC", blocks_with(1) * params_.experts <= one_wave ? 1 : 2);
-    int64_t blocks = blocks_with(vectors);
-    if (params_.counts) blocks = std::min(blocks, ceil_div<int64_t>(4 * one_wave, params_.experts));
-    return {.vectors_per_thread = vectors,
-            .blocks_per_expert = static_cast<int>(blocks),
-            .aligned = aligned_};
+    const int groups = params_.rows_per_expert * ceil_div(params_.width, kFp8GroupSize);
+    int blocks = ceil_div(groups, kSwigluGroupsPerBlock);
+    if (params_.counts) {
+      constexpr int kBlocksPerMultiprocessor = 64;  // Four waves, to even out the experts.
+      blocks = std::min(blocks,
+                        ceil_div(kBlocksPerMultiprocessor * gpu.multiprocessors, params_.experts));
+    }
+    const bool one_stride = std::ranges::all_of(
+        std::array{params_.gate, params_.up, params_.out.values, params_.out.scales.rows},
+        &Rows::has_one_stride);
+    return {.blocks_per_expert = blocks,
+            .aligned = aligned_,
+            .plain = aligned_ && one_stride && !params_.counts && is_exact_on_pairs(params_)};
   }
 
   void run_cuda(const SwigluPlan& plan, const onepass_context& context) const {

@@ -4,7 +4,6 @@
 #include <algorithm>
 
 #include "core/views.h"
-#include "device/runtime.h"
 #include "math/activations.h"
 #include "ops/row_output.h"
 
@@ -12,14 +11,14 @@ namespace onepass {
 
 // Rows come in `experts` blocks of `rows_per_expert`. Without counts there is one block.
 struct SwigluParams {
+  int width;
   Rows gate;
   Rows up;
-  Integers counts;
-  RowOutput out;
   Swiglu formula;
+  RowOutput out;
+  Integers counts;
   int experts;
   int rows_per_expert;
-  int width;
   onepass_dtype dtype;
   bool round_activation;
   bool round_product;
@@ -31,11 +30,14 @@ struct SwigluParams {
 };
 
 inline constexpr int kSwigluThreads = 128;
+inline constexpr int kSwigluGroupsPerBlock = kSwigluThreads / 16;
 
 struct SwigluPlan {
-  int vectors_per_thread;  // Of 8 values each.
   int blocks_per_expert;
   bool aligned;  // Every row can be accessed in whole vectors.
+
+  // Aligned rows with one stride each, no counts, and a formula that is exact on 16-bit pairs.
+  bool plain;
 };
 
 void swiglu_cpu(const SwigluParams& params);

@@ -13,7 +13,7 @@ void swiglu_row(const SwigluParams& params, int index) {
   const T* ups = params.up.row<const T>(index);
   std::vector<float> row(params.width);
   for (int i = 0; i < params.width; ++i) {
-    float activated = params.formula.activate<T>(to_float(gates[i]));
+    float activated = params.formula.activate<T>(params.formula.clamp_gate(to_float(gates[i])));
     if (params.round_activation) activated = round_to<T>(activated);
     row[i] = activated * params.formula.clamp_up(to_float(ups[i]));
   }

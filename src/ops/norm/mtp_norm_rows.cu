@@ -26,12 +26,16 @@ __global__ void __launch_bounds__(kMaxNormThreads)
     T* input = params.hidden.row<T>(row);
     StoredShare<T> x = share.load(input);
     const auto weight = load_weight(params.hidden_weight);
-    if (params.final_weight) x = norm(x, load_weight(params.final_weight), 0);
+    const auto final_weight =
+        load_weight(params.final_weight ? params.final_weight : params.hidden_weight);
+    issue_loads_now();
+    if (params.final_weight) x = norm(x, final_weight, 0);
     store(norm(x, weight, 1), input, params.formula.width);
   } else {
     T* input = params.embeddings.row<T>(row);
     StoredShare<T> x = share.load(input);
     const auto weight = load_weight(params.embedding_weight);
+    issue_loads_now();
     if (params.positions && params.positions[row] == 0) x = {};
     store(norm(x, weight, 0), input, 0);
   }

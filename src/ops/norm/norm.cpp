@@ -12,7 +12,10 @@ RmsFormula check_rms_formula(const Tensor& x, float eps, bool unit_offset) {
   const int width = x.checked_width(8, kMaxNormWidth);
   x.expect_activation_dtype().expect_contiguous_rows();
   require_not_negative("eps", eps);
-  return {.width = width, .inverse_width = 1.0F / static_cast<float>(width), .eps = eps, .weight_offset = unit_offset ? 1.0F : -0.0F};
+  return {.width = width,
+          .inverse_width = 1.0F / static_cast<float>(width),
+          .eps = eps,
+          .weight_offset = unit_offset ? 1.0F : -0.0F};
 }
 
 NormPlan plan_norm(int width, bool aligned) {

@@ -33,8 +33,10 @@ __global__ void __launch_bounds__(kMaxNormThreads)
   const auto weight = share.load(static_cast<const Weight*>(params.weight.data));
   StoredShare<T> gate{};
   if (params.gate) gate = share.load(params.gate.row<const T>(row));
+  StoredShare<T> residual{};
+  if (params.residual) residual = share.load(params.residual.row<const T>(row));
+  issue_loads_now();
   if (params.residual) {
-    const auto residual = share.load(params.residual.row<const T>(row));
     x = {add_rounded(x[0], residual[0]), add_rounded(x[1], residual[1])};
     share.store(params.residual.row<T>(row), x);
   }
