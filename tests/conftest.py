@@ -5,6 +5,7 @@ Without one they are skipped, or fail if ``ONEPASS_REQUIRE_CUDA=1``.
 """
 
 import os
+import sys
 
 import pytest
 import torch
@@ -12,6 +13,10 @@ import torch
 from onepass._native import cuda_problem
 
 pytest.register_assert_rewrite("support")
+
+# transformers is a reference here through its plain PyTorch code. With these packages installed it
+# would run their kernels instead, which need a GPU and minutes of tuning.
+sys.modules.update(fla=None, causal_conv1d=None)
 
 
 def pytest_configure(config):

@@ -4,7 +4,9 @@
  *   out = R(sum of exp(x_j) v_j / (exp(sinks[h]) + sum of exp(x_j)))
  *
  * A query that sees no key gives zeros. A key that no query of its request sees has no effect, even
- * if it holds NaN.
+ * if it holds NaN. On CUDA, the weights exp(x_j) are rounded to the activation type before they
+ * multiply the values, and in onepass_gqa a value that is not finite can reach the other new tokens
+ * of its request. `scale` has no default.
  *
  * Queries, keys, values and outputs share one type, float16 or bfloat16. Their last axis is
  * contiguous and their rows start at multiples of 16 bytes; other strides are free.

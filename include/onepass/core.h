@@ -6,11 +6,18 @@
  *   onepass_OP(&args, &context)       makes the same checks, then runs
  *
  * Start every struct zeroed, with `struct_size` set to its `sizeof`. Zero means "absent" or
- * "default" for each optional field, which is how a struct grows without breaking its callers.
+ * "default" for each optional field, which is how a struct grows without breaking its callers. A
+ * new field always lies beyond the earlier `sizeof`, never in its padding.
  *
  * All tensors of a call live on one device, and that device picks the backend. A CPU call returns
  * when it is done. A CUDA call enqueues its work on a stream; it never allocates, synchronises or
  * reads device memory on the host, so it can be captured in a graph.
+ *
+ * A tensor that a call writes may not share memory with another, unless its description says so.
+ *
+ * Lengths, slots and indices on the device cannot be checked that way, so each operation defines
+ * what a bad one does. With the environment variable ONEPASS_CHECK=1, a call outside a capture
+ * waits for its stream, reads them, and refuses a bad one by name.
  *
  * Below and in the other headers, R(x) rounds to the activation type (float16 or bfloat16), nearest
  * even. All other arithmetic is float32. An "index tensor" is int32 or int64.

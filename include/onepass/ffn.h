@@ -25,7 +25,8 @@ typedef struct onepass_swiglu_args {
    * expert e are read or written. A count is clamped to [0, M]. */
   onepass_tensor counts;
 
-  onepass_tensor out;    /* [..., I], in the input's type; e4m3 if `scales` is given. */
+  onepass_tensor out;    /* [..., I], in the input's type; e4m3 with `scales`. With `up`, it may be
+                            `gate_up` itself. */
   onepass_tensor scales; /* Optional. See onepass_fp8_options. */
   float limit;           /* 0 stands for no limit. */
   float alpha;           /* 0 stands for 1. */

@@ -34,8 +34,8 @@ def swiglu(
         up_plus_one: Add 1 to ``up`` after the clamp, in float32, as gpt-oss does.
         round_activation: Round the activated gate to the input type, as separate kernels would.
         counts: Integers ``[E]``, for an input ``[E, M, 2 I]``. Only the first ``counts[e]`` rows of
-            expert ``e`` are read or written.
-        out: Where to write.
+            expert ``e`` are read or written; the others stay as they are, or uninitialised.
+        out: Where to write. With ``up``, it may be ``gate_up`` itself.
     """
     if out is None:
         out = gate_up.new_empty(_output_shape("swiglu", gate_up, up))

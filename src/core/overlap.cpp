@@ -14,35 +14,63 @@ uintptr_t byte_stride(const Tensor& tensor, int axis) {
   return tensor.stride(axis) * element_bytes(tensor.dtype());
 }
 
-// The bytes that the tensor covers once addresses are taken modulo `period`.
-uintptr_t folded_span(const Tensor& tensor, uintptr_t period) {
-  uintptr_t span = element_bytes(tensor.dtype());
-  for (int axis = 0; axis < tensor.rank(); ++axis) {
-    span += (tensor.size(axis) - 1) * (byte_stride(tensor, axis) % period);
+// A tensor's addresses along those of its axes whose byte stride is below `limit`.
+struct Footprint {
+  const Tensor& tensor;
+  uintptr_t limit;
+
+  [[nodiscard]] uintptr_t stride(int axis) const {
+    const uintptr_t bytes = byte_stride(tensor, axis);
+    return tensor.size(axis) > 1 && bytes < limit ? bytes : 0;
   }
-  return span;
-}
+
+  [[nodiscard]] uintptr_t largest_stride() const {
+    uintptr_t largest = 0;
+    for (int axis = 0; axis < tensor.rank(); ++axis) largest = std::max(largest, stride(axis));
+    return largest;
+  }
+
+  // The bytes that it covers once addresses are taken modulo `period`.
+  [[nodiscard]] uintptr_t span(uintptr_t period = UINTPTR_MAX) const {
+    uintptr_t bytes = element_bytes(tensor.dtype());
+    for (int axis = 0; axis < tensor.rank(); ++axis) {
+      bytes += (tensor.size(axis) - 1) * (stride(axis) % period);
+    }
+    return bytes;
+  }
+
+  [[nodiscard]] uintptr_t begin() const { return address_of(tensor); }
+  [[nodiscard]] uintptr_t end() const { return begin() + span(); }
+};
 
 // Whether a and b keep to separate lanes of one of a's strides.
-bool interleaved(const Tensor& a, const Tensor& b) {
-  for (int axis = 0; axis < a.rank(); ++axis) {
-    const uintptr_t period = byte_stride(a, axis);
+bool interleaved(const Footprint& a, const Footprint& b) {
+  for (int axis = 0; axis < a.tensor.rank(); ++axis) {
+    const uintptr_t period = a.stride(axis);
     if (period == 0) continue;
-    const uintptr_t gap = (address_of(b) % period + period - address_of(a) % period) % period;
-    if (folded_span(a, period) <= gap && gap + folded_span(b, period) <= period) return true;
+    const uintptr_t gap = (b.begin() % period + period - a.begin() % period) % period;
+    if (a.span(period) <= gap && gap + b.span(period) <= period) return true;
   }
   return false;
 }
 
 }  // namespace
 
-bool may_overlap(const Tensor& a, const Tensor& b) {
-  if (a.empty() || b.empty()) return false;
-  const auto end_of = [](const Tensor& tensor) {
-    return address_of(tensor) + tensor.extent() * element_bytes(tensor.dtype());
-  };
-  if (end_of(a) <= address_of(b) || end_of(b) <= address_of(a)) return false;
-  return !interleaved(a, b) && !interleaved(b, a);
+bool may_overlap(const Tensor& first, const Tensor& second) {
+  if (first.empty() || second.empty()) return false;
+  for (uintptr_t limit = UINTPTR_MAX;;) {
+    const Footprint a{first, limit};
+    const Footprint b{second, limit};
+    if (a.end() <= b.begin() || b.end() <= a.begin()) return false;
+    if (interleaved(a, b) || interleaved(b, a)) return false;
+
+    // If both repeat with one stride and fit inside it together, as in the padded pages of a pool,
+    // only what lies within a page matters.
+    limit = a.largest_stride();
+    if (limit == 0 || limit != b.largest_stride()) return true;
+    const uintptr_t end = std::max(Footprint{first, limit}.end(), Footprint{second, limit}.end());
+    if (end - std::min(a.begin(), b.begin()) > limit) return true;
+  }
 }
 
 bool may_overlap_itself(const Tensor& tensor) {

@@ -34,9 +34,7 @@ std::vector<Attributes> read_all_devices() {
       cuda_check(cudaDeviceGetAttribute(&value, attribute, device), "read a GPU's attributes");
       return value;
     };
-    const Gpu gpu{
-        .multiprocessors = read(cudaDevAttrMultiProcessorCount),
-        .shared_bytes_per_multiprocessor = read(cudaDevAttrMaxSharedMemoryPerMultiprocessor)};
+    const Gpu gpu{.multiprocessors = read(cudaDevAttrMultiProcessorCount)};
     devices.push_back(
         {gpu, read(cudaDevAttrComputeCapabilityMajor), read(cudaDevAttrComputeCapabilityMinor)});
   }

@@ -9,7 +9,6 @@ namespace onepass {
 // The properties that plans depend on.
 struct Gpu {
   int multiprocessors;
-  int shared_bytes_per_multiprocessor;
 };
 
 // Throws if the device does not exist or the kernels were not built for it.

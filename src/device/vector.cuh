@@ -123,8 +123,7 @@ __device__ Vector<T> load_vector(const T* source) {
   }
 }
 
-// For an aligned 16-bit vector that the kernel reads once and never writes. It bypasses L1, and is
-// the first to leave L2.
+// For an aligned 16-bit vector that the kernel reads once and never writes. It bypasses L1.
 template <typename T>
 __device__ Vector<T> stream_vector(const T* source) {
   Vector<T> vector;

@@ -26,7 +26,7 @@ struct Swiglu {
 
   // g / (1 + exp(-alpha * g)). FP8 codes must match those of separate kernels,
   // so it has to round to the same T as that formula does in float. The approximate functions
-  // achieve this for every bfloat16 gate, but not for every float16 one.
+  // achieve this at alpha = 1 for every bfloat16 gate, but not for every float16 one.
   template <typename T>
   [[nodiscard]] ONEPASS_INLINE float activate(float g) const {
     if constexpr (std::is_same_v<T, BFloat16>) {

@@ -22,8 +22,7 @@ struct Problem {
   int multiprocessors;
 
   [[nodiscard]] FewRowsPlan plan() const {
-    const Gpu gpu{.multiprocessors = multiprocessors,
-                  .shared_bytes_per_multiprocessor = 228 * kKibibyte};
+    const Gpu gpu{.multiprocessors = multiprocessors};
     return plan_few_rows({.kv_heads = 1, .group = work.rows_per_set, .sizes = sizes}, work, gpu);
   }
 };

@@ -123,6 +123,12 @@ TEST_F(Overlap, SparesTheKeyAndValueHalvesOfEachPage) {
   expect_separate({slice(0, shape, slots_first), slice(2048, shape, slots_first)});
 }
 
+TEST_F(Overlap, SparesKeysAndValuesThatAlternateInPaddedPages) {
+  const Sizes shape{3, 2, 4, 64};
+  const Sizes strides{1024 + 8, 64, 256, 1};
+  expect_separate({slice(0, shape, strides), slice(128, shape, strides)});
+}
+
 TEST_F(Overlap, SparesStatesOfDifferentTypesInOnePool) {
   // Each slot's 4096 bytes hold a transposed convolution history, then a recurrent state.
   expect_separate({slice(0, {5, 128, 3}, {2048, 1, 128}),

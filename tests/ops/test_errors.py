@@ -315,3 +315,13 @@ def checking_process():
 )
 def test_check_mode_names_the_bad_element(checking_process, device, build, message):
     assert checking_process.submit(refusal_on, device, pickle.dumps(build())).result() == message
+
+
+@pytest.mark.heavy
+def test_check_mode_lets_empty_sequences_share_a_slot(checking_process, device):
+    # Only the bad last slot is refused, although the empty sequences 1 and 2 share slot 0.
+    call = small_kda(
+        cu_seqlens=ints([0, 3, 3, 3, 5]), slots=ints([1, 0, 0, 1]), has_history=ints([1] * 4)
+    )
+    message = checking_process.submit(refusal_on, device, pickle.dumps(call)).result()
+    assert message == "kda_prepare: slots[3]: expected a slot that sequence 0 does not write, got 1"

@@ -37,6 +37,12 @@ def test_activation_of_every_gate_has_the_bits_of_float32_torch(dtype):
     assert_same_bits(activation(gate), expected.to(dtype), any_nan=True)
 
 
+def test_output_may_be_the_gate(dtype):
+    gate, up = torch.randn(2, 5, 136, dtype=dtype)
+    expected = onepass.swiglu(gate, up=up)
+    assert_same_bits(onepass.swiglu(gate, up=up, out=gate), expected)
+
+
 @pytest.mark.parametrize("separate", [False, True])
 @pytest.mark.parametrize(
     "shape", [(8,), (1, 72), (3, 1536), (2, 5, 136), (2, 3, 4, 128), (1, 12288)], ids=str

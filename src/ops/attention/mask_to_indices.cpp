@@ -21,7 +21,7 @@ class MaskToIndices {
     if (args.group < 1) reject("group", "at least 1", args.group);
     const int rows = mask.count(0);
     const int group = std::min(args.group, std::max(rows, 1));
-    const int lists = ceil_div(rows, group);
+    const auto lists = static_cast<int>(ceil_div<int64_t>(rows, group));
     indices.expect_dtype({ONEPASS_INT32})
         .expect_shape({lists, Tensor::kAny})
         .expect_contiguous_rows();

@@ -76,7 +76,7 @@ struct ListedKeys {
   int count;
 
   [[nodiscard]] __device__ int steps() const {
-    return ceil_div<unsigned>(ceil_div<unsigned>(count, kTileKeys) - team, kTeams);
+    return not_negative(count + (kTeams - team) * kTileKeys - 1) / (kTeams * kTileKeys);
   }
 
   // -1 past the end of the list.

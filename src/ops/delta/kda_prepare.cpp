@@ -90,7 +90,7 @@ class KdaPrepare {
         reject(concat("cu_seqlens[", i, "]"), concat("at least ", offsets[i - 1]), offsets[i]);
       }
     }
-    check_single_writers(checker.read(slots_), checker.read(dst_slots_));
+    check_single_writers(offsets, checker.read(slots_), checker.read(dst_slots_));
   }
 
   [[nodiscard]] KdaPreparePlan plan(const Gpu& /*gpu*/) const {
@@ -105,8 +105,12 @@ class KdaPrepare {
 
  private:
   // A slot that one sequence writes may not be read or written by another.
-  void check_single_writers(const std::vector<int64_t>& sources,
+  void check_single_writers(const std::vector<int64_t>& offsets,
+                            const std::vector<int64_t>& sources,
                             const std::vector<int64_t>& destinations) const {
+    const auto is_idle = [&](int i) {
+      return sources[i] < 0 || (offsets[i] == offsets[i + 1] && sources[i] == destinations[i]);
+    };
     std::unordered_map<int64_t, int> writer;
     const auto expect_unshared = [&](const Tensor& tensor, int sequence, int64_t slot) {
       const auto found = writer.find(slot);
@@ -115,11 +119,13 @@ class KdaPrepare {
              concat("a slot that sequence ", found->second, " does not write"), slot);
     };
     for (int i = 0; i < params_.sequences; ++i) {
-      if (sources[i] < 0 || destinations[i] < 0) continue;
+      if (is_idle(i) || destinations[i] < 0) continue;
       expect_unshared(dst_slots_, i, destinations[i]);
       writer[destinations[i]] = i;
     }
-    for (int i = 0; i < params_.sequences; ++i) expect_unshared(slots_, i, sources[i]);
+    for (int i = 0; i < params_.sequences; ++i) {
+      if (!is_idle(i)) expect_unshared(slots_, i, sources[i]);
+    }
   }
 
   KdaPrepareParams params_{};

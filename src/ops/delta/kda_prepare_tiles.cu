@@ -129,6 +129,7 @@ __device__ void run_tile(const KdaPrepareParams& params, Channels<T, kAligned>& 
   for (const Vector<T>& input : preceding) channels.push(input);
 #pragma unroll
   for (int offset = 0; offset < kTile; offset += kBatch) {
+    if (roles.computed >> offset == 0) break;
     auto& vectors = batches[offset / kBatch];
     channels.compute(vectors);
 #pragma unroll

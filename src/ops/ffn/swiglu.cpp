@@ -42,6 +42,7 @@ class SwigluOp {
     counts_ = call.optional("counts", args.counts);
     const Tensor out = call.required("out", args.out, Access::kWrite);
     const Tensor scales = call.optional("scales", args.scales, Access::kWrite);
+    call.allow_in_place(out, gate_up);
 
     const int width = up ? gate_up.checked_width(8) : gate_up.checked_width(16) / 2;
     gate_up.expect_activation_dtype().expect_contiguous_rows();
