@@ -1,0 +1,57 @@
+"""The examples in the docs run, and their links lead somewhere."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+PAGES = ["README.md", *sorted(f"docs/{page.name}" for page in ROOT.glob("docs/*.md"))]
+
+FENCE = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
+RELATIVE_LINK = re.compile(r"\]\((?!\w+:)([^)#]*)#?([^)]*)\)")
+HEADING = re.compile(r"^#+ (.*)$", re.MULTILINE)
+
+
+def python_of(page):
+    """Join a page's Python blocks into one program, whose line numbers are the page's."""
+    text = page.read_text(encoding="utf-8")
+    program = ""
+    for block in FENCE.finditer(text):
+        if block[1] == "python":
+            program += "\n" * (text.count("\n", 0, block.start(2)) - program.count("\n")) + block[2]
+    return program
+
+
+def prose_of(page):
+    return FENCE.sub("", page.read_text(encoding="utf-8"))
+
+
+def anchors_of(page):
+    headings = HEADING.findall(prose_of(page))
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("name", ["README.md", "docs/operations.md"])
+def test_the_examples_run(device, name):
+    """They choose the default device themselves, so each page gets a process of its own."""
+    program = python_of(ROOT / name) + f"assert torch.get_default_device().type == {device!r}\n"
+    environment = os.environ | ({"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {})
+    subprocess.run([sys.executable, "-"], input=program.encode(), env=environment, check=True)
+
+
+@pytest.mark.parametrize("name", PAGES)
+def test_relative_links_resolve(name):
+    page = ROOT / name
+    broken = []
+    for path, anchor in RELATIVE_LINK.findall(prose_of(page)):
+        target = page.parent / path if path else page
+        if not target.exists():
+            broken.append(path)
+        elif anchor and anchor not in anchors_of(target):
+            broken.append(f"{path}#{anchor}")
+    assert not broken
