@@ -3,6 +3,7 @@
 #define ONEPASS_DELTA_H_
 
 #include "onepass/core.h"
+#include "onepass/norm.h"
 
 #ifdef __cplusplus
 extern "C" {
@@ -52,6 +53,116 @@ ONEPASS_API onepass_status onepass_kda_prepare_query(const onepass_kda_prepare_a
                                                      onepass_needs* needs);
 ONEPASS_API onepass_status onepass_kda_prepare(const onepass_kda_prepare_args* args,
                                                const onepass_context* context);
+
+/* The weights and options of a layer, which prefill and decode share. Each outer stage is optional,
+ * so an engine can adopt the recurrence alone. Per token and V head h, which reads Q/K head
+ * h / (Hv / Hqk), with a state S of 128 keys by 128 values:
+ *
+ *   q, k, v = R(silu(convolution)), as in onepass_kda_prepare        if `conv_weight` is given
+ *   q, k    = each times rsqrt(its sum of squares + 1e-6)            unless `skip_norm`
+ *   g       = the log decay of each key channel; with u = gate + dt_bias and A = exp(a_log):
+ *               gate itself                                          without `a_log`
+ *               lower_bound * sigmoid(A u)                           if `lower_bound` is not 0
+ *               -A * softplus(u)                                     otherwise
+ *   b       = sigmoid(beta)                                          beta itself if
+ * `beta_is_activated` S = diag(exp(g)) S;   S += k (b (v - S^T k))^T;   o = R(scale * S^T q) out =
+ * R(N(o, norm_weight) * activation(z)), as in onepass_rms_norm;   if `norm_weight` is given
+ *
+ * Weights are contiguous, in the activation type or float32. */
+typedef struct onepass_delta_layer {
+  size_t struct_size;
+  onepass_tensor conv_weight; /* Optional [C, 4], with C = (2 Hqk + Hv) * 128. */
+  onepass_tensor conv_bias;   /* Optional [C]. */
+  onepass_tensor a_log;       /* Optional [Hv]. */
+  onepass_tensor dt_bias;     /* Optional, with `a_log`: [Hv * 128], or [Hv] for a scalar gate. */
+  onepass_tensor norm_weight; /* Optional [128]. */
+  float scale;
+  float lower_bound; /* Negative, or 0. */
+  float norm_eps;
+  int32_t gate_activation; /* onepass_gate_activation, for z. */
+  bool skip_norm;
+  bool beta_is_activated;
+} onepass_delta_layer;
+
+/* The tokens of a call, packed along the first axis, and the pools that hold their sequences'
+ * state. q, k, v, z and out share one type, float16 or bfloat16; gate and beta have that type or
+ * float32. All of them may be slices of one projection, with a contiguous last axis.
+ *
+ * A sequence whose slot is outside `states` (or, with a convolution, outside `conv_states`), such
+ * as -1, is padding: its outputs are zero and it touches no state. Rows in no sequence are zero
+ * too. An empty sequence touches no state. Offsets are clamped to [0, T]; if they decrease, the
+ * outputs are unspecified. No slot that one sequence writes may be read or written by another. */
+typedef struct onepass_delta_tensors {
+  size_t struct_size;
+  onepass_tensor q;    /* [T, Hqk, 128] */
+  onepass_tensor k;    /* [T, Hqk, 128] */
+  onepass_tensor v;    /* [T, Hv, 128], with Hv a multiple of Hqk. */
+  onepass_tensor gate; /* [T, Hv, 128] for KDA, or [T, Hv] for Gated DeltaNet. */
+  onepass_tensor beta; /* [T, Hv] */
+  onepass_tensor z;    /* [T, Hv, 128]; only with `norm_weight`, where it is optional. */
+  onepass_tensor out;  /* [T, Hv, 128] */
+
+  /* [slots, Hv, 128 keys, 128 values], float32 or bfloat16. Updated in place. Either of the last
+   * two axes may be the contiguous one; all other strides are multiples of 16 bytes. */
+  onepass_tensor states;
+
+  /* With `conv_weight`: [slots, C, columns] in the activation type, with any strides. */
+  onepass_tensor conv_states;
+
+  onepass_tensor
+      conv_slots; /* Optional index tensor [N], in place of each sequence's first slot. */
+} onepass_delta_tensors;
+
+/* Prefill: everything between a delta layer's input and output projections, for N sequences.
+ *
+ * The normalised q and k are rounded, as onepass_kda_prepare's are. A sequence's bits depend
+ * neither on its batch mates nor, with a float32 pool, on being cut into calls at multiples of 64
+ * tokens. On CUDA, a log decay below -9.7 (a factor of 2^-14 in one token) counts as -9.7. */
+typedef struct onepass_delta_mixer_args {
+  size_t struct_size;
+  const onepass_delta_layer* layer;
+  const onepass_delta_tensors* tensors; /* The history is columns 0 to 2 of `conv_states`. */
+  onepass_tensor cu_seqlens;            /* Index tensor [N + 1]. */
+  onepass_tensor slots;                 /* Index tensor [N]. */
+  onepass_tensor has_history; /* Bool or index tensor [N]: both pools are read only if above 0. */
+
+  /* Optional index tensors [N, M], for prefix caching. After checkpoint_tokens[n][m] of its tokens
+   * in this call, sequence n also stores its state and history to checkpoint_slots[n][m]. An entry
+   * is ignored unless that count is a positive multiple of 64 within the sequence, and for a pool
+   * unless its slot is in that pool. */
+  onepass_tensor checkpoint_tokens;
+  onepass_tensor checkpoint_slots;
+  onepass_tensor checkpoint_conv_slots; /* Optional, in place of `checkpoint_slots`. */
+} onepass_delta_mixer_args;
+
+ONEPASS_API onepass_status onepass_delta_mixer_query(const onepass_delta_mixer_args* args,
+                                                     onepass_needs* needs);
+ONEPASS_API onepass_status onepass_delta_mixer(const onepass_delta_mixer_args* args,
+                                               const onepass_context* context);
+
+/* Decode and speculative verification: the same layer for up to M <= 8 tokens a request, in one
+ * launch. The normalised q and k stay in float32. With a float32 pool, n tokens at once give the
+ * bits of n single steps.
+ *
+ * Let a = accepted[r], clamped to [1, M], be how many tokens of request r's previous step were
+ * kept. It starts from the state in slots[r][a - 1], which decides whether it is padding, and
+ * stores the state after token j to slots[r][j], if that is in the pool. Its history is columns a -
+ * 1 to a + 1 of `conv_states`, which has at least M + 2; the last two of those move to the front,
+ * and its n inputs follow them. A request with more than M tokens is padding. With a convolution,
+ * Hv / Hqk is at most 8. */
+typedef struct onepass_delta_step_args {
+  size_t struct_size;
+  const onepass_delta_layer* layer;
+  const onepass_delta_tensors* tensors;
+  onepass_tensor slots;      /* Index tensor [N, M], or [N] for M = 1. */
+  onepass_tensor cu_seqlens; /* Optional index tensor [N + 1]. Without it, T = N * M. */
+  onepass_tensor accepted;   /* Optional index tensor [N]; 1 if absent. */
+} onepass_delta_step_args;
+
+ONEPASS_API onepass_status onepass_delta_step_query(const onepass_delta_step_args* args,
+                                                    onepass_needs* needs);
+ONEPASS_API onepass_status onepass_delta_step(const onepass_delta_step_args* args,
+                                              const onepass_context* context);
 
 #ifdef __cplusplus
 }

@@ -1,9 +1,13 @@
 """Linear attention by the delta rule: Kimi Delta Attention and Gated DeltaNet."""
 
+from dataclasses import dataclass
+from typing import NamedTuple
+
 from torch import Tensor
 
 from onepass._checks import require_rank
 from onepass._native import ops
+from onepass.norm import GateActivation
 
 HEAD_SIZE = 128
 
@@ -71,3 +75,156 @@ def kda_prepare(
     sequences = (cu_seqlens, slots, has_history, dst_slots)
     ops.kda_prepare(x, weight, bias, conv_states, *sequences, q, k, v, activation, normalize)
     return q, k, v
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeltaLayer:
+    """The weights and options of a layer. A stage whose weights are absent is skipped.
+
+    Weights are contiguous, in the activation type or float32.
+
+    Attributes:
+        conv_weight: ``[C, 4]``: the causal convolution, with SiLU, over all of q, then k, then v.
+        conv_bias: ``[C]``.
+        normalize_qk: Apply the L2 norm to q and k.
+        a_log: ``[Hv]``. With ``u = gate + dt_bias`` and ``A = exp(a_log)``, the log decay is
+            ``-A * softplus(u)``. Without it, ``gate`` is the log decay.
+        dt_bias: ``[Hv * 128]``, or ``[Hv]`` for a scalar gate.
+        lower_bound: Make the log decay ``lower_bound * sigmoid(A * u)`` instead; -5 in GLM.
+        activate_beta: Apply the sigmoid to ``beta``.
+        scale: Multiplies q.
+        norm_weight: ``[128]``: the RMSNorm of each head's output.
+        norm_eps: That norm's epsilon.
+        gate_activation: Applied to ``z``, which multiplies that norm's result.
+    """
+
+    conv_weight: Tensor | None = None
+    conv_bias: Tensor | None = None
+    normalize_qk: bool = True
+    a_log: Tensor | None = None
+    dt_bias: Tensor | None = None
+    lower_bound: float | None = None
+    activate_beta: bool = True
+    scale: float = HEAD_SIZE**-0.5
+    norm_weight: Tensor | None = None
+    norm_eps: float = 1e-5
+    gate_activation: GateActivation = "silu"
+
+
+class Checkpoints(NamedTuple):
+    """Where :func:`delta_mixer` also stores the state and history, for prefix caching.
+
+    Attributes:
+        tokens: Integers ``[N, M]``: after how many of each sequence's tokens in this call. An entry
+            that is not a positive multiple of 64 within the sequence, such as -1, is ignored.
+        slots: Integers ``[N, M]``: the slot for each entry.
+        conv_slots: Integers ``[N, M]``, if the convolution's pool has its own slots.
+    """
+
+    tokens: Tensor
+    slots: Tensor
+    conv_slots: Tensor | None = None
+
+
+def _layer_arguments(layer: DeltaLayer) -> tuple[object, ...]:
+    weights = (layer.conv_weight, layer.conv_bias, layer.a_log, layer.dt_bias, layer.norm_weight)
+    numbers = (layer.scale, layer.lower_bound, layer.norm_eps)
+    return (*weights, *numbers, layer.gate_activation, layer.normalize_qk, layer.activate_beta)
+
+
+def delta_mixer(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    gate: Tensor,
+    beta: Tensor,
+    layer: DeltaLayer,
+    states: Tensor,
+    cu_seqlens: Tensor,
+    slots: Tensor,
+    has_history: Tensor,
+    *,
+    z: Tensor | None = None,
+    conv_states: Tensor | None = None,
+    conv_slots: Tensor | None = None,
+    checkpoints: Checkpoints | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """Prefill a delta layer from its raw projections, and return ``[T, Hv, 128]``.
+
+    A sequence's bits depend neither on its batch mates nor, with a float32 pool, on being cut into
+    calls at multiples of 64 tokens. Padding (slot -1, or rows in no sequence) gives zeros and
+    touches no state. An empty sequence touches no state.
+
+    Args:
+        q: float16 or bfloat16 ``[T, Hqk, 128]``. Like all inputs, it may be a slice of a projection.
+        k: Like ``q``.
+        v: ``[T, Hv, 128]``, with ``Hv`` a multiple of ``Hqk``.
+        gate: ``[T, Hv, 128]`` for KDA or ``[T, Hv]`` for Gated DeltaNet, in ``q``'s type or float32.
+        beta: ``[T, Hv]``, in ``q``'s type or float32.
+        layer: The weights and options.
+        states: float32 or bfloat16 ``[slots, Hv, 128 keys, 128 values]``, updated in place. Pass a
+            pool that has values before keys as ``pool.transpose(2, 3)``.
+        cu_seqlens: Integers ``[N + 1]``: where each sequence starts.
+        slots: Integers ``[N]``: each sequence's place in ``states``.
+        has_history: Booleans or integers ``[N]``. Where it is not above 0, neither pool is read.
+        z: ``[T, Hv, 128]``: the output norm's gate.
+        conv_states: As in :func:`kda_prepare`. Required with ``layer.conv_weight``.
+        conv_slots: Integers ``[N]``: each sequence's place in ``conv_states``, if not ``slots``.
+        checkpoints: Further places to store the state and history.
+        out: Where to write.
+    """
+    if out is None:
+        out = v.new_empty(v.shape)
+    tensors = (q, k, v, gate, beta, z, out, states, conv_states, conv_slots)
+    saves = (None, None, None) if checkpoints is None else checkpoints
+    ops.delta_mixer(*tensors, *_layer_arguments(layer), cu_seqlens, slots, has_history, *saves)
+    return out
+
+
+def delta_step(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    gate: Tensor,
+    beta: Tensor,
+    layer: DeltaLayer,
+    states: Tensor,
+    slots: Tensor,
+    *,
+    z: Tensor | None = None,
+    conv_states: Tensor | None = None,
+    conv_slots: Tensor | None = None,
+    cu_seqlens: Tensor | None = None,
+    accepted: Tensor | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """Decode one token a request, or verify up to 8, in one launch, and return ``[T, Hv, 128]``.
+
+    With a float32 pool, verifying ``n`` tokens gives the bits of ``n`` single steps. A request whose
+    slot is -1, or that has more than ``M`` tokens, gives zeros and touches no state.
+
+    Args:
+        q: As in :func:`delta_mixer`.
+        k: As in :func:`delta_mixer`.
+        v: As in :func:`delta_mixer`.
+        gate: As in :func:`delta_mixer`.
+        beta: As in :func:`delta_mixer`.
+        layer: The weights and options.
+        states: As in :func:`delta_mixer`.
+        slots: Integers ``[N]``, or ``[N, M]`` for up to ``M`` tokens a request: the state after
+            token ``j`` goes to ``slots[r, j]``.
+        z: As in :func:`delta_mixer`.
+        conv_states: ``[slots, C, M + 2 or more]``. It keeps the last two inputs before this step,
+            and then this step's.
+        conv_slots: Integers ``[N]``: each request's place in ``conv_states``, if not its first slot.
+        cu_seqlens: Integers ``[N + 1]``, if not every request has ``M`` tokens.
+        accepted: Integers ``[N]``: how many tokens of the previous step were kept, from 1, which is
+            the default and right after a prefill. The step resumes from ``slots[r, accepted - 1]``.
+        out: Where to write.
+    """
+    if out is None:
+        out = v.new_empty(v.shape)
+    tensors = (q, k, v, gate, beta, z, out, states, conv_states, conv_slots)
+    ops.delta_step(*tensors, *_layer_arguments(layer), slots, cu_seqlens, accepted)
+    return out
