@@ -41,7 +41,9 @@ def test_a_folder(llama, device, monkeypatch, capsys):
         monkeypatch.setattr(demo, "cuda_problem", lambda: None)
     assert cli.main(["demo", llama, "--prompt", "w5 w6 w7"]) == 0
     output = capsys.readouterr().out
-    for text in ("Backend: ", "| w", "gqa", "RANDOM WEIGHTS", "kda_prepare", "All 5 comparisons"):
+    for text in ("Backend: ", "| w", "RANDOM WEIGHTS", "All 6 comparisons"):
+        assert text in output
+    for text in ("gqa", "delta_mixer", "masked_attention", "kda_prepare"):
         assert text in output
 
 
@@ -59,7 +61,7 @@ def test_offline_it_says_so_and_runs_the_rest(tmp_path, monkeypatch, capsys):
     assert cli.main(["demo"]) == 0
     output = capsys.readouterr().out
     assert "offline" in output
-    assert "All 4 comparisons agree" in output
+    assert "All 5 comparisons agree" in output
 
 
 def test_a_folder_with_no_model_fails_it(tmp_path, capsys):

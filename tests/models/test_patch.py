@@ -172,9 +172,12 @@ def test_refuses_glm_caches_that_it_cannot_continue():
         patched(model)(ids, past_key_values=recording)
 
 
-def test_refuses_a_wrapper_added_to_a_weight_that_it_reads_directly():
+@pytest.mark.parametrize(
+    ("layer", "child"), [(0, "conv1d"), (0, "forget_gate"), (0, "o_norm"), (1, "kv_b_proj")]
+)
+def test_refuses_a_wrapper_added_to_a_weight_that_it_reads_directly(layer, child):
     model = patched(tiny_glm())
-    attention = model.layers[1].self_attn
-    attention.kv_b_proj = nn.Sequential(attention.kv_b_proj)
-    with pytest.raises(RuntimeError, match="kv_b_proj is not a plain Linear"):
+    attention = model.layers[layer].self_attn
+    setattr(attention, child, nn.Sequential(getattr(attention, child)))
+    with pytest.raises(RuntimeError, match=f"{child} is not a plain"):
         model(random_ids(1, 8))

@@ -49,7 +49,7 @@ def run(args: argparse.Namespace) -> int:
         skipped = not comparisons
         print("\n[2/3] A slice of GLM-5.3 Flash, with RANDOM WEIGHTS", flush=True)
         comparisons += glm_slice.compare(device)
-        print("\n[3/3] The two ops that transformers has no place for", flush=True)
+        print("\n[3/3] Three ops that those models do not use", flush=True)
         comparisons += ops.compare(device)
 
     if failures := [comparison.name for comparison in comparisons if not comparison.agrees]:

@@ -1,4 +1,4 @@
-"""``mtp_norm`` and ``swiglu_quant`` at GLM-5.3 Flash's shapes, against plain PyTorch."""
+"""The ops that no patched model uses, at GLM-5.3 Flash's shapes, against plain PyTorch."""
 
 from collections.abc import Callable
 from functools import partial
@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from onepass.delta import HEAD_SIZE, kda_prepare
 from onepass.demo.measure import Comparison, difference, say, show, timed
 from onepass.ffn import swiglu_quant
 from onepass.fp8 import GROUP_SIZE
@@ -17,6 +18,7 @@ _T = TypeVar("_T")
 
 HIDDEN_SIZE = 4096
 INTERMEDIATE_SIZE = 12288
+KDA_HEADS = 64
 EPS = 1e-5
 LIMIT = 10.0
 TOKENS = {"cpu": 256, "cuda": 8192}
@@ -33,6 +35,10 @@ def compare(device: torch.device) -> list[Comparison]:
     embedding_weight, hidden_weight, final_weight = 1 + 0.1 * random(3, HIDDEN_SIZE)
     mtp_inputs = (embeddings, hidden, embedding_weight, hidden_weight)
     gate_up = 4 * random(tokens, 2 * INTERMEDIATE_SIZE)  # Wide enough to reach the limit.
+    channels = 3 * KDA_HEADS * HEAD_SIZE
+    qkv, taps, history = random(tokens, channels), random(channels, 4), random(1, channels, 3)
+    # One sequence, in slot 0, with no history.
+    sequence = [torch.tensor(values, device=device) for values in ([0, tokens], [0], [False])]
 
     def row(
         name: str, stock: Callable[[], _T], fused: Callable[[], _T], values: Callable[[_T], Tensor]
@@ -53,6 +59,12 @@ def compare(device: torch.device) -> list[Comparison]:
             partial(_swiglu_quant, gate_up),
             partial(swiglu_quant, gate_up, limit=LIMIT),
             _dequantize,
+        ),
+        row(
+            f"kda_prepare, {KDA_HEADS} heads",
+            partial(_kda_prepare, qkv, taps),
+            partial(kda_prepare, qkv, taps, history, *sequence),
+            _balance,
         ),
     ]
     show(comparisons)
@@ -76,6 +88,23 @@ def _swiglu_quant(gate_up: Tensor) -> tuple[Tensor, Tensor]:
     largest_code = groups.new_full((), torch.finfo(torch.float8_e4m3fn).max)
     scales = groups.abs().amax(-1).clamp(min=1e-10) / largest_code
     return (groups / scales[..., None]).to(torch.float8_e4m3fn).flatten(1), scales
+
+
+def _kda_prepare(x: Tensor, taps: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def normalize(heads: Tensor) -> Tensor:
+        heads = heads.float()
+        return (heads * (heads.square().sum(-1, keepdim=True) + 1e-6).rsqrt()).to(x.dtype)
+
+    padded = F.pad(x.T.float(), (taps.shape[1] - 1, 0))
+    y = F.silu(F.conv1d(padded, taps.float()[:, None], groups=len(taps))).to(x.dtype)
+    q, k, v = y.T.unflatten(1, (3, KDA_HEADS, HEAD_SIZE)).unbind(1)
+    return normalize(q), normalize(k), v
+
+
+def _balance(qkv: tuple[Tensor, Tensor, Tensor]) -> Tensor:
+    """Join q, k and v at a like scale, so that an error in any of them shows."""
+    q, k, v = qkv
+    return torch.cat([q.float(), k.float(), v.float() * HEAD_SIZE**-0.5])
 
 
 def _dequantize(quantized: tuple[Tensor, Tensor]) -> Tensor:

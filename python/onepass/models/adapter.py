@@ -19,6 +19,7 @@ class FusedModule(nn.Module):
     """
 
     op: ClassVar[str]
+    absorbed: ClassVar[tuple[str, ...]] = ()  # Children whose whole work the op does.
 
     if TYPE_CHECKING:  # The other attributes are the stock class's.
 

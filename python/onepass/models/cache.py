@@ -4,12 +4,17 @@ A dynamic layer's ``keys`` and ``values`` become the filled part of larger buffe
 its class, so cropping, reordering and copying work as they always did.
 """
 
-from typing import Any
-
 import torch
 from torch import Tensor
-from transformers.cache_utils import Cache, DynamicCache, DynamicIndexedLayer, DynamicLayer
+from transformers.cache_utils import (
+    Cache,
+    DynamicCache,
+    DynamicIndexedLayer,
+    DynamicLayer,
+    LinearAttentionLayer,
+)
 
+CONV_SIZE = 4
 _BUFFER = "onepass_buffer"
 _MIN_SPARE_TOKENS = 256
 
@@ -73,20 +78,26 @@ def _is_writable(tensor: Tensor) -> bool:
     return torch.is_inference_mode_enabled() or not tensor.is_inference()
 
 
-def conv_history(layer: Any, x: Tensor, kernel_size: int) -> Tensor:
-    """Return a linear-attention layer's history ``[B, C, kernel_size - 1]``, to update in place.
+def delta_states(
+    cache: Cache | None, index: int, v: Tensor, channels: int
+) -> tuple[Tensor, Tensor, bool]:
+    """Return a delta layer's state and history, to update in place, and whether they hold a past.
 
-    transformers keeps one column more. That oldest column never reaches a result, so it may go
-    stale, and the stock model can still continue from this cache.
+    For values ``[B, S, H, D]``, they are float32 ``[B, H, D, D]`` and ``[B, channels, 3]``.
+    transformers keeps one column more of history. That oldest column never reaches a result, so it
+    may go stale, and the stock layer can still continue from this cache.
     """
+    batch, _, heads, size = v.shape
+    layer = LinearAttentionLayer() if cache is None else cache.layers[index]
     if layer.record_past:
         raise ValueError("past_key_values: a patched model cannot record a convolution's past")
     if not layer.is_conv_states_initialized[0]:
-        layer.lazy_initialization(conv_states=x.mT, conv_kernel_size=kernel_size)
-    layer.has_previous_state[0] = True
-    history: Tensor = layer.conv_states[0][..., 1:]
-    if history.shape[0] != x.shape[0]:
-        raise ValueError(
-            f"past_key_values: expected a batch of {x.shape[0]}, got {history.shape[0]}"
-        )
-    return history
+        layer.lazy_initialization(conv_states=v.new_empty(batch, channels, CONV_SIZE))
+    if not layer.is_recurrent_states_initialized[0]:
+        state = v.new_empty((batch, heads, size, size), dtype=torch.float32)
+        layer.lazy_initialization(recurrent_states=state)
+    state, history = layer.recurrent_states[0], layer.conv_states[0][..., 1:]
+    if len(state) != batch:
+        raise ValueError(f"past_key_values: expected a batch of {batch}, got {len(state)}")
+    warm, layer.has_previous_state[0] = layer.has_previous_state[0], True
+    return state, history, warm

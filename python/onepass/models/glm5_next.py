@@ -9,9 +9,9 @@ from transformers.cache_utils import Cache
 from transformers.models.glm5_next import modeling_glm5_next as stock
 
 from onepass.attention import masked_attention
-from onepass.delta import HEAD_SIZE, kda_prepare
+from onepass.delta import HEAD_SIZE, DeltaLayer, delta_mixer, delta_step
 from onepass.models.adapter import Adapter, FusedModule, once_per_step, refuse_attention_weights
-from onepass.models.cache import append, conv_history
+from onepass.models.cache import CONV_SIZE, append, delta_states
 from onepass.models.layers import (
     FusedExperts,
     FusedGatedRMSNorm,
@@ -20,7 +20,6 @@ from onepass.models.layers import (
     silu_obstacle,
 )
 
-_CONV_SIZE = 4
 _LATENT_SIZES = (64, 96, 128, 256, 512)
 _MASK_ROW_MULTIPLE = 8  # Starts each row at a multiple of 16 bytes.
 
@@ -38,17 +37,23 @@ class FusedGlmExperts(FusedExperts, stock.Glm5NextTextExperts): ...
 
 
 class FusedGlmLinearAttention(FusedModule, stock.Glm5NextTextLinearAttention):
-    """KDA with a fused preparation. The recurrence is transformers' own, or FLA's if installed."""
+    """KDA, with one op between the projections: ``delta_step`` to decode, else ``delta_mixer``."""
 
-    op = "kda_prepare"
+    op = "delta_mixer"
+    absorbed = ("conv1d", "o_norm")
 
     @staticmethod
     def obstacle(module: Any) -> str | None:
         if module.head_dim != HEAD_SIZE:
             return f"its head size is {module.head_dim}, not {HEAD_SIZE}"
-        if module.conv_kernel_size != _CONV_SIZE:
-            return f"its convolution has {module.conv_kernel_size} taps, not {_CONV_SIZE}"
-        return silu_obstacle(module.activation) or _weight_obstacle(module, "conv1d", nn.Conv1d)
+        if module.conv_kernel_size != CONV_SIZE:
+            return f"its convolution has {module.conv_kernel_size} taps, not {CONV_SIZE}"
+        return (
+            silu_obstacle(module.activation)
+            or _weight_obstacle(module, "conv1d", nn.Conv1d)
+            or _weight_obstacle(module, "forget_gate", stock.Glm5NextTextForgetGate)
+            or _weight_obstacle(module, "o_norm", stock.Glm5NextTextRMSNormGated)
+        )
 
     def forward(
         self,
@@ -60,39 +65,39 @@ class FusedGlmLinearAttention(FusedModule, stock.Glm5NextTextLinearAttention):
         self.require_unchanged()
         x = hidden_states if attention_mask is None else hidden_states * attention_mask[..., None]
         batch, tokens = x.shape[:2]
-        by_head = (batch, tokens, -1, HEAD_SIZE)
-        qkv = torch.cat([project(x) for project in (self.q_proj, self.k_proj, self.v_proj)], -1)
-        weight = self.conv1d.weight.squeeze(1)
-        self.require_inference(qkv, weight)
+        forget = self.forget_gate
+        q, k, v, gate, z = (
+            projection.reshape(batch * tokens, self.num_heads, HEAD_SIZE)
+            for projection in (
+                self.q_proj(x),
+                self.k_proj(x),
+                self.v_proj(x),
+                forget.f_b_proj(forget.f_a_proj(x)),
+                self.g_b_proj(self.g_a_proj(x)),
+            )
+        )
+        beta = self.b_proj(x).flatten(0, 1)
+        weights = (self.conv1d.weight, forget.A_log, forget.dt_bias, self.o_norm.weight)
+        self.require_inference(q, k, v, gate, z, beta, *weights)
+        layer = DeltaLayer(
+            conv_weight=self.conv1d.weight.squeeze(1),
+            a_log=forget.A_log,
+            dt_bias=forget.dt_bias,
+            lower_bound=forget.safe_gate_lower_bound,
+            norm_weight=self.o_norm.weight,
+            norm_eps=self.o_norm.variance_epsilon,
+            gate_activation=self.o_norm.activation,
+        )
 
-        state = None
-        if cache_params is None:
-            history = qkv.new_empty(batch, self.conv_dim, _CONV_SIZE - 1)
+        values = v.unflatten(0, (batch, tokens))
+        states, history, warm = delta_states(cache_params, self.layer_idx, values, self.conv_dim)
+        offsets, slots, has_history = once_per_step(kwargs, self.op, _sequences, x, warm)
+        inputs = (q, k, v, gate, beta, layer, states)
+        if warm and tokens == 1:
+            mixed = delta_step(*inputs, slots, z=z, conv_states=history)
         else:
-            layer = cache_params.layers[self.layer_idx]
-            if cache_params.has_previous_state(self.layer_idx):
-                state = layer.recurrent_states[0]
-            history = conv_history(layer, qkv, _CONV_SIZE)
-        sequences = once_per_step(kwargs, self.op, _sequences, x, state is not None)
-        q, k, v = kda_prepare(qkv.flatten(0, 1), weight, history, *sequences)
-
-        decoding = state is not None and tokens == 1
-        recur = (
-            stock.recurrent_kimi_delta_attention if decoding else stock.chunk_kimi_delta_attention
-        )
-        mixed, state = recur(
-            *(heads.view(by_head) for heads in (q, k, v)),
-            g=self.forget_gate(x),
-            beta=self.b_proj(x).sigmoid(),
-            initial_state=state,
-            output_final_state=cache_params is not None,
-            use_qk_l2norm_in_kernel=False,  # kda_prepare has done it.
-            **kwargs,
-        )
-        if cache_params is not None:
-            cache_params.update_recurrent_state(state.float(), self.layer_idx)
-        gate = self.g_b_proj(self.g_a_proj(x)).view(by_head)
-        output: Tensor = self.o_proj(self.o_norm(mixed, gate).flatten(2))
+            mixed = delta_mixer(*inputs, offsets, slots, has_history, z=z, conv_states=history)
+        output: Tensor = self.o_proj(mixed.view(batch, tokens, self.qkv_dim))
         return output
 
 
@@ -145,7 +150,8 @@ class FusedGlmAttention(FusedModule, stock.Glm5NextTextAttention):
 def _weight_obstacle(module: nn.Module, name: str, plain: type[nn.Module]) -> str | None:
     """Return why a child's weight cannot stand in for a call: it is adapted, quantised or away."""
     child = getattr(module, name)
-    if type(child) is not plain or "forward" in vars(child) or child.bias is not None:
+    has_bias = getattr(child, "bias", None) is not None
+    if type(child) is not plain or "forward" in vars(child) or has_bias:
         return f"its {name} is not a plain {plain.__name__}"
     return None
 

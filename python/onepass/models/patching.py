@@ -47,7 +47,11 @@ def _find_adapters(model: nn.Module) -> list[Adapter]:
 
 
 def _apply(adapter: Adapter, model: nn.Module, report: PatchReport) -> None:
-    for name, module in model.named_modules():
+    absorbed: dict[nn.Module, str] = {}
+    for name, module in model.named_modules():  # Parents come before their children.
+        if module in absorbed:
+            report.replaced[name] = absorbed[module]
+            continue
         for stock, fused in adapter.replacements.items():
             if not isinstance(module, stock):
                 continue
@@ -56,6 +60,7 @@ def _apply(adapter: Adapter, model: nn.Module, report: PatchReport) -> None:
             else:
                 module.__class__ = fused
                 report.replaced[name] = fused.op
+                absorbed |= {module.get_submodule(child): fused.op for child in fused.absorbed}
         if reason := adapter.unfused.get(type(module)):
             report.skipped[name] = reason
 

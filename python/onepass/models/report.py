@@ -12,7 +12,7 @@ class PatchReport:
     """The outcome for each module, by its name in ``model.named_modules()``.
 
     Attributes:
-        replaced: The op that each patched module now runs.
+        replaced: The op that now does each of these modules' work.
         skipped: Why each of these modules was left alone.
     """
 
