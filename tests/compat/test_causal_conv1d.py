@@ -1,0 +1,200 @@
+"""Both forms of causal-conv1d's functions, against the convolution in float64."""
+
+import itertools
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from onepass.compat.causal_conv1d import causal_conv1d_fn, causal_conv1d_update
+from support.compare import assert_equal, assert_rounded, assert_same_bits
+from support.tensors import assert_guards_intact, guarded
+
+CHANNELS = 256
+
+pytestmark = pytest.mark.usefixtures("default_device")
+cpu_only = pytest.mark.parametrize("device", ["cpu"])
+each_width = pytest.mark.parametrize("width", [2, 3, 4])
+
+
+def _random(*shape, dtype=torch.bfloat16):
+    return torch.randn(shape, dtype=dtype)
+
+
+def _each_channel(*values):
+    return torch.tensor(values, dtype=torch.bfloat16).repeat(1, CHANNELS, 1)
+
+
+def _check(out, past, x, weight, bias=None, silu=False):
+    """Judge ``out``, and return the state that should follow ``past``."""
+    inputs = torch.cat([past, x], -1)
+    windows = inputs.double().unfold(-1, weight.shape[1], 1)[..., -x.shape[-1] :, :]
+    exact = (windows * weight.double()[:, None]).sum(-1) + (0 if bias is None else bias[:, None])
+    exact = F.silu(exact) if silu else exact
+    assert_rounded(out, exact, 1e-4 * (1 + exact.abs()))
+    return inputs[..., -past.shape[-1] :]
+
+
+@each_width
+@pytest.mark.parametrize("activation", [None, "silu", "swish"])
+def test_a_batch(width, activation, dtype):
+    x, weight = _random(2, CHANNELS, 37, dtype=dtype), _random(CHANNELS, width, dtype=dtype)
+    bias = torch.randn(CHANNELS)
+    out = causal_conv1d_fn(x, weight, bias, activation=activation)
+    _check(out, x.new_zeros(2, CHANNELS, width - 1), x, weight, bias, silu=bool(activation))
+
+
+@each_width
+@pytest.mark.parametrize("tokens", [1, 2, 9])
+def test_initial_and_final_states(width, tokens):
+    x, weight = _random(2, tokens, CHANNELS).mT, torch.randn(CHANNELS, width)
+    initial = _random(2, CHANNELS, width - 1)
+    out, final = causal_conv1d_fn(x, weight, None, None, initial, True)
+    assert_same_bits(final, _check(out, initial, x, weight))
+
+
+def test_a_short_chunk_is_saved_to_its_destination_and_not_its_source():
+    source, destination = _each_channel(1, 2, 3), _each_channel(0, 0, 0)
+    out, final = causal_conv1d_fn(
+        _each_channel(4),
+        torch.ones(CHANNELS, 4),
+        initial_states=source,
+        return_final_states=True,
+        final_states_out=destination,
+    )
+    assert final is destination
+    assert_equal(out, 10)
+    assert_equal(destination, [2, 3, 4])
+    assert_equal(source, [1, 2, 3])
+
+
+@each_width
+@pytest.mark.parametrize("pad", [-1, 0])
+def test_serving(width, pad):
+    lengths, slots, warm = [2, 20, 1, 0, 5], [pad, 4, 1, 2, 3], [True, False, True, True, True]
+    x, weight = _random(sum(lengths), CHANNELS).T, torch.randn(CHANNELS, width)
+    pool = guarded(_random(6, width - 1, CHANNELS).mT)
+    pool[4] = torch.nan
+    expected = pool.clone()
+    out = causal_conv1d_fn(
+        x,
+        weight,
+        query_start_loc=torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32),
+        cache_indices=torch.tensor(slots, dtype=torch.int32),
+        has_initial_state=torch.tensor(warm),
+        conv_states=pool,
+        pad_slot_id=pad,
+    )
+    xs, outs = x.split(lengths, -1), out.split(lengths, -1)
+    assert_equal(outs[0], 0)
+    for i in (1, 2, 4):
+        past = expected[slots[i]] if warm[i] else x.new_zeros(CHANNELS, width - 1)
+        expected[slots[i]] = _check(outs[i], past, xs[i], weight, silu=True)
+    assert_same_bits(pool, expected)
+    assert_guards_intact(pool)
+
+
+def test_by_default_serving_takes_slots_in_order_and_reads_none():
+    x, weight = _random(2, CHANNELS, 5), _random(CHANNELS, 4)
+    pool = _random(2, CHANNELS, 3)
+    out = causal_conv1d_fn(x, weight, conv_states=pool, activation=None)
+    assert_same_bits(pool, _check(out, torch.zeros_like(pool), x, weight))
+
+
+def test_packed_sequences_need_no_pool():
+    x, weight = _random(CHANNELS, 7), _random(CHANNELS, 4)
+    out = causal_conv1d_fn(x, weight, query_start_loc=torch.tensor([0, 2, 7]))
+    for actual, inputs in zip(out.split([2, 5], -1), x.split([2, 5], -1), strict=True):
+        _check(actual, x.new_zeros(CHANNELS, 3), inputs, weight, silu=True)
+
+
+@pytest.mark.parametrize(("width", "columns"), [(2, 1), (3, 2), (2, 4), (4, 3), (4, 4), (4, 9)])
+@pytest.mark.parametrize("tokens", [1, 5])
+@pytest.mark.parametrize("slots", [None, [-1, 2, -1, 0], [-1, -1, -1, -1]], ids=str)
+def test_update(width, columns, tokens, slots):
+    x, weight, bias = _random(4, CHANNELS, tokens), _random(CHANNELS, width), _random(CHANNELS)
+    pool = guarded(_random(4, CHANNELS, columns))
+    expected = pool.clone()
+    indices = slots and torch.tensor(slots, dtype=torch.int32)
+    out = causal_conv1d_update(x, pool, weight, bias, "silu", conv_state_indices=indices)
+    for row, slot in enumerate(slots or range(4)):
+        if slot < 0:
+            assert_equal(out[row], 0)
+        else:
+            expected[slot] = _check(out[row], expected[slot], x[row], weight, bias, silu=True)
+    assert_same_bits(pool, expected)
+    assert_guards_intact(pool)
+
+
+def test_a_wide_state_is_read_from_its_end():
+    state = _each_channel(1, 2, 3, 4, 5)
+    out = causal_conv1d_update(_each_channel(6)[..., 0], state, torch.ones(CHANNELS, 4))
+    assert out.shape == (1, CHANNELS)
+    assert_equal(out, 18)
+    assert_equal(state, [2, 3, 4, 5, 6])
+
+
+@cpu_only
+@pytest.mark.parametrize(("batch", "tokens"), [(0, 1), (2, 0)])
+def test_no_tokens(batch, tokens):
+    x, weight = _random(batch, CHANNELS, tokens), _random(CHANNELS, 4)
+    pool = _random(2, CHANNELS, 5)
+    before = pool.clone()
+    assert causal_conv1d_fn(x, weight).shape == x.shape
+    out = causal_conv1d_update(x, pool, weight, conv_state_indices=torch.arange(batch))
+    assert out.shape == x.shape
+    assert_same_bits(pool, before)
+
+
+_SHARED_REFUSALS = [
+    ({"weight": torch.ones(CHANNELS, 5)}, NotImplementedError, "width of 2 to 4, got 5"),
+    ({"weight": torch.ones(128, 4)}, ValueError, "weight: expected shape"),
+    ({"x": _random(2, 96, 3), "weight": torch.ones(96, 4)}, NotImplementedError, "128 channels"),
+    ({"x": torch.ones(2, CHANNELS, 3)}, ValueError, "x: expected"),
+    ({"activation": "gelu"}, NotImplementedError, "gelu"),
+    ({"bias": torch.ones(CHANNELS, requires_grad=True)}, RuntimeError, r"torch\.no_grad"),
+]
+
+
+@cpu_only
+@pytest.mark.parametrize(
+    ("changes", "error", "message"),
+    [
+        *_SHARED_REFUSALS,
+        ({"seq_idx": torch.zeros(2, 3)}, NotImplementedError, "seq_idx"),
+        ({"cache_indices": torch.arange(2)}, NotImplementedError, "without conv_states"),
+        ({"query_start_loc": torch.arange(2)}, ValueError, "x: expected 2 axes"),
+        ({"initial_states": _random(1, CHANNELS, 3)}, ValueError, "initial_states: expected"),
+        ({"conv_states": _random(2, CHANNELS, 5)}, ValueError, "conv_states: expected shape"),
+        ({"conv_states": _random(3, CHANNELS, 3)}, ValueError, "expected 2 states"),
+        (
+            {"conv_states": _random(2, CHANNELS, 3), "return_final_states": True},
+            NotImplementedError,
+            "with conv_states: return_final_states",
+        ),
+    ],
+)
+def test_fn_refusals(changes, error, message):
+    args = {"x": _random(2, CHANNELS, 3), "weight": torch.ones(CHANNELS, 4)}
+    with pytest.raises(error, match=message):
+        causal_conv1d_fn(**args | changes)
+
+
+@cpu_only
+@pytest.mark.parametrize(
+    ("changes", "error", "message"),
+    [
+        *_SHARED_REFUSALS,
+        ({"cache_seqlens": torch.arange(2)}, NotImplementedError, "cache_seqlens"),
+        ({"conv_state": _random(2, CHANNELS, 2)}, ValueError, "conv_state: expected shape"),
+        ({"conv_state": _random(3, CHANNELS, 4)}, ValueError, "expected 2 states"),
+        ({"conv_state_indices": torch.arange(1)}, ValueError, "conv_state_indices: expected"),
+    ],
+)
+def test_update_refusals_leave_the_state_alone(changes, error, message):
+    args = {"x": _random(2, CHANNELS, 3), "weight": torch.ones(CHANNELS, 4)}
+    args |= {"conv_state": _random(2, CHANNELS, 4)} | changes
+    before = args["conv_state"].clone()
+    with pytest.raises(error, match=message):
+        causal_conv1d_update(**args)
+    assert_same_bits(args["conv_state"], before)
