@@ -1,0 +1,84 @@
+"""No function reads device data on the host, so each can be captured in a CUDA graph."""
+
+from functools import partial
+
+import pytest
+import torch
+from torch._subclasses import FakeTensorMode
+
+from onepass.compat import fla
+from onepass.compat.causal_conv1d import causal_conv1d_fn, causal_conv1d_update
+from support import cuda_only
+from support.compare import assert_same_bits
+
+SIZE = 128
+
+_random = partial(torch.randn, dtype=torch.bfloat16)
+
+
+def _delta_rule(function, tokens, split):
+    q, k, v = 0.1 * _random(3, 1, tokens, 2, SIZE)
+    args = {"q": q, "k": k, "v": v, "g": -torch.rand(v.shape), "beta": torch.rand(1, tokens, 2)}
+    args |= {"initial_state": torch.randn(2, 2, SIZE, SIZE)}
+    return function, args | {"cu_seqlens": torch.tensor([0, split, tokens])}, "v"
+
+
+def _serving_convolution(split):
+    args = {
+        "x": _random(SIZE, 9),
+        "weight": _random(SIZE, 3),
+        "query_start_loc": torch.tensor([0, split, 9]),
+        "cache_indices": torch.tensor([split - 2, 2]),
+        "has_initial_state": torch.tensor([True, False]),
+        "conv_states": _random(3, SIZE, 2),
+    }
+    return causal_conv1d_fn, args, "x"
+
+
+def _wide_update(split):
+    args = {"x": _random(2, SIZE), "conv_state": _random(3, SIZE, 5), "weight": _random(SIZE, 4)}
+    return causal_conv1d_update, args | {"conv_state_indices": torch.tensor([split - 2, 2])}, "x"
+
+
+# Each returns a function, its arguments and the name of the input that is shaped like its output.
+# The lengths and slots depend on `split`, and the shapes do not.
+each_call = pytest.mark.parametrize(
+    "build",
+    [
+        partial(_delta_rule, fla.chunk_kda, 70),
+        partial(_delta_rule, fla.fused_recurrent_kda, 6),
+        _serving_convolution,
+        _wide_update,
+    ],
+    ids=["mixer", "step", "convolution", "update"],
+)
+
+
+def _output(function, args):
+    result = function(**args)
+    return result[0] if isinstance(result, tuple) else result
+
+
+@each_call
+def test_tensors_with_no_data_suffice(build):
+    function, args, like = build(1)
+    with FakeTensorMode() as mode:
+        out = _output(function, {name: mode.from_tensor(tensor) for name, tensor in args.items()})
+    assert out.shape == args[like].shape
+
+
+@cuda_only
+@each_call
+@pytest.mark.usefixtures("default_device")
+def test_a_replay_follows_new_lengths_and_slots(build):
+    (function, captured, _), (_, fresh, _) = build(1), build(3)
+    _output(function, captured)  # Loads the kernels.
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out = _output(function, captured)
+    for name, tensor in captured.items():
+        tensor.copy_(fresh[name])
+    graph.replay()
+    assert_same_bits(out, _output(function, fresh))
+    for name, tensor in captured.items():
+        assert_same_bits(tensor, fresh[name], name)
