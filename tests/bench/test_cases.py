@@ -12,9 +12,16 @@ from onepass.bench.case import Sampler
 from onepass.bench.cases import gqa
 from onepass.bench.peers import MismatchError, check_peer
 
-GPU_ONLY_PEERS = {"FLA", "FlashAttention 3"}
+GPU_ONLY_PEERS = {"FLA", "FlashAttention 3", "FlashKDA"}
+SMALL_DELTA_CASES = [
+    replace(CASES["delta-mixer/h64-ragged"], heads=(2, 2), lengths=(70, 3, 19)),
+    replace(CASES["delta-mixer/gdn-h64-t8192"], heads=(1, 4), lengths=(9,)),
+    replace(CASES["delta-step/h8-b32"], lengths=(1, 1, 1)),
+    replace(CASES["delta-verify/h64-b32-n4"], heads=(2, 2), lengths=(4, 4, 4)),
+]
 SMALL_CASES = [
     replace(CASES["kda-prepare/h64-ragged"], heads=2, lengths=(70, 3, 19)),
+    *SMALL_DELTA_CASES,
     CASES["mtp-norm/t64"],
     CASES["swiglu-quant/i12288-t1"],
     replace(CASES["swiglu-quant/i2048-t8192"], variant="i2048-t5", tokens=5),
@@ -76,6 +83,10 @@ def test_a_peer_that_differs_is_refused(name, spoil, message, monkeypatch):
     ("name", "megabytes", "sets"),
     [
         ("kda-prepare/h64-t8192", 805.8, 2),
+        ("delta-mixer/h64-t8192", 815.3, 2),
+        ("delta-mixer/gdn-h64-t8192", 480.5, 2),
+        ("delta-step/h8-b1", 1.126, 48),
+        ("delta-verify/h64-b32-n4", 698.1, 2),
         ("mtp-norm/t1", 0.07373, 48),
         ("mtp-norm/t8192", 402.7, 2),
         ("swiglu-quant/i2048-t8192", 84.41, 3),
@@ -94,6 +105,23 @@ def test_input_sets_cover_the_bytes_that_are_touched(name, megabytes, sets):
 def test_kda_reads_a_slice_of_the_projection():
     x = replace(CASES["kda-prepare/h8-t8192"], lengths=(4,)).inputs(Sampler("cpu")).x
     assert (x.shape, x.stride()) == ((4, 3072), (3336, 1))
+
+
+def test_a_delta_layer_reads_slices_of_one_projection():
+    inputs = CASES["delta-step/h8-b32"].inputs(Sampler("cpu"))
+    slices = (inputs.q, inputs.k, inputs.v, inputs.beta)
+    assert [part.stride(0) for part in slices] == [3336] * 4
+    assert [part.storage_offset() for part in slices] == [0, 1024, 2048, 3072]
+
+
+@pytest.mark.parametrize("case", SMALL_DELTA_CASES, ids=lambda case: case.id)
+def test_a_delta_case_writes_every_row_and_every_slot(case):
+    inputs, before = (case.inputs(Sampler("cpu")) for _ in range(2))
+    out, states, *histories = case.ours(inputs)()
+    assert (out.norm(dim=-1) > 0).all()
+    assert (states != before.states).flatten(2).any(-1).all()
+    last_values = inputs.v[torch.tensor(case.lengths).cumsum(0) - 1]
+    assert torch.equal(histories[2][..., -1], last_values.flatten(1))
 
 
 def test_mask_rows_are_independent_with_2048_finite_columns():

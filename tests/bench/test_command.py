@@ -78,6 +78,26 @@ def test_the_record_holds_figures_and_why_a_peer_has_none(times):
     }
 
 
+@pytest.mark.usefixtures("checkout", "times")
+@pytest.mark.parametrize(
+    ("options", "compared"),
+    [
+        (["--no-peers"], []),
+        (["--skip-peers", "l1024"], ["gqa-decode/b8-l8192"]),
+        (["--skip-peers", "l1024", "--skip-peers", "gqa*b8"], []),
+    ],
+)
+def test_skipped_peers_are_neither_compiled_nor_timed(options, compared, monkeypatch):
+    compiled = []
+    monkeypatch.setattr(command, "precompile_peers", compiled.extend)
+    assert run("gqa*b1-l1024", "gqa*b8-l8192", *options, "--record", str(report.RECORD)) == 0
+    assert [case.id for case in compiled] == compared
+    for name, figures in read_record()["cases"].items():
+        skipped = [] if name in compared else bench.CASES[name].peers()
+        assert figures["not_measured"] == dict.fromkeys(skipped, "skipped")
+        assert bool(figures["peers"]) == (name in compared)
+
+
 @pytest.mark.usefixtures("checkout")
 def test_an_interrupted_run_keeps_what_it_measured(times):
     times["FlashAttention 3"] = KeyboardInterrupt()
@@ -97,6 +117,7 @@ def test_a_failure_of_ours_fails_the_run_but_does_not_end_it(times, capsys):
     [
         ([], "timing needs a GPU: no driver"),
         (["gqa", "conv"], "no case matches 'conv'; there are: kda-prepare/h64-t8192"),
+        (["--skip-peers", "conv"], "no case matches 'conv'"),
         (["--record", "record.json"], "at the root of a source checkout"),
         (["--report"], "no record at docs/benchmarks/h100.json"),
     ],

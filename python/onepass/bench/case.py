@@ -33,6 +33,10 @@ class Sampler:
         """Draw from N(0, 1)."""
         return torch.randn(shape, dtype=dtype, device=self.device, generator=self._generator)
 
+    def uniform(self, *shape: int) -> Tensor:
+        """Draw float32 values from U(0, 1)."""
+        return torch.rand(shape, device=self.device, generator=self._generator)
+
     def subsets(self, rows: int, size: int, population: int) -> Tensor:
         """Draw ``size`` distinct integers below ``population`` for each row, in no order."""
         keys = self.normal(rows, population, dtype=torch.float32)

@@ -34,6 +34,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="time only the cases whose id contains one of these, such as gqa or 'mask*/q1'",
     )
     parser.add_argument("--no-peers", action="store_true", help="time onepass alone")
+    parser.add_argument(
+        "--skip-peers",
+        action="append",
+        default=[],
+        metavar="PATTERN",
+        help="time onepass alone in these cases, since some peers tune for minutes; repeatable",
+    )
     mode = parser.add_mutually_exclusive_group()
     mode.add_argument(
         "--record", type=Path, metavar="FILE", help="also run the CUDA tests, and write a record"
@@ -50,7 +57,8 @@ def run(args: argparse.Namespace) -> int:
     try:
         if args.report:
             return _write_report()
-        return _benchmark(_select(args.patterns), args.record, with_peers=not args.no_peers)
+        alone = _select(["*"] if args.no_peers else args.skip_peers)
+        return _benchmark(_select(args.patterns or ["*"]), alone, args.record)
     except _UsageError as error:
         print(f"onepass bench: {error}", file=sys.stderr)
         return 2
@@ -58,7 +66,7 @@ def run(args: argparse.Namespace) -> int:
 
 def _select(patterns: Sequence[str]) -> list[Case[Any]]:
     chosen: set[str] = set()
-    for pattern in patterns or ["*"]:
+    for pattern in patterns:
         if not (matches := fnmatch.filter(CASES, f"*{pattern}*")):
             raise _UsageError(f"no case matches {pattern!r}; there are: {', '.join(CASES)}")
         chosen.update(matches)
@@ -74,14 +82,14 @@ def _write_report() -> int:
     return 0
 
 
-def _benchmark(cases: Sequence[Case[Any]], path: Path | None, *, with_peers: bool) -> int:
+def _benchmark(cases: Sequence[Case[Any]], alone: Sequence[Case[Any]], path: Path | None) -> int:
     if path and not in_source_checkout():
         raise _UsageError("--record runs the tests, so run it at the root of a source checkout")
     if problem := cuda_problem():
         raise _UsageError(f"timing needs a GPU: {problem}")
     record = new_record()
     print(f"{record['gpu']}, microseconds per call", flush=True)
-    for progress in _measure(record, cases, with_tests=path is not None, with_peers=with_peers):
+    for progress in _measure(record, cases, alone, with_tests=path is not None):
         print(progress, flush=True)
         if path:
             save(record, path)
@@ -89,20 +97,27 @@ def _benchmark(cases: Sequence[Case[Any]], path: Path | None, *, with_peers: boo
 
 
 def _measure(
-    record: Record, cases: Sequence[Case[Any]], *, with_tests: bool, with_peers: bool
+    record: Record, cases: Sequence[Case[Any]], alone: Sequence[Case[Any]], *, with_tests: bool
 ) -> Iterator[str]:
-    """Fill the record, most valuable part first, and yield a line after each step."""
+    """Fill the record, most valuable part first, and yield a line after each step.
+
+    The peers of the cases in ``alone`` are neither compiled nor timed.
+    """
     for case in cases:
         yield f"{case.id:{_ID_WIDTH}} {_time_ours(record, case)}"
     torch.cuda.empty_cache()  # Other processes need the memory next.
     if with_tests:
         tests = record["tests"] = run_cuda_tests()
         yield f"CUDA tests: {tests['passed']} passed, {tests['failed']} failed"
-    if with_peers:
-        timed = [case for case in cases if case.id in record["cases"]]
+    timed = [case for case in cases if case.id in record["cases"]]
+    for case in timed:
+        if case in alone:
+            record["cases"][case.id]["not_measured"] = dict.fromkeys(case.peers(), "skipped")
+            yield f"{case.id:{_ID_WIDTH}} {'-':>9}  peers skipped"
+    if compared := [case for case in timed if case not in alone]:
         yield "Compiling the peers"
-        precompile_peers(timed)
-        for case in timed:
+        precompile_peers(compared)
+        for case in compared:
             for peer in case.peers():
                 yield f"{case.id:{_ID_WIDTH}} {_time_peer(record['cases'][case.id], case, peer)}"
 

@@ -1,7 +1,7 @@
 """The convolution and norm that precede Kimi Delta Attention's recurrence."""
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
@@ -15,8 +15,9 @@ from onepass.bench.case import Call, Case, Implementation, Sampler
 from onepass.bench.peers import compiled
 from onepass.delta import HEAD_SIZE
 
-_TAPS = 4
-_HISTORY = _TAPS - 1
+TAPS = 4
+HISTORY = TAPS - 1
+RAGGED = (1300, 547, 2048, 963, 271, 3063)
 _FLA_CHUNK = 64
 
 
@@ -52,8 +53,8 @@ class KdaPrepare(Case[_Inputs]):
     @property
     @override
     def bytes_moved(self) -> int:
-        read_and_written = sum(self.lengths) + _HISTORY * len(self.lengths)
-        return 2 * self._channels * (2 * read_and_written + _TAPS)
+        read_and_written = sum(self.lengths) + HISTORY * len(self.lengths)
+        return 2 * self._channels * (2 * read_and_written + TAPS)
 
     @override
     def inputs(self, sampler: Sampler) -> _Inputs:
@@ -62,8 +63,8 @@ class KdaPrepare(Case[_Inputs]):
         projection = sampler.normal(sum(self.lengths), self._channels + self.heads + 2 * HEAD_SIZE)
         return _Inputs(
             x=projection[:, : self._channels],
-            weight=sampler.normal(self._channels, _TAPS),
-            conv_states=sampler.normal(sequences, self._channels, _HISTORY),
+            weight=sampler.normal(self._channels, TAPS),
+            conv_states=sampler.normal(sequences, self._channels, HISTORY),
             cu_seqlens=sampler.integers([0, *itertools.accumulate(self.lengths)]),
             slots=sampler.integers(range(sequences)),
             has_history=sampler.integers([1] * sequences).bool(),
@@ -80,31 +81,53 @@ class KdaPrepare(Case[_Inputs]):
         return {"FLA": _fla, "torch.compile": _torch_compile}
 
 
-def _fla(inputs: _Inputs) -> Call:
-    from fla.modules.convolution import causal_conv1d  # type: ignore[import-not-found]
-    from fla.modules.l2norm import l2norm  # type: ignore[import-not-found]
+def fla_convolution(
+    parts: Sequence[Tensor], weight: Tensor, history: Tensor, cu_seqlens: Tensor | None
+) -> Call:
+    """Set up FLA's convolution and SiLU of q, k and v, which are each ``[B, T, channels]``.
+
+    The call returns them as ``[B, T, H, 128]``, and then the new history of each.
+    """
+    from fla.modules import convolution  # type: ignore[import-not-found]
     from fla.ops.utils import prepare_chunk_indices  # type: ignore[import-not-found]
 
+    widths = [part.shape[-1] for part in parts]
     # FLA's state has a column per tap, and is handed over already gathered from the pool.
-    states = [pad(state, (1, 0)) for state in inputs.conv_states.chunk(3, dim=1)]
-    parts = list(zip(inputs.x[None].chunk(3, dim=-1), inputs.weight.chunk(3), states, strict=True))
-    chunk_indices = prepare_chunk_indices(inputs.cu_seqlens, _FLA_CHUNK)
+    states = [pad(state, (1, 0)).contiguous() for state in history.split(widths, dim=1)]
+    arguments = list(zip(parts, weight.split(widths), states, strict=True))
+    chunk_indices = None if cu_seqlens is None else prepare_chunk_indices(cu_seqlens, _FLA_CHUNK)
 
     def convolve(x: Tensor, weight: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
-        y, state = causal_conv1d(
-            x,
-            weight,
-            initial_state=state,
-            output_final_state=True,
-            activation="silu",
-            cu_seqlens=inputs.cu_seqlens,
-            chunk_indices=chunk_indices,
-        )
-        return y[0].unflatten(-1, (-1, HEAD_SIZE)), state[..., 1:]
+        if x.shape[1] == 1:
+            y, state = convolution.causal_conv1d_update(x, state, weight=weight, activation="silu")
+        else:
+            y, state = convolution.causal_conv1d(
+                x,
+                weight,
+                initial_state=state,
+                output_final_state=True,
+                activation="silu",
+                cu_seqlens=cu_seqlens,
+                chunk_indices=chunk_indices,
+            )
+        return y.unflatten(-1, (-1, HEAD_SIZE)), state[..., 1:]
 
     def call() -> tuple[Tensor, ...]:
-        (q, k, v), histories = zip(*itertools.starmap(convolve, parts), strict=True)
-        return l2norm(q), l2norm(k), v, *histories
+        outputs, histories = zip(*itertools.starmap(convolve, arguments), strict=True)
+        return *outputs, *histories
+
+    return call
+
+
+def _fla(inputs: _Inputs) -> Call:
+    from fla.modules.l2norm import l2norm  # type: ignore[import-not-found]
+
+    parts = inputs.x[None].chunk(3, dim=-1)
+    convolve = fla_convolution(parts, inputs.weight, inputs.conv_states, inputs.cu_seqlens)
+
+    def call() -> tuple[Tensor, ...]:
+        q, k, v, *histories = convolve()
+        return l2norm(q[0]), l2norm(k[0]), v[0], *histories
 
     return call
 
@@ -117,10 +140,10 @@ def _torch_compile(inputs: _Inputs) -> Call:
 
 def _plain_qkv(rows: Tensor, weight: Tensor) -> list[Tensor]:
     """Turn ``[..., 3 + T, C]``, history first, into q, k and v ``[..., T, H, 128]``."""
-    tokens = rows.shape[-2] - _HISTORY
+    tokens = rows.shape[-2] - HISTORY
     parts = []
     for x, taps, name in zip(rows.chunk(3, dim=-1), weight.chunk(3), "qkv", strict=True):
-        products = [x.narrow(-2, tap, tokens).float() * taps[:, tap] for tap in range(_TAPS)]
+        products = [x.narrow(-2, tap, tokens).float() * taps[:, tap] for tap in range(TAPS)]
         y = silu(sum(products[1:], products[0])).unflatten(-1, (-1, HEAD_SIZE))
         if name != "v":
             y = y * torch.rsqrt(y.square().sum(-1, keepdim=True) + 1e-6)
@@ -132,11 +155,11 @@ def _plain_kda_prepare(inputs: _Inputs) -> list[Tensor]:
     # One pass as if all were one sequence, then each sequence's first rows again with its history:
     # far fewer kernels than a loop over sequences. Each must have three tokens or more.
     x, weight, conv_states, cu_seqlens, slots, has_history = inputs
-    steps = torch.arange(_HISTORY, device=x.device)
+    steps = torch.arange(HISTORY, device=x.device)
     first_rows = cu_seqlens[:-1, None] + steps
-    last_rows = cu_seqlens[1:, None] + steps - _HISTORY
+    last_rows = cu_seqlens[1:, None] + steps - HISTORY
     history = torch.where(has_history[:, None, None], conv_states[slots].mT, 0)
-    parts = _plain_qkv(pad(x, (0, 0, _HISTORY, 0)), weight)
+    parts = _plain_qkv(pad(x, (0, 0, HISTORY, 0)), weight)
     starts = _plain_qkv(torch.cat((history, x[first_rows]), dim=1), weight)
     for part, start in zip(parts, starts, strict=True):
         part[first_rows] = start
@@ -147,6 +170,6 @@ def _plain_kda_prepare(inputs: _Inputs) -> list[Tensor]:
 CASES = (
     KdaPrepare("h64-t8192", 64, (8192,)),
     KdaPrepare("h64-t2048", 64, (2048,)),
-    KdaPrepare("h64-ragged", 64, (1300, 547, 2048, 963, 271, 3063)),
+    KdaPrepare("h64-ragged", 64, RAGGED),
     KdaPrepare("h8-t8192", 8, (8192,)),
 )

@@ -1,0 +1,283 @@
+"""A whole delta layer between its projections: prefill, decode and speculative verification."""
+
+import functools
+import itertools
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import ClassVar, Literal, NamedTuple
+
+import torch
+from torch import Tensor
+from typing_extensions import override
+
+import onepass
+from onepass.bench.case import Call, Case, Implementation, Sampler
+from onepass.bench.cases.delta import HISTORY, RAGGED, TAPS, fla_convolution
+from onepass.delta import HEAD_SIZE, DeltaLayer
+
+_Recurrence = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
+"""Turns the convolved q, k and v into the output before its norm, and the new states."""
+
+
+class _Inputs(NamedTuple):
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    gate: Tensor
+    beta: Tensor
+    layer: DeltaLayer
+    states: Tensor
+    z: Tensor
+    conv_states: Tensor
+    cu_seqlens: Tensor
+    slots: Tensor  # A row for each sequence.
+
+    @property
+    def histories(self) -> tuple[Tensor, ...]:
+        """The newest inputs to the convolution of q, k and v, after a call."""
+        widths = [part.shape[1] * HEAD_SIZE for part in (self.q, self.k, self.v)]
+        return tuple(self.conv_states[..., -HISTORY:].split(widths, dim=1))
+
+
+@dataclass(frozen=True)
+class _LayerCase(Case[_Inputs]):
+    """A layer with all its stages. The results are the output, the states and three histories."""
+
+    heads: tuple[int, int]  # Of Q and K, and of V.
+    lengths: tuple[int, ...]
+    form: Literal["bounded", "softplus", "gdn"] = "bounded"
+
+    # Both sides round the operands of a long recurrence, and this is the worst of 500,000 rows.
+    tolerance = 0.1
+
+    @property
+    def _kept_states(self) -> int:
+        """How many states a sequence stores."""
+        return 1
+
+    @property
+    def _channels(self) -> int:
+        return (2 * self.heads[0] + self.heads[1]) * HEAD_SIZE
+
+    @property
+    def _gate_shape(self) -> tuple[int, ...]:
+        return self.heads[1:] if self.form == "gdn" else (self.heads[1], HEAD_SIZE)
+
+    @property
+    @override
+    def bytes_moved(self) -> int:
+        heads, gates = self.heads[1], torch.Size(self._gate_shape).numel()
+        token = 2 * (self._channels + gates + heads + 2 * heads * HEAD_SIZE)
+        states = 4 * heads * HEAD_SIZE**2 * (1 + self._kept_states)
+        histories = 2 * self._channels * (2 * HISTORY - 1 + self._kept_states)
+        weights = 2 * (self._channels * TAPS + HEAD_SIZE) + 4 * (heads + gates)
+        return sum(self.lengths) * token + len(self.lengths) * (states + histories) + weights
+
+    @override
+    def inputs(self, sampler: Sampler) -> _Inputs:
+        (qk_heads, heads), tokens, sequences = self.heads, sum(self.lengths), len(self.lengths)
+        # The projection ends with two low-rank gates, which small GEMMs expand to gate and z.
+        widths = [qk_heads * HEAD_SIZE] * 2 + [heads * HEAD_SIZE, heads, 2 * HEAD_SIZE]
+        *qkv, beta, _ = sampler.normal(tokens, sum(widths)).split(widths, dim=1)
+        q, k, v = (part.unflatten(1, (-1, HEAD_SIZE)) for part in qkv)
+        layer = DeltaLayer(
+            conv_weight=sampler.normal(self._channels, TAPS),
+            a_log=sampler.uniform(heads),
+            dt_bias=sampler.normal(*self._gate_shape, dtype=torch.float32).flatten() - 4,
+            lower_bound=-5.0 if self.form == "bounded" else None,
+            norm_weight=sampler.normal(HEAD_SIZE),
+            gate_activation="silu" if self.form == "gdn" else "sigmoid",
+        )
+        slots = sequences * self._kept_states
+        return _Inputs(
+            q=q,
+            k=k,
+            v=v,
+            gate=sampler.normal(tokens, *self._gate_shape),
+            beta=beta,
+            layer=layer,
+            states=sampler.normal(slots, heads, HEAD_SIZE, HEAD_SIZE, dtype=torch.float32),
+            z=sampler.normal(tokens, heads, HEAD_SIZE),
+            conv_states=sampler.normal(sequences, self._channels, HISTORY - 1 + self._kept_states),
+            cu_seqlens=sampler.integers([0, *itertools.accumulate(self.lengths)]),
+            slots=sampler.integers(range(slots)).view(sequences, -1),
+        )
+
+
+def _ours(op: Callable[..., Tensor], inputs: _Inputs, **sequences: Tensor) -> Call:
+    q, k, v, gate, beta, layer, states, z, conv_states, *_ = inputs
+    options = {"z": z, "conv_states": conv_states, "out": torch.empty_like(z), **sequences}
+    histories = inputs.histories
+    return lambda: (op(q, k, v, gate, beta, layer, states, **options), states, *histories)
+
+
+@dataclass(frozen=True)
+class DeltaMixer(_LayerCase):
+    """:func:`onepass.delta_mixer`."""
+
+    family = "delta-mixer"
+    work = (
+        "`delta_mixer`: convolution, Q/K norm, gates, the delta rule from a random float32 state, "
+        "and the gated norm. q, k, v and beta are slices of one projection. The decay is weak: "
+        "`dt_bias` is N(-4, 1) and `a_log` is U(0, 1). `h`, `t` and `ragged` are as above. The "
+        "gate is bounded at -5, except in `softplus` and in `gdn`, which is Gated DeltaNet with 16 "
+        "Q/K heads. Each peer's recurrence runs between FLA's convolution and its gated norm."
+    )
+    absent_peers: ClassVar = {
+        "cuDNN frontend's KDA kernel, cuLA, vLLM's FlashKDA": "no adapter in this benchmark"
+    }
+
+    @override
+    def ours(self, inputs: _Inputs) -> Call:
+        slots = inputs.slots[:, 0]
+        warm = torch.ones_like(slots, dtype=torch.bool)
+        sequences = {"cu_seqlens": inputs.cu_seqlens, "slots": slots, "has_history": warm}
+        return _ours(onepass.delta_mixer, inputs, **sequences)
+
+    @override
+    def peers(self) -> Mapping[str, Implementation[_Inputs]]:
+        return {"FLA": _fla_chunked} | ({"FlashKDA": _flash_kda} if self.form == "bounded" else {})
+
+
+@dataclass(frozen=True)
+class DeltaStep(_LayerCase):
+    """:func:`onepass.delta_step`, with one token a request."""
+
+    family = "delta-step"
+    work = (
+        "`delta_step`: the same layer for one token of each of `b` requests, on a float32 pool. "
+        "FLA runs three convolution updates, its recurrent kernel in place, and its gated norm."
+    )
+    absent_peers: ClassVar = {"LightLLM's recurrence": "ships only inside that engine"}
+
+    @override
+    def ours(self, inputs: _Inputs) -> Call:
+        return _ours(onepass.delta_step, inputs, slots=inputs.slots[:, 0])
+
+    @override
+    def peers(self) -> Mapping[str, Implementation[_Inputs]]:
+        return {"FLA": _fla_recurrent}
+
+
+@dataclass(frozen=True)
+class DeltaVerify(DeltaStep):
+    """:func:`onepass.delta_step`, with equally many speculative tokens in each request."""
+
+    family = "delta-verify"
+    work = "`delta_step` for `n` speculative tokens a request. The state after each is stored."
+
+    @property
+    @override
+    def _kept_states(self) -> int:
+        return self.lengths[0]
+
+    @override
+    def ours(self, inputs: _Inputs) -> Call:
+        requests = torch.arange(len(self.lengths), device=inputs.slots.device)
+        sequences = {"conv_slots": requests, "accepted": torch.ones_like(requests)}
+        return _ours(onepass.delta_step, inputs, slots=inputs.slots, **sequences)
+
+
+def _chain(inputs: _Inputs, recurrence: _Recurrence, *, packed: bool) -> Call:
+    """Put a recurrence between FLA's convolution and gated norm, on one batch row if ``packed``."""
+    from fla.modules.fused_norm_gate import rms_norm_gated  # type: ignore[import-not-found]
+
+    layer, z = inputs.layer, inputs.z
+    assert layer.conv_weight is not None
+    rows, cu_seqlens = (1, inputs.cu_seqlens) if packed else (len(inputs.slots), None)
+    parts = [x.flatten(1).unflatten(0, (rows, -1)) for x in (inputs.q, inputs.k, inputs.v)]
+    history = inputs.conv_states[..., :HISTORY]
+    convolve = fla_convolution(parts, layer.conv_weight, history, cu_seqlens)
+
+    def call() -> tuple[Tensor, ...]:
+        q, k, v, *histories = convolve()
+        o, states = recurrence(q, k, v)
+        out = rms_norm_gated(
+            o.view_as(z), z, layer.norm_weight, None, layer.gate_activation, eps=layer.norm_eps
+        )
+        return out, states, *histories
+
+    return call
+
+
+def _fla_options(inputs: _Inputs) -> dict[str, object]:
+    """Return the arguments with which FLA's recurrences activate their own inputs."""
+    return {
+        "A_log": inputs.layer.a_log,
+        "dt_bias": inputs.layer.dt_bias,
+        "initial_state": inputs.states,
+        "output_final_state": True,
+        "use_qk_l2norm_in_kernel": True,
+        "use_gate_in_kernel": True,
+        "use_beta_sigmoid_in_kernel": True,
+    }
+
+
+def _fla_chunked(inputs: _Inputs) -> Call:
+    os.environ["FLA_FLASH_KDA"] = "0"  # Or FLA hands the work to FlashKDA, where that is installed.
+    from fla.ops import gated_delta_rule, kda  # type: ignore[import-not-found]
+
+    chunk, options = gated_delta_rule.chunk_gated_delta_rule, _fla_options(inputs)
+    if inputs.gate.dim() == 3:
+        bound = inputs.layer.lower_bound
+        chunk = functools.partial(kda.chunk_kda, safe_gate=bound is not None, lower_bound=bound)
+    options |= {"g": inputs.gate[None], "beta": inputs.beta[None], "cu_seqlens": inputs.cu_seqlens}
+    return _chain(inputs, functools.partial(chunk, **options), packed=True)
+
+
+def _fla_recurrent(inputs: _Inputs) -> Call:
+    from fla.ops.kda import fused_recurrent  # type: ignore[import-not-found]
+
+    batch = inputs.slots.shape
+    # Of FLA's entry points, only this one updates a pool in place. It takes no strides.
+    recurrence = functools.partial(
+        fused_recurrent.fused_recurrent_kda_fwd,
+        g=inputs.gate.unflatten(0, batch),
+        beta=inputs.beta.unflatten(0, batch).contiguous(),
+        lower_bound=inputs.layer.lower_bound,
+        ssm_state_indices=inputs.slots,
+        out=torch.empty_like(inputs.z).unflatten(0, batch),
+        **_fla_options(inputs),
+    )
+    return _chain(inputs, recurrence, packed=False)
+
+
+def _flash_kda(inputs: _Inputs) -> Call:
+    import flash_kda  # type: ignore[import-not-found]
+
+    layer, out = inputs.layer, torch.empty_like(inputs.z)[None]
+    assert layer.dt_bias is not None
+    # FlashKDA takes no strides, and its states have values before keys.
+    gate, beta = inputs.gate[None], inputs.beta[None].contiguous()
+    initial, final = inputs.states.mT.contiguous(), torch.empty_like(inputs.states)
+    options = {
+        "A_log": layer.a_log,
+        "dt_bias": layer.dt_bias.view(-1, HEAD_SIZE),
+        "lower_bound": layer.lower_bound,
+        "initial_state": initial,
+        "final_state": final,
+        "cu_seqlens": inputs.cu_seqlens.long(),
+    }
+
+    def recurrence(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        flash_kda.fwd(q, k, v, gate, beta, layer.scale, out, **options)
+        return out, final.mT
+
+    return _chain(inputs, recurrence, packed=True)
+
+
+CASES = (
+    DeltaMixer("h64-t2048", (64, 64), (2048,)),
+    DeltaMixer("h64-t8192", (64, 64), (8192,)),
+    DeltaMixer("h64-ragged", (64, 64), RAGGED),
+    DeltaMixer("h8-t8192", (8, 8), (8192,)),
+    DeltaMixer("h64-t8192-softplus", (64, 64), (8192,), "softplus"),
+    DeltaMixer("gdn-h64-t8192", (16, 64), (8192,), "gdn"),
+    DeltaStep("h64-b1", (64, 64), (1,)),
+    DeltaStep("h64-b32", (64, 64), (1,) * 32),
+    DeltaStep("h64-b128", (64, 64), (1,) * 128),
+    DeltaStep("h8-b1", (8, 8), (1,)),
+    DeltaStep("h8-b32", (8, 8), (1,) * 32),
+    DeltaVerify("h64-b32-n4", (64, 64), (4,) * 32),
+)
