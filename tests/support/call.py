@@ -76,6 +76,13 @@ class Call:
                 assert_same_bits(tensor, before[name], name)
         return before
 
+    def peak_bytes(self):
+        """Run, and return the most GPU memory that the operation allocated."""
+        torch.cuda.reset_peak_memory_stats()
+        held = torch.cuda.memory_allocated()
+        self.run()
+        return torch.cuda.max_memory_allocated() - held
+
     def refusal(self):
         """Require that running raises ValueError and changes nothing, and return the message."""
         before = self.map(torch.clone)

@@ -29,18 +29,23 @@ def norm_call(dtype, shape, *, with_residual=False, with_gate=False, weight_type
     return Call(onepass.rms_norm, args | options, updates=("residual",))
 
 
+def exact_norm(x, weight, eps, gate=None, gate_activation="silu"):
+    """Return the gated RMSNorm in float64."""
+    x = x.double()
+    exact = x / (x.square().mean(-1, keepdim=True) + eps).sqrt() * weight
+    if gate is not None:
+        exact *= {"silu": F.silu, "sigmoid": F.sigmoid}[gate_activation](gate.double())
+    return exact
+
+
 def check_norm(call):
     before = call.run_guarded()
     x = before["x"]
     if call["residual"] is not None:
         x = x + before["residual"]
         assert_same_bits(call["residual"], x, "residual")
-    x = x.double()
     weight = call["weight"].double() + call.get("unit_offset", False)
-    exact = x / (x.square().mean(-1, keepdim=True) + call["eps"]).sqrt() * weight
-    if call["gate"] is not None:
-        activation = {"silu": F.silu, "sigmoid": F.sigmoid}[call.get("gate_activation", "silu")]
-        exact *= activation(call["gate"].double())
+    exact = exact_norm(x, weight, call["eps"], call["gate"], call.get("gate_activation", "silu"))
     assert_rounded(call["out"], exact)
 
 

@@ -1,0 +1,262 @@
+"""Prefill: lengths, checkpoints, reproducible bits and accuracy. See also test_delta_layer.py."""
+
+import itertools
+import math
+
+import pytest
+import torch
+
+import onepass
+from support import cuda_only
+from support.compare import assert_same_bits
+from support.delta_layer import (
+    FORMS,
+    HEAD_ERROR,
+    NO_CONV,
+    NO_NORM,
+    check_layer,
+    exact_layer,
+    mixer_call,
+    on_rows,
+    relative_error,
+)
+from support.tensors import INT32_MAX, guarded, ints, poisoned
+
+pytestmark = pytest.mark.usefixtures("default_device")
+
+BF16 = torch.bfloat16
+MIXED = [0, 1, 130, 2, 3, 64, 17, 0, 65]
+RAGGED = [1300, 547, 0, 2048, 1, 963, 271, 1570]
+
+
+def alone(call, n):
+    """Return a call for one of a call's sequences, on views of its tensors."""
+    start, end = call["cu_seqlens"][n : n + 2].tolist()
+    sequence = {name: call[name][n : n + 1] for name in ("slots", "has_history")}
+    return on_rows(call, slice(start, end), cu_seqlens=ints([0, end - start]), **sequence)
+
+
+def prefill(call, start, end, **changes):
+    """Run some tokens of a call's only sequence."""
+    return on_rows(call, slice(start, end), cu_seqlens=ints([0, end - start]), **changes).run()
+
+
+@pytest.mark.parametrize("length", [0, 1, 2, 3, 4, 15, 16, 17, 33, 63, 64, 65, 127, 128, 129])
+def test_lengths_warm_and_cold(length):
+    check_layer(mixer_call(BF16, [length, length]))
+
+
+@pytest.mark.parametrize(
+    "lengths",
+    [MIXED, [1] * 70, [1, 2] * 5 + [600] + [3] * 10, [0] * 70 + [5] + [0] * 70],
+    ids=["mixed", "decode", "skewed", "mostly-empty"],
+)
+def test_length_distributions(lengths):
+    check_layer(mixer_call(BF16, lengths, heads=(1, 1), spare_rows=70))
+
+
+def test_long_padding_is_zero():
+    check_layer(mixer_call(BF16, [3, 200, 5], slots=ints([0, -1, 1])))
+
+
+def test_only_flags_above_zero_read_the_pools():
+    check_layer(mixer_call(BF16, [3, 1, 2, 9], has_history=ints([2**32, 0, -1, 256], torch.int64)))
+
+
+@pytest.mark.parametrize("warm", [False, True], ids=["cold", "warm"])
+def test_empty_sequence_keeps_its_state(warm):
+    call = mixer_call(BF16, [0, 3], has_history=torch.tensor([warm, True]))
+    for name in call.updates:
+        call[name].normal_()
+    check_layer(call)
+
+
+def test_a_decay_below_the_floor(device):
+    options = {"form": "activated", "activate_beta": False, "slots": ints([0])}
+    call = mixer_call(BF16, [1], **options)
+    call["gate"].fill_(-20)
+    call["beta"].zero_()
+    expected = call["states"][0] * math.exp(-9.7 if device == "cuda" else -20)
+    assert relative_error(call.run()["states"][0], expected).item() < 0.02
+
+
+# Checkpoints.
+
+
+def with_checkpoints(lengths, counts, **options):
+    """Return a call whose sequences take the first slots, and whose checkpoints take the next."""
+    counts = ints(counts)
+    slots = torch.arange(len(lengths) + counts.numel())
+    arguments = {
+        "slots": slots[: len(lengths)],
+        "checkpoint_tokens": counts,
+        "checkpoint_slots": slots[len(lengths) :].view_as(counts),
+    }
+    return mixer_call(BF16, lengths, pool=len(slots), **arguments | options)
+
+
+@pytest.mark.parametrize("state_type", [torch.float32, BF16], ids=["fp32", "bf16"])
+@pytest.mark.parametrize("values_first", [False, True], ids=["kv", "vk"])
+def test_checkpoints_in_any_order_repeated_and_at_the_end(state_type, values_first):
+    call = with_checkpoints([150, 128], [[128, 64, 64], [64, -1, 128]], state_type=state_type)
+    if values_first:
+        call = call.replace(states=guarded(call["states"].mT.contiguous().mT))
+    check_layer(call)
+
+
+def test_checkpoints_without_a_convolution():
+    check_layer(with_checkpoints([70, 130], [[64], [128]], **NO_CONV))
+
+
+def test_checkpoints_at_other_counts_are_ignored():
+    counts = [[0, -64, 16, 63, 65, 100, 128, INT32_MAX - 63], [64] * 8, [0, 64] * 4]
+    check_layer(with_checkpoints([100, 63, 0], counts))
+
+
+def test_padding_stores_no_checkpoint():
+    check_layer(with_checkpoints([70, 70], [[64], [64]], slots=ints([0, -1])))
+
+
+def test_each_pool_ignores_checkpoint_slots_outside_it():
+    slots = {
+        "checkpoint_slots": ints([[1, -1, 2, 5]]),
+        "checkpoint_conv_slots": ints([[7, 3, 2**32 + 1, 6]], torch.int64),
+        "conv_states": poisoned(8, 4 * 128, 5, dtype=BF16),
+    }
+    check_layer(with_checkpoints([140], [[64, 64, 128, 128]], **slots))
+
+
+def test_resuming_from_a_checkpoint_gives_the_same_bits():
+    whole = with_checkpoints([200], [[128]]).run()
+    resumed = whole.clone().replace(checkpoint_tokens=None, checkpoint_slots=None)
+    resumed["out"][128:] = 0
+    prefill(resumed, 128, 200, slots=ints([1]))
+    assert_same_bits(resumed["out"], whole["out"])
+    for name in whole.updates:
+        assert_same_bits(resumed[name][1], whole[name][0], name)
+
+
+# Reproducible bits.
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_bits_do_not_depend_on_batch_mates(form):
+    together = mixer_call(BF16, MIXED, form=form, heads=(2, 4))
+    apart = together.clone()
+    for n in range(len(MIXED)):
+        alone(apart, n).run()
+    apart.assert_same_bits(together.run())
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("scalar_gate", [False, True], ids=["kda", "gdn"])
+def test_bits_do_not_depend_on_cuts_at_multiples_of_64(dtype, form, scalar_gate):
+    whole = mixer_call(dtype, [386], form=form, scalar_gate=scalar_gate, has_history=ints([0]))
+    pieces = whole.clone()
+    for start, end in itertools.pairwise([0, 64, 256, 384, 386]):
+        prefill(pieces, start, end, has_history=ints([start]))
+    pieces.assert_same_bits(whole.run())
+
+
+@pytest.mark.parametrize("normalize", [False, True], ids=["conv", "conv-and-norm"])
+def test_equals_kda_prepare_and_then_the_rest(dtype, normalize):
+    fused = mixer_call(dtype, MIXED, heads=(2, 4))
+    parts = fused.clone()
+    x = torch.cat([parts[name] for name in "qkv"], 1).flatten(1)
+    names = ("conv_weight", "conv_states", "cu_seqlens", "slots", "has_history")
+    options = {"bias": parts["conv_bias"], "qk_heads": 2, "normalize": normalize}
+    q, k, v = onepass.kda_prepare(x, *(parts[name] for name in names), **options)
+    parts.replace(q=q, k=k, v=v, normalize_qk=not normalize, **NO_CONV).run()
+    parts.assert_same_bits(fused.run())
+
+
+# The CUDA backend takes long inputs in slabs, of about 3000 pairs of a chunk and a head.
+
+
+@cuda_only
+@pytest.mark.heavy
+@pytest.mark.parametrize("state_type", [torch.float32, BF16], ids=["fp32", "bf16"])
+def test_one_sequence_of_several_slabs(state_type):
+    options = {"heads": (32, 32), "state_type": state_type}
+    check_layer(with_checkpoints([6500], [[64, 6080, 6144, 6208]], **options))
+
+
+@cuda_only
+@pytest.mark.heavy
+def test_ragged_sequences_of_several_slabs():
+    slots = ints([3, 2, 1, 0, 7, -1, 5, 4])
+    options = {"form": "softplus", "scalar_gate": True, "slots": slots, "spare_rows": 100}
+    check_layer(mixer_call(BF16, RAGGED, heads=(16, 64), **options))
+
+
+@cuda_only
+@pytest.mark.heavy
+@pytest.mark.parametrize("state_type", [torch.float32, BF16], ids=["fp32", "bf16"])
+def test_bits_do_not_depend_on_where_slabs_end(state_type):
+    together = mixer_call(BF16, RAGGED, heads=(64, 64), state_type=state_type)
+    apart = together.clone()
+    for n in range(len(RAGGED)):
+        alone(apart, n).run()
+    apart.assert_same_bits(together.run())
+
+
+@cuda_only
+@pytest.mark.heavy
+@pytest.mark.parametrize("lengths", [[8192], RAGGED, [16384]], ids=["8k", "ragged", "16k"])
+def test_workspace_is_under_256_mib(lengths):
+    assert mixer_call(BF16, lengths, heads=(64, 64)).peak_bytes() < 256 * 2**20
+
+
+# Accuracy, against float64 with nothing rounded.
+
+
+def plain_call(tokens, heads, dt_bias):
+    """Return a call without the convolution and the output norm, from an N(0, 1) state."""
+    options = {"dt_bias": dt_bias + torch.randn(heads * 128), "slots": ints([0]), "pool": 1}
+    call = mixer_call(BF16, [tokens], heads=(heads, heads), **options, **NO_CONV, **NO_NORM)
+    call["states"].normal_()
+    return call
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize(
+    ("dt_bias", "parallel_keys", "fla_output", "fla_state"),
+    [(-4, False, 4.9e-3, 4.2e-3), (-10, False, 5.2e-3, 4.6e-3), (-10, True, 7.2e-3, 9.3e-3)],
+    ids=["weak-decay", "weaker-decay", "parallel-keys"],
+)
+def test_error_is_within_a_quarter_of_flas(device, dt_bias, parallel_keys, fla_output, fla_state):
+    """The figures are those of flash-linear-attention 0.5.2, with 64 heads on an H100."""
+    call = plain_call(2048, 64 if device == "cuda" else 4, dt_bias)
+    if parallel_keys:
+        call["k"][1:] = call["k"][0] + 0.05 * call["k"][1:].float()
+        call["beta"].add_(3)
+    exact = exact_layer(call)
+    call.run()
+    output = relative_error(call["out"], exact.o).item()
+    state = relative_error(call["states"][0], exact.states[0]).item()
+    assert max(output / fla_output, state / fla_state) <= 1.25, f"{output=:.2e}, {state=:.2e}"
+
+
+@cuda_only
+@pytest.mark.heavy
+def test_error_does_not_grow_out_to_128k_tokens():
+    call = plain_call(2**17, 2, dt_bias=-10)
+    exact = exact_layer(call)
+    spans = (x.view(32, -1) for x in (call.run()["out"], exact.o))
+    _, settled, *later = relative_error(*spans, dim=1).tolist()
+    assert all(error <= 1.1 * settled for error in later), (settled, later)
+    assert max(settled, relative_error(call["states"][0], exact.states[0]).item()) <= HEAD_ERROR
+
+
+# https://github.com/vllm-project/FlashKDA/pull/10
+@pytest.mark.heavy
+def test_repeated_keys_replace_each_others_values(device):
+    call = plain_call(16384, 1, dt_bias=0).replace(has_history=ints([0]))
+    call["q"][:] = call["k"][:] = torch.randn(128)
+    call["v"][:] = torch.randn(16, 1, 128).repeat(1024, 1, 1)
+    for name, value in {"gate": -12, "beta": 8, "a_log": 0, "dt_bias": 0}.items():
+        call[name].fill_(value)
+    error = relative_error(call.run()["out"], call["v"].double() / 128**0.5, dim=-1)
+    # A chunk sums up to 64 differences of values, which on tensor cores are each rounded.
+    assert error.max().item() < (0.1 if device == "cuda" else 0.01)
+    assert call["states"].isfinite().all()
