@@ -15,6 +15,7 @@ from support import cuda_only
 from support.attention import gqa_call, masked_call, random_mask, rotary_tables
 from support.call import refusal_on
 from support.delta import kda_call
+from support.delta_layer import NO_CONV, mixer_call, step_call
 from support.ffn import swiglu_call
 from support.fp8 import quantized
 from support.norm import norm_call
@@ -64,9 +65,12 @@ def test_wrong_rank(device, name):
 @every_sample
 def test_no_tensor_may_be_too_short(device, name):
     """Which of two tensors that disagree is at fault is open, so the message may name either."""
-    free_axes = {"kda_prepare": [("conv_states", 0)], "mask_to_indices": [("mask", 1)]}.get(
-        name, []
-    )
+    free_axes = {
+        "kda_prepare": [("conv_states", 0)],
+        "delta_mixer": [("conv_states", 0), ("states", 0)],
+        "delta_step": [("conv_states", 0), ("states", 0), ("slots", 1)],
+        "mask_to_indices": [("mask", 1)],
+    }.get(name, [])
     call = sample(name, device)
     for argument, tensor in call.tensors.items():
         for axis, size in enumerate(tensor.shape):
@@ -89,7 +93,7 @@ def test_strided_last_axis(device, name):
     call = sample(name, device)
     for argument, tensor in call.tensors.items():
         is_rows = tensor.is_floating_point() or argument == "indices"
-        if is_rows and argument not in ("scales", "conv_states"):
+        if is_rows and argument not in ("scales", "conv_states", "beta"):
             wrong = guarded(tensor, [2 * stride for stride in tensor.stride()])
             assert_names(call.replace(**{argument: wrong}).refusal(), name, argument, got=2)
 
@@ -118,6 +122,10 @@ def test_written_tensor_overlaps_itself(device, name):
         ("kda_prepare", "v", "x"),
         ("kda_prepare", "q", "k"),
         ("kda_prepare", "conv_states", "x"),
+        ("delta_mixer", "out", "v"),
+        ("delta_mixer", "conv_states", "q"),
+        ("delta_step", "out", "z"),
+        ("delta_step", "out", "states"),
         ("gqa", "k_cache", "v_cache"),
         ("gqa", "k_cache", "k"),
         ("gqa", "out", "q"),
@@ -127,7 +135,7 @@ def test_written_tensor_overlaps_itself(device, name):
 )
 def test_written_tensor_overlaps_another(device, name, written, other):
     call = sample(name, device)
-    memory = torch.zeros(2**20, dtype=torch.uint8, device=device)
+    memory = torch.zeros(2**22, dtype=torch.uint8, device=device)
     views = {
         argument: memory[start:][: call[argument].nbytes].view(call[argument].dtype)
         for argument, start in ((written, 0), (other, 16))
@@ -149,6 +157,34 @@ def test_attention_refuses_misaligned_rows(device, name, argument, gap, offset):
     assert_names(message, name, argument, "16 bytes", list(wrong.stride()))
 
 
+@pytest.mark.parametrize("name", ["delta_mixer", "delta_step"])
+@pytest.mark.parametrize(("gap", "offset"), [(2, 0), (0, 2)])
+def test_delta_layers_refuse_misaligned_states(device, name, gap, offset):
+    call = sample(name, device)
+    wrong = pitched(call["states"], gap, offset)
+    message = call.replace(states=wrong).refusal()
+    assert_names(message, name, "states", "16 bytes", list(wrong.stride()))
+
+
+@pytest.mark.parametrize("name", ["delta_mixer", "delta_step"])
+@pytest.mark.parametrize(
+    ("absent", "reason"),
+    [
+        (["conv_states"], "conv_weight"),
+        (["conv_weight"], "conv_bias"),
+        (["conv_weight", "conv_bias"], "conv_states"),
+        (list(NO_CONV), "conv_slots"),
+        (["a_log"], "dt_bias"),
+        (["a_log", "dt_bias"], "lower_bound"),
+        (["norm_weight"], "z"),
+    ],
+    ids=str,
+)
+def test_delta_layers_refuse_half_a_stage(device, name, absent, reason):
+    message = sample(name, device).replace(**dict.fromkeys(absent)).refusal()
+    assert_names(message, name, absent[0], reason, "none")
+
+
 @pytest.mark.parametrize(
     ("name", "argument", "value"),
     [
@@ -160,6 +196,11 @@ def test_attention_refuses_misaligned_rows(device, name, argument, gap, offset):
         ("swiglu", "limit", -1),
         ("swiglu", "limit", math.nan),
         ("swiglu", "alpha", math.nan),
+        ("delta_mixer", "scale", math.nan),
+        ("delta_mixer", "lower_bound", 5),
+        ("delta_mixer", "gate_activation", "relu"),
+        ("delta_step", "lower_bound", -math.inf),
+        ("delta_step", "norm_eps", -1),
         ("gqa", "window", -1),
         ("gqa", "length_offset", 2**32 + 1),
         ("gqa", "softcap", -1),
@@ -172,6 +213,7 @@ def test_attention_refuses_misaligned_rows(device, name, argument, gap, offset):
         ("swiglu", "limit", 0),
         ("swiglu", "alpha", 0),
         ("swiglu-fp8", "amax_floor", 0),
+        ("delta_mixer", "lower_bound", 0),
         ("gqa", "window", 0),
     ],
 )
@@ -190,6 +232,20 @@ def small_masked(**options):
 
 def small_kda(**options):
     return kda_call(BF16, [2, 3], pool=4, **options)
+
+
+def small_mixer(**options):
+    return mixer_call(BF16, [70, 3], pool=4, **options)
+
+
+def small_step(**options):
+    return step_call(BF16, [2, 2], pool=4, **options)
+
+
+def checkpointed(slots, conv_slots=None):
+    """Return a prefill in slots 0 and 1 with a checkpoint after 64 tokens."""
+    checkpoints = {"checkpoint_slots": slots, "checkpoint_conv_slots": conv_slots}
+    return small_mixer(slots=ints([0, 1]), checkpoint_tokens=ints([[64], [-1]]), **checkpoints)
 
 
 @pytest.mark.usefixtures("default_device")
@@ -217,6 +273,18 @@ def small_kda(**options):
             lambda: small_kda(weight=torch.ones(384, 5)),
             ("kda_prepare", "weight", [384, 4], [384, 5]),
         ),
+        (lambda: small_mixer(heads=(2, 3)), ("delta_mixer", "v", 2, 3)),
+        (
+            lambda: small_mixer().replace(states=torch.ones(4, 2, 128, 128, dtype=torch.float16)),
+            ("delta_mixer", "states", "bfloat16", "float16"),
+        ),
+        (
+            lambda: small_mixer().replace(checkpoint_tokens=ints([[64], [64]])),
+            ("delta_mixer", "checkpoint_slots"),
+        ),
+        (lambda: small_step(heads=(1, 9)), ("delta_step", "v", 8, 9)),
+        (lambda: step_call(BF16, [9]), ("delta_step", "slots", 8, 9)),
+        (lambda: small_step(spare_rows=1).replace(cu_seqlens=None), ("delta_step", "slots", 5)),
         (lambda: small_gqa(head_size=80), ("gqa", "q", 256, 80)),
         (lambda: small_gqa(heads=(7, 3)), ("gqa", "k", 7, 3)),
         (lambda: small_gqa(sin=None), ("gqa", "sin")),
@@ -309,6 +377,42 @@ def checking_process():
         (
             lambda: small_kda(cu_seqlens=ints([0, 4, 3])),
             "kda_prepare: cu_seqlens[2]: expected at least 4, got 3",
+        ),
+        (
+            lambda: small_mixer(slots=ints([-1, 4])),
+            "delta_mixer: slots[1]: expected -1 to 3, got 4",
+        ),
+        (
+            lambda: small_mixer(conv_slots=ints([2, 2])),
+            "delta_mixer: conv_slots[1]: expected a slot that sequence 0 does not write, got 2",
+        ),
+        (
+            lambda: small_mixer(cu_seqlens=ints([0, 4, 3])),
+            "delta_mixer: cu_seqlens[2]: expected at least 4, got 3",
+        ),
+        (
+            lambda: checkpointed(ints([[4], [-1]])),
+            "delta_mixer: checkpoint_slots[0, 0]: expected -1 to 3, got 4",
+        ),
+        (
+            lambda: checkpointed(ints([[2], [-1]]), conv_slots=ints([[4], [-1]])),
+            "delta_mixer: checkpoint_conv_slots[0, 0]: expected -1 to 3, got 4",
+        ),
+        (
+            lambda: small_step(accepted=ints([1, 0])),
+            "delta_step: accepted[1]: expected 1 to 2, got 0",
+        ),
+        (
+            lambda: small_step(slots=ints([[0, 1], [2, 1]])),
+            "delta_step: slots[1]: expected a slot that sequence 0 does not write, got 1",
+        ),
+        (
+            lambda: small_step(conv_slots=ints([2, 2])),
+            "delta_step: conv_slots[1]: expected a slot that sequence 0 does not write, got 2",
+        ),
+        (
+            lambda: small_step(cu_seqlens=ints([0, 1, 4])),
+            "delta_step: cu_seqlens[2]: expected at most 3, got 4",
         ),
     ],
     ids=lambda value: value.split(": ")[1] if isinstance(value, str) else "",

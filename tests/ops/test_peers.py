@@ -12,14 +12,18 @@ import torch
 import torch.nn.functional as F
 from transformers.models.glm5_next import modeling_glm5_next as glm
 from transformers.models.gpt_oss import modeling_gpt_oss as gpt_oss
+from transformers.models.kimi_linear import modeling_kimi_linear as kimi
 from transformers.models.llama import modeling_llama as llama
+from transformers.models.qwen3_5 import modeling_qwen3_5 as qwen3_5
 from transformers.models.qwen3_next import modeling_qwen3_next as qwen
 
 from support.attention import gqa_call, masked_call, random_mask, rotary_tables
 from support.compare import assert_rows_close
 from support.delta import joined, kda_call
+from support.delta_layer import as_step, mixer_call, on_rows, relative_error
 from support.ffn import swiglu_call
 from support.norm import EPS, mtp_call, norm_call
+from support.tensors import ints, poisoned
 
 
 def ours(call, device):
@@ -92,6 +96,83 @@ def test_kda_prepare_matches_conv1d_and_glm_l2norm(device, dtype):
     heads = y[0].T.unflatten(1, (7, 128))
     expected = torch.cat((glm.l2norm(heads[:, :4]), heads[:, 4:]), 1)
     assert_rows_close(joined(ours(call, device)).view_as(expected), expected, steps=1)
+
+
+KDA_WEIGHTS = {
+    "conv1d.weight": "conv_weight",
+    "forget_gate.A_log": "a_log",
+    "forget_gate.dt_bias": "dt_bias",
+    "o_norm.weight": "norm_weight",
+}
+KDA_PROJECTIONS = {
+    "q_proj": ["q"],
+    "k_proj": ["k"],
+    "v_proj": ["v"],
+    "forget_gate.f_b_proj": ["gate"],
+    "b_proj": ["beta"],
+    "g_b_proj": ["z"],
+}
+GDN_WEIGHTS = {
+    "conv1d.weight": "conv_weight",
+    "A_log": "a_log",
+    "dt_bias": "dt_bias",
+    "norm.weight": "norm_weight",
+}
+GDN_PROJECTIONS = {
+    "in_proj_qkv": ["q", "k", "v"],
+    "in_proj_a": ["gate"],
+    "in_proj_b": ["beta"],
+    "in_proj_z": ["z"],
+}
+
+
+def transformers_delta_layer(module_type, call):
+    """Run a layer whose input projections give a call's tensors, up to its output projection."""
+    call, is_gdn = widened(call), call["gate"].dim() == 2
+    config = SimpleNamespace(
+        hidden_size=1,
+        hidden_act="silu",
+        rms_norm_eps=EPS,
+        layer_types=["linear_attention"],
+        linear_conv_kernel_dim=4,
+        linear_lower_bound=call["lower_bound"],
+        linear_num_key_heads=call["k"].shape[1],
+        **dict.fromkeys(("linear_num_heads", "linear_num_value_heads"), call["v"].shape[1]),
+        **dict.fromkeys(("linear_head_dim", "linear_key_head_dim", "linear_value_head_dim"), 128),
+    )
+    layer = module_type(config, layer_idx=0).requires_grad_(False)
+    for path, name in (GDN_WEIGHTS if is_gdn else KDA_WEIGHTS).items():
+        weight = layer.get_parameter(path)
+        weight.copy_(call[name].view_as(weight))
+    for path, names in (GDN_PROJECTIONS if is_gdn else KDA_PROJECTIONS).items():
+        rows = torch.cat([call[name].flatten(1) for name in names], 1)
+        layer.get_submodule(path).forward = lambda _, rows=rows: rows[None]
+    layer.o_proj = layer.out_proj = torch.nn.Identity()
+    return layer(torch.zeros(1, len(call["v"]), 1)).view_as(call["v"])
+
+
+@pytest.mark.parametrize(
+    ("module_type", "options"),
+    [
+        (glm.Glm5NextTextLinearAttention, {"gate_activation": "sigmoid"}),
+        (kimi.KimiLinearDeltaAttention, {"gate_activation": "sigmoid", "form": "softplus"}),
+        (qwen3_5.Qwen3_5GatedDeltaNet, {"heads": (2, 4), "scalar_gate": True, "form": "softplus"}),
+    ],
+    ids=["glm", "kimi-linear", "qwen3.5"],
+)
+def test_prefill_and_then_a_step_match_transformers(device, dtype, module_type, options):
+    options = {"heads": (2, 2), "slots": ints([0]), "has_history": ints([0]), **options}
+    call = mixer_call(dtype, [108], pool=8, conv_bias=None, **options)
+    call = call.replace(conv_states=poisoned(1, len(call["conv_weight"]), 10, dtype=dtype))
+    expected = transformers_delta_layer(module_type, call)
+
+    call = call.map(lambda tensor: tensor.to(device))
+    prompt, drafts = slice(100), slice(100, None)
+    on_rows(call, prompt, cu_seqlens=ints([0, 100]).to(device)).run()
+    as_step(on_rows(call, drafts), torch.arange(8, device=device)[None]).run()
+    for rows in (prompt, drafts):
+        # The peer rounds nothing, so our rounded q, k, v and o add to the recurrence's error.
+        assert relative_error(call["out"][rows].cpu(), expected[rows], dim=(0, 2)).max() < 0.015
 
 
 def test_masked_attention_matches_sdpa(device, dtype):

@@ -11,6 +11,7 @@ import torch
 from support import cuda_only
 from support.attention import gqa_call, indices_call, masked_call, random_mask
 from support.delta import kda_call
+from support.delta_layer import mixer_call, step_call
 from support.ffn import swiglu_call
 from support.fp8 import quantized
 from support.norm import mtp_call, norm_call
@@ -30,6 +31,10 @@ EMPTY = {
     "swiglu-experts": lambda: quantized(swiglu_call(BF16, (2, 0, 128), counts=torch.arange(2))),
     "kda_prepare-sequences": lambda: kda_call(BF16, []),
     "kda_prepare-tokens": lambda: kda_call(BF16, [0, 0]),
+    "delta_mixer-sequences": lambda: mixer_call(BF16, []),
+    "delta_mixer-tokens": lambda: mixer_call(BF16, [0, 0]),
+    "delta_step-requests": lambda: step_call(BF16, [], width=1, cu_seqlens=None),
+    "delta_step-tokens": lambda: step_call(BF16, [0, 0], width=2),
     "gqa-requests": lambda: gqa_call(BF16, [], capacity=8),
     "gqa-tokens": lambda: gqa_call(BF16, [5, 8], tokens=0),
     "masked_attention-requests": lambda: masked_call(BF16, random_mask(0, 2, 8, density=1)),
@@ -140,7 +145,7 @@ def test_offsets_beyond_4_gib(device, name):
     call = sample(name, device)
     expected = call.clone().run()
     for argument, tensor in call.tensors.items():
-        for axis in range(0 if argument == "weight" else tensor.dim() - 1):
+        for axis in range(0 if argument.endswith("weight") else tensor.dim() - 1):
             stride = 2**33 // tensor.element_size() // (tensor.shape[axis] - 1) // 16 * 16 + 16
             far = {argument: spread(tensor, axis, stride)}
             call.clone().replace(**far).run().assert_same_bits(expected)
@@ -162,8 +167,4 @@ def test_offsets_beyond_4_gib(device, name):
 )
 def test_workspace_is_less_than_a_bit_per_query_and_key(build):
     queries, keys = 256, 2**18
-    call = build(queries, keys)
-    torch.cuda.reset_peak_memory_stats()
-    held = torch.cuda.memory_allocated()
-    call.run()
-    assert torch.cuda.max_memory_allocated() - held < queries * keys / 8
+    assert build(queries, keys).peak_bytes() < queries * keys / 8

@@ -7,6 +7,7 @@ import torch
 
 from support.attention import gqa_call, indices_call, masked_call, random_mask
 from support.delta import kda_call
+from support.delta_layer import mixer_call, step_call
 from support.ffn import swiglu_call
 from support.fp8 import quantized
 from support.norm import mtp_call, norm_call
@@ -33,6 +34,28 @@ def _kda_prepare():
     return kda_call(BF16, lengths, heads=(2, 2), spare_rows=80 - sum(lengths), **options)
 
 
+def _delta_mixer():
+    lengths = torch.randint(40, 100, (3,)).tolist()
+    slots, conv_slots = (torch.randperm(10)[:9].int().view(3, 3) for _ in range(2))
+    options = {
+        "slots": slots[:, 0].clone(),
+        "conv_slots": conv_slots[:, 0].clone(),
+        "has_history": torch.rand(3) < 0.7,
+        "checkpoint_tokens": 64 * torch.randint(2, (3, 2)),
+        "checkpoint_slots": slots[:, 1:].clone(),
+        "checkpoint_conv_slots": conv_slots[:, 1:].clone(),
+    }
+    return mixer_call(
+        BF16, lengths, heads=(2, 4), pool=10, spare_rows=300 - sum(lengths), **options
+    )
+
+
+def _delta_step():
+    lengths = torch.randint(1, 4, (3,)).tolist()
+    options = {"width": 3, "spare_rows": 10 - sum(lengths), "conv_slots": torch.randperm(3)}
+    return step_call(BF16, lengths, heads=(2, 4), **options)
+
+
 def _gqa(batch, capacity):
     lengths = torch.randint(2, capacity + 1, (batch,)).tolist()
     options = {"positions": torch.randint(capacity, (batch, 2)), "sinks": torch.randn(6)}
@@ -52,6 +75,8 @@ SAMPLES = {
     "swiglu-fp8": lambda: quantized(_swiglu(), "tma_aligned"),
     "swiglu-experts": lambda: quantized(_swiglu(counts=torch.randint(6, (3,))), "packed"),
     "kda_prepare": _kda_prepare,
+    "delta_mixer": _delta_mixer,
+    "delta_step": _delta_step,
     "gqa": lambda: _gqa(3, 200),
     "gqa-long": lambda: _gqa(1, 8192),
     "masked_attention": lambda: _masked_attention(3, 3, 200),
