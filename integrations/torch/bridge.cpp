@@ -101,6 +101,12 @@ int32_t OpCall::narrow(std::string_view name, int64_t value) const {
   return static_cast<int32_t>(value);
 }
 
+onepass_gate_activation OpCall::gate_activation(const std::string& name) const {
+  if (name == "silu") return ONEPASS_GATE_SILU;
+  if (name == "sigmoid") return ONEPASS_GATE_SIGMOID;
+  reject("gate_activation", "'silu' or 'sigmoid'", "'" + name + "'");
+}
+
 void OpCall::reject(std::string_view name, std::string_view expected,
                     const std::string& got) const {
   std::ostringstream message;

@@ -10,6 +10,7 @@
 #include <string_view>
 
 #include "onepass/core.h"
+#include "onepass/norm.h"
 
 namespace onepass::torch_bridge {
 
@@ -29,6 +30,8 @@ class OpCall {
   [[nodiscard]] int32_t positive(std::string_view name, std::optional<int64_t> value) const;
 
   [[nodiscard]] int32_t narrow(std::string_view name, int64_t value) const;
+
+  [[nodiscard]] onepass_gate_activation gate_activation(const std::string& name) const;
 
   [[noreturn]] void reject(std::string_view name, std::string_view expected,
                            const std::string& got) const;

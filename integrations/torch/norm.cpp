@@ -10,9 +10,6 @@ void rms_norm(const Tensor& x, const Tensor& weight, const OptionalTensor& resid
               double eps, const std::string& gate_activation, bool unit_offset, bool ue8m0,
               std::optional<double> amax_floor) {
   const OpCall call("rms_norm");
-  if (gate_activation != "silu" && gate_activation != "sigmoid") {
-    call.reject("gate_activation", "'silu' or 'sigmoid'", "'" + gate_activation + "'");
-  }
   const onepass_rms_norm_args args{
       .struct_size = sizeof(args),
       .x = call.tensor("x", x),
@@ -22,7 +19,7 @@ void rms_norm(const Tensor& x, const Tensor& weight, const OptionalTensor& resid
       .out = call.tensor("out", out),
       .scales = call.tensor("scales", scales),
       .eps = static_cast<float>(eps),
-      .gate_activation = gate_activation == "silu" ? ONEPASS_GATE_SILU : ONEPASS_GATE_SIGMOID,
+      .gate_activation = call.gate_activation(gate_activation),
       .unit_offset = unit_offset,
       .fp8 = {.amax_floor = call.positive("amax_floor", amax_floor), .ue8m0 = ue8m0}};
   OpCall::run(onepass_rms_norm, args, args.x.device);

@@ -36,6 +36,26 @@ __device__ void mma(FragmentC& c, const FragmentA& a, const FragmentB& b) {
   }
 }
 
+// The same over 8 columns of tf32, of which lane l holds l % 4 and l % 4 + 4.
+__device__ inline void mma_tf32(FragmentC& c, const FragmentA& a, const FragmentB& b) {
+  asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32"
+      " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
+}
+
+__device__ inline uint32_t to_tf32(float value) {
+  uint32_t rounded;
+  asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(rounded) : "f"(value));
+  return rounded;
+}
+
+// Rounds two results that lie side by side into the left operand of another product.
+template <typename T>
+__device__ FragmentA to_fragment_a(const FragmentC& left, const FragmentC& right) {
+  return pack<T>({left[0], left[1], left[2], left[3], right[0], right[1], right[2], right[3]}).words;
+}
+
 __device__ inline void add_to(FragmentC& sum, const FragmentC& addend) {
 #pragma unroll
   for (int i = 0; i < 4; ++i) sum[i] += addend[i];
@@ -69,6 +89,17 @@ __device__ inline FragmentB load_fragment_b(SharedAddress row) {
                : "r"(row)
                : "memory");
   return b;
+}
+
+// The stores need Hopper.
+__device__ inline void store_fragment_a(SharedAddress row, const FragmentA& a) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row),
+               "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]) : "memory");
+}
+
+__device__ inline void store_fragment_a_transposed(SharedAddress row, const FragmentA& a) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row),
+               "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]) : "memory");
 }
 
 __device__ inline uint32_t transpose_block(uint32_t block) {

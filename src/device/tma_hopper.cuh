@@ -36,6 +36,10 @@ struct TransferBarrier {
     asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(address), "r"(arrivals) : "memory");
   }
 
+  __device__ void arrive() const {
+    asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(address) : "memory");
+  }
+
   __device__ void arrive_expecting(int bytes) const {
     asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(address), "r"(bytes)
                  : "memory");
@@ -50,6 +54,12 @@ struct TransferBarrier {
         : "memory");
   }
 };
+
+// Contiguous bytes. Both addresses and the size are multiples of 16.
+__device__ inline void load_bulk(SharedAddress destination, const void* source, int bytes, TransferBarrier barrier) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(destination),
+      "l"(source), "r"(bytes), "r"(barrier.address) : "memory");
+}
 
 // The first element of a box, from the slowest axis to the fastest.
 using BoxCorner = std::array<int, 4>;

@@ -68,6 +68,10 @@ __device__ Floats round_vector(const Floats& values) {
   return unpack(pack<T>(values));
 }
 
+__device__ inline Floats splat(float value) {
+  return {value, value, value, value, value, value, value, value};
+}
+
 __device__ inline float sum_of_squares(const Floats& values, float sum = 0) {
 #pragma unroll
   for (const float value : values) sum = fmaf(value, value, sum);
@@ -78,6 +82,10 @@ __device__ inline float sum_of_squares(const Floats& values, float sum = 0) {
 template <typename Words>
 __device__ void store_words(void* destination, Words words) {
   __stwb(static_cast<Words*>(destination), words);
+}
+
+__device__ inline void prefetch_to_l2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
 // To save registers, the compiler may delay a load until after the use of an earlier one, which
@@ -184,5 +192,47 @@ class RealVector {
   Vector<T> first_{};
   Vector<T> second_{};
 };
+
+// The same for one element. Until it is loaded, it is zero.
+template <typename T>
+class StoredReal {
+ public:
+  __device__ void load(Reals source, int index = 0) {
+    // A branch on the type would end in a conversion, which waits for the load.
+    asm volatile("{ .reg .pred wide; setp.ne.u32 wide, %2, 0;"
+        " @wide ld.global.u32 %0, [%1]; @!wide ld.global.u16 %0, [%1]; }"
+        : "=r"(bits_)
+        : "l"(source.from(index).data), "r"(static_cast<uint32_t>(source.dtype == ONEPASS_FLOAT32)));
+  }
+
+  [[nodiscard]] __device__ float value(onepass_dtype dtype) const {
+    return dtype == ONEPASS_FLOAT32 ? float_of(bits_) : to_float(T{static_cast<uint16_t>(bits_)});
+  }
+
+ private:
+  uint32_t bits_ = 0;
+};
+
+// Four consecutive elements of float or bfloat16, aligned as a whole.
+template <typename T>
+__device__ std::array<float, 4> load_quad(const T* source) {
+  if constexpr (std::is_same_v<T, float>) {
+    const float4 quad = *reinterpret_cast<const float4*>(source);
+    return {quad.x, quad.y, quad.z, quad.w};
+  } else {
+    const uint2 words = *reinterpret_cast<const uint2*>(source);
+    const Floats values = unpack(Vector<T>{{words.x, words.y, 0, 0}});
+    return {values[0], values[1], values[2], values[3]};
+  }
+}
+
+template <typename T>
+__device__ void store_quad(T* destination, const std::array<float, 4>& quad) {
+  if constexpr (std::is_same_v<T, float>) {
+    store_words(destination, float4{quad[0], quad[1], quad[2], quad[3]});
+  } else {
+    store_words(destination, uint2{pack_pair<T>(quad[0], quad[1]), pack_pair<T>(quad[2], quad[3])});
+  }
+}
 
 }  // namespace onepass

@@ -22,6 +22,26 @@ ONEPASS_INLINE float exp_approx(float x, float factor = 1.0F) {
 #endif
 }
 
+ONEPASS_INLINE float exp2_approx(float x) {
+#ifdef __CUDA_ARCH__
+  float result;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+#else
+  return std::exp2(x);
+#endif
+}
+
+ONEPASS_INLINE float log_approx(float x) {
+#ifdef __CUDA_ARCH__
+  float result;
+  asm("lg2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result * std::numbers::ln2_v<float>;
+#else
+  return std::log(x);
+#endif
+}
+
 ONEPASS_INLINE float reciprocal_approx(float x) {
 #ifdef __CUDA_ARCH__
   float result;

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
+#include <concepts>
 #include <cstdint>
 #include <limits>
 #include <type_traits>
@@ -55,7 +56,13 @@ ONEPASS_INLINE float to_float(Float16 value) {
 #endif
 }
 
+template <std::same_as<float> T>
+ONEPASS_INLINE float from_float(float value) {
+  return value;
+}
+
 template <typename T>
+  requires(sizeof(T) == 2)
 ONEPASS_INLINE T from_float(float value) {
   constexpr bool kIsHalf = std::is_same_v<T, Float16>;
 #ifdef __CUDA_ARCH__

@@ -1,15 +1,12 @@
 // A tile of 16 keys and their values in shared memory, and one warp's slice of it.
-//
-// Keys and values are each a run of *panels*: 16 rows of 64 channels. Within a row, the 16-byte
-// vectors are swizzled, at place (vector ^ row % 8). That is what TMA writes, and it lets a matrix
-// load read eight rows without a bank conflict.
+// Keys and values are each a swizzled matrix.
 #pragma once
 
 #include <array>
 
 #include "device/async_copy.cuh"
 #include "device/mma.cuh"
-#include "device/warp.cuh"
+#include "device/swizzle.cuh"
 #include "ops/attention/few_rows_plan.h"
 
 namespace onepass {
@@ -24,8 +21,7 @@ struct KeyRow {
 
 // The offset of a vector from the first panel.
 __device__ inline uint32_t swizzled(uint32_t row, uint32_t channel) {
-  const uint32_t vector = channel % kPanelChannels / kVectorSize;
-  return channel / kPanelChannels * kPanelBytes + row * 128 + (vector ^ row % 8) * 16;
+  return swizzled_offset<kTileKeys>(row, channel);
 }
 
 template <int kKeySize, int kValueSize>
@@ -54,17 +50,13 @@ struct KeyTile {
 
   // Keys on the rows.
   [[nodiscard]] __device__ FragmentA key_fragment(int step) const {
-    const int row = lane_index() % 16;
-    const int half = lane_index() / 16 * kVectorSize;
-    if (step >= kValueSteps) return load_fragment_a(keys + swizzled(row, key_channel(step) + half));
-    return load_fragment_a(at_step(keys + slice_offset() + swizzled(row, half), step));
+    if (step >= kValueSteps) return load_fragment_a(keys + blocks_down<kTileKeys>(0, key_channel(step)));
+    return load_fragment_a(at_step(keys + slice_offset() + blocks_down<kTileKeys>(0, 0), step));
   }
 
   // Channels on the rows.
   [[nodiscard]] __device__ FragmentA value_fragment(int step) const {
-    const int row = lane_index() / 16 * 8 + lane_index() % 8;
-    const int half = lane_index() / 8 % 2 * kVectorSize;
-    return load_fragment_a_transposed(at_step(values + slice_offset() + swizzled(row, half), step));
+    return load_fragment_a_transposed(at_step(values + slice_offset() + blocks_across<kTileKeys>(0, 0), step));
   }
 
   // Starts copying the warp's slice from row_of(0) to row_of(15). Eight lanes take a row, so that

@@ -7,7 +7,7 @@
 #include "device/vector.cuh"
 #include "device/warp.cuh"
 #include "math/activations.h"
-#include "ops/delta/kda_prepare.h"
+#include "ops/delta/delta.h"
 
 namespace onepass {
 

@@ -1,9 +1,8 @@
 #include "ops/delta/kda_prepare.h"
 
-#include <unordered_map>
 #include <vector>
 
-#include "onepass/delta.h"
+#include "ops/delta/delta_checks.h"
 #include "ops/entry.h"
 
 namespace onepass {
@@ -31,14 +30,7 @@ class KdaPrepare {
     const int channels = x.checked_width(kDeltaHeadSize);
     const int heads = channels / kDeltaHeadSize;
     const int tokens = x.count(0);
-    weight.expect_dtype({x.dtype(), ONEPASS_FLOAT32})
-        .expect_shape({channels, kConvWidth})
-        .expect_contiguous();
-    bias.expect_dtype({x.dtype(), ONEPASS_FLOAT32}).expect_shape({channels}).expect_contiguous();
-    states.expect_dtype({x.dtype()}).expect_shape({kAny, channels, kAny});
-    if (states.size(2) < kHistoryLength) {
-      reject("conv_states", concat("at least ", kHistoryLength, " columns"), states.size(2));
-    }
+    check_convolution(weight, bias, states, x.dtype(), channels, kHistoryLength);
 
     const int sequences = slots_.expect_index_dtype().expect_shape({kAny}).count(0);
     cu_seqlens_.expect_index_dtype().expect_shape({sequences + 1});
@@ -58,15 +50,13 @@ class KdaPrepare {
                .weight = weight.reals(),
                .bias = bias.reals(),
                .conv_states = states.strided(),
-               .cu_seqlens = cu_seqlens_.integers(),
+               .offsets = {cu_seqlens_.integers(), tokens, sequences},
                .slots = slots_.integers(),
                .dst_slots = dst_slots_.integers(),
                .has_history = has_history.integers(),
                .q = q.strided(),
                .k = k.strided(),
                .v = v.strided(),
-               .tokens = tokens,
-               .sequences = sequences,
                .slot_count = states.count(0),
                .qk_heads = qk_heads,
                .heads = heads,
@@ -77,24 +67,29 @@ class KdaPrepare {
                reinterpret_cast<uintptr_t>(weight.data()) % 16 == 0;
   }
 
-  [[nodiscard]] bool empty() const { return params_.tokens == 0 && params_.sequences == 0; }
+  [[nodiscard]] bool empty() const { return params_.offsets.tokens == 0 && params_.offsets.sequences == 0; }
   void run_cpu() const { kda_prepare_cpu(params_); }
 
   void check_values(const ValueChecker& checker) const {
-    checker.expect_between(cu_seqlens_, 0, params_.tokens);
+    const auto offsets = checked_offsets(checker, cu_seqlens_, params_.offsets.tokens);
     checker.expect_between(slots_, -1, params_.slot_count - 1);
     checker.expect_between(dst_slots_, -1, params_.slot_count - 1);
-    const std::vector<int64_t> offsets = checker.read(cu_seqlens_);
-    for (int i = 1; i <= params_.sequences; ++i) {
-      if (offsets[i] < offsets[i - 1]) {
-        reject(concat("cu_seqlens[", i, "]"), concat("at least ", offsets[i - 1]), offsets[i]);
-      }
+    const std::vector<int64_t> sources = checker.read(slots_);
+    const std::vector<int64_t> destinations = checker.read(dst_slots_);
+    const auto is_idle = [&](int i) {
+      return sources[i] < 0 || (offsets[i] == offsets[i + 1] && sources[i] == destinations[i]);
+    };
+    SlotWriters writers;
+    for (int i = 0; i < params_.offsets.sequences; ++i) {
+      if (!is_idle(i)) writers.write(dst_slots_, i, destinations[i]);
     }
-    check_single_writers(offsets, checker.read(slots_), checker.read(dst_slots_));
+    for (int i = 0; i < params_.offsets.sequences; ++i) {
+      if (!is_idle(i)) writers.read(slots_, i, sources[i]);
+    }
   }
 
   [[nodiscard]] KdaPreparePlan plan(const Gpu& /*gpu*/) const {
-    return {.tiles = ceil_div(params_.tokens, kKdaTileTokens),
+    return {.tiles = ceil_div(params_.offsets.tokens, kKdaTileTokens),
             .head_blocks = ceil_div(params_.heads, kKdaHeadsPerBlock),
             .aligned = aligned_};
   }
@@ -104,30 +99,6 @@ class KdaPrepare {
   }
 
  private:
-  // A slot that one sequence writes may not be read or written by another.
-  void check_single_writers(const std::vector<int64_t>& offsets,
-                            const std::vector<int64_t>& sources,
-                            const std::vector<int64_t>& destinations) const {
-    const auto is_idle = [&](int i) {
-      return sources[i] < 0 || (offsets[i] == offsets[i + 1] && sources[i] == destinations[i]);
-    };
-    std::unordered_map<int64_t, int> writer;
-    const auto expect_unshared = [&](const Tensor& tensor, int sequence, int64_t slot) {
-      const auto found = writer.find(slot);
-      if (found == writer.end() || found->second == sequence) return;
-      reject(concat(tensor.name(), "[", sequence, "]"),
-             concat("a slot that sequence ", found->second, " does not write"), slot);
-    };
-    for (int i = 0; i < params_.sequences; ++i) {
-      if (is_idle(i) || destinations[i] < 0) continue;
-      expect_unshared(dst_slots_, i, destinations[i]);
-      writer[destinations[i]] = i;
-    }
-    for (int i = 0; i < params_.sequences; ++i) {
-      if (!is_idle(i)) expect_unshared(slots_, i, sources[i]);
-    }
-  }
-
   KdaPrepareParams params_{};
   Tensor cu_seqlens_;
   Tensor slots_;

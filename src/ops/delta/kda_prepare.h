@@ -4,14 +4,9 @@
 #include <algorithm>
 #include <cstdint>
 
-#include "core/views.h"
+#include "ops/delta/delta.h"
 
 namespace onepass {
-
-inline constexpr int kDeltaHeadSize = 128;
-inline constexpr int kConvWidth = 4;
-inline constexpr int kHistoryLength = kConvWidth - 1;
-inline constexpr float kL2NormEps = 1e-6F;
 
 // One sequence, with its device-side values made safe.
 struct ConvSequence {
@@ -27,15 +22,13 @@ struct KdaPrepareParams {
   Reals weight;
   Reals bias;
   Strided conv_states;
-  Integers cu_seqlens;
+  PackedOffsets offsets;
   Integers slots;
   Integers dst_slots;
   Integers has_history;
   Strided q;
   Strided k;
   Strided v;
-  int tokens;
-  int sequences;
   int slot_count;
   int qk_heads;
   int heads;  // Of q, k and v together.
@@ -43,19 +36,11 @@ struct KdaPrepareParams {
   bool activation;
   bool normalize;
 
-  [[nodiscard]] ONEPASS_INLINE int offset(int index) const {
-    return static_cast<int>(std::clamp<int64_t>(cu_seqlens[index], 0, tokens));
-  }
-
-  [[nodiscard]] ONEPASS_INLINE int in_pool(int64_t slot) const {
-    return slot >= 0 && slot < slot_count ? static_cast<int>(slot) : -1;
-  }
-
   [[nodiscard]] ONEPASS_INLINE ConvSequence sequence(int index) const {
-    const int start = offset(index);
-    const int length = std::max(offset(index + 1) - start, 0);
-    const int source = in_pool(slots[index]);
-    const int destination = in_pool(dst_slots[index]);
+    const int start = offsets[index];
+    const int length = std::max(offsets[index + 1] - start, 0);
+    const int source = slot_in_pool(slots[index], slot_count);
+    const int destination = slot_in_pool(dst_slots[index], slot_count);
     const bool unchanged = source < 0 || (length == 0 && destination == source);
     return {.start = start,
             .length = length,

@@ -1,7 +1,6 @@
 // The definition of kda_prepare.
 #include <algorithm>
 #include <array>
-#include <cmath>
 
 #include "math/activations.h"
 #include "ops/cpu_rows.h"
@@ -27,11 +26,9 @@ void prepare_sequence(const KdaPrepareParams& params, const ConvSequence& sequen
     HeadRow row;
     for (int i = 0; i < kDeltaHeadSize; ++i) {
       const int channel = first_channel + i;
-      float sum = params.bias ? load_real(params.bias, channel) : 0.0F;
-      for (int tap = 0; tap < kConvWidth; ++tap) {
-        const float weight = load_real(params.weight, int64_t{channel} * kConvWidth + tap);
-        sum = std::fma(weight, to_float(input(t - kHistoryLength + tap, channel)), sum);
-      }
+      const float sum = convolve(params.weight, params.bias, channel, [&](int tap) {
+        return to_float(input(t - kHistoryLength + tap, channel));
+      });
       row[i] = round_to<T>(params.activation ? silu_approx(sum) : sum);
     }
     if (params.is_normalized(head)) {
@@ -54,10 +51,10 @@ void prepare_sequence(const KdaPrepareParams& params, const ConvSequence& sequen
 template <typename T>
 void prepare_head(const KdaPrepareParams& params, int head) {
   const Strided out = params.output_of<T>(head);
-  for (int token = 0; token < params.tokens; ++token) {
+  for (int token = 0; token < params.offsets.tokens; ++token) {
     std::fill_n(out.at<T>(token, 0), kDeltaHeadSize, T{});
   }
-  for (int index = 0; index < params.sequences; ++index) {
+  for (int index = 0; index < params.offsets.sequences; ++index) {
     const ConvSequence sequence = params.sequence(index);
     if (sequence.source >= 0) prepare_sequence<T>(params, sequence, head);
   }

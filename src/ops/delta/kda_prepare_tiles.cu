@@ -9,6 +9,7 @@
 #include "core/divisor.h"
 #include "device/launch.cuh"
 #include "ops/delta/conv_window.cuh"
+#include "ops/delta/kda_prepare.h"
 
 namespace onepass {
 namespace {
@@ -89,22 +90,15 @@ struct TokenRoles {
 
 __device__ TokenRoles find_roles(const KdaPrepareParams& params, int first_token, int count) {
   const int token = first_token + lane_index();
-  // The last sequence that starts at or before the token, or -1; `sequences` means past the end.
-  int sequence = -1;
   int start = 0;
-  for (int beyond = params.sequences + 1; beyond - sequence > 1;) {
-    const int middle = sequence + (beyond - sequence) / 2;
-    const int offset = params.offset(middle);
-    if (offset <= token) {
-      sequence = middle;
-      start = offset;
-    } else {
-      beyond = middle;
-    }
-  }
+  const int sequence = params.offsets.find_last([&](int index) {
+    const int offset = params.offsets[index];
+    if (offset <= token) start = offset;
+    return offset <= token;
+  });
   const bool in_tile = lane_index() < count;
   const bool live =
-      sequence >= 0 && sequence < params.sequences && params.in_pool(params.slots[sequence]) >= 0;
+      sequence >= 0 && sequence < params.offsets.sequences && slot_in_pool(params.slots[sequence], params.slot_count) >= 0;
   return {.computed = ballot(in_tile && live && token - start >= kHistoryLength),
           .zeroed = ballot(in_tile && !live)};
 }
@@ -113,7 +107,7 @@ template <typename T, bool kAligned>
 __device__ void run_tile(const KdaPrepareParams& params, Channels<T, kAligned>& channels,
                          int first_token) {
   const auto load = [&](int token) {
-    return token >= 0 && token < params.tokens ? load_vector<kAligned>(channels.input(token))
+    return token >= 0 && token < params.offsets.tokens ? load_vector<kAligned>(channels.input(token))
                                                : Vector<T>{};
   };
   std::array<Vector<T>, kHistoryLength> preceding;
@@ -124,7 +118,7 @@ __device__ void run_tile(const KdaPrepareParams& params, Channels<T, kAligned>& 
   for (int i = 0; i < kTile; ++i) batches[i / kBatch][i % kBatch] = load(first_token + i);
   issue_loads_now();
   channels.load_weights();
-  const TokenRoles roles = find_roles(params, first_token, min(kTile, params.tokens - first_token));
+  const TokenRoles roles = find_roles(params, first_token, min(kTile, params.offsets.tokens - first_token));
 #pragma unroll
   for (const Vector<T>& input : preceding) channels.push(input);
 #pragma unroll
@@ -186,17 +180,17 @@ __global__ void __launch_bounds__(kThreads, 4)
   const auto [job, head_block] = head_blocks.divide(block_index());
   Channels<T, kAligned> channels(params, head_block);
   // Sequence starts wait on longer chains of loads, so they go first.
-  if (job < params.sequences) {
+  if (job < params.offsets.sequences) {
     run_sequence_start(params, channels, params.sequence(job));
   } else {
-    run_tile(params, channels, (job - params.sequences) * kTile);
+    run_tile(params, channels, (job - params.offsets.sequences) * kTile);
   }
 }
 
 }  // namespace
 
 void kda_prepare_cuda(const KdaPrepareParams& params, const KdaPreparePlan& plan, void* stream) {
-  const LaunchShape shape{.blocks = (int64_t{params.sequences} + plan.tiles) * plan.head_blocks,
+  const LaunchShape shape{.blocks = (int64_t{params.offsets.sequences} + plan.tiles) * plan.head_blocks,
                           .threads = kThreads};
   with_activation_type(params.dtype, [&]<typename T>() {
     with_constant<false, true>(plan.aligned, [&]<bool kAligned>() {

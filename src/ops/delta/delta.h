@@ -1,0 +1,159 @@
+// What the operations of the delta family share: the checked form of a layer and its tensors.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <cstdint>
+
+#include "core/views.h"
+#include "math/delta_gates.h"
+#include "math/rms.h"
+#include "math/rounding.h"
+
+namespace onepass {
+
+inline constexpr int kDeltaHeadSize = 128;
+inline constexpr int kConvWidth = 4;
+inline constexpr int kHistoryLength = kConvWidth - 1;
+inline constexpr float kL2NormEps = 1e-6F;
+
+// The inputs that pass through the convolution, in the order of its channels.
+inline constexpr int kQuery = 0;
+inline constexpr int kKey = 1;
+inline constexpr int kValue = 2;
+inline constexpr int kStreams = 3;
+
+// -1 unless `slot` is one of `count`.
+ONEPASS_INLINE int slot_in_pool(int64_t slot, int count) {
+  return slot >= 0 && slot < count ? static_cast<int>(slot) : -1;
+}
+
+// One channel's convolution over input(0) to input(3), oldest first.
+template <typename Input>
+ONEPASS_INLINE float convolve(Reals weight, Reals bias, int channel, Input input) {
+  float sum = bias ? load_real(bias, channel) : 0.0F;
+  for (int tap = 0; tap < kConvWidth; ++tap) {
+    sum = std::fma(load_real(weight, int64_t{channel} * kConvWidth + tap), input(tap), sum);
+  }
+  return sum;
+}
+
+// Where packed sequences start, made safe.
+struct PackedOffsets {
+  Integers cu_seqlens;
+  int tokens;
+  int sequences;
+
+  ONEPASS_INLINE int operator[](int index) const {
+    return static_cast<int>(std::clamp<int64_t>(cu_seqlens[index], 0, tokens));
+  }
+
+  // The last index up to `sequences` for which `is_at_or_before` holds, or -1.
+  template <typename Predicate>
+  [[nodiscard]] ONEPASS_INLINE int find_last(Predicate is_at_or_before) const {
+    int last = -1;
+    for (int beyond = sequences + 1; beyond - last > 1;) {
+      const int middle = last + (beyond - last) / 2;
+      (is_at_or_before(middle) ? last : beyond) = middle;
+    }
+    return last;
+  }
+};
+
+// [token, head, channel] of a type chosen at run time.
+struct RealTensor {
+  Reals first;
+  int64_t token_stride;
+  int64_t head_stride;
+
+  [[nodiscard]] ONEPASS_INLINE Reals at(uint32_t token, uint32_t head) const {
+    return first.from(token * token_stride + head * head_stride);
+  }
+};
+
+// [slot, head, key, value]. One of the last two strides is 1.
+struct StatePool {
+  Strided keys;
+  int64_t value_stride;
+  int slots;
+  onepass_dtype dtype;
+
+  template <typename State>
+  [[nodiscard]] ONEPASS_INLINE State* at(int slot, int head, int key, uint32_t value) const {
+    return keys.at<State>(slot, head, key) + value * value_stride;
+  }
+};
+
+struct DeltaParams {
+  std::array<Strided, kStreams> inputs;  // [token, head]
+  RealTensor gate;
+  RealTensor beta;
+  Strided z;
+  Strided out;
+  StatePool states;
+  Strided conv_states;  // [slot, channel, column]
+  Integers conv_slots;
+  Reals conv_weight;
+  Reals conv_bias;
+  Reals a_log;
+  Reals dt_bias;
+  Reals norm_weight;
+  RmsFormula norm;
+  Divisor group;  // V heads for each Q/K head.
+  int conv_slot_count;
+  int tokens;
+  int heads;  // Of V.
+  int qk_heads;
+  float scale;
+  float lower_bound;
+  onepass_dtype dtype;
+  DecayForm decay_form;
+  bool scalar_gate;
+  bool normalize;
+  bool activate_beta;
+  bool sigmoid_gate;
+
+  // The head of `stream` that V head `head` reads.
+  [[nodiscard]] ONEPASS_INLINE int head_of(int stream, int head) const {
+    return stream == kValue ? head : group.divide(head).quotient;
+  }
+
+  [[nodiscard]] ONEPASS_INLINE int first_conv_channel(int stream, int head) const {
+    return (stream * qk_heads + head_of(stream, head)) * kDeltaHeadSize;
+  }
+
+  // The first V head of a group stores the history of its q and k.
+  [[nodiscard]] ONEPASS_INLINE bool owns_history(int stream, int head) const {
+    return stream == kValue || group.divide(head).remainder == 0;
+  }
+
+  // -1 if there is a convolution and the slot is outside its pool.
+  [[nodiscard]] ONEPASS_INLINE int conv_slot(int sequence, int64_t first_slot) const {
+    if (!conv_weight) return 0;
+    return slot_in_pool(conv_slots ? conv_slots[sequence] : first_slot, conv_slot_count);
+  }
+
+  [[nodiscard]] ONEPASS_INLINE float decay_rate(int head) const {
+    return a_log ? exp_approx(load_real(a_log, head)) : 1.0F;
+  }
+
+  [[nodiscard]] ONEPASS_INLINE float decay_bias(int head, int channel) const {
+    if (!dt_bias) return 0.0F;
+    return load_real(dt_bias, scalar_gate ? head : head * kDeltaHeadSize + channel);
+  }
+
+  [[nodiscard]] ONEPASS_INLINE float raw_gate(int token, int head, int channel) const {
+    return load_real(gate.at(token, head), scalar_gate ? 0 : channel);
+  }
+
+  [[nodiscard]] ONEPASS_INLINE float write_strength(float raw_beta) const {
+    return activate_beta ? sigmoid_approx(raw_beta) : raw_beta;
+  }
+
+  [[nodiscard]] ONEPASS_INLINE float output_gate(float raw_z) const {
+    return sigmoid_gate ? sigmoid_approx(raw_z) : silu_approx(raw_z);
+  }
+};
+
+}  // namespace onepass

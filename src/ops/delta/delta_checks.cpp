@@ -1,0 +1,185 @@
+#include "ops/delta/delta_checks.h"
+
+#include "core/error.h"
+#include "core/formats.h"
+#include "ops/entry.h"
+
+namespace onepass {
+namespace {
+
+constexpr int64_t kAny = Tensor::kAny;
+constexpr int kMaxHeads = 1 << 16;
+
+RealTensor by_token_and_head(const Tensor& tensor) {
+  return {.first = tensor.reals(), .token_stride = tensor.stride(0), .head_stride = tensor.stride(1)};
+}
+
+StatePool check_states(const Tensor& states, int heads) {
+  states.expect_dtype({ONEPASS_FLOAT32, ONEPASS_BFLOAT16})
+      .expect_shape({kAny, heads, kDeltaHeadSize, kDeltaHeadSize});
+  if (states.stride(2) != 1 && states.stride(3) != 1) {
+    reject("states", "stride 1 on one of the last two axes", list_text(states.strides()));
+  }
+  auto address_bits = reinterpret_cast<uintptr_t>(states.data());
+  for (int axis = 0; axis < states.rank(); ++axis) {
+    if (states.size(axis) == 1 || (axis >= 2 && states.stride(axis) == 1)) continue;
+    address_bits |= states.stride(axis) * element_bytes(states.dtype());
+  }
+  if (!states.empty() && address_bits % 16 != 0) {
+    reject("states", "rows that start at multiples of 16 bytes",
+           concat("address ", states.data(), " and strides ", list_text(states.strides())));
+  }
+  return {.keys = states.strided(),
+          .value_stride = states.stride(3),
+          .slots = states.count(0),
+          .dtype = states.dtype()};
+}
+
+DecayForm check_decay_form(const onepass_delta_layer& layer, const Tensor& a_log) {
+  require_finite("lower_bound", layer.lower_bound);
+  if (layer.lower_bound > 0) reject("lower_bound", "a negative number", layer.lower_bound);
+  if (layer.lower_bound == 0) return a_log ? DecayForm::kSoftplus : DecayForm::kActivated;
+  if (!a_log) reject("a_log", "a tensor, since lower_bound is given", "none");
+  return DecayForm::kBounded;
+}
+
+void expect_with(const Tensor& needed, const Tensor& given) {
+  if (given && !needed) {
+    reject(needed.name(), concat("a tensor, since ", given.name(), " is given"), "none");
+  }
+}
+
+}  // namespace
+
+void check_convolution(const Tensor& weight, const Tensor& bias, const Tensor& states,
+                       onepass_dtype dtype, int channels, int columns) {
+  weight.expect_dtype({dtype, ONEPASS_FLOAT32}).expect_shape({channels, kConvWidth}).expect_contiguous();
+  bias.expect_dtype({dtype, ONEPASS_FLOAT32}).expect_shape({channels}).expect_contiguous();
+  states.expect_dtype({dtype}).expect_shape({kAny, channels, kAny});
+  if (states && states.size(2) < columns) {
+    reject("conv_states", concat("at least ", columns, " columns"), states.size(2));
+  }
+}
+
+CheckedLayer::CheckedLayer(const onepass_delta_layer* layer, const onepass_delta_tensors* tensors,
+                           Call& call)
+    : layer_(read_versioned("layer", layer)), tensors_(read_versioned("tensors", tensors)) {
+  const Tensor q = call.required("q", tensors_.q);
+  const Tensor k = call.required("k", tensors_.k);
+  const Tensor v = call.required("v", tensors_.v);
+  const Tensor gate = call.required("gate", tensors_.gate);
+  const Tensor beta = call.required("beta", tensors_.beta);
+  const Tensor z = call.optional("z", tensors_.z);
+  const Tensor out = call.required("out", tensors_.out, Access::kWrite);
+  const Tensor states = call.required("states", tensors_.states, Access::kWrite);
+  conv_states_ = call.optional("conv_states", tensors_.conv_states, Access::kWrite);
+  conv_slots_ = call.optional("conv_slots", tensors_.conv_slots);
+  conv_weight_ = call.optional("conv_weight", layer_.conv_weight);
+  conv_bias_ = call.optional("conv_bias", layer_.conv_bias);
+  const Tensor a_log = call.optional("a_log", layer_.a_log);
+  const Tensor dt_bias = call.optional("dt_bias", layer_.dt_bias);
+  const Tensor norm_weight = call.optional("norm_weight", layer_.norm_weight);
+
+  q.expect_activation_dtype().expect_shape({kAny, kAny, kDeltaHeadSize});
+  const onepass_dtype dtype = q.dtype();
+  const int tokens = q.count(0);
+  const int qk_heads = q.count(1);
+  if (qk_heads == 0) reject("q", "at least 1 head", 0);
+  k.expect_shape(q.shape());
+  const int heads = v.expect_shape({tokens, kAny, kDeltaHeadSize}).count(1);
+  if (heads == 0 || heads % qk_heads != 0) {
+    reject("v", concat("a head count that is a multiple of q's ", qk_heads), heads);
+  }
+  if (heads > kMaxHeads) reject("v", concat("at most ", kMaxHeads, " heads"), heads);
+  for (const Tensor& tensor : {z, out}) tensor.expect_shape(v.shape());
+  for (const Tensor& tensor : {q, k, v, z, out}) tensor.expect_dtype({dtype}).expect_contiguous_rows();
+
+  const bool scalar_gate = gate.rank() == 2;
+  gate.expect_shape(v.shape().first(scalar_gate ? 2 : 3));
+  if (!scalar_gate) gate.expect_contiguous_rows();
+  beta.expect_shape({tokens, heads});
+  a_log.expect_shape({heads}).expect_contiguous();
+  dt_bias.expect_shape({scalar_gate ? heads : heads * kDeltaHeadSize}).expect_contiguous();
+  norm_weight.expect_shape({kDeltaHeadSize}).expect_contiguous();
+  for (const Tensor& tensor : {gate, beta, a_log, dt_bias, norm_weight}) {
+    tensor.expect_dtype({dtype, ONEPASS_FLOAT32});
+  }
+  check_convolution(conv_weight_, conv_bias_, conv_states_, dtype,
+                    (2 * qk_heads + heads) * kDeltaHeadSize, kHistoryLength);
+  expect_with(conv_states_, conv_weight_);
+  for (const Tensor& tensor : {conv_bias_, conv_states_, conv_slots_}) expect_with(conv_weight_, tensor);
+  expect_with(a_log, dt_bias);
+  expect_with(norm_weight, z);
+  require_finite("scale", layer_.scale);
+  require_not_negative("norm_eps", layer_.norm_eps);
+  const int32_t activation = layer_.gate_activation;
+  if (activation != ONEPASS_GATE_SILU && activation != ONEPASS_GATE_SIGMOID) {
+    reject("gate_activation", "a onepass_gate_activation", activation);
+  }
+
+  params_ = {.inputs = {q.strided(), k.strided(), v.strided()},
+             .gate = by_token_and_head(gate),
+             .beta = by_token_and_head(beta),
+             .z = z.strided(),
+             .out = out.strided(),
+             .states = check_states(states, heads),
+             .conv_states = conv_states_.strided(),
+             .conv_slots = conv_slots_.integers(),
+             .conv_weight = conv_weight_.reals(),
+             .conv_bias = conv_bias_.reals(),
+             .a_log = a_log.reals(),
+             .dt_bias = dt_bias.reals(),
+             .norm_weight = norm_weight.reals(),
+             .norm = {.width = kDeltaHeadSize,
+                      .inverse_width = 1.0F / kDeltaHeadSize,
+                      .eps = layer_.norm_eps,
+                      .weight_offset = -0.0F},
+             .group = Divisor(heads / qk_heads),
+             .conv_slot_count = conv_states_ ? conv_states_.count(0) : 0,
+             .tokens = tokens,
+             .heads = heads,
+             .qk_heads = qk_heads,
+             .scale = layer_.scale,
+             .lower_bound = layer_.lower_bound,
+             .dtype = dtype,
+             .decay_form = check_decay_form(layer_, a_log),
+             .scalar_gate = scalar_gate,
+             .normalize = !layer_.skip_norm,
+             .activate_beta = !layer_.beta_is_activated,
+             .sigmoid_gate = activation == ONEPASS_GATE_SIGMOID};
+  aligned_ = all_rows_aligned({q, k, v, z, out, conv_bias_, norm_weight}) &&
+             (scalar_gate || all_rows_aligned({gate, dt_bias})) &&
+             reinterpret_cast<uintptr_t>(conv_weight_.data()) % 16 == 0;
+}
+
+void CheckedLayer::expect_sequences(int sequences, int conv_columns) const {
+  conv_slots_.expect_index_dtype().expect_shape({sequences});
+  check_convolution(conv_weight_, conv_bias_, conv_states_, params_.dtype,
+                    (2 * params_.qk_heads + params_.heads) * kDeltaHeadSize, conv_columns);
+}
+
+std::vector<int64_t> checked_offsets(const ValueChecker& checker, const Tensor& cu_seqlens,
+                                     int tokens) {
+  checker.expect_between(cu_seqlens, 0, tokens);
+  std::vector<int64_t> offsets = checker.read(cu_seqlens);
+  for (size_t i = 1; i < offsets.size(); ++i) {
+    if (offsets[i] < offsets[i - 1]) {
+      reject(concat("cu_seqlens[", i, "]"), concat("at least ", offsets[i - 1]), offsets[i]);
+    }
+  }
+  return offsets;
+}
+
+void SlotWriters::write(const Tensor& tensor, int sequence, int64_t slot) {
+  read(tensor, sequence, slot);
+  if (slot >= 0) writers_[slot] = sequence;
+}
+
+void SlotWriters::read(const Tensor& tensor, int sequence, int64_t slot) const {
+  const auto found = writers_.find(slot);
+  if (found == writers_.end() || found->second == sequence) return;
+  reject(concat(tensor.name(), "[", sequence, "]"),
+         concat("a slot that sequence ", found->second, " does not write"), slot);
+}
+
+}  // namespace onepass

@@ -1,0 +1,62 @@
+// The argument checks that the operations of the delta family share.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <unordered_map>
+#include <vector>
+
+#include "core/call.h"
+#include "onepass/delta.h"
+#include "ops/delta/delta.h"
+#include "ops/value_checker.h"
+
+namespace onepass {
+
+void check_convolution(const Tensor& weight, const Tensor& bias, const Tensor& states,
+                       onepass_dtype dtype, int channels, int columns);
+
+// A layer and its tensors. It holds this release's copy of both structs, which `Call` points into.
+class CheckedLayer {
+ public:
+  CheckedLayer(const onepass_delta_layer* layer, const onepass_delta_tensors* tensors, Call& call);
+  CheckedLayer(const CheckedLayer&) = delete;
+  CheckedLayer& operator=(const CheckedLayer&) = delete;
+  ~CheckedLayer() = default;
+
+  // Checks what depends on the operation's own arguments.
+  void expect_sequences(int sequences, int conv_columns) const;
+
+  [[nodiscard]] const DeltaParams& params() const { return params_; }
+  [[nodiscard]] const Tensor& conv_slots() const { return conv_slots_; }
+
+  // Whether every row and weight can be accessed in 16-byte vectors.
+  [[nodiscard]] bool aligned() const { return aligned_; }
+
+ private:
+  onepass_delta_layer layer_;
+  onepass_delta_tensors tensors_;
+  Tensor conv_weight_;
+  Tensor conv_bias_;
+  Tensor conv_states_;
+  Tensor conv_slots_;
+  DeltaParams params_{};
+  bool aligned_ = false;
+};
+
+// For ONEPASS_CHECK: reads offsets, and checks that they are in range and never decrease.
+std::vector<int64_t> checked_offsets(const ValueChecker& checker, const Tensor& cu_seqlens,
+                                     int tokens);
+
+// For ONEPASS_CHECK: a slot that one sequence writes may not be read or written by another. Declare
+// all writes before any read. Negative slots are ignored.
+class SlotWriters {
+ public:
+  void write(const Tensor& tensor, int sequence, int64_t slot);
+  void read(const Tensor& tensor, int sequence, int64_t slot) const;
+
+ private:
+  std::unordered_map<int64_t, int> writers_;
+};
+
+}  // namespace onepass

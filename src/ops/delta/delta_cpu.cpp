@@ -1,0 +1,216 @@
+// The definitions of delta_mixer and delta_step: the recurrence, one token at a time.
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <span>
+#include <vector>
+
+#include "ops/cpu_rows.h"
+#include "ops/delta/delta_mixer.h"
+#include "ops/delta/delta_step.h"
+
+namespace onepass {
+namespace {
+
+constexpr int kSize = kDeltaHeadSize;
+
+using HeadRow = std::array<float, kSize>;
+
+// Calls body(element of the pool, key, value) for a whole state.
+template <typename Body>
+void for_each_element(const StatePool& pool, int slot, int head, Body body) {
+  for (int key = 0; key < kSize; ++key) {
+    for (int value = 0; value < kSize; ++value) {
+      if (pool.dtype == ONEPASS_FLOAT32) {
+        body(*pool.at<float>(slot, head, key, value), key, value);
+      } else {
+        body(*pool.at<BFloat16>(slot, head, key, value), key, value);
+      }
+    }
+  }
+}
+
+// One V head of one sequence.
+template <typename T>
+class Recurrence {
+ public:
+  Recurrence(const DeltaParams& layer, int head, int first_token)
+      : layer_(layer), head_(head), first_token_(first_token), state_(kSize) {}
+
+  void load_state(int slot) {
+    for_each_element(layer_.states, slot, head_,
+                     [&](auto stored, int key, int value) { state_[key][value] = to_float(stored); });
+  }
+
+  void store_state(int slot) const {
+    if (slot < 0) return;
+    for_each_element(layer_.states, slot, head_, [&]<typename State>(State& stored, int key, int value) {
+      stored = from_float<State>(state_[key][value]);
+    });
+  }
+
+  void load_history(int slot, int first_column) {
+    for_each_conv_channel([&](int stream, int i, int channel) {
+      for (int column = 0; column < kHistoryLength; ++column) {
+        history_[stream][column][i] = *layer_.conv_states.at<const T>(slot, channel, first_column + column);
+      }
+    });
+  }
+
+  // Stores the `count` inputs from `first` on.
+  void store_history(int slot, int first, int count) const {
+    if (slot < 0) return;
+    for_each_conv_channel([&](int stream, int i, int channel) {
+      if (!layer_.owns_history(stream, head_)) return;
+      for (int column = 0; column < count; ++column) {
+        *layer_.conv_states.at<T>(slot, channel, column) = input(stream, first + column, i);
+      }
+    });
+  }
+
+  void advance(int t, bool round_qk) {
+    const int token = first_token_ + t;
+    const HeadRow q = normalized(convolved(kQuery, t), round_qk);
+    const HeadRow k = normalized(convolved(kKey, t), round_qk);
+    HeadRow update = convolved(kValue, t);
+
+    const float rate = layer_.decay_rate(head_);
+    for (int key = 0; key < kSize; ++key) {
+      const float u = layer_.raw_gate(token, head_, key) + layer_.decay_bias(head_, key);
+      const float decay = std::exp(log_decay(layer_.decay_form, u, rate, layer_.lower_bound));
+      for (float& value : state_[key]) value *= decay;
+      add_scaled(update, -k[key], state_[key]);
+    }
+    const float beta = layer_.write_strength(load_real(layer_.beta.at(token, head_), 0));
+    HeadRow out{};
+    for (int key = 0; key < kSize; ++key) {
+      add_scaled(state_[key], beta * k[key], update);
+      add_scaled(out, layer_.scale * q[key], state_[key]);
+    }
+    round_all<T>(out);
+    store_output(token, out);
+  }
+
+ private:
+  template <typename Body>
+  void for_each_conv_channel(Body body) const {
+    if (!layer_.conv_weight) return;
+    for (int stream = 0; stream < kStreams; ++stream) {
+      for (int i = 0; i < kSize; ++i) body(stream, i, layer_.first_conv_channel(stream, head_) + i);
+    }
+  }
+
+  // The history continues the sequence to the left.
+  [[nodiscard]] T input(int stream, int t, int i) const {
+    if (t < 0) return history_[stream][kHistoryLength + t][i];
+    return layer_.inputs[stream].at<const T>(first_token_ + t, layer_.head_of(stream, head_))[i];
+  }
+
+  [[nodiscard]] HeadRow convolved(int stream, int t) const {
+    HeadRow row;
+    for (int i = 0; i < kSize; ++i) {
+      const auto tap_input = [&](int tap) { return to_float(input(stream, t - kHistoryLength + tap, i)); };
+      const int channel = layer_.first_conv_channel(stream, head_) + i;
+      row[i] = layer_.conv_weight
+                   ? round_to<T>(silu_approx(convolve(layer_.conv_weight, layer_.conv_bias, channel, tap_input)))
+                   : tap_input(kHistoryLength);
+    }
+    return row;
+  }
+
+  [[nodiscard]] HeadRow normalized(HeadRow row, bool rounded) const {
+    if (!layer_.normalize) return row;
+    const float inverse_norm = rsqrt_approx(dot(row, row) + kL2NormEps);
+    for (float& value : row) value *= inverse_norm;
+    if (rounded) round_all<T>(row);
+    return row;
+  }
+
+  void store_output(int token, HeadRow& row) const {
+    if (layer_.norm_weight) {
+      const float inverse_rms = layer_.norm.inverse_rms(dot(row, row));
+      for (int i = 0; i < kSize; ++i) {
+        row[i] = layer_.norm.normalize(row[i], inverse_rms, load_real(layer_.norm_weight, i));
+        if (layer_.z.data != nullptr) row[i] *= layer_.output_gate(to_float(layer_.z.at<const T>(token, head_)[i]));
+      }
+    }
+    narrow(row, layer_.out.at<T>(token, head_));
+  }
+
+  const DeltaParams& layer_;
+  int head_;
+  int first_token_;
+  std::vector<HeadRow> state_;  // [key][value]
+  std::array<std::array<std::array<T, kSize>, kHistoryLength>, kStreams> history_{};
+};
+
+template <typename T>
+void mix_sequence(const DeltaMixerParams& params, int index, int head) {
+  const MixerSequence sequence = params.sequence(index);
+  if (sequence.is_padding() || sequence.length == 0) return;
+  Recurrence<T> recurrence(params.layer, head, sequence.start);
+  if (sequence.has_history) {
+    recurrence.load_state(sequence.slot);
+    recurrence.load_history(sequence.conv_slot, 0);
+  }
+  const auto store = [&](int tokens, int slot, int conv_slot) {
+    recurrence.store_state(slot);
+    recurrence.store_history(conv_slot, tokens - kHistoryLength, kHistoryLength);
+  };
+  for (int done = 1; done <= sequence.length; ++done) {
+    recurrence.advance(done - 1, /*round_qk=*/true);
+    for (int entry = 0; done % kChunkTokens == 0 && entry < params.checkpoints; ++entry) {
+      const Checkpoint checkpoint = params.checkpoint(index, sequence.length, entry);
+      if (checkpoint.tokens == done) store(done, checkpoint.slot, checkpoint.conv_slot);
+    }
+  }
+  store(sequence.length, sequence.slot, sequence.conv_slot);
+}
+
+template <typename T>
+void step_request(const DeltaStepParams& params, int index, int head) {
+  const StepRequest request = params.request(index);
+  if (request.is_padding) return;
+  Recurrence<T> recurrence(params.layer, head, request.start);
+  recurrence.load_state(request.source);
+  recurrence.load_history(request.conv_slot, request.first_column);
+  for (int t = 0; t < request.length; ++t) {
+    recurrence.advance(t, /*round_qk=*/false);
+    recurrence.store_state(params.slot(index, t));
+  }
+  constexpr int kKept = kHistoryLength - 1;
+  recurrence.store_history(request.conv_slot, -kKept, kKept + request.length);
+}
+
+// Zeroes the output, and calls body(sequence, head) for each pair. A group's first head replaces the
+// history that all of them read, so it goes last.
+template <typename T, typename Body>
+void for_each_head(const DeltaParams& layer, int sequences, Body body) {
+  parallel_for(layer.tokens, [&](int token) {
+    for (int head = 0; head < layer.heads; ++head) std::fill_n(layer.out.at<T>(token, head), kSize, T{});
+  });
+  parallel_for(int64_t{sequences} * layer.qk_heads, [&](int64_t index) {
+    const auto first_head = static_cast<int>(index % layer.qk_heads) * layer.group.value();
+    for (int head = first_head + layer.group.value() - 1; head >= first_head; --head) {
+      body(static_cast<int>(index / layer.qk_heads), head);
+    }
+  });
+}
+
+}  // namespace
+
+void delta_mixer_cpu(const DeltaMixerParams& params) {
+  with_activation_type(params.layer.dtype, [&]<typename T>() {
+    for_each_head<T>(params.layer, params.offsets.sequences,
+                     [&](int index, int head) { mix_sequence<T>(params, index, head); });
+  });
+}
+
+void delta_step_cpu(const DeltaStepParams& params) {
+  with_activation_type(params.layer.dtype, [&]<typename T>() {
+    for_each_head<T>(params.layer, params.offsets.sequences,
+                     [&](int index, int head) { step_request<T>(params, index, head); });
+  });
+}
+
+}  // namespace onepass

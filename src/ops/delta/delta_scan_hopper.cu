@@ -1,0 +1,410 @@
+// The second half of delta_mixer: a block takes one head of one sequence through a slab's chunks.
+//
+// Two warpgroups each keep 64 values' worth of the transposed state in wgmma accumulators, and pass
+// it to the next product from registers. For each chunk, with everything transposed:
+//
+//   errors = values - state * keys        updates = errors * solve
+//   output = state * queries + updates * mix        state = state * decay + updates * write keys
+//
+// A third warpgroup normalises, gates and stores the output, off that serial path.
+#include <array>
+
+#include "device/launch.cuh"
+#include "device/swizzle.cuh"
+#include "device/tma_hopper.cuh"
+#include "device/wgmma_hopper.cuh"
+#include "ops/delta/conv_window.cuh"
+#include "ops/delta/delta_mixer.h"
+#include "ops/delta/padding.cuh"
+
+namespace onepass {
+namespace {
+
+constexpr int kStateWarps = 2 * kWarpgroupSize / kWarpSize;
+constexpr int kOutputWarps = kWarpgroupSize / kWarpSize;
+constexpr int kThreads = (kStateWarps + kOutputWarps) * kWarpSize;
+constexpr int kSteps = kChunkTokens / 16;  // Of a product over 64 tokens or 64 keys.
+
+using Panel = ChunkFactors::Panel;
+
+// Two buffers for one part of the factors. The last warp to finish with one refills it, so no warp
+// has to wait for that.
+template <typename Part>
+struct Ring {
+  struct alignas(1024) Buffer : Part {};
+
+  std::array<Buffer, 2> buffers;
+  std::array<uint64_t, 2> arrived;
+  std::array<uint32_t, 2> readers_done;
+
+  __device__ void initialize(int stage) {
+    TransferBarrier{shared_address(&arrived[stage])}.initialize(1);
+    readers_done[stage] = 0;
+  }
+
+  __device__ void fetch(int step, const Part& source) {
+    const TransferBarrier barrier{shared_address(&arrived[step & 1])};
+    barrier.arrive_expecting(sizeof(Part));
+    load_bulk(shared_address(&buffers[step & 1]), &source, sizeof(Part), barrier);
+  }
+
+  __device__ const Part& wait(int step) const {
+    TransferBarrier{shared_address(&arrived[step & 1])}.wait(step >> 1 & 1);
+    return buffers[step & 1];
+  }
+
+  // `next` is the part for step + 2, or null.
+  __device__ void release(int step, const Part* next) {
+    __syncwarp();
+    if (next == nullptr || lane_index() != 0) return;
+    if (atomicInc(&readers_done[step & 1], kStateWarps - 1) == kStateWarps - 1) fetch(step + 2, *next);
+  }
+};
+
+struct Shared {
+  Ring<ChunkFactors::Reads> reads;
+  Ring<ChunkFactors::Writes> writes;
+  alignas(1024) std::array<std::array<Panel, 2>, 2> outputs;  // [stage], as [token][value].
+  std::array<uint64_t, 2> output_full;
+  std::array<uint64_t, 2> output_empty;
+
+  __device__ TransferBarrier full(int step) const { return {shared_address(&output_full[step & 1])}; }
+  __device__ TransferBarrier empty(int step) const { return {shared_address(&output_empty[step & 1])}; }
+};
+
+// The part of a sequence that lies in the slab.
+struct Stretch {
+  MixerSequence sequence;
+  int index;
+  int head;
+  int first_chunk;  // In the sequence.
+  int chunks;
+  const ChunkFactors* factors;
+  int factor_stride;
+
+  [[nodiscard]] __device__ bool ends_sequence() const { return first_chunk + chunks == sequence.chunks(); }
+
+  [[nodiscard]] __device__ const ChunkFactors* factors_of(int step) const {
+    return step < chunks ? factors + static_cast<uint32_t>(step * factor_stride) : nullptr;
+  }
+};
+
+// A thread's part of the transposed state: values on the rows, and keys on the columns of two halves.
+class StateRegisters {
+ public:
+  std::array<Accumulator64, 2> halves{};
+
+  __device__ void load(const StatePool& pool, int slot, int head) {
+    for_each_element(pool, slot, head, [](float& own, const auto& stored) { own = to_float(stored); });
+  }
+
+  __device__ void store(const StatePool& pool, int slot, int head) {
+    for_each_element(pool, slot, head, []<typename State>(float own, State& stored) { stored = from_float<State>(own); });
+  }
+
+  __device__ void decay(const std::array<float, kDeltaHeadSize>& factors) {
+#pragma unroll
+    for (int tile = 0; tile < kDeltaHeadSize / 8; ++tile) {
+      const float2 pair = *reinterpret_cast<const float2*>(&factors[tile * 8 + lane_index() % 4 * 2]);
+      FragmentC& c = halves[tile / 8][tile % 8];
+      c = {c[0] * pair.x, c[1] * pair.y, c[2] * pair.x, c[3] * pair.y};
+    }
+  }
+
+ private:
+  template <typename Body>
+  __device__ void for_each_element(const StatePool& pool, int slot, int head, Body body) {
+    const auto visit = [&]<typename State>() {
+      State* tile_start = pool.at<State>(slot, head, lane_index() % 4 * 2, warp_index() * 16 + lane_index() / 4);
+      const int64_t key_stride = pool.keys.strides[2];
+#pragma unroll
+      for (int tile = 0; tile < kDeltaHeadSize / 8; ++tile, tile_start += 8 * key_stride) {
+#pragma unroll
+        for (int e = 0; e < 4; ++e) {
+          body(halves[tile / 8][tile % 8][e], tile_start[e % 2 * key_stride + e / 2 * (8 * pool.value_stride)]);
+        }
+      }
+    };
+    if (pool.dtype == ONEPASS_FLOAT32) {
+      visit.template operator()<float>();
+    } else {
+      visit.template operator()<BFloat16>();
+    }
+  }
+};
+
+using Operand = std::array<FragmentA, kSteps>;  // 64 x 64
+
+template <typename T>
+__device__ Operand to_operand(const Accumulator64& matrix) {
+  Operand operand;
+#pragma unroll
+  for (int step = 0; step < kSteps; ++step) {
+    operand[step] = to_fragment_a<T>(matrix[2 * step], matrix[2 * step + 1]);
+  }
+  return operand;
+}
+
+template <SumOver kSumOver>
+__device__ void multiply(Accumulator64& result, const Operand& left, const Panel& right, bool accumulate) {
+#pragma unroll
+  for (int step = 0; step < kSteps; ++step) {
+    wgmma<kSumOver>(result, left[step], shared_address(&right), step, accumulate || step > 0);
+  }
+}
+
+// The lane's address, in a [token][value] matrix, for the warp's values and a step's tokens.
+__device__ SharedAddress own_values(const std::array<Panel, 2>& matrix, int step) {
+  return shared_address(&matrix) + blocks_across<kChunkTokens>(0, warp_index() * 16) + step * 16 * 128;
+}
+
+template <typename T>
+__device__ void advance(StateRegisters& state, Shared& shared, const Stretch& stretch, int step) {
+  const ChunkFactors* next = stretch.factors_of(step + 2);
+  const std::array<Operand, 2> old_state{to_operand<BFloat16>(state.halves[0]), to_operand<BFloat16>(state.halves[1])};
+  Accumulator64 scratch;
+  Accumulator64 output;
+
+  const ChunkFactors::Reads& reads = shared.reads.wait(step);
+  wgmma_fence();
+  multiply<SumOver::kColumns>(scratch, old_state[0], reads.keys[0], false);
+  multiply<SumOver::kColumns>(scratch, old_state[1], reads.keys[1], true);
+  wgmma_commit();
+  multiply<SumOver::kColumns>(output, old_state[0], reads.queries[0], false);
+  multiply<SumOver::kColumns>(output, old_state[1], reads.queries[1], true);
+  wgmma_commit();
+
+  const ChunkFactors::Writes& writes = shared.writes.wait(step);
+  state.decay(writes.decay);
+  wgmma_wait<1>(scratch);
+  Operand errors;
+#pragma unroll
+  for (int i = 0; i < kSteps; ++i) {
+    const Floats values = unpack(Vector<T>{load_fragment_a_transposed(own_values(reads.values, i))});
+    Floats difference;
+#pragma unroll
+    for (int e = 0; e < kVectorSize; ++e) difference[e] = values[e] - scratch[2 * i + e / 4][e % 4];
+    errors[i] = pack<BFloat16>(difference).words;
+  }
+  wgmma_fence();
+  multiply<SumOver::kColumns>(scratch, errors, writes.solve, false);
+  wgmma_commit();
+  wgmma_wait<0>(scratch, output);
+
+  const Operand updates = to_operand<BFloat16>(scratch);
+  wgmma_fence();
+  multiply<SumOver::kColumns>(output, updates, writes.mix, true);
+  wgmma_commit();
+  multiply<SumOver::kRows>(state.halves[0], updates, writes.keys[0], true);
+  multiply<SumOver::kRows>(state.halves[1], updates, writes.keys[1], true);
+  wgmma_commit();
+  shared.reads.release(step, next != nullptr ? &next->reads : nullptr);
+
+  shared.empty(step).wait((step >> 1 & 1) ^ 1);
+  wgmma_wait<1>(output);
+  const Operand rounded = to_operand<T>(output);
+#pragma unroll
+  for (int i = 0; i < kSteps; ++i) store_fragment_a_transposed(own_values(shared.outputs[step & 1], i), rounded[i]);
+  __syncwarp();
+  if (lane_index() == 0) shared.full(step).arrive();
+  wgmma_wait<0>(state.halves[0], state.halves[1]);
+  shared.writes.release(step, next != nullptr ? &next->writes : nullptr);
+}
+
+// Lanes look at 32 entries at a time.
+__device__ void store_checkpoints(StateRegisters& state, const DeltaMixerParams& params,
+                                  const Stretch& stretch, int tokens_done) {
+#pragma unroll 1
+  for (int first = 0; first < params.checkpoints; first += kWarpSize) {
+    const int entry = min(first + lane_index(), params.checkpoints - 1);
+    const Checkpoint own = params.checkpoint(stretch.index, stretch.sequence.length, entry);
+    uint32_t due = ballot(own.tokens == tokens_done && own.slot >= 0 && entry == first + lane_index());
+    while (due != 0) {
+      state.store(params.layer.states, __shfl_sync(kAllLanes, own.slot, pop_lowest_bit(due)), stretch.head);
+    }
+  }
+}
+
+template <typename T>
+__device__ void run_state_warps(const DeltaMixerParams& params, const Slab& slab, Shared& shared,
+                                const Stretch& stretch) {
+  const StatePool& pool = params.layer.states;
+  StateRegisters state;
+  const bool resumes = stretch.first_chunk > 0;
+  if (resumes || stretch.sequence.has_history) {
+    state.load(resumes ? slab.carried : pool, resumes ? slab.parity ^ 1 : stretch.sequence.slot, stretch.head);
+  }
+  for (int step = 0; step < stretch.chunks; ++step) {
+    advance<T>(state, shared, stretch, step);
+    store_checkpoints(state, params, stretch, (stretch.first_chunk + step + 1) * kChunkTokens);
+  }
+  const bool ends = stretch.ends_sequence();
+  state.store(ends ? pool : slab.carried, ends ? stretch.sequence.slot : slab.parity, stretch.head);
+}
+
+// Stores the history that the sequence has after `tokens` tokens. A thread takes a channel.
+template <typename T>
+__device__ void store_history(const DeltaParams& layer, const Stretch& stretch, int tokens, int slot) {
+  const MixerSequence& sequence = stretch.sequence;
+  const int own = thread_index() % kDeltaHeadSize;
+#pragma unroll 1
+  for (int stream = 0; stream < kStreams; ++stream) {
+    if (!layer.owns_history(stream, stretch.head)) continue;
+    const int channel = layer.first_conv_channel(stream, stretch.head) + own;
+    std::array<T, kHistoryLength> history{};
+#pragma unroll
+    for (int i = 0; i < kHistoryLength; ++i) {
+      const int t = tokens - kHistoryLength + i;
+      if (t >= 0) {
+        history[i] = layer.inputs[stream].at<const T>(sequence.start + t, layer.head_of(stream, stretch.head))[own];
+      } else if (sequence.has_history) {
+        history[i] = *layer.conv_states.at<const T>(sequence.conv_slot, channel, kHistoryLength + t);
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < kHistoryLength; ++i) *layer.conv_states.at<T>(slot, channel, i) = history[i];
+  }
+}
+
+template <typename T>
+__device__ void store_histories(const DeltaMixerParams& params, const Stretch& stretch) {
+  const MixerSequence& sequence = stretch.sequence;
+#pragma unroll 1
+  for (int entry = 0; entry <= params.checkpoints; ++entry) {
+    const Checkpoint target = entry < params.checkpoints
+                                  ? params.checkpoint(stretch.index, sequence.length, entry)
+                                  : Checkpoint{sequence.length, sequence.slot, sequence.conv_slot};
+    if (target.conv_slot >= 0) store_history<T>(params.layer, stretch, target.tokens, target.conv_slot);
+  }
+}
+
+// Sixteen lanes take a token's 128 values.
+template <typename T>
+__device__ Vector<T> normalize_and_gate(const DeltaParams& layer, const Vector<T>& output,
+                                        const Floats& weight, const Vector<T>& z) {
+  Floats values = unpack(output);
+  const Floats gates = unpack(z);
+  const float inverse_rms = layer.norm.inverse_rms(sum_lanes<kLanesPerHead>(sum_of_squares(values)));
+#pragma unroll
+  for (int c = 0; c < kVectorSize; ++c) {
+    const float gate = layer.z.data != nullptr ? layer.output_gate(gates[c]) : 1.0F;
+    values[c] = values[c] * inverse_rms * weight[c] * gate;
+  }
+  return pack<T>(values);
+}
+
+template <typename T, bool kAligned>
+__device__ void run_output_warps(const DeltaMixerParams& params, Shared& shared, const Stretch& stretch) {
+  constexpr int kRowsAtOnce = kWarpgroupSize / kLanesPerHead;
+  constexpr int kRounds = kChunkTokens / kRowsAtOnce;
+  constexpr int kBatch = 4;  // Rounds that are computed together.
+  const DeltaParams& layer = params.layer;
+  const int own_row = thread_index() % kWarpgroupSize / kLanesPerHead;
+  const int channel = thread_index() % kLanesPerHead * kVectorSize;
+  const int end = stretch.sequence.start + stretch.sequence.length;
+  int token = stretch.sequence.start + stretch.first_chunk * kChunkTokens + own_row;
+
+  // Each gate is fetched a whole chunk before it is used.
+  std::array<Vector<T>, kRounds> z{};
+  const auto fetch_gate = [&](int round, int first_token) {
+    const int own = first_token + round * kRowsAtOnce;
+    if (layer.z.data != nullptr && own < end) z[round] = load_vector<kAligned>(layer.z.at<const T>(own, stretch.head) + channel);
+  };
+#pragma unroll
+  for (int round = 0; round < kRounds; ++round) fetch_gate(round, token);
+  if (layer.conv_weight && stretch.ends_sequence()) store_histories<T>(params, stretch);
+  Floats weight{};
+  if (layer.norm_weight) weight = load_reals<T, kAligned>(std::array{layer.norm_weight.from(channel)})[0];
+
+  for (int step = 0; step < stretch.chunks; ++step, token += kChunkTokens) {
+    shared.full(step).wait(step >> 1 & 1);
+    const std::byte* own = shared.outputs[step & 1][0].data() + swizzled_offset<kChunkTokens>(own_row, channel);
+#pragma unroll
+    for (int first = 0; first < kRounds; first += kBatch) {
+      std::array<Vector<T>, kBatch> rows;
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) rows[i] = load_vector(reinterpret_cast<const T*>(own + (first + i) * kRowsAtOnce * 128));
+      if (layer.norm_weight) {
+#pragma unroll
+        for (int i = 0; i < kBatch; ++i) rows[i] = normalize_and_gate(layer, rows[i], weight, z[first + i]);
+      }
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        fetch_gate(first + i, token + kChunkTokens);
+        const int row = token + (first + i) * kRowsAtOnce;
+        if (row < end) store_vector<kAligned>(layer.out.at<T>(row, stretch.head) + channel, rows[i]);
+      }
+    }
+    __syncwarp();
+    if (lane_index() == 0) shared.empty(step).arrive();
+  }
+}
+
+__device__ void start_pipeline(Shared& shared, const Stretch& stretch) {
+  for (int stage = 0; stage < 2; ++stage) {
+    shared.reads.initialize(stage);
+    shared.writes.initialize(stage);
+    shared.full(stage).initialize(kStateWarps);
+    shared.empty(stage).initialize(kOutputWarps);
+  }
+  fence_barrier_initialization();
+  for (int step = 0; step < min(stretch.chunks, 2); ++step) {
+    shared.reads.fetch(step, stretch.factors_of(step)->reads);
+    shared.writes.fetch(step, stretch.factors_of(step)->writes);
+  }
+}
+
+template <typename T, bool kAligned>
+__global__ void __launch_bounds__(kThreads, 1)
+    delta_scan(const __grid_constant__ DeltaMixerParams params, const __grid_constant__ Slab slab, Divisor heads) {
+  const auto [index, head] = heads.divide(block_index());
+  if (index == params.offsets.sequences) {
+    zero_unused_outputs<T>(params.layer, head, params.offsets);
+    return;
+  }
+  const MixerSequence sequence = params.sequence(index);
+  const int number = sequence.start / kChunkTokens + index;
+  const int first = max(number, slab.first_chunk);
+  const int end = min(number + sequence.chunks(), slab.end_chunk);
+  if (first >= end) return;
+  if (sequence.is_padding()) {
+    zero_outputs<T>(params.layer, head, sequence.start + (first - number) * kChunkTokens,
+                    sequence.start + min((end - number) * kChunkTokens, sequence.length));
+    return;
+  }
+
+  const Stretch stretch{.sequence = sequence,
+                        .index = index,
+                        .head = head,
+                        .first_chunk = first - number,
+                        .chunks = end - first,
+                        .factors = slab.factors + ((first - slab.first_chunk) * heads.value() + head),
+                        .factor_stride = heads.value()};
+  Shared& shared = *dynamic_shared<Shared>();
+  if (thread_index() == 0) start_pipeline(shared, stretch);
+  __syncthreads();
+  if (uniform_warp_index() < kStateWarps) {
+    grow_registers_to<200>();
+    run_state_warps<T>(params, slab, shared, stretch);
+  } else {
+    shrink_registers_to<104>();
+    run_output_warps<T, kAligned>(params, shared, stretch);
+  }
+}
+
+}  // namespace
+
+void delta_scan_cuda(const DeltaMixerParams& params, const Slab& slab, bool aligned, void* stream) {
+  // The first slab has one more row of blocks, for the tokens in no sequence.
+  const int heads = params.layer.heads;
+  const int rows = params.offsets.sequences + (slab.first_chunk == 0 ? 1 : 0);
+  if (rows == 0) return;
+  const LaunchShape shape{.blocks = int64_t{rows} * heads, .threads = kThreads, .shared_bytes = sizeof(Shared)};
+  with_activation_type(params.layer.dtype, [&]<typename T>() {
+    with_constant<false, true>(aligned, [&]<bool kAligned>() {
+      launch<delta_scan<T, kAligned>>(shape, stream, params, slab, Divisor(heads));
+    });
+  });
+}
+
+}  // namespace onepass

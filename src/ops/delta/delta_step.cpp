@@ -1,0 +1,95 @@
+#include "ops/delta/delta_step.h"
+
+#include <vector>
+
+#include "ops/delta/delta_checks.h"
+#include "ops/entry.h"
+
+namespace onepass {
+namespace {
+
+class DeltaStep {
+ public:
+  DeltaStep(const onepass_delta_step_args& args, Call& call)
+      : layer_(args.layer, args.tensors, call),
+        slots_(call.required("slots", args.slots)),
+        cu_seqlens_(call.optional("cu_seqlens", args.cu_seqlens)),
+        accepted_(call.optional("accepted", args.accepted)) {
+    const DeltaParams& layer = layer_.params();
+    slots_.expect_index_dtype();
+    if (slots_.rank() == 1) {
+      slots_.expect_shape({Tensor::kAny});
+    } else {
+      slots_.expect_shape({Tensor::kAny, Tensor::kAny});
+    }
+    const int requests = slots_.count(0);
+    const int max_tokens = slots_.rank() == 1 ? 1 : slots_.count(1);
+    if (max_tokens < 1 || max_tokens > kMaxStepTokens) {
+      reject("slots", concat("1 to ", kMaxStepTokens, " columns"), max_tokens, ONEPASS_UNSUPPORTED);
+    }
+    layer_.expect_sequences(requests, max_tokens + kHistoryLength - 1);
+    cu_seqlens_.expect_index_dtype().expect_shape({requests + 1});
+    accepted_.expect_index_dtype().expect_shape({requests});
+    if (!cu_seqlens_ && layer.tokens != int64_t{requests} * max_tokens) {
+      reject("slots", concat("an entry for each of the ", layer.tokens, " tokens, or cu_seqlens"),
+             "shape " + list_text(slots_.shape()));
+    }
+    if (layer.conv_weight && layer.group.value() > kMaxStepGroup) {
+      reject("v", concat("at most ", kMaxStepGroup, " heads for each of q's"), layer.group.value(),
+             ONEPASS_UNSUPPORTED);
+    }
+    params_ = {.offsets = {cu_seqlens_.integers(), layer.tokens, requests},
+               .slots = slots_.integers(),
+               .accepted = accepted_.integers(),
+               .max_tokens = max_tokens,
+               .layer = layer};
+  }
+
+  [[nodiscard]] bool empty() const { return params_.layer.tokens == 0; }
+  void run_cpu() const { delta_step_cpu(params_); }
+
+  void check_values(const ValueChecker& checker) const {
+    const DeltaParams& layer = params_.layer;
+    const int max_tokens = params_.max_tokens;
+    const std::vector<int64_t> offsets = checked_offsets(checker, cu_seqlens_, layer.tokens);
+    checker.expect_between(slots_, -1, layer.states.slots - 1);
+    checker.expect_between(layer_.conv_slots(), -1, layer.conv_slot_count - 1);
+    checker.expect_between(accepted_, 1, max_tokens);
+    const std::vector<int64_t> slots = checker.read(slots_);
+    SlotWriters writers;
+    for (int i = 0; i < params_.offsets.sequences; ++i) {
+      const int64_t length = cu_seqlens_ ? offsets[i + 1] - offsets[i] : max_tokens;
+      if (length > max_tokens) {
+        reject(concat("cu_seqlens[", i + 1, "]"), concat("at most ", offsets[i] + max_tokens),
+               offsets[i + 1]);
+      }
+      for (int token = 0; token < length; ++token) writers.write(slots_, i, slots[i * max_tokens + token]);
+    }
+  }
+
+  [[nodiscard]] DeltaStepPlan plan(const Gpu& /*gpu*/) const {
+    return {.cluster_size = params_.layer.conv_weight ? params_.layer.group.value() : 1};
+  }
+
+  void run_cuda(const DeltaStepPlan& plan, const onepass_context& context) const {
+    delta_step_cuda(params_, plan, context.stream);
+  }
+
+ private:
+  CheckedLayer layer_;
+  Tensor slots_;
+  Tensor cu_seqlens_;
+  Tensor accepted_;
+  DeltaStepParams params_{};
+};
+
+}  // namespace
+}  // namespace onepass
+
+onepass_status onepass_delta_step_query(const onepass_delta_step_args* args, onepass_needs* needs) {
+  return onepass::query_op<onepass::DeltaStep>("delta_step", args, needs);
+}
+
+onepass_status onepass_delta_step(const onepass_delta_step_args* args, const onepass_context* context) {
+  return onepass::run_op<onepass::DeltaStep>("delta_step", args, context);
+}

@@ -1,0 +1,64 @@
+// The checked form of delta_step, and its backends.
+#pragma once
+
+#include <algorithm>
+
+#include "ops/delta/delta.h"
+
+namespace onepass {
+
+inline constexpr int kMaxStepTokens = 8;
+inline constexpr int kMaxStepGroup = 8;  // The V heads that share a history form a cluster.
+
+// One request, with its device-side values made safe.
+struct StepRequest {
+  int start;
+  int length;
+  int first_column;  // Of its history.
+  int source;
+  int conv_slot;
+  bool is_padding;
+};
+
+struct DeltaStepParams {
+  PackedOffsets offsets;  // Without cu_seqlens, every request has `max_tokens`.
+  Integers slots;
+  Integers accepted;
+  int max_tokens;
+  DeltaParams layer;
+
+  [[nodiscard]] ONEPASS_INLINE int offset(int index) const {
+    return offsets.cu_seqlens ? offsets[index] : index * max_tokens;
+  }
+
+  // Where the state after `token` goes, or -1.
+  [[nodiscard]] ONEPASS_INLINE int slot(int index, int token) const {
+    return slot_in_pool(slots[index * max_tokens + token], layer.states.slots);
+  }
+
+  [[nodiscard]] ONEPASS_INLINE StepRequest request(int index) const {
+    const int64_t first_slot = slots[index * max_tokens];
+    const int start = offset(index);
+    const int length = std::max(offset(index + 1) - start, 0);
+    const int last_kept =
+        accepted ? static_cast<int>(std::clamp<int64_t>(accepted[index], 1, max_tokens)) - 1 : 0;
+    const int source =
+        last_kept == 0 ? slot_in_pool(first_slot, layer.states.slots) : slot(index, last_kept);
+    const int conv_slot = layer.conv_slot(index, first_slot);
+    return {.start = start,
+            .length = length,
+            .first_column = last_kept,
+            .source = source,
+            .conv_slot = conv_slot,
+            .is_padding = source < 0 || conv_slot < 0 || length > max_tokens || length == 0};
+  }
+};
+
+struct DeltaStepPlan {
+  int cluster_size;
+};
+
+void delta_step_cpu(const DeltaStepParams& params);
+void delta_step_cuda(const DeltaStepParams& params, const DeltaStepPlan& plan, void* stream);
+
+}  // namespace onepass

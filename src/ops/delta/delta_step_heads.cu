@@ -1,0 +1,333 @@
+// delta_step. A block takes one V head of one request, with the state in registers.
+//
+// The time goes into moving the state, so everything else is requested just before it and computed
+// while it is on its way, one channel to a thread.
+#include <array>
+
+#include "device/cluster_hopper.cuh"
+#include "device/launch.cuh"
+#include "device/vector.cuh"
+#include "ops/delta/delta_step.h"
+#include "ops/delta/padding.cuh"
+
+namespace onepass {
+namespace {
+
+constexpr int kThreads = 2 * kDeltaHeadSize;
+
+using Quad = std::array<float, 4>;
+
+// A row of 128 as a warp reads it, four to a lane.
+struct alignas(16) Row {
+  std::array<float, kDeltaHeadSize> values;
+
+  [[nodiscard]] __device__ Quad quad(int first) const { return load_quad(&values[first]); }
+};
+
+struct TokenInputs {
+  std::array<Row, kStreams> streams;  // Not yet normalised. The output later replaces the value.
+  Row decay;
+  Row output_scale;                         // The norm's weight times the gate.
+  alignas(16) std::array<Quad, 2> squares;  // Of q and k, by warp.
+  float beta;
+
+  [[nodiscard]] __device__ float inverse_norm(int stream) const {
+    const Quad& parts = squares[stream];
+    return rsqrt_approx((parts[0] + parts[1]) + (parts[2] + parts[3]) + kL2NormEps);
+  }
+};
+
+// 4 values by 16 keys. The same elements are in the same thread whichever axis is contiguous, and a
+// value's 128 keys are in 8 lanes of one warp.
+template <typename State>
+class StateTile {
+ public:
+  __device__ static int first_value() { return warp_index() * 16 + lane_index() % 4 * 4; }
+
+  __device__ void load(const StatePool& pool, int slot, int head) {
+    for_each_quad(pool, slot, head, [](const State* stored, float& a, float& b, float& c, float& d) {
+      const Quad quad = load_quad(stored);
+      a = quad[0], b = quad[1], c = quad[2], d = quad[3];
+    });
+  }
+
+  __device__ void store(const StatePool& pool, int slot, int head) {
+    for_each_quad(pool, slot, head, [](State* stored, float a, float b, float c, float d) { store_quad(stored, {a, b, c, d}); });
+  }
+
+  __device__ void decay(const Row& factors) {
+    for_each_element(factors, [](float& state, float factor, int) { state *= factor; });
+  }
+
+  // The thread's four values of transpose(state) * vector.
+  __device__ Quad read(const Row& vector) {
+    Quad sums{};
+    for_each_element(vector, [&](float state, float weight, int value) { sums[value] = fmaf(state, weight, sums[value]); });
+#pragma unroll
+    for (float& sum : sums) sum = sum_lanes<kWarpSize, 4>(sum);
+    return sums;
+  }
+
+  __device__ void write(const Row& key, const Quad& update) {
+    for_each_element(key, [&](float& state, float weight, int value) { state = fmaf(weight, update[value], state); });
+  }
+
+ private:
+  __device__ static int first_key(int block) { return block * 32 + lane_index() / 4 * 4; }
+
+  // Calls body(element, the row's entry for its key, its value).
+  template <typename Body>
+  __device__ void for_each_element(const Row& by_key, Body body) {
+#pragma unroll
+    for (int block = 0; block < 4; ++block) {
+      const Quad entries = by_key.quad(first_key(block));
+#pragma unroll
+      for (int i = 0; i < 16; ++i) body(blocks_[block][i / 4][i % 4], entries[i / 4], i % 4);
+    }
+  }
+
+  // Calls body(address, four elements) for each run of four that is contiguous in the pool.
+  template <typename Body>
+  __device__ void for_each_quad(const StatePool& pool, int slot, int head, Body body) {
+    State* corner = pool.at<State>(slot, head, first_key(0), first_value());
+    if (pool.value_stride == 1) {
+#pragma unroll
+      for (int i = 0; i < 16; ++i) {
+        Quad& row = blocks_[i / 4][i % 4];
+        body(corner + (i / 4 * 32 + i % 4) * pool.keys.strides[2], row[0], row[1], row[2], row[3]);
+      }
+    } else {
+#pragma unroll
+      for (int i = 0; i < 16; ++i) {
+        auto& block = blocks_[i % 4];
+        const int value = i / 4;
+        body(corner + value * pool.value_stride + i % 4 * 32, block[0][value], block[1][value], block[2][value], block[3][value]);
+      }
+    }
+  }
+
+  std::array<std::array<Quad, 4>, 4> blocks_;  // [block of keys][key][value]
+};
+
+struct Place {
+  StepRequest request;
+  int head;
+  int channel;
+};
+
+// One channel of q, k or v: its history, its new inputs and its convolution.
+template <typename T, int kTokens, int kStream>
+class ConvChannel {
+ public:
+  __device__ ConvChannel(const DeltaParams& layer, const Place& place) {
+    const StepRequest& request = place.request;
+    const T* source = layer.inputs[kStream].at<const T>(request.start, layer.head_of(kStream, place.head)) + place.channel;
+#pragma unroll
+    for (int t = 0; t < kTokens; ++t) {
+      if (t < request.length) inputs_[kHistoryLength + t] = source[t * layer.inputs[kStream].strides[0]];
+    }
+    if (!layer.conv_weight) return;
+    const int channel = layer.first_conv_channel(kStream, place.head) + place.channel;
+    history_ = layer.conv_states.at<T>(request.conv_slot, channel);
+#pragma unroll
+    for (int i = 0; i < kHistoryLength; ++i) inputs_[i] = history_[(request.first_column + i) * layer.conv_states.strides[2]];
+#pragma unroll
+    for (int tap = 0; tap < kConvWidth; ++tap) taps_[tap].load(layer.conv_weight, channel * kConvWidth + tap);
+    if (layer.conv_bias) bias_.load(layer.conv_bias, channel);
+  }
+
+  __device__ void publish(const DeltaParams& layer, const Place& place, std::array<TokenInputs, kTokens>& tokens) const {
+#pragma unroll
+    for (int t = 0; t < kTokens; ++t) {
+      if (t >= place.request.length) break;
+      const float own = output(layer, t);
+      tokens[t].streams[kStream].values[place.channel] = own;
+      if constexpr (kStream != kValue) {
+        const float squares = sum_lanes<kWarpSize>(own * own);
+        if (lane_index() == 0) tokens[t].squares[kStream][place.channel / kWarpSize] = squares;
+      }
+    }
+  }
+
+  __device__ void store_history(const DeltaParams& layer, const Place& place) const {
+    if (history_ == nullptr || !layer.owns_history(kStream, place.head)) return;
+#pragma unroll
+    for (int i = 1; i < kHistoryLength + kTokens; ++i) {
+      if (i < kHistoryLength + place.request.length) history_[(i - 1) * layer.conv_states.strides[2]] = inputs_[i];
+    }
+  }
+
+ private:
+  [[nodiscard]] __device__ float output(const DeltaParams& layer, int t) const {
+    if (!layer.conv_weight) return to_float(inputs_[kHistoryLength + t]);
+    float sum = bias_.value(layer.conv_bias.dtype);
+#pragma unroll
+    for (int tap = 0; tap < kConvWidth; ++tap) sum = fmaf(taps_[tap].value(layer.conv_weight.dtype), to_float(inputs_[t + tap]), sum);
+    return round_to<T>(silu_approx(sum));
+  }
+
+  std::array<T, kHistoryLength + kTokens> inputs_{};
+  std::array<StoredReal<T>, kConvWidth> taps_;
+  StoredReal<T> bias_;
+  T* history_ = nullptr;
+};
+
+// One channel of the decay and of the output's gate, and the head's write strength.
+template <typename T, int kTokens>
+class GateChannel {
+ public:
+  __device__ GateChannel(const DeltaParams& layer, const Place& place) {
+    const int channel = layer.scalar_gate ? 0 : place.channel;
+#pragma unroll
+    for (int t = 0; t < kTokens; ++t) {
+      if (t >= place.request.length) break;
+      gates_[t].load(layer.gate.at(place.request.start + t, place.head), channel);
+      if (layer.z.data != nullptr) z_[t] = layer.z.at<const T>(place.request.start + t, place.head)[place.channel];
+    }
+    if (place.channel < place.request.length) beta_.load(layer.beta.at(place.request.start + place.channel, place.head));
+    if (layer.a_log) a_log_.load(layer.a_log, place.head);
+    if (layer.dt_bias) bias_.load(layer.dt_bias, layer.scalar_gate ? place.head : place.head * kDeltaHeadSize + channel);
+    if (layer.norm_weight) weight_.load(layer.norm_weight, place.channel);
+  }
+
+  __device__ void publish(const DeltaParams& layer, const Place& place, std::array<TokenInputs, kTokens>& tokens) const {
+    const float rate = exp_approx(a_log_.value(layer.a_log.dtype));
+#pragma unroll
+    for (int t = 0; t < kTokens; ++t) {
+      if (t >= place.request.length) break;
+      const float u = gates_[t].value(layer.gate.first.dtype) + bias_.value(layer.dt_bias.dtype);
+      tokens[t].decay.values[place.channel] = exp_approx(log_decay(layer.decay_form, u, rate, layer.lower_bound));
+      const float gate = layer.z.data != nullptr ? layer.output_gate(to_float(z_[t])) : 1.0F;
+      tokens[t].output_scale.values[place.channel] = weight_.value(layer.norm_weight.dtype) * gate;
+    }
+    if (place.channel < place.request.length) {
+      tokens[place.channel].beta = layer.write_strength(beta_.value(layer.beta.first.dtype));
+    }
+  }
+
+ private:
+  std::array<StoredReal<T>, kTokens> gates_;
+  std::array<T, kTokens> z_{};
+  StoredReal<T> beta_;
+  StoredReal<T> a_log_;
+  StoredReal<T> bias_;
+  StoredReal<T> weight_;
+};
+
+// The norms of q and k are applied to the results, which are fewer.
+template <typename T, typename State>
+__device__ void advance(StateTile<State>& state, const DeltaParams& layer, TokenInputs& token,
+                        int slot, int head) {
+  const float key_norm = layer.normalize ? token.inverse_norm(kKey) : 1.0F;
+  const float query_scale = (layer.normalize ? token.inverse_norm(kQuery) : 1.0F) * layer.scale;
+  Quad update = token.streams[kValue].quad(state.first_value());
+  state.decay(token.decay);
+  const Quad recalled = state.read(token.streams[kKey]);
+#pragma unroll
+  for (int i = 0; i < 4; ++i) update[i] = token.beta * key_norm * fmaf(-key_norm, recalled[i], update[i]);
+  state.write(token.streams[kKey], update);
+  if (slot >= 0) state.store(layer.states, slot, head);
+
+  const Quad output = state.read(token.streams[kQuery]);
+  if (lane_index() >= 4) return;
+#pragma unroll
+  for (int i = 0; i < 4; ++i) token.streams[kValue].values[state.first_value() + i] = round_to<T>(output[i] * query_scale);
+}
+
+// A warp takes a token.
+template <typename T>
+__device__ void store_output(const DeltaParams& layer, const TokenInputs& token, T* destination) {
+  const int first = lane_index() * 4;
+  Quad values = token.streams[kValue].quad(first);
+  if (layer.norm_weight) {
+    float squares = 0;
+#pragma unroll
+    for (const float value : values) squares = fmaf(value, value, squares);
+    const float inverse_rms = layer.norm.inverse_rms(sum_lanes<kWarpSize>(squares));
+    const Quad scales = token.output_scale.quad(first);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) values[i] *= inverse_rms * scales[i];
+  }
+#pragma unroll
+  for (int i = 0; i < 4; ++i) destination[first + i] = from_float<T>(values[i]);
+}
+
+template <typename T, typename State, int kTokens>
+__global__ void __launch_bounds__(kThreads, 2)
+    delta_step_heads(Divisor heads, const __grid_constant__ DeltaStepParams params) {
+  __shared__ std::array<TokenInputs, kTokens> tokens;
+  const DeltaParams& layer = params.layer;
+  const auto [index, head] = heads.divide(block_index());
+  if (index == params.offsets.sequences) {
+    zero_unused_outputs<T>(layer, head, params.offsets);
+    return;
+  }
+  const StepRequest request = params.request(index);
+  if (request.is_padding) {
+    zero_outputs<T>(layer, head, request.start, request.start + request.length);
+    return;
+  }
+
+  StateTile<State> state;
+  const auto send_for_state = [&] {
+    if constexpr (kTokens == 1) state.load(layer.states, request.source, head);
+    issue_loads_now();
+  };
+  // The heads of a group have all read the history before one of them replaces it.
+  const auto meet_group = [] {
+    finish_cluster_reads();
+    wait_for_cluster_reads();
+  };
+
+  const Place place{.request = request, .head = head, .channel = thread_index() % kDeltaHeadSize};
+  if (uniform_warp_index() < kDeltaHeadSize / kWarpSize) {
+    const ConvChannel<T, kTokens, kQuery> query(layer, place);
+    const ConvChannel<T, kTokens, kValue> value(layer, place);
+    send_for_state();
+    query.publish(layer, place, tokens);
+    value.publish(layer, place, tokens);
+    meet_group();
+    query.store_history(layer, place);
+    value.store_history(layer, place);
+  } else {
+    const ConvChannel<T, kTokens, kKey> key(layer, place);
+    const GateChannel<T, kTokens> gates(layer, place);
+    send_for_state();
+    key.publish(layer, place, tokens);
+    gates.publish(layer, place, tokens);
+    meet_group();
+    key.store_history(layer, place);
+  }
+  // Several tokens leave no registers for an early start.
+  if constexpr (kTokens > 1) state.load(layer.states, request.source, head);
+  const int own_slot = kTokens == 1 ? request.source : params.slot(index, min(lane_index(), request.length - 1));
+  __syncthreads();
+
+#pragma unroll 1
+  for (int t = 0; t < (kTokens == 1 ? 1 : request.length); ++t) {
+    advance<T>(state, layer, tokens[t], kTokens == 1 ? own_slot : __shfl_sync(kAllLanes, own_slot, t), head);
+  }
+  __syncthreads();
+  const int t = warp_index();
+  if (t < request.length) store_output(layer, tokens[t], layer.out.at<T>(request.start + t, head));
+}
+
+}  // namespace
+
+void delta_step_cuda(const DeltaStepParams& params, const DeltaStepPlan& plan, void* stream) {
+  // With cu_seqlens there is one more row of blocks, for the tokens in no request.
+  const int heads = params.layer.heads;
+  const int rows = params.offsets.sequences + (params.offsets.cu_seqlens ? 1 : 0);
+  const LaunchShape shape{.blocks = int64_t{rows} * heads, .threads = kThreads, .cluster_size = plan.cluster_size};
+  with_activation_type(params.layer.dtype, [&]<typename T>() {
+    with_constant<1, kMaxStepTokens>(params.max_tokens == 1 ? 1 : kMaxStepTokens, [&]<int kTokens>() {
+      if (params.layer.states.dtype == ONEPASS_FLOAT32) {
+        launch<delta_step_heads<T, float, kTokens>>(shape, stream, Divisor(heads), params);
+      } else {
+        launch<delta_step_heads<T, BFloat16, kTokens>>(shape, stream, Divisor(heads), params);
+      }
+    });
+  });
+}
+
+}  // namespace onepass
