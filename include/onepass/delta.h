@@ -86,7 +86,7 @@ typedef struct onepass_delta_layer {
 
 /* The tokens of a call, packed along the first axis, and the pools that hold their sequences'
  * state. q, k, v, z and out share one type, float16 or bfloat16; gate and beta have that type or
- * float32. All of them may be slices of one projection, with a contiguous last axis.
+ * float32. All of them may be slices of one projection, with contiguous rows of 128.
  *
  * A sequence whose slot is outside `states` (or, with a convolution, outside `conv_states`), such
  * as -1, is padding: its outputs are zero and it touches no state. Rows in no sequence are zero

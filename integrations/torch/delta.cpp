@@ -37,13 +37,14 @@ constexpr const char* kLayerSchema =
 
 template <typename Op, typename... Own>
 void with_layer(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& gate,
-                const Tensor& beta, const OptionalTensor& z, const Tensor& out, const Tensor& states,
-                const OptionalTensor& conv_states, const OptionalTensor& conv_slots,
-                const OptionalTensor& conv_weight, const OptionalTensor& conv_bias,
-                const OptionalTensor& a_log, const OptionalTensor& dt_bias,
-                const OptionalTensor& norm_weight, double scale, std::optional<double> lower_bound,
-                double norm_eps, const std::string& gate_activation, bool normalize_qk,
-                bool activate_beta, const Own&... own) {
+                const Tensor& beta, const OptionalTensor& z, const Tensor& out,
+                const Tensor& states, const OptionalTensor& conv_states,
+                const OptionalTensor& conv_slots, const OptionalTensor& conv_weight,
+                const OptionalTensor& conv_bias, const OptionalTensor& a_log,
+                const OptionalTensor& dt_bias, const OptionalTensor& norm_weight, double scale,
+                std::optional<double> lower_bound, double norm_eps,
+                const std::string& gate_activation, bool normalize_qk, bool activate_beta,
+                const Own&... own) {
   const OpCall call(Op::kName);
   if (lower_bound == 0) call.reject("lower_bound", "a negative number", "0");
   const onepass_delta_tensors tensors{.struct_size = sizeof(tensors),
@@ -76,9 +77,10 @@ struct Mixer {
   static constexpr const char* kName = "delta_mixer";
 
   static void run(const OpCall& call, const onepass_delta_layer& layer,
-                  const onepass_delta_tensors& tensors, const Tensor& cu_seqlens, const Tensor& slots,
-                  const Tensor& has_history, const OptionalTensor& checkpoint_tokens,
-                  const OptionalTensor& checkpoint_slots, const OptionalTensor& checkpoint_conv_slots) {
+                  const onepass_delta_tensors& tensors, const Tensor& cu_seqlens,
+                  const Tensor& slots, const Tensor& has_history,
+                  const OptionalTensor& checkpoint_tokens, const OptionalTensor& checkpoint_slots,
+                  const OptionalTensor& checkpoint_conv_slots) {
     const onepass_delta_mixer_args args{
         .struct_size = sizeof(args),
         .layer = &layer,
@@ -130,7 +132,8 @@ STABLE_TORCH_LIBRARY_FRAGMENT(onepass, library) {
       " Tensor(c!) k, Tensor(d!) v, bool activation, bool normalize) -> ()");
   library.def(schema<Mixer>("Tensor cu_seqlens, Tensor slots, Tensor has_history,"
                             " Tensor? checkpoint_tokens, Tensor? checkpoint_slots,"
-                            " Tensor? checkpoint_conv_slots").c_str());
+                            " Tensor? checkpoint_conv_slots")
+                  .c_str());
   library.def(schema<Step>("Tensor slots, Tensor? cu_seqlens, Tensor? accepted").c_str());
 }
 

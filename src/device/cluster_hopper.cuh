@@ -12,6 +12,12 @@
 
 namespace onepass {
 
+__device__ inline int cluster_rank() {
+  int rank;
+  asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
+  return rank;
+}
+
 // The fences cover shared memory only. The barrier's default ones would also wait for all of the
 // thread's global stores.
 __device__ inline void publish_to_cluster() {

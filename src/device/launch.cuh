@@ -3,6 +3,7 @@
 
 #include <cuda_runtime.h>
 
+#include <array>
 #include <atomic>
 #include <cstdint>
 #include <limits>
@@ -17,6 +18,7 @@ struct LaunchShape {
   dim3 threads;
   int cluster_size = 1;
   int shared_bytes = 0;
+  bool overlaps_previous = false;  // See dependent_launch_hopper.cuh.
 };
 
 // Lifts the default limits on shared memory and cluster size, once for each kernel and device.
@@ -48,14 +50,22 @@ void launch(const LaunchShape& shape, void* stream, const Arguments&... argument
   }
   if (shape.shared_bytes > 0 || shape.cluster_size > 1) allow_large_launches<kKernel>();
 
-  cudaLaunchAttribute cluster{.id = cudaLaunchAttributeClusterDimension};
-  cluster.val.clusterDim = {static_cast<unsigned>(shape.cluster_size), 1, 1};
+  std::array<cudaLaunchAttribute, 2> attributes{};
+  unsigned count = 0;
+  if (shape.cluster_size > 1) {
+    attributes[count].id = cudaLaunchAttributeClusterDimension;
+    attributes[count++].val.clusterDim = {static_cast<unsigned>(shape.cluster_size), 1, 1};
+  }
+  if (shape.overlaps_previous) {
+    attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attributes[count++].val.programmaticStreamSerializationAllowed = 1;
+  }
   const cudaLaunchConfig_t config{.gridDim = dim3(static_cast<unsigned>(shape.blocks)),
                                   .blockDim = shape.threads,
                                   .dynamicSmemBytes = static_cast<size_t>(shape.shared_bytes),
                                   .stream = static_cast<cudaStream_t>(stream),
-                                  .attrs = &cluster,
-                                  .numAttrs = shape.cluster_size > 1 ? 1U : 0U};
+                                  .attrs = attributes.data(),
+                                  .numAttrs = count};
   cuda_check(cudaLaunchKernelEx(&config, kKernel, arguments...), "launch the kernel");
 }
 

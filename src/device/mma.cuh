@@ -53,7 +53,8 @@ __device__ inline uint32_t to_tf32(float value) {
 // Rounds two results that lie side by side into the left operand of another product.
 template <typename T>
 __device__ FragmentA to_fragment_a(const FragmentC& left, const FragmentC& right) {
-  return pack<T>({left[0], left[1], left[2], left[3], right[0], right[1], right[2], right[3]}).words;
+  return pack<T>({left[0], left[1], left[2], left[3], right[0], right[1], right[2], right[3]})
+      .words;
 }
 
 __device__ inline void add_to(FragmentC& sum, const FragmentC& addend) {
@@ -94,12 +95,14 @@ __device__ inline FragmentB load_fragment_b(SharedAddress row) {
 // The stores need Hopper.
 __device__ inline void store_fragment_a(SharedAddress row, const FragmentA& a) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row),
-               "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]) : "memory");
+               "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3])
+               : "memory");
 }
 
 __device__ inline void store_fragment_a_transposed(SharedAddress row, const FragmentA& a) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row),
-               "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]) : "memory");
+               "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3])
+               : "memory");
 }
 
 __device__ inline uint32_t transpose_block(uint32_t block) {

@@ -17,8 +17,8 @@ __device__ uint32_t swizzled_offset(uint32_t row, uint32_t column) {
   return column / 64 * (kRows * 128) + row * 128 + (column % 64 / 8 ^ row % 8) * 16;
 }
 
-// What this lane passes to a matrix load or store of the 16 x 16 block at (row, column), for its four
-// 8 x 8 blocks to come down and then across, or across and then down.
+// What this lane passes to a matrix load or store of the 16 x 16 block at (row, column), for its
+// four 8 x 8 blocks to come down and then across, or across and then down.
 template <int kRows>
 __device__ uint32_t blocks_down(int row, int column) {
   return swizzled_offset<kRows>(row + lane_index() % 16, column + lane_index() / 16 * 8);

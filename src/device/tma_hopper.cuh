@@ -56,9 +56,13 @@ struct TransferBarrier {
 };
 
 // Contiguous bytes. Both addresses and the size are multiples of 16.
-__device__ inline void load_bulk(SharedAddress destination, const void* source, int bytes, TransferBarrier barrier) {
-  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(destination),
-      "l"(source), "r"(bytes), "r"(barrier.address) : "memory");
+__device__ inline void load_bulk(SharedAddress destination, const void* source, int bytes,
+                                 TransferBarrier barrier) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
+          "r"(destination),
+      "l"(source), "r"(bytes), "r"(barrier.address)
+      : "memory");
 }
 
 // The first element of a box, from the slowest axis to the fastest.

@@ -68,10 +68,6 @@ __device__ Floats round_vector(const Floats& values) {
   return unpack(pack<T>(values));
 }
 
-__device__ inline Floats splat(float value) {
-  return {value, value, value, value, value, value, value, value};
-}
-
 __device__ inline float sum_of_squares(const Floats& values, float sum = 0) {
 #pragma unroll
   for (const float value : values) sum = fmaf(value, value, sum);
@@ -172,13 +168,23 @@ __device__ std::array<Floats, kCount> load_reals(const std::array<Reals, kCount>
 }
 
 // A vector of Reals that are float or T, as stored, for a load that should stay in flight.
-template <typename T>
+template <typename T, bool kAligned = true>
 class RealVector {
  public:
   __device__ void load(Reals source) {
     const auto* halves = static_cast<const T*>(source.data);
-    first_ = load_vector(halves);
-    if (source.dtype == ONEPASS_FLOAT32) second_ = load_vector(halves + kVectorSize);
+    first_ = load_vector<kAligned>(halves);
+    if (source.dtype == ONEPASS_FLOAT32) second_ = load_vector<kAligned>(halves + kVectorSize);
+  }
+
+  // One element, eight times.
+  __device__ void load_repeated(Reals source) {
+    const uint32_t word = source.dtype == ONEPASS_FLOAT32
+                              ? *static_cast<const uint32_t*>(source.data)
+                              : *static_cast<const uint16_t*>(source.data) * 0x00010001U;
+#pragma unroll
+    for (uint32_t& each : first_.words) each = word;
+    second_ = first_;
   }
 
   [[nodiscard]] __device__ Floats unpack(onepass_dtype dtype) const {
@@ -199,14 +205,23 @@ class StoredReal {
  public:
   __device__ void load(Reals source, int index = 0) {
     // A branch on the type would end in a conversion, which waits for the load.
-    asm volatile("{ .reg .pred wide; setp.ne.u32 wide, %2, 0;"
+    asm volatile(
+        "{ .reg .pred wide; setp.ne.u32 wide, %2, 0;"
         " @wide ld.global.u32 %0, [%1]; @!wide ld.global.u16 %0, [%1]; }"
         : "=r"(bits_)
-        : "l"(source.from(index).data), "r"(static_cast<uint32_t>(source.dtype == ONEPASS_FLOAT32)));
+        : "l"(source.from(index).data),
+          "r"(static_cast<uint32_t>(source.dtype == ONEPASS_FLOAT32)));
   }
 
+  __device__ void load(const T* source) {
+    asm volatile("ld.global.u16 %0, [%1];" : "=r"(bits_) : "l"(source));
+  }
+
+  [[nodiscard]] __device__ T stored() const { return {static_cast<uint16_t>(bits_)}; }
+  [[nodiscard]] __device__ float value() const { return to_float(stored()); }
+
   [[nodiscard]] __device__ float value(onepass_dtype dtype) const {
-    return dtype == ONEPASS_FLOAT32 ? float_of(bits_) : to_float(T{static_cast<uint16_t>(bits_)});
+    return dtype == ONEPASS_FLOAT32 ? float_of(bits_) : value();
   }
 
  private:
@@ -226,12 +241,14 @@ __device__ std::array<float, 4> load_quad(const T* source) {
   }
 }
 
+// For data that nothing will read soon, which should leave the caches first.
 template <typename T>
-__device__ void store_quad(T* destination, const std::array<float, 4>& quad) {
+__device__ void stream_quad(T* destination, const std::array<float, 4>& quad) {
   if constexpr (std::is_same_v<T, float>) {
-    store_words(destination, float4{quad[0], quad[1], quad[2], quad[3]});
+    __stcs(reinterpret_cast<float4*>(destination), float4{quad[0], quad[1], quad[2], quad[3]});
   } else {
-    store_words(destination, uint2{pack_pair<T>(quad[0], quad[1]), pack_pair<T>(quad[2], quad[3])});
+    __stcs(reinterpret_cast<uint2*>(destination),
+           uint2{pack_pair<T>(quad[0], quad[1]), pack_pair<T>(quad[2], quad[3])});
   }
 }
 

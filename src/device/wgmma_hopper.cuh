@@ -32,7 +32,8 @@ __device__ void wgmma_wait(Results&... results) {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
   const auto pin = [](Accumulator64& result) {
 #pragma unroll
-    for (FragmentC& c : result) asm volatile("" : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])::"memory");
+    for (FragmentC& c : result)
+      asm volatile("" : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])::"memory");
   };
   (pin(results), ...);
 }

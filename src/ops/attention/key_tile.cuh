@@ -50,13 +50,15 @@ struct KeyTile {
 
   // Keys on the rows.
   [[nodiscard]] __device__ FragmentA key_fragment(int step) const {
-    if (step >= kValueSteps) return load_fragment_a(keys + blocks_down<kTileKeys>(0, key_channel(step)));
+    if (step >= kValueSteps)
+      return load_fragment_a(keys + blocks_down<kTileKeys>(0, key_channel(step)));
     return load_fragment_a(at_step(keys + slice_offset() + blocks_down<kTileKeys>(0, 0), step));
   }
 
   // Channels on the rows.
   [[nodiscard]] __device__ FragmentA value_fragment(int step) const {
-    return load_fragment_a_transposed(at_step(values + slice_offset() + blocks_across<kTileKeys>(0, 0), step));
+    return load_fragment_a_transposed(
+        at_step(values + slice_offset() + blocks_across<kTileKeys>(0, 0), step));
   }
 
   // Starts copying the warp's slice from row_of(0) to row_of(15). Eight lanes take a row, so that

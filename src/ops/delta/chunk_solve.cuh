@@ -1,8 +1,9 @@
 // The inverse of I + L, for the strictly lower triangular 64 x 64 matrix L of a chunk.
 //
 // Four warps hold a row of 16 x 16 blocks each, indexed by their distance from the diagonal. The
-// diagonal blocks are inverted by substitution in float32, and the others follow from tf32 products.
-// A power series would be quicker, but with repeated keys its terms grow to thousands and must cancel.
+// diagonal blocks are inverted by substitution in float32, and the others follow from tf32
+// products. A power series would be quicker, but with repeated keys its terms grow to thousands and
+// must cancel.
 #pragma once
 
 #include <array>
@@ -46,7 +47,8 @@ __device__ inline void add_product(Block& sum, const Block& left, const SharedBl
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int column = half * 8 + lane_index() / 4;
-      mma_tf32(sum[half], a, {to_tf32(right.rows[row][column]), to_tf32(right.rows[row + 1][column])});
+      mma_tf32(sum[half], a,
+               {to_tf32(right.rows[row][column]), to_tf32(right.rows[row + 1][column])});
     }
   }
 }
@@ -59,7 +61,8 @@ __device__ inline void invert_diagonal_block(SharedBlock& block) {
   for (int row = 0; row < kBlock; ++row) {
     inverse[row] = row == column ? 1.0F : 0.0F;
 #pragma unroll
-    for (int m = 0; m < row; ++m) inverse[row] = fmaf(-block.rows[row][m], inverse[m], inverse[row]);
+    for (int m = 0; m < row; ++m)
+      inverse[row] = fmaf(-block.rows[row][m], inverse[m], inverse[row]);
   }
   __syncwarp();
   if (lane_index() >= kBlock) return;
@@ -67,15 +70,16 @@ __device__ inline void invert_diagonal_block(SharedBlock& block) {
   for (int row = 0; row < kBlock; ++row) block.rows[row][column] = inverse[row];
 }
 
-// Returns the warp's row of the inverse. shared_block(row, distance) gives scratch memory, of which a
-// warp writes only its own row's before the block's threads meet.
+// Returns the warp's row of the inverse. shared_block(row, distance) gives scratch memory, of which
+// a warp writes only its own row's before the block's threads meet.
 template <typename SharedBlocks>
 __device__ BlockRow invert_unit_lower(BlockRow lower, int own_row, SharedBlocks shared_block) {
 #pragma unroll
   for (int distance = 0; distance < kBlocks; ++distance) {
     if (distance > own_row) break;
     SharedBlock& block = shared_block(own_row, distance);
-    for_each_element(lower[distance], [&](float value, int row, int column) { block.rows[row][column] = value; });
+    for_each_element(lower[distance],
+                     [&](float value, int row, int column) { block.rows[row][column] = value; });
   }
   __syncwarp();
   invert_diagonal_block(shared_block(own_row, 0));

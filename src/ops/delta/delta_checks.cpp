@@ -11,7 +11,8 @@ constexpr int64_t kAny = Tensor::kAny;
 constexpr int kMaxHeads = 1 << 16;
 
 RealTensor by_token_and_head(const Tensor& tensor) {
-  return {.first = tensor.reals(), .token_stride = tensor.stride(0), .head_stride = tensor.stride(1)};
+  return {
+      .first = tensor.reals(), .token_stride = tensor.stride(0), .head_stride = tensor.stride(1)};
 }
 
 StatePool check_states(const Tensor& states, int heads) {
@@ -53,7 +54,9 @@ void expect_with(const Tensor& needed, const Tensor& given) {
 
 void check_convolution(const Tensor& weight, const Tensor& bias, const Tensor& states,
                        onepass_dtype dtype, int channels, int columns) {
-  weight.expect_dtype({dtype, ONEPASS_FLOAT32}).expect_shape({channels, kConvWidth}).expect_contiguous();
+  weight.expect_dtype({dtype, ONEPASS_FLOAT32})
+      .expect_shape({channels, kConvWidth})
+      .expect_contiguous();
   bias.expect_dtype({dtype, ONEPASS_FLOAT32}).expect_shape({channels}).expect_contiguous();
   states.expect_dtype({dtype}).expect_shape({kAny, channels, kAny});
   if (states && states.size(2) < columns) {
@@ -92,7 +95,8 @@ CheckedLayer::CheckedLayer(const onepass_delta_layer* layer, const onepass_delta
   }
   if (heads > kMaxHeads) reject("v", concat("at most ", kMaxHeads, " heads"), heads);
   for (const Tensor& tensor : {z, out}) tensor.expect_shape(v.shape());
-  for (const Tensor& tensor : {q, k, v, z, out}) tensor.expect_dtype({dtype}).expect_contiguous_rows();
+  for (const Tensor& tensor : {q, k, v, z, out})
+    tensor.expect_dtype({dtype}).expect_contiguous_rows();
 
   const bool scalar_gate = gate.rank() == 2;
   gate.expect_shape(v.shape().first(scalar_gate ? 2 : 3));
@@ -107,7 +111,8 @@ CheckedLayer::CheckedLayer(const onepass_delta_layer* layer, const onepass_delta
   check_convolution(conv_weight_, conv_bias_, conv_states_, dtype,
                     (2 * qk_heads + heads) * kDeltaHeadSize, kHistoryLength);
   expect_with(conv_states_, conv_weight_);
-  for (const Tensor& tensor : {conv_bias_, conv_states_, conv_slots_}) expect_with(conv_weight_, tensor);
+  for (const Tensor& tensor : {conv_bias_, conv_states_, conv_slots_})
+    expect_with(conv_weight_, tensor);
   expect_with(a_log, dt_bias);
   expect_with(norm_weight, z);
   require_finite("scale", layer_.scale);

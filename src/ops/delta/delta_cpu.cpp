@@ -38,21 +38,24 @@ class Recurrence {
       : layer_(layer), head_(head), first_token_(first_token), state_(kSize) {}
 
   void load_state(int slot) {
-    for_each_element(layer_.states, slot, head_,
-                     [&](auto stored, int key, int value) { state_[key][value] = to_float(stored); });
+    for_each_element(layer_.states, slot, head_, [&](auto stored, int key, int value) {
+      state_[key][value] = to_float(stored);
+    });
   }
 
   void store_state(int slot) const {
     if (slot < 0) return;
-    for_each_element(layer_.states, slot, head_, [&]<typename State>(State& stored, int key, int value) {
-      stored = from_float<State>(state_[key][value]);
-    });
+    for_each_element(layer_.states, slot, head_,
+                     [&]<typename State>(State& stored, int key, int value) {
+                       stored = from_float<State>(state_[key][value]);
+                     });
   }
 
   void load_history(int slot, int first_column) {
     for_each_conv_channel([&](int stream, int i, int channel) {
       for (int column = 0; column < kHistoryLength; ++column) {
-        history_[stream][column][i] = *layer_.conv_states.at<const T>(slot, channel, first_column + column);
+        history_[stream][column][i] =
+            *layer_.conv_states.at<const T>(slot, channel, first_column + column);
       }
     });
   }
@@ -109,11 +112,13 @@ class Recurrence {
   [[nodiscard]] HeadRow convolved(int stream, int t) const {
     HeadRow row;
     for (int i = 0; i < kSize; ++i) {
-      const auto tap_input = [&](int tap) { return to_float(input(stream, t - kHistoryLength + tap, i)); };
+      const auto tap_input = [&](int tap) {
+        return to_float(input(stream, t - kHistoryLength + tap, i));
+      };
       const int channel = layer_.first_conv_channel(stream, head_) + i;
-      row[i] = layer_.conv_weight
-                   ? round_to<T>(silu_approx(convolve(layer_.conv_weight, layer_.conv_bias, channel, tap_input)))
-                   : tap_input(kHistoryLength);
+      row[i] = layer_.conv_weight ? round_to<T>(silu_approx(convolve(
+                                        layer_.conv_weight, layer_.conv_bias, channel, tap_input)))
+                                  : tap_input(kHistoryLength);
     }
     return row;
   }
@@ -131,7 +136,8 @@ class Recurrence {
       const float inverse_rms = layer_.norm.inverse_rms(dot(row, row));
       for (int i = 0; i < kSize; ++i) {
         row[i] = layer_.norm.normalize(row[i], inverse_rms, load_real(layer_.norm_weight, i));
-        if (layer_.z.data != nullptr) row[i] *= layer_.output_gate(to_float(layer_.z.at<const T>(token, head_)[i]));
+        if (layer_.z.data != nullptr)
+          row[i] *= layer_.output_gate(to_float(layer_.z.at<const T>(token, head_)[i]));
       }
     }
     narrow(row, layer_.out.at<T>(token, head_));
@@ -182,12 +188,13 @@ void step_request(const DeltaStepParams& params, int index, int head) {
   recurrence.store_history(request.conv_slot, -kKept, kKept + request.length);
 }
 
-// Zeroes the output, and calls body(sequence, head) for each pair. A group's first head replaces the
-// history that all of them read, so it goes last.
+// Zeroes the output, and calls body(sequence, head) for each pair. A group's first head replaces
+// the history that all of them read, so it goes last.
 template <typename T, typename Body>
 void for_each_head(const DeltaParams& layer, int sequences, Body body) {
   parallel_for(layer.tokens, [&](int token) {
-    for (int head = 0; head < layer.heads; ++head) std::fill_n(layer.out.at<T>(token, head), kSize, T{});
+    for (int head = 0; head < layer.heads; ++head)
+      std::fill_n(layer.out.at<T>(token, head), kSize, T{});
   });
   parallel_for(int64_t{sequences} * layer.qk_heads, [&](int64_t index) {
     const auto first_head = static_cast<int>(index % layer.qk_heads) * layer.group.value();

@@ -59,14 +59,15 @@ struct DeltaMixerParams {
             .conv_slot = slot_in_pool(checkpoint_conv_slots[place], layer.conv_slot_count)};
   }
 
-  // Chunks are numbered across the batch without a prefix sum: each sequence may leave a gap of one.
+  // Chunks are numbered across the batch without a prefix sum: each sequence may leave a gap of
+  // one.
   [[nodiscard]] ONEPASS_INLINE int first_chunk(int index) const {
     return offsets[index] / kChunkTokens + index;
   }
 };
 
-// What one chunk of one head contributes that does not depend on the state: bfloat16 matrices with a
-// row for each token, stored as swizzled panels of 64 columns so that they can be copied as they
+// What one chunk of one head contributes that does not depend on the state: bfloat16 matrices with
+// a row for each token, stored as swizzled panels of 64 columns so that they can be copied as they
 // are. With G the running sum of the log decay, and its total over the chunk G_end:
 struct ChunkFactors {
   static constexpr int kPanelBytes = kChunkTokens * 128;
@@ -74,22 +75,28 @@ struct ChunkFactors {
 
   // What the scan needs first.
   struct Reads {
-    std::array<Panel, 2> keys;     // k * exp(G)
-    std::array<Panel, 2> queries;  // scale * q * exp(G)
-    std::array<Panel, 2> values;   // v, in the activation type
+    std::array<Panel, 2> keys;                // -k * exp(G)
+    std::array<Panel, 2> queries;             // scale * q * exp(G)
+    std::array<Panel, 2> values;              // v, in the activation type
+    std::array<float, kDeltaHeadSize> decay;  // exp(G_end)
   } reads;
 
   struct Writes {
     Panel solve;                // Turns the values' errors into the updates.
     Panel mix;                  // Adds the updates to the outputs.
     std::array<Panel, 2> keys;  // k * exp(G_end - G)
-    std::array<float, kDeltaHeadSize> decay;  // exp(G_end)
   } writes;
+
+  // Within 16 keys, the four that a lane of an accumulator holds are stored together.
+  ONEPASS_INLINE static int decay_place(int key) {
+    return key / 16 * 16 + key % 8 / 2 * 4 + key / 8 % 2 * 2 + key % 2;
+  }
 };
 
-// The chunks are taken in *slabs* that fit the workspace: for each, one launch makes all factors and
-// the next scans them. The workspace holds a slab's factors as [chunk][head], and then two sets of
-// states, in which the sequence that crosses from one slab to the next is carried.
+// The chunks are taken in *slabs*: for each, one launch makes all factors and the next scans them.
+// A scan seldom fills the GPU, so the next slab's factors are made beside it. The workspace holds
+// two slabs' factors as [chunk][head], and then two sets of states, in which the sequence that
+// crosses from one slab to the next is carried. A single slab needs just its own factors.
 struct DeltaMixerPlan {
   int chunks;
   int chunks_per_slab;
@@ -107,7 +114,8 @@ struct Slab {
 };
 
 void delta_mixer_cpu(const DeltaMixerParams& params);
-void delta_factors_cuda(const DeltaMixerParams& params, const Slab& slab, bool aligned, void* stream);
+void delta_factors_cuda(const DeltaMixerParams& params, const Slab& slab, bool aligned,
+                        void* stream);
 void delta_scan_cuda(const DeltaMixerParams& params, const Slab& slab, bool aligned, void* stream);
 
 }  // namespace onepass

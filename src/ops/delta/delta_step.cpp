@@ -56,19 +56,31 @@ class DeltaStep {
     checker.expect_between(layer_.conv_slots(), -1, layer.conv_slot_count - 1);
     checker.expect_between(accepted_, 1, max_tokens);
     const std::vector<int64_t> slots = checker.read(slots_);
+    const std::vector<int64_t> conv_slots = checker.read(layer_.conv_slots());
     SlotWriters writers;
+    SlotWriters conv_writers;
     for (int i = 0; i < params_.offsets.sequences; ++i) {
       const int64_t length = cu_seqlens_ ? offsets[i + 1] - offsets[i] : max_tokens;
       if (length > max_tokens) {
         reject(concat("cu_seqlens[", i + 1, "]"), concat("at most ", offsets[i] + max_tokens),
                offsets[i + 1]);
       }
-      for (int token = 0; token < length; ++token) writers.write(slots_, i, slots[i * max_tokens + token]);
+      if (length > 0 && !conv_slots.empty())
+        conv_writers.write(layer_.conv_slots(), i, conv_slots[i]);
+      for (int token = 0; token < length; ++token)
+        writers.write(slots_, i, slots[i * max_tokens + token]);
     }
   }
 
-  [[nodiscard]] DeltaStepPlan plan(const Gpu& /*gpu*/) const {
-    return {.cluster_size = params_.layer.conv_weight ? params_.layer.group.value() : 1};
+  [[nodiscard]] DeltaStepPlan plan(const Gpu& gpu) const {
+    constexpr int kMaxSplitBits = 2;  // A quarter of a row is still a cache line.
+    const int group = params_.layer.conv_weight ? params_.layer.group.value() : 1;
+    const int64_t heads = int64_t{params_.offsets.sequences} * params_.layer.heads;
+    int bits = 0;
+    while (bits < kMaxSplitBits && heads << (bits + 1) <= gpu.multiprocessors &&
+           group << (bits + 1) <= kMaxStepGroup)
+      ++bits;
+    return {.split_bits = bits, .cluster_size = group << bits};
   }
 
   void run_cuda(const DeltaStepPlan& plan, const onepass_context& context) const {
@@ -90,6 +102,7 @@ onepass_status onepass_delta_step_query(const onepass_delta_step_args* args, one
   return onepass::query_op<onepass::DeltaStep>("delta_step", args, needs);
 }
 
-onepass_status onepass_delta_step(const onepass_delta_step_args* args, const onepass_context* context) {
+onepass_status onepass_delta_step(const onepass_delta_step_args* args,
+                                  const onepass_context* context) {
   return onepass::run_op<onepass::DeltaStep>("delta_step", args, context);
 }

@@ -55,6 +55,7 @@ struct DeltaStepParams {
 };
 
 struct DeltaStepPlan {
+  int split_bits;  // A head has 2^split_bits blocks.
   int cluster_size;
 };
 

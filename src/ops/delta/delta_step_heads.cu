@@ -1,6 +1,8 @@
-// delta_step. A block takes one V head of one request, with the state in registers.
+// delta_step. A block takes one V head of one request, with the state in registers. While the GPU
+// has room, a few blocks of a cluster share its values, as one multiprocessor moves a state too
+// slowly.
 //
-// The time goes into moving the state, so everything else is requested just before it and computed
+// The time goes into moving the state, so it is sent for first, and everything else is computed
 // while it is on its way, one channel to a thread.
 #include <array>
 
@@ -42,17 +44,24 @@ struct TokenInputs {
 template <typename State>
 class StateTile {
  public:
-  __device__ static int first_value() { return warp_index() * 16 + lane_index() % 4 * 4; }
+  // The block's warps start at `first_warp` of the head's eight.
+  __device__ explicit StateTile(int first_warp)
+      : first_value_((first_warp + warp_index()) * 16 + lane_index() % 4 * 4) {}
+
+  [[nodiscard]] __device__ int first_value() const { return first_value_; }
 
   __device__ void load(const StatePool& pool, int slot, int head) {
-    for_each_quad(pool, slot, head, [](const State* stored, float& a, float& b, float& c, float& d) {
-      const Quad quad = load_quad(stored);
-      a = quad[0], b = quad[1], c = quad[2], d = quad[3];
-    });
+    for_each_quad(pool, slot, head,
+                  [](const State* stored, float& a, float& b, float& c, float& d) {
+                    const Quad quad = load_quad(stored);
+                    a = quad[0], b = quad[1], c = quad[2], d = quad[3];
+                  });
   }
 
   __device__ void store(const StatePool& pool, int slot, int head) {
-    for_each_quad(pool, slot, head, [](State* stored, float a, float b, float c, float d) { store_quad(stored, {a, b, c, d}); });
+    for_each_quad(pool, slot, head, [](State* stored, float a, float b, float c, float d) {
+      stream_quad(stored, {a, b, c, d});
+    });
   }
 
   __device__ void decay(const Row& factors) {
@@ -62,14 +71,18 @@ class StateTile {
   // The thread's four values of transpose(state) * vector.
   __device__ Quad read(const Row& vector) {
     Quad sums{};
-    for_each_element(vector, [&](float state, float weight, int value) { sums[value] = fmaf(state, weight, sums[value]); });
+    for_each_element(vector, [&](float state, float weight, int value) {
+      sums[value] = fmaf(state, weight, sums[value]);
+    });
 #pragma unroll
     for (float& sum : sums) sum = sum_lanes<kWarpSize, 4>(sum);
     return sums;
   }
 
   __device__ void write(const Row& key, const Quad& update) {
-    for_each_element(key, [&](float& state, float weight, int value) { state = fmaf(weight, update[value], state); });
+    for_each_element(key, [&](float& state, float weight, int value) {
+      state = fmaf(weight, update[value], state);
+    });
   }
 
  private:
@@ -101,19 +114,38 @@ class StateTile {
       for (int i = 0; i < 16; ++i) {
         auto& block = blocks_[i % 4];
         const int value = i / 4;
-        body(corner + value * pool.value_stride + i % 4 * 32, block[0][value], block[1][value], block[2][value], block[3][value]);
+        body(corner + value * pool.value_stride + i % 4 * 32, block[0][value], block[1][value],
+             block[2][value], block[3][value]);
       }
     }
   }
 
   std::array<std::array<Quad, 4>, 4> blocks_;  // [block of keys][key][value]
+  int first_value_;
 };
 
 struct Place {
   StepRequest request;
   int head;
   int channel;
+  bool leads;  // The first of the head's blocks.
 };
+
+// Asks for the values in [first, first + count) of a state, a cache line to a thread.
+template <typename State>
+__device__ void prefetch_state(const StatePool& pool, int slot, int head, int first, int count) {
+  constexpr int kLine = 128 / sizeof(State);
+  const int row = thread_index() % kDeltaHeadSize;
+  const bool by_key = pool.value_stride == 1;
+  if (!by_key && row >= count) return;
+  const State* start =
+      pool.at<const State>(slot, head, by_key ? row : 0, by_key ? first : first + row);
+#pragma unroll
+  for (int line = 0; line < kDeltaHeadSize; line += 2 * kLine) {
+    const int column = line + thread_index() / kDeltaHeadSize * kLine;
+    if (!by_key || column < count) prefetch_to_l2(start + column);
+  }
+}
 
 // One channel of q, k or v: its history, its new inputs and its convolution.
 template <typename T, int kTokens, int kStream>
@@ -121,22 +153,28 @@ class ConvChannel {
  public:
   __device__ ConvChannel(const DeltaParams& layer, const Place& place) {
     const StepRequest& request = place.request;
-    const T* source = layer.inputs[kStream].at<const T>(request.start, layer.head_of(kStream, place.head)) + place.channel;
+    const T* source =
+        layer.inputs[kStream].at<const T>(request.start, layer.head_of(kStream, place.head)) +
+        place.channel;
 #pragma unroll
     for (int t = 0; t < kTokens; ++t) {
-      if (t < request.length) inputs_[kHistoryLength + t] = source[t * layer.inputs[kStream].strides[0]];
+      if (t < request.length)
+        inputs_[kHistoryLength + t].load(source + t * layer.inputs[kStream].strides[0]);
     }
     if (!layer.conv_weight) return;
     const int channel = layer.first_conv_channel(kStream, place.head) + place.channel;
     history_ = layer.conv_states.at<T>(request.conv_slot, channel);
 #pragma unroll
-    for (int i = 0; i < kHistoryLength; ++i) inputs_[i] = history_[(request.first_column + i) * layer.conv_states.strides[2]];
+    for (int i = 0; i < kHistoryLength; ++i)
+      inputs_[i].load(history_ + (request.first_column + i) * layer.conv_states.strides[2]);
 #pragma unroll
-    for (int tap = 0; tap < kConvWidth; ++tap) taps_[tap].load(layer.conv_weight, channel * kConvWidth + tap);
+    for (int tap = 0; tap < kConvWidth; ++tap)
+      taps_[tap].load(layer.conv_weight, channel * kConvWidth + tap);
     if (layer.conv_bias) bias_.load(layer.conv_bias, channel);
   }
 
-  __device__ void publish(const DeltaParams& layer, const Place& place, std::array<TokenInputs, kTokens>& tokens) const {
+  __device__ void publish(const DeltaParams& layer, const Place& place,
+                          std::array<TokenInputs, kTokens>& tokens) const {
 #pragma unroll
     for (int t = 0; t < kTokens; ++t) {
       if (t >= place.request.length) break;
@@ -150,23 +188,25 @@ class ConvChannel {
   }
 
   __device__ void store_history(const DeltaParams& layer, const Place& place) const {
-    if (history_ == nullptr || !layer.owns_history(kStream, place.head)) return;
+    if (history_ == nullptr || !place.leads || !layer.owns_history(kStream, place.head)) return;
 #pragma unroll
     for (int i = 1; i < kHistoryLength + kTokens; ++i) {
-      if (i < kHistoryLength + place.request.length) history_[(i - 1) * layer.conv_states.strides[2]] = inputs_[i];
+      if (i < kHistoryLength + place.request.length)
+        history_[(i - 1) * layer.conv_states.strides[2]] = inputs_[i].stored();
     }
   }
 
  private:
   [[nodiscard]] __device__ float output(const DeltaParams& layer, int t) const {
-    if (!layer.conv_weight) return to_float(inputs_[kHistoryLength + t]);
+    if (!layer.conv_weight) return inputs_[kHistoryLength + t].value();
     float sum = bias_.value(layer.conv_bias.dtype);
 #pragma unroll
-    for (int tap = 0; tap < kConvWidth; ++tap) sum = fmaf(taps_[tap].value(layer.conv_weight.dtype), to_float(inputs_[t + tap]), sum);
+    for (int tap = 0; tap < kConvWidth; ++tap)
+      sum = fmaf(taps_[tap].value(layer.conv_weight.dtype), inputs_[t + tap].value(), sum);
     return round_to<T>(silu_approx(sum));
   }
 
-  std::array<T, kHistoryLength + kTokens> inputs_{};
+  std::array<StoredReal<T>, kHistoryLength + kTokens> inputs_;
   std::array<StoredReal<T>, kConvWidth> taps_;
   StoredReal<T> bias_;
   T* history_ = nullptr;
@@ -182,22 +222,28 @@ class GateChannel {
     for (int t = 0; t < kTokens; ++t) {
       if (t >= place.request.length) break;
       gates_[t].load(layer.gate.at(place.request.start + t, place.head), channel);
-      if (layer.z.data != nullptr) z_[t] = layer.z.at<const T>(place.request.start + t, place.head)[place.channel];
+      if (layer.z.data != nullptr)
+        z_[t].load(layer.z.at<const T>(place.request.start + t, place.head) + place.channel);
     }
-    if (place.channel < place.request.length) beta_.load(layer.beta.at(place.request.start + place.channel, place.head));
+    if (place.channel < place.request.length)
+      beta_.load(layer.beta.at(place.request.start + place.channel, place.head));
     if (layer.a_log) a_log_.load(layer.a_log, place.head);
-    if (layer.dt_bias) bias_.load(layer.dt_bias, layer.scalar_gate ? place.head : place.head * kDeltaHeadSize + channel);
+    if (layer.dt_bias)
+      bias_.load(layer.dt_bias,
+                 layer.scalar_gate ? place.head : place.head * kDeltaHeadSize + channel);
     if (layer.norm_weight) weight_.load(layer.norm_weight, place.channel);
   }
 
-  __device__ void publish(const DeltaParams& layer, const Place& place, std::array<TokenInputs, kTokens>& tokens) const {
+  __device__ void publish(const DeltaParams& layer, const Place& place,
+                          std::array<TokenInputs, kTokens>& tokens) const {
     const float rate = exp_approx(a_log_.value(layer.a_log.dtype));
 #pragma unroll
     for (int t = 0; t < kTokens; ++t) {
       if (t >= place.request.length) break;
       const float u = gates_[t].value(layer.gate.first.dtype) + bias_.value(layer.dt_bias.dtype);
-      tokens[t].decay.values[place.channel] = exp_approx(log_decay(layer.decay_form, u, rate, layer.lower_bound));
-      const float gate = layer.z.data != nullptr ? layer.output_gate(to_float(z_[t])) : 1.0F;
+      tokens[t].decay.values[place.channel] =
+          exp_approx(log_decay(layer.decay_form, u, rate, layer.lower_bound));
+      const float gate = layer.z.data != nullptr ? layer.output_gate(z_[t].value()) : 1.0F;
       tokens[t].output_scale.values[place.channel] = weight_.value(layer.norm_weight.dtype) * gate;
     }
     if (place.channel < place.request.length) {
@@ -207,7 +253,7 @@ class GateChannel {
 
  private:
   std::array<StoredReal<T>, kTokens> gates_;
-  std::array<T, kTokens> z_{};
+  std::array<StoredReal<T>, kTokens> z_;
   StoredReal<T> beta_;
   StoredReal<T> a_log_;
   StoredReal<T> bias_;
@@ -216,29 +262,32 @@ class GateChannel {
 
 // The norms of q and k are applied to the results, which are fewer.
 template <typename T, typename State>
-__device__ void advance(StateTile<State>& state, const DeltaParams& layer, TokenInputs& token,
-                        int slot, int head) {
+__device__ void advance(StateTile<State>& state, const DeltaParams& layer, TokenInputs& token) {
   const float key_norm = layer.normalize ? token.inverse_norm(kKey) : 1.0F;
   const float query_scale = (layer.normalize ? token.inverse_norm(kQuery) : 1.0F) * layer.scale;
   Quad update = token.streams[kValue].quad(state.first_value());
   state.decay(token.decay);
   const Quad recalled = state.read(token.streams[kKey]);
 #pragma unroll
-  for (int i = 0; i < 4; ++i) update[i] = token.beta * key_norm * fmaf(-key_norm, recalled[i], update[i]);
+  for (int i = 0; i < 4; ++i)
+    update[i] = token.beta * key_norm * fmaf(-key_norm, recalled[i], update[i]);
   state.write(token.streams[kKey], update);
-  if (slot >= 0) state.store(layer.states, slot, head);
 
   const Quad output = state.read(token.streams[kQuery]);
   if (lane_index() >= 4) return;
 #pragma unroll
-  for (int i = 0; i < 4; ++i) token.streams[kValue].values[state.first_value() + i] = round_to<T>(output[i] * query_scale);
+  for (int i = 0; i < 4; ++i)
+    token.streams[kValue].values[state.first_value() + i] = round_to<T>(output[i] * query_scale);
 }
 
-// A warp takes a token.
+// A warp takes a token. Each lane's four outputs are in the cluster's block `owner`.
 template <typename T>
-__device__ void store_output(const DeltaParams& layer, const TokenInputs& token, T* destination) {
+__device__ void store_output(const DeltaParams& layer, const TokenInputs& token, int owner,
+                             T* destination) {
   const int first = lane_index() * 4;
-  Quad values = token.streams[kValue].quad(first);
+  const float4 output = ClusterAddress(shared_address(&token.streams[kValue]), owner)
+                            .load_float4(first * sizeof(float));
+  Quad values{output.x, output.y, output.z, output.w};
   if (layer.norm_weight) {
     float squares = 0;
 #pragma unroll
@@ -254,10 +303,13 @@ __device__ void store_output(const DeltaParams& layer, const TokenInputs& token,
 
 template <typename T, typename State, int kTokens>
 __global__ void __launch_bounds__(kThreads, 2)
-    delta_step_heads(Divisor heads, const __grid_constant__ DeltaStepParams params) {
+    delta_step_heads(Divisor heads, int split_bits,
+                     const __grid_constant__ DeltaStepParams params) {
   __shared__ std::array<TokenInputs, kTokens> tokens;
   const DeltaParams& layer = params.layer;
-  const auto [index, head] = heads.divide(block_index());
+  const auto [index, head] = heads.divide(block_index() >> split_bits);
+  const int split = block_index() & ((1 << split_bits) - 1);
+  const int state_warps = kThreads / kWarpSize >> split_bits;
   if (index == params.offsets.sequences) {
     zero_unused_outputs<T>(layer, head, params.offsets);
     return;
@@ -268,9 +320,15 @@ __global__ void __launch_bounds__(kThreads, 2)
     return;
   }
 
-  StateTile<State> state;
+  // With few blocks, the small loads would only queue behind the prefetch.
+  if (split_bits == 0 || kTokens > 1)
+    prefetch_state<State>(layer.states, request.source, head, split * state_warps * 16,
+                          state_warps * 16);
+  const int warp = uniform_warp_index();
+  const bool holds_state = warp < state_warps;
+  StateTile<State> state(split * state_warps);
   const auto send_for_state = [&] {
-    if constexpr (kTokens == 1) state.load(layer.states, request.source, head);
+    if (kTokens == 1 && holds_state) state.load(layer.states, request.source, head);
     issue_loads_now();
   };
   // The heads of a group have all read the history before one of them replaces it.
@@ -279,8 +337,11 @@ __global__ void __launch_bounds__(kThreads, 2)
     wait_for_cluster_reads();
   };
 
-  const Place place{.request = request, .head = head, .channel = thread_index() % kDeltaHeadSize};
-  if (uniform_warp_index() < kDeltaHeadSize / kWarpSize) {
+  const Place place{.request = request,
+                    .head = head,
+                    .channel = thread_index() % kDeltaHeadSize,
+                    .leads = split == 0};
+  if (warp < kDeltaHeadSize / kWarpSize) {
     const ConvChannel<T, kTokens, kQuery> query(layer, place);
     const ConvChannel<T, kTokens, kValue> value(layer, place);
     send_for_state();
@@ -299,17 +360,29 @@ __global__ void __launch_bounds__(kThreads, 2)
     key.store_history(layer, place);
   }
   // Several tokens leave no registers for an early start.
-  if constexpr (kTokens > 1) state.load(layer.states, request.source, head);
-  const int own_slot = kTokens == 1 ? request.source : params.slot(index, min(lane_index(), request.length - 1));
+  if (kTokens > 1 && holds_state) state.load(layer.states, request.source, head);
+  const int own_slot =
+      kTokens == 1 ? request.source : params.slot(index, min(lane_index(), request.length - 1));
+  const auto store_state = [&](int t) {
+    const int slot = kTokens == 1 ? own_slot : __shfl_sync(kAllLanes, own_slot, t);
+    if (slot >= 0) state.store(layer.states, slot, head);
+  };
   __syncthreads();
 
+  const int last = kTokens == 1 ? 0 : request.length - 1;
 #pragma unroll 1
-  for (int t = 0; t < (kTokens == 1 ? 1 : request.length); ++t) {
-    advance<T>(state, layer, tokens[t], kTokens == 1 ? own_slot : __shfl_sync(kAllLanes, own_slot, t), head);
+  for (int t = 0; holds_state && t <= last; ++t) {
+    if (t > 0) store_state(t - 1);
+    advance<T>(state, layer, tokens[t]);
   }
-  __syncthreads();
-  const int t = warp_index();
-  if (t < request.length) store_output(layer, tokens[t], layer.out.at<T>(request.start + t, head));
+  publish_to_cluster();
+  if (place.leads && warp < request.length) {
+    const int owner = cluster_rank() + (lane_index() << split_bits) / kWarpSize;
+    store_output(layer, tokens[warp], owner, layer.out.at<T>(request.start + warp, head));
+  }
+  finish_cluster_reads();
+  if (holds_state) store_state(last);  // Any earlier, and the barrier would wait for it.
+  wait_for_cluster_reads();
 }
 
 }  // namespace
@@ -318,15 +391,19 @@ void delta_step_cuda(const DeltaStepParams& params, const DeltaStepPlan& plan, v
   // With cu_seqlens there is one more row of blocks, for the tokens in no request.
   const int heads = params.layer.heads;
   const int rows = params.offsets.sequences + (params.offsets.cu_seqlens ? 1 : 0);
-  const LaunchShape shape{.blocks = int64_t{rows} * heads, .threads = kThreads, .cluster_size = plan.cluster_size};
+  const LaunchShape shape{.blocks = int64_t{rows} * heads << plan.split_bits,
+                          .threads = kThreads,
+                          .cluster_size = plan.cluster_size};
   with_activation_type(params.layer.dtype, [&]<typename T>() {
-    with_constant<1, kMaxStepTokens>(params.max_tokens == 1 ? 1 : kMaxStepTokens, [&]<int kTokens>() {
-      if (params.layer.states.dtype == ONEPASS_FLOAT32) {
-        launch<delta_step_heads<T, float, kTokens>>(shape, stream, Divisor(heads), params);
-      } else {
-        launch<delta_step_heads<T, BFloat16, kTokens>>(shape, stream, Divisor(heads), params);
-      }
-    });
+    with_constant<1, kMaxStepTokens>(
+        params.max_tokens == 1 ? 1 : kMaxStepTokens, [&]<int kTokens>() {
+          const auto run = [&]<typename State>() {
+            launch<delta_step_heads<T, State, kTokens>>(shape, stream, Divisor(heads),
+                                                        plan.split_bits, params);
+          };
+          params.layer.states.dtype == ONEPASS_FLOAT32 ? run.template operator()<float>()
+                                                       : run.template operator()<BFloat16>();
+        });
   });
 }
 

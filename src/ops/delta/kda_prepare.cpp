@@ -67,7 +67,9 @@ class KdaPrepare {
                reinterpret_cast<uintptr_t>(weight.data()) % 16 == 0;
   }
 
-  [[nodiscard]] bool empty() const { return params_.offsets.tokens == 0 && params_.offsets.sequences == 0; }
+  [[nodiscard]] bool empty() const {
+    return params_.offsets.tokens == 0 && params_.offsets.sequences == 0;
+  }
   void run_cpu() const { kda_prepare_cpu(params_); }
 
   void check_values(const ValueChecker& checker) const {

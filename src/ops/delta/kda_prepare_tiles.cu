@@ -97,8 +97,8 @@ __device__ TokenRoles find_roles(const KdaPrepareParams& params, int first_token
     return offset <= token;
   });
   const bool in_tile = lane_index() < count;
-  const bool live =
-      sequence >= 0 && sequence < params.offsets.sequences && slot_in_pool(params.slots[sequence], params.slot_count) >= 0;
+  const bool live = sequence >= 0 && sequence < params.offsets.sequences &&
+                    slot_in_pool(params.slots[sequence], params.slot_count) >= 0;
   return {.computed = ballot(in_tile && live && token - start >= kHistoryLength),
           .zeroed = ballot(in_tile && !live)};
 }
@@ -107,8 +107,9 @@ template <typename T, bool kAligned>
 __device__ void run_tile(const KdaPrepareParams& params, Channels<T, kAligned>& channels,
                          int first_token) {
   const auto load = [&](int token) {
-    return token >= 0 && token < params.offsets.tokens ? load_vector<kAligned>(channels.input(token))
-                                               : Vector<T>{};
+    return token >= 0 && token < params.offsets.tokens
+               ? load_vector<kAligned>(channels.input(token))
+               : Vector<T>{};
   };
   std::array<Vector<T>, kHistoryLength> preceding;
   std::array<std::array<Vector<T>, kBatch>, kTile / kBatch> batches;
@@ -118,7 +119,8 @@ __device__ void run_tile(const KdaPrepareParams& params, Channels<T, kAligned>& 
   for (int i = 0; i < kTile; ++i) batches[i / kBatch][i % kBatch] = load(first_token + i);
   issue_loads_now();
   channels.load_weights();
-  const TokenRoles roles = find_roles(params, first_token, min(kTile, params.offsets.tokens - first_token));
+  const TokenRoles roles =
+      find_roles(params, first_token, min(kTile, params.offsets.tokens - first_token));
 #pragma unroll
   for (const Vector<T>& input : preceding) channels.push(input);
 #pragma unroll
@@ -190,8 +192,9 @@ __global__ void __launch_bounds__(kThreads, 4)
 }  // namespace
 
 void kda_prepare_cuda(const KdaPrepareParams& params, const KdaPreparePlan& plan, void* stream) {
-  const LaunchShape shape{.blocks = (int64_t{params.offsets.sequences} + plan.tiles) * plan.head_blocks,
-                          .threads = kThreads};
+  const LaunchShape shape{
+      .blocks = (int64_t{params.offsets.sequences} + plan.tiles) * plan.head_blocks,
+      .threads = kThreads};
   with_activation_type(params.dtype, [&]<typename T>() {
     with_constant<false, true>(plan.aligned, [&]<bool kAligned>() {
       launch<kda_prepare_tiles<T, kAligned>>(shape, stream, params, Divisor(plan.head_blocks));

@@ -17,7 +17,8 @@ __device__ void zero_outputs(const DeltaParams& layer, int head, int first, int 
 
 // The same for the tokens before the first sequence and after the last.
 template <typename T>
-__device__ void zero_unused_outputs(const DeltaParams& layer, int head, const PackedOffsets& offsets) {
+__device__ void zero_unused_outputs(const DeltaParams& layer, int head,
+                                    const PackedOffsets& offsets) {
   zero_outputs<T>(layer, head, 0, offsets[0]);
   zero_outputs<T>(layer, head, offsets[offsets.sequences], offsets.tokens);
 }
