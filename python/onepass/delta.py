@@ -157,10 +157,11 @@ def delta_mixer(
     touches no state. An empty sequence touches no state.
 
     Args:
-        q: float16 or bfloat16 ``[T, Hqk, 128]``. Like all inputs, it may be a slice of a projection.
+        q: float16 or bfloat16 ``[T, Hqk, 128]``. Any input may be a slice of a projection.
         k: Like ``q``.
         v: ``[T, Hv, 128]``, with ``Hv`` a multiple of ``Hqk``.
-        gate: ``[T, Hv, 128]`` for KDA or ``[T, Hv]`` for Gated DeltaNet, in ``q``'s type or float32.
+        gate: ``[T, Hv, 128]`` for KDA or ``[T, Hv]`` for Gated DeltaNet, in ``q``'s type or
+            float32.
         beta: ``[T, Hv]``, in ``q``'s type or float32.
         layer: The weights and options.
         states: float32 or bfloat16 ``[slots, Hv, 128 keys, 128 values]``, updated in place. Pass a
@@ -201,8 +202,8 @@ def delta_step(
 ) -> Tensor:
     """Decode one token a request, or verify up to 8, in one launch, and return ``[T, Hv, 128]``.
 
-    With a float32 pool, verifying ``n`` tokens gives the bits of ``n`` single steps. A request whose
-    slot is -1, or that has more than ``M`` tokens, gives zeros and touches no state.
+    With a float32 pool, verifying ``n`` tokens gives the bits of ``n`` single steps. A request
+    whose slot is -1, or that has more than ``M`` tokens, gives zeros and touches no state.
 
     Args:
         q: As in :func:`delta_mixer`.
@@ -217,7 +218,8 @@ def delta_step(
         z: As in :func:`delta_mixer`.
         conv_states: ``[slots, C, M + 2 or more]``. It keeps the last two inputs before this step,
             and then this step's.
-        conv_slots: Integers ``[N]``: each request's place in ``conv_states``, if not its first slot.
+        conv_slots: Integers ``[N]``: each request's place in ``conv_states``, if not its first
+            slot.
         cu_seqlens: Integers ``[N + 1]``, if not every request has ``M`` tokens.
         accepted: Integers ``[N]``: how many tokens of the previous step were kept, from 1, which is
             the default and right after a prefill. The step resumes from ``slots[r, accepted - 1]``.
