@@ -58,17 +58,19 @@ ONEPASS_API onepass_status onepass_kda_prepare(const onepass_kda_prepare_args* a
  * so an engine can adopt the recurrence alone. Per token and V head h, which reads Q/K head
  * h / (Hv / Hqk), with a state S of 128 keys by 128 values:
  *
- *   q, k, v = R(silu(convolution)), as in onepass_kda_prepare        if `conv_weight` is given
- *   q, k    = each times rsqrt(its sum of squares + 1e-6)            unless `skip_norm`
- *   g       = the log decay of each key channel; with u = gate + dt_bias and A = exp(a_log):
- *               gate itself                                          without `a_log`
- *               lower_bound * sigmoid(A u)                           if `lower_bound` is not 0
- *               -A * softplus(u)                                     otherwise
- *   b       = sigmoid(beta)                                          beta itself if
- * `beta_is_activated` S = diag(exp(g)) S;   S += k (b (v - S^T k))^T;   o = R(scale * S^T q) out =
- * R(N(o, norm_weight) * activation(z)), as in onepass_rms_norm;   if `norm_weight` is given
+ *   q, k, v = R(silu(convolution)), as in onepass_kda_prepare    if `conv_weight` is given
+ *   q, k    = each times rsqrt(its sum of squares + 1e-6)        unless `skip_norm`
+ *   g       = gate                                               without `a_log`
+ *             lower_bound * sigmoid(A u)                         if `lower_bound` is not 0
+ *             -A * softplus(u)                                   otherwise
+ *   b       = sigmoid(beta)                                      unless `beta_is_activated`
+ *   S       = diag(exp(g)) S
+ *   S      += k (b (v - S^T k))^T
+ *   o       = R(scale * S^T q)
+ *   out     = R(N(o, norm_weight) * activation(z))               if `norm_weight` is given
  *
- * Weights are contiguous, in the activation type or float32. */
+ * Here g is each key channel's log decay, u = gate + dt_bias, A = exp(a_log), and N is the norm of
+ * norm.h. Weights are contiguous, in the activation type or float32. */
 typedef struct onepass_delta_layer {
   size_t struct_size;
   onepass_tensor conv_weight; /* Optional [C, 4], with C = (2 Hqk + Hv) * 128. */
@@ -91,7 +93,8 @@ typedef struct onepass_delta_layer {
  * A sequence whose slot is outside `states` (or, with a convolution, outside `conv_states`), such
  * as -1, is padding: its outputs are zero and it touches no state. Rows in no sequence are zero
  * too. An empty sequence touches no state. Offsets are clamped to [0, T]; if they decrease, the
- * outputs are unspecified. No slot that one sequence writes may be read or written by another. */
+ * outputs and the slots that the call writes are unspecified. No slot that one sequence writes may
+ * be read or written by another. */
 typedef struct onepass_delta_tensors {
   size_t struct_size;
   onepass_tensor q;    /* [T, Hqk, 128] */
@@ -117,7 +120,12 @@ typedef struct onepass_delta_tensors {
  *
  * The normalised q and k are rounded, as onepass_kda_prepare's are. A sequence's bits depend
  * neither on its batch mates nor, with a float32 pool, on being cut into calls at multiples of 64
- * tokens. On CUDA, a log decay below -9.7 (a factor of 2^-14 in one token) counts as -9.7. */
+ * tokens. On CUDA, a log decay below -9.7 (a factor of 2^-14 in one token) counts as -9.7.
+ *
+ * The CUDA backend keeps the state and all sums in float32, but feeds bfloat16 operands to its
+ * matrix products, for float16 activations too. A NaN can thus reach earlier tokens of its
+ * sequence, up to 63 back. With `skip_norm` and the strongest decays, k and scale * q must stay
+ * below 2^15, and elements of scale * q below 2^-14 lose precision. */
 typedef struct onepass_delta_mixer_args {
   size_t struct_size;
   const onepass_delta_layer* layer;
@@ -129,10 +137,10 @@ typedef struct onepass_delta_mixer_args {
   /* Optional index tensors [N, M], for prefix caching. After checkpoint_tokens[n][m] of its tokens
    * in this call, sequence n also stores its state and history to checkpoint_slots[n][m]. An entry
    * is ignored unless that count is a positive multiple of 64 within the sequence, and for a pool
-   * unless its slot is in that pool. */
+   * unless its slot is in that pool. A sequence names each slot at most once. */
   onepass_tensor checkpoint_tokens;
   onepass_tensor checkpoint_slots;
-  onepass_tensor checkpoint_conv_slots; /* Optional, in place of `checkpoint_slots`. */
+  onepass_tensor checkpoint_conv_slots; /* For `conv_states`; required with `conv_slots`. */
 } onepass_delta_mixer_args;
 
 ONEPASS_API onepass_status onepass_delta_mixer_query(const onepass_delta_mixer_args* args,
@@ -145,11 +153,11 @@ ONEPASS_API onepass_status onepass_delta_mixer(const onepass_delta_mixer_args* a
  * bits of n single steps.
  *
  * Let a = accepted[r], clamped to [1, M], be how many tokens of request r's previous step were
- * kept. It starts from the state in slots[r][a - 1], which decides whether it is padding, and
- * stores the state after token j to slots[r][j], if that is in the pool. Its history is columns a -
- * 1 to a + 1 of `conv_states`, which has at least M + 2; the last two of those move to the front,
- * and its n inputs follow them. A request with more than M tokens is padding. With a convolution,
- * Hv / Hqk is at most 8. */
+ * kept. It starts from the state in slots[r][a - 1], and is padding if that or its slot in
+ * `conv_states` is outside the pool. It stores the state after token j to slots[r][j], if that is
+ * in the pool. Its history is columns a - 1 to a + 1 of `conv_states`, which has at least M + 2;
+ * the last two of those move to the front, and its n inputs follow them. A request with more than M
+ * tokens is padding. With a convolution, Hv / Hqk is at most 8. */
 typedef struct onepass_delta_step_args {
   size_t struct_size;
   const onepass_delta_layer* layer;

@@ -118,7 +118,7 @@ class Checkpoints(NamedTuple):
         tokens: Integers ``[N, M]``: after how many of each sequence's tokens in this call. An entry
             that is not a positive multiple of 64 within the sequence, such as -1, is ignored.
         slots: Integers ``[N, M]``: the slot for each entry.
-        conv_slots: Integers ``[N, M]``, if the convolution's pool has its own slots.
+        conv_slots: Integers ``[N, M]``, required if the convolution's pool has its own slots.
     """
 
     tokens: Tensor

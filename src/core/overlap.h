@@ -7,7 +7,7 @@
 namespace onepass {
 
 // Slices of one packed buffer, such as the K and V halves of each page, do not count.
-bool may_overlap(const Tensor& a, const Tensor& b);
+bool may_overlap(const Tensor& first, const Tensor& second);
 
 bool may_overlap_itself(const Tensor& tensor);
 

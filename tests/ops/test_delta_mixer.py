@@ -170,7 +170,7 @@ def test_equals_kda_prepare_and_then_the_rest(dtype, normalize):
     parts.assert_same_bits(fused.run())
 
 
-# The CUDA backend takes long inputs in slabs, of about 3000 pairs of a chunk and a head.
+# The CUDA backend takes long inputs in slabs, of about 1500 pairs of a chunk and a head.
 
 
 @cuda_only
@@ -187,6 +187,11 @@ def test_ragged_sequences_of_several_slabs():
     slots = ints([3, 2, 1, 0, 7, -1, 5, 4])
     options = {"form": "softplus", "scalar_gate": True, "slots": slots, "spare_rows": 100}
     check_layer(mixer_call(BF16, RAGGED, heads=(16, 64), **options))
+
+
+@cuda_only
+def test_more_sequences_than_a_slab_has_chunks():
+    check_layer(mixer_call(BF16, [3, 0, 70, 1, 130] * 10, heads=(16, 64), spare_rows=5))
 
 
 @cuda_only

@@ -282,6 +282,10 @@ def checkpointed(slots, conv_slots=None):
             lambda: small_mixer().replace(checkpoint_tokens=ints([[64], [64]])),
             ("delta_mixer", "checkpoint_slots"),
         ),
+        (
+            lambda: checkpointed(ints([[2], [-1]])).replace(conv_slots=ints([1, 0])),
+            ("delta_mixer", "checkpoint_conv_slots"),
+        ),
         (lambda: small_step(heads=(1, 9)), ("delta_step", "v", 8, 9)),
         (lambda: step_call(BF16, [9]), ("delta_step", "slots", 8, 9)),
         (lambda: small_step(spare_rows=1).replace(cu_seqlens=None), ("delta_step", "slots", 5)),

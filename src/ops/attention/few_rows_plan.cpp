@@ -1,6 +1,6 @@
 #include "ops/attention/few_rows_plan.h"
 
-#include <bit>
+#include <algorithm>
 
 namespace onepass {
 namespace {
@@ -40,9 +40,9 @@ FewRowsPlan plan_few_rows(const AttentionParams& params, const FewRowsWork& work
   const int row_tiles = ceil_div(work.rows_per_set, layout.rows);
   const int items = work.key_sets * row_tiles;
 
-  const int wanted =
-      std::clamp(gpu.multiprocessors / items, 1, std::min(work.max_splits, kMaxClusterSize));
-  const auto cluster_size = static_cast<int>(std::bit_floor(static_cast<unsigned>(wanted)));
+  const int most = std::min({gpu.multiprocessors / items, work.max_splits, kMaxClusterSize});
+  int cluster_size = 1;
+  while (2 * cluster_size <= most) cluster_size *= 2;
   const int clusters = choose_clusters(items, cluster_size, work.max_splits, gpu);
 
   const size_t merged_items = clusters > 1 ? items : 0;

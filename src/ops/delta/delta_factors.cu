@@ -173,10 +173,11 @@ __device__ void prepare_stream(Shared& shared, ChunkFactors& factors, const Delt
       vectors[i] = load_vector(own_vector<T>(shared.of_stream(stream), first + i));
     if (layer.conv_weight) {
 #pragma unroll
-      for (Vector<T>& vector : vectors) {
-        Floats values = window.convolve(unpack(vector));
+      for (int i = 0; i < kBatch; ++i) {
+        Floats values = window.convolve(unpack(vectors[i]));
         apply_silu(values);
-        vector = pack<T>(values);
+        // Past the end, part of a window could overflow where no whole one does.
+        vectors[i] = own_run() * kRun + first + i < chunk.tokens ? pack<T>(values) : Vector<T>{};
       }
     }
     if (stream == kValue) {
@@ -423,7 +424,7 @@ __device__ void make_factors(const DeltaParams& layer, const Chunk& chunk, Chunk
   StoredReal<T> raw_beta;
   raw_beta.load(beta);
   prepare_decays<T, kAligned>(shared, layer, chunk);
-  // A token past the end writes nothing, whatever its key and value.
+  // A token past the end writes nothing.
   if (thread_index() < kChunkTokens) {
     shared.beta[thread_index()] =
         thread_index() < chunk.tokens ? layer.write_strength(raw_beta.value(beta.dtype)) : 0;

@@ -33,6 +33,9 @@ class DeltaMixer {
       reject(tokens ? "checkpoint_slots" : "checkpoint_tokens", "a tensor, for checkpoints",
              "none");
     }
+    if (tokens && layer_.conv_slots() && !conv_slots) {
+      reject("checkpoint_conv_slots", "a tensor, since conv_slots is given", "none");
+    }
     tokens.expect_index_dtype().expect_shape({sequences, Tensor::kAny});
     for (const Tensor& tensor : {checkpoint_slots_, conv_slots}) {
       tensor.expect_index_dtype().expect_shape(tokens.shape());

@@ -7,6 +7,7 @@
 //   output = state * queries + updates * mix        state = state * decay + updates * write keys
 //
 // Two more warpgroups normalise, gate and store the output, off that serial path.
+#include <algorithm>
 #include <array>
 
 #include "device/async_copy.cuh"
@@ -60,7 +61,8 @@ struct Ring {
     return buffers[step & 1];
   }
 
-  // `next` is the part for step + 2, or null.
+  // The warp must have used all that it read from the buffer. `next` is the part for step + 2, or
+  // null.
   __device__ void release(int step, const Part* next) {
     __syncwarp();
     if (next == nullptr || lane_index() != 0) return;
@@ -135,15 +137,16 @@ class StateRegisters {
   template <typename Body>
   __device__ void for_each_element(const StatePool& pool, int slot, int head, Body body) {
     const auto visit = [&]<typename State>() {
-      State* tile_start =
+      // NOLINTNEXTLINE(misc-const-correctness): a store writes through it.
+      auto* const corner =
           pool.at<State>(slot, head, lane_index() % 4 * 2, warp_index() * 16 + lane_index() / 4);
       const int64_t key_stride = pool.keys.strides[2];
 #pragma unroll
-      for (int tile = 0; tile < kDeltaHeadSize / 8; ++tile, tile_start += 8 * key_stride) {
+      for (int tile = 0; tile < kDeltaHeadSize / 8; ++tile) {
 #pragma unroll
         for (int e = 0; e < 4; ++e) {
           body(halves[tile / 8][tile % 8][e],
-               tile_start[e % 2 * key_stride + e / 2 * (8 * pool.value_stride)]);
+               corner[(tile * 8 + e % 2) * key_stride + e / 2 * (8 * pool.value_stride)]);
         }
       }
     };
@@ -417,16 +420,27 @@ __device__ void start_pipeline(Shared& shared, const Stretch& stretch) {
   }
 }
 
+// The most sequences that can have chunks in the slab. Each gets a row of blocks.
+ONEPASS_INLINE int sequence_rows(const DeltaMixerParams& params, const Slab& slab) {
+  return std::min(params.offsets.sequences, slab.end_chunk - slab.first_chunk);
+}
+
 template <typename T, bool kAligned>
 __global__ void __launch_bounds__(kThreads, 1)
     delta_scan(const __grid_constant__ DeltaMixerParams params, const __grid_constant__ Slab slab,
                Divisor heads) {
   allow_next_launch();
-  const auto [index, head] = heads.divide(block_index());
-  if (index == params.offsets.sequences) {
+  const auto [row, head] = heads.divide(block_index());
+  const int rows = sequence_rows(params, slab);
+  if (row == rows) {
     zero_unused_outputs<T>(params.layer, head, params.offsets);
     return;
   }
+  const auto starts_by_slab = [&](int i) { return params.first_chunk(i) <= slab.first_chunk; };
+  const int index =
+      row +
+      (rows < params.offsets.sequences ? max(params.offsets.find_last(starts_by_slab), 0) : 0);
+  if (index >= params.offsets.sequences) return;
   const MixerSequence sequence = params.sequence(index);
   const int number = sequence.start / kChunkTokens + index;
   const int first = max(number, slab.first_chunk);
@@ -463,7 +477,7 @@ __global__ void __launch_bounds__(kThreads, 1)
 void delta_scan_cuda(const DeltaMixerParams& params, const Slab& slab, bool aligned, void* stream) {
   // The first slab has one more row of blocks, for the tokens in no sequence.
   const int heads = params.layer.heads;
-  const int rows = params.offsets.sequences + (slab.first_chunk == 0 ? 1 : 0);
+  const int rows = sequence_rows(params, slab) + (slab.first_chunk == 0 ? 1 : 0);
   if (rows == 0) return;
   const LaunchShape shape{
       .blocks = int64_t{rows} * heads, .threads = kThreads, .shared_bytes = sizeof(Shared)};

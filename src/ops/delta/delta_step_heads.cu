@@ -102,7 +102,8 @@ class StateTile {
   // Calls body(address, four elements) for each run of four that is contiguous in the pool.
   template <typename Body>
   __device__ void for_each_quad(const StatePool& pool, int slot, int head, Body body) {
-    State* corner = pool.at<State>(slot, head, first_key(0), first_value());
+    // NOLINTNEXTLINE(misc-const-correctness): a store writes through it.
+    auto* const corner = pool.at<State>(slot, head, first_key(0), first_value());
     if (pool.value_stride == 1) {
 #pragma unroll
       for (int i = 0; i < 16; ++i) {
@@ -138,7 +139,7 @@ __device__ void prefetch_state(const StatePool& pool, int slot, int head, int fi
   const int row = thread_index() % kDeltaHeadSize;
   const bool by_key = pool.value_stride == 1;
   if (!by_key && row >= count) return;
-  const State* start =
+  const auto* start =
       pool.at<const State>(slot, head, by_key ? row : 0, by_key ? first : first + row);
 #pragma unroll
   for (int line = 0; line < kDeltaHeadSize; line += 2 * kLine) {
