@@ -4,6 +4,8 @@ One suite serves both backends. ``pytest -m cuda`` selects exactly the tests tha
 Without one they are skipped, or fail if ``ONEPASS_REQUIRE_CUDA=1``.
 """
 
+import fcntl
+import gc
 import os
 import sys
 
@@ -34,6 +36,28 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def _fixed_seed():
     torch.manual_seed(0)
+
+
+def _release_gpu_memory():
+    if torch.cuda.is_initialized() and torch.cuda.memory_reserved() > 2**30:
+        gc.collect()
+        torch.cuda.empty_cache()
+
+
+@pytest.fixture(autouse=True)
+def _share_the_gpu():
+    """Parallel workers use one GPU, so none may keep what a large test has freed."""
+    yield
+    _release_gpu_memory()
+
+
+@pytest.fixture
+def gigabytes(tmp_path_factory):
+    """Let one worker at a time run a test that allocates many gigabytes."""
+    with (tmp_path_factory.getbasetemp().parent / "gigabytes.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+        _release_gpu_memory()
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])

@@ -249,6 +249,7 @@ def test_graph_padding_does_not_overwrite_slot_zero(single_tokens):
 
 # https://github.com/sgl-project/sglang/pull/33665
 @pytest.mark.heavy
+@pytest.mark.usefixtures("gigabytes")
 def test_row_offsets_do_not_wrap_at_32_bits(build):
     call = build(BF16, [8], heads=(1, 1))
     projection = call["q"].new_empty_strided((58400, 1024), (36864, 1))
@@ -262,6 +263,7 @@ def test_row_offsets_do_not_wrap_at_32_bits(build):
 @cuda_only
 @pytest.mark.heavy
 @pytest.mark.parametrize(("requests", "heads"), [(1024, (16, 64)), (65537, (1, 1))], ids=str)
+@pytest.mark.usefixtures("gigabytes")
 def test_more_requests_and_heads_than_a_grid_axis_holds(single_tokens, requests, heads):
     """All requests are alike, each in its own slot."""
     one = single_tokens([0], heads=heads, pool=1, state_type=BF16)

@@ -253,6 +253,7 @@ def test_several_tokens_append_right_after_the_past(dtype):
 # https://github.com/Dao-AILab/flash-attention/issues/772
 @pytest.mark.heavy
 @pytest.mark.parametrize("name", CACHES)
+@pytest.mark.usefixtures("gigabytes")
 def test_cache_offsets_do_not_wrap_at_32_bits(name):
     call = gqa_call(torch.float16, [0, 0, 0, 0, 8], tokens=3)
     far = call.clone().replace(**{name: spread(call[name], 0, 2**30)})

@@ -201,6 +201,7 @@ def test_chunk_shorter_than_the_history_goes_to_the_destination(dtype):
 
 # https://github.com/sgl-project/sglang/pull/33665
 @pytest.mark.heavy
+@pytest.mark.usefixtures("gigabytes")
 def test_row_offsets_do_not_wrap_at_32_bits():
     call = kda_call(torch.bfloat16, [400])
     x = call["x"].new_empty_strided((58400, CHANNELS), (36864, 1))

@@ -178,6 +178,7 @@ def test_any_number_of_visible_keys(count, heads):
 
 # https://github.com/ROCm/aiter/pull/4774
 @pytest.mark.heavy
+@pytest.mark.usefixtures("gigabytes")
 def test_key_offsets_do_not_wrap_at_2_gib():
     visible = (torch.arange(2144) >= 2142).view(1, 1, -1)
     call = with_v_in_k(masked_call(torch.float16, additive(visible), heads=(4, 1)))

@@ -140,6 +140,7 @@ def test_index_tensors_may_be_strided(device, name):
 
 @pytest.mark.heavy
 @pytest.mark.parametrize("name", SMALL)
+@pytest.mark.usefixtures("gigabytes")
 def test_offsets_beyond_4_gib(device, name):
     """Each leading axis of each tensor in turn spans 8 GiB, or 2^32 elements of 16 bits."""
     call = sample(name, device)
