@@ -12,7 +12,7 @@ from onepass.bench.case import Sampler
 from onepass.bench.cases import gqa
 from onepass.bench.peers import MismatchError, check_peer
 
-GPU_ONLY_PEERS = {"FLA", "FlashAttention 3", "FlashKDA"}
+GPU_ONLY_PEERS = {"FLA", "FlashAttention 3", "FlashKDA", "cuDNN frontend"}
 SMALL_DELTA_CASES = [
     replace(CASES["delta-mixer/h64-ragged"], heads=(2, 2), lengths=(70, 3, 19)),
     replace(CASES["delta-mixer/gdn-h64-t8192"], heads=(1, 4), lengths=(9,)),

@@ -9,10 +9,11 @@ import pytest
 import torch
 
 from onepass import _native, bench
-from onepass.bench import command, report
+from onepass.bench import command, peers, report
 from onepass.bench.case import Case
 from onepass.bench.cuda_tests import run_cuda_tests
 from onepass.bench.record import save
+from onepass.bench.worker import WorkerError, WorkerTimeoutError
 
 
 def run(*arguments):
@@ -50,8 +51,13 @@ def times(monkeypatch):
     monkeypatch.setattr(Case, "calls", lambda _, peer=None: peer)
     monkeypatch.setattr(command, "time_calls", time_calls)
     monkeypatch.setattr(command, "run_cuda_tests", lambda: {"passed": 5, "failed": 0})
-    for name in ("cuda_problem", "precompile_peers", "check_peer"):
+    worker = SimpleNamespace(call=lambda job, *arguments, **_: job(*arguments), close=lambda: None)
+    monkeypatch.setattr(command, "Worker", lambda: worker)
+    monkeypatch.setattr(peers, "time_calls", time_calls)
+    for name in ("cuda_problem", "precompile_peers"):
         monkeypatch.setattr(command, name, lambda *_: None)
+    for name in ("check_peer", "tune_afresh"):
+        monkeypatch.setattr(peers, name, lambda *_: None)
     return times
 
 
@@ -61,7 +67,7 @@ def read_record():
 
 @pytest.mark.usefixtures("checkout")
 def test_the_record_holds_figures_and_why_a_peer_has_none(times):
-    times["cuDNN, attention alone"] = ModuleNotFoundError(name="cudnn")
+    times["cuDNN, attention alone"] = WorkerError("cudnn is not installed")
     assert run("gqa*l1024", "--record", str(report.RECORD)) == 0
     record = read_record()
     assert record["gpu"] == "H100"
@@ -104,6 +110,28 @@ def test_an_interrupted_run_keeps_what_it_measured(times):
     with pytest.raises(KeyboardInterrupt):
         run("gqa-decode", "--record", str(report.RECORD))
     assert [len(figures["peers"]) for figures in read_record()["cases"].values()] == [1, 0, 0, 0, 0]
+
+
+@pytest.mark.usefixtures("checkout")
+def test_a_peer_that_hangs_is_waited_for_once(times):
+    times["cuDNN, attention alone"] = WorkerTimeoutError("no result")
+    assert run("gqa-decode", "--record", str(report.RECORD)) == 0
+    cases = read_record()["cases"].values()
+    assert [figures["peers"] for figures in cases] == [{"FlashAttention 3": 4.0}] * 5
+    reasons = [figures["not_measured"]["cuDNN, attention alone"] for figures in cases]
+    assert reasons == ["no result", *["skipped after it hung in b1-l1024"] * 4]
+
+
+@pytest.mark.usefixtures("checkout", "times")
+def test_the_time_of_a_peer_that_differs_is_only_a_remark(monkeypatch):
+    def refuse(*_):
+        raise peers.MismatchError("not ours")
+
+    monkeypatch.setattr(peers, "check_peer", refuse)
+    assert run("gqa*l1024", "--record", str(report.RECORD)) == 0
+    (figures,) = read_record()["cases"].values()
+    assert figures["peers"] == {}
+    assert figures["not_measured"]["FlashAttention 3"] == "MismatchError: not ours, in 4.0 µs"
 
 
 def test_a_failure_of_ours_fails_the_run_but_does_not_end_it(times, capsys):

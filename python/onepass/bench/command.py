@@ -1,6 +1,7 @@
 """The ``onepass bench`` command."""
 
 import argparse
+import contextlib
 import fnmatch
 import sys
 from collections.abc import Iterator, Sequence
@@ -14,11 +15,13 @@ from onepass.bench import report
 from onepass.bench.case import Case
 from onepass.bench.cases import CASES
 from onepass.bench.cuda_tests import in_source_checkout, run_cuda_tests
-from onepass.bench.peers import check_peer, precompile_peers
+from onepass.bench.peers import measure_peer, precompile_peers
 from onepass.bench.record import Figures, Record, load, new_record, save
 from onepass.bench.timing import time_calls
+from onepass.bench.worker import Worker, WorkerError, WorkerTimeoutError, reason
 
 _ID_WIDTH = max(map(len, CASES))
+_PEER_SECONDS = 60  # For one case, once it is compiled.
 
 
 class _UsageError(Exception):
@@ -39,7 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="PATTERN",
-        help="time onepass alone in these cases, since some peers tune for minutes; repeatable",
+        help="time onepass alone in these cases, since some peers compile for long; repeatable",
     )
     mode = parser.add_mutually_exclusive_group()
     mode.add_argument(
@@ -117,34 +120,40 @@ def _measure(
     if compared := [case for case in timed if case not in alone]:
         yield "Compiling the peers"
         precompile_peers(compared)
-        for case in compared:
-            for peer in case.peers():
-                yield f"{case.id:{_ID_WIDTH}} {_time_peer(record['cases'][case.id], case, peer)}"
+        yield from _time_peers(record, compared)
 
 
 def _time_ours(record: Record, case: Case[Any]) -> str:
     try:
         us = round(time_calls(case.calls()), 3)
     except (RuntimeError, ValueError) as error:
-        return f"failed: {_reason(error)}"
+        return f"failed: {reason(error)}"
     figures = Figures(us=us, bytes=case.bytes_moved, peers={}, not_measured={})
     record["cases"][case.id] = figures
     floor = report.floor_us(figures, record["ceilings"])
     return f"{us:9.2f}  floor {floor:6.2f}  {report.terabytes_per_second(figures):.2f} TB/s"
 
 
-def _time_peer(figures: Figures, case: Case[Any], peer: str) -> str:
-    try:
-        check_peer(case, peer, "cuda")
-        us = figures["peers"][peer] = round(time_calls(case.calls(peer)), 3)
-    except Exception as error:  # Whatever is wrong with a peer, the others still run.
-        reason = figures["not_measured"][peer] = _reason(error)
-        return f"{'-':>9}  {peer}: {reason}"
-    return f"{us:9.2f}  {peer}: {us / figures['us']:.2f} times our time"
+def _time_peers(record: Record, cases: Sequence[Case[Any]]) -> Iterator[str]:
+    """Time the peers in another process: whatever is wrong with one, the others still run."""
+    hung: dict[tuple[str, str], str] = {}
+    with contextlib.closing(Worker()) as worker:
+        for case in cases:
+            for peer in case.peers():
+                try:
+                    result = hung.get((case.family, peer)) or worker.call(
+                        measure_peer, case, peer, seconds=_PEER_SECONDS
+                    )
+                except WorkerError as error:
+                    result = str(error)
+                    if isinstance(error, WorkerTimeoutError):
+                        hung[case.family, peer] = f"skipped after it hung in {case.variant}"
+                yield f"{case.id:{_ID_WIDTH}} {_enter(record['cases'][case.id], peer, result)}"
 
 
-def _reason(error: Exception) -> str:
-    if isinstance(error, ModuleNotFoundError):
-        return f"{error.name} is not installed"
-    first_line = str(error).strip().partition("\n")[0]
-    return f"{type(error).__name__}: {first_line}"
+def _enter(figures: Figures, peer: str, result: float | str) -> str:
+    if isinstance(result, str):
+        figures["not_measured"][peer] = result
+        return f"{'-':>9}  {peer}: {result}"
+    figures["peers"][peer] = result
+    return f"{result:9.2f}  {peer}: {result / figures['us']:.2f} times our time"

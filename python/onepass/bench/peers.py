@@ -2,10 +2,11 @@
 
 import contextlib
 import functools
-import multiprocessing
 import os
+import queue
+import tempfile
 from collections.abc import Callable, Sequence
-from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +14,12 @@ import torch
 from torch import Tensor
 
 from onepass.bench.case import Call, Case, Sampler
+from onepass.bench.timing import time_calls
+from onepass.bench.tuning import compile_unclaimed, pin_toolchain, tune_afresh
+from onepass.bench.worker import Worker, WorkerError, reason
 
 _MAX_COMPILERS = 16  # Each holds a CUDA context and an input set.
+_COMPILE_SECONDS = 300
 
 
 class MismatchError(Exception):
@@ -56,21 +61,51 @@ def _worst_row_error(actual: Tensor, expected: Tensor) -> float:
     return float((error / size).max().sqrt())
 
 
+def measure_peer(case: Case[Any], peer: str) -> float | str:
+    """Return a peer's microseconds per call, or how its results differ from ours."""
+    _tune_for(case)
+    try:
+        check_peer(case, peer, "cuda")
+    except MismatchError as error:
+        return f"{reason(error)}, in {time_calls(case.calls(peer)):.1f} µs"
+    return round(time_calls(case.calls(peer)), 3)
+
+
+@functools.lru_cache(maxsize=1)
+def _tune_for(_case: Case[Any]) -> None:
+    """Let the peers of one case, and no others, share the choices for their common kernels."""
+    with contextlib.suppress(ModuleNotFoundError):  # Some peers need no Triton.
+        tune_afresh()
+
+
 def precompile_peers(cases: Sequence[Case[Any]]) -> None:
     """Fill Inductor's and Triton's disk caches on all cores. One by one, that takes minutes."""
     # The work is already spread over processes; each would otherwise start a pool of its own.
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
-    # Unless this is set, Inductor moves Triton's cache on first use, and other peers then miss it.
-    os.environ.setdefault("TRITON_CACHE_DIR", str(Path.home() / ".triton" / "cache"))
+    with contextlib.suppress(ModuleNotFoundError):  # Some peers need no Triton.
+        pin_toolchain()
     workers = min(len(os.sched_getaffinity(0)), _MAX_COMPILERS)
-    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"))
-    # Failures are left unread: they recur, and are reported, when each peer is checked.
-    with contextlib.suppress(BrokenExecutor), pool:
-        for case in cases:
-            for peer in case.peers():
-                pool.submit(_call_once, case, peer)
+    peers = [(case, peer) for case in cases for peer in case.peers()]
+    jobs: queue.SimpleQueue[tuple[Case[Any], str]] = queue.SimpleQueue()
+    for job in [(case, peer) for case, peer in peers if peer.startswith("torch.compile")]:
+        jobs.put(job)
+    # The copies of a job divide its kernels between them. The other peers use a subset of these.
+    for job in [(case, peer) for case, peer in peers if peer == "FLA" for _ in range(workers)]:
+        jobs.put(job)
+    with tempfile.TemporaryDirectory() as claims, ThreadPoolExecutor(workers) as threads:
+        for _ in range(workers):
+            threads.submit(_work_through, jobs, Path(claims))
 
 
-def _call_once(case: Case[Any], peer: str) -> None:
+def _work_through(jobs: queue.SimpleQueue[tuple[Case[Any], str]], claims: Path) -> None:
+    with contextlib.closing(Worker()) as worker, contextlib.suppress(queue.Empty):
+        while True:
+            # Failures are left unread: they recur, and are reported, when each peer is checked.
+            with contextlib.suppress(WorkerError):
+                worker.call(_call_once, *jobs.get_nowait(), claims, seconds=_COMPILE_SECONDS)
+
+
+def _call_once(case: Case[Any], peer: str, claims: Path) -> None:
+    compile_unclaimed(claims)
     case.peers()[peer](case.inputs(Sampler("cuda")))()
     torch.cuda.empty_cache()

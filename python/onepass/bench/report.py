@@ -128,8 +128,8 @@ def _method(ceilings: Ceilings) -> Iterator[str]:
         "Peers get equal inputs and the same method, after their results are checked against ours. "
         "`torch.compile` is the operation in plain PyTorch, compiled for each shape in the default "
         "mode. cuDNN is called through PyTorch's `scaled_dot_product_attention`. FLA is "
-        "flash-linear-attention. Peers tune themselves side by side on one GPU, and their times "
-        "have moved by a quarter between runs."
+        "flash-linear-attention, tuned for each case over all its configurations, with the GPU to "
+        "itself. `torch.compile` tunes beside other processes, so its times move more between runs."
     )
     yield _paragraph(
         "TB/s counts the fewest bytes that the operation must read and write. The floor is the "

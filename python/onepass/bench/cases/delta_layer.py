@@ -122,10 +122,11 @@ class DeltaMixer(_LayerCase):
         "and the gated norm. q, k, v and beta are slices of one projection. The decay is weak: "
         "`dt_bias` is N(-4, 1) and `a_log` is U(0, 1). `h`, `t` and `ragged` are as above. The "
         "gate is bounded at -5, except in `softplus` and in `gdn`, which is Gated DeltaNet with 16 "
-        "Q/K heads. Each peer's recurrence runs between FLA's convolution and its gated norm."
+        "Q/K heads. Each peer's recurrence runs between FLA's convolution and its gated norm. "
+        "cuDNN frontend's is `kda_hopper_cuda`; its time includes widening the gates to float32."
     )
     absent_peers: ClassVar = {
-        "cuDNN frontend's KDA kernel, cuLA, vLLM's FlashKDA": "no adapter in this benchmark"
+        "cuLA, vLLM's FlashKDA, cuDNN frontend's GDN kernel": "no adapter in this benchmark"
     }
 
     @override
@@ -137,7 +138,8 @@ class DeltaMixer(_LayerCase):
 
     @override
     def peers(self) -> Mapping[str, Implementation[_Inputs]]:
-        return {"FLA": _fla_chunked} | ({"FlashKDA": _flash_kda} if self.form == "bounded" else {})
+        bounded_only = {"FlashKDA": _flash_kda, "cuDNN frontend": _cudnn_frontend}
+        return {"FLA": _fla_chunked, **(bounded_only if self.form == "bounded" else {})}
 
 
 @dataclass(frozen=True)
@@ -263,6 +265,33 @@ def _flash_kda(inputs: _Inputs) -> Call:
     def recurrence(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         flash_kda.fwd(q, k, v, gate, beta, layer.scale, out, **options)
         return out, final.mT
+
+    return _chain(inputs, recurrence, packed=True)
+
+
+def _cudnn_frontend(inputs: _Inputs) -> Call:
+    from cudnn.linear_attention import kimi_delta_attention  # type: ignore[import-not-found]
+
+    layer = inputs.layer
+    assert layer.dt_bias is not None
+    options = {
+        "scale": layer.scale,
+        "initial_state": inputs.states.mT.contiguous(),  # Values before keys.
+        "output_final_state": True,
+        "use_qk_l2norm_in_kernel": True,
+        "use_beta_sigmoid_in_kernel": True,
+        "safe_gate": True,
+        "gate_lower_bound": layer.lower_bound,
+        "a_log": layer.a_log,
+        "dt_bias": layer.dt_bias.view(-1, HEAD_SIZE),
+        "plan_name": "kda_hopper_cuda",  # Or it would fall back to a slower engine in silence.
+    }
+
+    def recurrence(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        # The kernel reads float32. Given bfloat16, its engine makes these same copies.
+        gate, beta = inputs.gate.float(), inputs.beta.float()
+        o, states = kimi_delta_attention(q[0], k[0], v[0], gate, beta, inputs.cu_seqlens, **options)
+        return o, states.mT
 
     return _chain(inputs, recurrence, packed=True)
 
