@@ -18,15 +18,26 @@ __device__ inline int cluster_rank() {
   return rank;
 }
 
-// The fences cover shared memory only. The barrier's default ones would also wait for all of the
-// thread's global stores.
+__device__ inline int cluster_index() {
+  int index;
+  asm("mov.u32 %0, %%clusterid.x;" : "=r"(index));
+  return index;
+}
+
+// The two sides of a barrier across blocks. They cover shared memory only: a barrier's default
+// fences would also wait for all of the thread's global stores.
+__device__ inline void release_shared_memory() {
+  asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory");
+}
+
+__device__ inline void acquire_shared_memory() {
+  asm volatile("fence.acquire.sync_restrict::shared::cluster.cluster;" ::: "memory");
+}
+
 __device__ inline void publish_to_cluster() {
-  asm volatile(
-      "fence.release.sync_restrict::shared::cta.cluster;"
-      "barrier.cluster.arrive.relaxed;"
-      "barrier.cluster.wait;"
-      "fence.acquire.sync_restrict::shared::cluster.cluster;" ::
-          : "memory");
+  release_shared_memory();
+  asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+  acquire_shared_memory();
 }
 
 // The values that were read must have been used by now.
@@ -45,6 +56,8 @@ class ClusterAddress {
   __device__ ClusterAddress(SharedAddress local, int rank) {
     asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(address_) : "r"(local), "r"(rank));
   }
+
+  [[nodiscard]] __device__ uint32_t value() const { return address_; }
 
   [[nodiscard]] __device__ int load_int() const {
     int value;
@@ -68,6 +81,12 @@ class ClusterAddress {
                  : "r"(address_ + offset)
                  : "memory");
     return value;
+  }
+
+  template <typename T>
+  [[nodiscard]] __device__ Vector<T> load_vector() const {
+    const float4 all = load_float4(0);
+    return {{bits_of(all.x), bits_of(all.y), bits_of(all.z), bits_of(all.w)}};
   }
 
  private:

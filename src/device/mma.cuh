@@ -36,6 +36,22 @@ __device__ void mma(FragmentC& c, const FragmentA& a, const FragmentB& b) {
   }
 }
 
+// The same over the left half of the operands.
+template <typename T>
+__device__ void mma_half(FragmentC& c, const std::array<uint32_t, 2>& a, uint32_t b) {
+  if constexpr (std::is_same_v<T, Float16>) {
+    asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32"
+        " {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
+        : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+        : "r"(a[0]), "r"(a[1]), "r"(b));
+  } else {
+    asm("mma.sync.aligned.m16n8k8.row.col.f32.bf16.bf16.f32"
+        " {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
+        : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+        : "r"(a[0]), "r"(a[1]), "r"(b));
+  }
+}
+
 // The same over 8 columns of tf32, of which lane l holds l % 4 and l % 4 + 4.
 __device__ inline void mma_tf32(FragmentC& c, const FragmentA& a, const FragmentB& b) {
   asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32"

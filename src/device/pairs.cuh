@@ -19,6 +19,17 @@ __device__ uint32_t min_pair(uint32_t a, uint32_t b) {
   return result;
 }
 
+template <typename T>
+__device__ uint32_t max_pair(uint32_t a, uint32_t b) {
+  uint32_t result;
+  if constexpr (std::is_same_v<T, Float16>) {
+    asm("max.NaN.f16x2 %0, %1, %2;" : "=r"(result) : "r"(a), "r"(b));
+  } else {
+    asm("max.NaN.bf16x2 %0, %1, %2;" : "=r"(result) : "r"(a), "r"(b));
+  }
+  return result;
+}
+
 // Limits x to [-limit, limit].
 template <typename T>
 __device__ uint32_t clamp_magnitude_pair(uint32_t x, uint32_t limit) {

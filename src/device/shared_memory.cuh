@@ -31,4 +31,13 @@ __device__ void store_shared(SharedAddress address, const Vector<T>& vector) {
                : "memory");
 }
 
+__device__ inline void store_shared(SharedAddress address, uint2 words) {
+  asm volatile("st.shared.v2.b32 [%0], {%1, %2};" ::"r"(address), "r"(words.x), "r"(words.y)
+               : "memory");
+}
+
+__device__ inline void store_shared(SharedAddress address, float value) {
+  asm volatile("st.shared.f32 [%0], %1;" ::"r"(address), "f"(value) : "memory");
+}
+
 }  // namespace onepass

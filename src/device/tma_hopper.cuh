@@ -4,6 +4,7 @@
 #include <array>
 #include <cstdint>
 
+#include "device/cluster_hopper.cuh"
 #include "device/shared_memory.cuh"
 #include "device/tensor_map.h"
 
@@ -55,13 +56,37 @@ struct TransferBarrier {
   }
 };
 
-// Contiguous bytes. Both addresses and the size are multiples of 16.
-__device__ inline void load_bulk(SharedAddress destination, const void* source, int bytes,
-                                 TransferBarrier barrier) {
+// The TransferBarrier of any block of the cluster. Arriving orders no memory access by itself.
+struct RemoteBarrier {
+  ClusterAddress address;
+
+  __device__ RemoteBarrier(TransferBarrier local, int rank) : address(local.address, rank) {}
+
+  // A branch in its place would make the compiler wait for any wgmma in flight.
+  __device__ void arrive_if(bool condition) const {
+    asm volatile(
+        "{ .reg .pred p; setp.ne.u32 p, %1, 0;"
+        " @p mbarrier.arrive.relaxed.cluster.shared::cluster.b64 _, [%0]; }" ::"r"(address.value()),
+        "r"(static_cast<uint32_t>(condition))
+        : "memory");
+  }
+
+  __device__ void arrive_expecting(int bytes) const {
+    asm volatile("mbarrier.arrive.expect_tx.relaxed.cluster.shared::cluster.b64 _, [%0], %1;" ::"r"(
+                     address.value()),
+                 "r"(bytes)
+                 : "memory");
+  }
+};
+
+// Copies from this block's shared memory to that of the barrier's block. Both addresses and the size
+// are multiples of 16.
+__device__ inline void send_bulk(ClusterAddress destination, SharedAddress source, int bytes,
+                                 RemoteBarrier barrier) {
   asm volatile(
-      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
-          "r"(destination),
-      "l"(source), "r"(bytes), "r"(barrier.address)
+      "cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
+          "r"(destination.value()),
+      "r"(source), "r"(bytes), "r"(barrier.address.value())
       : "memory");
 }
 

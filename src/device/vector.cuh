@@ -138,6 +138,19 @@ __device__ Vector<T> stream_vector(const T* source) {
   return vector;
 }
 
+__device__ inline uint2 stream_words(const uint2* source) {
+  uint2 words;
+  asm volatile("ld.global.nc.L1::no_allocate.v2.u32 {%0, %1}, [%2];"
+               : "=r"(words.x), "=r"(words.y)
+               : "l"(source));
+  return words;
+}
+
+__device__ inline uint4 stream_words(const uint4* source) {
+  const auto words = stream_vector(reinterpret_cast<const BFloat16*>(source)).words;
+  return {words[0], words[1], words[2], words[3]};
+}
+
 template <bool kAligned = true, typename T>
 __device__ void store_vector(T* destination, const Vector<T>& vector) {
   if constexpr (kAligned) {
@@ -239,6 +252,10 @@ __device__ std::array<float, 4> load_quad(const T* source) {
     const Floats values = unpack(Vector<T>{{words.x, words.y, 0, 0}});
     return {values[0], values[1], values[2], values[3]};
   }
+}
+
+__device__ inline void store_quad(float* destination, const std::array<float, 4>& quad) {
+  *reinterpret_cast<float4*>(destination) = {quad[0], quad[1], quad[2], quad[3]};
 }
 
 // For data that nothing will read soon, which should leave the caches first.

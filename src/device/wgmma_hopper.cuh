@@ -1,23 +1,57 @@
 // Hopper's asynchronous matrix instructions, issued by a warpgroup of four warps.
 //
 // Warp w holds rows 16 w to 16 w + 15 of the left operand and of the result, as the fragments of
-// mma.cuh. The right operand is a bfloat16 panel in shared memory; see swizzle.cuh.
+// mma.cuh. The right operand is bfloat16 in shared memory; see swizzle.cuh.
 #pragma once
 
 #include <array>
+#include <cstddef>
 #include <cstdint>
+#include <span>
 
 #include "device/mma.cuh"
 #include "device/shared_memory.cuh"
+#include "device/warp.cuh"
 
 namespace onepass {
 
-inline constexpr int kWarpgroupSize = 128;
+inline constexpr int kWarpgroupWarps = 4;
+inline constexpr int kWarpgroupSize = kWarpgroupWarps * kWarpSize;
 
-using Accumulator64 = std::array<FragmentC, 8>;  // 64 x 64
+template <int kColumns>
+using Accumulator = std::array<FragmentC, kColumns / 8>;  // 64 rows
 
-// Which axis of the panel the product sums over.
+// Which axis of the stored matrix a product sums over.
 enum class SumOver : uint8_t { kColumns, kRows };
+
+// A right operand.
+template <SumOver kSumOver>
+struct SharedOperand {
+  uint32_t place;
+
+  // Describes the 16 summed columns or rows of `step`.
+  [[nodiscard]] __device__ uint64_t descriptor(int step) const {
+    // The 128-byte swizzle, with 1024 bytes from one group of 8 rows to the next.
+    constexpr uint64_t kLayout = uint64_t{1} << 62 | uint64_t{1024 / 16} << 32;
+    constexpr int kStepBytes = kSumOver == SumOver::kRows ? 16 * 128 : 16 * 2;
+    return kLayout | (place + step * (kStepBytes / 16));
+  }
+};
+
+// Panels at constant offsets from one address, each of which then costs one addition.
+class SharedTiles {
+ public:
+  __device__ explicit SharedTiles(SharedAddress start) : start_((start & 0x3FFFF) / 16) {}
+
+  // Only a sum over rows reaches into a second panel, `panel_stride` bytes on.
+  template <SumOver kSumOver>
+  [[nodiscard]] __device__ SharedOperand<kSumOver> at(uint32_t offset, uint32_t panel_stride = 0) const {
+    return {start_ + offset / 16 + (panel_stride / 16 << 16)};
+  }
+
+ private:
+  uint32_t start_;
+};
 
 // Follows any change to the registers that the next products use.
 __device__ inline void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
@@ -26,38 +60,66 @@ __device__ inline void wgmma_commit() {
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
 
-// Waits until only the newest kPending groups may be incomplete, after which `results` can be used.
-template <int kPending, typename... Results>
-__device__ void wgmma_wait(Results&... results) {
-  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
-  const auto pin = [](Accumulator64& result) {
+// The compiler takes the results to have changed here. This also keeps it from carrying them round a
+// loop as integers, which costs a move for each.
+template <size_t kTiles>
+__device__ void pin(std::span<FragmentC, kTiles> results) {
 #pragma unroll
-    for (FragmentC& c : result)
-      asm volatile("" : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])::"memory");
-  };
-  (pin(results), ...);
+  for (FragmentC& c : results)
+    asm volatile("" : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])::"memory");
 }
 
-// Starts d = a * panel, or d += a * panel, over the 16 columns or rows of the panel's `step`.
-template <SumOver kSumOver>
-__device__ void wgmma(Accumulator64& d, const FragmentA& a, SharedAddress panel, int step,
-                      bool accumulate) {
-  // The 128-byte swizzle, with 1024 bytes from one group of 8 rows to the next.
-  constexpr uint64_t kLayout = uint64_t{1} << 62 | uint64_t{1024 / 16} << 32 | (1024 / 16) << 16;
-  constexpr int kStepBytes = kSumOver == SumOver::kRows ? 16 * 128 : 16 * 2;
-  const uint64_t descriptor = kLayout | ((panel & 0x3FFFF) / 16 + step * (kStepBytes / 16));
-#define ONEPASS_FOUR(i) "+f"(d[i][0]), "+f"(d[i][1]), "+f"(d[i][2]), "+f"(d[i][3])
-  asm volatile(
-      "{ .reg .pred p; setp.ne.b32 p, %37, 0;"
-      " wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16"
-      " {%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19,"
-      " %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31},"
-      " {%32, %33, %34, %35}, %36, p, 1, 1, %38; }"
-      : ONEPASS_FOUR(0), ONEPASS_FOUR(1), ONEPASS_FOUR(2), ONEPASS_FOUR(3), ONEPASS_FOUR(4),
-        ONEPASS_FOUR(5), ONEPASS_FOUR(6), ONEPASS_FOUR(7)
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(descriptor),
-        "r"(static_cast<int>(accumulate)), "n"(static_cast<int>(kSumOver == SumOver::kRows)));
-#undef ONEPASS_FOUR
+// Waits until only the newest kPending groups may be incomplete, after which `results` can be used.
+template <int kPending, size_t kTiles>
+__device__ void wgmma_wait(std::span<FragmentC, kTiles> results) {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
+  pin(results);
+}
+
+// Starts d = a * b, or d += a * b, over one step of b.
+template <size_t kTiles, SumOver kSumOver>
+__device__ void wgmma(std::span<FragmentC, kTiles> d, const FragmentA& a,
+                      SharedOperand<kSumOver> b, int step, bool accumulate = true) {
+#define ONEPASS_TILE(i) "+f"(d[i][0]), "+f"(d[i][1]), "+f"(d[i][2]), "+f"(d[i][3])
+#define ONEPASS_TILES(i) \
+  ONEPASS_TILE(i), ONEPASS_TILE((i) + 1), ONEPASS_TILE((i) + 2), ONEPASS_TILE((i) + 3)
+#define ONEPASS_FIRST_16 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
+#define ONEPASS_FIRST_32 \
+  ONEPASS_FIRST_16       \
+  ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define ONEPASS_INPUTS                                               \
+  "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b.descriptor(step)), \
+      "r"(static_cast<int>(accumulate)), "n"(static_cast<int>(kSumOver == SumOver::kRows))
+  if constexpr (kTiles == 4) {
+    asm volatile(
+        "{ .reg .pred p; setp.ne.b32 p, %21, 0;"
+        " wgmma.mma_async.sync.aligned.m64n32k16.f32.bf16.bf16 {" ONEPASS_FIRST_16
+        "}, {%16, %17, %18, %19}, %20, p, 1, 1, %22; }"
+        : ONEPASS_TILES(0)
+        : ONEPASS_INPUTS);
+  } else if constexpr (kTiles == 8) {
+    asm volatile(
+        "{ .reg .pred p; setp.ne.b32 p, %37, 0;"
+        " wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 {" ONEPASS_FIRST_32
+        "}, {%32, %33, %34, %35}, %36, p, 1, 1, %38; }"
+        : ONEPASS_TILES(0), ONEPASS_TILES(4)
+        : ONEPASS_INPUTS);
+  } else {
+    static_assert(kTiles == 16);
+    asm volatile(
+        "{ .reg .pred p; setp.ne.b32 p, %69, 0;"
+        " wgmma.mma_async.sync.aligned.m64n128k16.f32.bf16.bf16 {" ONEPASS_FIRST_32
+        ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47"
+        ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+        "}, {%64, %65, %66, %67}, %68, p, 1, 1, %70; }"
+        : ONEPASS_TILES(0), ONEPASS_TILES(4), ONEPASS_TILES(8), ONEPASS_TILES(12)
+        : ONEPASS_INPUTS);
+  }
+#undef ONEPASS_INPUTS
+#undef ONEPASS_FIRST_32
+#undef ONEPASS_FIRST_16
+#undef ONEPASS_TILES
+#undef ONEPASS_TILE
 }
 
 // A warpgroup gives up registers, or takes those that another gave up.

@@ -138,9 +138,12 @@ struct DeltaParams {
     return a_log ? exp_approx(load_real(a_log, head)) : 1.0F;
   }
 
+  [[nodiscard]] ONEPASS_INLINE int decay_bias_index(int head, int channel) const {
+    return scalar_gate ? head : head * kDeltaHeadSize + channel;
+  }
+
   [[nodiscard]] ONEPASS_INLINE float decay_bias(int head, int channel) const {
-    if (!dt_bias) return 0.0F;
-    return load_real(dt_bias, scalar_gate ? head : head * kDeltaHeadSize + channel);
+    return dt_bias ? load_real(dt_bias, decay_bias_index(head, channel)) : 0.0F;
   }
 
   [[nodiscard]] ONEPASS_INLINE float raw_gate(int token, int head, int channel) const {

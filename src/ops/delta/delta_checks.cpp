@@ -152,9 +152,6 @@ CheckedLayer::CheckedLayer(const onepass_delta_layer* layer, const onepass_delta
              .normalize = !layer_.skip_norm,
              .activate_beta = !layer_.beta_is_activated,
              .sigmoid_gate = activation == ONEPASS_GATE_SIGMOID};
-  aligned_ = all_rows_aligned({q, k, v, z, out, conv_bias_, norm_weight}) &&
-             (scalar_gate || all_rows_aligned({gate, dt_bias})) &&
-             reinterpret_cast<uintptr_t>(conv_weight_.data()) % 16 == 0;
 }
 
 void CheckedLayer::expect_sequences(int sequences, int conv_columns) const {

@@ -30,9 +30,6 @@ class CheckedLayer {
   [[nodiscard]] const DeltaParams& params() const { return params_; }
   [[nodiscard]] const Tensor& conv_slots() const { return conv_slots_; }
 
-  // Whether every row and weight can be accessed in 16-byte vectors.
-  [[nodiscard]] bool aligned() const { return aligned_; }
-
  private:
   onepass_delta_layer layer_;
   onepass_delta_tensors tensors_;
@@ -41,7 +38,6 @@ class CheckedLayer {
   Tensor conv_states_;
   Tensor conv_slots_;
   DeltaParams params_{};
-  bool aligned_ = false;
 };
 
 // For ONEPASS_CHECK: reads offsets, and checks that they are in range and never decrease.

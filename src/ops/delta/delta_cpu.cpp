@@ -165,7 +165,7 @@ void mix_sequence(const DeltaMixerParams& params, int index, int head) {
   };
   for (int done = 1; done <= sequence.length; ++done) {
     recurrence.advance(done - 1, /*round_qk=*/true);
-    for (int entry = 0; done % kChunkTokens == 0 && entry < params.checkpoints; ++entry) {
+    for (int entry = 0; done % kCheckpointTokens == 0 && entry < params.checkpoints; ++entry) {
       const Checkpoint checkpoint = params.checkpoint(index, sequence.length, entry);
       if (checkpoint.tokens == done) store(done, checkpoint.slot, checkpoint.conv_slot);
     }

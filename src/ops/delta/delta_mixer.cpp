@@ -1,6 +1,7 @@
 #include "ops/delta/delta_mixer.h"
 
 #include <algorithm>
+#include <utility>
 #include <vector>
 
 #include "ops/delta/delta_checks.h"
@@ -8,9 +9,6 @@
 
 namespace onepass {
 namespace {
-
-constexpr size_t kWorkspaceBudget = size_t{240} << 20;
-constexpr int64_t kStateFloats = int64_t{kDeltaHeadSize} * kDeltaHeadSize;
 
 class DeltaMixer {
  public:
@@ -70,41 +68,13 @@ class DeltaMixer {
     }
   }
 
-  [[nodiscard]] DeltaMixerPlan plan(const Gpu& /*gpu*/) const {
-    const int chunks = params_.layer.tokens / kChunkTokens + std::max(params_.offsets.sequences, 1);
-    const size_t chunk_bytes = params_.layer.heads * sizeof(ChunkFactors);
-    // Each slab ends in a tail of half-idle multiprocessors, so they are as large as will fit.
-    const int heads = params_.layer.heads;
-    const auto fitting = static_cast<int>(std::max<size_t>(kWorkspaceBudget / 2 / chunk_bytes, 1));
-    const int slabs = chunks <= 2 * fitting ? 1 : ceil_div(chunks, fitting);
-    const int chunks_per_slab = ceil_div(chunks, slabs);
-    const size_t slab_bytes = chunks_per_slab * chunk_bytes;
-    const size_t carried_bytes = heads * kStateFloats * sizeof(float);
-    return {.chunks = chunks,
-            .chunks_per_slab = chunks_per_slab,
-            .aligned = layer_.aligned(),
-            .workspace_bytes = slabs > 1 ? 2 * (slab_bytes + carried_bytes) : slab_bytes,
-            .counter_bytes = 0};
+  [[nodiscard]] DeltaMixerPlan plan(const Gpu& gpu) const {
+    return plan_delta_mixer(params_.layer.heads, params_.offsets.sequences, params_.layer.tokens, gpu);
   }
 
   void run_cuda(const DeltaMixerPlan& plan, const onepass_context& context) const {
-    const int64_t heads = params_.layer.heads;
-    auto* factors = static_cast<ChunkFactors*>(context.workspace);
-    const StatePool carried{.keys = {factors + 2 * plan.chunks_per_slab * heads,
-                                     {heads * kStateFloats, kStateFloats, kDeltaHeadSize}},
-                            .value_stride = 1,
-                            .slots = 2,
-                            .dtype = ONEPASS_FLOAT32};
-    for (int index = 0; index * plan.chunks_per_slab < plan.chunks; ++index) {
-      const int first = index * plan.chunks_per_slab;
-      const Slab slab{.first_chunk = first,
-                      .end_chunk = std::min(first + plan.chunks_per_slab, plan.chunks),
-                      .factors = factors + index % 2 * plan.chunks_per_slab * heads,
-                      .carried = carried,
-                      .parity = index % 2};
-      delta_factors_cuda(params_, slab, plan.aligned, context.stream);
-      delta_scan_cuda(params_, slab, plan.aligned, context.stream);
-    }
+    if (plan.shares > 0) delta_mixer_chunks_cuda(params_, plan, context.stream);
+    delta_mixer_histories_cuda(params_, context.stream);
   }
 
  private:
@@ -117,6 +87,32 @@ class DeltaMixer {
 };
 
 }  // namespace
+
+DeltaMixerPlan plan_delta_mixer(int heads, int sequences, int tokens, const Gpu& gpu) {
+  // A wider cluster is faster on one sequence and does about as much for each of its blocks. But
+  // it lies within one group of multiprocessors, whose remainder can be a quarter of them.
+  DeltaMixerPlan plan{.scanners = 1, .preparers = 1};
+  int resident = gpu.multiprocessors / 2;
+  for (const auto& [scanners, preparers] : {std::pair{1, 2}, {2, 2}, {2, 4}}) {
+    const int fitting = gpu.multiprocessors * 3 / 4 / (scanners + preparers);
+    if (heads > fitting) break;
+    plan = {.scanners = scanners, .preparers = preparers};
+    resident = fitting;
+  }
+
+  // Each share pays for filling the pipeline, so there are more than run at once only to even out a
+  // wave that is far from full.
+  constexpr int kWaves = 4;
+  constexpr int kShortestShare = 1024;
+  const int at_once = std::max(resident / heads, 1);
+  const int waves = ceil_div(at_once * heads, resident);
+  const bool full = 10 * at_once * heads >= 9 * waves * resident;
+  const int more = full ? 0 : std::min(kWaves * resident / heads, tokens / kShortestShare);
+  plan.shares = std::min(sequences, std::max(at_once, more));
+  if (const char* knob = std::getenv("KNOB")) plan = {knob[0] - '0', knob[1] - '0', std::min(sequences, knob[2] - '0')};
+  return plan;
+}
+
 }  // namespace onepass
 
 onepass_status onepass_delta_mixer_query(const onepass_delta_mixer_args* args,

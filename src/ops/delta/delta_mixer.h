@@ -2,14 +2,14 @@
 #pragma once
 
 #include <algorithm>
-#include <cstddef>
 #include <cstdint>
 
+#include "device/runtime.h"
 #include "ops/delta/delta.h"
 
 namespace onepass {
 
-inline constexpr int kChunkTokens = 64;
+inline constexpr int kCheckpointTokens = 64;  // Checkpoints are at multiples of this.
 
 // One sequence, with its device-side values made safe.
 struct MixerSequence {
@@ -20,7 +20,6 @@ struct MixerSequence {
   bool has_history;
 
   [[nodiscard]] ONEPASS_INLINE bool is_padding() const { return slot < 0 || conv_slot < 0; }
-  [[nodiscard]] ONEPASS_INLINE int chunks() const { return ceil_div(length, kChunkTokens); }
 };
 
 // -1 where nothing is stored.
@@ -53,69 +52,31 @@ struct DeltaMixerParams {
   [[nodiscard]] ONEPASS_INLINE Checkpoint checkpoint(int index, int length, int entry) const {
     const int place = index * checkpoints + entry;
     const int64_t tokens = checkpoint_tokens[place];
-    if (tokens <= 0 || tokens > length || tokens % kChunkTokens != 0) return {-1, -1, -1};
+    if (tokens <= 0 || tokens > length || tokens % kCheckpointTokens != 0) return {-1, -1, -1};
     return {.tokens = static_cast<int>(tokens),
             .slot = slot_in_pool(checkpoint_slots[place], layer.states.slots),
             .conv_slot = slot_in_pool(checkpoint_conv_slots[place], layer.conv_slot_count)};
   }
-
-  // Chunks are numbered across the batch without a prefix sum: each sequence may leave a gap of
-  // one.
-  [[nodiscard]] ONEPASS_INLINE int first_chunk(int index) const {
-    return offsets[index] / kChunkTokens + index;
-  }
 };
 
-// What one chunk of one head contributes that does not depend on the state: bfloat16 matrices with
-// a row for each token, stored as swizzled panels of 64 columns so that they can be copied as they
-// are. With G the running sum of the log decay, and its total over the chunk G_end:
-struct ChunkFactors {
-  static constexpr int kPanelBytes = kChunkTokens * 128;
-  using Panel = std::array<std::byte, kPanelBytes>;
+inline constexpr int kMaxPreparers = 4;
 
-  // What the scan needs first.
-  struct Reads {
-    std::array<Panel, 2> keys;                // -k * exp(G)
-    std::array<Panel, 2> queries;             // scale * q * exp(G)
-    std::array<Panel, 2> values;              // v, in the activation type
-    std::array<float, kDeltaHeadSize> decay;  // exp(G_end)
-  } reads;
-
-  struct Writes {
-    Panel solve;                // Turns the values' errors into the updates.
-    Panel mix;                  // Adds the updates to the outputs.
-    std::array<Panel, 2> keys;  // k * exp(G_end - G)
-  } writes;
-
-  // Within 16 keys, the four that a lane of an accumulator holds are stored together.
-  ONEPASS_INLINE static int decay_place(int key) {
-    return key / 16 * 16 + key % 8 / 2 * 4 + key / 8 % 2 * 2 + key % 2;
-  }
-};
-
-// The chunks are taken in *slabs*: for each, one launch makes all factors and the next scans them.
-// A scan seldom fills the GPU, so the next slab's factors are made beside it. The workspace holds
-// two slabs' factors as [chunk][head], and then two sets of states, in which the sequence that
-// crosses from one slab to the next is carried. A single slab needs just its own factors.
+// A cluster of thread blocks takes one head through a *share* of the sequences.
 struct DeltaMixerPlan {
-  int chunks;
-  int chunks_per_slab;
-  bool aligned;
-  size_t workspace_bytes;
-  size_t counter_bytes;
+  int scanners;   // Blocks of a cluster that hold the state: 1, or 2 with half of the values each.
+  int preparers;  // Blocks of a cluster that take turns at making a chunk's factors.
+  int shares;
 };
 
-struct Slab {
-  int first_chunk;
-  int end_chunk;
-  ChunkFactors* factors;
-  StatePool carried;
-  int parity;  // The slot of `carried` that this slab writes. It reads the other.
-};
+DeltaMixerPlan plan_delta_mixer(int heads, int sequences, int tokens, const Gpu& gpu);
 
 void delta_mixer_cpu(const DeltaMixerParams& params);
-void delta_factors_cuda(const DeltaMixerParams& params, const Slab& slab, bool aligned,
-                        void* stream);
-void delta_scan_cuda(const DeltaMixerParams& params, const Slab& slab, bool aligned, void* stream);
+
+// The outputs and states of the sequences.
+void delta_mixer_chunks_cuda(const DeltaMixerParams& params, const DeltaMixerPlan& plan,
+                             void* stream);
+
+// Afterwards: their convolution histories, and the outputs of padding.
+void delta_mixer_histories_cuda(const DeltaMixerParams& params, void* stream);
 
 }  // namespace onepass

@@ -1,0 +1,140 @@
+// delta_mixer's main kernel: a cluster takes one head of some sequences from their raw inputs to their
+// outputs, and nothing in between leaves shared memory.
+//
+// Each warpgroup is one stage of a pipeline over chunks of 32 tokens:
+//
+//   preparer blocks, in turn      scanner blocks
+//   q     ─┐                      v ─┐
+//   k     ─┼─> factors ──────────────┴─> state ─> output
+//   gates ─┘
+#ifndef AHEAD
+#define AHEAD 2
+#endif
+#ifndef EXACT
+#define HALF 0.5F
+__device__ inline float SILU(float h) { float t; asm("tanh.approx.f32 %0, %1;" : "=f"(t) : "f"(h)); return fmaf(h, t, h); }
+#else
+#define HALF 1.0F
+#define SILU silu_approx
+#endif
+#include <algorithm>
+
+#include "device/dependent_launch_hopper.cuh"
+#include "device/launch.cuh"
+#include "device/pairs.cuh"
+#include "ops/delta/mixer/conv_warps.cuh"
+#include "ops/delta/mixer/factor_warps_hopper.cuh"
+#include "ops/delta/mixer/gate_warps.cuh"
+#include "ops/delta/mixer/output_warps_hopper.cuh"
+#include "ops/delta/mixer/state_warps_hopper.cuh"
+
+namespace onepass {
+namespace {
+
+constexpr int kThreads = 4 * kWarpgroupSize;
+
+// Of a thread. In either kind of block, two warpgroups give up what the other two may take.
+constexpr int kFewRegisters = 104;
+constexpr int kStateRegisters = 160;
+constexpr int OUTR = 88;
+constexpr int kFactorRegisters = 200;
+
+// The first sequence of the `part`th of `parts`. Where there are more sequences than parts, each goes
+// to the part in whose stretch of the tokens it has its middle.
+__device__ int first_sequence(const PackedOffsets& offsets, int part, int parts) {
+  if (part == 0 || parts == offsets.sequences) return part;
+  if (part == parts) return offsets.sequences;
+  const int64_t boundary = 2 * int64_t{offsets[offsets.sequences]} * part;
+  return 1 + offsets.find_last([&](int i) {
+    return i < offsets.sequences && (int64_t{offsets[i]} + offsets[i + 1]) * parts < boundary;
+  });
+}
+
+__device__ void initialize_barriers(bool scans, int scanners) {
+  const int slot = thread_index();
+  if (scans && slot < kScannerSlots) {
+    ScannerMemory& memory = scanner_memory();
+    RingBarriers(memory.filled)[slot].initialize(1 + kWarpgroupWarps / scanners);
+    RingBarriers(memory.scanned)[slot].initialize(kStateWarps);
+    RingBarriers(memory.stored)[slot].initialize(kWarpgroupWarps);
+  }
+  if (!scans && slot < kPreparerSlots) {
+    PreparerMemory& memory = preparer_memory();
+    RingBarriers(memory.filled)[slot].initialize(3 * kWarpgroupWarps);
+    RingBarriers(memory.wanted)[slot].initialize(kStateWarps);
+    RingBarriers(memory.delivered)[slot].initialize(kStateWarps);
+  }
+  fence_barrier_initialization();
+  publish_to_cluster();
+}
+
+// Warpgroups 0 to 3 of a preparer make factors, gates, q and k. Those of a scanner hold a panel of the
+// state each, then make the output and v.
+template <typename T>
+__device__ void run_stage(const DeltaMixerParams& params, const Share& share, int rank) {
+  const int warpgroup = uniform_warp_index() / kWarpgroupWarps;
+  const int warp = uniform_warp_index() % kWarpgroupWarps;
+  const int preparer = rank - share.scanners;
+  const bool scans = preparer < 0;
+  if (warpgroup == 3 || (warpgroup == 2 && !scans)) {
+    shrink_registers_to<kFewRegisters>();
+    run_conv_warp<T>(params, share,
+                     scans ? scanner_conv_job(share, rank, warp)
+                           : preparer_conv_job(share, preparer, warpgroup == 2 ? kQuery : kKey, warp));
+  } else if (warpgroup == 2) {
+    shrink_registers_to<OUTR>();
+    run_output_warp<T>(params, share, rank, warp);
+  } else if (scans) {
+    grow_registers_to<kStateRegisters>();
+    const int panel = rank + warpgroup;
+    if (warpgroup * share.scanners < kPanels) run_state_warp<T>(params, share, panel * kPanelChannels + warp * 16);
+  } else if (warpgroup == 1) {
+    shrink_registers_to<kFewRegisters>();
+    run_gate_warp<T>(params, share, preparer, warp);
+  } else {
+    grow_registers_to<kFactorRegisters>();
+    run_factor_warp<T>(params, share, preparer, warp);
+  }
+}
+
+template <typename T>
+__global__ void __launch_bounds__(kThreads, 1)
+    delta_mixer_chunks(const __grid_constant__ DeltaMixerParams params, int scanners,
+                       int preparers, Divisor heads, int shares) {
+  allow_next_launch();
+  const auto [part, head] = heads.divide(cluster_index());
+  const Share share{.scanners = scanners,
+                    .preparers = preparers,
+                    .head = head,
+                    .first_sequence = first_sequence(params.offsets, part, shares),
+                    .end_sequence = first_sequence(params.offsets, part + 1, shares)};
+  const int rank = cluster_rank();
+  initialize_barriers(rank < scanners, scanners);
+  run_stage<T>(params, share, rank);
+
+  // No block may leave while another can still reach into its shared memory.
+  __syncwarp();
+  finish_cluster_reads();
+  wait_for_cluster_reads();
+}
+
+}  // namespace
+
+void delta_mixer_chunks_cuda(const DeltaMixerParams& params, const DeltaMixerPlan& plan,
+                             void* stream) {
+  const int heads = params.layer.heads;
+  const int cluster_size = plan.scanners + plan.preparers;
+  const LaunchShape shape{.blocks = int64_t{plan.shares} * heads * cluster_size,
+                          .threads = kThreads,
+                          .cluster_size = cluster_size,
+                          .shared_bytes = std::max<int>(sizeof(PreparerMemory), sizeof(ScannerMemory))};
+  with_activation_type(params.layer.dtype, [&]<typename T>() {
+#ifdef ONLYBF
+    if constexpr (std::is_same_v<T, BFloat16>)
+#endif
+    launch<delta_mixer_chunks<T>>(shape, stream, params, plan.scanners, plan.preparers,
+                                  Divisor(heads), plan.shares);
+  });
+}
+
+}  // namespace onepass
