@@ -34,10 +34,20 @@ __device__ inline void acquire_shared_memory() {
   asm volatile("fence.acquire.sync_restrict::shared::cluster.cluster;" ::: "memory");
 }
 
-__device__ inline void publish_to_cluster() {
+// The halves of publish_to_cluster(), for a thread that has other work in between.
+__device__ inline void start_publishing() {
   release_shared_memory();
-  asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+  asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
+}
+
+__device__ inline void finish_publishing() {
+  asm volatile("barrier.cluster.wait;" ::: "memory");
   acquire_shared_memory();
+}
+
+__device__ inline void publish_to_cluster() {
+  start_publishing();
+  finish_publishing();
 }
 
 // The values that were read must have been used by now.
@@ -83,10 +93,9 @@ class ClusterAddress {
     return value;
   }
 
-  template <typename T>
-  [[nodiscard]] __device__ Vector<T> load_vector() const {
-    const float4 all = load_float4(0);
-    return {{bits_of(all.x), bits_of(all.y), bits_of(all.z), bits_of(all.w)}};
+  [[nodiscard]] __device__ uint4 load_words(uint32_t offset) const {
+    const float4 all = load_float4(offset);
+    return {bits_of(all.x), bits_of(all.y), bits_of(all.z), bits_of(all.w)};
   }
 
  private:

@@ -36,8 +36,4 @@ __device__ inline void store_shared(SharedAddress address, uint2 words) {
                : "memory");
 }
 
-__device__ inline void store_shared(SharedAddress address, float value) {
-  asm volatile("st.shared.f32 [%0], %1;" ::"r"(address), "f"(value) : "memory");
-}
-
 }  // namespace onepass

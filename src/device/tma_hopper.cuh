@@ -79,13 +79,13 @@ struct RemoteBarrier {
   }
 };
 
-// Copies from this block's shared memory to that of the barrier's block. Both addresses and the size
-// are multiples of 16.
+// Copies from this block's shared memory to that of the barrier's block. Both addresses and the
+// size are multiples of 16.
 __device__ inline void send_bulk(ClusterAddress destination, SharedAddress source, int bytes,
                                  RemoteBarrier barrier) {
   asm volatile(
-      "cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
-          "r"(destination.value()),
+      "cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes [%0], [%1], %2, "
+      "[%3];" ::"r"(destination.value()),
       "r"(source), "r"(bytes), "r"(barrier.address.value())
       : "memory");
 }

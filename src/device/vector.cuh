@@ -24,6 +24,12 @@ struct alignas(16) Vector {
   std::array<uint32_t, kVectorSize * sizeof(T) / 4> words;
 };
 
+// For a 16-bit type.
+template <typename T>
+__device__ Vector<T> to_vector(uint4 words) {
+  return {{words.x, words.y, words.z, words.w}};
+}
+
 // Rounds two floats into one word, `low` in the low half.
 template <typename T>
 __device__ uint32_t pack_pair(float low, float high) {

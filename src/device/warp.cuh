@@ -17,6 +17,17 @@ __device__ inline int not_negative(unsigned value) {
   return result;
 }
 
+// Hides where a value came from, so that the compiler cannot rearrange the arithmetic around it.
+template <typename Integer>
+__device__ Integer opaque(Integer value) {
+  if constexpr (sizeof(Integer) == sizeof(uint64_t)) {
+    asm volatile("" : "+l"(value));
+  } else {
+    asm volatile("" : "+r"(value));
+  }
+  return value;
+}
+
 __device__ inline int thread_index() { return not_negative(threadIdx.x); }
 __device__ inline int block_index() { return not_negative(blockIdx.x); }
 __device__ inline int block_size() { return not_negative(blockDim.x); }

@@ -45,7 +45,8 @@ class SharedTiles {
 
   // Only a sum over rows reaches into a second panel, `panel_stride` bytes on.
   template <SumOver kSumOver>
-  [[nodiscard]] __device__ SharedOperand<kSumOver> at(uint32_t offset, uint32_t panel_stride = 0) const {
+  [[nodiscard]] __device__ SharedOperand<kSumOver> at(uint32_t offset,
+                                                      uint32_t panel_stride = 0) const {
     return {start_ + offset / 16 + (panel_stride / 16 << 16)};
   }
 
@@ -60,8 +61,8 @@ __device__ inline void wgmma_commit() {
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
 
-// The compiler takes the results to have changed here. This also keeps it from carrying them round a
-// loop as integers, which costs a move for each.
+// The compiler takes the results to have changed here. This also keeps it from carrying them round
+// a loop as integers, which costs a move for each.
 template <size_t kTiles>
 __device__ void pin(std::span<FragmentC, kTiles> results) {
 #pragma unroll
@@ -70,16 +71,16 @@ __device__ void pin(std::span<FragmentC, kTiles> results) {
 }
 
 // Waits until only the newest kPending groups may be incomplete, after which `results` can be used.
-template <int kPending, size_t kTiles>
-__device__ void wgmma_wait(std::span<FragmentC, kTiles> results) {
+template <int kPending, typename... Spans>
+__device__ void wgmma_wait(Spans... results) {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
-  pin(results);
+  (pin(results), ...);
 }
 
 // Starts d = a * b, or d += a * b, over one step of b.
 template <size_t kTiles, SumOver kSumOver>
-__device__ void wgmma(std::span<FragmentC, kTiles> d, const FragmentA& a,
-                      SharedOperand<kSumOver> b, int step, bool accumulate = true) {
+__device__ void wgmma(std::span<FragmentC, kTiles> d, const FragmentA& a, SharedOperand<kSumOver> b,
+                      int step, bool accumulate = true) {
 #define ONEPASS_TILE(i) "+f"(d[i][0]), "+f"(d[i][1]), "+f"(d[i][2]), "+f"(d[i][3])
 #define ONEPASS_TILES(i) \
   ONEPASS_TILE(i), ONEPASS_TILE((i) + 1), ONEPASS_TILE((i) + 2), ONEPASS_TILE((i) + 3)
@@ -87,7 +88,7 @@ __device__ void wgmma(std::span<FragmentC, kTiles> d, const FragmentA& a,
 #define ONEPASS_FIRST_32 \
   ONEPASS_FIRST_16       \
   ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
-#define ONEPASS_INPUTS                                               \
+#define ONEPASS_INPUTS                                                 \
   "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b.descriptor(step)), \
       "r"(static_cast<int>(accumulate)), "n"(static_cast<int>(kSumOver == SumOver::kRows))
   if constexpr (kTiles == 4) {
@@ -120,6 +121,27 @@ __device__ void wgmma(std::span<FragmentC, kTiles> d, const FragmentA& a,
 #undef ONEPASS_FIRST_16
 #undef ONEPASS_TILES
 #undef ONEPASS_TILE
+}
+
+// Rounds a result into the left operands of the next product's steps.
+template <typename T, size_t kTiles>
+__device__ std::array<FragmentA, kTiles / 2> to_operands(std::span<FragmentC, kTiles> tiles) {
+  std::array<FragmentA, kTiles / 2> operands;
+#pragma unroll
+  for (size_t step = 0; step < operands.size(); ++step)
+    operands[step] = to_fragment_a<T>(tiles[2 * step], tiles[2 * step + 1]);
+  return operands;
+}
+
+// A part of a finished result, to accumulate on. Without this copy, which costs no instruction, the
+// compiler serialises all products.
+template <size_t kTiles>
+__device__ std::array<FragmentC, kTiles> detach(std::span<FragmentC, kTiles> part) {
+  std::array<FragmentC, kTiles> copy;
+#pragma unroll
+  for (size_t e = 0; e < 4 * kTiles; ++e)
+    asm volatile("mov.b32 %0, %1;" : "=f"(copy[e / 4][e % 4]) : "f"(part[e / 4][e % 4]));
+  return copy;
 }
 
 // A warpgroup gives up registers, or takes those that another gave up.

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cmath>
+#include <limits>
 #include <type_traits>
 
 #include "core/formats.h"
@@ -13,6 +14,25 @@ namespace onepass {
 ONEPASS_INLINE float sigmoid_approx(float x) { return reciprocal_approx(1.0F + exp_approx(-x)); }
 
 ONEPASS_INLINE float silu_approx(float x) { return x * sigmoid_approx(x); }
+
+// A constant times the sigmoid, at no extra cost: the constant's inverse scales the denominator.
+class ScaledSigmoid {
+ public:
+  ScaledSigmoid() = default;
+
+  // For a scale of 0, the largest float has a reciprocal that flushes to 0 and, unlike infinity, no
+  // product that is NaN.
+  ONEPASS_INLINE explicit ScaledSigmoid(float scale)
+      : inverse_(clamp_magnitude(reciprocal_approx(scale), std::numeric_limits<float>::max())) {}
+
+  // Takes -x * log2(e).
+  [[nodiscard]] ONEPASS_INLINE float of_exponent(float exponent) const {
+    return reciprocal_approx(std::fma(exp2_approx(exponent), inverse_, inverse_));
+  }
+
+ private:
+  float inverse_;
+};
 
 // The parameters of clamped SwiGLU. With the neutral values they change no bit.
 struct Swiglu {

@@ -12,6 +12,7 @@ from support.compare import assert_same_bits
 from support.delta_layer import (
     FORMS,
     HEAD_ERROR,
+    INPUTS,
     NO_CONV,
     NO_NORM,
     check_layer,
@@ -20,7 +21,7 @@ from support.delta_layer import (
     on_rows,
     relative_error,
 )
-from support.tensors import INT32_MAX, guarded, ints, poisoned
+from support.tensors import INT32_MAX, guarded, ints, pitched, poisoned
 
 pytestmark = pytest.mark.usefixtures("default_device")
 
@@ -158,46 +159,61 @@ def test_bits_do_not_depend_on_cuts_at_multiples_of_64(dtype, form, scalar_gate)
     pieces.assert_same_bits(whole.run())
 
 
-@pytest.mark.parametrize("normalize", [False, True], ids=["conv", "conv-and-norm"])
-def test_equals_kda_prepare_and_then_the_rest(dtype, normalize):
-    fused = mixer_call(dtype, MIXED, heads=(2, 4))
-    parts = fused.clone()
+def prepared_apart(call, normalize):
+    """Return the call's results with kda_prepare in place of its first stages."""
+    parts = call.clone()
     x = torch.cat([parts[name] for name in "qkv"], 1).flatten(1)
     names = ("conv_weight", "conv_states", "cu_seqlens", "slots", "has_history")
     options = {"bias": parts["conv_bias"], "qk_heads": 2, "normalize": normalize}
     q, k, v = onepass.kda_prepare(x, *(parts[name] for name in names), **options)
     parts.replace(q=q, k=k, v=v, normalize_qk=not normalize, **NO_CONV).run()
-    parts.assert_same_bits(fused.run())
+    return parts
 
 
-# The CUDA backend takes long inputs in slabs, of about 1500 pairs of a chunk and a head.
+def test_convolution_has_the_bits_of_kda_prepare(dtype):
+    fused = mixer_call(dtype, MIXED, heads=(2, 4))
+    prepared_apart(fused, normalize=False).assert_same_bits(fused.run())
+
+
+def test_norm_agrees_with_kda_prepare(device, dtype):
+    """On CUDA the mixer does not round q and k between their norm and their decay."""
+    fused = mixer_call(dtype, MIXED, heads=(2, 4))
+    parts = prepared_apart(fused, normalize=True)
+    error = relative_error(fused.run()["out"], parts["out"].double()).item()
+    assert error <= (6e-3 if device == "cuda" else 0)
+
+
+# On an H100, these head counts get each shape of cluster, and then more clusters than run at once.
+CLUSTER_HEADS = [3, 22, 30, 64, 70]
 
 
 @cuda_only
 @pytest.mark.heavy
+@pytest.mark.parametrize("heads", CLUSTER_HEADS)
 @pytest.mark.parametrize("state_type", [torch.float32, BF16], ids=["fp32", "bf16"])
-def test_one_sequence_of_several_slabs(state_type):
-    options = {"heads": (32, 32), "state_type": state_type}
-    check_layer(with_checkpoints([6500], [[64, 6080, 6144, 6208]], **options))
+def test_one_long_sequence(heads, state_type):
+    options = {"heads": (heads, heads), "state_type": state_type}
+    check_layer(with_checkpoints([3300], [[64, 3072, 3136, 3264]], **options))
 
 
 @cuda_only
 @pytest.mark.heavy
-def test_ragged_sequences_of_several_slabs():
+def test_long_ragged_sequences():
     slots = ints([3, 2, 1, 0, 7, -1, 5, 4])
     options = {"form": "softplus", "scalar_gate": True, "slots": slots, "spare_rows": 100}
     check_layer(mixer_call(BF16, RAGGED, heads=(16, 64), **options))
 
 
 @cuda_only
-def test_more_sequences_than_a_slab_has_chunks():
-    check_layer(mixer_call(BF16, [3, 0, 70, 1, 130] * 10, heads=(16, 64), spare_rows=5))
+@pytest.mark.parametrize("heads", CLUSTER_HEADS)
+def test_more_sequences_than_clusters(heads):
+    check_layer(mixer_call(BF16, [3, 0, 70, 1, 130] * 10, heads=(1, heads), spare_rows=5))
 
 
 @cuda_only
 @pytest.mark.heavy
 @pytest.mark.parametrize("state_type", [torch.float32, BF16], ids=["fp32", "bf16"])
-def test_bits_do_not_depend_on_where_slabs_end(state_type):
+def test_bits_do_not_depend_on_long_batch_mates(state_type):
     together = mixer_call(BF16, RAGGED, heads=(64, 64), state_type=state_type)
     apart = together.clone()
     for n in range(len(RAGGED)):
@@ -206,10 +222,52 @@ def test_bits_do_not_depend_on_where_slabs_end(state_type):
 
 
 @cuda_only
+@pytest.mark.parametrize("heads", CLUSTER_HEADS[:-1])
+def test_bits_do_not_depend_on_the_head_count(heads):
+    whole = mixer_call(BF16, [1000, 45, 700], heads=(70, 70), **NO_CONV)
+    names = ("q", "k", "v", "gate", "beta", "z", "out", "states")
+    first = whole.clone().replace(
+        a_log=whole["a_log"][:heads], dt_bias=whole["dt_bias"][: heads * 128]
+    )
+    first = first.replace(**{name: first[name][:, :heads] for name in names}).run()
+    whole.run()
+    for name in ("out", "states"):
+        assert_same_bits(first[name], whole[name][:, :heads], name)
+
+
+# Long sequences run a form of each stage that is specialised for the layer's options.
+LONG_OPTIONS = {
+    "softplus": {"form": "softplus"},
+    "activated": {"form": "activated"},
+    "scalar": {"scalar_gate": True},
+    "scalar-softplus": {"scalar_gate": True, "form": "softplus"},
+    "silu": {"gate_activation": "silu"},
+    "sigmoid": {"gate_activation": "sigmoid"},
+    "no-conv": NO_CONV,
+    "no-norm": NO_NORM,
+}
+
+
+@pytest.mark.parametrize("name", LONG_OPTIONS)
+@pytest.mark.parametrize("wide_gate", [False, True], ids=["gate16", "gate32"])
+def test_options_on_a_long_sequence(dtype, name, wide_gate):
+    call = mixer_call(dtype, [420], heads=(1, 2), **LONG_OPTIONS[name])
+    check_layer(call.replace(gate=call["gate"].float()) if wide_gate else call)
+
+
+@pytest.mark.parametrize("name", [*INPUTS, "out"])
+def test_alignment_does_not_change_a_long_sequences_bits(name):
+    call = mixer_call(BF16, [420], heads=(2, 2))
+    moved = call.clone().replace(**{name: pitched(call[name], 3, 1)})
+    moved.run_guarded()
+    moved.assert_same_bits(call.run())
+
+
+@cuda_only
 @pytest.mark.heavy
 @pytest.mark.parametrize("lengths", [[8192], RAGGED, [16384]], ids=["8k", "ragged", "16k"])
-def test_workspace_is_under_256_mib(lengths):
-    assert mixer_call(BF16, lengths, heads=(64, 64)).peak_bytes() < 256 * 2**20
+def test_there_is_no_workspace(lengths):
+    assert mixer_call(BF16, lengths, heads=(64, 64)).peak_bytes() == 0
 
 
 # Accuracy, against float64 with nothing rounded.
@@ -262,6 +320,6 @@ def test_repeated_keys_replace_each_others_values(device):
     for name, value in {"gate": -12, "beta": 8, "a_log": 0, "dt_bias": 0}.items():
         call[name].fill_(value)
     error = relative_error(call.run()["out"], call["v"].double() / 128**0.5, dim=-1)
-    # A chunk sums up to 64 differences of values, which on tensor cores are each rounded.
+    # A chunk sums up to 32 differences of values, which on tensor cores are each rounded.
     assert error.max().item() < (0.1 if device == "cuda" else 0.01)
     assert call["states"].isfinite().all()

@@ -16,10 +16,11 @@ class DeltaMixer {
       : layer_(args.layer, args.tensors, call),
         cu_seqlens_(call.required("cu_seqlens", args.cu_seqlens)),
         slots_(call.required("slots", args.slots)),
+        checkpoint_tokens_(call.optional("checkpoint_tokens", args.checkpoint_tokens)),
         checkpoint_slots_(call.optional("checkpoint_slots", args.checkpoint_slots)),
         checkpoint_conv_slots_(call.optional("checkpoint_conv_slots", args.checkpoint_conv_slots)) {
     const Tensor has_history = call.required("has_history", args.has_history);
-    const Tensor tokens = call.optional("checkpoint_tokens", args.checkpoint_tokens);
+    const Tensor& tokens = checkpoint_tokens_;
     const Tensor& conv_slots = checkpoint_conv_slots_;
 
     const int sequences = slots_.expect_index_dtype().expect_shape({Tensor::kAny}).count(0);
@@ -59,17 +60,15 @@ class DeltaMixer {
     checker.expect_between(layer_.conv_slots(), -1, layer.conv_slot_count - 1);
     checker.expect_between(checkpoint_slots_, -1, layer.states.slots - 1);
     checker.expect_between(checkpoint_conv_slots_, -1, layer.conv_slot_count - 1);
-    for (const Tensor& tensor : {slots_, layer_.conv_slots()}) {
-      const std::vector<int64_t> slots = checker.read(tensor);
-      SlotWriters writers;
-      for (int i = 0; i < std::ssize(slots); ++i) {
-        if (offsets[i] < offsets[i + 1]) writers.write(tensor, i, slots[i]);
-      }
-    }
+    check_writers(checker, offsets, slots_, checkpoint_slots_);
+    if (!layer.conv_weight) return;
+    check_writers(checker, offsets, layer_.conv_slots() ? layer_.conv_slots() : slots_,
+                  checkpoint_conv_slots_ ? checkpoint_conv_slots_ : checkpoint_slots_);
   }
 
   [[nodiscard]] DeltaMixerPlan plan(const Gpu& gpu) const {
-    return plan_delta_mixer(params_.layer.heads, params_.offsets.sequences, params_.layer.tokens, gpu);
+    return plan_delta_mixer(params_.layer.heads, params_.offsets.sequences, params_.layer.tokens,
+                            gpu);
   }
 
   void run_cuda(const DeltaMixerPlan& plan, const onepass_context& context) const {
@@ -78,9 +77,30 @@ class DeltaMixer {
   }
 
  private:
+  // No two sequences may write one slot of a pool. Padding and ignored checkpoints write nothing.
+  void check_writers(const ValueChecker& checker, const std::vector<int64_t>& offsets,
+                     const Tensor& own, const Tensor& checkpoints) const {
+    const std::vector<int64_t> slots = checker.read(slots_);
+    const std::vector<int64_t> conv_slots = checker.read(layer_.conv_slots());
+    const std::vector<int64_t> tokens = checker.read(checkpoint_tokens_);
+    const std::vector<int64_t> own_slots = checker.read(own);
+    const std::vector<int64_t> checkpoint_slots = checker.read(checkpoints);
+    SlotWriters writers;
+    for (int i = 0; i < params_.offsets.sequences; ++i) {
+      const int64_t length = offsets[i + 1] - offsets[i];
+      if (length == 0 || slots[i] < 0 || (!conv_slots.empty() && conv_slots[i] < 0)) continue;
+      writers.write(own, i, own_slots[i]);
+      for (int place = i * params_.checkpoints; place < (i + 1) * params_.checkpoints; ++place) {
+        if (is_checkpoint(tokens[place], length))
+          writers.write(checkpoints, i, checkpoint_slots[place]);
+      }
+    }
+  }
+
   CheckedLayer layer_;
   Tensor cu_seqlens_;
   Tensor slots_;
+  Tensor checkpoint_tokens_;
   Tensor checkpoint_slots_;
   Tensor checkpoint_conv_slots_;
   DeltaMixerParams params_{};
@@ -93,7 +113,7 @@ DeltaMixerPlan plan_delta_mixer(int heads, int sequences, int tokens, const Gpu&
   // it lies within one group of multiprocessors, whose remainder can be a quarter of them.
   DeltaMixerPlan plan{.scanners = 1, .preparers = 1};
   int resident = gpu.multiprocessors / 2;
-  for (const auto& [scanners, preparers] : {std::pair{1, 2}, {2, 2}, {2, 4}}) {
+  for (const auto& [scanners, preparers] : {std::pair{1, 2}, {2, 2}, {2, kMaxPreparers}}) {
     const int fitting = gpu.multiprocessors * 3 / 4 / (scanners + preparers);
     if (heads > fitting) break;
     plan = {.scanners = scanners, .preparers = preparers};
@@ -104,12 +124,12 @@ DeltaMixerPlan plan_delta_mixer(int heads, int sequences, int tokens, const Gpu&
   // wave that is far from full.
   constexpr int kWaves = 4;
   constexpr int kShortestShare = 1024;
-  const int at_once = std::max(resident / heads, 1);
-  const int waves = ceil_div(at_once * heads, resident);
-  const bool full = 10 * at_once * heads >= 9 * waves * resident;
+  const int at_once = resident / heads;
+  const bool full = 10 * at_once * heads >= 9 * resident;
   const int more = full ? 0 : std::min(kWaves * resident / heads, tokens / kShortestShare);
-  plan.shares = std::min(sequences, std::max(at_once, more));
-  if (const char* knob = std::getenv("KNOB")) plan = {knob[0] - '0', knob[1] - '0', std::min(sequences, knob[2] - '0')};
+  plan.shares = std::min(sequences, std::max({1, at_once, more}));
+  if (const char* knob = std::getenv("KNOB"))
+    plan = {knob[0] - '0', knob[1] - '0', std::min(sequences, knob[2] - '0')};
   return plan;
 }
 

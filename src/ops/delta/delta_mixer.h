@@ -22,6 +22,11 @@ struct MixerSequence {
   [[nodiscard]] ONEPASS_INLINE bool is_padding() const { return slot < 0 || conv_slot < 0; }
 };
 
+// Whether a sequence of `length` can have a checkpoint after `tokens`. Other entries are ignored.
+ONEPASS_INLINE bool is_checkpoint(int64_t tokens, int64_t length) {
+  return tokens > 0 && tokens <= length && tokens % kCheckpointTokens == 0;
+}
+
 // -1 where nothing is stored.
 struct Checkpoint {
   int tokens;
@@ -52,14 +57,14 @@ struct DeltaMixerParams {
   [[nodiscard]] ONEPASS_INLINE Checkpoint checkpoint(int index, int length, int entry) const {
     const int place = index * checkpoints + entry;
     const int64_t tokens = checkpoint_tokens[place];
-    if (tokens <= 0 || tokens > length || tokens % kCheckpointTokens != 0) return {-1, -1, -1};
+    if (!is_checkpoint(tokens, length)) return {-1, -1, -1};
     return {.tokens = static_cast<int>(tokens),
             .slot = slot_in_pool(checkpoint_slots[place], layer.states.slots),
             .conv_slot = slot_in_pool(checkpoint_conv_slots[place], layer.conv_slot_count)};
   }
 };
 
-inline constexpr int kMaxPreparers = 4;
+inline constexpr int kMaxPreparers = 3;
 
 // A cluster of thread blocks takes one head through a *share* of the sequences.
 struct DeltaMixerPlan {

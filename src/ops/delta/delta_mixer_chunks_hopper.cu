@@ -1,30 +1,18 @@
-// delta_mixer's main kernel: a cluster takes one head of some sequences from their raw inputs to their
-// outputs, and nothing in between leaves shared memory.
+// delta_mixer's main kernel: a cluster takes one head of some sequences from their raw inputs to
+// their outputs, and nothing in between leaves shared memory.
 //
-// Each warpgroup is one stage of a pipeline over chunks of 32 tokens:
+// Each warpgroup is one stage of a pipeline over chunks of 32 tokens; see mixer/ and docs/delta.md.
 //
-//   preparer blocks, in turn      scanner blocks
-//   q     ─┐                      v ─┐
-//   k     ─┼─> factors ──────────────┴─> state ─> output
-//   gates ─┘
-#ifndef AHEAD
-#define AHEAD 2
-#endif
-#ifndef EXACT
-#define HALF 0.5F
-__device__ inline float SILU(float h) { float t; asm("tanh.approx.f32 %0, %1;" : "=f"(t) : "f"(h)); return fmaf(h, t, h); }
-#else
-#define HALF 1.0F
-#define SILU silu_approx
-#endif
+//   warpgroup             0         1         2         3
+//   preparer              factors   factors   q, gates  k, gates
+//   lone scanner          state     state     output    v
+//   one of two scanners   state     output    output    v
 #include <algorithm>
 
 #include "device/dependent_launch_hopper.cuh"
 #include "device/launch.cuh"
-#include "device/pairs.cuh"
-#include "ops/delta/mixer/conv_warps.cuh"
 #include "ops/delta/mixer/factor_warps_hopper.cuh"
-#include "ops/delta/mixer/gate_warps.cuh"
+#include "ops/delta/mixer/input_warps_hopper.cuh"
 #include "ops/delta/mixer/output_warps_hopper.cuh"
 #include "ops/delta/mixer/state_warps_hopper.cuh"
 
@@ -33,14 +21,14 @@ namespace {
 
 constexpr int kThreads = 4 * kWarpgroupSize;
 
-// Of a thread. In either kind of block, two warpgroups give up what the other two may take.
-constexpr int kFewRegisters = 104;
-constexpr int kStateRegisters = 160;
-constexpr int OUTR = 88;
-constexpr int kFactorRegisters = 200;
+// Of a thread. A block's four add up to at most 512.
+constexpr int kInputRegisters = 112;
+constexpr int kFactorRegisters = 144;
+constexpr int kStateRegisters = 152;
+constexpr int kOutputRegisters = 96;
 
-// The first sequence of the `part`th of `parts`. Where there are more sequences than parts, each goes
-// to the part in whose stretch of the tokens it has its middle.
+// The first sequence of the `part`th of `parts`. Where there are more sequences than parts, each
+// goes to the part in whose stretch of the tokens it has its middle.
 __device__ int first_sequence(const PackedOffsets& offsets, int part, int parts) {
   if (part == 0 || parts == offsets.sequences) return part;
   if (part == parts) return offsets.sequences;
@@ -60,16 +48,14 @@ __device__ void initialize_barriers(bool scans, int scanners) {
   }
   if (!scans && slot < kPreparerSlots) {
     PreparerMemory& memory = preparer_memory();
-    RingBarriers(memory.filled)[slot].initialize(3 * kWarpgroupWarps);
-    RingBarriers(memory.wanted)[slot].initialize(kStateWarps);
+    RingBarriers(memory.filled)[slot].initialize(2 * kWarpgroupWarps);
+    RingBarriers(memory.wanted)[slot].initialize(kStateWarps + 1);
     RingBarriers(memory.delivered)[slot].initialize(kStateWarps);
   }
   fence_barrier_initialization();
   publish_to_cluster();
 }
 
-// Warpgroups 0 to 3 of a preparer make factors, gates, q and k. Those of a scanner hold a panel of the
-// state each, then make the output and v.
 template <typename T>
 __device__ void run_stage(const DeltaMixerParams& params, const Share& share, int rank) {
   const int warpgroup = uniform_warp_index() / kWarpgroupWarps;
@@ -77,30 +63,28 @@ __device__ void run_stage(const DeltaMixerParams& params, const Share& share, in
   const int preparer = rank - share.scanners;
   const bool scans = preparer < 0;
   if (warpgroup == 3 || (warpgroup == 2 && !scans)) {
-    shrink_registers_to<kFewRegisters>();
-    run_conv_warp<T>(params, share,
-                     scans ? scanner_conv_job(share, rank, warp)
-                           : preparer_conv_job(share, preparer, warpgroup == 2 ? kQuery : kKey, warp));
-  } else if (warpgroup == 2) {
-    shrink_registers_to<OUTR>();
-    run_output_warp<T>(params, share, rank, warp);
-  } else if (scans) {
-    grow_registers_to<kStateRegisters>();
-    const int panel = rank + warpgroup;
-    if (warpgroup * share.scanners < kPanels) run_state_warp<T>(params, share, panel * kPanelChannels + warp * 16);
-  } else if (warpgroup == 1) {
-    shrink_registers_to<kFewRegisters>();
-    run_gate_warp<T>(params, share, preparer, warp);
-  } else {
+    shrink_registers_to<kInputRegisters>();
+    run_input_warp<T>(
+        params, share,
+        scans ? scanner_input_job(share, rank, warp)
+              : preparer_input_job(share, preparer, warpgroup == 2 ? kQuery : kKey, warp));
+  } else if (!scans) {
     grow_registers_to<kFactorRegisters>();
-    run_factor_warp<T>(params, share, preparer, warp);
+    run_factor_warp<T>(params, share, preparer, warp, warpgroup);
+  } else if (warpgroup * share.scanners < kPanels) {
+    grow_registers_to<kStateRegisters>();
+    run_state_warp<T>(params, share, (rank + warpgroup) * kPanelChannels + warp * 16);
+  } else {
+    shrink_registers_to<kOutputRegisters>();
+    const Turns turns{rank + (2 - warpgroup) * share.scanners, share.scanners * share.scanners};
+    run_output_warp<T>(params, share, turns, warp);
   }
 }
 
 template <typename T>
 __global__ void __launch_bounds__(kThreads, 1)
-    delta_mixer_chunks(const __grid_constant__ DeltaMixerParams params, int scanners,
-                       int preparers, Divisor heads, int shares) {
+    delta_mixer_chunks(const __grid_constant__ DeltaMixerParams params, int scanners, int preparers,
+                       Divisor heads, int shares) {
   allow_next_launch();
   const auto [part, head] = heads.divide(cluster_index());
   const Share share{.scanners = scanners,
@@ -124,14 +108,12 @@ void delta_mixer_chunks_cuda(const DeltaMixerParams& params, const DeltaMixerPla
                              void* stream) {
   const int heads = params.layer.heads;
   const int cluster_size = plan.scanners + plan.preparers;
-  const LaunchShape shape{.blocks = int64_t{plan.shares} * heads * cluster_size,
-                          .threads = kThreads,
-                          .cluster_size = cluster_size,
-                          .shared_bytes = std::max<int>(sizeof(PreparerMemory), sizeof(ScannerMemory))};
+  const LaunchShape shape{
+      .blocks = int64_t{plan.shares} * heads * cluster_size,
+      .threads = kThreads,
+      .cluster_size = cluster_size,
+      .shared_bytes = std::max<int>(sizeof(PreparerMemory), sizeof(ScannerMemory))};
   with_activation_type(params.layer.dtype, [&]<typename T>() {
-#ifdef ONLYBF
-    if constexpr (std::is_same_v<T, BFloat16>)
-#endif
     launch<delta_mixer_chunks<T>>(shape, stream, params, plan.scanners, plan.preparers,
                                   Divisor(heads), plan.shares);
   });

@@ -35,7 +35,8 @@ class HistoryChannel {
       if (t >= 0) {
         history[i] = inputs_[t * token_stride_];
       } else if (sequence_.has_history) {
-        history[i] = *layer_.conv_states.at<const T>(sequence_.conv_slot, channel_, kHistoryLength + t);
+        history[i] =
+            *layer_.conv_states.at<const T>(sequence_.conv_slot, channel_, kHistoryLength + t);
       }
     }
     return history;
@@ -43,7 +44,8 @@ class HistoryChannel {
 
   __device__ void store(int slot, const History& history) const {
 #pragma unroll
-    for (int i = 0; i < kHistoryLength; ++i) *layer_.conv_states.at<T>(slot, channel_, i) = history[i];
+    for (int i = 0; i < kHistoryLength; ++i)
+      *layer_.conv_states.at<T>(slot, channel_, i) = history[i];
   }
 
  private:
@@ -65,7 +67,8 @@ __device__ void store_histories(const DeltaMixerParams& params, int index,
   wait_for_previous_launch();
   for (int entry = 0; entry < params.checkpoints; ++entry) {
     const Checkpoint checkpoint = params.checkpoint(index, sequence.length, entry);
-    if (checkpoint.conv_slot >= 0) channel.store(checkpoint.conv_slot, channel.after(checkpoint.tokens));
+    if (checkpoint.conv_slot >= 0)
+      channel.store(checkpoint.conv_slot, channel.after(checkpoint.tokens));
   }
   channel.store(sequence.conv_slot, last);
 }

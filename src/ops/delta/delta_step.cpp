@@ -57,19 +57,28 @@ class DeltaStep {
     checker.expect_between(accepted_, 1, max_tokens);
     const std::vector<int64_t> slots = checker.read(slots_);
     const std::vector<int64_t> conv_slots = checker.read(layer_.conv_slots());
+    const std::vector<int64_t> accepted = checker.read(accepted_);
+    const auto source_of = [&](int i) {
+      return slots[i * max_tokens + (accepted_ ? accepted[i] - 1 : 0)];
+    };
     SlotWriters writers;
     SlotWriters conv_writers;
+    std::vector<int> live;
     for (int i = 0; i < params_.offsets.sequences; ++i) {
       const int64_t length = cu_seqlens_ ? offsets[i + 1] - offsets[i] : max_tokens;
       if (length > max_tokens) {
         reject(concat("cu_seqlens[", i + 1, "]"), concat("at most ", offsets[i] + max_tokens),
                offsets[i + 1]);
       }
-      if (length > 0 && !conv_slots.empty())
-        conv_writers.write(layer_.conv_slots(), i, conv_slots[i]);
+      const int64_t conv_slot =
+          layer_.conv_slots() ? conv_slots[i] : slots[size_t{1} * i * max_tokens];
+      if (length == 0 || source_of(i) < 0 || (layer.conv_weight && conv_slot < 0)) continue;
+      live.push_back(i);
       for (int token = 0; token < length; ++token)
         writers.write(slots_, i, slots[i * max_tokens + token]);
+      if (layer_.conv_slots()) conv_writers.write(layer_.conv_slots(), i, conv_slot);
     }
+    for (const int i : live) writers.read(slots_, i, source_of(i));
   }
 
   [[nodiscard]] DeltaStepPlan plan(const Gpu& gpu) const {

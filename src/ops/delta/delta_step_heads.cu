@@ -3,7 +3,8 @@
 // slowly.
 //
 // The time goes into moving the state, so it is sent for first, and everything else is computed
-// while it is on its way, one channel to a thread.
+// while it is on its way, one channel to a thread. A block with a share of the values has room for
+// separate warps to hold them, which then wait for nothing else.
 #include <array>
 
 #include "device/cluster_hopper.cuh"
@@ -15,7 +16,8 @@
 namespace onepass {
 namespace {
 
-constexpr int kThreads = 2 * kDeltaHeadSize;
+constexpr int kInputWarps = 2 * kDeltaHeadSize / kWarpSize;
+constexpr int kStateWarps = kDeltaHeadSize / 16;  // Of a head.
 
 using Quad = std::array<float, 4>;
 
@@ -44,9 +46,8 @@ struct TokenInputs {
 template <typename State>
 class StateTile {
  public:
-  // The block's warps start at `first_warp` of the head's eight.
-  __device__ explicit StateTile(int first_warp)
-      : first_value_((first_warp + warp_index()) * 16 + lane_index() % 4 * 4) {}
+  // `warp` counts through the head's.
+  __device__ explicit StateTile(int warp) : first_value_(warp * 16 + lane_index() % 4 * 4) {}
 
   [[nodiscard]] __device__ int first_value() const { return first_value_; }
 
@@ -129,24 +130,43 @@ struct Place {
   StepRequest request;
   int head;
   int channel;
-  bool leads;  // The first of the head's blocks.
 };
 
-// Asks for the values in [first, first + count) of a state, a cache line to a thread.
+// Asks for a state, a cache line to a thread.
 template <typename State>
-__device__ void prefetch_state(const StatePool& pool, int slot, int head, int first, int count) {
+__device__ void prefetch_state(const StatePool& pool, int slot, int head) {
   constexpr int kLine = 128 / sizeof(State);
   const int row = thread_index() % kDeltaHeadSize;
   const bool by_key = pool.value_stride == 1;
-  if (!by_key && row >= count) return;
-  const auto* start =
-      pool.at<const State>(slot, head, by_key ? row : 0, by_key ? first : first + row);
+  const auto* start = pool.at<const State>(slot, head, by_key ? row : 0, by_key ? 0 : row);
 #pragma unroll
-  for (int line = 0; line < kDeltaHeadSize; line += 2 * kLine) {
-    const int column = line + thread_index() / kDeltaHeadSize * kLine;
-    if (!by_key || column < count) prefetch_to_l2(start + column);
-  }
+  for (int line = 0; line < kDeltaHeadSize; line += 2 * kLine)
+    prefetch_to_l2(start + line + thread_index() / kDeltaHeadSize * kLine);
 }
+
+// The new convolution histories, which wait here until all who share the old ones have read them.
+template <typename T, int kTokens>
+struct Histories {
+  static constexpr int kColumns = kHistoryLength - 1 + kTokens;
+
+  std::array<std::array<std::array<T, kDeltaHeadSize>, kColumns>, kStreams> inputs;
+
+  // A warp takes a stream.
+  __device__ void store(const DeltaParams& layer, const StepRequest& request, int head,
+                        int stream) const {
+    if (!layer.conv_weight || !layer.owns_history(stream, head)) return;
+    const Strided& pool = layer.conv_states;
+    T* column =
+        pool.at<T>(request.conv_slot, layer.first_conv_channel(stream, head) + lane_index());
+#pragma unroll
+    for (int i = 0; i < kColumns; ++i, column += pool.strides[2]) {
+      if (kTokens > 1 && i >= kHistoryLength - 1 + request.length) break;
+#pragma unroll
+      for (int first = 0; first < kDeltaHeadSize; first += kWarpSize)
+        column[first * pool.strides[1]] = inputs[stream][i][first + lane_index()];
+    }
+  }
+};
 
 // One channel of q, k or v: its history, its new inputs and its convolution.
 template <typename T, int kTokens, int kStream>
@@ -164,10 +184,10 @@ class ConvChannel {
     }
     if (!layer.conv_weight) return;
     const int channel = layer.first_conv_channel(kStream, place.head) + place.channel;
-    history_ = layer.conv_states.at<T>(request.conv_slot, channel);
+    const T* history = layer.conv_states.at<const T>(request.conv_slot, channel);
 #pragma unroll
     for (int i = 0; i < kHistoryLength; ++i)
-      inputs_[i].load(history_ + (request.first_column + i) * layer.conv_states.strides[2]);
+      inputs_[i].load(history + (request.first_column + i) * layer.conv_states.strides[2]);
 #pragma unroll
     for (int tap = 0; tap < kConvWidth; ++tap)
       taps_[tap].load(layer.conv_weight, channel * kConvWidth + tap);
@@ -175,7 +195,11 @@ class ConvChannel {
   }
 
   __device__ void publish(const DeltaParams& layer, const Place& place,
-                          std::array<TokenInputs, kTokens>& tokens) const {
+                          std::array<TokenInputs, kTokens>& tokens,
+                          Histories<T, kTokens>& histories) const {
+#pragma unroll
+    for (int i = 1; i < kHistoryLength + kTokens; ++i)
+      histories.inputs[kStream][i - 1][place.channel] = inputs_[i].stored();
 #pragma unroll
     for (int t = 0; t < kTokens; ++t) {
       if (t >= place.request.length) break;
@@ -185,15 +209,6 @@ class ConvChannel {
         const float squares = sum_lanes<kWarpSize>(own * own);
         if (lane_index() == 0) tokens[t].squares[kStream][place.channel / kWarpSize] = squares;
       }
-    }
-  }
-
-  __device__ void store_history(const DeltaParams& layer, const Place& place) const {
-    if (history_ == nullptr || !place.leads || !layer.owns_history(kStream, place.head)) return;
-#pragma unroll
-    for (int i = 1; i < kHistoryLength + kTokens; ++i) {
-      if (i < kHistoryLength + place.request.length)
-        history_[(i - 1) * layer.conv_states.strides[2]] = inputs_[i].stored();
     }
   }
 
@@ -210,7 +225,6 @@ class ConvChannel {
   std::array<StoredReal<T>, kHistoryLength + kTokens> inputs_;
   std::array<StoredReal<T>, kConvWidth> taps_;
   StoredReal<T> bias_;
-  T* history_ = nullptr;
 };
 
 // One channel of the decay and of the output's gate, and the head's write strength.
@@ -303,14 +317,13 @@ __device__ void store_output(const DeltaParams& layer, const TokenInputs& token,
 }
 
 template <typename T, typename State, int kTokens>
-__global__ void __launch_bounds__(kThreads, 2)
-    delta_step_heads(Divisor heads, int split_bits,
-                     const __grid_constant__ DeltaStepParams params) {
+__global__ void __maxnreg__(128) delta_step_heads(Divisor heads, int split_bits,
+                                                  const __grid_constant__ DeltaStepParams params) {
   __shared__ std::array<TokenInputs, kTokens> tokens;
+  __shared__ Histories<T, kTokens> histories;
   const DeltaParams& layer = params.layer;
   const auto [index, head] = heads.divide(block_index() >> split_bits);
   const int split = block_index() & ((1 << split_bits) - 1);
-  const int state_warps = kThreads / kWarpSize >> split_bits;
   if (index == params.offsets.sequences) {
     zero_unused_outputs<T>(layer, head, params.offsets);
     return;
@@ -321,47 +334,31 @@ __global__ void __launch_bounds__(kThreads, 2)
     return;
   }
 
-  // With few blocks, the small loads would only queue behind the prefetch.
-  if (split_bits == 0 || kTokens > 1)
-    prefetch_state<State>(layer.states, request.source, head, split * state_warps * 16,
-                          state_warps * 16);
   const int warp = uniform_warp_index();
-  const bool holds_state = warp < state_warps;
-  StateTile<State> state(split * state_warps);
+  const int state_warp = split_bits == 0 ? warp : warp - kInputWarps;
+  const bool holds_state = state_warp >= 0;
+  StateTile<State> state(split * (kStateWarps >> split_bits) + state_warp);
+  // The small loads go first, or they would queue behind the state's.
   const auto send_for_state = [&] {
-    if (kTokens == 1 && holds_state) state.load(layer.states, request.source, head);
+    if (split_bits == 0) prefetch_state<State>(layer.states, request.source, head);
     issue_loads_now();
   };
-  // The heads of a group have all read the history before one of them replaces it.
-  const auto meet_group = [] {
-    finish_cluster_reads();
-    wait_for_cluster_reads();
-  };
 
-  const Place place{.request = request,
-                    .head = head,
-                    .channel = thread_index() % kDeltaHeadSize,
-                    .leads = split == 0};
-  if (warp < kDeltaHeadSize / kWarpSize) {
+  const Place place{.request = request, .head = head, .channel = thread_index() % kDeltaHeadSize};
+  if (warp < kInputWarps / 2) {
     const ConvChannel<T, kTokens, kQuery> query(layer, place);
     const ConvChannel<T, kTokens, kValue> value(layer, place);
     send_for_state();
-    query.publish(layer, place, tokens);
-    value.publish(layer, place, tokens);
-    meet_group();
-    query.store_history(layer, place);
-    value.store_history(layer, place);
-  } else {
+    query.publish(layer, place, tokens, histories);
+    value.publish(layer, place, tokens, histories);
+  } else if (warp < kInputWarps) {
     const ConvChannel<T, kTokens, kKey> key(layer, place);
     const GateChannel<T, kTokens> gates(layer, place);
     send_for_state();
-    key.publish(layer, place, tokens);
+    key.publish(layer, place, tokens, histories);
     gates.publish(layer, place, tokens);
-    meet_group();
-    key.store_history(layer, place);
   }
-  // Several tokens leave no registers for an early start.
-  if (kTokens > 1 && holds_state) state.load(layer.states, request.source, head);
+  if (holds_state) state.load(layer.states, request.source, head);
   const int own_slot =
       kTokens == 1 ? request.source : params.slot(index, min(lane_index(), request.length - 1));
   const auto store_state = [&](int t) {
@@ -376,13 +373,17 @@ __global__ void __launch_bounds__(kThreads, 2)
     if (t > 0) store_state(t - 1);
     advance<T>(state, layer, tokens[t]);
   }
-  publish_to_cluster();
-  if (place.leads && warp < request.length) {
+  // Any earlier, and the barrier would wait for the state's stores.
+  start_publishing();
+  if (holds_state) store_state(last);
+  finish_publishing();
+  const int stream = kInputWarps - 1 - warp;
+  if (split == 0 && stream >= 0 && stream < kStreams) histories.store(layer, request, head, stream);
+  if (split == 0 && warp < request.length) {
     const int owner = cluster_rank() + (lane_index() << split_bits) / kWarpSize;
     store_output(layer, tokens[warp], owner, layer.out.at<T>(request.start + warp, head));
   }
   finish_cluster_reads();
-  if (holds_state) store_state(last);  // Any earlier, and the barrier would wait for it.
   wait_for_cluster_reads();
 }
 
@@ -392,8 +393,9 @@ void delta_step_cuda(const DeltaStepParams& params, const DeltaStepPlan& plan, v
   // With cu_seqlens there is one more row of blocks, for the tokens in no request.
   const int heads = params.layer.heads;
   const int rows = params.offsets.sequences + (params.offsets.cu_seqlens ? 1 : 0);
+  const int warps = kInputWarps + (plan.split_bits > 0 ? kStateWarps >> plan.split_bits : 0);
   const LaunchShape shape{.blocks = int64_t{rows} * heads << plan.split_bits,
-                          .threads = kThreads,
+                          .threads = static_cast<unsigned>(warps * kWarpSize),
                           .cluster_size = plan.cluster_size};
   with_activation_type(params.layer.dtype, [&]<typename T>() {
     with_constant<1, kMaxStepTokens>(

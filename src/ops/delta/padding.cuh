@@ -9,9 +9,10 @@ namespace onepass {
 // The whole block zeroes one head of the tokens in [first, end).
 template <typename T>
 __device__ void zero_outputs(const DeltaParams& layer, int head, int first, int end) {
-  const int rows_at_once = block_size() / kDeltaHeadSize;
-  for (int token = first + thread_index() / kDeltaHeadSize; token < end; token += rows_at_once) {
-    layer.out.at<T>(token, head)[thread_index() % kDeltaHeadSize] = T{};
+  for (int token = first + warp_index(); token < end; token += block_size() / kWarpSize) {
+#pragma unroll
+    for (int channel = 0; channel < kDeltaHeadSize; channel += kWarpSize)
+      layer.out.at<T>(token, head)[channel + lane_index()] = T{};
   }
 }
 

@@ -1,4 +1,5 @@
-// inverse(I + diag(beta) * L) * diag(beta), for the strictly lower triangle L of a chunk, by one warp.
+// inverse(I + diag(beta) * L) * diag(beta), for the strictly lower triangle L of a chunk, by one
+// warp.
 //
 // The two 16 x 16 blocks on the diagonal come from substitution in float32, and the third from tf32
 // products. A power series would be quicker, but with repeated keys its terms grow to thousands and
@@ -57,7 +58,7 @@ struct alignas(16) SharedBlock {
   }
 };
 
-using SolveScratch = std::array<SharedBlock, 3>;
+using SolveScratch = std::array<SharedBlock, 2>;
 
 // Taking the summed axis in the order in which a result's fragment holds its columns lets one
 // product feed the next without a shuffle.
@@ -108,13 +109,15 @@ __device__ inline LowerTriangle solve_chunk(const LowerTriangle& lower, float be
     scratch[block].store(lower.diagonal[block], {__shfl_sync(kAllLanes, beta, row),
                                                  __shfl_sync(kAllLanes, beta, row + 8)});
   }
-  scratch[2].store(lower.below, {-1, -1});
   __syncwarp();
   substitute(scratch[lane_index() / SharedBlock::kSize], lane_index() % SharedBlock::kSize, beta);
   __syncwarp();
   const Block second = scratch[1].load();
+  __syncwarp();
+  scratch[1].store(lower.below, {-1, -1});
+  __syncwarp();
   return {.diagonal = {scratch[0].load(), second},
-          .below = multiply_blocks(multiply_blocks(second, scratch[2]), scratch[0])};
+          .below = multiply_blocks(multiply_blocks(second, scratch[1]), scratch[0])};
 }
 
 }  // namespace onepass

@@ -1,145 +1,150 @@
 // The mixer's last stage: the output's norm and gate, from shared to global memory.
 //
-// A warp takes a run of tokens, with 16 lanes to each. Where two scanners share the values, half of
-// those lanes read the other's shared memory.
+// A lane takes two tokens, a run apart, and of each one vector from either panel.
+// Where two scanners share the values, one panel is in the other's shared memory.
 #pragma once
 
 #include <array>
 
 #include "ops/delta/mixer/pipeline_hopper.cuh"
+#include "ops/delta/mixer/token_rows.cuh"
 
 namespace onepass {
 
 template <typename T>
 class OutputTile {
  public:
-  static constexpr int kLanesPerRow = kDeltaHeadSize / kVectorSize;
-  static constexpr int kRows = kRunTokens * kLanesPerRow / kWarpSize;  // Of a lane.
-  static constexpr int kBatch = kRows / 2;  // Computed at a time, which keeps the code small.
+  static constexpr int kLanesPerRow = kPanelChannels / kVectorSize;
+  static constexpr int kRows = 2;
 
-  using Gates = std::array<Vector<T>, kRows>;
-  using Batch = std::array<Vector<T>, kBatch>;
+  using Vectors = std::array<std::array<uint4, kRows>, kPanels>;
 
-  __device__ OutputTile(const DeltaParams& layer, int head, int run)
-      : z_(layer.z.at<const T>(0, head) + channel(), layer.z.strides[0], sizeof(Vector<T>)),
-        out_(layer.out.at<T>(0, head) + channel(), layer.out.strides[0], sizeof(Vector<T>)),
-        first_row_(run * kRunTokens + lane_index() / kLanesPerRow * kRows) {
-    if (layer.norm_weight) weight_ = load_reals<T, false>(std::array{layer.norm_weight.from(channel())})[0];
-  }
-
-  [[nodiscard]] __device__ Gates load_gates(const DeltaParams& layer, const Chunk& chunk) const {
-    Gates gates;
-    if (z_.plain() && chunk.tokens_from(0) >= kChunkTokens) [[likely]] {
-      const T* row = z_.plain_at(chunk.token(first_row_));
-#pragma unroll
-      for (int i = 0; i < kRows; ++i) gates[i] = stream_vector(i == 0 ? row : z_.after(row, i));
-      prefetch_to_l2(z_.plain_at(chunk.later_token(layer, first_row_ + lane_index() % kRows)));
-    } else {
-#pragma unroll
-      for (int i = 0; i < kRows; ++i) gates[i] = load_vector<false>(z_.at(chunk.nearest_token(first_row_ + i)));
+  // An absent norm has weights of 1, and absent gates a sigmoid of exactly 1.
+  __device__ OutputTile(const DeltaParams& layer, int head, int warp)
+      : z_(layer.z.at<const T>(0, head), layer.z.strides[0], channel()),
+        out_(layer.out.at<T>(0, head), layer.out.strides[0], channel()),
+        first_row_(warp / 2 * kBlockTokens + warp % 2 * kRunTokens / 2 +
+                   lane_index() / kLanesPerRow) {
+    std::array<Floats, kPanels> weights{};
+    if (layer.norm_weight) {
+      const Reals first = layer.norm_weight.from(channel());
+      weights = load_reals<T, false>(std::array{first, first.from(kPanelChannels)});
     }
-    return gates;
+#pragma unroll
+    for (int panel = 0; panel < kPanels; ++panel) {
+#pragma unroll
+      for (int c = 0; c < kVectorSize; ++c)
+        weighted_[panel][c] = ScaledSigmoid(layer.norm_weight ? weights[panel][c] : 1.0F);
+    }
   }
 
-  // The lane's rows from its `first` on.
-  [[nodiscard]] __device__ Batch load_outputs(const ScannerMemory::Slot& slot, int scanners, int first) const {
-    const int holder = channel() / kPanelChannels & (scanners - 1);
+  [[nodiscard]] __device__ bool can_be_steady(const DeltaParams& layer) const {
+    return layer.z.data != nullptr && z_.aligned() && out_.aligned();
+  }
+
+  template <Pace kPace>
+  __device__ void load_gates(const DeltaParams& layer, const Chunk& chunk) {
+    if (kPace == Pace::kAny && layer.z.data == nullptr) {
+      const uint32_t open = pack_pair<T>(INFINITY, INFINITY);
+      const uint4 row{open, open, open, open};
+      gates_ = {{{row, row}, {row, row}}};
+      return;
+    }
+#pragma unroll
+    for (int panel = 0; panel < kPanels; ++panel)
+      gates_[panel] =
+          z_.template load<kPace, kRows, kRunTokens>(chunk, first_row_, panel * kPanelBytes);
+    z_.prefetch(chunk.later_token(layer, first_row_ + lane_index() % kRows * kRunTokens),
+                lane_index() / kRows % kPanels * kPanelBytes);
+  }
+
+  [[nodiscard]] __device__ Vectors load_outputs(const ScannerMemory::Slot& slot,
+                                                int scanners) const {
     const SharedAddress start =
-        shared_address(&slot.values) + swizzled_offset<kChunkTokens>(first_row_ + first, channel());
-    Batch rows;
+        shared_address(&slot.values) + swizzled_offset<kChunkTokens>(first_row_, channel());
+    Vectors outputs;
 #pragma unroll
-    for (int i = 0; i < kBatch; ++i)
-      rows[i] = ClusterAddress((start ^ i * 16) + i * 128, holder).template load_vector<T>();
-    return rows;
+    for (int i = 0; i < kPanels * kRows; ++i) {
+      const int panel = i / kRows;
+      const int row = i % kRows;
+      outputs[panel][row] = ClusterAddress(start, panel * (scanners - 1))
+                                .load_words(panel * sizeof(Panel) + row * kRunTokens * 128);
+    }
+    return outputs;
   }
 
-  // Uses up the first of `gates`, and moves the others to the front.
-  __device__ void normalize_and_gate(const DeltaParams& layer, Batch& rows, Gates& gates) const {
-    std::array<Floats, kBatch> values;
-    std::array<Floats, kBatch> scales;
+  // At the steady pace, it also sends for the next chunk's gates.
+  template <Pace kPace>
+  __device__ void finish(const DeltaParams& layer, const Chunk& chunk, const Vectors& outputs,
+                         bool silu) {
 #pragma unroll
-    for (int i = 0; i < kBatch; ++i) {
-      values[i] = unpack(rows[i]);
-      const float inverse_rms =
-          layer.norm.inverse_rms(sum_lanes<kLanesPerRow>(sum_of_squares(values[i])));
-      const Floats z = unpack(gates[i]);
+    for (int row = 0; row < kRows; ++row) {
+      std::array<Floats, kPanels> values;
+      float squares = 0;
 #pragma unroll
-      for (int c = 0; c < kVectorSize; ++c) values[i][c] *= inverse_rms * (weight_[c] * sigmoid_approx(z[c]));
-      scales[i] = z;
-      gates[i] = gates[kBatch + i];
-    }
-    if (!layer.sigmoid_gate && layer.z.data != nullptr) {
-      __syncwarp();  // Keeps this a branch.
+      for (int panel = 0; panel < kPanels; ++panel) {
+        values[panel] = unpack(to_vector<T>(outputs[panel][row]));
+        squares = sum_of_squares(values[panel], squares);
+      }
+      const float inverse_rms = layer.norm.inverse_rms(sum_lanes<kLanesPerRow>(squares));
+      const float factor = kPace == Pace::kSteady || layer.norm_weight ? inverse_rms : 1.0F;
 #pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
+      for (int panel = 0; panel < kPanels; ++panel) {
+        const Floats z = unpack(to_vector<T>(gates_[panel][row]));
 #pragma unroll
-        for (int c = 0; c < kVectorSize; ++c) values[i][c] *= scales[i][c];
+        for (int c = 0; c < kVectorSize; ++c) {
+          const float gate = weighted_[panel][c].of_exponent(z[c] * -kLog2E);
+          values[panel][c] *= factor * (silu ? z[c] * gate : gate);
+        }
+        out_.template store<kPace>(pack<T>(values[panel]), chunk, first_row_ + row * kRunTokens,
+                                   panel * kPanelBytes);
       }
     }
-#pragma unroll
-    for (int i = 0; i < kBatch; ++i) rows[i] = pack<T>(values[i]);
-  }
-
-  __device__ void store(const Batch& rows, const Chunk& chunk, int first) const {
-    const int count = chunk.tokens_from(first_row_ + first);
-    const int token = chunk.token(first_row_ + first);
-    if (out_.plain()) [[likely]] {
-#pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        if (i < count) store_vector(out_.plain_at(token + i), rows[i]);
-      }
-    } else {
-#pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        if (i < count) store_vector<false>(out_.at(token + i), rows[i]);
-      }
-    }
-  }
-
-  // Gates whose sigmoid is exactly 1.
-  __device__ static Gates open_gates() {
-    Gates gates;
-#pragma unroll
-    for (Vector<T>& row : gates) {
-#pragma unroll
-      for (uint32_t& word : row.words) word = pack_pair<T>(INFINITY, INFINITY);
-    }
-    return gates;
+    if (kPace == Pace::kSteady) load_gates<kPace>(layer, chunk.next());
   }
 
  private:
+  static constexpr int kPanelBytes = kPanelChannels * sizeof(T);  // Of one row.
+
   __device__ static int channel() { return lane_index() % kLanesPerRow * kVectorSize; }
 
-  TokenRows<const T> z_;
-  TokenRows<T> out_;
+  TokenRows<const T, uint4> z_;
+  TokenRows<T, uint4> out_;
   int first_row_;
-  Floats weight_{};
+  std::array<std::array<ScaledSigmoid, kVectorSize>, kPanels> weighted_;
+  Vectors gates_;
 };
 
+// `turns` have a stride that is a multiple of the number of scanners.
 template <typename T>
-__device__ void run_output_warp(const DeltaMixerParams& params, const Share& share, int scanner,
-                                int run) {
-  using Tile = OutputTile<T>;
+__device__ void run_output_warp(const DeltaMixerParams& params, const Share& share, Turns turns,
+                                int warp) {
   const DeltaParams& layer = params.layer;
   ScannerMemory& memory = scanner_memory();
-  const Tile tile(layer, share.head, run);
-  RingCursor ring(kScannerSlots, scanner, share.scanners);
-  auto gates = Tile::open_gates();
-  for_each_sequence(params, share, {scanner, share.scanners}, [&](Chunk chunk) {
-    for (; chunk.exists(); chunk = chunk.next(), ring.advance()) {
-      if (layer.z.data != nullptr) gates = tile.load_gates(layer, chunk);
+  OutputTile<T> tile(layer, share.head, warp);
+  RingCursor ring(kScannerSlots, turns.first, turns.stride);
+  const bool silu = layer.z.data != nullptr && !layer.sigmoid_gate;
+  for_each_sequence(params, share, turns, [&](Chunk chunk) {
+    const auto take_chunk = [&]<Pace kPace>(bool with_silu) {
       RingBarriers(memory.scanned).wait(ring);
       acquire_shared_memory();
-#pragma unroll 1
-      for (int first = 0; first < Tile::kRows; first += Tile::kBatch) {
-        auto rows = tile.load_outputs(memory.slots[ring.slot()], share.scanners, first);
-        if (layer.norm_weight) tile.normalize_and_gate(layer, rows, gates);
-        tile.store(rows, chunk, first);
-      }
+      tile.template finish<kPace>(
+          layer, chunk, tile.load_outputs(memory.slots[ring.slot()], share.scanners), with_silu);
       __syncwarp();
       RemoteBarrier(RingBarriers(memory.stored)[ring.slot()], lane_index() & (share.scanners - 1))
           .arrive_if(lane_index() < share.scanners);
-    }
+      ring.advance();
+      chunk = chunk.next();
+    };
+    do {
+      tile.template load_gates<Pace::kAny>(layer, chunk);
+#pragma unroll
+      for (const bool with_silu : {false, true}) {
+        if (with_silu != silu || !tile.can_be_steady(layer)) continue;
+        while (chunk.next().is_whole()) take_chunk.template operator()<Pace::kSteady>(with_silu);
+      }
+      take_chunk.template operator()<Pace::kAny>(silu);
+    } while (chunk.exists());
   });
 }
 

@@ -1,7 +1,7 @@
 // The mixer's third and only serial stage: the state goes through the chunks in order.
 //
-// A warpgroup keeps 64 values' worth of the transposed state in wgmma accumulators, and passes it to
-// the next product from registers. For each chunk, with everything transposed:
+// A warpgroup keeps 64 values' worth of the transposed state in wgmma accumulators, and passes it
+// to the next product from registers. For each chunk, with everything transposed:
 //
 //   errors = values - state * keys                  updates = errors * solve
 //   output = state * queries + updates * mix        state = state * decay + updates * written keys
@@ -11,74 +11,9 @@
 #include <span>
 
 #include "ops/delta/mixer/pipeline_hopper.cuh"
+#include "ops/delta/mixer/state_registers_hopper.cuh"
 
 namespace onepass {
-
-// A thread's part of the state: values on the rows, and keys on the columns.
-class StateRegisters {
- public:
-  Accumulator<kDeltaHeadSize> tiles{};
-
-  // The warp has 16 values, from `first_value` on.
-  __device__ StateRegisters(const StatePool& pool, int head, int first_value)
-      : pool_(pool), head_(head), first_value_(first_value) {}
-
-  __device__ void load(int slot) {
-    for_each_element(slot, [](float& own, const auto& stored) { own = to_float(stored); });
-  }
-
-  __device__ void store(int slot) {
-    for_each_element(slot,
-                     []<typename State>(float own, State& stored) { stored = from_float<State>(own); });
-  }
-
-  __device__ void decay(const ChannelFloats& factors) {
-#pragma unroll
-    for (int step = 0; step < kDeltaHeadSize / 16; ++step) {
-      const std::array<float, 4> quad = load_quad(&factors[step * 16 + lane_index() % 4 * 4]);
-#pragma unroll
-      for (int e = 0; e < 8; ++e)
-tiles[2 * step + e / 4][e % 4] *= quad[e / 4 * 2 + e % 2];
-    }
-  }
-
- private:
-  template <typename Body>
-  __device__ void for_each_element(int slot, Body body) {
-    const auto visit = [&]<typename State>() {
-      // NOLINTNEXTLINE(misc-const-correctness): a store writes through it.
-      auto* corner =
-          pool_.at<State>(slot, head_, lane_index() % 4 * 2, first_value_ + lane_index() / 4);
-      const int64_t key_stride = pool_.keys.strides[2];
-#pragma unroll
-      for (FragmentC& tile : tiles) {
-#pragma unroll
-        for (int e = 0; e < 4; ++e)
-          body(tile[e], corner[e % 2 * key_stride + e / 2 * (8 * pool_.value_stride)]);
-        corner += 8 * key_stride;
-      }
-    };
-    if (pool_.dtype == ONEPASS_FLOAT32) {
-      visit.template operator()<float>();
-    } else {
-      visit.template operator()<BFloat16>();
-    }
-  }
-
-  const StatePool& pool_;
-  int head_;
-  int first_value_;
-};
-
-// Rounds a result into the left operands of the next product's steps.
-template <typename T, size_t kTiles>
-__device__ std::array<FragmentA, kTiles / 2> to_operands(std::span<FragmentC, kTiles> tiles) {
-  std::array<FragmentA, kTiles / 2> operands;
-#pragma unroll
-  for (size_t step = 0; step < operands.size(); ++step)
-    operands[step] = to_fragment_a<T>(tiles[2 * step], tiles[2 * step + 1]);
-  return operands;
-}
 
 // Tells the preparers how far a state warp is. Their barriers repeat within 32 chunks, so each lane
 // keeps those of one.
@@ -86,7 +21,8 @@ class Receipts {
  public:
   __device__ explicit Receipts(const Share& share)
       : delivered_(at_preparer(share, RingBarriers(preparer_memory().delivered), lane_index())),
-        wanted_(at_preparer(share, RingBarriers(preparer_memory().wanted), lane_index() + kScannerSlots - 1)),
+        wanted_(at_preparer(share, RingBarriers(preparer_memory().wanted),
+                            lane_index() + kScannerSlots - 1)),
         turn_(share.preparers * kPreparerSlots, 0, 1) {
     static_assert(kMaxPreparers * kPreparerSlots <= kWarpSize);
     at_preparer(share, RingBarriers(preparer_memory().wanted), lane_index())
@@ -101,8 +37,10 @@ class Receipts {
   }
 
  private:
-  __device__ static RemoteBarrier at_preparer(const Share& share, RingBarriers barriers, int chunk) {
-    return {barriers[chunk / share.preparers % kPreparerSlots], share.scanners + chunk % share.preparers};
+  __device__ static RemoteBarrier at_preparer(const Share& share, RingBarriers barriers,
+                                              int chunk) {
+    return {barriers[chunk / share.preparers % kPreparerSlots],
+            share.scanners + chunk % share.preparers};
   }
 
   RemoteBarrier delivered_;
@@ -110,84 +48,87 @@ class Receipts {
   RingCursor turn_;
 };
 
-// The state's update is still in flight on return.
-template <typename T>
-__device__ void scan_chunk(StateRegisters& state, const Share& share, int first_value,
-                           const RingCursor& ring, Receipts& receipts) {
+using ChunkOperands = std::array<FragmentA, kBlocks>;  // With a column for each token.
+
+// Multiplies the state by the keys and by the queries, whose panels follow each other, and decays
+// it. It takes one panel at a time, for want of registers.
+__device__ inline void read_state(Accumulator<2 * kChunkTokens>& reads, StateRegisters& state,
+                                  const ChunkFactors& factors, Receipts& receipts) {
   using Channels = ChunkFactors::Channels;
-  ScannerMemory& memory = scanner_memory();
-  ScannerMemory::Slot& slot = memory.slots[ring.slot()];
-  const ChunkFactors& factors = slot.factors;
+  const SharedTiles tiles(shared_address(&factors));
+#pragma unroll
+  for (int panel = 0; panel < kPanels; ++panel) {
+    const auto keys =
+        tiles.at<SumOver::kColumns>(panel * sizeof(Channels) + offsetof(Channels, keys));
+    const auto decays = StateRegisters::load_decays(factors.decay, panel);
+    if (panel > 0) wgmma_wait<0>(std::span(reads));
+    const auto old_state = to_operands<BFloat16>(state.panel(panel));
+    wgmma_fence();
+#pragma unroll
+    for (int step = 0; step < kPanelSteps; ++step)
+      wgmma(std::span(reads), old_state[step], keys, step, panel + step > 0);
+    wgmma_commit();
+    state.decay(panel, decays);
+    if (panel == 0) receipts.acknowledge_next();
+  }
+}
+
+// Starts a product that sums over the chunk's tokens, which are the steps of `right` from `first`
+// on.
+template <size_t kTiles, SumOver kSumOver>
+__device__ void start_product(std::array<FragmentC, kTiles>& result, const ChunkOperands& left,
+                              SharedOperand<kSumOver> right, int first, bool accumulate) {
+#pragma unroll
+  for (int block = 0; block < kBlocks; ++block)
+    wgmma(std::span(result), left[block], right, first + block, accumulate || block > 0);
+  wgmma_commit();
+}
+
+// Replaces the warp's values by their output. The state's update is in flight on entry and on
+// return.
+template <typename T>
+__device__ void scan_chunk(StateRegisters& state, ScannerMemory::Slot& slot, int first_value,
+                           Receipts& receipts) {
+  using Channels = ChunkFactors::Channels;
+  const SharedTiles tiles(shared_address(&slot.factors));
+  const auto triangles = tiles.at<SumOver::kColumns>(offsetof(ChunkFactors, triangles));
+  const auto written_keys =
+      tiles.at<SumOver::kRows>(offsetof(Channels, written_keys), sizeof(Channels));
   const auto own_values = [&](int block) {
     return shared_address(&slot.values) + blocks_across<kChunkTokens>(0, first_value) +
            block * kBlockTokens * 128;
   };
 
-  const SharedTiles operands(shared_address(&factors));
-
-  // A panel of queries follows its panel of keys, so one product serves both.
-  const std::span tiles(state.tiles);
   Accumulator<2 * kChunkTokens> reads;
-  RingBarriers(memory.filled).wait(ring);
-  wgmma_wait<0>(tiles);
-  const auto old_state = to_operands<BFloat16>(tiles);
-  wgmma_fence();
-#pragma unroll
-  for (int step = 0; step < kDeltaHeadSize / 16; ++step) {
-    const auto keys = operands.template at<SumOver::kColumns>(step / 4 * sizeof(Channels) + offsetof(Channels, keys));
-    wgmma(std::span(reads), old_state[step], keys, step % 4, step > 0);
-  }
-  wgmma_commit();
-  receipts.acknowledge_next();
-  state.decay(factors.decay);
-  std::array<Floats, kBlocks> values;
-#pragma unroll
-  for (int block = 0; block < kBlocks; ++block)
-    values[block] = unpack(Vector<T>{load_fragment_a_transposed(own_values(block))});
+  wgmma_wait<0>(std::span(state.tiles));
+  read_state(reads, state, slot.factors, receipts);
+  const ChunkOperands values{load_fragment_a_transposed(own_values(0)),
+                             load_fragment_a_transposed(own_values(1))};
   wgmma_wait<0>(std::span(reads));
 
-  std::array<FragmentA, kBlocks> errors;
+  ChunkOperands errors;
 #pragma unroll
   for (int block = 0; block < kBlocks; ++block) {
+    Floats differences = unpack(Vector<T>{values[block]});
 #pragma unroll
-    for (int e = 0; e < kVectorSize; ++e) values[block][e] -= reads[2 * block + e / 4][e % 4];
-    errors[block] = pack<BFloat16>(values[block]).words;
+    for (int e = 0; e < kVectorSize; ++e) differences[e] -= reads[2 * block + e / 4][e % 4];
+    errors[block] = pack<BFloat16>(differences).words;
   }
-  const auto triangles = operands.template at<SumOver::kColumns>(offsetof(ChunkFactors, triangles));
   Accumulator<kChunkTokens> solved;
   wgmma_fence();
-#pragma unroll
-  for (int block = 0; block < kBlocks; ++block)
-    wgmma(std::span(solved), errors[block], triangles, block, block > 0);
-  wgmma_commit();
+  start_product(solved, errors, triangles, 0, false);
   wgmma_wait<0>(std::span(solved));
 
-  const auto written_keys = operands.template at<SumOver::kRows>(offsetof(Channels, written_keys), sizeof(Channels));
-  const auto updates = to_operands<BFloat16>(std::span(solved));
-  Accumulator<kChunkTokens> copy;
-#pragma unroll
-  for (int i = 0; i < 16; ++i) asm volatile("mov.b32 %0, %1;" : "=f"(copy[i / 4][i % 4]) : "f"(reads[4 + i / 4][i % 4]));
-  const std::span output(copy);
+  const ChunkOperands updates = to_operands<BFloat16>(std::span(solved));
+  auto output = detach(std::span(reads).template last<kChunkTokens / 8>());
   wgmma_fence();
+  start_product(output, updates, triangles, kBlocks, true);
+  start_product(state.tiles, updates, written_keys, 0, true);
+  wgmma_wait<1>(std::span(output));
+  const ChunkOperands rounded = to_operands<T>(std::span(output));
 #pragma unroll
   for (int block = 0; block < kBlocks; ++block)
-    wgmma(output, updates[block], triangles, kBlocks + block);
-  wgmma_commit();
-#pragma unroll
-  for (int block = 0; block < kBlocks; ++block) wgmma(tiles, updates[block], written_keys, block);
-  wgmma_commit();
-
-  wgmma_wait<1>(output);
-  const auto rounded_output = to_operands<T>(output);
-#pragma unroll
-  for (int block = 0; block < kBlocks; ++block)
-    store_fragment_a_transposed(own_values(block), rounded_output[block]);
-#ifndef NOFENCE
-  release_shared_memory();
-#endif
-  __syncwarp();
-  // Two scanners take turns at the output.
-  RemoteBarrier(RingBarriers(memory.scanned)[ring.slot()], ring.slot() & (share.scanners - 1)).arrive_if(lane_index() == 0);
+    store_fragment_a_transposed(own_values(block), rounded[block]);
 }
 
 // Stores the state in the slots that want it after `tokens` tokens: any checkpoints', of which the
@@ -208,7 +149,9 @@ __device__ inline void store_state(StateRegisters& state, const DeltaMixerParams
 }
 
 template <typename T>
-__device__ void run_state_warp(const DeltaMixerParams& params, const Share& share, int first_value) {
+__device__ void run_state_warp(const DeltaMixerParams& params, const Share& share,
+                               int first_value) {
+  ScannerMemory& memory = scanner_memory();
   Receipts receipts(share);
   RingCursor ring(kScannerSlots, 0, 1);
   for (int index = share.first_sequence; index < share.end_sequence; ++index) {
@@ -218,10 +161,16 @@ __device__ void run_state_warp(const DeltaMixerParams& params, const Share& shar
     if (sequence.has_history) state.load(sequence.slot);
     pin(std::span(state.tiles));
     for (int tokens = 0; tokens < sequence.length;) {
-      const int stop =
-          params.checkpoints > 0 ? min(tokens + kCheckpointTokens, sequence.length) : sequence.length;
+      const int stop = params.checkpoints > 0 ? min(tokens + kCheckpointTokens, sequence.length)
+                                              : sequence.length;
       do {
-        scan_chunk<T>(state, share, first_value, ring, receipts);
+        RingBarriers(memory.filled).wait(ring);
+        scan_chunk<T>(state, memory.slots[ring.slot()], first_value, receipts);
+        release_shared_memory();
+        __syncwarp();
+        // Two scanners take turns at the output.
+        RemoteBarrier(RingBarriers(memory.scanned)[ring.slot()], ring.slot() & (share.scanners - 1))
+            .arrive_if(lane_index() == 0);
         ring.advance();
         tokens += kChunkTokens;
       } while (tokens < stop);

@@ -1,0 +1,63 @@
+// Rings of buffers in shared memory, handed from stage to stage by a barrier for each slot.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+
+#include "device/tma_hopper.cuh"
+#include "device/warp.cuh"
+
+namespace onepass {
+
+// Goes round a ring of buffers, `stride` slots at a time.
+class RingCursor {
+ public:
+  // `first` and `stride` are below `slots`.
+  __device__ RingCursor(int slots, int first, int stride)
+      : slots_(slots), stride_(stride), slot_(first) {}
+
+  __device__ void advance() {
+    slot_ += stride_;
+    if (slot_ >= slots_) slot_ -= slots_, phase_ ^= 1;
+  }
+
+  [[nodiscard]] __device__ int slot() const { return slot_; }
+  [[nodiscard]] __device__ int phase() const { return phase_; }
+
+ private:
+  int slots_;
+  int stride_;
+  int slot_;
+  int phase_ = 0;
+};
+
+// A barrier for each slot of a ring.
+class RingBarriers {
+ public:
+  template <size_t kSlots>
+  __device__ explicit RingBarriers(const std::array<uint64_t, kSlots>& words)
+      : first_(shared_address(&words)) {}
+
+  __device__ TransferBarrier operator[](int slot) const {
+    return {first_ + slot * static_cast<uint32_t>(sizeof(uint64_t))};
+  }
+
+  __device__ void wait(const RingCursor& ring) const { (*this)[ring.slot()].wait(ring.phase()); }
+
+  // Waits for the slot's previous use, if it had one.
+  __device__ void wait_for_previous(const RingCursor& ring) const {
+    (*this)[ring.slot()].wait(ring.phase() ^ 1);
+  }
+
+  // The whole warp calls this once its stores are done.
+  __device__ void arrive_as_warp(const RingCursor& ring) const {
+    __syncwarp();
+    if (lane_index() == 0) (*this)[ring.slot()].arrive();
+  }
+
+ private:
+  SharedAddress first_;
+};
+
+}  // namespace onepass

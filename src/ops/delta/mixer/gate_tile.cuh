@@ -1,0 +1,163 @@
+// An input warp's part of the gates: log decays, and their sums over a run.
+#pragma once
+
+#include <array>
+
+#include "device/mma.cuh"
+#include "device/pairs.cuh"
+#include "ops/delta/mixer/input_tile.cuh"
+#include "ops/delta/mixer/token_rows.cuh"
+
+namespace onepass {
+
+// A warp takes one run of one panel, and a lane half of that run.
+inline constexpr int kGateRows = kRunTokens / 2;
+
+using PackedDecays = std::array<uint2, kGateRows>;
+
+// Turns a lane's gates into log decays as they are stored. It is log_decay(), with every constant
+// folded into an instruction that the form has anyway.
+template <typename T>
+class DecayFormula {
+ public:
+  __device__ DecayFormula(const DeltaParams& layer, int head, int channel) {
+    StoredReal<T> a_log;
+    std::array<StoredReal<T>, kLaneChannels> bias;
+    if (layer.a_log) a_log.load(layer.a_log, head);
+#pragma unroll
+    for (int c = 0; c < kLaneChannels; ++c) {
+      if (layer.dt_bias) bias[c].load(layer.dt_bias, layer.decay_bias_index(head, channel + c));
+    }
+    const float rate = exp_approx(a_log.value(layer.a_log.dtype));
+    const bool bounded = layer.decay_form == DecayForm::kBounded;
+    rate_ = rate * (bounded ? -kLog2E : kUnit);
+    bound_ = ScaledSigmoid(layer.lower_bound * kUnit);
+#pragma unroll
+    for (int c = 0; c < kLaneChannels; ++c)
+      bias_[c] = bias[c].value(layer.dt_bias.dtype) * (bounded ? rate_ : 1.0F);
+  }
+
+  [[nodiscard]] __device__ PackedDecays apply(DecayForm form,
+                                              const std::array<Quad, kGateRows>& gates) const {
+    if (form == DecayForm::kBounded) return map(DecayForm::kBounded, gates);
+    return form == DecayForm::kSoftplus ? map(DecayForm::kSoftplus, gates)
+                                        : map(DecayForm::kActivated, gates);
+  }
+
+  // For a gate that all channels share: a pair of its decay.
+  [[nodiscard]] __device__ uint32_t apply(DecayForm form, float gate) const {
+    const float decay = activate(form, gate, bias_[0]);
+    return floored_pair(decay, decay);
+  }
+
+ private:
+  static constexpr float kUnit = kLog2E * kDecayScale;
+
+  __device__ static uint32_t floored_pair(float low, float high) {
+    constexpr float kFloor = kStrongestDecay * kDecayScale;
+    return max_pair<Float16>(pack_pair<Float16>(low, high), pack_pair<Float16>(kFloor, kFloor));
+  }
+
+  [[nodiscard]] __device__ float activate(DecayForm form, float gate, float bias) const {
+    if (form == DecayForm::kBounded) return bound_.of_exponent(fmaf(gate, rate_, bias));
+    return form == DecayForm::kSoftplus ? -rate_ * softplus_approx(gate + bias) : gate * kUnit;
+  }
+
+  [[nodiscard]] __device__ PackedDecays map(DecayForm form,
+                                            std::array<Quad, kGateRows> gates) const {
+    PackedDecays decays;
+#pragma unroll
+    for (int i = 0; i < kGateRows; ++i) {
+      Quad& row = gates[i];
+#pragma unroll
+      for (int c = 0; c < kLaneChannels; ++c) row[c] = activate(form, row[c], bias_[c]);
+      decays[i] = {floored_pair(row[0], row[1]), floored_pair(row[2], row[3])};
+    }
+    return decays;
+  }
+
+  Quad bias_;
+  float rate_;
+  ScaledSigmoid bound_;
+};
+
+// The two kinds of gate. load() sends for the lane's rows from `first_row` on.
+
+template <typename T, typename Stored>
+class ChannelGates {
+ public:
+  __device__ ChannelGates(const DeltaParams& layer, int head, int channel)
+      : source_(static_cast<const Stored*>(layer.gate.at(0, head).data), layer.gate.token_stride,
+                channel) {}
+
+  [[nodiscard]] __device__ bool aligned() const { return source_.aligned(); }
+
+  template <Pace kPace>
+  __device__ void load(const DeltaParams& /*layer*/, const Chunk& chunk, int first_row) {
+    rows_ = source_.template load<kPace, kGateRows>(chunk, first_row);
+  }
+
+  __device__ void prefetch(int token) const { source_.prefetch(token); }
+
+  [[nodiscard]] __device__ PackedDecays decays(const DeltaParams& /*layer*/, DecayForm form,
+                                               const DecayFormula<T>& formula) const {
+    std::array<Quad, kGateRows> gates;
+#pragma unroll
+    for (int i = 0; i < kGateRows; ++i) gates[i] = unpack_quad<Stored>(rows_[i]);
+    return formula.apply(form, gates);
+  }
+
+ private:
+  TokenRows<const Stored, StoredQuad<Stored>> source_;
+  std::array<StoredQuad<Stored>, kGateRows> rows_;
+};
+
+// Each lane activates one token's gate.
+template <typename T>
+class HeadGates {
+ public:
+  __device__ HeadGates(const DeltaParams& /*layer*/, int head, int /*channel*/) : head_(head) {}
+
+  [[nodiscard]] __device__ static bool aligned() { return true; }
+  __device__ static void prefetch(int /*token*/) {}
+
+  template <Pace>
+  __device__ void load(const DeltaParams& layer, const Chunk& chunk, int first_row) {
+    gate_.load(layer.gate.at(
+        min(chunk.token(first_row + lane_index() % kGateRows), chunk.last_token()), head_));
+  }
+
+  [[nodiscard]] __device__ PackedDecays decays(const DeltaParams& layer, DecayForm form,
+                                               const DecayFormula<T>& formula) const {
+    const uint32_t own = formula.apply(form, gate_.value(layer.gate.first.dtype));
+    PackedDecays all;
+#pragma unroll
+    for (int i = 0; i < kGateRows; ++i)
+      all[i].x = all[i].y = __shfl_sync(kAllLanes, own, i, kGateRows);
+    return all;
+  }
+
+ private:
+  int head_;
+  StoredReal<T> gate_;
+};
+
+// Sums the decays as they were rounded. A product with the identity adds two float16 pairs to four
+// floats of the same lane. The two halves of the warp then finish two channels each.
+__device__ inline void store_run_sums(SharedAddress run, int channel, const PackedDecays& decays) {
+  const int column = lane_index() / 4;
+  const int row = lane_index() % 4 * 2;
+  const uint32_t identity = pack_pair<Float16>(row == column ? 1 / kDecayScale : 0,
+                                               row + 1 == column ? 1 / kDecayScale : 0);
+  Quad sums{};
+#pragma unroll
+  for (const uint2& token : decays) mma_half<Float16>(sums, {token.x, token.y}, identity);
+  const bool low = InputTile::half() == 0;
+  const auto total = [&](int c) {
+    return bits_of((low ? sums[c] : sums[c + 2]) +
+                   __shfl_xor_sync(kAllLanes, low ? sums[c + 2] : sums[c], kLanesPerRow));
+  };
+  store_shared(run + (channel + 2 * InputTile::half()) * sizeof(float), uint2{total(0), total(1)});
+}
+
+}  // namespace onepass

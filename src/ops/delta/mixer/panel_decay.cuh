@@ -1,0 +1,223 @@
+// Decays one panel of a chunk's q and k in place, and sums their products over its channels.
+//
+// The products between tokens need 2^(G_i - G_j) as one factor for each side, and over a chunk
+// those would overflow. So each block of 16 tokens is scaled about its own middle. That is rounded
+// to an integer, so that exact powers of two lead from one block to the other and to the chunk's
+// start.
+#pragma once
+
+#include <array>
+
+#include "device/pairs.cuh"
+#include "ops/delta/mixer/chunk_solve.cuh"
+#include "ops/delta/mixer/pipeline_hopper.cuh"
+
+namespace onepass {
+
+// For each pair of channels. `middle` is the integer nearest to G halfway through a block.
+struct ScaleTable {
+  template <typename Entry>
+  using ByPair = std::array<Entry, kPanelChannels / 2>;
+
+  struct alignas(16) Offset : FragmentC {};
+
+  struct alignas(16) Ends {
+    float2 to_end;      // 2^(G_end - middle)
+    uint32_t to_start;  // 2^middle, in bfloat16.
+    uint32_t bridge;    // Times the other block's, the step between their middles.
+  };
+
+  std::array<ByPair<Offset>, kBlocks> offsets;  // G just before the block, minus its middle; twice.
+  std::array<ByPair<Ends>, kBlocks> ends;
+};
+
+// Also stores the panel's part of the decay. A lane takes a pair of channels.
+__device__ inline void make_scales(ScaleTable& table, ChunkFactors& factors, int panel) {
+  struct Scales {
+    std::array<float, kBlocks> offset, to_end, to_start, bridge;
+    float decay;
+  };
+  const auto of_channel = [](float a, float b, float c, float d) -> Scales {
+    const float between = a + b;
+    const float end = between + c + d;
+    const float first = rintf(a);
+    const float second = rintf(between + c);
+    return {.offset = {-first, between - second},
+            .to_end = {exp2_approx(end - first), exp2_approx(end - second)},
+            .to_start = {exp2_approx(first), exp2_approx(second)},
+            .bridge = {exp2_approx(rintf(between) - first), exp2_approx(second - rintf(between))},
+            .decay = exp2_approx(end)};
+  };
+
+  const int channel = 2 * lane_index();
+  std::array<float2, 2 * kBlocks> runs;
+#pragma unroll
+  for (int run = 0; run < 2 * kBlocks; ++run)
+    runs[run] = *reinterpret_cast<const float2*>(
+        &factors.sums.run_decays[run][panel * kPanelChannels + channel]);
+  const Scales low = of_channel(runs[0].x, runs[1].x, runs[2].x, runs[3].x);
+  const Scales high = of_channel(runs[0].y, runs[1].y, runs[2].y, runs[3].y);
+  *reinterpret_cast<float2*>(
+      &factors.decay[panel * kPanelChannels + ChunkFactors::decay_place(channel)]) = {low.decay,
+                                                                                      high.decay};
+#pragma unroll
+  for (int i = 0; i < kBlocks; ++i) {
+    table.offsets[i][lane_index()] = {
+        {low.offset[i], high.offset[i], low.offset[i], high.offset[i]}};
+    table.ends[i][lane_index()] = {
+        .to_end = {low.to_end[i], high.to_end[i]},
+        .to_start = pack_pair<BFloat16>(low.to_start[i], high.to_start[i]),
+        .bridge = pack_pair<BFloat16>(low.bridge[i], high.bridge[i])};
+  }
+  __syncwarp();
+}
+
+// The left operand whose product with a block of stored decays is their running sum.
+__device__ inline FragmentA lower_ones() {
+  const int row = lane_index() / 4;
+  const int column = lane_index() % 4 * 2;
+  const auto pair = [](bool low, bool high) {
+    return pack_pair<Float16>(low ? 1 / kDecayScale : 0, high ? 1 / kDecayScale : 0);
+  };
+  FragmentA ones{pair(column <= row, column < row), pair(true, true), 0,
+                 pair(column <= row, column < row)};
+  // A shuffle hides the constants, which the compiler would otherwise rebuild for each product.
+#pragma unroll
+  for (uint32_t& word : ones) word = __shfl_sync(kAllLanes, word, lane_index());
+  return ones;
+}
+
+// The decayed dot products of a chunk's keys, and of its queries, with its keys.
+struct TokenProducts {
+  LowerTriangle keys{};
+  LowerTriangle queries{};
+};
+
+// Goes through a panel in tiles of one block by 16 channels.
+template <typename T>
+class PanelDecay {
+ public:
+  __device__ PanelDecay(const DeltaParams& layer, const ChunkFactors& factors, int panel,
+                        const ScaleTable& table, const FragmentA& ones)
+      : table_(table),
+        first_(shared_address(&factors.panels[panel]) + blocks_down<kChunkTokens>(0, 0)),
+        ones_(ones) {
+#pragma unroll
+    for (const int stream : {kQuery, kKey}) {
+      const auto& squares = factors.sums.squares[stream];
+      const float sum = squares[0][lane_index()] + squares[1][lane_index()];
+      const float own = (layer.normalize ? rsqrt_approx(sum + kL2NormEps) : 1.0F) *
+                        (stream == kQuery ? layer.scale : 1.0F);
+#pragma unroll
+      for (int run = 0; run < 2 * kBlocks; ++run)
+        norms_[stream][run] = __shfl_sync(kAllLanes, own, run * kRunTokens + lane_index() / 4);
+    }
+  }
+
+  __device__ TokenProducts apply() const {
+    TokenProducts products;
+#pragma unroll 1
+    for (int step = 0; step < kPanelSteps; ++step) {
+      const Floats first = exponents(step, 0);
+      const Floats second = exponents(step, 1);
+      const Tile upper = load_tile(step, 0);
+      const Tile lower = load_tile(step, 1);
+      FragmentA bridged = finish_tile(products, upper, first, step, 0, {});
+      // In two steps, since as one factor it could underflow where the product does not.
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        bridged[i] = multiply_pair<BFloat16>(bridged[i], upper.ends[i / 2].bridge);
+        bridged[i] = multiply_pair<BFloat16>(bridged[i], lower.ends[i / 2].bridge);
+      }
+      finish_tile(products, lower, second, step, 1, bridged);
+    }
+    return products;
+  }
+
+ private:
+  using Channels = ChunkFactors::Channels;
+
+  struct Tile {
+    FragmentA keys;
+    FragmentA queries;
+    std::array<ScaleTable::Ends, 2> ends;  // For its left and right halves.
+  };
+
+  [[nodiscard]] __device__ SharedAddress place(size_t matrix, int step, int block) const {
+    return (first_ ^ step * 32) + static_cast<uint32_t>(matrix) + block * kBlockTokens * 128;
+  }
+
+  __device__ static int pair(int step, int half) { return step * 8 + half * 4 + lane_index() % 4; }
+
+  [[nodiscard]] __device__ Tile load_tile(int step, int block) const {
+    const auto& ends = table_.ends[block];
+    return {.keys = load_fragment_a(place(offsetof(Channels, keys), step, block)),
+            .queries = load_fragment_a(place(offsetof(Channels, queries), step, block)),
+            .ends = {ends[pair(step, 0)], ends[pair(step, 1)]}};
+  }
+
+  // G - middle: a triangle of ones makes the running sum of the decays.
+  [[nodiscard]] __device__ Floats exponents(int step, int block) const {
+    const FragmentA decays =
+        load_fragment_a_transposed(place(offsetof(Channels, written_keys), step, block));
+    Floats all;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      FragmentC sums = load_quad(table_.offsets[block][pair(step, half)].data());
+      mma<Float16>(sums, ones_, {decays[2 * half], decays[2 * half + 1]});
+#pragma unroll
+      for (int e = 0; e < 4; ++e) all[4 * half + e] = sums[e];
+    }
+    return all;
+  }
+
+  // Returns k * 2^(middle - G). `bridged` is that of the block before, about this one's middle.
+  __device__ FragmentA finish_tile(TokenProducts& products, const Tile& tile,
+                                   const Floats& exponents, int step, int block,
+                                   const FragmentA& bridged) const {
+    Floats key = unpack(Vector<T>{tile.keys});
+    Floats query = unpack(Vector<T>{tile.queries});
+    Floats inverse_key;
+    Floats written_key;
+#pragma unroll
+    for (int e = 0; e < kVectorSize; ++e) {
+      const int run = 2 * block + e / 2 % 2;
+      const float decay = exp2_approx(exponents[e]);
+      const float2 to_end = tile.ends[e / 4].to_end;
+      key[e] *= norms_[kKey][run];
+      inverse_key[e] = key[e] * exp2_approx(-exponents[e]);
+      written_key[e] = inverse_key[e] * (e % 2 == 0 ? to_end.x : to_end.y);
+      key[e] *= decay;
+      query[e] = query[e] * norms_[kQuery][run] * decay;
+    }
+    FragmentA own_keys = pack<BFloat16>(key).words;
+    FragmentA own_queries = pack<BFloat16>(query).words;
+    const FragmentA inverse_keys = pack<BFloat16>(inverse_key).words;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const FragmentB columns{inverse_keys[half], inverse_keys[half + 2]};
+      mma<BFloat16>(products.keys.diagonal[block][half], own_keys, columns);
+      mma<BFloat16>(products.queries.diagonal[block][half], own_queries, columns);
+      if (block == 0) continue;
+      mma<BFloat16>(products.keys.below[half], own_keys, {bridged[half], bridged[half + 2]});
+      mma<BFloat16>(products.queries.below[half], own_queries, {bridged[half], bridged[half + 2]});
+    }
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      own_keys[i] = multiply_pair<BFloat16>(own_keys[i], tile.ends[i / 2].to_start);
+      own_queries[i] = multiply_pair<BFloat16>(own_queries[i], tile.ends[i / 2].to_start);
+    }
+    store_fragment_a(place(offsetof(Channels, written_keys), step, block),
+                     pack<BFloat16>(written_key).words);
+    store_fragment_a(place(offsetof(Channels, keys), step, block), own_keys);
+    store_fragment_a(place(offsetof(Channels, queries), step, block), own_queries);
+    return inverse_keys;
+  }
+
+  const ScaleTable& table_;
+  SharedAddress first_;
+  FragmentA ones_;
+  std::array<std::array<float, 2 * kBlocks>, 2> norms_;  // Of the lane's token in each run.
+};
+
+}  // namespace onepass

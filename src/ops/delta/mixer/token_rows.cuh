@@ -1,0 +1,101 @@
+// One head's rows of a tensor in global memory, of which a lane takes a few adjacent channels.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+
+#include "device/vector.cuh"
+#include "ops/delta/mixer/chunks.cuh"
+
+namespace onepass {
+
+// `Words` is uint2 or uint4: the lane's channels of a row, as stored.
+template <typename T, typename Words>
+class TokenRows {
+ public:
+  // `channel` is aligned for Words if `first` is.
+  __device__ TokenRows(T* first, int64_t stride, int channel)
+      : first_(reinterpret_cast<uintptr_t>(first + channel)),
+        stride_(opaque(stride * sizeof(T))),
+        aligned_((reinterpret_cast<uintptr_t>(first) | stride_) % sizeof(Words) == 0) {}
+
+  [[nodiscard]] __device__ bool aligned() const { return aligned_; }
+
+  // Loads every `kStep`th of the chunk's rows from `first_row` on. Rows outside the sequence repeat
+  // its nearest one. Here and below, `bytes` moves along the row.
+  template <Pace kPace, int kRows, int kStep = 1>
+  [[nodiscard]] __device__ std::array<Words, kRows> load(const Chunk& chunk, int first_row,
+                                                         int bytes = 0) const {
+    const int first = chunk.token(first_row);
+    const auto nearest = [&](int i) {
+      return at(min(max(first + i * kStep, chunk.sequence.start), chunk.last_token())) + bytes;
+    };
+    std::array<Words, kRows> rows;
+    if constexpr (kPace == Pace::kSteady) {
+      uintptr_t row = at(first);
+#pragma unroll
+      for (int i = 0; i < kRows; ++i, row += kStep * stride_)
+        rows[i] = stream_words(pointer<const Words>(row + bytes));
+    } else if (aligned_) {
+#pragma unroll
+      for (int i = 0; i < kRows; ++i) rows[i] = stream_words(pointer<const Words>(nearest(i)));
+    } else {
+      // A row at a time, shifted in from the end, since all at once would spill.
+#pragma unroll 1
+      for (int row = 0; row < kRows; ++row) {
+#pragma unroll
+        for (int i = 1; i < kRows; ++i) rows[i - 1] = rows[i];
+        rows[kRows - 1] = gather(pointer<T>(nearest(row)), 1);
+      }
+    }
+    return rows;
+  }
+
+  __device__ void prefetch(int token, int bytes = 0) const {
+    prefetch_to_l2(pointer<T>(at(token) + bytes));
+  }
+
+  // Does nothing past the sequence's end.
+  template <Pace kPace>
+  __device__ void store(const Vector<T>& vector, const Chunk& chunk, int row, int bytes) const {
+    T* destination = pointer<T>(at(chunk.sequence.start + chunk.position + row) + bytes);
+    if (kPace == Pace::kAny && chunk.tokens_from(row) <= 0) return;
+    if (kPace == Pace::kSteady || aligned_) {
+      store_vector(destination, vector);
+    } else {
+      store_vector<false>(destination, vector);
+    }
+  }
+
+  // From elements that lie `stride` apart.
+  __device__ static Words gather(const T* source, int64_t stride) {
+    const auto word = [&](int i) {
+      if constexpr (sizeof(T) == sizeof(uint32_t)) {
+        return bits_of(source[i * stride]);
+      } else {
+        return source[2 * i * stride].bits | uint32_t{source[(2 * i + 1) * stride].bits} << 16;
+      }
+    };
+    if constexpr (sizeof(Words) == sizeof(uint2)) {
+      return {word(0), word(1)};
+    } else {
+      return {word(0), word(1), word(2), word(3)};
+    }
+  }
+
+ private:
+  // Addresses are integers: the compiler rearranges pointers until they spill.
+  [[nodiscard]] __device__ uintptr_t at(uint32_t token) const { return first_ + token * stride_; }
+
+  template <typename Element>
+  __device__ static Element* pointer(uintptr_t address) {
+    return reinterpret_cast<Element*>(address);  // NOLINT(performance-no-int-to-ptr)
+  }
+
+  uintptr_t first_;
+  uint64_t stride_;  // In bytes.
+  bool aligned_;
+};
+
+}  // namespace onepass
