@@ -118,13 +118,14 @@ typedef struct onepass_delta_tensors {
 
 /* Prefill: everything between a delta layer's input and output projections, for N sequences.
  *
- * The normalised q and k are rounded, as onepass_kda_prepare's are. A sequence's bits depend
- * neither on its batch mates nor, with a float32 pool, on being cut into calls at multiples of 64
- * tokens. On CUDA, a log decay below -9.7 (a factor of 2^-14 in one token) counts as -9.7.
+ * The convolution has the bits of onepass_kda_prepare's, but the normalised q and k are not
+ * rounded. A sequence's bits depend neither on its batch mates nor, with a float32 pool, on being
+ * cut into calls at multiples of 64 tokens. On CUDA, a log decay below -9.7 (a factor of 2^-14 in
+ * one token) counts as -9.7.
  *
  * The CUDA backend keeps the state and all sums in float32, but feeds bfloat16 operands to its
  * matrix products, for float16 activations too. A NaN can thus reach earlier tokens of its
- * sequence, up to 63 back. With `skip_norm` and the strongest decays, k and scale * q must stay
+ * sequence, up to 31 back. With `skip_norm` and the strongest decays, k and scale * q must stay
  * below 2^15, and elements of scale * q below 2^-14 lose precision. */
 typedef struct onepass_delta_mixer_args {
   size_t struct_size;

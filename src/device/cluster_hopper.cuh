@@ -59,6 +59,12 @@ __device__ inline void wait_for_cluster_reads() {
   asm volatile("barrier.cluster.wait;" ::: "memory");
 }
 
+// For the end of a kernel whose blocks also write to each other: waits until that has all landed.
+__device__ inline void leave_cluster() {
+  __syncwarp();
+  asm volatile("barrier.cluster.arrive.release; barrier.cluster.wait;" ::: "memory");
+}
+
 // An address in the shared memory of any block of the cluster.
 class ClusterAddress {
  public:

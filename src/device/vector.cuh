@@ -196,16 +196,6 @@ class RealVector {
     if (source.dtype == ONEPASS_FLOAT32) second_ = load_vector<kAligned>(halves + kVectorSize);
   }
 
-  // One element, eight times.
-  __device__ void load_repeated(Reals source) {
-    const uint32_t word = source.dtype == ONEPASS_FLOAT32
-                              ? *static_cast<const uint32_t*>(source.data)
-                              : *static_cast<const uint16_t*>(source.data) * 0x00010001U;
-#pragma unroll
-    for (uint32_t& each : first_.words) each = word;
-    second_ = first_;
-  }
-
   [[nodiscard]] __device__ Floats unpack(onepass_dtype dtype) const {
     if (dtype != ONEPASS_FLOAT32) return onepass::unpack(first_);
     const auto& a = first_.words;

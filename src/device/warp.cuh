@@ -101,7 +101,7 @@ __device__ inline PrefixSum block_prefix_sum(int value, int* scratch) {
   return {earlier_warps + inclusive - value, sum_warp(warp_total)};
 }
 
-// A barrier for kWarps consecutive warps, the `team`th such run in the block.
+// A barrier for the kWarps warps of the block that name the same `team`, which is below 15.
 template <int kWarps>
 __device__ void sync_team(int team) {
   if constexpr (kWarps == 1) {

@@ -16,6 +16,7 @@ ONEPASS_INLINE float sigmoid_approx(float x) { return reciprocal_approx(1.0F + e
 ONEPASS_INLINE float silu_approx(float x) { return x * sigmoid_approx(x); }
 
 // A constant times the sigmoid, at no extra cost: the constant's inverse scales the denominator.
+// The constant is below 2^126 in magnitude.
 class ScaledSigmoid {
  public:
   ScaledSigmoid() = default;

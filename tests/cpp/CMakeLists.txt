@@ -6,6 +6,7 @@ include(GoogleTest)
 add_executable(
   onepass_tests
   calling_convention_test.cpp
+  delta_mixer_plan_test.cpp
   divisor_test.cpp
   few_rows_plan_test.cpp
   math_test.cpp

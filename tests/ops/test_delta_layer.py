@@ -122,6 +122,13 @@ def test_saturated_beta_and_z(typical):
     check_layer(call)
 
 
+def test_zero_tiny_and_huge_norm_weights(typical):
+    weight = torch.tensor([0, -0.0, 1e-20, -1e-20, 1e20, -1e20, 1, -3]).repeat(16)
+    call = typical(BF16, norm_weight=weight)
+    check_layer(call)
+    assert_equal(call["out"][..., weight == 0], 0)
+
+
 def test_zero_keys_and_queries_give_zeros(typical, dtype):
     call = typical(dtype, **NO_CONV)
     call["q"].zero_()

@@ -81,6 +81,25 @@ def test_a_decay_below_the_floor(device):
     assert relative_error(call.run()["states"][0], expected).item() < 0.02
 
 
+def test_large_unnormalised_keys_and_queries_at_the_floor():
+    options = {"form": "activated", "normalize_qk": False, "scale": 1.0, **NO_CONV}
+    call = mixer_call(BF16, [100], activate_beta=False, **options)
+    for name in "qk":
+        call[name].uniform_(-(2**14), 2**14)
+    call["gate"].fill_(-9.7)
+    call["beta"].fill_(2**-34)
+    check_layer(call)
+
+
+def test_many_decreasing_offsets_stay_in_bounds():
+    call = mixer_call(BF16, [4] * 60, heads=(1, 8), spare_rows=60)
+    call["cu_seqlens"].copy_(torch.randint(-50, 400, (61,)))
+    before = call.run_guarded()
+    others = sorted(set(range(len(call["states"]))) - set(call["slots"].tolist()))
+    for name in call.updates:
+        assert_same_bits(call[name][others], before[name][others], name)
+
+
 # Checkpoints.
 
 
@@ -175,12 +194,12 @@ def test_convolution_has_the_bits_of_kda_prepare(dtype):
     prepared_apart(fused, normalize=False).assert_same_bits(fused.run())
 
 
-def test_norm_agrees_with_kda_prepare(device, dtype):
-    """On CUDA the mixer does not round q and k between their norm and their decay."""
+def test_norm_agrees_with_kda_prepare(dtype):
+    """The mixer does not round the normalised q and k, so the two differ by that rounding."""
     fused = mixer_call(dtype, MIXED, heads=(2, 4))
     parts = prepared_apart(fused, normalize=True)
     error = relative_error(fused.run()["out"], parts["out"].double()).item()
-    assert error <= (6e-3 if device == "cuda" else 0)
+    assert error <= 6e-3
 
 
 # On an H100, these head counts get each shape of cluster, and then more clusters than run at once.

@@ -20,7 +20,7 @@ from support.ffn import swiglu_call
 from support.fp8 import quantized
 from support.norm import norm_call
 from support.samples import BF16, SMALL, sample
-from support.tensors import guarded, ints, pitched
+from support.tensors import guarded, ints, pitched, poisoned
 
 every_sample = pytest.mark.parametrize("name", SMALL)
 
@@ -403,6 +403,34 @@ def checking_process():
             "delta_mixer: checkpoint_conv_slots[0, 0]: expected -1 to 3, got 4",
         ),
         (
+            lambda: checkpointed(ints([[0], [-1]])),
+            "delta_mixer: checkpoint_slots[0]: expected each slot at most once, got 0",
+        ),
+        (
+            lambda: small_mixer(slots=ints([0, 3]), conv_states=poisoned(2, 512, 3, dtype=BF16)),
+            "delta_mixer: slots[1]: expected -1 to 1, got 3",
+        ),
+        (
+            lambda: small_step(
+                slots=ints([[0, 3], [2, 1]]), conv_states=poisoned(2, 512, 4, dtype=BF16)
+            ),
+            "delta_step: slots[1]: expected a first slot within conv_states' 2, got 2",
+        ),
+        (
+            lambda: checkpointed(ints([[1], [-1]])),
+            "delta_mixer: slots[1]: expected a slot that sequence 0 does not write, got 1",
+        ),
+        (
+            lambda: checkpointed(ints([[2], [-1]]), conv_slots=ints([[1], [-1]])),
+            "delta_mixer: slots[1]: expected a slot that sequence 0 does not write, got 1",
+        ),
+        (
+            lambda: small_step(
+                slots=ints([[0, 1], [2, 0]]), cu_seqlens=ints([0, 2, 3]), accepted=ints([1, 2])
+            ),
+            "delta_step: slots[1]: expected a slot that sequence 0 does not write, got 0",
+        ),
+        (
             lambda: small_step(accepted=ints([1, 0])),
             "delta_step: accepted[1]: expected 1 to 2, got 0",
         ),
@@ -433,3 +461,12 @@ def test_check_mode_lets_empty_sequences_share_a_slot(checking_process, device):
     )
     message = checking_process.submit(refusal_on, device, pickle.dumps(call)).result()
     assert message == "kda_prepare: slots[3]: expected a slot that sequence 0 does not write, got 1"
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("build", [mixer_call, step_call], ids=["mixer", "step"])
+def test_check_mode_lets_padding_share_a_slot(checking_process, device, build):
+    # Only the last sequence is refused, although sequence 1, which is padding, has slot 0 too.
+    call = build(BF16, [1] * 4, pool=4, slots=ints([0, 0, 1, 1]), conv_slots=ints([0, -1, 1, 2]))
+    message = checking_process.submit(refusal_on, device, pickle.dumps(call)).result()
+    assert message.endswith("slots[3]: expected a slot that sequence 2 does not write, got 1")

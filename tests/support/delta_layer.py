@@ -218,7 +218,7 @@ def from_projection(call, projection):
     return call.replace(**slices)
 
 
-def _prepare(call, x, normalize):
+def _convolve(call, x):
     """Return q, k and v for rows that begin with their history.
 
     They come from kda_prepare, as the contract has it. One element that a float64 convolution
@@ -227,7 +227,7 @@ def _prepare(call, x, normalize):
     convolves = call["conv_weight"] is not None
     weight = call["conv_weight"] if convolves else torch.eye(4)[-1].repeat(x.shape[1], 1)
     sequence = (x[None, :HISTORY].mT.clone(), ints([0, len(x) - HISTORY]), ints([0]), ints([1]))
-    options = {"bias": call["conv_bias"], "activation": convolves, "normalize": normalize}
+    options = {"bias": call["conv_bias"], "activation": convolves, "normalize": False}
     qkv = onepass.kda_prepare(
         x[HISTORY:], weight, *sequence, qk_heads=call["q"].shape[1], **options
     )
@@ -251,8 +251,8 @@ class Exact(NamedTuple):
     conv_states: torch.Tensor | None
 
 
-def exact_layer(call, *, round_qk=False):
-    """Return a call's results in float64, optionally from a rounded Q/K norm."""
+def exact_layer(call):
+    """Return a call's results in float64."""
     normalize = call.get("normalize_qk", True)
     group = call["v"].shape[1] // call["q"].shape[1]
     inputs = torch.cat([call[name] for name in "qkv"], 1).flatten(1)
@@ -267,8 +267,8 @@ def exact_layer(call, *, round_qk=False):
             if _in_pool(target, pool):
                 pool[target, :, : len(x[kept])] = x[kept].T
 
-        q, k, v = _prepare(call, x, normalize and round_qk)
-        if normalize and not round_qk:
+        q, k, v = _convolve(call, x)
+        if normalize:
             q, k = (y / (y.square().sum(-1, keepdim=True) + 1e-6).sqrt() for y in (q, k))
         q, k = (y.repeat_interleave(group, 1) for y in (call.get("scale", HEAD_SIZE**-0.5) * q, k))
         state = call["states"][slot].double()
@@ -298,7 +298,7 @@ def _assert_heads_close(actual, exact, name, *, tensor_cores):
 def check_layer(call):
     """Judge the recurrence and the norm each by itself, and every slot of both pools."""
     is_mixer, idle = call.op is _mixer, _idle_rows(call)
-    exact = exact_layer(call, round_qk=is_mixer)
+    exact = exact_layer(call)
     o = call.clone().replace(**NO_NORM).run()["out"]
     before = call.run_guarded()
 

@@ -177,6 +177,12 @@ void SlotWriters::write(const Tensor& tensor, int sequence, int64_t slot) {
   if (slot >= 0) writers_[slot] = sequence;
 }
 
+void SlotWriters::write_once(const Tensor& tensor, int sequence, int64_t slot) {
+  const bool repeated = writers_.contains(slot);
+  write(tensor, sequence, slot);
+  if (repeated) reject(concat(tensor.name(), "[", sequence, "]"), "each slot at most once", slot);
+}
+
 void SlotWriters::read(const Tensor& tensor, int sequence, int64_t slot) const {
   const auto found = writers_.find(slot);
   if (found == writers_.end() || found->second == sequence) return;

@@ -49,6 +49,7 @@ std::vector<int64_t> checked_offsets(const ValueChecker& checker, const Tensor& 
 class SlotWriters {
  public:
   void write(const Tensor& tensor, int sequence, int64_t slot);
+  void write_once(const Tensor& tensor, int sequence, int64_t slot);
   void read(const Tensor& tensor, int sequence, int64_t slot) const;
 
  private:

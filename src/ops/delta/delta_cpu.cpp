@@ -71,10 +71,10 @@ class Recurrence {
     });
   }
 
-  void advance(int t, bool round_qk) {
+  void advance(int t) {
     const int token = first_token_ + t;
-    const HeadRow q = normalized(convolved(kQuery, t), round_qk);
-    const HeadRow k = normalized(convolved(kKey, t), round_qk);
+    const HeadRow q = normalized(convolved(kQuery, t));
+    const HeadRow k = normalized(convolved(kKey, t));
     HeadRow update = convolved(kValue, t);
 
     const float rate = layer_.decay_rate(head_);
@@ -123,11 +123,10 @@ class Recurrence {
     return row;
   }
 
-  [[nodiscard]] HeadRow normalized(HeadRow row, bool rounded) const {
+  [[nodiscard]] HeadRow normalized(HeadRow row) const {
     if (!layer_.normalize) return row;
     const float inverse_norm = rsqrt_approx(dot(row, row) + kL2NormEps);
     for (float& value : row) value *= inverse_norm;
-    if (rounded) round_all<T>(row);
     return row;
   }
 
@@ -164,7 +163,7 @@ void mix_sequence(const DeltaMixerParams& params, int index, int head) {
     recurrence.store_history(conv_slot, tokens - kHistoryLength, kHistoryLength);
   };
   for (int done = 1; done <= sequence.length; ++done) {
-    recurrence.advance(done - 1, /*round_qk=*/true);
+    recurrence.advance(done - 1);
     for (int entry = 0; done % kCheckpointTokens == 0 && entry < params.checkpoints; ++entry) {
       const Checkpoint checkpoint = params.checkpoint(index, sequence.length, entry);
       if (checkpoint.tokens == done) store(done, checkpoint.slot, checkpoint.conv_slot);
@@ -181,7 +180,7 @@ void step_request(const DeltaStepParams& params, int index, int head) {
   recurrence.load_state(request.source);
   recurrence.load_history(request.conv_slot, request.first_column);
   for (int t = 0; t < request.length; ++t) {
-    recurrence.advance(t, /*round_qk=*/false);
+    recurrence.advance(t);
     recurrence.store_state(params.slot(index, t));
   }
   constexpr int kKept = kHistoryLength - 1;

@@ -57,13 +57,16 @@ class DeltaMixer {
     const DeltaParams& layer = params_.layer;
     const std::vector<int64_t> offsets = checked_offsets(checker, cu_seqlens_, layer.tokens);
     checker.expect_between(slots_, -1, layer.states.slots - 1);
-    checker.expect_between(layer_.conv_slots(), -1, layer.conv_slot_count - 1);
     checker.expect_between(checkpoint_slots_, -1, layer.states.slots - 1);
-    checker.expect_between(checkpoint_conv_slots_, -1, layer.conv_slot_count - 1);
+    const Tensor& conv_slots = layer_.conv_slots() ? layer_.conv_slots() : slots_;
+    const Tensor& conv_checkpoints =
+        checkpoint_conv_slots_ ? checkpoint_conv_slots_ : checkpoint_slots_;
+    if (layer.conv_weight) {
+      for (const Tensor& tensor : {conv_slots, conv_checkpoints})
+        checker.expect_between(tensor, -1, layer.conv_slot_count - 1);
+    }
     check_writers(checker, offsets, slots_, checkpoint_slots_);
-    if (!layer.conv_weight) return;
-    check_writers(checker, offsets, layer_.conv_slots() ? layer_.conv_slots() : slots_,
-                  checkpoint_conv_slots_ ? checkpoint_conv_slots_ : checkpoint_slots_);
+    if (layer.conv_weight) check_writers(checker, offsets, conv_slots, conv_checkpoints);
   }
 
   [[nodiscard]] DeltaMixerPlan plan(const Gpu& gpu) const {
@@ -77,7 +80,7 @@ class DeltaMixer {
   }
 
  private:
-  // No two sequences may write one slot of a pool. Padding and ignored checkpoints write nothing.
+  // No slot of a pool may be written twice. Padding and ignored checkpoints write nothing.
   void check_writers(const ValueChecker& checker, const std::vector<int64_t>& offsets,
                      const Tensor& own, const Tensor& checkpoints) const {
     const std::vector<int64_t> slots = checker.read(slots_);
@@ -89,10 +92,10 @@ class DeltaMixer {
     for (int i = 0; i < params_.offsets.sequences; ++i) {
       const int64_t length = offsets[i + 1] - offsets[i];
       if (length == 0 || slots[i] < 0 || (!conv_slots.empty() && conv_slots[i] < 0)) continue;
-      writers.write(own, i, own_slots[i]);
+      writers.write_once(own, i, own_slots[i]);
       for (int place = i * params_.checkpoints; place < (i + 1) * params_.checkpoints; ++place) {
         if (is_checkpoint(tokens[place], length))
-          writers.write(checkpoints, i, checkpoint_slots[place]);
+          writers.write_once(checkpoints, i, checkpoint_slots[place]);
       }
     }
   }
@@ -126,10 +129,10 @@ DeltaMixerPlan plan_delta_mixer(int heads, int sequences, int tokens, const Gpu&
   constexpr int kShortestShare = 1024;
   const int at_once = resident / heads;
   const bool full = 10 * at_once * heads >= 9 * resident;
-  const int more = full ? 0 : std::min(kWaves * resident / heads, tokens / kShortestShare);
-  plan.shares = std::min(sequences, std::max({1, at_once, more}));
-  if (const char* knob = std::getenv("KNOB"))
-    plan = {knob[0] - '0', knob[1] - '0', std::min(sequences, knob[2] - '0')};
+  const int64_t work = tokens + kSequenceCost * sequences;
+  const int64_t more =
+      full ? 0 : std::min<int64_t>(kWaves * resident / heads, work / kShortestShare);
+  plan.shares = std::min(sequences, std::max({1, at_once, static_cast<int>(more)}));
   return plan;
 }
 

@@ -66,6 +66,9 @@ struct DeltaMixerParams {
 
 inline constexpr int kMaxPreparers = 3;
 
+// Loading and storing a state takes about as long as this many tokens.
+inline constexpr int64_t kSequenceCost = 128;
+
 // A cluster of thread blocks takes one head through a *share* of the sequences.
 struct DeltaMixerPlan {
   int scanners;   // Blocks of a cluster that hold the state: 1, or 2 with half of the values each.

@@ -28,13 +28,14 @@ constexpr int kStateRegisters = 152;
 constexpr int kOutputRegisters = 96;
 
 // The first sequence of the `part`th of `parts`. Where there are more sequences than parts, each
-// goes to the part in whose stretch of the tokens it has its middle.
+// goes to the part in whose stretch of the work it has its middle.
 __device__ int first_sequence(const PackedOffsets& offsets, int part, int parts) {
   if (part == 0 || parts == offsets.sequences) return part;
   if (part == parts) return offsets.sequences;
-  const int64_t boundary = 2 * int64_t{offsets[offsets.sequences]} * part;
+  const auto work_before = [&](int i) { return offsets[i] + kSequenceCost * i; };
+  const int64_t boundary = 2 * work_before(offsets.sequences) * part;
   return 1 + offsets.find_last([&](int i) {
-    return i < offsets.sequences && (int64_t{offsets[i]} + offsets[i + 1]) * parts < boundary;
+    return i < offsets.sequences && (work_before(i) + work_before(i + 1)) * parts < boundary;
   });
 }
 
@@ -62,6 +63,7 @@ __device__ void run_stage(const DeltaMixerParams& params, const Share& share, in
   const int warp = uniform_warp_index() % kWarpgroupWarps;
   const int preparer = rank - share.scanners;
   const bool scans = preparer < 0;
+  const bool lone = share.scanners == 1;
   if (warpgroup == 3 || (warpgroup == 2 && !scans)) {
     shrink_registers_to<kInputRegisters>();
     run_input_warp<T>(
@@ -71,13 +73,13 @@ __device__ void run_stage(const DeltaMixerParams& params, const Share& share, in
   } else if (!scans) {
     grow_registers_to<kFactorRegisters>();
     run_factor_warp<T>(params, share, preparer, warp, warpgroup);
-  } else if (warpgroup * share.scanners < kPanels) {
+  } else if (warpgroup == 0 || (warpgroup == 1 && lone)) {
     grow_registers_to<kStateRegisters>();
-    run_state_warp<T>(params, share, (rank + warpgroup) * kPanelChannels + warp * 16);
+    run_state_warp<T>(params, share, (lone ? warpgroup : rank) * kPanelChannels + warp * 16);
   } else {
     shrink_registers_to<kOutputRegisters>();
-    const Turns turns{rank + (2 - warpgroup) * share.scanners, share.scanners * share.scanners};
-    run_output_warp<T>(params, share, turns, warp);
+    run_output_warp<T>(params, share, lone ? Turns{0, 1} : Turns{2 * (warpgroup - 1) + rank, 4},
+                       warp);
   }
 }
 
@@ -96,10 +98,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   initialize_barriers(rank < scanners, scanners);
   run_stage<T>(params, share, rank);
 
-  // No block may leave while another can still reach into its shared memory.
-  __syncwarp();
-  finish_cluster_reads();
-  wait_for_cluster_reads();
+  leave_cluster();
 }
 
 }  // namespace

@@ -72,6 +72,10 @@ class DeltaStep {
       }
       const int64_t conv_slot =
           layer_.conv_slots() ? conv_slots[i] : slots[size_t{1} * i * max_tokens];
+      if (layer.conv_weight && conv_slot >= layer.conv_slot_count) {
+        reject(concat("slots[", i, "]"),
+               concat("a first slot within conv_states' ", layer.conv_slot_count), conv_slot);
+      }
       if (length == 0 || source_of(i) < 0 || (layer.conv_weight && conv_slot < 0)) continue;
       live.push_back(i);
       for (int token = 0; token < length; ++token)
@@ -87,7 +91,7 @@ class DeltaStep {
     const int64_t heads = int64_t{params_.offsets.sequences} * params_.layer.heads;
     int bits = 0;
     while (bits < kMaxSplitBits && heads << (bits + 1) <= gpu.multiprocessors &&
-           group << (bits + 1) <= kMaxStepGroup)
+           group << (bits + 1) <= kMaxStepCluster)
       ++bits;
     return {.split_bits = bits, .cluster_size = group << bits};
   }

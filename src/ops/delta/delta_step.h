@@ -8,7 +8,10 @@
 namespace onepass {
 
 inline constexpr int kMaxStepTokens = 8;
-inline constexpr int kMaxStepGroup = 8;  // The V heads that share a history form a cluster.
+inline constexpr int kMaxStepCluster = 8;
+
+// The V heads that share a history are in one cluster.
+inline constexpr int kMaxStepGroup = kMaxStepCluster;
 
 // One request, with its device-side values made safe.
 struct StepRequest {

@@ -243,9 +243,7 @@ class GateChannel {
     if (place.channel < place.request.length)
       beta_.load(layer.beta.at(place.request.start + place.channel, place.head));
     if (layer.a_log) a_log_.load(layer.a_log, place.head);
-    if (layer.dt_bias)
-      bias_.load(layer.dt_bias,
-                 layer.scalar_gate ? place.head : place.head * kDeltaHeadSize + channel);
+    if (layer.dt_bias) bias_.load(layer.dt_bias, layer.decay_bias_index(place.head, channel));
     if (layer.norm_weight) weight_.load(layer.norm_weight, place.channel);
   }
 
@@ -373,9 +371,8 @@ __global__ void __maxnreg__(128) delta_step_heads(Divisor heads, int split_bits,
     if (t > 0) store_state(t - 1);
     advance<T>(state, layer, tokens[t]);
   }
-  // Any earlier, and the barrier would wait for the state's stores.
   start_publishing();
-  if (holds_state) store_state(last);
+  if (holds_state) store_state(last);  // Any earlier, and the barrier would wait for it.
   finish_publishing();
   const int stream = kInputWarps - 1 - warp;
   if (split == 0 && stream >= 0 && stream < kStreams) histories.store(layer, request, head, stream);
