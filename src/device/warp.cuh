@@ -18,13 +18,13 @@ __device__ inline int not_negative(unsigned value) {
 }
 
 // Hides where a value came from, so that the compiler cannot rearrange the arithmetic around it.
-template <typename Integer>
-__device__ Integer opaque(Integer value) {
-  if constexpr (sizeof(Integer) == sizeof(uint64_t)) {
-    asm volatile("" : "+l"(value));
-  } else {
-    asm volatile("" : "+r"(value));
-  }
+__device__ inline int opaque(int value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+
+__device__ inline uint64_t opaque(uint64_t value) {
+  asm volatile("" : "+l"(value));
   return value;
 }
 

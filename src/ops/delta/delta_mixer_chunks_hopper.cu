@@ -42,13 +42,13 @@ __device__ int first_sequence(const PackedOffsets& offsets, int part, int parts)
 __device__ void initialize_barriers(bool scans, int scanners) {
   const int slot = thread_index();
   if (scans && slot < kScannerSlots) {
-    ScannerMemory& memory = scanner_memory();
+    const ScannerMemory& memory = scanner_memory();
     RingBarriers(memory.filled)[slot].initialize(1 + kWarpgroupWarps / scanners);
     RingBarriers(memory.scanned)[slot].initialize(kStateWarps);
     RingBarriers(memory.stored)[slot].initialize(kWarpgroupWarps);
   }
   if (!scans && slot < kPreparerSlots) {
-    PreparerMemory& memory = preparer_memory();
+    const PreparerMemory& memory = preparer_memory();
     RingBarriers(memory.filled)[slot].initialize(2 * kWarpgroupWarps);
     RingBarriers(memory.wanted)[slot].initialize(kStateWarps + 1);
     RingBarriers(memory.delivered)[slot].initialize(kStateWarps);

@@ -51,70 +51,92 @@ __device__ inline InputJob scanner_input_job(const Share& share, int scanner, in
           .panel = shared_address(&memory.slots[0].values[tile.panel])};
 }
 
-// At the steady pace, an input is sent for as soon as the previous chunk's has left its registers.
 template <typename T, typename Gates>
-__device__ void run_input_warp_on(const DeltaMixerParams& params, const Share& share,
-                                  InputJob job) {
-  const DeltaParams& layer = params.layer;
-  const InputTile& tile = job.tile;
-  const ConvTile<T> conv(layer, job.stream, share.head, tile);
-  const DecayFormula<T> formula(layer, share.head, tile.channel());
-  Gates gates(layer, share.head, tile.channel());
-  const bool prepares = job.stream != kValue;
-  const int gate_run = 2 * tile.block + job.stream % 2;
-  const int gate_row = gate_run * kRunTokens + InputTile::half() * kGateRows;
+class InputWarp {
+ public:
+  __device__ InputWarp(const DeltaParams& layer, int head, const InputJob& job)
+      : layer_(layer),
+        job_(job),
+        conv_(layer, job.stream, head, job.tile),
+        formula_(layer, head, job.tile.channel()),
+        gates_(layer, head, job.tile.channel()) {}
 
-  for_each_sequence(params, share, job.turns, [&](Chunk chunk) {
-    typename ConvTile<T>::Inputs inputs;
-    const auto take_chunk = [&]<Pace kPace>(DecayForm form) {
-      const Chunk next = chunk.next();
-      const PackedRun rows = conv.template compute<kPace>(layer, chunk, inputs);
-      if (kPace == Pace::kSteady) inputs = conv.template load<kPace>(next);
-      // The lanes of a run spread over its rows, and over both halves of each.
-      const int later = next.later_token(layer, conv.first_row() + lane_index() % kRunTokens);
-      conv.prefetch(later);
-      if (job.stream == kQuery) gates.prefetch(later);
-      const SharedAddress panel = job.panel + job.ring.slot() * job.slot_bytes;
-      job.emptied.wait_for_previous(job.ring);
-      tile.store(panel, rows, conv.first_row());
-      if (prepares) {
-        ChunkFactors& factors = preparer_memory().slots[job.ring.slot()];
-        PackedDecays decays = gates.decays(layer, form, formula);
-        if (kPace == Pace::kAny) InputTile::clear_past_end(decays, chunk, gate_row);
-        if (kPace == Pace::kSteady) gates.template load<kPace>(layer, next, gate_row);
-        tile.store(shared_address(&factors.panels[tile.panel].written_keys), decays, gate_row);
-        store_run_sums(shared_address(&factors.sums.run_decays[gate_run]), tile.channel(), decays);
-        store_squares<T>(factors.sums.squares[job.stream][tile.panel], panel, tile.block);
-      }
-      job.filled.arrive_as_warp(job.ring);
-      job.ring.advance();
-      chunk = next;
-    };
+  // Takes the warp's chunks of a sequence, from `chunk` on.
+  __device__ void take_sequence(Chunk chunk) {
     do {
-      inputs = conv.template load<Pace::kAny>(chunk);
-      if (prepares) gates.template load<Pace::kAny>(layer, chunk, gate_row);
-      conv.add_history(inputs, layer, chunk);
-      if (conv.can_be_steady(layer) && gates.aligned()) {
+      inputs_ = conv_.template load<Pace::kAny>(chunk);
+      if (prepares()) gates_.template load<Pace::kAny>(layer_, chunk, gate_row());
+      conv_.add_history(inputs_, layer_, chunk);
+      if (conv_.can_be_steady(layer_) && gates_.aligned()) {
 #pragma unroll
         for (const DecayForm form : {DecayForm::kBounded, DecayForm::kSoftplus}) {
-          if (form != layer.decay_form) continue;
-          while (chunk.next().is_whole()) take_chunk.template operator()<Pace::kSteady>(form);
+          if (form != layer_.decay_form) continue;
+          while (chunk.next().is_whole()) chunk = take_chunk<Pace::kSteady>(chunk, form);
         }
       }
-      take_chunk.template operator()<Pace::kAny>(layer.decay_form);
+      chunk = take_chunk<Pace::kAny>(chunk, layer_.decay_form);
     } while (chunk.exists());
-  });
-}
+  }
+
+ private:
+  [[nodiscard]] __device__ bool prepares() const { return job_.stream != kValue; }
+  [[nodiscard]] __device__ int gate_run() const { return 2 * job_.tile.block + job_.stream % 2; }
+  [[nodiscard]] __device__ int gate_row() const {
+    return gate_run() * kRunTokens + InputTile::half() * kGateRows;
+  }
+
+  // Returns the next chunk. At the steady pace, each of its inputs is sent for as soon as this
+  // one's has left its registers.
+  template <Pace kPace>
+  __device__ Chunk take_chunk(const Chunk& chunk, DecayForm form) {
+    const InputTile& tile = job_.tile;
+    const Chunk next = chunk.next();
+    const PackedRun rows = conv_.template compute<kPace>(layer_, chunk, inputs_);
+    if (kPace == Pace::kSteady) inputs_ = conv_.template load<kPace>(next);
+    // The lanes of a run spread over its rows, and over both halves of each.
+    const int later = next.later_token(layer_, conv_.first_row() + lane_index() % kRunTokens);
+    conv_.prefetch(later);
+    if (job_.stream == kQuery) gates_.prefetch(later);
+
+    const SharedAddress panel = job_.panel + job_.ring.slot() * job_.slot_bytes;
+    job_.emptied.wait_for_previous(job_.ring);
+    tile.store(panel, rows, conv_.first_row());
+    if (prepares()) {
+      ChunkFactors& factors = preparer_memory().slots[job_.ring.slot()];
+      PackedDecays decays = gates_.decays(layer_, form, formula_);
+      if (kPace == Pace::kAny) InputTile::clear_past_end(decays, chunk, gate_row());
+      if (kPace == Pace::kSteady) gates_.template load<kPace>(layer_, next, gate_row());
+      tile.store(shared_address(&factors.panels[tile.panel].written_keys), decays, gate_row());
+      store_run_sums(shared_address(&factors.sums.run_decays[gate_run()]), tile.channel(), decays);
+      store_squares<T>(factors.sums.squares[job_.stream][tile.panel], panel, tile.block);
+    }
+    job_.filled.arrive_as_warp(job_.ring);
+    job_.ring.advance();
+    return next;
+  }
+
+  const DeltaParams& layer_;
+  InputJob job_;
+  ConvTile<T> conv_;
+  DecayFormula<T> formula_;
+  Gates gates_;
+  typename ConvTile<T>::Inputs inputs_;
+};
 
 template <typename T>
 __device__ void run_input_warp(const DeltaMixerParams& params, const Share& share,
                                const InputJob& job) {
+  const auto run = [&]<typename Gates>() {
+    InputWarp<T, Gates> warp(params.layer, share.head, job);
+    for_each_sequence(params, share, job.turns,
+                      [&](const Chunk& first) { warp.take_sequence(first); });
+  };
   if (params.layer.scalar_gate) {
-    run_input_warp_on<T, HeadGates<T>>(params, share, job);
+    run.template operator()<HeadGates<T>>();
   } else if (params.layer.gate.first.dtype == ONEPASS_FLOAT32) {
-    run_input_warp_on<T, ChannelGates<T, float>>(params, share, job);
+    run.template operator()<ChannelGates<T, float>>();
   } else {
-    run_input_warp_on<T, ChannelGates<T, T>>(params, share, job);
+    run.template operator()<ChannelGates<T, T>>();
   }
 }
 
