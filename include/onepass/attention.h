@@ -98,6 +98,71 @@ ONEPASS_API onepass_status onepass_mask_to_indices_query(const onepass_mask_to_i
 ONEPASS_API onepass_status onepass_mask_to_indices(const onepass_mask_to_indices_args* args,
                                                    const onepass_context* context);
 
+/* How a sparse cache stores a row. The FP8 formats are named for their bytes a row, hold one KV
+ * head, and go with bfloat16 queries. A value is its e4m3 code times its group's scale, which is
+ * positive. */
+typedef enum onepass_row_format {
+  /* Dk elements of the queries' type. */
+  ONEPASS_ROWS_PLAIN = 0,
+  /* DeepSeek V3.2 and GLM-5, Dk = 576: 512 codes, four float32 scales, then 64 bfloat16 values. */
+  ONEPASS_ROWS_FP8_656 = 1,
+  /* DeepSeek V4, Dk = 512. A page of P rows is P runs of 448 codes and 64 bfloat16 values, and then
+   * P runs of seven e8m0 scales and a spare byte. */
+  ONEPASS_ROWS_FP8_584 = 2,
+  /* GLM-5.3 Flash, Dk = 512: 512 codes, then four float32 scales. */
+  ONEPASS_ROWS_FP8_528 = 3,
+} onepass_row_format;
+
+/* A cache, and the rows of it that each query attends to. */
+typedef struct onepass_key_list {
+  /* [pages, P, Hkv, Dk], or uint8 [pages, P, 1, bytes] in an FP8 format. Row r is row r % P of page
+   * r / P, and there are fewer than 2^31. Rows and pages start at multiples of 16 bytes, with any
+   * strides, except that a page of ONEPASS_ROWS_FP8_584 is contiguous. */
+  onepass_tensor k;
+
+  /* Optional [pages, P, Hkv, Dv] with k's strides, for plain rows. Without it, a value is the first
+   * Dv elements of its key. */
+  onepass_tensor v;
+
+  /* int32 [T, K], with a contiguous last axis, in any order. An entry that is not a row of the
+   * cache, such as -1, is skipped; one that is repeated counts each time. */
+  onepass_tensor indices;
+
+  /* Optional index tensor [T], clamped to [0, K]. Entries from there on are never followed. */
+  onepass_tensor lengths;
+} onepass_key_list;
+
+/* Attention of each query over the cache rows that it lists, for prefill, decode and speculative
+ * steps alike. Head h reads KV head h / (H / Hkv). (Dk, Dv) is (512, 512), (576, 512) or (256,
+ * 256).
+ *
+ * A query with no rows gets zeros. Rows that a query does not list never affect its result. */
+typedef struct onepass_sparse_attention_args {
+  size_t struct_size;
+  onepass_tensor q; /* [T, H, Dk], with rows that start at multiples of 16 bytes. */
+  onepass_key_list keys;
+
+  /* Optional: more rows under the same softmax. Their cache has the first one's format, heads and
+   * sizes, and `v` if that has; its pages and list may differ in size. */
+  onepass_key_list extra_keys;
+
+  onepass_tensor sinks; /* Optional [H], in q's type or float32. */
+  onepass_tensor out;   /* [T, H, Dv], aligned as q. */
+
+  /* Optional float32 [T, H], with any strides: the natural logarithm of the sum of exp(score), and
+   * the highest score. Neither counts the sink, and both are -inf for a query with no rows. */
+  onepass_tensor log_sum_exp;
+  onepass_tensor max_scores;
+
+  float scale;
+  int32_t row_format; /* An onepass_row_format. */
+} onepass_sparse_attention_args;
+
+ONEPASS_API onepass_status onepass_sparse_attention_query(const onepass_sparse_attention_args* args,
+                                                          onepass_needs* needs);
+ONEPASS_API onepass_status onepass_sparse_attention(const onepass_sparse_attention_args* args,
+                                                    const onepass_context* context);
+
 #ifdef __cplusplus
 }
 #endif

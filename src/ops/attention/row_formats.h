@@ -1,0 +1,64 @@
+// Where the parts of a sparse cache's rows lie. See onepass_row_format.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "core/divisor.h"
+#include "core/portable.h"
+#include "onepass/attention.h"
+
+namespace onepass {
+
+// A row's *body* is its codes and its bfloat16 channels, which follow the coded ones.
+struct Fp8Layout {
+  int coded_channels;
+  int group_channels;  // That share a scale.
+  int plain_channels;
+  int plain_offset;  // In bytes, from the start of the body.
+  int body_bytes;
+  bool scales_apart;  // As e8m0 at the end of the page. Otherwise they are floats after the codes.
+
+  static constexpr int kApartScaleBytes = 8;
+
+  [[nodiscard]] ONEPASS_INLINE constexpr int channels() const {
+    return coded_channels + plain_channels;
+  }
+  [[nodiscard]] ONEPASS_INLINE constexpr int row_bytes() const {
+    return body_bytes + (scales_apart ? kApartScaleBytes : 0);
+  }
+};
+
+// For any format but ONEPASS_ROWS_PLAIN.
+ONEPASS_INLINE constexpr Fp8Layout fp8_layout(onepass_row_format format) {
+  if (format == ONEPASS_ROWS_FP8_656) return {512, 128, 64, 528, 656, false};
+  if (format == ONEPASS_ROWS_FP8_584) return {448, 64, 64, 448, 576, true};
+  return {512, 128, 0, 528, 528, false};
+}
+
+// Rows in pages. Strides and offsets are in bytes.
+struct PagedRows {
+  std::byte* data;
+  int64_t page_stride;
+  int64_t row_stride;  // From one body to the next.
+  int64_t head_stride;
+  Divisor page_size;
+  int count;
+
+  [[nodiscard]] ONEPASS_INLINE bool contains(int64_t row) const { return row >= 0 && row < count; }
+
+  [[nodiscard]] ONEPASS_INLINE std::byte* body(int row) const {
+    const auto [page, place] = page_size.divide(row);
+    return data +
+           (static_cast<uint32_t>(page) * page_stride + static_cast<uint32_t>(place) * row_stride);
+  }
+
+  [[nodiscard]] ONEPASS_INLINE std::byte* scales(int row, const Fp8Layout& layout) const {
+    if (!layout.scales_apart) return body(row) + layout.coded_channels;
+    const auto [page, place] = page_size.divide(row);
+    return data + (static_cast<uint32_t>(page) * page_stride + page_size.value() * row_stride +
+                   int64_t{place} * Fp8Layout::kApartScaleBytes);
+  }
+};
+
+}  // namespace onepass
