@@ -113,11 +113,14 @@ typedef enum onepass_row_format {
   ONEPASS_ROWS_FP8_528 = 3,
 } onepass_row_format;
 
-/* A cache, and the rows of it that each query attends to. */
+/* A cache, and the rows of it that each query attends to. Argument structs hold this one by value,
+ * so it cannot grow. Errors call its fields k, v, ... in `keys` and extra_k, ... in `extra_keys`.
+ */
 typedef struct onepass_key_list {
-  /* [pages, P, Hkv, Dk], or uint8 [pages, P, 1, bytes] in an FP8 format. Row r is row r % P of page
-   * r / P, and there are fewer than 2^31. Rows and pages start at multiples of 16 bytes, with any
-   * strides, except that a page of ONEPASS_ROWS_FP8_584 is contiguous. */
+  /* [pages, P, Hkv, Dk], or uint8 or e4m3 [pages, P, 1, bytes] in an FP8 format. Row r is row r % P
+   * of page r / P, and there are fewer than 2^31. Rows and pages start at multiples of 16 bytes,
+   * with any strides, except that a page of ONEPASS_ROWS_FP8_584 is contiguous. The other formats
+   * may also come without pages, as [rows, Hkv, Dk or bytes]. */
   onepass_tensor k;
 
   /* Optional [pages, P, Hkv, Dv] with k's strides, for plain rows. Without it, a value is the first

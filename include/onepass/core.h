@@ -51,7 +51,8 @@ typedef enum onepass_dtype {
   ONEPASS_FLOAT8_E4M3 = 4, /* The finite-only variant, e4m3fn. */
   ONEPASS_INT32 = 5,
   ONEPASS_INT64 = 6,
-  ONEPASS_BOOL = 7 /* One byte. */
+  ONEPASS_BOOL = 7, /* One byte. */
+  ONEPASS_UINT8 = 8
 } onepass_dtype;
 
 typedef enum onepass_backend { ONEPASS_CPU = 0, ONEPASS_CUDA = 1 } onepass_backend;

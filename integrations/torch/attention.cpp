@@ -1,6 +1,8 @@
 #include "onepass/attention.h"
 
 #include <cmath>
+#include <optional>
+#include <string>
 
 #include "bridge.h"
 
@@ -9,6 +11,14 @@ namespace {
 
 double default_scale(const Tensor& q) {
   return q.dim() == 0 ? 1 : 1 / std::sqrt(static_cast<double>(q.size(q.dim() - 1)));
+}
+
+onepass_row_format row_format_named(const OpCall& call, const std::optional<std::string>& name) {
+  if (!name) return ONEPASS_ROWS_PLAIN;
+  if (*name == "fp8_656") return ONEPASS_ROWS_FP8_656;
+  if (*name == "fp8_584") return ONEPASS_ROWS_FP8_584;
+  if (*name == "fp8_528") return ONEPASS_ROWS_FP8_528;
+  call.reject("row_format", "None, 'fp8_656', 'fp8_584' or 'fp8_528'", "'" + *name + "'");
 }
 
 void gqa(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& k_cache,
@@ -64,10 +74,39 @@ void mask_to_indices(const Tensor& mask, const Tensor& indices, const Tensor& co
   OpCall::run(onepass_mask_to_indices, args, args.mask.device);
 }
 
+void sparse_attention(const Tensor& q, const Tensor& k, const Tensor& indices,
+                      const OptionalTensor& v, const OptionalTensor& lengths,
+                      const OptionalTensor& extra_k, const OptionalTensor& extra_indices,
+                      const OptionalTensor& extra_v, const OptionalTensor& extra_lengths,
+                      const OptionalTensor& sinks, const Tensor& out,
+                      const OptionalTensor& log_sum_exp, const OptionalTensor& max_scores,
+                      double scale, const std::optional<std::string>& row_format) {
+  const OpCall call("sparse_attention");
+  const onepass_sparse_attention_args args{
+      .struct_size = sizeof(args),
+      .q = call.tensor("q", q),
+      .keys = {.k = call.tensor("k", k),
+               .v = call.tensor("v", v),
+               .indices = call.tensor("indices", indices),
+               .lengths = call.tensor("lengths", lengths)},
+      .extra_keys = {.k = call.tensor("extra_k", extra_k),
+                     .v = call.tensor("extra_v", extra_v),
+                     .indices = call.tensor("extra_indices", extra_indices),
+                     .lengths = call.tensor("extra_lengths", extra_lengths)},
+      .sinks = call.tensor("sinks", sinks),
+      .out = call.tensor("out", out),
+      .log_sum_exp = call.tensor("log_sum_exp", log_sum_exp),
+      .max_scores = call.tensor("max_scores", max_scores),
+      .scale = static_cast<float>(scale),
+      .row_format = row_format_named(call, row_format)};
+  OpCall::run(onepass_sparse_attention_query, onepass_sparse_attention, args, args.q.device);
+}
+
 void register_kernels(Library& library) {
   library.impl("gqa", TORCH_BOX(gqa));
   library.impl("masked_attention", TORCH_BOX(masked_attention));
   library.impl("mask_to_indices", TORCH_BOX(mask_to_indices));
+  library.impl("sparse_attention", TORCH_BOX(sparse_attention));
 }
 
 }  // namespace
@@ -82,6 +121,11 @@ STABLE_TORCH_LIBRARY_FRAGMENT(onepass, library) {
       " float scale, float? softcap) -> ()");
   library.def(
       "mask_to_indices(Tensor mask, Tensor(a!) indices, Tensor(b!) counts, int group) -> ()");
+  library.def(
+      "sparse_attention(Tensor q, Tensor k, Tensor indices, Tensor? v, Tensor? lengths,"
+      " Tensor? extra_k, Tensor? extra_indices, Tensor? extra_v, Tensor? extra_lengths,"
+      " Tensor? sinks, Tensor(a!) out, Tensor(b!)? log_sum_exp, Tensor(c!)? max_scores,"
+      " float scale, str? row_format) -> ()");
 }
 
 ONEPASS_TORCH_IMPLEMENT(register_kernels)

@@ -1,7 +1,14 @@
 """Fused kernels for LLM inference, on Hopper GPUs and on the CPU."""
 
 from onepass._native import __version__
-from onepass.attention import gqa, mask_to_indices, masked_attention, split_qkv
+from onepass.attention import (
+    KeyList,
+    gqa,
+    mask_to_indices,
+    masked_attention,
+    sparse_attention,
+    split_qkv,
+)
 from onepass.delta import Checkpoints, DeltaLayer, delta_mixer, delta_step, kda_prepare
 from onepass.ffn import swiglu, swiglu_quant
 from onepass.models import PatchReport, patch
@@ -10,6 +17,7 @@ from onepass.norm import mtp_norm, rms_norm, rms_norm_quant
 __all__ = [
     "Checkpoints",
     "DeltaLayer",
+    "KeyList",
     "PatchReport",
     "__version__",
     "delta_mixer",
@@ -22,6 +30,7 @@ __all__ = [
     "patch",
     "rms_norm",
     "rms_norm_quant",
+    "sparse_attention",
     "split_qkv",
     "swiglu",
     "swiglu_quant",

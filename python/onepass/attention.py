@@ -1,14 +1,21 @@
-"""Softmax attention: grouped-query attention over a cache, and attention under a mask.
+"""Softmax attention: over a whole cache, under a mask, and over listed rows of a cache.
 
 Queries, keys and values are float16 or bfloat16. Their last axis is contiguous and their rows start
 at multiples of 16 bytes; other strides are free. A query that sees no key gives zeros.
 """
 
+from typing import Literal, NamedTuple
+
 import torch
 from torch import Tensor
 
-from onepass._checks import require_rank
+from onepass._checks import require_rank, row_width
 from onepass._native import ops
+
+RowFormat = Literal["fp8_656", "fp8_584", "fp8_528"]
+"""The FP8 layouts of a sparse cache, named for their bytes a row."""
+
+_LARGEST_VALUE = 512
 
 
 def split_qkv(qkv: Tensor, heads: int, kv_heads: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -147,3 +154,63 @@ def mask_to_indices(
             )
     ops.mask_to_indices(mask, indices, counts, group)
     return indices, counts
+
+
+class KeyList(NamedTuple):
+    """A second cache and list for :func:`sparse_attention`, which describes the fields."""
+
+    k: Tensor
+    indices: Tensor
+    v: Tensor | None = None
+    lengths: Tensor | None = None
+
+
+def sparse_attention(
+    q: Tensor,
+    k: Tensor,
+    indices: Tensor,
+    *,
+    scale: float,
+    v: Tensor | None = None,
+    lengths: Tensor | None = None,
+    row_format: RowFormat | None = None,
+    extra: KeyList | None = None,
+    sinks: Tensor | None = None,
+    out: Tensor | None = None,
+    log_sum_exp: Tensor | None = None,
+    max_scores: Tensor | None = None,
+) -> Tensor:
+    """Return attention ``[T, H, Dv]`` of each query over the cache rows that it lists.
+
+    ``Dk / Dv`` is 256 / 256, 512 / 512 or 576 / 512. Rows that a query does not list never affect
+    its result.
+
+    Args:
+        q: ``[T, H, Dk]``, the tokens of all requests.
+        k: ``[pages, P, Hkv, Dk]`` or ``[rows, Hkv, Dk]``, with ``Hkv`` any divisor of ``H``. Row
+            ``r`` is row ``r % P`` of page ``r // P``.
+        indices: int32 ``[T, K]``, in any order. An entry that is not a row of the cache, such as
+            -1, is skipped; one that is repeated counts each time.
+        scale: Multiplies the scores.
+        v: Like ``k`` and with its strides, but ``Dv`` wide. Without it, a value is the first
+            ``min(Dk, 512)`` channels of its key.
+        lengths: Integers ``[T]``: how many entries of each list count.
+        row_format: The cache holds FP8 rows, as uint8 or float8_e4m3fn ``[pages, P, 1, bytes]``,
+            and ``q`` is bfloat16. ``"fp8_656"`` has ``Dk = 576``; ``"fp8_584"`` and ``"fp8_528"``
+            have 512. A page of ``"fp8_584"`` is contiguous, and that format needs the page axis.
+        extra: More rows under the same softmax. Their cache has the first one's format, heads and
+            sizes, and ``v`` if that has; its pages and list may differ in size.
+        sinks: ``[H]``, in ``q``'s type or float32: one more logit per head, with no value.
+        out: Where to write.
+        log_sum_exp: float32 ``[T, H]``, to fill with the natural logarithm of the sum of
+            ``exp(score)``. It leaves out the sink, and is ``-inf`` for a query with no rows.
+        max_scores: The same for the highest score.
+    """
+    if out is None:
+        require_rank("sparse_attention", "q", q, 3)
+        key_size = q.shape[2]
+        size = min(key_size, _LARGEST_VALUE) if v is None else row_width("sparse_attention", "v", v)
+        out = q.new_empty((*q.shape[:2], size))
+    lists = (k, indices, v, lengths, *((None,) * 4 if extra is None else extra))
+    ops.sparse_attention(q, *lists, sinks, out, log_sum_exp, max_scores, scale, row_format)
+    return out

@@ -47,6 +47,8 @@ constexpr std::string_view dtype_name(onepass_dtype dtype) {
       return "int64";
     case ONEPASS_BOOL:
       return "bool";
+    case ONEPASS_UINT8:
+      return "uint8";
     default:
       return "no type";
   }

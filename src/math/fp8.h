@@ -22,6 +22,12 @@ ONEPASS_INLINE float power_of_two_scale(float amax) {
   return float_of((((bits_of(amax) + kCarryAbove175) >> 23) - 8) << 23);
 }
 
+// 2^(exponent - 127), with 255 as NaN.
+inline float from_e8m0(uint8_t exponent) {
+  if (exponent == 255) return std::numeric_limits<float>::quiet_NaN();
+  return exponent == 0 ? 0x1p-127F : float_of(uint32_t{exponent} << 23);
+}
+
 struct Fp8Scales {
   Rows rows;
   int64_t column_stride;

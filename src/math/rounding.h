@@ -98,6 +98,14 @@ inline uint8_t to_e4m3(float value) {
   return static_cast<uint8_t>((bits_of(value) >> 24 & 0x80) | fields);
 }
 
+inline float from_e4m3(uint8_t code) {
+  const uint32_t fields = code & 0x7FU;
+  if (fields == 0x7F) return std::numeric_limits<float>::quiet_NaN();
+  const float magnitude = fields < 8 ? static_cast<float>(fields) * 0x1p-9F
+                                     : float_of((fields << 20) + ((127U - 7) << 23));
+  return code == fields ? magnitude : -magnitude;
+}
+
 ONEPASS_INLINE float load_real(Reals reals, int64_t index) {
   if (reals.dtype == ONEPASS_FLOAT32) return static_cast<const float*>(reals.data)[index];
   const uint16_t bits = static_cast<const uint16_t*>(reals.data)[index];

@@ -20,6 +20,7 @@ void with_elements(const onepass_tensor& tensor, Body body) {
     case ONEPASS_INT32:
       return body(static_cast<int32_t*>(tensor.data));
     case ONEPASS_BOOL:
+    case ONEPASS_UINT8:
     case ONEPASS_FLOAT8_E4M3:
       return body(static_cast<uint8_t*>(tensor.data));
     default:

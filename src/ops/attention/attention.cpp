@@ -14,7 +14,9 @@ std::string sizes_text(HeadSizes sizes) {
   return sizes.key == sizes.value ? concat(sizes.key) : concat(sizes.key, "/", sizes.value);
 }
 
-void check_supported(HeadSizes sizes, std::initializer_list<HeadSizes> supported) {
+}  // namespace
+
+void check_head_sizes(HeadSizes sizes, std::initializer_list<HeadSizes> supported) {
   if (std::ranges::count(supported, sizes) > 0) return;
   std::string options;
   for (const HeadSizes option : supported) {
@@ -25,7 +27,17 @@ void check_supported(HeadSizes sizes, std::initializer_list<HeadSizes> supported
          ONEPASS_UNSUPPORTED);
 }
 
-}  // namespace
+int check_group(int heads, int kv_heads) {
+  if (kv_heads == 0 || heads % kv_heads != 0) {
+    reject("k", concat("a head count that divides q's ", heads), kv_heads);
+  }
+  return heads / kv_heads;
+}
+
+Reals check_sinks(const Tensor& sinks, const Tensor& q) {
+  sinks.expect_dtype({q.dtype(), ONEPASS_FLOAT32}).expect_shape({q.size(-2)}).expect_contiguous();
+  return sinks.reals();
+}
 
 AttentionParams check_attention(const AttentionArguments& arguments,
                                 std::initializer_list<HeadSizes> supported) {
@@ -34,29 +46,26 @@ AttentionParams check_attention(const AttentionArguments& arguments,
   k.expect_shape({q.size(0), kAny, kAny, q.size(3)});
   v.expect_shape({k.size(0), k.size(1), k.size(2), kAny});
   const HeadSizes sizes{.key = q.count(3), .value = v.count(3)};
-  check_supported(sizes, supported);
+  check_head_sizes(sizes, supported);
   out.expect_rows_like(q, sizes.value);
   for (const Tensor& tensor : {q, k, v, out}) {
     tensor.expect_dtype({q.dtype()}).expect_rows_aligned_to(16);
   }
   q.expect_countable_rows();
 
-  const int heads = q.count(2);
   const int kv_heads = k.count(2);
-  if (kv_heads == 0 || heads % kv_heads != 0) {
-    reject("k", concat("a head count that divides q's ", heads), kv_heads);
-  }
-  sinks.expect_dtype({q.dtype(), ONEPASS_FLOAT32}).expect_shape({heads}).expect_contiguous();
+  const int group = check_group(q.count(2), kv_heads);
+  const Reals checked_sinks = check_sinks(sinks, q);
   require_finite("scale", scale);
   require_not_negative("softcap", softcap);
 
   return {.q = q.strided(),
           .out = out.strided(),
-          .sinks = sinks.reals(),
+          .sinks = checked_sinks,
           .batch = q.count(0),
           .queries = q.count(1),
           .kv_heads = kv_heads,
-          .group = heads / kv_heads,
+          .group = group,
           .sizes = sizes,
           .scale = scale,
           .softcap = softcap,

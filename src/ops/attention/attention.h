@@ -8,6 +8,8 @@
 
 namespace onepass {
 
+inline constexpr int kNoKey = -1;
+
 struct HeadSizes {
   int key;
   int value;
@@ -44,6 +46,12 @@ struct AttentionArguments {
 
 AttentionParams check_attention(const AttentionArguments& arguments,
                                 std::initializer_list<HeadSizes> supported);
+
+// The parts of that check which do not depend on a batch axis. check_group returns the query heads
+// per KV head.
+void check_head_sizes(HeadSizes sizes, std::initializer_list<HeadSizes> supported);
+int check_group(int heads, int kv_heads);
+Reals check_sinks(const Tensor& sinks, const Tensor& q);
 
 // Checks that a mask has a floating-point type and contiguous rows.
 void check_mask_format(const Tensor& mask);

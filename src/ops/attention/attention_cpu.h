@@ -60,21 +60,29 @@ inline void softmax_with_sink(std::span<float> scores, float sink) {
   for (float& score : scores) score /= sum;
 }
 
-template <typename T>
-void attend(const AttentionParams& params, HeadGroup where,
-            const std::vector<std::vector<float>>& queries,
-            const std::vector<VisibleKey<T>>& keys) {
-  const int first_head = where.kv_head * params.group;
-
-  std::vector weights(params.group, std::vector<float>(keys.size()));
+// Returns a row of scores for each query.
+template <typename Element>
+std::vector<std::vector<float>> score_keys(const AttentionParams& params,
+                                           const std::vector<std::vector<float>>& queries,
+                                           const std::vector<VisibleKey<Element>>& keys) {
+  std::vector scores(params.group, std::vector<float>(keys.size()));
   for (size_t j = 0; j < keys.size(); ++j) {
     const std::vector<float> key = widen(keys[j].key, params.sizes.key);
     for (int i = 0; i < params.group; ++i) {
       float score = params.scale * dot(queries[i], key);
       if (params.softcap > 0) score = apply_softcap(score, params.softcap);
-      weights[i][j] = score + keys[j].bias;
+      scores[i][j] = score + keys[j].bias;
     }
   }
+  return scores;
+}
+
+// Writes the group's outputs. `weights` arrive as scores.
+template <typename T, typename Element>
+void weigh_values(const AttentionParams& params, HeadGroup where,
+                  std::vector<std::vector<float>> weights,
+                  const std::vector<VisibleKey<Element>>& keys) {
+  const int first_head = where.kv_head * params.group;
   for (int i = 0; i < params.group; ++i) {
     softmax_with_sink(weights[i],
                       params.sinks ? load_real(params.sinks, first_head + i) : -kInfinity);
@@ -88,6 +96,13 @@ void attend(const AttentionParams& params, HeadGroup where,
   for (int i = 0; i < params.group; ++i) {
     narrow(outputs[i], params.out.at<T>(where.batch, where.query, first_head + i));
   }
+}
+
+template <typename T>
+void attend(const AttentionParams& params, HeadGroup where,
+            const std::vector<std::vector<float>>& queries,
+            const std::vector<VisibleKey<T>>& keys) {
+  weigh_values<T>(params, where, score_keys(params, queries, keys), keys);
 }
 
 }  // namespace onepass

@@ -6,6 +6,7 @@
 
 #include "core/divisor.h"
 #include "core/portable.h"
+#include "core/tensor.h"
 #include "onepass/attention.h"
 
 namespace onepass {
@@ -23,6 +24,9 @@ struct Fp8Layout {
 
   [[nodiscard]] ONEPASS_INLINE constexpr int channels() const {
     return coded_channels + plain_channels;
+  }
+  [[nodiscard]] ONEPASS_INLINE constexpr int groups() const {
+    return coded_channels / group_channels;
   }
   [[nodiscard]] ONEPASS_INLINE constexpr int row_bytes() const {
     return body_bytes + (scales_apart ? kApartScaleBytes : 0);
@@ -60,5 +64,12 @@ struct PagedRows {
                    int64_t{place} * Fp8Layout::kApartScaleBytes);
   }
 };
+
+// `activations` are the queries or new rows, [..., channels], which must suit the format.
+onepass_row_format check_row_format(int32_t code, const Tensor& activations);
+
+// `kv_heads` may be Tensor::kAny. A cache without a page axis has pages of one row.
+PagedRows check_cache(const Tensor& cache, onepass_row_format format, const Tensor& activations,
+                      int64_t kv_heads);
 
 }  // namespace onepass
