@@ -2,6 +2,7 @@
 
 import contextlib
 import pickle
+import sys
 from dataclasses import replace
 
 import pytest
@@ -11,6 +12,7 @@ from onepass.bench import CASES
 from onepass.bench.case import Sampler
 from onepass.bench.cases import gqa
 from onepass.bench.peers import MismatchError, check_peer
+from onepass.compat import flash_mla
 
 GPU_ONLY_PEERS = {"FLA", "FlashAttention 3", "FlashKDA", "cuDNN frontend"}
 SMALL_DELTA_CASES = [
@@ -30,6 +32,13 @@ SMALL_CASES = [
     CASES["mask-scan/q64-g8"],
     CASES["masked-decode/h8-d512"],
     CASES["masked-decode/h16-d576-clustered"],
+    replace(CASES["masked-batch/h24-d256-q64"], heads=4, queries=3),
+    replace(CASES["masked-batch/h64-d512-q2048"], heads=4, queries=3),
+    *(
+        replace(case, queries=3, listed=128, cache_rows=512)
+        for case in CASES.values()
+        if case.family in ("sparse-prefill", "sparse-decode")
+    ),
 ]
 
 
@@ -52,6 +61,7 @@ def test_cases_can_be_sent_to_the_processes_that_compile_peers():
 )
 def test_a_peers_formulation_agrees_with_ours(case, peer, monkeypatch):
     monkeypatch.setattr(gqa, "sdpa_kernel", contextlib.nullcontext)  # The CPU has no cuDNN.
+    monkeypatch.setitem(sys.modules, "flash_mla", flash_mla)  # Nor FlashMLA, but for its interface.
     with torch.compiler.set_stance("force_eager"):
         check_peer(case, peer, "cpu")
 
@@ -95,6 +105,12 @@ def test_a_peer_that_differs_is_refused(name, spoil, message, monkeypatch):
         # Only the visible rows count, or two sets of a 100 MB cache would stay in L2.
         ("masked-decode/h8-d512", 4.309, 47),
         ("masked-decode/h16-d576", 2.492, 48),
+        ("masked-batch/h24-d256-q64", 101.9, 2),
+        ("masked-batch/h64-d512-q2048", 520.1, 2),
+        ("sparse-prefill/h8-k2048-fp8", 126.6, 2),
+        ("sparse-decode/h8-b1-fp8", 1.369, 48),
+        ("sparse-decode/h8-b32", 67.90, 3),
+        ("sparse-decode/h64-b32-v4", 16.24, 13),
     ],
 )
 def test_input_sets_cover_the_bytes_that_are_touched(name, megabytes, sets):
@@ -135,6 +151,37 @@ def test_the_clustered_case_sees_the_last_columns_of_a_shared_cache():
     _, k, v, mask = CASES["masked-decode/h16-d576-clustered"].inputs(Sampler("cpu"))
     assert v.data_ptr() == k.data_ptr()
     assert mask.flatten().isfinite().nonzero().flatten().tolist() == list(range(47_104, 49_152))
+
+
+@pytest.mark.parametrize(("name", "shared"), [("h8-k2048", 85), ("h8-k2048-overlap", 1638)])
+def test_prefill_lists_are_sorted_and_share_what_they_should(name, shared):
+    lists = replace(CASES[f"sparse-prefill/{name}"], queries=9).inputs(Sampler("cpu")).indices
+    assert lists.shape == (9, 2048)
+    assert (lists.diff() > 0).all()
+    listed = torch.zeros(9, 49_152).scatter_(1, lists.long(), 1)
+    assert ((listed[1:] * listed[:-1]).sum(-1) - shared).abs().max() < 40
+    assert listed[0] @ listed[8] < 500
+
+
+@pytest.mark.parametrize(
+    ("name", "rows", "is_sorted"), [("h8-b32-fp8", 8192, False), ("h8-b32", 12_288, True)]
+)
+def test_a_request_lists_distinct_rows_of_its_own_cache(name, rows, is_sorted):
+    inputs = replace(CASES[f"sparse-decode/{name}"], queries=2).inputs(Sampler("cpu"))
+    assert inputs.k.shape[:2].numel() == 2 * rows
+    assert (inputs.indices // rows == torch.arange(2)[:, None]).all()
+    assert inputs.indices.unique().numel() == 2 * 2048
+    rising = (inputs.indices.diff() > 0).float().mean().item()
+    assert rising == (1 if is_sorted else pytest.approx(0.5, abs=0.05))
+
+
+@pytest.mark.parametrize("row_format", ["fp8_656", "fp8_584", "fp8_528"])
+def test_an_fp8_cache_holds_the_rows_that_were_drawn(row_format):
+    case = replace(CASES["sparse-decode/h8-b1-fp8"], row_format=row_format, listed=1, cache_rows=64)
+    inputs, sampler = case.inputs(Sampler("cpu")), Sampler("cpu")
+    _, rows = sampler.normal(*inputs.q.shape), sampler.normal(64, inputs.q.shape[-1])
+    (out,) = case.ours(inputs)()
+    torch.testing.assert_close(out[:, 0], rows[inputs.indices[0], :512], rtol=0.08, atol=1e-3)
 
 
 def test_replays_do_not_wear_out_the_inputs_that_are_written_back():

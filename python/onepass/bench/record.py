@@ -11,7 +11,14 @@ import torch
 from onepass import _native
 from onepass.bench.timing import time_smallest_kernel
 
-_PACKAGES = ("triton", "fla-core", "flash-kda", "nvidia-cudnn-frontend", "flash-attn-3")
+_PACKAGES = (
+    "triton",
+    "fla-core",
+    "flash-kda",
+    "nvidia-cudnn-frontend",
+    "flash-attn-3",
+    "flash-mla",
+)
 
 
 class Outcomes(TypedDict):

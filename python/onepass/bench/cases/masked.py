@@ -11,15 +11,18 @@ from typing_extensions import override
 
 import onepass
 from onepass.bench.case import Call, Case, Implementation, Sampler
+from onepass.bench.cases.sparse import flash_mla_prefill
 from onepass.bench.peers import compiled
 
 _COLUMNS = 49_152
 _VISIBLE = 2048
 
 
-def _sparse_mask(sampler: Sampler, rows: int, first_column: int = 0) -> Tensor:
-    columns = first_column + sampler.subsets(rows, _VISIBLE, _COLUMNS - first_column)
-    biases = sampler.normal(rows, _VISIBLE, dtype=torch.float16)
+def _sparse_mask(
+    sampler: Sampler, rows: int, visible: int = _VISIBLE, first_column: int = 0
+) -> Tensor:
+    columns = first_column + sampler.subsets(rows, visible, _COLUMNS - first_column)
+    biases = sampler.normal(rows, visible, dtype=torch.float16)
     return biases.new_full((rows, _COLUMNS), -math.inf).scatter_(1, columns, biases)
 
 
@@ -113,7 +116,7 @@ class MaskedDecode(Case[_Inputs]):
         q = sampler.normal(1, 1, self.heads, self.key_size, dtype=torch.float16)
         k = sampler.normal(1, _COLUMNS, 1, self.key_size, dtype=q.dtype)
         v = k if self._v_is_in_k else sampler.normal(*k.shape, dtype=q.dtype)
-        mask = _sparse_mask(sampler, 1, _COLUMNS - _VISIBLE if self.clustered else 0)
+        mask = _sparse_mask(sampler, 1, first_column=_COLUMNS - _VISIBLE if self.clustered else 0)
         return _Inputs(q, k, v[..., : self.value_size], mask[None])
 
     @override
@@ -140,6 +143,101 @@ def _plain_gathering(q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> tuple[Ten
     return _plain_dense(q, k[:, columns], v[:, columns], mask[..., columns])
 
 
+class _BatchInputs(NamedTuple):
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    mask: Tensor
+    sinks: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class _MaskedBatch(Case[_BatchInputs]):
+    """:func:`onepass.masked_attention` for many queries, whose rows of the mask are independent."""
+
+    heads: int
+    kv_heads: int
+    head_size: int
+    queries: int
+    visible: int = _VISIBLE
+
+    family = "masked-batch"
+    work = (
+        "`masked_attention` for `q` queries of `h` heads, under a float16 mask of 49,152 columns "
+        "whose rows are random and independent. `d256` is in float16, with 2048 finite columns a "
+        "row and two KV heads with separate V. `d512` is DeepSeek V4's prefill: 640 zeros a row, "
+        "one KV head with V equal to K, and sinks. FlashMLA does less: it is given index lists."
+    )
+    absent_peers: ClassVar = MaskedDecode.absent_peers
+
+    def _bytes_moved(self, caches: int) -> int:
+        seen = round(_COLUMNS * (1 - (1 - self.visible / _COLUMNS) ** self.queries))  # On average.
+        rows = seen * caches * self.kv_heads + 2 * self.queries * self.heads
+        return 2 * (self.queries * _COLUMNS + rows * self.head_size)
+
+    @override
+    def ours(self, inputs: _BatchInputs) -> Call:
+        q, k, v, mask, sinks = inputs
+        out, scale = torch.empty_like(q), self.head_size**-0.5
+        return lambda: (onepass.masked_attention(q, k, v, mask, scale=scale, sinks=sinks, out=out),)
+
+
+@dataclass(frozen=True)
+class GroupedMaskedBatch(_MaskedBatch):
+    """Separate keys and values in float16, under a mask of biases."""
+
+    @property
+    @override
+    def bytes_moved(self) -> int:
+        return self._bytes_moved(caches=2)
+
+    @override
+    def inputs(self, sampler: Sampler) -> _BatchInputs:
+        q = sampler.normal(1, self.queries, self.heads, self.head_size, dtype=torch.float16)
+        k, v = sampler.normal(2, 1, _COLUMNS, self.kv_heads, self.head_size, dtype=q.dtype)
+        return _BatchInputs(q, k, v, _sparse_mask(sampler, self.queries, self.visible)[None])
+
+    @override
+    def peers(self) -> Mapping[str, Implementation[_BatchInputs]]:
+        return {"torch.compile, dense": lambda x: compiled(_plain_grouped, x.q, x.k, x.v, x.mask)}
+
+
+def _plain_grouped(q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> tuple[Tensor]:
+    groups = q[0].unflatten(1, (k.shape[2], -1))
+    scores = torch.einsum("qhgd,khd->hgqk", groups, k[0]).float() * q.shape[-1] ** -0.5 + mask[0]
+    out = torch.einsum("hgqk,khd->qhgd", scores.softmax(-1).to(v.dtype), v[0])
+    return (out.flatten(1, 2)[None],)
+
+
+@dataclass(frozen=True)
+class LatentMaskedBatch(_MaskedBatch):
+    """One row as both key and value, with sinks, under a mask that only selects."""
+
+    @property
+    @override
+    def bytes_moved(self) -> int:
+        return self._bytes_moved(caches=1)
+
+    @override
+    def inputs(self, sampler: Sampler) -> _BatchInputs:
+        q = sampler.normal(1, self.queries, self.heads, self.head_size)
+        k = sampler.normal(1, _COLUMNS, self.kv_heads, self.head_size)
+        mask = _sparse_mask(sampler, self.queries, self.visible)
+        mask.masked_fill_(mask.isfinite(), 0)
+        return _BatchInputs(q, k, k, mask[None], sampler.normal(self.heads, dtype=torch.float32))
+
+    @override
+    def peers(self) -> Mapping[str, Implementation[_BatchInputs]]:
+        return {"FlashMLA, attention alone": _flash_mla}
+
+
+def _flash_mla(inputs: _BatchInputs) -> Call:
+    q, k, _, mask, sinks = inputs
+    indices = mask[0].isfinite().nonzero()[:, 1].view(q.shape[1], -1).int()
+    call = flash_mla_prefill(q[0], k[0], indices, sinks)
+    return lambda: (call()[0][None],)
+
+
 CASES = (
     MaskScan("q1", 1),
     MaskScan("q64-g8", 64, group=8),
@@ -147,4 +245,6 @@ CASES = (
     MaskedDecode("h8-d512", 8, 512, 512),
     MaskedDecode("h16-d576", 16, 576, 512),
     MaskedDecode("h16-d576-clustered", 16, 576, 512, clustered=True),
+    GroupedMaskedBatch("h24-d256-q64", 24, 2, 256, queries=64),
+    LatentMaskedBatch("h64-d512-q2048", 64, 1, 512, queries=2048, visible=640),
 )

@@ -1,0 +1,255 @@
+"""Attention over index lists, in prefill and decode."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+from typing_extensions import override
+
+import onepass
+from onepass.attention import RowFormat
+from onepass.bench.case import Call, Case, Implementation, Sampler
+from onepass.fp8 import GROUP_SIZE
+
+_ROW_BYTES = {None: 1024, "fp8_656": 656, "fp8_584": 584, "fp8_528": 528}
+_VALUE_SIZE = 512
+_ROPE_SIZE = 64
+_V4_GROUP_SIZE = 64
+_E4M3_MAX = 448.0
+_E8M0_BIAS = 127
+_PAGE_SIZE = 64
+_WINDOW_PAGE_SIZE = 256
+_FLASH_MLA_HEADS = 64
+
+
+class _Inputs(NamedTuple):
+    q: Tensor
+    k: Tensor
+    indices: Tensor
+    extra: onepass.KeyList | None = None
+    sinks: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class _SparseCase(Case[_Inputs]):
+    """:func:`onepass.sparse_attention` where all heads share one row, which holds the value too."""
+
+    heads: int
+    queries: int
+    row_format: RowFormat | None = None
+    listed: int = 2048
+    cache_rows: int = 49_152
+
+    def _bytes_moved(self, rows_read: int, entries: int) -> int:
+        per_query = 2 * self.heads * (_key_size(self.row_format) + _VALUE_SIZE) + 4 * entries
+        return rows_read * _ROW_BYTES[self.row_format] + self.queries * per_query
+
+    def _draw_queries(self, sampler: Sampler) -> Tensor:
+        return sampler.normal(self.queries, self.heads, _key_size(self.row_format))
+
+    def _draw_cache(self, sampler: Sampler, rows: int, page_size: int = _PAGE_SIZE) -> Tensor:
+        pages = sampler.normal(rows // page_size, page_size, 1, _key_size(self.row_format))
+        return _encode(pages, self.row_format)
+
+    @override
+    def ours(self, inputs: _Inputs) -> Call:
+        q, k, indices, extra, sinks = inputs
+        out = q.new_empty(self.queries, self.heads, _VALUE_SIZE)
+        return lambda: (
+            onepass.sparse_attention(
+                q,
+                k,
+                indices,
+                scale=q.shape[-1] ** -0.5,
+                row_format=self.row_format,
+                extra=extra,
+                sinks=sinks,
+                out=out,
+            ),
+        )
+
+
+@dataclass(frozen=True)
+class SparsePrefill(_SparseCase):
+    """Many queries on one cache. Each keeps the share ``kept`` of the previous one's rows."""
+
+    kept: float | None = None
+
+    family = "sparse-prefill"
+    work = (
+        "`sparse_attention` for 4096 queries on one cache of 49,152 rows, each 512 wide and both "
+        "key and value. `h` is the number of heads and `k` the length of a list; `fp8` rows have "
+        "528 bytes. Lists are sorted, random and independent, except that with `overlap` each "
+        "keeps 80% of the one before. FlashMLA is given bfloat16 rows, and queries already padded "
+        "to 64 heads."
+    )
+
+    @property
+    @override
+    def bytes_moved(self) -> int:
+        return self._bytes_moved(min(self.cache_rows, self.queries * self.listed), self.listed)
+
+    @override
+    def inputs(self, sampler: Sampler) -> _Inputs:
+        if self.kept is None:
+            lists = sampler.subsets(self.queries, self.listed, self.cache_rows)
+        else:
+            lists = self._drifting_lists(sampler, self.listed - round(self.kept * self.listed))
+        k = self._draw_cache(sampler, self.cache_rows).flatten(0, 1)
+        return _Inputs(self._draw_queries(sampler), k, lists.int().sort().values)
+
+    def _drifting_lists(self, sampler: Sampler, redrawn: int) -> Tensor:
+        # A list is the start of an order of all rows. Each step swaps some with rows from the rest.
+        order = sampler.uniform(self.cache_rows).argsort()
+        inside = sampler.subsets(self.queries, redrawn, self.listed)
+        outside = sampler.subsets(self.queries, redrawn, self.cache_rows - self.listed)
+        places = torch.cat((inside, self.listed + outside), dim=1)
+        lists = order.new_empty(self.queries, self.listed)
+        for rows, targets, sources in zip(lists, places, places.roll(redrawn, 1), strict=True):
+            order.scatter_(0, targets, order.gather(0, sources))
+            rows.copy_(order[: self.listed])
+        return lists
+
+    @override
+    def peers(self) -> Mapping[str, Implementation[_Inputs]]:
+        return {"FlashMLA": self._flash_mla}
+
+    def _flash_mla(self, inputs: _Inputs) -> Call:
+        k = inputs.k if self.row_format is None else _decode_528(inputs.k)
+        return flash_mla_prefill(inputs.q, k, inputs.indices)
+
+
+@dataclass(frozen=True)
+class SparseDecode(_SparseCase):
+    """One query a request, on its own part of a paged cache and, as in V4, a ``window`` too."""
+
+    cache_rows: int = 8192
+    window: int = 0
+
+    family = "sparse-decode"
+    work = (
+        "`sparse_attention` for one query a request, which lists 2048 random rows of its own "
+        "cache. `h` is the number of heads and `b` the batch. With `fp8` that cache has 8192 rows "
+        "of 656 bytes and lists are unsorted; otherwise it has 12,288 rows of 512 bfloat16 values, "
+        "lists are sorted, and FlashMLA runs its prefill kernel. `v4` is DeepSeek V4: rows of 584 "
+        "bytes, a window of 128 in one cache and 512 of 8192 in another, and sinks. FlashMLA is "
+        "given its schedule, and queries already padded to 64 heads."
+    )
+
+    @property
+    @override
+    def bytes_moved(self) -> int:
+        entries = self.window + self.listed
+        return self._bytes_moved(self.queries * entries, entries)
+
+    @override
+    def inputs(self, sampler: Sampler) -> _Inputs:
+        q = self._draw_queries(sampler)
+        k = self._draw_cache(sampler, self.queries * self.cache_rows)
+        requests = torch.arange(self.queries, device=sampler.device)[:, None]
+        lists = sampler.subsets(self.queries, self.listed, self.cache_rows)
+        order = (lists if self.row_format is None else sampler.uniform(*lists.shape)).argsort()
+        indices = (requests * self.cache_rows + lists.gather(1, order)).int()
+        if not self.window:
+            return _Inputs(q, k, indices)
+        recent = self._draw_cache(sampler, self.queries * _WINDOW_PAGE_SIZE, _WINDOW_PAGE_SIZE)
+        window = requests * _WINDOW_PAGE_SIZE + torch.arange(self.window, device=sampler.device)
+        sinks = sampler.normal(self.heads, dtype=torch.float32)
+        return _Inputs(q, recent, window.int(), onepass.KeyList(k, indices), sinks)
+
+    @override
+    def peers(self) -> Mapping[str, Implementation[_Inputs]]:
+        if self.row_format is None:
+            return {"FlashMLA": lambda x: flash_mla_prefill(x.q, x.k.flatten(0, 1), x.indices)}
+        return {"FlashMLA": _flash_mla_decode}
+
+
+def _key_size(row_format: RowFormat | None) -> int:
+    return _VALUE_SIZE + (_ROPE_SIZE if row_format == "fp8_656" else 0)
+
+
+def _encode(pages: Tensor, row_format: RowFormat | None) -> Tensor:
+    """Store ``[pages, P, 1, Dk]`` in a row format."""
+    if row_format is None:
+        return pages
+    if row_format != "fp8_584":
+        groups = pages[..., :_VALUE_SIZE].unflatten(-1, (-1, GROUP_SIZE))
+        scales = groups.abs().amax(-1).float() / _E4M3_MAX
+        parts = (_codes(groups, scales), scales, pages[..., _VALUE_SIZE:])
+        return torch.cat([part.view(torch.uint8) for part in parts], dim=-1)
+    groups = pages[..., :-_ROPE_SIZE].unflatten(-1, (-1, _V4_GROUP_SIZE))
+    exponents = (groups.abs().amax(-1).float() / _E4M3_MAX).log2().ceil()
+    rope = pages[..., -_ROPE_SIZE:].view(torch.uint8)
+    rows = torch.cat((_codes(groups, exponents.exp2()), rope), dim=-1)
+    scales = pad(exponents + _E8M0_BIAS, (0, 1)).to(torch.uint8)
+    return torch.cat((rows.flatten(1), scales.flatten(1)), dim=1).view(*pages.shape[:3], -1)
+
+
+def _codes(groups: Tensor, scales: Tensor) -> Tensor:
+    return (groups / scales[..., None]).to(torch.float8_e4m3fn).flatten(-2).view(torch.uint8)
+
+
+def _decode_528(rows: Tensor) -> Tensor:
+    codes = rows[..., :_VALUE_SIZE].view(torch.float8_e4m3fn)
+    scales = rows[..., _VALUE_SIZE:].view(torch.float32)
+    return (codes.float() * scales.repeat_interleave(GROUP_SIZE, dim=-1)).bfloat16()
+
+
+def _pad_heads(q: Tensor, sinks: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    missing = -q.shape[1] % _FLASH_MLA_HEADS
+    return pad(q, (0, 0, 0, missing)), None if sinks is None else pad(sinks, (0, missing))
+
+
+def flash_mla_prefill(q: Tensor, k: Tensor, indices: Tensor, sinks: Tensor | None = None) -> Call:
+    """Set up FlashMLA's prefill kernel on ``[T, H, D]``, ``[rows, 1, D]`` and ``[T, K]``."""
+    from flash_mla import flash_mla_sparse_fwd  # type: ignore[import-not-found]
+
+    padded, sinks = _pad_heads(q, sinks)
+    heads, scale = q.shape[1], q.shape[2] ** -0.5
+    return lambda: (
+        flash_mla_sparse_fwd(padded, k, indices[:, None], scale, attn_sink=sinks)[0][:, :heads],
+    )
+
+
+def _flash_mla_decode(inputs: _Inputs) -> Call:
+    from flash_mla import flash_mla_with_kvcache, get_mla_metadata
+
+    q, k, indices, extra, sinks = inputs
+    padded, sinks = _pad_heads(q, sinks)
+    schedule, _ = get_mla_metadata()  # Filled in by the first call, which is not timed.
+
+    def call() -> tuple[Tensor]:
+        out, _ = flash_mla_with_kvcache(
+            padded[:, None],
+            k,
+            block_table=None,
+            cache_seqlens=None,
+            head_dim_v=_VALUE_SIZE,
+            tile_scheduler_metadata=schedule,
+            is_fp8_kvcache=True,
+            indices=indices[:, None],
+            attn_sink=sinks,
+            extra_k_cache=None if extra is None else extra.k,
+            extra_indices_in_kvcache=None if extra is None else extra.indices[:, None],
+        )
+        return (out[:, 0, : q.shape[1]],)
+
+    return call
+
+
+CASES = (
+    SparsePrefill("h64-k2048", 64, 4096),
+    SparsePrefill("h64-k640", 64, 4096, listed=640),
+    SparsePrefill("h8-k2048", 8, 4096),
+    SparsePrefill("h8-k2048-fp8", 8, 4096, "fp8_528"),
+    SparsePrefill("h8-k2048-overlap", 8, 4096, kept=0.8),
+    SparseDecode("h8-b1-fp8", 8, 1, "fp8_656"),
+    SparseDecode("h8-b32-fp8", 8, 32, "fp8_656"),
+    SparseDecode("h8-b128-fp8", 8, 128, "fp8_656"),
+    SparseDecode("h64-b32-fp8", 64, 32, "fp8_656"),
+    SparseDecode("h8-b32", 8, 32, cache_rows=12_288),
+    SparseDecode("h64-b32-v4", 64, 32, "fp8_584", listed=512, window=128),
+)
