@@ -166,6 +166,32 @@ ONEPASS_API onepass_status onepass_sparse_attention_query(const onepass_sparse_a
 ONEPASS_API onepass_status onepass_sparse_attention(const onepass_sparse_attention_args* args,
                                                     const onepass_context* context);
 
+/* Stores new rows in a cache for onepass_sparse_attention. Plain rows are copied. FP8 rows are
+ * quantised as onepass_fp8_options describes, with its default floor and the format's groups, so a
+ * group of zeros gets a positive scale and one with NaN or an infinity becomes NaN throughout. The
+ * bfloat16 channels are copied, and the spare byte of ONEPASS_ROWS_FP8_584 is zero. */
+typedef struct onepass_sparse_append_args {
+  size_t struct_size;
+
+  /* [T, Hkv, D], or [T, D] for one head. Rows are contiguous and may start anywhere. For a plain
+   * cache, D is a multiple of 8 up to 8192. */
+  onepass_tensor rows;
+
+  onepass_tensor cache; /* Like onepass_key_list's k. Updated in place. */
+
+  /* Index tensor [T]: the cache row for each token. One that is not a row of the cache, such as -1,
+   * is skipped. If two tokens name one row, its contents are unspecified. */
+  onepass_tensor slots;
+
+  int32_t row_format; /* An onepass_row_format. */
+  bool ue8m0; /* Round FP8 scales up to powers of two, as ONEPASS_ROWS_FP8_584 always does. */
+} onepass_sparse_append_args;
+
+ONEPASS_API onepass_status onepass_sparse_append_query(const onepass_sparse_append_args* args,
+                                                       onepass_needs* needs);
+ONEPASS_API onepass_status onepass_sparse_append(const onepass_sparse_append_args* args,
+                                                 const onepass_context* context);
+
 #ifdef __cplusplus
 }
 #endif

@@ -102,11 +102,24 @@ void sparse_attention(const Tensor& q, const Tensor& k, const Tensor& indices,
   OpCall::run(onepass_sparse_attention_query, onepass_sparse_attention, args, args.q.device);
 }
 
+void sparse_append(const Tensor& rows, const Tensor& cache, const Tensor& slots,
+                   const std::optional<std::string>& row_format, bool ue8m0) {
+  const OpCall call("sparse_append");
+  const onepass_sparse_append_args args{.struct_size = sizeof(args),
+                                        .rows = call.tensor("rows", rows),
+                                        .cache = call.tensor("cache", cache),
+                                        .slots = call.tensor("slots", slots),
+                                        .row_format = row_format_named(call, row_format),
+                                        .ue8m0 = ue8m0};
+  OpCall::run(onepass_sparse_append, args, args.rows.device);
+}
+
 void register_kernels(Library& library) {
   library.impl("gqa", TORCH_BOX(gqa));
   library.impl("masked_attention", TORCH_BOX(masked_attention));
   library.impl("mask_to_indices", TORCH_BOX(mask_to_indices));
   library.impl("sparse_attention", TORCH_BOX(sparse_attention));
+  library.impl("sparse_append", TORCH_BOX(sparse_append));
 }
 
 }  // namespace
@@ -126,6 +139,9 @@ STABLE_TORCH_LIBRARY_FRAGMENT(onepass, library) {
       " Tensor? extra_k, Tensor? extra_indices, Tensor? extra_v, Tensor? extra_lengths,"
       " Tensor? sinks, Tensor(a!) out, Tensor(b!)? log_sum_exp, Tensor(c!)? max_scores,"
       " float scale, str? row_format) -> ()");
+  library.def(
+      "sparse_append(Tensor rows, Tensor(a!) cache, Tensor slots, str? row_format, bool ue8m0)"
+      " -> ()");
 }
 
 ONEPASS_TORCH_IMPLEMENT(register_kernels)

@@ -6,6 +6,7 @@ from onepass.attention import (
     gqa,
     mask_to_indices,
     masked_attention,
+    sparse_append,
     sparse_attention,
     split_qkv,
 )
@@ -30,6 +31,7 @@ __all__ = [
     "patch",
     "rms_norm",
     "rms_norm_quant",
+    "sparse_append",
     "sparse_attention",
     "split_qkv",
     "swiglu",

@@ -214,3 +214,25 @@ def sparse_attention(
     lists = (k, indices, v, lengths, *((None,) * 4 if extra is None else extra))
     ops.sparse_attention(q, *lists, sinks, out, log_sum_exp, max_scores, scale, row_format)
     return out
+
+
+def sparse_append(
+    rows: Tensor,
+    cache: Tensor,
+    slots: Tensor,
+    *,
+    row_format: RowFormat | None = None,
+    ue8m0: bool = False,
+) -> None:
+    """Store new rows in a cache for :func:`sparse_attention`, quantising them if it is FP8.
+
+    Args:
+        rows: ``[T, Hkv, D]``, or ``[T, D]`` for one head, with any row stride.
+        cache: Like ``k`` of :func:`sparse_attention`, updated in place.
+        slots: Integers ``[T]``: the cache row for each token, each at most once. One that is not a
+            row of the cache, such as -1, is skipped.
+        row_format: The cache's FP8 layout; ``rows`` is then bfloat16. A group's scale is
+            ``max(amax, 1e-10) / 448``, and a group with NaN or an infinity becomes NaN throughout.
+        ue8m0: Round scales up to powers of two, as ``"fp8_584"`` always does.
+    """
+    ops.sparse_append(rows, cache, slots, row_format, ue8m0)

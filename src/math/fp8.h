@@ -15,12 +15,24 @@ namespace onepass {
 inline constexpr int kFp8GroupSize = 128;
 inline constexpr float kE4m3Max = 448.0F;
 inline constexpr int kExponentsPerWord = 4;
+inline constexpr float kDefaultAmaxFloor = 1e-10F;
 
 // The smallest power of two that is at least amax / 448, read off amax's bits: 448 = 1.75 * 2^8.
 ONEPASS_INLINE float power_of_two_scale(float amax) {
   constexpr uint32_t kCarryAbove175 = 0x1FFFFF;
   return float_of((((bits_of(amax) + kCarryAbove175) >> 23) - 8) << 23);
 }
+
+// `amax` is the group's largest magnitude, or NaN if it holds one.
+ONEPASS_INLINE float fp8_scale(float amax, float amax_floor, bool ue8m0) {
+  const float floored = max_or_nan(amax, amax_floor);
+  const float scale = ue8m0 ? power_of_two_scale(floored)
+                            : divide_with_reciprocal(floored, kE4m3Max, 1.0F / kE4m3Max);
+  return floored < kInfinity ? scale : std::numeric_limits<float>::quiet_NaN();
+}
+
+// For a scale that is a power of two, or NaN.
+ONEPASS_INLINE uint8_t to_e8m0(float scale) { return static_cast<uint8_t>(bits_of(scale) >> 23); }
 
 // 2^(exponent - 127), with 255 as NaN.
 inline float from_e8m0(uint8_t exponent) {
@@ -38,12 +50,8 @@ struct Fp8Scales {
 
   ONEPASS_INLINE explicit operator bool() const { return static_cast<bool>(rows); }
 
-  // `amax` is the group's largest magnitude, or NaN if it holds one.
   [[nodiscard]] ONEPASS_INLINE float scale_for(float amax) const {
-    const float floored = max_or_nan(amax, amax_floor);
-    const float scale = ue8m0 ? power_of_two_scale(floored)
-                              : divide_with_reciprocal(floored, kE4m3Max, 1.0F / kE4m3Max);
-    return floored < kInfinity ? scale : std::numeric_limits<float>::quiet_NaN();
+    return fp8_scale(amax, amax_floor, ue8m0);
   }
 
   template <bool kOneStride = false>
@@ -55,7 +63,7 @@ struct Fp8Scales {
     }
     auto* bytes = reinterpret_cast<uint8_t*>(words + group / kExponentsPerWord * column_stride);
     const uint32_t own = group % kExponentsPerWord;
-    bytes[own] = static_cast<uint8_t>(bits_of(scale) >> 23);
+    bytes[own] = to_e8m0(scale);
     if (group + 1 != static_cast<uint32_t>(groups)) return;
     for (uint32_t spare = 1; spare < kExponentsPerWord; ++spare) {
       if (spare > own) bytes[spare] = 0;

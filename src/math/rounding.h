@@ -98,6 +98,16 @@ inline uint8_t to_e4m3(float value) {
   return static_cast<uint8_t>((bits_of(value) >> 24 & 0x80) | fields);
 }
 
+ONEPASS_INLINE uint16_t to_e4m3_pair(float low, float high) {
+#ifdef __CUDA_ARCH__
+  uint16_t pair;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+  return pair;
+#else
+  return static_cast<uint16_t>(to_e4m3(low) | to_e4m3(high) << 8);
+#endif
+}
+
 inline float from_e4m3(uint8_t code) {
   const uint32_t fields = code & 0x7FU;
   if (fields == 0x7F) return std::numeric_limits<float>::quiet_NaN();

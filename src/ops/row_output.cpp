@@ -9,8 +9,6 @@
 namespace onepass {
 namespace {
 
-constexpr float kDefaultAmaxFloor = 1e-10F;
-
 // Keeps every scale, its reciprocal and a division's remainder clear of the denormals.
 constexpr float kLeastAmaxFloor = 1e-20F;
 

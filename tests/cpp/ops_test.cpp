@@ -138,5 +138,41 @@ TEST_F(Ops, MaskToIndices) {
   EXPECT_THAT(call(&args), StartsWith("invalid: mask_to_indices: group: "));
 }
 
+TEST_F(Ops, SparseAttention) {
+  const Operation<onepass_sparse_attention_args> call{onepass_sparse_attention_query,
+                                                      onepass_sparse_attention};
+  onepass_sparse_attention_args args{
+      .struct_size = sizeof(args),
+      .q = bf16({1, 1, 256}, {0}),
+      .keys = {.k = bf16({1, 3, 1, 256}, runs(256, {4, NAN, 8})),
+               .indices = tensor(ONEPASS_INT32, {1, 5}, {2, -1, 0, 2, 2})},
+      .out = bf16({1, 1, 256}),
+      .log_sum_exp = tensor(ONEPASS_FLOAT32, {1, 1}),
+      .scale = 1};
+  ASSERT_EQ(call(&args), "ok");
+  EXPECT_EQ(values_of(args.out), Values(256, 7));
+  EXPECT_FLOAT_EQ(values_of(args.log_sum_exp).at(0), std::log(4.0F));
+
+  args.row_format = 4;
+  EXPECT_THAT(call(&args), StartsWith("invalid: sparse_attention: row_format: "));
+}
+
+TEST_F(Ops, SparseAppend) {
+  const Operation<onepass_sparse_append_args> call{onepass_sparse_append_query,
+                                                   onepass_sparse_append};
+  onepass_sparse_append_args args{.struct_size = sizeof(args),
+                                  .rows = bf16({2, 512}, runs(512, {NAN, 896})),
+                                  .cache = tensor(ONEPASS_UINT8, {1, 1, 528}),
+                                  .slots = tensor(ONEPASS_INT32, {2}, {-1, 0}),
+                                  .row_format = ONEPASS_ROWS_FP8_528};
+  ASSERT_EQ(call(&args), "ok");
+  const Values bytes = values_of(args.cache);
+  EXPECT_EQ(Values(bytes.begin(), bytes.begin() + 512), Values(512, 0x7E));         // 448
+  EXPECT_EQ(Values(bytes.begin() + 512, bytes.end()), cycles(4, {0, 0, 0, 0x40}));  // 2.0F
+
+  args.row_format = ONEPASS_ROWS_FP8_656;
+  EXPECT_THAT(call(&args), StartsWith("invalid: sparse_append: rows: "));
+}
+
 }  // namespace
 }  // namespace onepass
