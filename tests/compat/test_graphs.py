@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch._subclasses import FakeTensorMode
 
-from onepass.compat import fla
+from onepass.compat import fla, flash_mla
 from onepass.compat.causal_conv1d import causal_conv1d_fn, causal_conv1d_update
 from support import cuda_only
 from support.compare import assert_same_bits
@@ -40,6 +40,30 @@ def _wide_update(split):
     return causal_conv1d_update, args | {"conv_state_indices": torch.tensor([split - 2, 2])}, "x"
 
 
+def _sparse_prefill(split):
+    args = {
+        "q": _random(2, 8, 512),
+        "kv": _random(64, 1, 512),
+        "indices": torch.randint(64, (2, 1, 9), dtype=torch.int32),
+        "topk_length": torch.tensor([split - 1, 9]),
+    }
+    return partial(flash_mla.flash_mla_sparse_fwd, sm_scale=0.1), args, "q"
+
+
+def _sparse_decode(split):
+    def decode(q, k_cache, **lists):
+        schedule, _ = flash_mla.get_mla_metadata()
+        return flash_mla.flash_mla_with_kvcache(q, k_cache, None, None, 512, schedule, **lists)
+
+    args = {
+        "q": _random(2, 3, 8, 512),
+        "k_cache": _random(4, 16, 1, 512),
+        "indices": torch.randint(64, (2, 3, 9), dtype=torch.int32),
+        "topk_length": torch.tensor([split - 1, 9]),
+    }
+    return decode, args, "q"
+
+
 # Each returns a function, its arguments and the name of the input that is shaped like its output.
 # The lengths and slots depend on `split`, and the shapes do not.
 each_call = pytest.mark.parametrize(
@@ -49,8 +73,10 @@ each_call = pytest.mark.parametrize(
         partial(_delta_rule, fla.fused_recurrent_kda, 6),
         _serving_convolution,
         _wide_update,
+        _sparse_prefill,
+        _sparse_decode,
     ],
-    ids=["mixer", "step", "convolution", "update"],
+    ids=["mixer", "step", "convolution", "update", "sparse prefill", "sparse decode"],
 )
 
 
