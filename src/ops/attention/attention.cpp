@@ -34,8 +34,8 @@ int check_group(int heads, int kv_heads) {
   return heads / kv_heads;
 }
 
-Reals check_sinks(const Tensor& sinks, const Tensor& q) {
-  sinks.expect_dtype({q.dtype(), ONEPASS_FLOAT32}).expect_shape({q.size(-2)}).expect_contiguous();
+Reals check_sinks(const Tensor& sinks, onepass_dtype dtype, int heads) {
+  sinks.expect_dtype({dtype, ONEPASS_FLOAT32}).expect_shape({heads}).expect_contiguous();
   return sinks.reals();
 }
 
@@ -55,7 +55,7 @@ AttentionParams check_attention(const AttentionArguments& arguments,
 
   const int kv_heads = k.count(2);
   const int group = check_group(q.count(2), kv_heads);
-  const Reals checked_sinks = check_sinks(sinks, q);
+  const Reals checked_sinks = check_sinks(sinks, q.dtype(), q.count(2));
   require_finite("scale", scale);
   require_not_negative("softcap", softcap);
 

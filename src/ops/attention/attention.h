@@ -51,7 +51,7 @@ AttentionParams check_attention(const AttentionArguments& arguments,
 // per KV head.
 void check_head_sizes(HeadSizes sizes, std::initializer_list<HeadSizes> supported);
 int check_group(int heads, int kv_heads);
-Reals check_sinks(const Tensor& sinks, const Tensor& q);
+Reals check_sinks(const Tensor& sinks, onepass_dtype dtype, int heads);
 
 // Checks that a mask has a floating-point type and contiguous rows.
 void check_mask_format(const Tensor& mask);

@@ -107,7 +107,7 @@ class SparseAttention {
         .key = q.count(2),
         .value = keys.v ? keys.v.checked_width(1) : std::min(q.count(2), kLargestValue)};
     check_head_sizes(sizes, {{256, 256}, {512, 512}, {576, 512}});
-    const Reals checked_sinks = check_sinks(sinks, q);
+    const Reals checked_sinks = check_sinks(sinks, q.dtype(), heads);
     out.expect_dtype({q.dtype()}).expect_rows_like(q, sizes.value).expect_rows_aligned_to(16);
     for (const Tensor& statistic : {log_sum_exp, max_scores}) {
       statistic.expect_dtype({ONEPASS_FLOAT32}).expect_shape({queries, heads});
