@@ -20,6 +20,8 @@ from support.ffn import swiglu_call
 from support.fp8 import quantized
 from support.norm import norm_call
 from support.samples import BF16, SMALL, sample
+from support.sparse import key_list, random_lists, sparse_call
+from support.sparse_cache import append_call
 from support.tensors import guarded, ints, pitched, poisoned
 
 every_sample = pytest.mark.parametrize("name", SMALL)
@@ -70,7 +72,13 @@ def test_no_tensor_may_be_too_short(device, name):
         "delta_mixer": [("conv_states", 0), ("states", 0)],
         "delta_step": [("conv_states", 0), ("states", 0), ("slots", 1)],
         "mask_to_indices": [("mask", 1)],
-    }.get(name, [])
+        "sparse_attention": [
+            (prefix + argument, axis)
+            for prefix in ("", "extra_")
+            for argument, axis in (("k", 0), ("k", 1), ("indices", 1))
+        ],
+        "sparse_append": [("cache", 0), ("cache", 1)],
+    }.get(name.partition("-")[0], [])
     call = sample(name, device)
     for argument, tensor in call.tensors.items():
         for axis, size in enumerate(tensor.shape):
@@ -92,8 +100,14 @@ def test_wrong_device(device, name):
 def test_strided_last_axis(device, name):
     call = sample(name, device)
     for argument, tensor in call.tensors.items():
-        is_rows = tensor.is_floating_point() or argument == "indices"
-        if is_rows and argument not in ("scales", "conv_states", "beta"):
+        is_rows = tensor.is_floating_point() or argument.endswith("indices")
+        if is_rows and argument not in (
+            "scales",
+            "conv_states",
+            "beta",
+            "log_sum_exp",
+            "max_scores",
+        ):
             wrong = guarded(tensor, [2 * stride for stride in tensor.stride()])
             assert_names(call.replace(**{argument: wrong}).refusal(), name, argument, got=2)
 
@@ -131,6 +145,9 @@ def test_written_tensor_overlaps_itself(device, name):
         ("gqa", "out", "q"),
         ("masked_attention", "out", "v"),
         ("mask_to_indices", "indices", "counts"),
+        ("sparse_attention", "out", "extra_k"),
+        ("sparse_attention", "log_sum_exp", "max_scores"),
+        ("sparse_append", "cache", "rows"),
     ],
 )
 def test_written_tensor_overlaps_another(device, name, written, other):
@@ -147,7 +164,9 @@ def test_written_tensor_overlaps_another(device, name, written, other):
 @pytest.mark.parametrize(
     ("name", "argument"),
     [("gqa", argument) for argument in ("q", "k", "v", "k_cache", "v_cache", "cos", "sin", "out")]
-    + [("masked_attention", argument) for argument in ("q", "k", "v", "out")],
+    + [("masked_attention", argument) for argument in ("q", "k", "v", "out")]
+    + [("sparse_attention", argument) for argument in ("q", "k", "extra_k", "out")]
+    + [("sparse_attention-fp8", "k"), ("sparse_append", "cache"), ("sparse_append-fp8", "cache")],
 )
 @pytest.mark.parametrize(("gap", "offset"), [(4, 0), (0, 4)])
 def test_attention_refuses_misaligned_rows(device, name, argument, gap, offset):
@@ -209,6 +228,9 @@ def test_delta_layers_refuse_half_a_stage(device, name, absent, reason):
         ("masked_attention", "softcap", -1),
         ("mask_to_indices", "group", 0),
         ("mask_to_indices", "capacity", -1),
+        ("sparse_attention", "scale", math.nan),
+        ("sparse_attention", "row_format", "fp8"),
+        ("sparse_append", "row_format", "fp8"),
         # In C, 0 stands for the default. In Python it must not silently do so.
         ("swiglu", "limit", 0),
         ("swiglu", "alpha", 0),
@@ -228,6 +250,18 @@ def small_gqa(**options):
 
 def small_masked(**options):
     return masked_call(BF16, random_mask(2, 1, 8, density=1), **options)
+
+
+def small_sparse(layout="512", dtype=BF16, **options):
+    return sparse_call(dtype, random_lists(2, 3, 8), layout, capacity=8, page_size=2, **options)
+
+
+def small_extra(layout="512", **options):
+    return key_list(BF16, random_lists(2, 3, 4), layout, capacity=4, page_size=2, **options)
+
+
+def altered(call, argument, change):
+    return call.replace(**{argument: change(call[argument])})
 
 
 def small_kda(**options):
@@ -302,11 +336,81 @@ def checkpointed(slots, conv_slots=None):
             lambda: small_masked(batch=2).replace(mask=torch.ones(3, 1, 8)),
             ("masked_attention", "mask", 2, 3),
         ),
+        (lambda: small_sparse("128"), ("sparse_attention", "q", 576, 128)),
+        (lambda: small_sparse(heads=(7, 3)), ("sparse_attention", "k", 7, 3)),
+        (
+            lambda: small_sparse("fp8_528", torch.float16),
+            ("sparse_attention", "q", "bfloat16", "float16"),
+        ),
+        (
+            lambda: small_sparse("fp8_528").replace(row_format="fp8_656"),
+            ("sparse_attention", "q", 576, 512),
+        ),
+        (
+            lambda: small_sparse("fp8_528").replace(row_format="fp8_584"),
+            ("sparse_attention", "k", 584, 528),
+        ),
+        (
+            lambda: small_sparse("fp8_528").replace(row_format=None),
+            ("sparse_attention", "k", "row_format", "float8"),
+        ),
+        (lambda: small_sparse("fp8_528", separate_v=True), ("sparse_attention", "v", "FP8")),
+        (
+            lambda: altered(small_sparse("fp8_584"), "k", lambda k: pitched(k, 8)),
+            ("sparse_attention", "k", "contiguous", 592),
+        ),
+        (lambda: small_sparse("fp8_584", page_gap=8), ("sparse_attention", "k", "16 bytes", 1176)),
+        (
+            lambda: altered(small_sparse("fp8_584"), "k", lambda k: k[0]),
+            ("sparse_attention", "k", "[*, *, 1, 584]", [2, 1, 584]),
+        ),
+        (
+            lambda: altered(small_sparse("576", separate_v=True), "v", torch.Tensor.contiguous),
+            ("sparse_attention", "v", "strides of k", 512),
+        ),
+        (
+            lambda: altered(small_sparse(separate_v=True), "v", lambda v: v[..., :256]),
+            ("sparse_attention", "v", "head size", "512/256"),
+        ),
+        (
+            lambda: altered(small_sparse(), "indices", torch.Tensor.long),
+            ("sparse_attention", "indices", "int32", "int64"),
+        ),
+        (
+            lambda: small_sparse(separate_v=True, extra=small_extra()),
+            ("sparse_attention", "extra_v", "a tensor", "none"),
+        ),
+        (
+            lambda: small_sparse(extra=small_extra(separate_v=True)),
+            ("sparse_attention", "extra_v", "none", "a tensor"),
+        ),
+        (
+            lambda: small_sparse(extra=small_extra() | {"indices": None}),
+            ("sparse_attention", "extra_indices", "a tensor", "none"),
+        ),
+        (
+            lambda: small_sparse(extra=small_extra(kv_heads=2)),
+            ("sparse_attention", "extra_k", "1, 512", "2, 512"),
+        ),
+        (lambda: append_call(BF16, ints([0]), width=12), ("sparse_append", "rows", 8, 12)),
+        (lambda: append_call(BF16, ints([0]), width=8200), ("sparse_append", "rows", 8192, 8200)),
+        (lambda: append_call(BF16, ints([0]), ue8m0=True), ("sparse_append", "row_format", "FP8")),
+        (
+            lambda: append_call(BF16, ints([0]), "fp8_528", heads=2),
+            ("sparse_append", "rows", "[*, 1, *]", [1, 2, 512]),
+        ),
     ],
     ids=lambda value: "-".join(map(str, value[:2])) if isinstance(value, tuple) else "",
 )
 def test_unsupported_call(build, parts):
     assert_names(build().refusal(), *parts)
+
+
+def test_sparse_cache_has_fewer_than_2_to_the_31_rows():
+    call = altered(small_sparse(), "k", lambda k: k[:1].expand(2**30, -1, -1, -1))
+    with pytest.raises(ValueError, match="expected") as error:
+        call.run()
+    assert_names(str(error.value), "sparse_attention", "k", "2^31", 2**31)
 
 
 @pytest.mark.parametrize(
@@ -445,6 +549,32 @@ def checking_process():
         (
             lambda: small_step(cu_seqlens=ints([0, 1, 4])),
             "delta_step: cu_seqlens[2]: expected at most 3, got 4",
+        ),
+        (
+            lambda: small_sparse().replace(indices=ints([[-1, 7, 0], [0, -2, 8]])),
+            "sparse_attention: indices[1, 1]: expected -1 to 7, got -2",
+        ),
+        (
+            lambda: small_sparse(lengths=ints([1, 3])).replace(
+                indices=ints([[0, 9, 9], [0, 1, 8]])
+            ),
+            "sparse_attention: indices[1, 2]: expected -1 to 7, got 8",
+        ),
+        (
+            lambda: small_sparse(lengths=ints([0, 4])),
+            "sparse_attention: lengths[1]: expected 0 to 3, got 4",
+        ),
+        (
+            lambda: small_sparse(extra=small_extra() | {"indices": ints([[3], [4]])}),
+            "sparse_attention: extra_indices[1, 0]: expected -1 to 3, got 4",
+        ),
+        (
+            lambda: append_call(BF16, ints([-1, 63, 64])),
+            "sparse_append: slots[2]: expected -1 to 63, got 64",
+        ),
+        (
+            lambda: append_call(BF16, ints([-1, 5, -1, 5])),
+            "sparse_append: slots[3]: expected a slot that token 1 does not write, got 5",
         ),
     ],
     ids=lambda value: value.split(": ")[1] if isinstance(value, str) else "",

@@ -16,7 +16,9 @@ from support.ffn import swiglu_call
 from support.fp8 import quantized
 from support.norm import mtp_call, norm_call
 from support.samples import BF16, FULLY_WRITTEN, SAMPLES, SMALL, sample
-from support.tensors import guarded, spread
+from support.sparse import random_lists, sparse_call
+from support.sparse_cache import append_call
+from support.tensors import guarded, ints, spread
 
 every_sample = pytest.mark.parametrize("name", SAMPLES)
 
@@ -40,6 +42,10 @@ EMPTY = {
     "masked_attention-requests": lambda: masked_call(BF16, random_mask(0, 2, 8, density=1)),
     "masked_attention-queries": lambda: masked_call(BF16, random_mask(2, 0, 8, density=1)),
     "mask_to_indices": lambda: indices_call(random_mask(0, 8, density=1), 4),
+    "sparse_attention-queries": lambda: sparse_call(BF16, random_lists(0, 8)),
+    "sparse_attention-heads": lambda: sparse_call(BF16, random_lists(2, 8), heads=(0, 1)),
+    "sparse_append-tokens": lambda: append_call(BF16, ints([]), "fp8_584"),
+    "sparse_append-pages": lambda: append_call(BF16, ints([0, -1]), pages=(0, 16)),
 }
 
 
@@ -147,6 +153,8 @@ def test_offsets_beyond_4_gib(device, name):
     expected = call.clone().run()
     for argument, tensor in call.tensors.items():
         for axis in range(0 if argument.endswith("weight") else tensor.dim() - 1):
+            if tensor.shape[axis] == 1:
+                continue
             stride = 2**33 // tensor.element_size() // (tensor.shape[axis] - 1) // 16 * 16 + 16
             far = {argument: spread(tensor, axis, stride)}
             call.clone().replace(**far).run().assert_same_bits(expected)

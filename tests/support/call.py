@@ -56,7 +56,10 @@ class Call:
             tensor.copy_(other[name])
 
     def run(self):
-        self.op(**self.inputs, out=self.out)
+        if self.outputs:
+            self.op(**self.inputs, out=self.out)
+        else:
+            self.op(**self.inputs)
         return self
 
     def run_allocating(self):

@@ -16,9 +16,9 @@ _MANTISSA_BITS = 23
 _FP8_FORMS = {onepass.rms_norm: onepass.rms_norm_quant, onepass.swiglu: onepass.swiglu_quant}
 
 
-def quantize(y, ue8m0=False, amax_floor=1e-10):
+def quantize(y, ue8m0=False, amax_floor=1e-10, group_size=GROUP_SIZE):
     """Return e4m3 codes and float32 scales."""
-    groups = y.float().unflatten(-1, (-1, GROUP_SIZE))
+    groups = y.float().unflatten(-1, (-1, group_size))
     amax = groups.abs().amax(-1).clamp(min=amax_floor)
     # On CUDA, torch would turn division by a number into multiplication by its reciprocal.
     scales = amax / torch.full_like(amax, E4M3_MAX)

@@ -11,6 +11,9 @@ from support.delta_layer import mixer_call, step_call
 from support.ffn import swiglu_call
 from support.fp8 import quantized
 from support.norm import mtp_call, norm_call
+from support.sparse import key_list, overlapping_lists, random_lists, sparse_call
+from support.sparse_cache import append_call
+from support.tensors import guarded
 
 BF16 = torch.bfloat16
 
@@ -66,6 +69,30 @@ def _masked_attention(*shape):
     return masked_call(BF16, random_mask(*shape, density=0.1), heads=(6, 3), sinks=torch.randn(6))
 
 
+def _sparse_attention(layout, heads, queries, width):
+    def lists(width):
+        return {
+            "indices": random_lists(queries, width, 257) - 1,
+            "lengths": torch.randint(width // 2, width + 1, (queries,)),
+            "capacity": 256,
+        }
+
+    extra = key_list(BF16, layout=layout, kv_heads=heads[1], page_size=2, **lists(20))
+    call = sparse_call(BF16, layout=layout, heads=heads, extra=extra, **lists(width))
+    return call.replace(sinks=torch.randn(heads[0]))
+
+
+def _sparse_prefill():
+    """The CPU has no kernel of its own for overlapping lists, and would be slow."""
+    queries, width = (300, 256) if torch.empty(0).is_cuda else (9, 16)
+    return sparse_call(BF16, overlapping_lists(queries, width, 1024))
+
+
+def _sparse_append(row_format=None, **options):
+    call = append_call(BF16, torch.randperm(65)[:9] - 1, row_format, **options)
+    return call.replace(cache=guarded(call["cache"].view(torch.uint8))) if row_format else call
+
+
 SAMPLES = {
     "rms_norm": _rms_norm,
     "rms_norm-fp8": lambda: quantized(_rms_norm(), "column_major"),
@@ -83,11 +110,18 @@ SAMPLES = {
     "masked_attention-long": lambda: _masked_attention(1, 1, 49152),
     "mask_to_indices": lambda: indices_call(random_mask(5, 200, density=0.1), 50, group=2),
     "mask_to_indices-long": lambda: indices_call(random_mask(1, 49152, density=0.04), 2048),
+    "sparse_attention": lambda: _sparse_attention("256", (6, 3), 3, 70),
+    "sparse_attention-fp8": lambda: _sparse_attention("fp8_656", (64, 1), 2, 70),
+    "sparse_attention-long": lambda: _sparse_attention("fp8_584", (8, 1), 1, 2051),
+    "sparse_attention-wide-long": lambda: _sparse_attention("576", (64, 1), 1, 2051),
+    "sparse_attention-prefill-long": _sparse_prefill,
+    "sparse_append": lambda: _sparse_append(heads=2, width=256),
+    "sparse_append-fp8": lambda: _sparse_append("fp8_656"),
 }
 """Builders by name. Up to any hyphen, a name is that of the C operation."""
 
 SMALL = [name for name in SAMPLES if not name.endswith("-long")]
-FULLY_WRITTEN = [name for name in SMALL if name != "swiglu-experts"]
+FULLY_WRITTEN = [name for name in SMALL if not name.startswith(("swiglu-experts", "sparse_append"))]
 
 
 def sample(name, device):

@@ -1,0 +1,455 @@
+"""Attention over listed rows of a cache."""
+
+import math
+
+import pytest
+import torch
+
+from support import cuda_only
+from support.compare import assert_equal, assert_same_bits
+from support.sparse import (
+    LAYOUTS,
+    PLAIN_LAYOUTS,
+    assert_sparse,
+    channels_of,
+    check_sparse,
+    exact_output,
+    key_list,
+    overlapping_lists,
+    random_lists,
+    sparse_call,
+)
+from support.sparse_cache import FP8_FORMATS, write_rows
+from support.tensors import INT32_MAX, guarded, ints, pitched, poisoned, spread
+
+pytestmark = pytest.mark.usefixtures("default_device")
+
+BF16 = torch.bfloat16
+
+every_layout = pytest.mark.parametrize("layout", LAYOUTS)
+fp8_layouts = pytest.mark.parametrize("layout", FP8_FORMATS)
+some_layouts = pytest.mark.parametrize("layout", ["576", "fp8_584"])
+
+# On the GPU, few heads and many take different kernels.
+few_and_many_heads = pytest.mark.parametrize("heads", [(8, 1), (64, 1)], ids=["h8", "h64"])
+
+
+@pytest.fixture(params=["split", "whole"])
+def shape(request, device):
+    """Queries and list length for which the GPU deals a list to many blocks, or to one."""
+    if device == "cpu":
+        return {"split": (4, 200), "whole": (9, 70)}[request.param]
+    return {"split": (4, 1100), "whole": (300, 200)}[request.param]
+
+
+@every_layout
+@pytest.mark.parametrize("heads", [1, 3, 8, 12, 16, 17, 32, 48, 64, 96, 128])
+def test_heads(layout, heads):
+    check_sparse(sparse_call(BF16, random_lists(3, 133), layout, heads=(heads, 1)))
+
+
+@pytest.mark.parametrize("separate_v", [False, True])
+@pytest.mark.parametrize(
+    ("layout", "heads"),
+    [("256", (24, 2)), ("256", (128, 2)), ("512", (16, 2)), ("512", (64, 1)), ("576", (96, 1))],
+    ids=str,
+)
+def test_kv_heads_and_separate_values(dtype, layout, heads, separate_v):
+    call = sparse_call(dtype, random_lists(5, 133), layout, heads=heads, separate_v=separate_v)
+    check_sparse(call)
+
+
+@pytest.mark.parametrize("layout", PLAIN_LAYOUTS)
+def test_values_may_be_given_as_the_start_of_the_keys(layout):
+    call = sparse_call(BF16, random_lists(3, 133), layout)
+    given = call.clone()
+    given.replace(v=given["k"][..., :512]).run()
+    given.assert_same_bits(call.run())
+
+
+def test_keys_and_values_are_halves_of_each_page():
+    call = sparse_call(BF16, random_lists(3, 133), "256", heads=(24, 2), separate_v=True)
+    v, k = torch.stack((call["v"], call["k"]), 1).unbind(1)
+    check_sparse(call.replace(k=k, v=v))
+
+
+@some_layouts
+@few_and_many_heads
+@pytest.mark.parametrize("width", [0, 1, 63, 65, 133, 640, 2051])
+def test_list_length_for_one_query(layout, heads, width):
+    lists = random_lists(1, width, 4096)
+    check_sparse(sparse_call(BF16, lists, layout, heads=heads, capacity=4096))
+
+
+def test_speculative_draft():
+    check_sparse(sparse_call(BF16, random_lists(7, 256), heads=(32, 1)))
+
+
+@cuda_only
+@pytest.mark.parametrize("layout", ["512", "fp8_656"])
+@pytest.mark.parametrize("heads", [3, 16, 32, 64, 128])
+@pytest.mark.parametrize(
+    ("queries", "width"), [(2, 2051), (17, 2051), (67, 640), (133, 640), (600, 133)]
+)
+def test_query_counts(layout, heads, queries, width):
+    lists = random_lists(queries, width, 4096)
+    check_sparse(sparse_call(BF16, lists, layout, heads=(heads, 1), capacity=4096))
+
+
+@cuda_only
+@pytest.mark.heavy
+def test_more_queries_than_a_grid_axis_holds():
+    lists = random_lists(70_000, 1)
+    call = sparse_call(BF16, lists, "256", heads=(1, 1)).run()
+    assert_same_bits(call["out"], call["k"].flatten(0, 1)[lists[:, 0].long()])
+
+
+@pytest.mark.parametrize(
+    ("layout", "heads", "width"),
+    [
+        ("576", 128, 2048),
+        ("512", 64, 640),
+        ("512", 8, 2051),
+        ("fp8_656", 128, 2048),
+        ("fp8_656", 16, 2048),
+        ("fp8_584", 64, 640),
+        ("fp8_528", 8, 2051),
+    ],
+)
+def test_within_the_tolerances_of_flash_mla(layout, heads, width):
+    """They are absolute, so they go with keys as small as those of FlashMLA's tests."""
+    rows = torch.randn(4096, 1, channels_of(layout)) / 10
+    lists = random_lists(2, width, 4096)
+    call = sparse_call(BF16, lists, layout, heads=(heads, 1), capacity=4096, rows=rows)
+    call = call.replace(sinks=torch.randn(heads)).run()
+    exact = exact_output(call)
+    allowed = (exact.abs() * 2.01 / 128).clamp(min=8e-4)
+    assert ((call["out"] - exact).abs() <= allowed).all()
+
+
+@every_layout
+@few_and_many_heads
+def test_entries_that_are_no_rows_are_skipped(layout, heads, shape):
+    lists = random_lists(*shape)
+    strays = ints([-1, -1, -1, -2, 1024, 1025, 2**20, INT32_MAX, -INT32_MAX - 1])
+    lists = lists.where(torch.rand(shape) < 0.6, strays[torch.randint(len(strays), shape)])
+    lists[0, :-1] = -1
+    lists[1, :64] = -1
+    lists[2, 16 : shape[1] - 5] = -1
+    lists[3, 3:] = -1
+    check_sparse(sparse_call(BF16, lists, layout, heads=heads))
+
+
+@some_layouts
+@few_and_many_heads
+def test_a_repeated_row_counts_each_time(layout, heads, shape):
+    lists = random_lists(*shape, capacity=40)
+    lists[0] = 7
+    lists[1, 1:] = 1023
+    check_sparse(sparse_call(BF16, lists, layout, heads=heads))
+
+
+@some_layouts
+@few_and_many_heads
+@pytest.mark.parametrize("length_type", [torch.int32, torch.int64], ids=str)
+def test_rows_beyond_a_length_are_never_followed(layout, heads, shape, length_type):
+    queries, width = shape
+    limits = torch.iinfo(length_type)
+    lengths = torch.randint(width + 1, (queries,), dtype=length_type)
+    lengths[:3] = ints([limits.min, limits.max, 1], length_type)
+    within = torch.arange(width) < lengths[:, None]
+    lists = random_lists(*shape, capacity=512) + 512 * ~within  # The upper half stays NaN.
+    check_sparse(sparse_call(BF16, lists.int(), layout, heads=heads, lengths=lengths))
+
+
+@some_layouts
+@few_and_many_heads
+@pytest.mark.parametrize("with_sinks", [False, True])
+def test_queries_with_no_rows_give_zeros(layout, heads, shape, with_sinks):
+    lists, lengths = random_lists(*shape), ints([shape[1]] * shape[0])
+    lists[1], lengths[3] = -1, 0
+    call = sparse_call(BF16, lists, layout, heads=heads, lengths=lengths)
+    check_sparse(call.replace(sinks=torch.randn(heads[0])) if with_sinks else call)
+    assert_equal(call["out"][[1, 3]], 0)
+    assert_equal(call["log_sum_exp"][[1, 3]], -math.inf)
+    assert_equal(call["max_scores"][[1, 3]], -math.inf)
+
+
+@some_layouts
+@few_and_many_heads
+def test_cache_without_rows(layout, heads):
+    check_sparse(sparse_call(BF16, random_lists(2, 70), layout, heads=heads, capacity=0))
+
+
+@pytest.mark.parametrize("layout", ["512", *FP8_FORMATS])
+@few_and_many_heads
+@pytest.mark.parametrize(("page_size", "page_gap"), [(1, 0), (2, 576), (3, 16), (64, 0), (256, 48)])
+def test_pages(layout, heads, page_size, page_gap):
+    cache = {"capacity": 768, "page_size": page_size, "page_gap": page_gap}
+    check_sparse(sparse_call(BF16, random_lists(2, 133, 768), layout, heads=heads, **cache))
+
+
+@pytest.mark.parametrize("layout", ["576", "fp8_656", "fp8_528"])
+@few_and_many_heads
+@pytest.mark.parametrize("paged", [True, False], ids=["paged", "unpaged"])
+def test_gaps_between_rows(layout, heads, paged):
+    """With this gap, rows of 528 bytes lie 656 apart."""
+    call = sparse_call(BF16, random_lists(2, 133), layout, heads=heads, row_gap=128)
+    check_sparse(call if paged else call.replace(k=call["k"].view(1024, 1, -1)))
+
+
+def test_heads_outermost_in_a_page():
+    call = sparse_call(BF16, random_lists(2, 133), "256", heads=(24, 2))
+    check_sparse(call.replace(k=call["k"].transpose(1, 2).contiguous().transpose(1, 2)))
+
+
+@fp8_layouts
+def test_cache_of_bytes(layout):
+    call = sparse_call(BF16, random_lists(2, 133), layout)
+    as_bytes = call.clone()
+    as_bytes.replace(k=as_bytes["k"].view(torch.uint8)).run()
+    as_bytes.assert_same_bits(call.run())
+
+
+@some_layouts
+@few_and_many_heads
+def test_strided_queries_lists_and_results(layout, heads, shape):
+    call = sparse_call(BF16, random_lists(*shape), layout, heads=heads)
+    queries, size = shape[0], call["q"].shape[-1]
+    strided = {
+        "q": guarded(call["q"], (size + 8, queries * (size + 8), 1)),
+        "indices": pitched(call["indices"], 3, offset=1),
+        "out": pitched(call["out"], 8),
+        "log_sum_exp": guarded(call["log_sum_exp"], (1, queries)),
+        "max_scores": guarded(call["max_scores"], (2 * heads[0] + 1, 2)),
+    }
+    check_sparse(call.replace(**strided))
+
+
+@few_and_many_heads
+def test_one_list_for_all_queries(heads, shape):
+    lists = random_lists(1, shape[1]).expand(shape)
+    call = sparse_call(BF16, lists, heads=heads)
+    assert_sparse(call.run())
+
+
+@every_layout
+@few_and_many_heads
+def test_extra_list_shares_the_softmax(layout, heads, shape):
+    """A window of 128 beside a longer list in pages of 2, as in DeepSeek V4."""
+    queries, width = shape
+    window_lengths, lengths = torch.randint(129, (queries,)), torch.randint(width + 1, (queries,))
+    window_lengths[:2], lengths[1:3] = 0, 0
+    lists = random_lists(*shape, capacity=2100)  # Some entries are beyond this cache.
+    extra = key_list(BF16, lists, layout, capacity=2048, page_size=2, page_gap=32, lengths=lengths)
+    window = random_lists(queries, 128, 600)
+    cache = {"capacity": 512, "page_size": 256, "lengths": window_lengths}
+    call = sparse_call(BF16, window, layout, heads=heads, extra=extra, **cache)
+    check_sparse(call.replace(sinks=torch.randn(heads[0])))
+
+
+@few_and_many_heads
+@pytest.mark.parametrize("widths", [(0, 70), (70, 0), (1, 1), (133, 37)], ids=str)
+def test_extra_list_of_any_length(heads, widths):
+    extra = key_list(BF16, random_lists(3, widths[1]), "512")
+    check_sparse(sparse_call(BF16, random_lists(3, widths[0]), heads=heads, extra=extra))
+
+
+def test_extra_list_with_its_own_values_and_strides(dtype):
+    extra = key_list(dtype, random_lists(3, 37), "256", kv_heads=2, separate_v=True, row_gap=8)
+    lists = random_lists(3, 133)
+    call = sparse_call(dtype, lists, "256", heads=(24, 2), separate_v=True, extra=extra)
+    check_sparse(call)
+    check_sparse(call.replace(v=call["k"]))
+
+
+@some_layouts
+@few_and_many_heads
+@pytest.mark.parametrize("sink_type", [BF16, torch.float32], ids=str)
+def test_sinks(layout, heads, shape, sink_type):
+    sinks = 5 + 2 * torch.randn(heads[0], dtype=sink_type)
+    sinks[:4] = torch.tensor([math.inf, -math.inf, 1e4, -1e4])
+    call = sparse_call(BF16, random_lists(*shape), layout, heads=heads).replace(sinks=sinks)
+    check_sparse(call)
+    assert_equal(call["out"][:, 0], 0)
+
+
+@few_and_many_heads
+@pytest.mark.parametrize(
+    "absent", [["log_sum_exp"], ["max_scores"], ["log_sum_exp", "max_scores"]], ids="+".join
+)
+def test_statistics_are_optional(heads, shape, absent):
+    call = sparse_call(BF16, random_lists(*shape), heads=heads)
+    without = call.clone().replace(**dict.fromkeys(absent))
+    without.run().assert_same_bits(call.run())
+
+
+@pytest.mark.parametrize("layout", ["512", "fp8_656"])
+@few_and_many_heads
+@pytest.mark.parametrize("scale", [0, -0.05, 2])
+def test_flat_negative_and_sharp_scores(layout, heads, scale):
+    lists = random_lists(3, 200)
+    lists[:, ::3] = -1
+    check_sparse(sparse_call(BF16, lists, layout, heads=heads, ue8m0=True).replace(scale=scale))
+
+
+@few_and_many_heads
+def test_all_scores_far_below_zero(dtype, heads, shape):
+    """Neither a skipped entry's score nor a running maximum may start at a finite number."""
+    lists = random_lists(*shape)
+    lists[:, ::3] = -1
+    call = sparse_call(dtype, lists, heads=heads, rows=torch.randn(1024, 1, 512) / 8 - 4)
+    call["q"].abs_().mul_(4)
+    check_sparse(call)
+
+
+@fp8_layouts
+@few_and_many_heads
+@pytest.mark.parametrize("exponent", [-30, 30])
+def test_large_and_tiny_queries(layout, heads, exponent):
+    rows = torch.randn(1024, 1, channels_of(layout)) * 2.0**-exponent
+    call = sparse_call(BF16, random_lists(3, 133), layout, heads=heads, rows=rows)
+    call["q"].mul_(2.0**exponent)
+    call["q"][0, 0] = 0
+    check_sparse(call)
+
+
+@fp8_layouts
+@few_and_many_heads
+def test_scales_differ_between_the_groups_of_a_row(layout, heads):
+    size = channels_of(layout)
+    magnitudes = (2.0 ** torch.randint(-4, 2, (1024, 1, size // 64))).repeat_interleave(64, -1)
+    rows = torch.randn(1024, 1, size) * magnitudes
+    rows[::5, :, 128:256] = 0
+    check_sparse(sparse_call(BF16, random_lists(3, 133), layout, heads=heads, rows=rows))
+
+
+@fp8_layouts
+@few_and_many_heads
+def test_scales_differ_by_2_to_the_40_between_rows(layout, heads, shape):
+    """Odd rows are huge. They carry some queries' results, and must not drown the others'."""
+    rows = torch.randn(1024, 1, channels_of(layout)) * 2.0**-20
+    rows[1::2] = rows[1::2].abs() * -(2.0**40)
+    call = sparse_call(BF16, random_lists(*shape), layout, heads=heads, rows=rows)
+    call["q"][0::2].mul_(2.0**-20)
+    call["q"][1::2].abs_().mul_(2.0**20)  # The huge rows' scores are about -2^44.
+    check_sparse(call)
+
+
+@pytest.fixture
+def prefill(device):
+    """Lists for hundreds of neighbouring queries, and the capacity that they need."""
+    queries, width, capacity = (515, 640, 4096) if device == "cuda" else (131, 24, 256)
+    return overlapping_lists(queries, width, capacity), capacity
+
+
+@pytest.mark.parametrize(
+    ("layout", "heads"),
+    [
+        *((layout, (8, 1)) for layout in LAYOUTS),
+        ("512", (1, 1)),
+        ("512", (12, 1)),
+        ("576", (16, 1)),
+        ("576", (32, 1)),
+        ("256", (24, 2)),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("repeats", [False, True], ids=["distinct", "repeats"])
+def test_overlapping_lists(prefill, layout, heads, repeats):
+    lists, capacity = prefill
+    if repeats:
+        lists[::11, 5] = lists[::11, 9]
+        lists[100, 10:] = lists[100, 1]
+    cache = {"capacity": capacity, "separate_v": heads[1] > 1}
+    check_sparse(sparse_call(BF16, lists, layout, heads=heads, **cache))
+
+
+@pytest.mark.parametrize("layout", ["512", "fp8_584"])
+def test_overlapping_lists_with_holes_lengths_and_a_window(prefill, layout):
+    lists, capacity = prefill
+    queries, width = lists.shape
+    lists[torch.rand(queries, width) < 0.1] = -1
+    lists[40], lists[64:80], lists[::7, 3] = -1, -1, capacity
+    lengths = torch.randint(width // 2, width + 1, (queries,))
+    window = (torch.arange(queries)[:, None] - torch.arange(width // 5)).clamp(min=-1).int()
+    window[40] = -1
+    extra = key_list(BF16, window, layout, page_size=256)
+    call = sparse_call(BF16, lists, layout, capacity=capacity, lengths=lengths, extra=extra)
+    check_sparse(call.replace(sinks=torch.randn(8)))
+
+
+def test_overlapping_lists_in_float16(prefill):
+    lists, capacity = prefill
+    check_sparse(sparse_call(torch.float16, lists.sort().values, "576", capacity=capacity))
+
+
+@pytest.mark.parametrize(("layout", "heads"), [("512", 8), ("576", 16), ("fp8_656", 8)])
+@pytest.mark.parametrize("value", [math.nan, math.inf])
+def test_a_bad_row_spoils_only_the_query_that_lists_it(prefill, layout, heads, value):
+    lists, capacity = prefill
+    spoiled = [0, 77, len(lists) - 1]
+    rows = torch.randn(capacity, 1, channels_of(layout))
+    rows[lists[spoiled, 0].long()] = value
+    call = sparse_call(BF16, lists, layout, heads=(heads, 1), capacity=capacity, rows=rows)
+    check_sparse(call, spoiled)
+
+
+@pytest.mark.parametrize("value", [math.nan, math.inf])
+def test_a_bad_value_beside_a_good_key_spoils_only_its_query(prefill, value):
+    lists, capacity = prefill
+    call = sparse_call(BF16, lists, "256", heads=(24, 2), capacity=capacity, separate_v=True)
+    row = torch.randn(1, 2, 256, dtype=BF16)
+    row[..., 200] = value
+    write_rows(call["v"], lists[77, :1].long(), row)
+    check_sparse(call, spoiled=[77])
+
+
+@pytest.mark.heavy
+@pytest.mark.usefixtures("gigabytes")
+@pytest.mark.parametrize("layout", ["512", *FP8_FORMATS])
+@few_and_many_heads
+def test_cache_above_4_gib(layout, heads, shape):
+    """It is mostly gaps between its 16 pages, which are never touched."""
+    call = sparse_call(BF16, random_lists(*shape), layout, heads=heads)
+    page_stride = 5 * 2**30 // call["k"].element_size() // 15 // 16 * 16
+    far = call.clone().replace(k=spread(call["k"], 0, page_stride))
+    far.run().assert_same_bits(call.run())
+
+
+@pytest.mark.heavy
+@pytest.mark.usefixtures("gigabytes")
+@pytest.mark.parametrize("layout", ["512", "fp8_656"])
+def test_millions_of_rows(prefill, layout):
+    """Here it is the row numbers that are large, in a dense cache above 4 GiB."""
+    lists, capacity = prefill
+    call = sparse_call(BF16, lists, layout, capacity=capacity)
+    pages, *page = call["k"].shape
+    unused = 9 * 2**29 // call["k"][0].nbytes
+    cache = call["k"].new_empty(unused + pages, *page)
+    cache[unused:] = call["k"]
+    assert_sparse(call.replace(k=cache, indices=lists + unused * 64).run())
+
+
+@few_and_many_heads
+def test_last_of_almost_2_to_the_31_rows(heads):
+    call = sparse_call(BF16, random_lists(2, 70, 64), heads=heads, capacity=64)
+    pages = 2**25 - 1
+    lists = call["indices"] + (pages - 1) * 64
+    lists[:, 0] = INT32_MAX
+    assert_sparse(call.replace(k=call["k"].expand(pages, -1, -1, -1), indices=lists).run())
+
+
+@cuda_only
+@few_and_many_heads
+def test_workspace_grows_by_at_most_a_bit_per_row_and_query(heads):
+    queries, pages = 512, 2**14
+    call = sparse_call(BF16, random_lists(queries, 640, 64), heads=heads, capacity=64)
+    large = call.replace(k=call["k"].expand(pages, -1, -1, -1))
+    assert large.peak_bytes() - call.peak_bytes() <= queries * pages * 64 / 8
+
+
+def test_output_is_as_wide_as_the_values():
+    call = sparse_call(BF16, random_lists(2, 5), "576", separate_v=True)
+    assert call.run_allocating()["out"].shape == (2, 8, 512)
+    assert "shape [2, 8, 512]" in call.replace(out=poisoned(2, 8, 576, dtype=BF16)).refusal()

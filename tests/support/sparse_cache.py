@@ -1,0 +1,127 @@
+"""The layouts of a sparse cache written in torch, and calls of sparse_append."""
+
+import math
+from typing import NamedTuple
+
+import torch
+
+import onepass
+from support.call import Call
+from support.compare import assert_same_bits, bits
+from support.fp8 import quantize
+from support.tensors import guarded, poison_
+
+E4M3 = torch.float8_e4m3fn
+
+
+class Fp8Format(NamedTuple):
+    row_bytes: int
+    channels: int
+    coded_channels: int
+    group: int
+
+
+FP8_FORMATS = {
+    "fp8_656": Fp8Format(656, 576, 512, 128),
+    "fp8_584": Fp8Format(584, 512, 448, 64),
+    "fp8_528": Fp8Format(528, 512, 512, 128),
+}
+
+
+def nan_cache(dtype, shape, row_format=None, *, row_gap=0, page_gap=0):
+    """Return a guarded cache for ``[pages, P, Hkv, D]`` values. Gaps are in elements or bytes.
+
+    All its bits are set, which is NaN as a value, as a code and as either kind of scale.
+    """
+    pages, page_size, heads, width = shape
+    if row_format:
+        dtype, width = E4M3, FP8_FORMATS[row_format].row_bytes
+    row = heads * width + row_gap
+    page = math.ceil(page_size * row / 16) * 16 + page_gap
+    cache = poison_(torch.empty(pages, page_size, heads, width, dtype=dtype))
+    return guarded(cache, (page, row, width, 1))
+
+
+def _paged(cache):
+    return cache if cache.dim() == 4 else cache[:, None]
+
+
+def row_count(cache):
+    return cache.shape[:-2].numel()
+
+
+def _fp8_parts(cache, row_format):
+    """Return views ``[pages, P, bytes]`` of the codes, the scales and the bfloat16 channels."""
+    rows = cache.view(torch.uint8)[:, :, 0]
+    if row_format != "fp8_584":
+        return rows[..., :512], rows[..., 512:528], rows[..., 528:]
+    pages, page_size, _ = rows.shape
+    bodies, scales = rows.view(pages, page_size * 584).split((page_size * 576, page_size * 8), 1)
+    bodies = bodies.view(pages, page_size, 576)
+    return bodies[..., :448], scales.view(pages, page_size, 8), bodies[..., 448:]
+
+
+def write_rows(cache, slots, rows, row_format=None, ue8m0=False, spare=0):
+    """Store ``rows`` ``[n, Hkv, D]``. ``spare`` is the byte after the scales of "fp8_584"."""
+    cache = _paged(cache)
+    place = (slots // cache.shape[1], slots % cache.shape[1])
+    if not row_format:
+        bits(cache)[place] = bits(rows)
+        return
+    _, _, coded, group = FP8_FORMATS[row_format]
+    as_exponents = row_format == "fp8_584"
+    codes, scales = quantize(rows[:, 0, :coded], ue8m0 or as_exponents, group_size=group)
+    nan_groups = scales.isnan()
+    codes = codes.view(torch.uint8).masked_fill(nan_groups.repeat_interleave(group, 1), 0x7F)
+    if as_exponents:
+        exponents = (scales.frexp().exponent + 126).masked_fill(nan_groups, 255)
+        scales = torch.nn.functional.pad(exponents, (0, 1), value=spare).to(torch.uint8)
+    parts = (codes, scales, rows[:, 0, coded:])
+    for destination, part in zip(_fp8_parts(cache, row_format), parts, strict=True):
+        if part.numel():
+            destination[place] = part.contiguous().view(torch.uint8)
+
+
+def read_rows(cache, slots, row_format=None):
+    """Return rows as float64 ``[n, Hkv, D]``."""
+    cache = _paged(cache)
+    place = (slots // max(cache.shape[1], 1), slots % max(cache.shape[1], 1))
+    if not row_format:
+        return cache[place].double()
+    _, channels, coded, group = FP8_FORMATS[row_format]
+    codes, scales, plain = (part[place] for part in _fp8_parts(cache, row_format))
+    if row_format == "fp8_584":
+        exponents = scales[:, :7].long()
+        scales = ((exponents - 127 + 1023) << 52).view(torch.float64)
+        scales = scales.masked_fill(exponents == 255, math.nan)
+    else:
+        scales = scales.view(torch.float32).double()
+    values = codes.view(E4M3).double() * scales.repeat_interleave(group, 1)
+    if channels > coded:
+        values = torch.cat((values, plain.view(torch.bfloat16).double()), 1)
+    return values[:, None]
+
+
+def append_call(
+    dtype, slots, row_format=None, *, pages=(4, 16), heads=1, width=512, gaps=None, **options
+):
+    """Return a call that appends to a cache of NaN. ``pages`` is their count and size."""
+    if row_format:
+        width = FP8_FORMATS[row_format].channels
+    args = {
+        "rows": torch.randn(len(slots), heads, width, dtype=dtype),
+        "cache": nan_cache(dtype, (*pages, heads, width), row_format, **(gaps or {})),
+        "slots": slots,
+        "row_format": row_format,
+    }
+    return Call(onepass.sparse_append, args | options, outputs=(), updates=("cache",))
+
+
+def check_append(call):
+    """Run a call, and require the bytes that torch gives, in every row of the cache."""
+    expected = call.run_guarded()["cache"]
+    rows, slots = call["rows"], call["slots"].long()
+    rows = rows if rows.dim() == 3 else rows[:, None]
+    stored = (slots >= 0) & (slots < row_count(expected))
+    write_rows(expected, slots[stored], rows[stored], call["row_format"], call.get("ue8m0", False))
+    assert_same_bits(call["cache"], expected, "cache")
