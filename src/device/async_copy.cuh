@@ -18,6 +18,11 @@ __device__ inline void copy_async(SharedAddress destination, const void* source,
       : "memory");
 }
 
+__device__ inline void copy_word_async(SharedAddress destination, const void* source) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(destination), "l"(source)
+               : "memory");
+}
+
 __device__ inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 // Waits until only the newest kPending groups may be incomplete.
@@ -25,5 +30,7 @@ template <int kPending>
 __device__ void wait_for_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
+
+__device__ inline void wait_for_all_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 }  // namespace onepass

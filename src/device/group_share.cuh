@@ -90,12 +90,6 @@ class GroupShare {
     }
   }
 
-  __device__ static uint32_t to_e4m3_pair(float low, float high) {
-    uint16_t pair;
-    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
-    return pair;
-  }
-
   template <typename Scale>
   __device__ void store_codes(uint8_t* row, const Values& values, Scale scaled) const {
 #pragma unroll
@@ -103,7 +97,7 @@ class GroupShare {
       const auto word = [&](int first) {
         const float* four = &values[i][first];
         return to_e4m3_pair(scaled(four[0]), scaled(four[1])) |
-               to_e4m3_pair(scaled(four[2]), scaled(four[3])) << 16;
+               uint32_t{to_e4m3_pair(scaled(four[2]), scaled(four[3]))} << 16;
       };
       const uint2 words{word(0), word(4)};
       if constexpr (kAligned) {

@@ -1,6 +1,8 @@
 // Arithmetic on two 16-bit values in one word. NaN passes through all of it.
 #pragma once
 
+#include <cuda_runtime.h>
+
 #include <cstdint>
 #include <type_traits>
 
@@ -40,6 +42,16 @@ __device__ uint32_t clamp_magnitude_pair(uint32_t x, uint32_t limit) {
     asm("min.NaN.xorsign.abs.bf16x2 %0, %1, %2;" : "=r"(result) : "r"(x), "r"(limit));
   }
   return result;
+}
+
+// Four e4m3 codes as two pairs of float16.
+__device__ inline uint2 widen_codes(uint32_t codes) {
+  uint2 pairs;
+  asm("{ .reg .b16 low, high; mov.b32 {low, high}, %2;"
+      " cvt.rn.f16x2.e4m3x2 %0, low; cvt.rn.f16x2.e4m3x2 %1, high; }"
+      : "=r"(pairs.x), "=r"(pairs.y)
+      : "r"(codes));
+  return pairs;
 }
 
 template <typename T>

@@ -23,6 +23,21 @@ __device__ T* dynamic_shared(int byte_offset = 0) {
   return reinterpret_cast<T*>(dynamic_shared_bytes + byte_offset);
 }
 
+__device__ inline uint32_t load_shared_word(SharedAddress address) {
+  uint32_t word;
+  asm volatile("ld.shared.b32 %0, [%1];" : "=r"(word) : "r"(address) : "memory");
+  return word;
+}
+
+__device__ inline uint2 load_shared_words(SharedAddress address) {
+  uint2 words;
+  asm volatile("ld.shared.v2.b32 {%0, %1}, [%2];"
+               : "=r"(words.x), "=r"(words.y)
+               : "r"(address)
+               : "memory");
+  return words;
+}
+
 template <typename T>
 __device__ void store_shared(SharedAddress address, const Vector<T>& vector) {
   const auto& words = vector.words;

@@ -41,6 +41,20 @@ struct TransferBarrier {
     asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(address) : "memory");
   }
 
+  // A branch in its place would make the compiler wait for any wgmma in flight.
+  __device__ void arrive_if(bool condition) const {
+    asm volatile(
+        "{ .reg .pred p; setp.ne.u32 p, %1, 0; @p mbarrier.arrive.shared.b64 _, [%0]; }" ::"r"(
+            address),
+        "r"(static_cast<uint32_t>(condition))
+        : "memory");
+  }
+
+  // Arrives once this thread's asynchronous copies so far are complete.
+  __device__ void arrive_after_copies() const {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(address) : "memory");
+  }
+
   __device__ void arrive_expecting(int bytes) const {
     asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(address), "r"(bytes)
                  : "memory");
@@ -62,7 +76,6 @@ struct RemoteBarrier {
 
   __device__ RemoteBarrier(TransferBarrier local, int rank) : address(local.address, rank) {}
 
-  // A branch in its place would make the compiler wait for any wgmma in flight.
   __device__ void arrive_if(bool condition) const {
     asm volatile(
         "{ .reg .pred p; setp.ne.u32 p, %1, 0;"

@@ -34,7 +34,13 @@ __device__ inline int block_size() { return not_negative(blockDim.x); }
 __device__ inline int lane_index() { return thread_index() % kWarpSize; }
 __device__ inline int warp_index() { return thread_index() / kWarpSize; }
 
-// The same, in a form that the compiler knows to be equal across the warp.
+__device__ inline int multiprocessor_count() {
+  int count;
+  asm("mov.u32 %0, %%nsmid;" : "=r"(count));
+  return count;
+}
+
+// warp_index(), in a form that the compiler knows to be equal across the warp.
 __device__ inline int uniform_warp_index() {
   return not_negative(__shfl_sync(kAllLanes, warp_index(), 0));
 }
@@ -62,6 +68,14 @@ __device__ float max_lanes(float value) {
 
 __device__ inline int sum_warp(int value) {
   return static_cast<int>(__reduce_add_sync(kAllLanes, static_cast<unsigned>(value)));
+}
+
+__device__ inline int max_warp(int value) { return __reduce_max_sync(kAllLanes, value); }
+
+template <typename T>
+__device__ T* pointer_from_lane(T* pointer, int lane) {
+  // NOLINTNEXTLINE(performance-no-int-to-ptr)
+  return reinterpret_cast<T*>(__shfl_sync(kAllLanes, reinterpret_cast<uintptr_t>(pointer), lane));
 }
 
 // Bit l is lane l's condition.

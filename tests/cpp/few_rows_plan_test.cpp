@@ -34,7 +34,7 @@ std::vector<Problem> variants() {
     const HeadSizes sizes{.key = size, .value = std::min(size, kMaxValueSize)};
     if (size <= 256) problems.push_back({sizes, {.source_bytes = sizeof(TileBarriers)}});
     for (const bool shared : {false, true}) {
-      problems.push_back({sizes, {.source_bytes = sizeof(ColumnList), .values_in_keys = shared}});
+      problems.push_back({sizes, {.source_bytes = sizeof(ColumnQueue), .values_in_keys = shared}});
     }
   }
   return problems;

@@ -339,7 +339,7 @@ def test_scales_differ_by_2_to_the_40_between_rows(layout, heads, shape):
 @pytest.fixture
 def prefill(device):
     """Lists for hundreds of neighbouring queries, and the capacity that they need."""
-    queries, width, capacity = (515, 640, 4096) if device == "cuda" else (131, 24, 256)
+    queries, width, capacity = (1091, 320, 4096) if device == "cuda" else (131, 24, 256)
     return overlapping_lists(queries, width, capacity), capacity
 
 

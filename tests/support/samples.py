@@ -84,7 +84,7 @@ def _sparse_attention(layout, heads, queries, width):
 
 def _sparse_prefill():
     """The CPU has no kernel of its own for overlapping lists, and would be slow."""
-    queries, width = (300, 256) if torch.empty(0).is_cuda else (9, 16)
+    queries, width = (1060, 96) if torch.empty(0).is_cuda else (9, 16)
     return sparse_call(BF16, overlapping_lists(queries, width, 1024))
 
 

@@ -10,6 +10,8 @@
 //   void wait(turn, tile)   returns when the whole warp can read that slice
 //   auto mask(step, key)    a function (score, query) -> score, or -inf to hide the key
 // `query` counts the lane's own queries; lane_query_row() gives their rows.
+//
+// The products with a tile are those of a *row format*: plain_rows.cuh or fp8_rows.cuh.
 #pragma once
 
 #include <algorithm>
@@ -18,28 +20,10 @@
 #include "device/launch.cuh"
 #include "math/activations.h"
 #include "ops/attention/few_rows_plan.h"
-#include "ops/attention/key_tile.cuh"
-#include "ops/attention/online_softmax.cuh"
+#include "ops/attention/plain_rows.cuh"
 #include "ops/attention/split_merge.cuh"
 
 namespace onepass {
-
-// What a block works on. Row r of a key set is head r % group of its query number r / group.
-struct FewRowsItem {
-  int index;
-  int split;
-  int key_set;  // Counted apart from the KV head.
-  int kv_head;
-  int first_row;
-
-  // Later row tiles go first: under a causal mask they have the most keys.
-  __device__ static FewRowsItem of_block(const FewRowsPlan& plan, int rows_per_tile) {
-    const auto [index, split] = plan.splits.divide(block_index());
-    const auto [set_and_head, tile] = plan.row_tiles.divide(index);
-    const auto [key_set, kv_head] = plan.kv_heads.divide(set_and_head);
-    return {index, split, key_set, kv_head, (plan.row_tiles.value() - 1 - tile) * rows_per_tile};
-  }
-};
 
 // The queries that a key set serves.
 struct QueryRange {
@@ -55,14 +39,19 @@ struct Turn {
   int phase;  // Flips with each lap.
 };
 
+struct IgnoreTotals {
+  __device__ void operator()(int /*query*/, int /*head*/, const PartialQuad& /*total*/) const {}
+};
+
 __device__ inline int lane_query_row(int query) {
   return query / 2 * kRowsPerFragment + lane_index() % 4 * 2 + query % 2;
 }
 
-template <typename T, int kKeySize, int kValueSize, int kFragments>
+template <typename T, int kKeySize, int kValueSize, int kFragments,
+          typename Format = PlainRows<T, kKeySize, kValueSize, kFragments>>
 class FewRowsAttention {
  public:
-  using Tile = KeyTile<kKeySize, kValueSize>;
+  using Tile = Format::Tile;
   static constexpr int kRows = kFragments * kRowsPerFragment;
   static constexpr int kTeamWarps = Tile::kTeamWarps;
   static constexpr int kTeams = kFewRowsWarps / kTeamWarps;
@@ -73,7 +62,10 @@ class FewRowsAttention {
         plan_(plan),
         item_(item),
         range_(range),
-        layout_{.sizes = {kKeySize, kValueSize}, .rows = kRows, .values_in_keys = values_in_keys},
+        layout_{.sizes = {kKeySize, kValueSize},
+                .rows = kRows,
+                .values_in_keys = values_in_keys,
+                .fp8 = Format::kFp8},
         team_(kTeams == 1 ? 0 : uniform_warp_index() / kTeamWarps),
         rows_(min(range.count * params.group - item.first_row, kRows)) {}
 
@@ -110,16 +102,7 @@ class FewRowsAttention {
 
   // Moves the staged queries, which the whole block must be able to see, into registers.
   __device__ void take_queries() {
-    const int row = lane_index() % 8;
-    const int half = lane_index() / 8 % 2 * kVectorSize;
-#pragma unroll
-    for (int i = 0; i < kFragments; ++i) {
-#pragma unroll
-      for (int step = 0; step < Tile::kKeySteps; ++step) {
-        queries_[i][step] = load_fragment_b(
-            staged_query(i * kRowsPerFragment + row, Tile::key_channel(step) + half));
-      }
-    }
+    format_.take_queries([&](int row, int channel) { return staged_query(row, channel); });
     if constexpr (kTeamWarps > 1) __syncthreads();  // Partial scores take their place.
   }
 
@@ -138,33 +121,34 @@ class FewRowsAttention {
       const auto mask_bottom = source.mask(turn.step, lane_index() / 4 + 8);
       source.wait(turn, tile);
 
-      Scores scores = multiply_keys(tile);
-      std::array<FragmentA, Tile::kValueSteps> values;
-#pragma unroll
-      for (int step = 0; step < Tile::kValueSteps; ++step) values[step] = tile.value_fragment(step);
+      Scores scores = format_.multiply_keys(tile);
+      const auto values = format_.load_values(tile);
       if constexpr (kTeamWarps > 1) add_team_scores(scores, turn.step);
       scale_scores(scores);
 #pragma unroll
       for (int i = 0; i < kFragments; ++i) {
         const FragmentC& raw = scores[i];
-        softmax_[i].absorb({mask_top(raw[0], 2 * i), mask_top(raw[1], 2 * i + 1),
-                            mask_bottom(raw[2], 2 * i), mask_bottom(raw[3], 2 * i + 1)},
-                           values);
+        format_.absorb(i,
+                       {mask_top(raw[0], 2 * i), mask_top(raw[1], 2 * i + 1),
+                        mask_bottom(raw[2], 2 * i), mask_bottom(raw[3], 2 * i + 1)},
+                       values);
       }
       source.fetch({turn.step + kStages, turn.stage, turn.phase ^ 1}, tile);
     }
   }
 
-  // Merges with the item's other teams and splits, and stores the output.
-  __device__ void finish(MergeScratch scratch) {
+  // Merges with the item's other teams and splits, and stores the output. For each row, one thread
+  // of the item also calls report(query, head, total).
+  template <typename Report = IgnoreTotals>
+  __device__ void finish(MergeScratch scratch, Report report = {}) {
     const SplitMerge<kValueSize, kRows> merge(plan_, scratch, item_.index, item_.split, rows_);
-#pragma unroll
-    for (auto& softmax : softmax_) softmax.finish();
+    format_.finish();
     __syncthreads();
     store_partials();
     merge.run([&](int row, int channel, const PartialQuad& total) {
       const float sink = params_.sinks ? load_real(params_.sinks, head_of(row)) : -kInfinity;
       store_normalized(address_of<T>(params_.out, row) + channel, total, sink);
+      if (channel == 0) report(range_.first + query_of(row), head_of(row), total);
     });
   }
 
@@ -185,20 +169,6 @@ class FewRowsAttention {
   template <typename Element>
   [[nodiscard]] __device__ Element* address_of(const Strided& tensor, int row) const {
     return tensor.at<Element>(range_.batch, range_.first + query_of(row), head_of(row));
-  }
-
-  // Even and odd steps have their own sums, which halves the chain of dependent instructions.
-  [[nodiscard]] __device__ Scores multiply_keys(const Tile& tile) const {
-    std::array<Scores, 2> sums{};
-#pragma unroll
-    for (int step = 0; step < Tile::kKeySteps; ++step) {
-      const FragmentA keys = tile.key_fragment(step);
-#pragma unroll
-      for (int i = 0; i < kFragments; ++i) mma<T>(sums[step % 2][i], keys, queries_[i][step]);
-    }
-#pragma unroll
-    for (int i = 0; i < kFragments; ++i) add_to(sums[0][i], sums[1][i]);
-    return sums[0];
   }
 
   // Steps alternate between two buffers, so one barrier a step is enough.
@@ -241,14 +211,9 @@ class FewRowsAttention {
     constexpr int kPitch = kLayout.partial_pitch();
 #pragma unroll
     for (int query = 0; query < 2 * kFragments; ++query) {
-      const auto& softmax = softmax_[query / 2];
+      const auto& softmax = format_.totals(query / 2);
       auto* row = dynamic_shared<float>((team_ * kRows + lane_query_row(query)) * kPitch);
-      float* channels = row + Tile::key_channel(0) + lane_index() / 4;
-#pragma unroll
-      for (int step = 0; step < Tile::kValueSteps; ++step) {
-        channels[step * 16] = softmax.output[step][query % 2];
-        channels[step * 16 + 8] = softmax.output[step][query % 2 + 2];
-      }
+      format_.store_values(query, row);
       if (Tile::slice() == 0 && lane_index() < 4) {
         row[kValueSize] = softmax.max[query % 2];
         row[kValueSize + 1] = softmax.sum[query % 2];
@@ -263,8 +228,7 @@ class FewRowsAttention {
   FewRowsLayout layout_;
   int team_;
   int rows_;
-  std::array<std::array<FragmentB, Tile::kKeySteps>, kFragments> queries_;
-  std::array<OnlineSoftmax<T, Tile::kValueSteps>, kFragments> softmax_;
+  Format format_;
 };
 
 // Calls body<T, kKeySize, kValueSize, kFragments>(). The key size is one of kKeySizes.

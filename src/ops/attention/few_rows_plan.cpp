@@ -36,11 +36,13 @@ FewRowsPlan plan_few_rows(const AttentionParams& params, const FewRowsWork& work
   const int row_fragments = choose_row_fragments(work);
   const FewRowsLayout layout{.sizes = params.sizes,
                              .rows = row_fragments * kRowsPerFragment,
-                             .values_in_keys = work.values_in_keys};
+                             .values_in_keys = work.values_in_keys,
+                             .fp8 = work.fp8};
   const int row_tiles = ceil_div(work.rows_per_set, layout.rows);
   const int items = work.key_sets * row_tiles;
 
-  const int most = std::min({gpu.multiprocessors / items, work.max_splits, kMaxClusterSize});
+  const int most =
+      std::min({work.crowding * gpu.multiprocessors / items, work.max_splits, kMaxClusterSize});
   int cluster_size = 1;
   while (2 * cluster_size <= most) cluster_size *= 2;
   const int clusters = choose_clusters(items, cluster_size, work.max_splits, gpu);

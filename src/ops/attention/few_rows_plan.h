@@ -38,7 +38,10 @@ struct FewRowsLayout {
   HeadSizes sizes;
   int rows;
   bool values_in_keys;
+  bool fp8;  // See fp8_rows.cuh for its tiles.
 
+  static constexpr int kFp8TileBytes =
+      (kFewRowsWarps + 1) * kPanelBytes + kFewRowsWarps * kTileKeys * 4;
   static constexpr int kPadding = 16;
 
   [[nodiscard]] ONEPASS_INLINE constexpr int team_warps() const {
@@ -51,6 +54,7 @@ struct FewRowsLayout {
     return values_in_keys ? 0 : ceil_div(sizes.key, kPanelChannels) * kPanelBytes;
   }
   [[nodiscard]] ONEPASS_INLINE constexpr int tile_bytes() const {
+    if (fp8) return kFp8TileBytes;
     return value_offset() +
            ceil_div(values_in_keys ? sizes.key : sizes.value, kPanelChannels) * kPanelBytes;
   }
@@ -83,12 +87,17 @@ struct alignas(16) PartialQuad {
   float sum;
 };
 
+// Scattered rows need this many blocks on a multiprocessor to keep enough of them in flight.
+inline constexpr int kGatherCrowding = 2;
+
 struct FewRowsWork {
   int key_sets;      // Independent sets of keys: one for each KV head and request or query.
   int rows_per_set;  // The query rows that attend to each.
   int max_splits;    // More blocks than this would leave some without keys.
   int source_bytes;  // Shared memory that the key source needs.
   bool values_in_keys;
+  bool fp8;
+  int crowding = 1;  // The blocks to aim for on each multiprocessor.
 };
 
 struct FewRowsPlan {

@@ -1,6 +1,7 @@
 #include "ops/attention/masked_attention.h"
 
 #include "onepass/attention.h"
+#include "ops/attention/many_rows_plan.h"
 #include "ops/entry.h"
 
 namespace onepass {
@@ -47,19 +48,40 @@ class MaskedAttention {
   [[nodiscard]] bool empty() const { return params_.attention.empty(); }
   void run_cpu() const { masked_attention_cpu(params_); }
 
-  [[nodiscard]] FewRowsPlan plan(const Gpu& gpu) const {
+  [[nodiscard]] MaskedAttentionPlan plan(const Gpu& gpu) const {
     const AttentionParams& attention = params_.attention;
-    return plan_few_rows(attention,
-                         {.key_sets = attention.batch * attention.queries * attention.kv_heads,
-                          .rows_per_set = attention.group,
-                          .max_splits = std::max(params_.columns / kLeastColumnsPerSplit, 1),
-                          .source_bytes = sizeof(ColumnList),
-                          .values_in_keys = values_in_keys_},
-                         gpu);
+    const FewRowsWork work{.key_sets = attention.batch * attention.queries * attention.kv_heads,
+                           .rows_per_set = attention.group,
+                           .max_splits = std::max(params_.columns / kLeastColumnsPerSplit, 1),
+                           .source_bytes = sizeof(ColumnQueue),
+                           .values_in_keys = values_in_keys_,
+                           .crowding = kGatherCrowding};
+    if (!suits_many_rows(attention, work) || params_.columns == 0) {
+      const FewRowsPlan core = plan_few_rows(attention, work, gpu);
+      return {.core = core,
+              .workspace_bytes = core.workspace_bytes,
+              .counter_bytes = core.counter_bytes};
+    }
+    const FewRowsPlan core = plan_many_rows(attention, work, gpu);
+    const MaskBitmap bitmap{
+        .vectors = ceil_div(params_.columns, MaskBitmap::kVectorColumns),
+        .rows = (params_.mask_batch_stride == 0 ? 1 : attention.batch) * attention.queries};
+    const size_t bitmap_bytes =
+        size_t{MaskBitmap::kVectorColumns} / 8 * bitmap.vectors * bitmap.rows;
+    return {.core = core,
+            .bitmap = bitmap,
+            .workspace_bytes = core.workspace_bytes + bitmap_bytes,
+            .counter_bytes = core.counter_bytes};
   }
 
-  void run_cuda(const FewRowsPlan& plan, const onepass_context& context) const {
-    masked_attention_cuda(params_, plan, context);
+  void run_cuda(const MaskedAttentionPlan& plan, const onepass_context& context) const {
+    if (plan.bitmap.rows == 0) {
+      masked_attention_few_rows_cuda(params_, plan.core, context);
+      return;
+    }
+    MaskBitmap bitmap = plan.bitmap;
+    bitmap.data = static_cast<std::byte*>(context.workspace) + plan.core.workspace_bytes;
+    masked_attention_many_rows_cuda(params_, plan.core, bitmap, context);
   }
 
  private:

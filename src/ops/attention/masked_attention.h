@@ -31,15 +31,34 @@ struct MaskedAttentionParams {
 inline constexpr int kMaskRun = 16;
 
 // The visible columns that a block has found and not yet attended to.
-struct ColumnList {
+struct ColumnQueue {
   static constexpr int kCapacity = kFewRowsThreads * kMaskRun;
 
   std::array<int, kCapacity> columns;
   std::array<int, kFewRowsWarps> scan_scratch;
 };
 
+// Which columns of each mask row are visible, a bit for each, in the workspace.
+struct MaskBitmap {
+  static constexpr int kVectorColumns = 128;
+
+  void* data;
+  int vectors;  // Of a row, 16 bytes each.
+  int rows;
+};
+
+struct MaskedAttentionPlan {
+  FewRowsPlan core;
+  MaskBitmap bitmap;  // With rows, the plan is for the many-rows core.
+  size_t workspace_bytes;
+  size_t counter_bytes;
+};
+
 void masked_attention_cpu(const MaskedAttentionParams& params);
-void masked_attention_cuda(const MaskedAttentionParams& params, const FewRowsPlan& plan,
-                           const onepass_context& context);
+void masked_attention_few_rows_cuda(const MaskedAttentionParams& params, const FewRowsPlan& plan,
+                                    const onepass_context& context);
+
+void masked_attention_many_rows_cuda(const MaskedAttentionParams& params, const FewRowsPlan& plan,
+                                     const MaskBitmap& bitmap, const onepass_context& context);
 
 }  // namespace onepass

@@ -5,9 +5,9 @@
 // and any mask is exact.
 #include <array>
 
-#include "ops/attention/few_rows.cuh"
 #include "ops/attention/mask_bits.cuh"
 #include "ops/attention/masked_attention.h"
+#include "ops/attention/queued_keys.cuh"
 
 namespace onepass {
 namespace {
@@ -15,6 +15,8 @@ namespace {
 // Walks a split's slice of a mask row in rounds, in which each thread takes one run of columns.
 class MaskScan {
  public:
+  using Queue = ColumnQueue;
+
   __device__ MaskScan(Reals row, int width, int split, int splits)
       : row_(row),
         width_(width),
@@ -28,24 +30,28 @@ class MaskScan {
 
   // Lists the visible columns of as many rounds as fit, and returns their number. The whole block
   // calls this together.
-  __device__ int fill(ColumnList& list) {
+  __device__ int fill(Queue& queue) {
     int count = 0;
     while (!done()) {
       uint32_t bits = finite_bits(vectors_[0], row_.dtype) | finite_bits(vectors_[1], row_.dtype)
                                                                  << kVectorSize;
-      const PrefixSum found = block_prefix_sum(__popc(bits), list.scan_scratch.data());
-      if (count + found.total > ColumnList::kCapacity) break;
+      const PrefixSum found = block_prefix_sum(__popc(bits), queue.scan_scratch.data());
+      if (count + found.total > Queue::kCapacity) break;
 
       const int first_column = round_start_ + thread_offset_;
       round_start_ += round_stride_;
       if (!done()) load_round();
       for (int place = count + found.before; bits != 0; ++place) {
-        list.columns[place] = first_column + pop_lowest_bit(bits);
+        queue.columns[place] = first_column + pop_lowest_bit(bits);
       }
       count += found.total;
       __syncthreads();
     }
     return count;
+  }
+
+  [[nodiscard]] __device__ float bias(const Queue& queue, int place) const {
+    return load_real(row_, queue.columns[place]);
   }
 
  private:
@@ -63,71 +69,22 @@ class MaskScan {
   std::array<MaskVector, kMaskRun / kVectorSize> vectors_;
 };
 
-// The key source: the listed columns, dealt to the block's teams a tile at a time.
-template <typename T, int kTeams>
-struct ListedKeys {
+template <typename T>
+struct MaskedKeys : MaskScan {
   const T* k;  // Column 0 of the item's KV head.
   const T* v;
   int64_t k_stride;
   int64_t v_stride;
-  Reals mask_row;
-  const ColumnList& list;
-  int team;
-  int count;
-
-  [[nodiscard]] __device__ int steps() const {
-    return not_negative(count + (kTeams - team) * kTileKeys - 1) / (kTeams * kTileKeys);
-  }
-
-  // -1 past the end of the list.
-  [[nodiscard]] __device__ int column_at(int step, int key) const {
-    const int place = (step * kTeams + team) * kTileKeys + key;
-    return place < count ? list.columns[place] : -1;
-  }
 
   template <typename Tile>
-  __device__ void fetch(const Turn& turn, const Tile& tile) const {
-    if (turn.step < steps()) {
-      __syncwarp();
-      tile.gather([&](int key) {
-        const int column = column_at(turn.step, key);
-        const auto row = static_cast<uint32_t>(column);  // Cheaper to multiply.
-        return KeyRow<T>{k + row * k_stride, v + row * v_stride, column >= 0};
-      });
-    }
-    commit_copies();
-  }
-
-  template <typename Tile>
-  __device__ void wait(const Turn& /*turn*/, const Tile& /*tile*/) const {
-    wait_for_copies<kStages - 1>();
-    __syncwarp();
-  }
-
-  [[nodiscard]] __device__ auto mask(int step, int key) const {
-    const int column = column_at(step, key);
-    const float bias = column >= 0 ? load_real(mask_row, column) : -kInfinity;
-    return [bias](float score, int /*query*/) {
-      return bias == -kInfinity ? -kInfinity : score + bias;
-    };
+  __device__ void gather(const Tile& tile, const Queue& queue, int first, int count) const {
+    tile.gather([&](int key) {
+      const int column = first + key < count ? queue.columns[first + key] : kNoKey;
+      const auto row = static_cast<uint32_t>(column);  // Cheaper to multiply.
+      return KeyRow<T>{k + row * k_stride, v + row * v_stride, column >= 0};
+    });
   }
 };
-
-// Starts copying the queries to where the core expects them, as one group of copies.
-template <int kKeySize, typename Core>
-__device__ void stage_queries(const Core& core) {
-  constexpr int kThreadsPerRow = kFewRowsThreads / Core::kRows;
-  const int row = thread_index() / kThreadsPerRow;
-  const auto* source = core.query_row(row);
-#pragma unroll
-  for (int first = 0; first < kKeySize; first += kThreadsPerRow * kVectorSize) {
-    const int channel = first + thread_index() % kThreadsPerRow * kVectorSize;
-    if (channel < kKeySize) {
-      copy_async(core.staged_query(row, channel), source + channel, row < core.rows());
-    }
-  }
-  commit_copies();
-}
 
 template <typename T, int kKeySize, int kValueSize, int kFragments>
 __global__ void __launch_bounds__(kFewRowsThreads, 2)
@@ -136,38 +93,21 @@ __global__ void __launch_bounds__(kFewRowsThreads, 2)
   using Core = FewRowsAttention<T, kKeySize, kValueSize, kFragments>;
   const auto item = FewRowsItem::of_block(plan, Core::kRows);
   const auto [batch, query] = params.queries.divide(item.key_set);
-  MaskScan scan(params.mask_row(batch, query), params.columns, item.split, plan.splits.value());
+  const MaskScan scan(params.mask_row(batch, query), params.columns, item.split,
+                      plan.splits.value());
   Core core(params.attention, plan, item, {.batch = batch, .first = query, .count = 1},
             plan.values_in_keys);
-  stage_queries<kKeySize>(core);
-
-  auto& list = core.template source_memory<ColumnList>();
-  ListedKeys<T, Core::kTeams> keys{.k = params.k.at<const T>(batch, 0, item.kv_head),
-                                   .v = params.v.at<const T>(batch, 0, item.kv_head),
-                                   .k_stride = params.k.strides[1],
-                                   .v_stride = params.v.strides[1],
-                                   .mask_row = params.mask_row(batch, query),
-                                   .list = list,
-                                   .team = core.team(),
-                                   .count = 0};
-  for (bool first = true; first || !scan.done(); first = false) {
-    if (!first) __syncthreads();  // The list is about to be overwritten.
-    keys.count = scan.fill(list);
-    core.fetch_first_tiles(keys);
-    if (first) {
-      wait_for_copies<kStages>();
-      __syncthreads();
-      core.take_queries();
-    }
-    core.attend(keys);
-  }
+  MaskedKeys<T> keys{scan, params.k.at<const T>(batch, 0, item.kv_head),
+                     params.v.at<const T>(batch, 0, item.kv_head), params.k.strides[1],
+                     params.v.strides[1]};
+  attend_to_scan<kKeySize>(core, keys);
   core.finish(scratch);
 }
 
 }  // namespace
 
-void masked_attention_cuda(const MaskedAttentionParams& params, const FewRowsPlan& plan,
-                           const onepass_context& context) {
+void masked_attention_few_rows_cuda(const MaskedAttentionParams& params, const FewRowsPlan& plan,
+                                    const onepass_context& context) {
   with_few_rows_variant<64, 96, 128, 256, 512, 576>(
       params.attention, plan, [&]<typename T, int kKeySize, int kValueSize, int kFragments>() {
         launch_few_rows<masked_attention_gather<T, kKeySize, kValueSize, kFragments>>(plan, context,

@@ -17,6 +17,24 @@
 
 namespace onepass {
 
+// What a block works on. Row r of a key set is head r % group of its query number r / group.
+struct FewRowsItem {
+  int index;
+  int split;
+  int key_set;  // Counted apart from the KV head.
+  int kv_head;
+  int first_row;
+
+  // Later row tiles go first: under a causal mask they have the most keys.
+  __device__ static FewRowsItem of_block(const FewRowsPlan& plan, int rows_per_tile,
+                                         int block = block_index()) {
+    const auto [index, split] = plan.splits.divide(block);
+    const auto [set_and_head, tile] = plan.row_tiles.divide(index);
+    const auto [key_set, kv_head] = plan.kv_heads.divide(set_and_head);
+    return {index, split, key_set, kv_head, (plan.row_tiles.value() - 1 - tile) * rows_per_tile};
+  }
+};
+
 struct MergeScratch {
   PartialQuad* partials;  // [item][cluster][quad]
   uint32_t* counters;     // [item][rank in cluster]
@@ -59,10 +77,14 @@ __device__ inline bool arrive_last(void* counter, uint32_t expected) {
   return __syncthreads_or(static_cast<int>(thread_index() == 0 && count_in() == expected - 1)) != 0;
 }
 
-// Divides by the softmax's denominator, to which the sink is added exactly once, here.
+// The inverse of the softmax's denominator, to which the sink is added exactly once, here.
+__device__ inline float normalizer(float max, float sum, float sink) {
+  return reciprocal_approx(sum + softmax_weight(sink, max));
+}
+
 template <typename T>
 __device__ void store_normalized(T* destination, const PartialQuad& total, float sink) {
-  const float factor = reciprocal_approx(total.sum + softmax_weight(sink, total.max));
+  const float factor = normalizer(total.max, total.sum, sink);
   const auto& values = total.values;
   uint2 words{pack_pair<T>(values[0] * factor, values[1] * factor),
               pack_pair<T>(values[2] * factor, values[3] * factor)};
@@ -71,7 +93,7 @@ __device__ void store_normalized(T* destination, const PartialQuad& total, float
 }
 
 // Each block has left its partial results at the start of its shared memory, as [team][row].
-template <int kValueSize, int kRows>
+template <int kValueSize, int kRows, int kThreads = kFewRowsThreads>
 class SplitMerge {
  public:
   // Only the first `rows` rows exist.
@@ -139,7 +161,7 @@ class SplitMerge {
   template <typename Store>
   __device__ void merge_cluster(Store store) const {
 #pragma unroll 1
-    for (int round = first_; round < end_; round += kFewRowsThreads / kTeams) {
+    for (int round = first_; round < end_; round += kThreads / kTeams) {
       const int quad = round + thread_index() / kTeams;
       if (round + warp_index() * (kWarpSize / kTeams) >= end_) break;
       const int safe = min(quad, end_ - 1);  // The rest of the warp still shuffles.
@@ -152,7 +174,7 @@ class SplitMerge {
   __device__ void merge_workspace(Store store) const {
     constexpr int kBatch = 8;
 #pragma unroll 1
-    for (int quad = first_ + thread_index(); quad < end_; quad += kFewRowsThreads) {
+    for (int quad = first_ + thread_index(); quad < end_; quad += kThreads) {
       std::array<PartialQuad, 1 + kBatch> parts{empty_quad()};
 #pragma unroll 1
       for (int first = 0; first < plan_.clusters; first += kBatch) {

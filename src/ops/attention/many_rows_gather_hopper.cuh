@@ -1,0 +1,199 @@
+// The many-rows core's gather warps, which fill its ring of tiles with 16-bit rows.
+//
+// A warp's lanes l and l + 16 find its key number l, and eight lanes then move each row.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <type_traits>
+
+#include "device/async_copy.cuh"
+#include "device/pairs.cuh"
+#include "device/swizzle.cuh"
+#include "ops/attention/fp8_tile.cuh"
+#include "ops/attention/many_rows_memory_hopper.cuh"
+
+namespace onepass {
+
+// A row that does not exist has no body.
+struct FoundRow {
+  const std::byte* body;
+  const std::byte* scales;
+};
+
+struct FoundKey {
+  int key = kNoKey;
+  uint32_t viewers = 0;  // A bit for each group of 8 rows that sees it.
+  float bias = 0;
+};
+
+inline constexpr int kRowsAtOnce = kWarpSize / 8;
+
+// The key number that the lane helps to move in a round, and its place in the tile.
+__device__ inline int moved_number(int round) { return round * kRowsAtOnce + lane_index() / 8; }
+__device__ inline int place_of_number(int number, int warp) {
+  return number / 2 * 8 + 2 * warp + number % 2;
+}
+
+// An FP8 row on its way to bfloat16. A lane has 8 channels of each panel.
+template <onepass_row_format kFormat>
+class WidenedRow {
+ public:
+  WidenedRow() = default;
+
+  __device__ WidenedRow(const FoundRow& own, int number) {
+    const std::byte* body = pointer_from_lane(own.body, number);
+    const std::byte* scales =
+        Layout::kEndsPlain ? pointer_from_lane(own.scales, number) : body + kMaxValueSize;
+    if (body == nullptr) return;
+    const int lane = lane_index() % 8;
+#pragma unroll
+    for (int panel = 0; panel < kCodedPanels; ++panel)
+      codes_[panel] = __ldg(reinterpret_cast<const uint2*>(body + panel * kPanelChannels) + lane);
+    scales_ = __ldg(reinterpret_cast<const Scales*>(scales));
+    constexpr int kPlainOffset = Layout::kLayout.plain_offset;
+    if constexpr (kHasPlain)
+      plain_ = __ldg(reinterpret_cast<const uint4*>(body + kPlainOffset) + lane);
+  }
+
+  __device__ void store(SharedAddress first, int panel_bytes) const {
+#pragma unroll
+    for (int panel = 0; panel < kCodedPanels; ++panel) {
+      const uint2 low = widen_codes(codes_[panel].x);
+      const uint2 high = widen_codes(codes_[panel].y);
+      Floats values = unpack(Vector<Float16>{{low.x, low.y, high.x, high.y}});
+#pragma unroll
+      for (float& value : values) value *= scale(panel);
+      store_shared(first + panel * panel_bytes, pack<BFloat16>(values));
+    }
+    if constexpr (kHasPlain)
+      store_shared(first + kCodedPanels * panel_bytes, to_vector<BFloat16>(plain_));
+  }
+
+ private:
+  using Layout = Fp8Tile<kFormat>;
+  using Scales = std::conditional_t<Layout::kEndsPlain, uint2, float4>;
+
+  static constexpr int kCodedPanels = Layout::kLayout.coded_channels / kPanelChannels;
+  static constexpr bool kHasPlain = Layout::kLayout.plain_channels > 0;
+
+  [[nodiscard]] __device__ float scale(int panel) const {
+    if constexpr (Layout::kEndsPlain) {
+      return float_of(__byte_perm(panel < 4 ? scales_.x : scales_.y, 0, 0x4440 + panel % 4) << 23);
+    } else {
+      return std::array{scales_.x, scales_.y, scales_.z, scales_.w}[panel / 2];
+    }
+  }
+
+  std::array<uint2, kCodedPanels> codes_{};
+  Scales scales_{};
+  uint4 plain_{};
+};
+
+template <int kKeySize, onepass_row_format kFormat>
+class TileGatherer {
+ public:
+  using Memory = ManyRowsMemory<kKeySize>;
+
+  static constexpr bool kPlain = kFormat == ONEPASS_ROWS_PLAIN;
+
+  // Each warp arrives once, and each thread again when its copies are complete.
+  static constexpr int kArrivals = kWarpgroupWarps + (kPlain ? kWarpgroupSize : 0);
+
+  __device__ explicit TileGatherer(int warp) : warp_(warp) {}
+
+  // Keys are found three tiles early: their indices take one trip to memory, and FP8 rows, which
+  // pass through registers, another into L2.
+  template <typename Source>
+  __device__ void run(Source& source, int first_tile, int end_tile) const {
+    const auto find = [&](int tile) {
+      const int number = lane_index() % 16;
+      return source.find(tile * Memory::kKeys + place_of_number(number, warp_),
+                         number < kNumbers && tile < end_tile);
+    };
+    std::array pending{find(first_tile), find(first_tile + 1), find(first_tile + 2)};
+    const auto row_of = [&](int i) { return source.locate(source.finish(pending[i]).key); };
+    std::conditional_t<kPlain, std::nullptr_t, WidenedRow<kFormat>> in_flight{};
+    if constexpr (!kPlain) {
+      in_flight = {row_of(0), moved_number(0)};
+      prefetch(row_of(0));
+      prefetch(row_of(1));
+    }
+    RingCursor ring(Memory::kStages, 0, 1);
+    for (int tile = first_tile; tile < end_tile; ++tile, ring.advance()) {
+      RingBarriers(memory().consumed).wait_for_previous(ring);
+      if constexpr (kPlain) {
+        copy_rows(row_of(0).body, ring.slot());
+        RingBarriers(memory().gathered)[ring.slot()].arrive_after_copies();
+      } else {
+        prefetch(row_of(2));
+        widen_rows(in_flight, row_of(0), row_of(1), ring.slot());
+      }
+      store_mask<Source::kHasBias>(source.finish(pending[0]), memory().masks[ring.slot()]);
+      RingBarriers(memory().gathered).arrive_as_warp(ring);
+      pending = {pending[1], pending[2], find(tile + 3)};
+    }
+  }
+
+ private:
+  static constexpr int kNumbers = Memory::kKeys / kWarpgroupWarps;
+  static constexpr int kRounds = kNumbers / kRowsAtOnce;
+  static constexpr int kPanelBytes = sizeof(typename Memory::KeyPanel);
+
+  __device__ static Memory& memory() { return Memory::get(); }
+
+  // In the first panel.
+  [[nodiscard]] __device__ SharedAddress own_vector(int stage, int round) const {
+    return shared_address(&memory().tiles[stage]) + place_of_number(round * kRowsAtOnce, 0) * 128 +
+           swizzled_offset<Memory::kKeys>(place_of_number(moved_number(0), warp_),
+                                          lane_index() % 8 * kVectorSize);
+  }
+
+  __device__ void copy_rows(const std::byte* own, int stage) const {
+#pragma unroll
+    for (int round = 0; round < kRounds; ++round) {
+      const std::byte* row = pointer_from_lane(own, moved_number(round));
+#pragma unroll
+      for (int panel = 0; panel < Memory::kPanels; ++panel)
+        copy_async(own_vector(stage, round) + panel * kPanelBytes,
+                   row + lane_index() % 8 * 16 + panel * 128, row != nullptr);
+    }
+  }
+
+  __device__ static void prefetch(const FoundRow& row) {
+    constexpr int kBytes = fp8_layout(kFormat).body_bytes;
+    if (row.body == nullptr) return;
+#pragma unroll
+    for (int first = 0; first < kBytes; first += 256)
+      prefetch_to_l2(row.body + min(first + lane_index() / 16 * 128, kBytes - 1));
+    prefetch_to_l2(row.scales);
+  }
+
+  // Each round's row is sent for a round early, the next tile's first included.
+  __device__ void widen_rows(WidenedRow<kFormat>& in_flight, const FoundRow& own,
+                             const FoundRow& later, int stage) const {
+#pragma unroll
+    for (int round = 1; round <= kRounds; ++round) {
+      const WidenedRow<kFormat> next(round < kRounds ? own : later, moved_number(round % kRounds));
+      in_flight.store(own_vector(stage, round - 1), kPanelBytes);
+      in_flight = next;
+    }
+    fence_before_tma();
+  }
+
+  template <bool kHasBias>
+  __device__ void store_mask(const FoundKey& own, Memory::TileMask& mask) const {
+    const int half = lane_index() / 16;
+#pragma unroll
+    for (int group = 0; group < kRowGroups; group += 2) {
+      const uint32_t visible = ballot((own.viewers >> (group + half) & 1) != 0);
+      if (lane_index() % 16 == 0)
+        mask.visible[group + half][warp_] = static_cast<uint16_t>(visible >> 16 * half);
+    }
+    if (kHasBias && lane_index() < kNumbers) mask.bias[warp_][lane_index()] = own.bias;
+  }
+
+  int warp_;
+};
+
+}  // namespace onepass

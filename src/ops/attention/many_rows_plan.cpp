@@ -1,0 +1,42 @@
+#include "ops/attention/many_rows_plan.h"
+
+#include <algorithm>
+#include <bit>
+
+namespace onepass {
+
+bool suits_many_rows(const AttentionParams& params, const FewRowsWork& work) {
+  // With less work than this, the few-rows core finishes before this one has filled its pipeline.
+  constexpr int kLeastRowTiles = 32;
+  constexpr int kFewRows = 2 * kRowsPerFragment;
+  return params.sizes.value == kMaxValueSize && work.values_in_keys &&
+         work.rows_per_set > kFewRows &&
+         int64_t{work.key_sets} * ceil_div(work.rows_per_set, kFewRows) >= kLeastRowTiles;
+}
+
+FewRowsPlan plan_many_rows(const AttentionParams& params, const FewRowsWork& work, const Gpu& gpu) {
+  const int row_tiles = ceil_div(work.rows_per_set, kManyRows);
+  const int items = work.key_sets * row_tiles;
+  const int most = std::min({gpu.multiprocessors / items, work.max_splits / 2, kMaxClusterSize});
+  const auto splits = static_cast<int>(std::bit_floor(static_cast<unsigned>(std::max(most, 1))));
+  // A block fills a multiprocessor, and clusters of more than two leave a tenth of those out.
+  const bool fits = items * splits <= gpu.multiprocessors - gpu.multiprocessors / 10;
+  const int cluster_size = fits ? splits : std::min(splits, 2);
+  const int clusters = splits / cluster_size;
+
+  const size_t merged_items = clusters > 1 ? items : 0;
+  constexpr size_t kQuads = kManyRows * kMaxValueSize / 4;
+  return {.row_fragments = kManyRows / kRowsPerFragment,
+          .row_tiles = Divisor(row_tiles),
+          .splits = Divisor(splits),
+          .cluster_size = Divisor(cluster_size),
+          .kv_heads = Divisor(params.kv_heads),
+          .group = Divisor(params.group),
+          .clusters = clusters,
+          .blocks = items * splits,
+          .values_in_keys = true,
+          .workspace_bytes = merged_items * clusters * kQuads * sizeof(PartialQuad),
+          .counter_bytes = merged_items * cluster_size * sizeof(uint32_t)};
+}
+
+}  // namespace onepass
