@@ -100,8 +100,8 @@ TEST(FewRowsPlan, FitsInSharedMemory) {
 TEST(FewRowsPlan, AsksForTheScratchThatMergingClustersUse) {
   for_each_plan([](const Problem& problem, const FewRowsPlan& plan) {
     const size_t merged_items = plan.clusters > 1 ? items_of(problem, plan) : 0;
-    const size_t quads = rows_per_item(plan) * problem.sizes.value / 4;
-    EXPECT_GE(plan.workspace_bytes, merged_items * plan.clusters * quads * sizeof(PartialQuad));
+    const size_t result = cluster_result_bytes(rows_per_item(plan), problem.sizes.value);
+    EXPECT_GE(plan.workspace_bytes, merged_items * plan.clusters * result);
     EXPECT_GE(plan.counter_bytes, merged_items * plan.cluster_size.value() * sizeof(uint32_t));
   });
 }

@@ -65,7 +65,7 @@ class FewRowsAttention {
         layout_{.sizes = {kKeySize, kValueSize},
                 .rows = kRows,
                 .values_in_keys = values_in_keys,
-                .fp8 = Format::kFp8},
+                .format = Format::kFormat},
         team_(kTeams == 1 ? 0 : uniform_warp_index() / kTeamWarps),
         rows_(min(range.count * params.group - item.first_row, kRows)) {}
 
@@ -127,12 +127,11 @@ class FewRowsAttention {
       scale_scores(scores);
 #pragma unroll
       for (int i = 0; i < kFragments; ++i) {
-        const FragmentC& raw = scores[i];
-        format_.absorb(i,
-                       {mask_top(raw[0], 2 * i), mask_top(raw[1], 2 * i + 1),
-                        mask_bottom(raw[2], 2 * i), mask_bottom(raw[3], 2 * i + 1)},
-                       values);
+        const FragmentC raw = scores[i];
+        scores[i] = {mask_top(raw[0], 2 * i), mask_top(raw[1], 2 * i + 1),
+                     mask_bottom(raw[2], 2 * i), mask_bottom(raw[3], 2 * i + 1)};
       }
+      format_.absorb(scores, values);
       source.fetch({turn.step + kStages, turn.stage, turn.phase ^ 1}, tile);
     }
   }
@@ -141,7 +140,8 @@ class FewRowsAttention {
   // of the item also calls report(query, head, total).
   template <typename Report = IgnoreTotals>
   __device__ void finish(MergeScratch scratch, Report report = {}) {
-    const SplitMerge<kValueSize, kRows> merge(plan_, scratch, item_.index, item_.split, rows_);
+    const SplitMerge<kValueSize, kRows, kTeams, kFewRowsThreads> merge(plan_, scratch, item_.index,
+                                                                       item_.split, rows_);
     format_.finish();
     __syncthreads();
     store_partials();
@@ -251,7 +251,7 @@ void launch_few_rows(const FewRowsPlan& plan, const onepass_context& context,
                           .threads = kFewRowsThreads,
                           .cluster_size = plan.cluster_size.value(),
                           .shared_bytes = plan.shared_bytes};
-  const MergeScratch scratch{.partials = static_cast<PartialQuad*>(context.workspace),
+  const MergeScratch scratch{.partials = context.workspace,
                              .counters = static_cast<uint32_t*>(context.counters)};
   launch<kKernel>(shape, context.stream, plan, scratch, arguments...);
 }

@@ -37,7 +37,7 @@ FewRowsPlan plan_few_rows(const AttentionParams& params, const FewRowsWork& work
   const FewRowsLayout layout{.sizes = params.sizes,
                              .rows = row_fragments * kRowsPerFragment,
                              .values_in_keys = work.values_in_keys,
-                             .fp8 = work.fp8};
+                             .format = work.format};
   const int row_tiles = ceil_div(work.rows_per_set, layout.rows);
   const int items = work.key_sets * row_tiles;
 
@@ -48,7 +48,6 @@ FewRowsPlan plan_few_rows(const AttentionParams& params, const FewRowsWork& work
   const int clusters = choose_clusters(items, cluster_size, work.max_splits, gpu);
 
   const size_t merged_items = clusters > 1 ? items : 0;
-  const size_t quads = layout.rows * params.sizes.value / 4;
   return {.row_fragments = row_fragments,
           .row_tiles = Divisor(row_tiles),
           .splits = Divisor(clusters * cluster_size),
@@ -59,7 +58,8 @@ FewRowsPlan plan_few_rows(const AttentionParams& params, const FewRowsWork& work
           .blocks = items * clusters * cluster_size,
           .shared_bytes = layout.total_bytes(work.source_bytes),
           .values_in_keys = work.values_in_keys,
-          .workspace_bytes = merged_items * clusters * quads * sizeof(PartialQuad),
+          .workspace_bytes =
+              merged_items * clusters * cluster_result_bytes(layout.rows, params.sizes.value),
           .counter_bytes = merged_items * cluster_size * sizeof(uint32_t)};
 }
 

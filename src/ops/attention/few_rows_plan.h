@@ -2,11 +2,10 @@
 //
 // An *item* is a tile of 8 or 16 query rows that share their keys. Its keys are dealt to `splits`
 // blocks, which form one or more clusters. A block has four warps in *teams*: a team takes 16 keys
-// at a time, and each of its warps takes one slice of at most 128 of their channels.
+// at a time, and each of its warps takes one slice of their channels.
 #pragma once
 
 #include <algorithm>
-#include <array>
 #include <cstddef>
 #include <cstdint>
 
@@ -14,6 +13,7 @@
 #include "core/portable.h"
 #include "device/runtime.h"
 #include "ops/attention/attention.h"
+#include "ops/attention/row_formats.h"
 
 namespace onepass {
 
@@ -38,13 +38,14 @@ struct FewRowsLayout {
   HeadSizes sizes;
   int rows;
   bool values_in_keys;
-  bool fp8;  // See fp8_rows.cuh for its tiles.
+  onepass_row_format format = ONEPASS_ROWS_PLAIN;
 
-  static constexpr int kFp8TileBytes =
-      (kFewRowsWarps + 1) * kPanelBytes + kFewRowsWarps * kTileKeys * 4;
   static constexpr int kPadding = 16;
 
+  // Each warp of a team repeats its softmax. FP8 rows, which are bound by instructions, therefore
+  // take slices as wide as the registers allow.
   [[nodiscard]] ONEPASS_INLINE constexpr int team_warps() const {
+    if (format != ONEPASS_ROWS_PLAIN) return 2 * rows / kRowsPerFragment;
     return ceil_div(sizes.value, kMaxSlice);
   }
   [[nodiscard]] ONEPASS_INLINE constexpr int teams() const { return kFewRowsWarps / team_warps(); }
@@ -54,7 +55,10 @@ struct FewRowsLayout {
     return values_in_keys ? 0 : ceil_div(sizes.key, kPanelChannels) * kPanelBytes;
   }
   [[nodiscard]] ONEPASS_INLINE constexpr int tile_bytes() const {
-    if (fp8) return kFp8TileBytes;
+    if (format != ONEPASS_ROWS_PLAIN) {  // See fp8_tile.cuh.
+      const int plain_panels = fp8_layout(format).plain_channels / kPanelChannels;
+      return kTileKeys * (kMaxValueSize + 16) + plain_panels * kPanelBytes;
+    }
     return value_offset() +
            ceil_div(values_in_keys ? sizes.key : sizes.value, kPanelChannels) * kPanelBytes;
   }
@@ -79,13 +83,11 @@ struct FewRowsLayout {
   }
 };
 
-// A split's result for four adjacent channels of one row: the sums of exp(score - max) and of
-// exp(score - max) * value.
-struct alignas(16) PartialQuad {
-  std::array<float, 4> values;
-  float max;
-  float sum;
-};
+// A cluster's result in the workspace: the rows' values, then a maximum and a sum for each eighth
+// of a row, which is the least that a block merges.
+constexpr size_t cluster_result_bytes(int rows, int value_size) {
+  return sizeof(float) * rows * (value_size + 2 * kMaxClusterSize);
+}
 
 // Scattered rows need this many blocks on a multiprocessor to keep enough of them in flight.
 inline constexpr int kGatherCrowding = 2;
@@ -96,7 +98,7 @@ struct FewRowsWork {
   int max_splits;    // More blocks than this would leave some without keys.
   int source_bytes;  // Shared memory that the key source needs.
   bool values_in_keys;
-  bool fp8;
+  onepass_row_format format = ONEPASS_ROWS_PLAIN;
   int crowding = 1;  // The blocks to aim for on each multiprocessor.
 };
 

@@ -1,218 +1,274 @@
 // A warp's products with tiles of FP8 rows, for the few-rows core.
 //
 // Codes widen to float16 in one instruction a pair, so the products are in float16, and the scales
-// are applied around them. Each query is first brought into float16's range by a power of two. The
-// weights of the values include their scale, so each group of channels has a softmax of its own
-// over score + log(scale), which keeps those weights in range however the scales differ.
+// are applied around them. Queries are first brought into float16's range by a power of two. The
+// weights of the values include their scale, and a *gain* for each query and group of channels
+// keeps them in that range however the scales differ.
 #pragma once
 
 #include <array>
+#include <cfloat>
 
 #include "ops/attention/fp8_tile.cuh"
 #include "ops/attention/online_softmax.cuh"
 
 namespace onepass {
 
-template <onepass_row_format kFormat, int kFragments>
+template <onepass_row_format kRowFormat, int kFragments>
 class Fp8Rows {
  public:
-  static constexpr bool kFp8 = true;
+  static constexpr onepass_row_format kFormat = kRowFormat;
 
-  using Tile = Fp8Tile<kFormat>;
+  using Tile =
+      Fp8Tile<kFormat,
+              FewRowsLayout{.rows = kFragments * kRowsPerFragment, .format = kFormat}.team_warps()>;
   using Scores = std::array<FragmentC, kFragments>;
-
-  struct Group {
-    std::array<FragmentA, Tile::kGroupSteps> values;
-    std::array<float, 2> log_scales;  // Of the lane's two keys.
-  };
-  using Values = std::array<Group, Tile::kGroups>;
+  using Values = Tile;  // There are no registers to load them early.
 
   // staged(row, channel) is the address of a query's channel.
   template <typename Staged>
   __device__ void take_queries(Staged staged) {
 #pragma unroll
     for (int i = 0; i < kFragments; ++i) {
+      Queries& queries = queries_[i];
+      queries.narrow(
+          staged(i * kRowsPerFragment + lane_index() / 4, first_channel(0) + lane_index() % 4 * 4));
       const auto plain = [&](int channel) {
         return load_fragment_b(staged(i * kRowsPerFragment + lane_index() % 8,
                                       channel + lane_index() / 8 % 2 * kVectorSize));
       };
+      if (Tile::is_plain(kGroups - 1)) {
 #pragma unroll
-      for (int group = 0; group < Tile::kGroups; ++group) {
-        Queries& queries = queries_[i][group];
-        const int first = first_channel(group);
-        if (Tile::is_plain(group)) {
-          queries.factors = {1, 1};
-#pragma unroll
-          for (int step = 0; step < Tile::kGroupSteps; ++step)
-            queries.steps[step] = plain(first + step * 16);
-        } else {
-          queries = narrow_queries(
-              staged(i * kRowsPerFragment + lane_index() / 4, first + lane_index() % 4 * 4));
-        }
+        for (int step = 0; step < kGroupSteps; ++step)
+          queries.steps[kSteps - kGroupSteps + step] =
+              plain(first_channel(kGroups - 1) + step * 16);
       }
-      if constexpr (Tile::kSharesPlain)
-        plain_queries_[i] = plain(kMaxValueSize + Tile::slice() * 16);
+#pragma unroll
+      for (int step = 0; step != Tile::kExtraSteps; ++step)
+        queries.steps[kSteps + step] = plain(kMaxValueSize + extra_step(step) * 16);
     }
   }
 
   // Over the warp's slice.
   [[nodiscard]] __device__ Scores multiply_keys(const Tile& tile) const {
-    Scores scores{};
-    if constexpr (Tile::kSharesPlain) {
-      const FragmentA keys = tile.plain_keys(Tile::slice());
+    const KeyScales scales = scales_of(tile);
+    Scores coded{};
+    Scores plain{};
 #pragma unroll
-      for (int i = 0; i < kFragments; ++i) mma<BFloat16>(scores[i], keys, plain_queries_[i]);
-    }
+    for (int step = 0; step != Tile::kExtraSteps; ++step)
+      add_scores<BFloat16>(plain, tile.plain_keys(extra_step(step)), kSteps + step);
 #pragma unroll
-    for (int group = 0; group < Tile::kGroups; ++group) {
-      const Scores sums = multiply_group(tile, group);
-      const std::array scales{tile.scale(lane_index() / 4, group),
-                              tile.scale(lane_index() / 4 + 8, group)};
-#pragma unroll
-      for (int e = 0; e < 4 * kFragments; ++e) {
-        float& score = scores[e / 4][e % 4];
-        score = fmaf(sums[e / 4][e % 4] * queries_[e / 4][group].factors[e % 2], scales[e / 2 % 2],
-                     score);
-      }
-    }
-    return scores;
-  }
-
-  [[nodiscard]] __device__ static Values load_values(const Tile& tile) {
-    Values groups;
-#pragma unroll
-    for (int group = 0; group < Tile::kGroups; ++group) {
-      auto& [values, log_scales] = groups[group];
+    for (int group = 0; group < kGroups; ++group) {
+      const int first = group * kGroupSteps;
       if (Tile::is_plain(group)) {
 #pragma unroll
-        for (int step = 0; step < Tile::kGroupSteps; ++step) values[step] = tile.plain_values(step);
-      } else {
+        for (int step = 0; step < kGroupSteps; ++step)
+          add_scores<BFloat16>(plain, tile.plain_keys(step), first + step);
+        continue;
+      }
+      Scores sums{};
 #pragma unroll
-        for (int step = 0; step < Tile::kGroupSteps; step += 2) {
-          const auto pair = tile.value_fragments((group * Tile::kGroupSteps + step) / 2);
-          values[step] = pair[0], values[step + 1] = pair[1];
-        }
+      for (int step = first; step < first + kGroupSteps; step += 2) {
+        const auto pair = tile.key_fragments(step / 2);
+        add_scores<Float16>(sums, pair[0], step);
+        add_scores<Float16>(sums, pair[1], step + 1);
       }
 #pragma unroll
-      for (int half = 0; half < 2; ++half)
-        log_scales[half] = log_approx(tile.scale(lane_index() / 4 + 8 * half, group));
+      for (int e = 0; e < 4 * kFragments; ++e)
+        coded[e / 4][e % 4] =
+            fmaf(sums[e / 4][e % 4], scales[e / 2 % 2][group], coded[e / 4][e % 4]);
     }
-    return groups;
+#pragma unroll
+    for (int e = 0; e < 4 * kFragments; ++e)
+      plain[e / 4][e % 4] =
+          fmaf(coded[e / 4][e % 4], queries_[e / 4].factors[e % 2], plain[e / 4][e % 4]);
+    return plain;
   }
 
-  __device__ void absorb(int fragment, const FragmentC& scores, const Values& groups) {
-    totals_[fragment].template absorb<Float16>(scores, {});
+  __device__ static Values load_values(const Tile& tile) { return tile; }
+
+  __device__ void absorb(const Scores& scores, const Tile& tile) {
+    const KeyScales scales = scales_of(tile);
+    std::array<GroupWeights, kFragments> weights;
 #pragma unroll
-    for (int group = 0; group < Tile::kGroups; ++group) {
-      const auto& [values, logs] = groups[group];
-      const FragmentC scaled{scores[0] + logs[0], scores[1] + logs[0], scores[2] + logs[1],
-                             scores[3] + logs[1]};
+    for (int i = 0; i < kFragments; ++i) weights[i] = sums_[i].weigh(scores[i], scales);
+#pragma unroll
+    for (int group = 0; group < kGroups; ++group) {
       if (Tile::is_plain(group)) {
-        weighted_[fragment][group].template absorb<BFloat16>(scaled, values);
+        add_values<BFloat16>(group, weights, [&](int step) {
+          return std::array{tile.plain_values(step), tile.plain_values(step + 1)};
+        });
       } else {
-        weighted_[fragment][group].template absorb<Float16>(scaled, values);
+        add_values<Float16>(group, weights, [&](int step) {
+          return tile.value_fragments((group * kGroupSteps + step) / 2);
+        });
       }
     }
   }
 
   __device__ void finish() {
 #pragma unroll
-    for (auto& softmax : totals_) softmax.finish();
+    for (Sums& sums : sums_) sums.finish();
   }
 
   // Holds the maximum and the sum of a fragment's queries.
-  [[nodiscard]] __device__ const auto& totals(int fragment) const { return totals_[fragment]; }
+  [[nodiscard]] __device__ const auto& totals(int fragment) const {
+    return sums_[fragment].softmax;
+  }
 
   // Stores the lane's part of the weighted values of its `query` in that query's row.
   __device__ void store_values(int query, float* row) const {
 #pragma unroll
-    for (int group = 0; group < Tile::kGroups; ++group) {
-      const auto& softmax = weighted_[query / 2][group];
-      const float factor =
-          softmax_weight(softmax.max[query % 2], totals_[query / 2].max[query % 2]);
+    for (int group = 0; group < kGroups; ++group) {
       const bool plain = Tile::is_plain(group);
       float* channels = row + first_channel(group) + lane_index() / 4 * (plain ? 1 : 2);
 #pragma unroll
-      for (int step = 0; step < Tile::kGroupSteps; ++step) {
-        channels[step * 16] = softmax.output[step][query % 2] * factor;
-        channels[step * 16 + (plain ? 8 : 1)] = softmax.output[step][query % 2 + 2] * factor;
+      for (int step = 0; step < kGroupSteps; ++step) {
+        const FragmentC& output = sums_[query / 2].output[group][step];
+        channels[step * 16] = output[query % 2];
+        channels[step * 16 + (plain ? 8 : 1)] = output[query % 2 + 2];
       }
     }
   }
 
  private:
-  // One group of channels of 8 queries.
+  static constexpr int kGroups = Tile::kGroups;
+  static constexpr int kGroupSteps = Tile::kGroupSteps;
+  static constexpr int kSteps = kGroups * kGroupSteps;
+
+  using KeyScales = std::array<typename Tile::Scales, 2>;  // Of the lane's two keys.
+  using GroupWeights = std::array<FragmentC, kGroups>;
+
+  // The warp's slice of 8 queries.
   struct Queries {
-    std::array<FragmentB, Tile::kGroupSteps> steps;
+    std::array<FragmentB, kSteps + Tile::kExtraSteps> steps;
     std::array<float, 2> factors;  // That restore the lane's two columns of scores.
+
+    // Gives each query's largest coded channel the exponent 14. `first` is the lane's first of four
+    // channels.
+    __device__ void narrow(SharedAddress first) {
+      constexpr uint32_t kExponent = 14;
+      constexpr uint32_t kExponents = 0x7F807F80;
+      uint32_t largest = 0;
+#pragma unroll
+      for (int step = 0; step < kSteps; ++step) {
+        const uint2 words = load_shared_words(first + step * 32);
+        steps[step] = {words.x, words.y};
+        if (!Tile::is_plain(step / kGroupSteps))
+          largest = __vimax3_u16x2(largest, words.x & kExponents, words.y & kExponents);
+      }
+      const float power = max_lanes<4>(float_of(max(largest << 16, largest & 0xFFFF0000)));
+      const uint32_t biased = max(bits_of(power) >> 23, kExponent + 1) - kExponent;
+      const float inverse = float_of((254 - biased) << 23);
+#pragma unroll
+      for (int step = 0; step < kSteps; ++step) {
+#pragma unroll
+        for (uint32_t& word : steps[step])
+          word = pack_pair<Float16>(float_of(word << 16) * inverse,
+                                    float_of(word & 0xFFFF0000) * inverse);
+      }
+#pragma unroll
+      for (int column = 0; column < 2; ++column)
+        factors[column] =
+            __shfl_sync(kAllLanes, float_of(biased << 23), lane_index() % 4 * 8 + column * 4);
+    }
+  };
+
+  // The running results of 8 queries. Until finish(), the output includes its gains.
+  struct Sums {
+    // A new gain gives the largest weight this value, and lasts until a weight passes the limit.
+    static constexpr float kTypicalWeight = 0x1p8F;
+    static constexpr float kWeightLimit = 0x1p15F;
+
+    LazySoftmax<KeysOn::kRows> softmax;
+    std::array<std::array<FragmentC, kGroupSteps>, kGroups> output{};
+    std::array<std::array<float, 2>, kGroups> gains;
+
+    __device__ Sums() { gains.fill({1, 1}); }
+
+    __device__ GroupWeights weigh(const FragmentC& scores, const KeyScales& scales) {
+      std::array<FragmentC, 1> plain{scores};
+      const std::array<float, 2> shrinks = softmax.absorb(plain);
+      GroupWeights scaled;
+#pragma unroll
+      for (int e = 0; e < 4 * kGroups; ++e)
+        scaled[e / 4][e % 4] = plain[0][e % 4] * scales[e / 2 % 2][e / 4];
+      GroupWeights weights = amplify(scaled);
+      float largest = 0;
+#pragma unroll
+      for (int e = 0; e < 4 * kGroups; ++e) largest = fmaxf(largest, fabsf(weights[e / 4][e % 4]));
+      if (any_lane(largest > kWeightLimit || shrinks[0] != 1 || shrinks[1] != 1)) {
+        renew_gains(scaled, shrinks);
+        weights = amplify(scaled);
+      }
+      return weights;
+    }
+
+    __device__ void finish() {
+      const std::array<float, 2> factors = softmax.finish();
+#pragma unroll
+      for (int i = 0; i < 2 * kGroups; ++i)
+        multiply_query(output[i / 2], i % 2,
+                       factors[i % 2] * reciprocal_approx(gains[i / 2][i % 2]));
+    }
+
+   private:
+    [[nodiscard]] __device__ GroupWeights amplify(GroupWeights weights) const {
+#pragma unroll
+      for (int e = 0; e < 4 * kGroups; ++e) weights[e / 4][e % 4] *= gains[e / 4][e % 2];
+      return weights;
+    }
+
+    __device__ void renew_gains(const GroupWeights& scaled, const std::array<float, 2>& shrinks) {
+#pragma unroll
+      for (int i = 0; i < 2 * kGroups; ++i) {
+        const int group = i / 2;
+        const int query = i % 2;
+        const float largest = max_lanes<kWarpSize, 4>(
+            fmaxf(fabsf(scaled[group][query]), fabsf(scaled[group][query + 2])));
+        // The true size of a 1 in the output.
+        const float unit = shrinks[query] * reciprocal_approx(gains[group][query]);
+        const float gain = reciprocal_approx(fmaxf(fmaxf(unit, FLT_MIN), largest / kTypicalWeight));
+        multiply_query(output[group], query, unit * gain);
+        gains[group][query] = gain;
+      }
+    }
   };
 
   __device__ static int first_channel(int group) {
-    return Tile::slice() * kMaxSlice + group * Tile::kGroupChannels;
+    return Tile::slice() * Tile::kSlice + group * Tile::kGroupChannels;
   }
 
-  // Gives each query's largest channel the exponent 14. `first` is the lane's first of four
-  // channels.
-  __device__ static Queries narrow_queries(SharedAddress first) {
-    constexpr uint32_t kExponent = 14;
-    std::array<Floats, Tile::kGroupSteps / 2> channels;
-    float largest = 0;
-#pragma unroll
-    for (int step = 0; step < Tile::kGroupSteps; step += 2) {
-      const uint2 even = load_shared_words(first + step * 32);
-      const uint2 odd = load_shared_words(first + step * 32 + 32);
-      channels[step / 2] = unpack(Vector<BFloat16>{{even.x, even.y, odd.x, odd.y}});
-#pragma unroll
-      for (const float channel : channels[step / 2]) largest = fmaxf(largest, fabsf(channel));
-    }
-    const uint32_t biased = max(bits_of(max_lanes<4>(largest)) >> 23, kExponent + 1) - kExponent;
-    const float inverse = float_of((254 - biased) << 23);
+  __device__ static int extra_step(int step) { return Tile::slice() * Tile::kExtraSteps + step; }
 
-    Queries queries;
-#pragma unroll
-    for (int step = 0; step < Tile::kGroupSteps; step += 2) {
-#pragma unroll
-      for (float& channel : channels[step / 2]) channel *= inverse;
-      const auto words = pack<Float16>(channels[step / 2]).words;
-      queries.steps[step] = {words[0], words[1]};
-      queries.steps[step + 1] = {words[2], words[3]};
-    }
-#pragma unroll
-    for (int column = 0; column < 2; ++column)
-      queries.factors[column] =
-          __shfl_sync(kAllLanes, float_of(biased << 23), lane_index() % 4 * 8 + column * 4);
-    return queries;
+  __device__ static KeyScales scales_of(const Tile& tile) {
+    return {tile.scales_of(lane_index() / 4), tile.scales_of(lane_index() / 4 + 8)};
   }
 
-  // Even and odd steps have their own sums, which halves the chain of dependent instructions.
-  [[nodiscard]] __device__ Scores multiply_group(const Tile& tile, int group) const {
-    std::array<Scores, 2> sums{};
-    const auto add = [&]<typename Operand>(int step, const FragmentA& keys) {
+  template <typename Operand>
+  __device__ void add_scores(Scores& sums, const FragmentA& keys, int step) const {
 #pragma unroll
-      for (int i = 0; i < kFragments; ++i)
-        mma<Operand>(sums[step % 2][i], keys, queries_[i][group].steps[step]);
-    };
-    if (Tile::is_plain(group)) {
-#pragma unroll
-      for (int step = 0; step < Tile::kGroupSteps; ++step)
-        add.template operator()<BFloat16>(step, tile.plain_keys(step));
-    } else {
-#pragma unroll
-      for (int step = 0; step < Tile::kGroupSteps; step += 2) {
-        const auto pair = tile.key_fragments((group * Tile::kGroupSteps + step) / 2);
-        add.template operator()<Float16>(step, pair[0]);
-        add.template operator()<Float16>(step + 1, pair[1]);
-      }
-    }
-#pragma unroll
-    for (int i = 0; i < kFragments; ++i) add_to(sums[0][i], sums[1][i]);
-    return sums[0];
+    for (int i = 0; i < kFragments; ++i) mma<Operand>(sums[i], keys, queries_[i].steps[step]);
   }
 
-  std::array<std::array<Queries, Tile::kGroups>, kFragments> queries_;
-  std::array<FragmentB, kFragments> plain_queries_;
-  std::array<std::array<OnlineSoftmax<Tile::kGroupSteps>, Tile::kGroups>, kFragments> weighted_;
-  std::array<OnlineSoftmax<0>, kFragments> totals_;
+  // two_steps(step) loads the values of a step of the group and of the next.
+  template <typename Operand, typename TwoSteps>
+  __device__ void add_values(int group, const std::array<GroupWeights, kFragments>& weights,
+                             TwoSteps two_steps) {
+    std::array<FragmentB, kFragments> operands;
+#pragma unroll
+    for (int i = 0; i < kFragments; ++i) operands[i] = weights_operand<Operand>(weights[i][group]);
+#pragma unroll
+    for (int step = 0; step < kGroupSteps; step += 2) {
+      const std::array<FragmentA, 2> values = two_steps(step);
+#pragma unroll
+      for (int e = 0; e < 2 * kFragments; ++e)
+        mma<Operand>(sums_[e / 2].output[group][step + e % 2], values[e % 2], operands[e / 2]);
+    }
+  }
+
+  std::array<Queries, kFragments> queries_;
+  std::array<Sums, kFragments> sums_;
 };
 
 }  // namespace onepass

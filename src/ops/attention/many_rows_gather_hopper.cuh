@@ -10,7 +10,6 @@
 #include "device/async_copy.cuh"
 #include "device/pairs.cuh"
 #include "device/swizzle.cuh"
-#include "ops/attention/fp8_tile.cuh"
 #include "ops/attention/many_rows_memory_hopper.cuh"
 
 namespace onepass {
@@ -44,14 +43,14 @@ class WidenedRow {
   __device__ WidenedRow(const FoundRow& own, int number) {
     const std::byte* body = pointer_from_lane(own.body, number);
     const std::byte* scales =
-        Layout::kEndsPlain ? pointer_from_lane(own.scales, number) : body + kMaxValueSize;
+        kExponents ? pointer_from_lane(own.scales, number) : body + kMaxValueSize;
     if (body == nullptr) return;
     const int lane = lane_index() % 8;
 #pragma unroll
     for (int panel = 0; panel < kCodedPanels; ++panel)
       codes_[panel] = __ldg(reinterpret_cast<const uint2*>(body + panel * kPanelChannels) + lane);
     scales_ = __ldg(reinterpret_cast<const Scales*>(scales));
-    constexpr int kPlainOffset = Layout::kLayout.plain_offset;
+    constexpr int kPlainOffset = kLayout.plain_offset;
     if constexpr (kHasPlain)
       plain_ = __ldg(reinterpret_cast<const uint4*>(body + kPlainOffset) + lane);
   }
@@ -71,14 +70,16 @@ class WidenedRow {
   }
 
  private:
-  using Layout = Fp8Tile<kFormat>;
-  using Scales = std::conditional_t<Layout::kEndsPlain, uint2, float4>;
+  static constexpr Fp8Layout kLayout = fp8_layout(kFormat);
+  static constexpr bool kExponents = kLayout.scales_apart;
 
-  static constexpr int kCodedPanels = Layout::kLayout.coded_channels / kPanelChannels;
-  static constexpr bool kHasPlain = Layout::kLayout.plain_channels > 0;
+  using Scales = std::conditional_t<kExponents, uint2, float4>;
+
+  static constexpr int kCodedPanels = kLayout.coded_channels / kPanelChannels;
+  static constexpr bool kHasPlain = kLayout.plain_channels > 0;
 
   [[nodiscard]] __device__ float scale(int panel) const {
-    if constexpr (Layout::kEndsPlain) {
+    if constexpr (kExponents) {
       return float_of(__byte_perm(panel < 4 ? scales_.x : scales_.y, 0, 0x4440 + panel % 4) << 23);
     } else {
       return std::array{scales_.x, scales_.y, scales_.z, scales_.w}[panel / 2];

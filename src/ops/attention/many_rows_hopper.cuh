@@ -81,10 +81,10 @@ class ValueSums {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int row = own_row(half);
-      const auto [reference, sum, max, unused] = memory.totals[row];
-      factors[half] = sum == 0 ? 0.0F : normalizer(reference, sum, sink_of(params, rows, row));
+      const auto [max, sum, factor] = memory.totals[row];
+      factors[half] = sum == 0 ? 0.0F : factor * normalizer(max, sum, sink_of(params, rows, row));
       if (first_channel_ == 0 && lane_index() % 4 == 0 && rows.exists(row))
-        rows.report(row, reference + log_approx(sum), max);
+        rows.report(row, max + log_approx(sum), max);
     }
     multiply(factors);
     float zero_if_finite = 0;
@@ -115,11 +115,8 @@ class ValueSums {
   __device__ void merge(const AttentionParams& params, const Rows& rows, int count,
                         const FewRowsPlan& plan, MergeScratch scratch, const FewRowsItem& item) {
     constexpr int kPitch = FewRowsLayout{.sizes = {kMaxValueSize, kMaxValueSize}}.partial_pitch();
-    // The splits meet relative to their highest scores, which the merge then knows.
     const std::array totals{Memory::get().totals[own_row(0)], Memory::get().totals[own_row(1)]};
-    const std::array factors{softmax_weight(totals[0].x, totals[0].z),
-                             softmax_weight(totals[1].x, totals[1].z)};
-    multiply(factors);
+    multiply({totals[0].factor, totals[1].factor});
     sync_team<kThreads / kWarpSize>(0);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -129,10 +126,10 @@ class ValueSums {
         row[first_channel_ / 2 + tile * 4 + lane_index() % 4] = {sums_[tile][2 * half],
                                                                  sums_[tile][2 * half + 1]};
       if (first_channel_ == 0 && lane_index() % 4 == 0)
-        row[kMaxValueSize / 2] = {totals[half].z, totals[half].y * factors[half]};
+        row[kMaxValueSize / 2] = {totals[half].max, totals[half].sum};
     }
-    const SplitMerge<kMaxValueSize, kManyRows, kThreads> splits(plan, scratch, item.index,
-                                                                item.split, count);
+    const SplitMerge<kMaxValueSize, kManyRows, 1, kThreads> splits(plan, scratch, item.index,
+                                                                   item.split, count);
     splits.run([&](int row, int channel, const PartialQuad& total) {
       store_normalized(address_of<T>(params.out, rows, row) + channel, total,
                        sink_of(params, rows, row));
@@ -277,7 +274,7 @@ void launch_many_rows(const FewRowsPlan& plan, const onepass_context& context,
                           .threads = kManyRowsThreads,
                           .cluster_size = plan.cluster_size.value(),
                           .shared_bytes = sizeof(ManyRowsMemory<kKeySize>)};
-  const MergeScratch scratch{.partials = static_cast<PartialQuad*>(context.workspace),
+  const MergeScratch scratch{.partials = context.workspace,
                              .counters = static_cast<uint32_t*>(context.counters)};
   launch<kKernel>(shape, context.stream, plan, scratch, arguments...);
 }

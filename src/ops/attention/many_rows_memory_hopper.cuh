@@ -18,6 +18,12 @@ struct SourceScratch {
   std::array<int, kManyRowsWarps> by_warp;
 };
 
+struct alignas(16) RowTotals {
+  float max;
+  float sum;
+  float factor;  // Makes the output relative to `max`, as the sum is.
+};
+
 // Every matrix is made of swizzled panels.
 template <int kKeySize>
 struct ManyRowsMemory {
@@ -45,8 +51,8 @@ struct ManyRowsMemory {
   std::array<std::array<KeyPanel, kPanels>, kStages> tiles;
   std::array<RowPanel, ceil_div(2 * kKeys, kPanelChannels)> weights;
   std::array<TileMask, kStages> masks;
-  std::array<RowFloats, 2> shrinks;      // What the output is multiplied by before those weights.
-  std::array<float4, kManyRows> totals;  // A row's reference score, its sum, and its highest score.
+  std::array<RowFloats, 2> shrinks;  // What the output is multiplied by before those weights.
+  std::array<RowTotals, kManyRows> totals;
   SourceScratch scratch;
 
   std::array<uint64_t, kStages> gathered;

@@ -25,18 +25,18 @@ FewRowsPlan plan_many_rows(const AttentionParams& params, const FewRowsWork& wor
   const int clusters = splits / cluster_size;
 
   const size_t merged_items = clusters > 1 ? items : 0;
-  constexpr size_t kQuads = kManyRows * kMaxValueSize / 4;
-  return {.row_fragments = kManyRows / kRowsPerFragment,
-          .row_tiles = Divisor(row_tiles),
-          .splits = Divisor(splits),
-          .cluster_size = Divisor(cluster_size),
-          .kv_heads = Divisor(params.kv_heads),
-          .group = Divisor(params.group),
-          .clusters = clusters,
-          .blocks = items * splits,
-          .values_in_keys = true,
-          .workspace_bytes = merged_items * clusters * kQuads * sizeof(PartialQuad),
-          .counter_bytes = merged_items * cluster_size * sizeof(uint32_t)};
+  return {
+      .row_fragments = kManyRows / kRowsPerFragment,
+      .row_tiles = Divisor(row_tiles),
+      .splits = Divisor(splits),
+      .cluster_size = Divisor(cluster_size),
+      .kv_heads = Divisor(params.kv_heads),
+      .group = Divisor(params.group),
+      .clusters = clusters,
+      .blocks = items * splits,
+      .values_in_keys = true,
+      .workspace_bytes = merged_items * clusters * cluster_result_bytes(kManyRows, kMaxValueSize),
+      .counter_bytes = merged_items * cluster_size * sizeof(uint32_t)};
 }
 
 }  // namespace onepass

@@ -113,18 +113,17 @@ class TileScorer {
           lane_index() % 2 == 0 ? shrinks[0] : shrinks[1];
   }
 
-  __device__ void store_totals() const {
+  __device__ void store_totals() {
+    const std::array<float, 2> factors = softmax_.finish();
+    if (lane_index() % 4 != 0) return;
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const float4 totals{softmax_.reference[half], sum_lanes<4>(softmax_.sum[half]),
-                          max_lanes<4>(softmax_.max[half]), 0};
-      if (lane_index() % 4 == 0) Memory::get().totals[own_row(half)] = totals;
-    }
+    for (int half = 0; half < 2; ++half)
+      Memory::get().totals[own_row(half)] = {softmax_.max[half], softmax_.sum[half], factors[half]};
   }
 
   const AttentionParams& params_;
   int warp_;
-  RowSoftmax softmax_;
+  LazySoftmax<KeysOn::kColumns> softmax_;
 };
 
 }  // namespace onepass

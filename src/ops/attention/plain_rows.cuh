@@ -11,7 +11,7 @@ namespace onepass {
 template <typename T, int kKeySize, int kValueSize, int kFragments>
 class PlainRows {
  public:
-  static constexpr bool kFp8 = false;
+  static constexpr onepass_row_format kFormat = ONEPASS_ROWS_PLAIN;
 
   using Tile = KeyTile<kKeySize, kValueSize>;
   using Scores = std::array<FragmentC, kFragments>;
@@ -53,8 +53,9 @@ class PlainRows {
     return values;
   }
 
-  __device__ void absorb(int fragment, const FragmentC& scores, const Values& values) {
-    softmax_[fragment].template absorb<T>(scores, values);
+  __device__ void absorb(const Scores& scores, const Values& values) {
+#pragma unroll
+    for (int i = 0; i < kFragments; ++i) softmax_[i].template absorb<T>(scores[i], values);
   }
 
   __device__ void finish() {

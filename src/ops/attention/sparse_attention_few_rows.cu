@@ -114,8 +114,13 @@ class ListScan {
   std::array<int, kEach> indices_;
 };
 
+constexpr int resident_blocks(int fragments, onepass_row_format format) {
+  if (fragments > 1) return 2;
+  return format == ONEPASS_ROWS_PLAIN ? 4 : 3;
+}
+
 template <typename T, int kKeySize, int kFragments, onepass_row_format kFormat>
-__global__ void __launch_bounds__(kFewRowsThreads, kFragments == 1 ? 4 : 2)
+__global__ void __launch_bounds__(kFewRowsThreads, resident_blocks(kFragments, kFormat))
     sparse_attention_few_rows(const __grid_constant__ FewRowsPlan plan, MergeScratch scratch,
                               const __grid_constant__ SparseAttentionParams params,
                               SharedQueries shared) {

@@ -41,7 +41,7 @@ SparsePlan plan_sparse_attention(const SparseAttentionParams& params, const Gpu&
                          .max_splits = std::max(entries / kLeastEntriesPerSplit, 1),
                          .source_bytes = RowQueue::bytes(needs_companions(params)),
                          .values_in_keys = params.values_in_keys,
-                         .fp8 = params.format != ONEPASS_ROWS_PLAIN,
+                         .format = params.format,
                          .crowding = kGatherCrowding};
   const bool many_rows = suits_many_rows(attention, work);
   const FewRowsPlan single =

@@ -6,6 +6,7 @@
 // taken in the same order, so the result does not depend on who that is.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
 
@@ -36,8 +37,16 @@ struct FewRowsItem {
 };
 
 struct MergeScratch {
-  PartialQuad* partials;  // [item][cluster][quad]
-  uint32_t* counters;     // [item][rank in cluster]
+  void* partials;      // [item][cluster]
+  uint32_t* counters;  // [item][rank in cluster]
+};
+
+// A split's result for four adjacent channels of one row: the sums of exp(score - max) * value and
+// of exp(score - max).
+struct PartialQuad {
+  std::array<float, 4> values;
+  float max;
+  float sum;
 };
 
 __device__ inline PartialQuad empty_quad() { return {.values = {}, .max = -kInfinity, .sum = 0}; }
@@ -93,7 +102,7 @@ __device__ void store_normalized(T* destination, const PartialQuad& total, float
 }
 
 // Each block has left its partial results at the start of its shared memory, as [team][row].
-template <int kValueSize, int kRows, int kThreads = kFewRowsThreads>
+template <int kValueSize, int kRows, int kTeams, int kThreads>
 class SplitMerge {
  public:
   // Only the first `rows` rows exist.
@@ -105,7 +114,7 @@ class SplitMerge {
     cluster_ = cluster;
     first_ = rank * run;
     end_ = first_ + run;
-    workspace_ = scratch.partials + item * plan.clusters * kQuads;
+    results_ = static_cast<ClusterResult*>(scratch.partials) + item * plan.clusters;
     counter_ = scratch.counters + item * plan.cluster_size.value() + rank;
   }
 
@@ -120,7 +129,7 @@ class SplitMerge {
       if (plan_.clusters == 1) {
         finish_quad(quad, total);
       } else {
-        workspace_[cluster_ * kQuads + quad] = total;
+        results_[cluster_].store(quad, total);
       }
     });
     finish_cluster_reads();
@@ -129,12 +138,32 @@ class SplitMerge {
   }
 
  private:
-  static constexpr FewRowsLayout kLayout{.sizes = {kValueSize, kValueSize}, .rows = kRows};
-  static constexpr int kTeams = kLayout.teams();
-  static constexpr int kPitch = kLayout.partial_pitch();
+  static constexpr int kPitch = FewRowsLayout{.sizes = {kValueSize, kValueSize}}.partial_pitch();
   static constexpr int kQuadsPerRow = kValueSize / 4;
   static constexpr int kQuads = kRows * kQuadsPerRow;
+  static constexpr unsigned kShortestRun = kQuadsPerRow / kMaxClusterSize;
   static_assert(kQuadsPerRow % kMaxClusterSize == 0);
+
+  // The quads that a thread has in flight: all of its own in the largest cluster.
+  static constexpr int kBatch = std::max(kQuads * kTeams / (kMaxClusterSize * kThreads), 1);
+  using Batch = std::array<PartialQuad, kBatch>;
+
+  struct ClusterResult {
+    std::array<float4, kQuads> values;
+    std::array<float2, kQuads / kShortestRun> totals;
+
+    __device__ void store(unsigned quad, const PartialQuad& part) {
+      values[quad] = {part.values[0], part.values[1], part.values[2], part.values[3]};
+      if (quad % kShortestRun == 0) totals[quad / kShortestRun] = {part.max, part.sum};
+    }
+
+    [[nodiscard]] __device__ PartialQuad load(unsigned quad) const {
+      const float4 own = values[quad];
+      const float2 shared = totals[quad / kShortestRun];
+      return {{own.x, own.y, own.z, own.w}, shared.x, shared.y};
+    }
+  };
+  static_assert(sizeof(ClusterResult) == cluster_result_bytes(kRows, kValueSize));
 
   // Adjacent lanes take a quad's teams, and each of them takes all the blocks.
   template <int kClusterSize>
@@ -152,46 +181,71 @@ class SplitMerge {
     return combine<kTeams>(parts);
   }
 
-  __device__ static PartialQuad merge_quad(int quad, int cluster_size) {
-    if (cluster_size == 8) return merge_quad<8>(quad);
-    if (cluster_size == 4) return merge_quad<4>(quad);
-    return cluster_size == 2 ? merge_quad<2>(quad) : merge_quad<1>(quad);
+  // Threads beyond the run's end repeat its last quad, since their warp still shuffles.
+  template <int kClusterSize>
+  [[nodiscard]] __device__ Batch merge_batch(int first) const {
+    Batch totals;
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i)
+      totals[i] = merge_quad<kClusterSize>(min(first + i * (kThreads / kTeams), end_ - 1));
+    return totals;
+  }
+
+  [[nodiscard]] __device__ Batch merge_batch(int first, int cluster_size) const {
+    if (cluster_size == 8) return merge_batch<8>(first);
+    if (cluster_size == 4) return merge_batch<4>(first);
+    return cluster_size == 2 ? merge_batch<2>(first) : merge_batch<1>(first);
   }
 
   template <typename Store>
   __device__ void merge_cluster(Store store) const {
 #pragma unroll 1
-    for (int round = first_; round < end_; round += kThreads / kTeams) {
-      const int quad = round + thread_index() / kTeams;
+    for (int round = first_; round < end_; round += kBatch * kThreads / kTeams) {
+      const int first = round + thread_index() / kTeams;
       if (round + warp_index() * (kWarpSize / kTeams) >= end_) break;
-      const int safe = min(quad, end_ - 1);  // The rest of the warp still shuffles.
-      const PartialQuad total = merge_quad(safe, plan_.cluster_size.value());
-      if (quad < end_ && thread_index() % kTeams == 0) store(quad, total);
+      const Batch totals = merge_batch(first, plan_.cluster_size.value());
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        const int quad = first + i * (kThreads / kTeams);
+        if (quad < end_ && thread_index() % kTeams == 0) store(quad, totals[i]);
+      }
     }
   }
 
+  // Items of many rows have long runs in few clusters, and the others the reverse.
   template <typename Store>
   __device__ void merge_workspace(Store store) const {
-    constexpr int kBatch = 8;
+    constexpr bool kLongRuns = kRows > 2 * kRowsPerFragment;
+    constexpr int kQuadsAtOnce = kLongRuns ? 8 : 1;
+    constexpr int kClustersAtOnce = kLongRuns ? 2 : 8;
 #pragma unroll 1
-    for (int quad = first_ + thread_index(); quad < end_; quad += kThreads) {
-      std::array<PartialQuad, 1 + kBatch> parts{empty_quad()};
+    for (int first = first_ + thread_index(); first < end_; first += kQuadsAtOnce * kThreads) {
+      std::array<PartialQuad, kQuadsAtOnce> totals;
+      totals.fill(empty_quad());
 #pragma unroll 1
-      for (int first = 0; first < plan_.clusters; first += kBatch) {
+      for (int cluster = 0; cluster < plan_.clusters; cluster += kClustersAtOnce) {
 #pragma unroll
-        for (int i = 0; i < kBatch; ++i) {
-          const int cluster = first + i;
-          parts[1 + i] =
-              cluster < plan_.clusters ? workspace_[cluster * kQuads + quad] : empty_quad();
-        }
-        parts[0] = combine<1>(parts);
+        for (int i = 0; i < kQuadsAtOnce; ++i)
+          add_clusters<kClustersAtOnce>(totals[i], min(first + i * kThreads, end_ - 1), cluster);
       }
-      store(quad, parts[0]);
+#pragma unroll
+      for (int i = 0; i < kQuadsAtOnce; ++i) {
+        if (first + i * kThreads < end_) store(first + i * kThreads, totals[i]);
+      }
     }
+  }
+
+  template <int kCount>
+  __device__ void add_clusters(PartialQuad& total, int quad, int first) const {
+    std::array<PartialQuad, 1 + kCount> parts{total};
+#pragma unroll
+    for (int i = 0; i < kCount; ++i)
+      parts[1 + i] = first + i < plan_.clusters ? results_[first + i].load(quad) : empty_quad();
+    total = combine<1>(parts);
   }
 
   const FewRowsPlan& plan_;
-  PartialQuad* workspace_;  // The item's.
+  ClusterResult* results_;  // The item's.
   uint32_t* counter_;
   int cluster_;
   int first_;  // The block's run of quads.
