@@ -18,6 +18,19 @@ __device__ inline void copy_async(SharedAddress destination, const void* source,
       : "memory");
 }
 
+// The same for data that is read once, and should be the first to leave L2. The last step to
+// `destination` must not add a value that is equal across the warp: ptxas 13.0 folds that into an
+// illegal instruction.
+__device__ inline void stream_async(SharedAddress destination, const void* source, bool valid) {
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  asm volatile(
+      "{ .reg .pred skip; setp.eq.u32 skip, %2, 0;"
+      " cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, skip, %3; }" ::"r"(destination),
+      "l"(source), "r"(static_cast<uint32_t>(valid)), "l"(policy)
+      : "memory");
+}
+
 __device__ inline void copy_word_async(SharedAddress destination, const void* source) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(destination), "l"(source)
                : "memory");

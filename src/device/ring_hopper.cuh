@@ -22,6 +22,14 @@ class RingCursor {
     if (slot_ >= slots_) slot_ -= slots_, phase_ ^= 1;
   }
 
+  // Before the first lap is a phase that a new barrier takes to be over.
+  [[nodiscard]] __device__ RingCursor behind(int slots) const {
+    RingCursor earlier = *this;
+    earlier.slot_ -= slots;
+    if (earlier.slot_ < 0) earlier.slot_ += slots_, earlier.phase_ ^= 1;
+    return earlier;
+  }
+
   [[nodiscard]] __device__ int slot() const { return slot_; }
   [[nodiscard]] __device__ int phase() const { return phase_; }
 

@@ -39,6 +39,17 @@ __device__ inline uint2 load_shared_words(SharedAddress address) {
 }
 
 template <typename T>
+__device__ Vector<T> load_shared(SharedAddress address) {
+  Vector<T> vector;
+  auto& words = vector.words;
+  asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+               : "r"(address)
+               : "memory");
+  return vector;
+}
+
+template <typename T>
 __device__ void store_shared(SharedAddress address, const Vector<T>& vector) {
   const auto& words = vector.words;
   asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(words[0]),

@@ -254,7 +254,13 @@ __device__ inline void store_quad(float* destination, const std::array<float, 4>
   *reinterpret_cast<float4*>(destination) = {quad[0], quad[1], quad[2], quad[3]};
 }
 
-// For data that nothing will read soon, which should leave the caches first.
+// These two are for data that nothing will read soon, which should leave the caches first.
+template <typename T>
+__device__ void store_streaming(T* destination, const Vector<T>& vector) {
+  const auto& words = vector.words;
+  __stcs(reinterpret_cast<uint4*>(destination), uint4{words[0], words[1], words[2], words[3]});
+}
+
 template <typename T>
 __device__ void stream_quad(T* destination, const std::array<float, 4>& quad) {
   if constexpr (std::is_same_v<T, float>) {

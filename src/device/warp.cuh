@@ -34,16 +34,10 @@ __device__ inline int block_size() { return not_negative(blockDim.x); }
 __device__ inline int lane_index() { return thread_index() % kWarpSize; }
 __device__ inline int warp_index() { return thread_index() / kWarpSize; }
 
-__device__ inline int multiprocessor_count() {
-  int count;
-  asm("mov.u32 %0, %%nsmid;" : "=r"(count));
-  return count;
-}
+// A value that is equal across the warp, in a form that the compiler knows to be so.
+__device__ inline int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
 
-// warp_index(), in a form that the compiler knows to be equal across the warp.
-__device__ inline int uniform_warp_index() {
-  return not_negative(__shfl_sync(kAllLanes, warp_index(), 0));
-}
+__device__ inline int uniform_warp_index() { return not_negative(uniform(warp_index())); }
 
 // Combines `value` over the lanes that differ only in the bits from kLow up to kHigh, which are
 // powers of two. All of them get the result.
@@ -99,8 +93,10 @@ struct PrefixSum {
   int total;
 };
 
-// `scratch` has an element for each warp, and may be reused after the block's next barrier.
-__device__ inline PrefixSum block_prefix_sum(int value, int* scratch) {
+// Over `warps` warps, which meet in sync(). `scratch` has an element for each, and may be reused
+// after their next barrier.
+template <typename Sync>
+__device__ PrefixSum prefix_sum(int value, int warp, int warps, int* scratch, Sync sync) {
   const int lane = lane_index();
   int inclusive = value;
 #pragma unroll
@@ -108,11 +104,16 @@ __device__ inline PrefixSum block_prefix_sum(int value, int* scratch) {
     const int earlier = __shfl_up_sync(kAllLanes, inclusive, distance);
     if (lane >= distance) inclusive += earlier;
   }
-  if (lane == kWarpSize - 1) scratch[warp_index()] = inclusive;
-  __syncthreads();
-  const int warp_total = lane < block_size() / kWarpSize ? scratch[lane] : 0;
-  const int earlier_warps = sum_warp(lane < warp_index() ? warp_total : 0);
+  if (lane == kWarpSize - 1) scratch[warp] = inclusive;
+  sync();
+  const int warp_total = lane < warps ? scratch[lane] : 0;
+  const int earlier_warps = sum_warp(lane < warp ? warp_total : 0);
   return {earlier_warps + inclusive - value, sum_warp(warp_total)};
+}
+
+__device__ inline PrefixSum block_prefix_sum(int value, int* scratch) {
+  return prefix_sum(value, warp_index(), block_size() / kWarpSize, scratch,
+                    [] { __syncthreads(); });
 }
 
 // A barrier for the kWarps warps of the block that name the same `team`, which is below 15.

@@ -1,6 +1,8 @@
 // wgmma with both operands in shared memory, in either 16-bit type. See wgmma_hopper.cuh.
 #pragma once
 
+#include <array>
+#include <cstddef>
 #include <span>
 #include <type_traits>
 
@@ -8,10 +10,36 @@
 
 namespace onepass {
 
-// Starts d = a * b, or d += a * b, over one step of each. `a` has 64 rows.
-template <typename T, size_t kTiles, SumOver kSumOver>
-__device__ void wgmma(std::span<FragmentC, kTiles> d, SharedOperand<SumOver::kColumns> a,
-                      int a_step, SharedOperand<kSumOver> b, int b_step, bool accumulate = true) {
+// A left operand of any number of steps, with no room wasted. Its 8 x 8 blocks are contiguous, and
+// come across and then down.
+class UnswizzledOperand {
+ public:
+  struct alignas(16) Step {
+    std::array<std::byte, 64 * 16 * 2> bytes;
+  };
+
+  __device__ explicit UnswizzledOperand(SharedAddress steps) : place_((steps & 0x3FFFF) / 16) {}
+
+  __device__ static void store(Step& step, int warp, const FragmentA& rows) {
+    const int block = 4 * warp + lane_index() / 8 % 2 * 2 + lane_index() / 16;
+    store_fragment_a(shared_address(&step) + block * 128 + lane_index() % 8 * 16, rows);
+  }
+
+  [[nodiscard]] __device__ uint64_t descriptor(int step) const {
+    constexpr uint32_t kAcross = 128 / 16 << 16;
+    constexpr uint64_t kDown = uint64_t{256 / 16} << 32;
+    return kDown | (place_ + kAcross + step * static_cast<uint32_t>(sizeof(Step) / 16));
+  }
+
+ private:
+  uint32_t place_;
+};
+
+// Starts d = a * b, or d += a * b, over one step of each. `a` has 64 rows, and is summed over its
+// columns.
+template <typename T, size_t kTiles, typename Left, SumOver kSumOver>
+__device__ void wgmma(std::span<FragmentC, kTiles> d, Left a, int a_step, SharedOperand<kSumOver> b,
+                      int b_step, bool accumulate = true) {
 #define ONEPASS_TILE(i) "+f"(d[i][0]), "+f"(d[i][1]), "+f"(d[i][2]), "+f"(d[i][3])
 #define ONEPASS_TILES_4(i) \
   ONEPASS_TILE(i), ONEPASS_TILE((i) + 1), ONEPASS_TILE((i) + 2), ONEPASS_TILE((i) + 3)

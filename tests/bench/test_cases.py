@@ -34,6 +34,7 @@ SMALL_CASES = [
     CASES["masked-decode/h16-d576-clustered"],
     replace(CASES["masked-batch/h24-d256-q64"], heads=4, queries=3),
     replace(CASES["masked-batch/h64-d512-q2048"], heads=4, queries=3),
+    CASES["masked-sweep/q8-s8"],
     *(
         replace(case, queries=3, listed=128, cache_rows=512)
         for case in CASES.values()
@@ -161,6 +162,21 @@ def test_prefill_lists_are_sorted_and_share_what_they_should(name, shared):
     listed = torch.zeros(9, 49_152).scatter_(1, lists.long(), 1)
     assert ((listed[1:] * listed[:-1]).sum(-1) - shared).abs().max() < 40
     assert listed[0] @ listed[8] < 500
+
+
+def test_spreading_the_pages_leaves_the_result_alone():
+    case = replace(CASES["sparse-prefill/h8-k2048-overlap"], queries=3, listed=128, cache_rows=512)
+    near, far = (replace(case, spread=spread).inputs(Sampler("cpu")) for spread in (False, True))
+    assert far.k.nbytes == 2**32
+    assert far.indices.max() > 2**20
+    assert torch.equal(case.ours(far._replace(q=near.q))()[0], case.ours(near)()[0])
+
+
+def test_the_sweep_sees_the_share_of_columns_that_it_names():
+    case = CASES["masked-sweep/q32-s8"]
+    assert case.cell == ("32 queries", "1/8")
+    visible = case.inputs(Sampler("cpu")).mask.isfinite()
+    assert visible.float().mean().item() == pytest.approx(1 / 8, rel=0.02)
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "ops/attention/gqa.h"
-#include "ops/attention/masked_attention.h"
+#include "ops/attention/masked_plan.h"
 
 namespace onepass {
 namespace {

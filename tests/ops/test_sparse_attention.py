@@ -30,7 +30,8 @@ every_layout = pytest.mark.parametrize("layout", LAYOUTS)
 fp8_layouts = pytest.mark.parametrize("layout", FP8_FORMATS)
 some_layouts = pytest.mark.parametrize("layout", ["576", "fp8_584"])
 
-# On the GPU, few heads and many take different kernels.
+# On the GPU, few heads and many take different kernels, from this many queries on.
+QUERIES = 8
 few_and_many_heads = pytest.mark.parametrize("heads", [(8, 1), (64, 1)], ids=["h8", "h64"])
 
 
@@ -39,13 +40,13 @@ def shape(request, device):
     """Queries and list length for which the GPU deals a list to many blocks, or to one."""
     if device == "cpu":
         return {"split": (4, 200), "whole": (9, 70)}[request.param]
-    return {"split": (4, 1100), "whole": (300, 200)}[request.param]
+    return {"split": (QUERIES, 1100), "whole": (300, 200)}[request.param]
 
 
 @every_layout
 @pytest.mark.parametrize("heads", [1, 3, 8, 12, 16, 17, 32, 48, 64, 96, 128])
 def test_heads(layout, heads):
-    check_sparse(sparse_call(BF16, random_lists(3, 133), layout, heads=(heads, 1)))
+    check_sparse(sparse_call(BF16, random_lists(QUERIES, 133), layout, heads=(heads, 1)))
 
 
 @pytest.mark.parametrize("separate_v", [False, True])
@@ -55,7 +56,7 @@ def test_heads(layout, heads):
     ids=str,
 )
 def test_kv_heads_and_separate_values(dtype, layout, heads, separate_v):
-    call = sparse_call(dtype, random_lists(5, 133), layout, heads=heads, separate_v=separate_v)
+    call = sparse_call(dtype, random_lists(QUERIES, 133), layout, heads=heads, separate_v=separate_v)
     check_sparse(call)
 
 
@@ -119,7 +120,7 @@ def test_more_queries_than_a_grid_axis_holds():
 def test_within_the_tolerances_of_flash_mla(layout, heads, width):
     """They are absolute, so they go with keys as small as those of FlashMLA's tests."""
     rows = torch.randn(4096, 1, channels_of(layout)) / 10
-    lists = random_lists(2, width, 4096)
+    lists = random_lists(QUERIES, width, 4096)
     call = sparse_call(BF16, lists, layout, heads=(heads, 1), capacity=4096, rows=rows)
     call = call.replace(sinks=torch.randn(heads)).run()
     exact = exact_output(call)
@@ -178,7 +179,7 @@ def test_queries_with_no_rows_give_zeros(layout, heads, shape, with_sinks):
 @some_layouts
 @few_and_many_heads
 def test_cache_without_rows(layout, heads):
-    check_sparse(sparse_call(BF16, random_lists(2, 70), layout, heads=heads, capacity=0))
+    check_sparse(sparse_call(BF16, random_lists(QUERIES, 70), layout, heads=heads, capacity=0))
 
 
 @pytest.mark.parametrize("layout", ["512", *FP8_FORMATS])
@@ -186,7 +187,7 @@ def test_cache_without_rows(layout, heads):
 @pytest.mark.parametrize(("page_size", "page_gap"), [(1, 0), (2, 576), (3, 16), (64, 0), (256, 48)])
 def test_pages(layout, heads, page_size, page_gap):
     cache = {"capacity": 768, "page_size": page_size, "page_gap": page_gap}
-    check_sparse(sparse_call(BF16, random_lists(2, 133, 768), layout, heads=heads, **cache))
+    check_sparse(sparse_call(BF16, random_lists(QUERIES, 133, 768), layout, heads=heads, **cache))
 
 
 @pytest.mark.parametrize("layout", ["576", "fp8_656", "fp8_528"])
@@ -194,7 +195,7 @@ def test_pages(layout, heads, page_size, page_gap):
 @pytest.mark.parametrize("paged", [True, False], ids=["paged", "unpaged"])
 def test_gaps_between_rows(layout, heads, paged):
     """With this gap, rows of 528 bytes lie 656 apart."""
-    call = sparse_call(BF16, random_lists(2, 133), layout, heads=heads, row_gap=128)
+    call = sparse_call(BF16, random_lists(QUERIES, 133), layout, heads=heads, row_gap=128)
     check_sparse(call if paged else call.replace(k=call["k"].view(1024, 1, -1)))
 
 
@@ -251,8 +252,8 @@ def test_extra_list_shares_the_softmax(layout, heads, shape):
 @few_and_many_heads
 @pytest.mark.parametrize("widths", [(0, 70), (70, 0), (1, 1), (133, 37)], ids=str)
 def test_extra_list_of_any_length(heads, widths):
-    extra = key_list(BF16, random_lists(3, widths[1]), "512")
-    check_sparse(sparse_call(BF16, random_lists(3, widths[0]), heads=heads, extra=extra))
+    extra = key_list(BF16, random_lists(QUERIES, widths[1]), "512")
+    check_sparse(sparse_call(BF16, random_lists(QUERIES, widths[0]), heads=heads, extra=extra))
 
 
 def test_extra_list_with_its_own_values_and_strides(dtype):
@@ -288,7 +289,7 @@ def test_statistics_are_optional(heads, shape, absent):
 @few_and_many_heads
 @pytest.mark.parametrize("scale", [0, -0.05, 2])
 def test_flat_negative_and_sharp_scores(layout, heads, scale):
-    lists = random_lists(3, 200)
+    lists = random_lists(QUERIES, 200)
     lists[:, ::3] = -1
     check_sparse(sparse_call(BF16, lists, layout, heads=heads, ue8m0=True).replace(scale=scale))
 
@@ -303,12 +304,31 @@ def test_all_scores_far_below_zero(dtype, heads, shape):
     check_sparse(call)
 
 
+@pytest.mark.parametrize("layout", ["512", "fp8_528", "fp8_584"])
+@few_and_many_heads
+@pytest.mark.parametrize("growth", ["scores", "values"])
+def test_rows_that_grow_along_the_list(layout, heads, shape, growth):
+    """What a kernel has summed so far must be rescaled again and again."""
+    queries, width = shape
+    rows = torch.randn(width, 1, channels_of(layout))
+    ramp = torch.linspace(0, 1, width)[:, None, None]
+    if growth == "scores":
+        rows[..., :128] = 8 * ramp
+    else:
+        rows[..., 128:256] *= 2 ** (40 * ramp - 30)
+    lists = torch.arange(width).int().repeat(queries, 1)
+    call = sparse_call(BF16, lists, layout, heads=heads, capacity=width, page_size=1, rows=rows)
+    call["q"][..., :128].abs_()
+    call["q"][..., 128:256] = 0
+    check_sparse(call)
+
+
 @fp8_layouts
 @few_and_many_heads
 @pytest.mark.parametrize("exponent", [-30, 30])
 def test_large_and_tiny_queries(layout, heads, exponent):
     rows = torch.randn(1024, 1, channels_of(layout)) * 2.0**-exponent
-    call = sparse_call(BF16, random_lists(3, 133), layout, heads=heads, rows=rows)
+    call = sparse_call(BF16, random_lists(QUERIES, 133), layout, heads=heads, rows=rows)
     call["q"].mul_(2.0**exponent)
     call["q"][0, 0] = 0
     check_sparse(call)
@@ -321,7 +341,7 @@ def test_scales_differ_between_the_groups_of_a_row(layout, heads):
     magnitudes = (2.0 ** torch.randint(-4, 2, (1024, 1, size // 64))).repeat_interleave(64, -1)
     rows = torch.randn(1024, 1, size) * magnitudes
     rows[::5, :, 128:256] = 0
-    check_sparse(sparse_call(BF16, random_lists(3, 133), layout, heads=heads, rows=rows))
+    check_sparse(sparse_call(BF16, random_lists(QUERIES, 133), layout, heads=heads, rows=rows))
 
 
 @fp8_layouts
@@ -363,6 +383,26 @@ def test_overlapping_lists(prefill, layout, heads, repeats):
         lists[100, 10:] = lists[100, 1]
     cache = {"capacity": capacity, "separate_v": heads[1] > 1}
     check_sparse(sparse_call(BF16, lists, layout, heads=heads, **cache))
+
+
+@cuda_only
+@pytest.mark.parametrize(("layout", "heads"), [("512", 8), ("fp8_656", 16), ("576", 24)])
+@pytest.mark.parametrize("queries", [127, 255, 450])
+def test_overlapping_lists_of_a_short_prompt(layout, heads, queries):
+    """Too few groups to fill the GPU, so their unions are split."""
+    lists = overlapping_lists(queries, 320, 4096)
+    rows = torch.randn(4096, 1, channels_of(layout))
+    rows[lists[77, 0]] = math.nan
+    call = sparse_call(BF16, lists, layout, heads=(heads, 1), capacity=4096, rows=rows)
+    check_sparse(call.replace(sinks=torch.randn(heads)), spoiled=[77])
+
+
+@pytest.mark.parametrize("heads", [8, 32])
+def test_only_some_neighbours_overlap(prefill, heads):
+    lists, capacity = prefill
+    unrelated = (torch.arange(len(lists)) // 20 % 2 == 0)[:, None]
+    lists = lists.where(~unrelated, torch.rand(len(lists), capacity).argsort()[:, : lists.shape[1]])
+    check_sparse(sparse_call(BF16, lists.int(), heads=(heads, 1), capacity=capacity))
 
 
 @pytest.mark.parametrize("layout", ["512", "fp8_584"])
@@ -433,7 +473,7 @@ def test_millions_of_rows(prefill, layout):
 
 @few_and_many_heads
 def test_last_of_almost_2_to_the_31_rows(heads):
-    call = sparse_call(BF16, random_lists(2, 70, 64), heads=heads, capacity=64)
+    call = sparse_call(BF16, random_lists(QUERIES, 70, 64), heads=heads, capacity=64)
     pages = 2**25 - 1
     lists = call["indices"] + (pages - 1) * 64
     lists[:, 0] = INT32_MAX

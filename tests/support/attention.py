@@ -145,9 +145,13 @@ def masked_call(dtype, mask, *, batch=None, heads=(4, 2), head_sizes=(64, 64), *
     return Call(onepass.masked_attention, args | options)
 
 
+def assert_masked(call):
+    _assert_attention(call, call["q"], call["k"], call["v"], call["mask"])
+
+
 def check_masked(call):
     call.run_guarded()
-    _assert_attention(call, call["q"], call["k"], call["v"], call["mask"])
+    assert_masked(call)
 
 
 def indices_call(mask, capacity, group=1):

@@ -71,6 +71,11 @@ class Case(ABC, Generic[InputsT]):
         return f"{self.family}/{self.variant}"
 
     @property
+    def cell(self) -> tuple[str, str] | None:
+        """The case's row and column, if its family is shown as a grid of times."""
+        return None
+
+    @property
     @abstractmethod
     def bytes_moved(self) -> int:
         """The fewest bytes that one call reads and writes."""

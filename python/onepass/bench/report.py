@@ -3,7 +3,7 @@
 import itertools
 import textwrap
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from onepass.bench.case import COVERED_BYTES, MAX_SETS, MIN_SETS
@@ -65,15 +65,27 @@ def _summary(record: Record) -> Iterator[str]:
 def _families(record: Record) -> Iterator[str]:
     cases = (case for case in CASES.values() if case.id in record["cases"])
     for (family, work), members in itertools.groupby(cases, lambda case: (case.family, case.work)):
-        rows = {case.variant: record["cases"][case.id] for case in members}
-        peers = list(dict.fromkeys(peer for figures in rows.values() for peer in figures["peers"]))
         yield f"## {family}"
         yield _paragraph(work)
-        yield _table(
-            ["Case", "onepass", "Floor", "TB/s", *peers, "Speed-up"],
-            (_row(name, figures, peers, record["ceilings"]) for name, figures in rows.items()),
-            align="--:",
-        )
+        figures = {case: record["cases"][case.id] for case in members}
+        grid = {case.cell: each["us"] for case, each in figures.items() if case.cell}
+        rows = {case.variant: each for case, each in figures.items()}
+        yield _grid(grid) if grid else _comparison(rows, record["ceilings"])
+
+
+def _grid(times: Mapping[tuple[str, str], float]) -> str:
+    rows, columns = (list(dict.fromkeys(labels)) for labels in zip(*times, strict=True))
+    lines = ([row, *(_time(times.get((row, column))) for column in columns)] for row in rows)
+    return _table(["", *columns], lines, align="--:")
+
+
+def _comparison(rows: Mapping[str, Figures], ceilings: Ceilings) -> str:
+    peers = list(dict.fromkeys(peer for figures in rows.values() for peer in figures["peers"]))
+    return _table(
+        ["Case", "onepass", "Floor", "TB/s", *peers, "Speed-up"],
+        (_row(name, figures, peers, ceilings) for name, figures in rows.items()),
+        align="--:",
+    )
 
 
 def _row(name: str, figures: Figures, peers: Sequence[str], ceilings: Ceilings) -> list[str]:

@@ -36,14 +36,14 @@ class CachedKeys {
         first_channel_(
             Core::kTeamWarps == 1 ? 0 : uniform_warp_index() % Core::kTeamWarps * Tile::kSlice),
         barriers_(
-            shared_address(&core.template source_memory<TileBarriers>()[core.team() * kStages])),
+            shared_address(&core.template source_memory<TileBarriers>()[core.team() * kMaxStages])),
         new_tiles_(block_has_new_tile && core.team() == Core::kTeams - 1 ? 1 : 0),
         stride_(plan.splits.value() * Core::kTeams * kTileKeys),
         first_slot_((item.split * Core::kTeams + core.team()) * kTileKeys) {
     if (!elect_one()) return;
     if (first_channel_ == 0) {
 #pragma unroll
-      for (int stage = 0; stage < kStages; ++stage) barrier(stage).initialize(Core::kTeamWarps);
+      for (int stage = 0; stage < kMaxStages; ++stage) barrier(stage).initialize(Core::kTeamWarps);
       fence_barrier_initialization();
     }
     // Without a window, the first tile is known already. A GPU with few blocks would otherwise sit
@@ -103,7 +103,7 @@ class CachedKeys {
         store_shared(tile.values + swizzled(row, own), Vector<T>{});
       }
     }
-    if (turn.step + kStages < steps_) fence_before_tma();
+    if (turn.step + kMaxStages < steps_) fence_before_tma();
     __syncwarp();
   }
 

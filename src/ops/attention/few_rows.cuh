@@ -39,10 +39,6 @@ struct Turn {
   int phase;  // Flips with each lap.
 };
 
-struct IgnoreTotals {
-  __device__ void operator()(int /*query*/, int /*head*/, const PartialQuad& /*total*/) const {}
-};
-
 __device__ inline int lane_query_row(int query) {
   return query / 2 * kRowsPerFragment + lane_index() % 4 * 2 + query % 2;
 }
@@ -56,16 +52,22 @@ class FewRowsAttention {
   static constexpr int kTeamWarps = Tile::kTeamWarps;
   static constexpr int kTeams = kFewRowsWarps / kTeamWarps;
 
+  static constexpr FewRowsLayout layout_of(bool values_in_keys) {
+    return {{kKeySize, kValueSize},
+            kRows,
+            values_in_keys,
+            Format::kFormat,
+            kTeamWarps * kMaxSlice < kValueSize};
+  }
+  static constexpr int kStages = layout_of(false).stages();
+
   __device__ FewRowsAttention(const AttentionParams& params, const FewRowsPlan& plan,
                               const FewRowsItem& item, const QueryRange& range, bool values_in_keys)
       : params_(params),
         plan_(plan),
         item_(item),
         range_(range),
-        layout_{.sizes = {kKeySize, kValueSize},
-                .rows = kRows,
-                .values_in_keys = values_in_keys,
-                .format = Format::kFormat},
+        layout_(layout_of(values_in_keys)),
         team_(kTeams == 1 ? 0 : uniform_warp_index() / kTeamWarps),
         rows_(min(range.count * params.group - item.first_row, kRows)) {}
 
@@ -137,7 +139,7 @@ class FewRowsAttention {
   }
 
   // Merges with the item's other teams and splits, and stores the output. For each row, one thread
-  // of the item also calls report(query, head, total).
+  // of the item also calls report(query, head, highest score, sum).
   template <typename Report = IgnoreTotals>
   __device__ void finish(MergeScratch scratch, Report report = {}) {
     const SplitMerge<kValueSize, kRows, kTeams, kFewRowsThreads> merge(plan_, scratch, item_.index,
@@ -148,12 +150,12 @@ class FewRowsAttention {
     merge.run([&](int row, int channel, const PartialQuad& total) {
       const float sink = params_.sinks ? load_real(params_.sinks, head_of(row)) : -kInfinity;
       store_normalized(address_of<T>(params_.out, row) + channel, total, sink);
-      if (channel == 0) report(range_.first + query_of(row), head_of(row), total);
+      if (channel == 0) report(range_.first + query_of(row), head_of(row), total.max, total.sum);
     });
   }
 
  private:
-  static constexpr FewRowsLayout kLayout{.sizes = {kKeySize, kValueSize}, .rows = kRows};
+  static constexpr FewRowsLayout kLayout = layout_of(false);
 
   using Scores = std::array<FragmentC, kFragments>;
 
@@ -251,9 +253,7 @@ void launch_few_rows(const FewRowsPlan& plan, const onepass_context& context,
                           .threads = kFewRowsThreads,
                           .cluster_size = plan.cluster_size.value(),
                           .shared_bytes = plan.shared_bytes};
-  const MergeScratch scratch{.partials = context.workspace,
-                             .counters = static_cast<uint32_t*>(context.counters)};
-  launch<kKernel>(shape, context.stream, plan, scratch, arguments...);
+  launch<kKernel>(shape, context.stream, plan, MergeScratch::of(context), arguments...);
 }
 
 }  // namespace onepass

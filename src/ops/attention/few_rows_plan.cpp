@@ -30,15 +30,20 @@ int choose_clusters(int items, int cluster_size, int max_splits, const Gpu& gpu)
   return std::clamp(std::min(fitting, worthwhile), 1, kMaxClusters);
 }
 
+// FP8 rows are bound by instructions, and each warp of a team repeats its softmax. Smaller teams
+// have more to merge, though, and no registers for a second fragment.
+bool prefers_wide_slices(const FewRowsWork& work, int row_fragments, int splits) {
+  constexpr int kLeastWork = 24;  // As a multiple of the least that a split may have.
+  return work.format != ONEPASS_ROWS_PLAIN && row_fragments == 1 &&
+         work.max_splits >= kLeastWork * splits;
+}
+
 }  // namespace
 
 FewRowsPlan plan_few_rows(const AttentionParams& params, const FewRowsWork& work, const Gpu& gpu) {
   const int row_fragments = choose_row_fragments(work);
-  const FewRowsLayout layout{.sizes = params.sizes,
-                             .rows = row_fragments * kRowsPerFragment,
-                             .values_in_keys = work.values_in_keys,
-                             .format = work.format};
-  const int row_tiles = ceil_div(work.rows_per_set, layout.rows);
+  const int rows = row_fragments * kRowsPerFragment;
+  const int row_tiles = ceil_div(work.rows_per_set, rows);
   const int items = work.key_sets * row_tiles;
 
   const int most =
@@ -47,6 +52,13 @@ FewRowsPlan plan_few_rows(const AttentionParams& params, const FewRowsWork& work
   while (2 * cluster_size <= most) cluster_size *= 2;
   const int clusters = choose_clusters(items, cluster_size, work.max_splits, gpu);
 
+  const FewRowsLayout layout{
+      .sizes = params.sizes,
+      .rows = rows,
+      .values_in_keys = work.values_in_keys,
+      .format = work.format,
+      .wide_slices = prefers_wide_slices(work, row_fragments, clusters * cluster_size)};
+  const int blocks = items * clusters * cluster_size;
   const size_t merged_items = clusters > 1 ? items : 0;
   return {.row_fragments = row_fragments,
           .row_tiles = Divisor(row_tiles),
@@ -55,9 +67,11 @@ FewRowsPlan plan_few_rows(const AttentionParams& params, const FewRowsWork& work
           .kv_heads = Divisor(params.kv_heads),
           .group = Divisor(params.group),
           .clusters = clusters,
-          .blocks = items * clusters * cluster_size,
+          .blocks = blocks,
+          .launched_blocks = blocks,
           .shared_bytes = layout.total_bytes(work.source_bytes),
           .values_in_keys = work.values_in_keys,
+          .wide_slices = layout.wide_slices,
           .workspace_bytes =
               merged_items * clusters * cluster_result_bytes(layout.rows, params.sizes.value),
           .counter_bytes = merged_items * cluster_size * sizeof(uint32_t)};

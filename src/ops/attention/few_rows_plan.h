@@ -20,7 +20,7 @@ namespace onepass {
 inline constexpr int kFewRowsWarps = 4;
 inline constexpr int kFewRowsThreads = 32 * kFewRowsWarps;
 inline constexpr int kTileKeys = 16;
-inline constexpr int kStages = 3;
+inline constexpr int kMaxStages = 3;
 inline constexpr int kRowsPerFragment = 8;
 inline constexpr int kPanelChannels = 64;  // See device/swizzle.cuh.
 inline constexpr int kPanelBytes = kTileKeys * kPanelChannels * 2;
@@ -30,7 +30,7 @@ inline constexpr int kMaxValueSize = kFewRowsWarps * kMaxSlice;
 
 // A block's shared memory, in bytes:
 //
-//   [ kStages tiles for each team | queries, later the teams' partial scores | key source ]
+//   [ a ring of tiles for each team | queries, later the teams' partial scores | key source ]
 //
 // Once all keys are done, the partial results take its place. Their rows, and those of the queries,
 // end in 16 bytes of padding, which spreads eight consecutive rows over all banks.
@@ -39,16 +39,19 @@ struct FewRowsLayout {
   int rows;
   bool values_in_keys;
   onepass_row_format format = ONEPASS_ROWS_PLAIN;
+  bool wide_slices = false;  // Of twice kMaxSlice.
 
   static constexpr int kPadding = 16;
 
-  // Each warp of a team repeats its softmax. FP8 rows, which are bound by instructions, therefore
-  // take slices as wide as the registers allow.
   [[nodiscard]] ONEPASS_INLINE constexpr int team_warps() const {
-    if (format != ONEPASS_ROWS_PLAIN) return 2 * rows / kRowsPerFragment;
-    return ceil_div(sizes.value, kMaxSlice);
+    return ceil_div(sizes.value, wide_slices ? 2 * kMaxSlice : kMaxSlice);
   }
   [[nodiscard]] ONEPASS_INLINE constexpr int teams() const { return kFewRowsWarps / team_warps(); }
+
+  // Wide slices leave room for three blocks on a multiprocessor.
+  [[nodiscard]] ONEPASS_INLINE constexpr int stages() const {
+    return wide_slices && fp8_layout(format).plain_channels > 0 ? 2 : kMaxStages;
+  }
 
   // A tile is its keys and then, unless the keys hold them, its values.
   [[nodiscard]] ONEPASS_INLINE constexpr int value_offset() const {
@@ -64,7 +67,7 @@ struct FewRowsLayout {
   }
 
   [[nodiscard]] ONEPASS_INLINE constexpr int queries_offset() const {
-    return teams() * kStages * tile_bytes();
+    return teams() * stages() * tile_bytes();
   }
   [[nodiscard]] ONEPASS_INLINE constexpr int query_pitch() const {
     return 2 * sizes.key + kPadding;
@@ -111,8 +114,10 @@ struct FewRowsPlan {
   Divisor group;
   int clusters;  // Per item. Beyond one, results meet in the workspace.
   int blocks;
+  int launched_blocks;  // Fewer if they stay, and take the rest in turn.
   int shared_bytes;
   bool values_in_keys;
+  bool wide_slices;
   size_t workspace_bytes;
   size_t counter_bytes;
 };

@@ -14,14 +14,12 @@
 
 namespace onepass {
 
-template <onepass_row_format kRowFormat, int kFragments>
+template <onepass_row_format kRowFormat, int kFragments, int kTeamWarps>
 class Fp8Rows {
  public:
   static constexpr onepass_row_format kFormat = kRowFormat;
 
-  using Tile =
-      Fp8Tile<kFormat,
-              FewRowsLayout{.rows = kFragments * kRowsPerFragment, .format = kFormat}.team_warps()>;
+  using Tile = Fp8Tile<kFormat, kTeamWarps>;
   using Scores = std::array<FragmentC, kFragments>;
   using Values = Tile;  // There are no registers to load them early.
 

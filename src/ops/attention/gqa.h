@@ -69,7 +69,7 @@ struct GqaParams {
 };
 
 // One for each team and stage of the few-rows core.
-using TileBarriers = std::array<uint64_t, size_t{kFewRowsWarps} * kStages>;
+using TileBarriers = std::array<uint64_t, size_t{kFewRowsWarps} * kMaxStages>;
 
 void gqa_cpu(const GqaParams& params);
 void gqa_append_cuda(const GqaParams& params, void* stream);

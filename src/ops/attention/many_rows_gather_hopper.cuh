@@ -14,17 +14,20 @@
 
 namespace onepass {
 
-// A row that does not exist has no body.
+// A row that does not exist has no body. Its companion is its scales or its value.
 struct FoundRow {
   const std::byte* body;
-  const std::byte* scales;
+  const std::byte* companion;
 };
 
 struct FoundKey {
   int key = kNoKey;
-  uint32_t viewers = 0;  // A bit for each group of 8 rows that sees it.
-  float bias = 0;
+  uint32_t viewers = 0;  // A bit for each group of 8 rows that sees it, at least the lane's own.
+  std::array<float, kRowGroups / 2> biases{};  // Of the lane's own groups, or one for all.
 };
+
+// The two lanes that find a key share the groups of rows between them.
+__device__ inline int own_row_group(int i) { return 2 * i + lane_index() / 16; }
 
 inline constexpr int kRowsAtOnce = kWarpSize / 8;
 
@@ -43,7 +46,7 @@ class WidenedRow {
   __device__ WidenedRow(const FoundRow& own, int number) {
     const std::byte* body = pointer_from_lane(own.body, number);
     const std::byte* scales =
-        kExponents ? pointer_from_lane(own.scales, number) : body + kMaxValueSize;
+        kExponents ? pointer_from_lane(own.companion, number) : body + kMaxValueSize;
     if (body == nullptr) return;
     const int lane = lane_index() % 8;
 #pragma unroll
@@ -91,11 +94,9 @@ class WidenedRow {
   uint4 plain_{};
 };
 
-template <int kKeySize, onepass_row_format kFormat>
+template <typename Memory, onepass_row_format kFormat>
 class TileGatherer {
  public:
-  using Memory = ManyRowsMemory<kKeySize>;
-
   static constexpr bool kPlain = kFormat == ONEPASS_ROWS_PLAIN;
 
   // Each warp arrives once, and each thread again when its copies are complete.
@@ -106,13 +107,14 @@ class TileGatherer {
   // Keys are found three tiles early: their indices take one trip to memory, and FP8 rows, which
   // pass through registers, another into L2.
   template <typename Source>
-  __device__ void run(Source& source, int first_tile, int end_tile) const {
-    const auto find = [&](int tile) {
+  __device__ void run(const Source& source, int first_tile, int tiles, bool backwards) {
+    const auto find = [&](int turn) {
+      const int tile = first_tile + (backwards ? tiles - 1 - turn : turn);
       const int number = lane_index() % 16;
       return source.find(tile * Memory::kKeys + place_of_number(number, warp_),
-                         number < kNumbers && tile < end_tile);
+                         number < kNumbers && turn < tiles);
     };
-    std::array pending{find(first_tile), find(first_tile + 1), find(first_tile + 2)};
+    std::array pending{find(0), find(1), find(2)};
     const auto row_of = [&](int i) { return source.locate(source.finish(pending[i]).key); };
     std::conditional_t<kPlain, std::nullptr_t, WidenedRow<kFormat>> in_flight{};
     if constexpr (!kPlain) {
@@ -120,19 +122,18 @@ class TileGatherer {
       prefetch(row_of(0));
       prefetch(row_of(1));
     }
-    RingCursor ring(Memory::kStages, 0, 1);
-    for (int tile = first_tile; tile < end_tile; ++tile, ring.advance()) {
-      RingBarriers(memory().consumed).wait_for_previous(ring);
+    for (int turn = 0; turn < tiles; ++turn, ring_.advance()) {
+      RingBarriers(memory().consumed).wait_for_previous(ring_);
       if constexpr (kPlain) {
-        copy_rows(row_of(0).body, ring.slot());
-        RingBarriers(memory().gathered)[ring.slot()].arrive_after_copies();
+        copy_rows(row_of(0), ring_.slot());
+        RingBarriers(memory().gathered)[ring_.slot()].arrive_after_copies();
       } else {
         prefetch(row_of(2));
-        widen_rows(in_flight, row_of(0), row_of(1), ring.slot());
+        widen_rows(in_flight, row_of(0), row_of(1), ring_.slot());
       }
-      store_mask<Source::kHasBias>(source.finish(pending[0]), memory().masks[ring.slot()]);
-      RingBarriers(memory().gathered).arrive_as_warp(ring);
-      pending = {pending[1], pending[2], find(tile + 3)};
+      store_mask(source.finish(pending[0]), memory().masks[ring_.slot()]);
+      RingBarriers(memory().gathered).arrive_as_warp(ring_);
+      pending = {pending[1], pending[2], find(turn + 3)};
     }
   }
 
@@ -150,14 +151,18 @@ class TileGatherer {
                                           lane_index() % 8 * kVectorSize);
   }
 
-  __device__ void copy_rows(const std::byte* own, int stage) const {
+  __device__ void copy_rows(const FoundRow& own, int stage) const {
 #pragma unroll
     for (int round = 0; round < kRounds; ++round) {
-      const std::byte* row = pointer_from_lane(own, moved_number(round));
+      const std::byte* key = pointer_from_lane(own.body, moved_number(round));
+      const std::byte* value =
+          Memory::kValuesApart ? pointer_from_lane(own.companion, moved_number(round)) : nullptr;
 #pragma unroll
-      for (int panel = 0; panel < Memory::kPanels; ++panel)
+      for (int panel = 0; panel < Memory::kPanels; ++panel) {
+        const std::byte* row = panel < Memory::kKeyPanels ? key : value;
         copy_async(own_vector(stage, round) + panel * kPanelBytes,
-                   row + lane_index() % 8 * 16 + panel * 128, row != nullptr);
+                   row + lane_index() % 8 * 16 + panel % Memory::kKeyPanels * 128, key != nullptr);
+      }
     }
   }
 
@@ -167,7 +172,7 @@ class TileGatherer {
 #pragma unroll
     for (int first = 0; first < kBytes; first += 256)
       prefetch_to_l2(row.body + min(first + lane_index() / 16 * 128, kBytes - 1));
-    prefetch_to_l2(row.scales);
+    prefetch_to_l2(row.companion);
   }
 
   // Each round's row is sent for a round early, the next tile's first included.
@@ -182,19 +187,22 @@ class TileGatherer {
     fence_before_tma();
   }
 
-  template <bool kHasBias>
   __device__ void store_mask(const FoundKey& own, Memory::TileMask& mask) const {
-    const int half = lane_index() / 16;
+    const int number = lane_index() % 16;
 #pragma unroll
-    for (int group = 0; group < kRowGroups; group += 2) {
-      const uint32_t visible = ballot((own.viewers >> (group + half) & 1) != 0);
-      if (lane_index() % 16 == 0)
-        mask.visible[group + half][warp_] = static_cast<uint16_t>(visible >> 16 * half);
+    for (int i = 0; i < kRowGroups / 2; ++i) {
+      const int group = own_row_group(i);
+      const uint32_t visible = ballot((own.viewers >> group & 1) != 0);
+      if (number == 0) mask.visible[group][warp_] = static_cast<uint16_t>(visible >> lane_index());
+      if (Memory::kBias == Bias::kByQuery && number < kNumbers)
+        mask.bias[group][warp_][number] = own.biases[i];
     }
-    if (kHasBias && lane_index() < kNumbers) mask.bias[warp_][lane_index()] = own.bias;
+    if (Memory::kBias == Bias::kByKey && lane_index() < kNumbers)
+      mask.bias[0][warp_][number] = own.biases[0];
   }
 
   int warp_;
+  RingCursor ring_{Memory::kStages, 0, 1};
 };
 
 }  // namespace onepass

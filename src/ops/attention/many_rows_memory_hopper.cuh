@@ -1,63 +1,86 @@
-// The shared memory of the many-rows core; see many_rows_hopper.cuh.
+// What the warpgroups of the many-rows core share; see many_rows_hopper.cuh.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstddef>
 #include <cstdint>
 
 #include "device/ring_hopper.cuh"
-#include "device/wgmma_hopper.cuh"
+#include "device/wgmma_shared_hopper.cuh"
 #include "ops/attention/many_rows_plan.h"
 
 namespace onepass {
 
 inline constexpr int kRowGroups = kManyRows / kRowsPerFragment;
 
+// A warpgroup's number in the block, which is also that of its barrier.
+inline constexpr int kValueWarpgroups = 2;
+inline constexpr int kScoreWarpgroup = 2;
+inline constexpr int kGatherWarpgroup = 3;
+
+// Whether scores get a bias, and whether it differs between an item's queries.
+enum class Bias : uint8_t { kNone, kByKey, kByQuery };
+
 struct SourceScratch {
   std::array<int, kWarpgroupSize> values;
-  std::array<int, kManyRowsWarps> by_warp;
+  std::array<int, kWarpgroupWarps> by_warp;
 };
 
-struct alignas(16) RowTotals {
-  float max;
-  float sum;
-  float factor;  // Makes the output relative to `max`, as the sum is.
+// The last post has no tiles.
+struct PostedItem {
+  int block;  // Of the plan.
+  int tiles;
 };
 
-// Every matrix is made of swizzled panels.
-template <int kKeySize>
+// Queries and keys are made of swizzled panels.
+template <int kSize, Bias kBiasKind>
 struct ManyRowsMemory {
-  static constexpr int kKeys = many_rows_tile_keys(kKeySize);
-  static constexpr int kStages = kKeySize > kMaxValueSize ? 4 : 3;  // As many as fit.
-  static constexpr int kPanels = kKeySize / kPanelChannels;
+  static constexpr int kKeySize = kSize;
+  static constexpr Bias kBias = kBiasKind;
+  static constexpr int kValueSize = std::min(kKeySize, kMaxValueSize);
+  static constexpr bool kValuesApart = kKeySize < kMaxValueSize;
+  static constexpr int kKeyPanels = kKeySize / kPanelChannels;
+  static constexpr int kFirstValuePanel = kValuesApart ? kKeyPanels : 0;
+  static constexpr int kPanels = kKeyPanels + kFirstValuePanel;
+  static constexpr int kKeys = kKeySize > kMaxValueSize ? 32 : 48;
+  static constexpr int kStages = kKeys == 32 && kBias != Bias::kByQuery ? 4 : 3;  // All that fit.
   static constexpr int kKeySteps = kKeys / 16;
-
-  // The weights of two tiles share a panel if they fit.
-  static constexpr int kWeightsApart = 2 * kKeys > kPanelChannels ? kManyRows * 128 : 2 * kKeys;
 
   using RowPanel = std::array<std::byte, size_t{kManyRows} * 128>;
   using KeyPanel = std::array<std::byte, size_t{kKeys} * 128>;
-  using RowFloats = std::array<float, kManyRows>;
 
   // Gather warp w takes the keys 8 i + 2 w + e, which are those that the lanes l % 4 = w hold of a
-  // row of scores. It calls such a key its number 2 i + e.
+  // row of scores. It calls such a key its *number* 2 i + e.
+  template <typename Entry>
+  using ByWarp = std::array<Entry, kWarpgroupWarps>;
+  using Biases = ByWarp<std::array<float, kKeys / kWarpgroupWarps>>;
+
   struct alignas(16) TileMask {
-    std::array<std::array<uint16_t, kWarpgroupWarps>, kRowGroups>
-        visible;  // A bit for each number.
-    std::array<std::array<float, kKeys / kWarpgroupWarps>, kWarpgroupWarps> bias;
+    std::array<ByWarp<uint16_t>, kRowGroups> visible;  // A bit for each number.
+    std::array<Biases, kBias == Bias::kByQuery ? kRowGroups : 1> bias;
   };
 
-  std::array<RowPanel, kPanels> queries;  // The output replaces them.
-  std::array<std::array<KeyPanel, kPanels>, kStages> tiles;
-  std::array<RowPanel, ceil_div(2 * kKeys, kPanelChannels)> weights;
-  std::array<TileMask, kStages> masks;
-  std::array<RowFloats, 2> shrinks;  // What the output is multiplied by before those weights.
-  std::array<RowTotals, kManyRows> totals;
-  SourceScratch scratch;
+  struct Weights {
+    std::array<UnswizzledOperand::Step, kKeySteps> steps;
+    std::array<float, kManyRows> shrinks;  // What the output is multiplied by before them,
+    std::array<float, kManyRows> factors;  // and after them if they end an item.
+  };
 
+  std::array<RowPanel, kKeyPanels> queries;
+  std::array<std::array<KeyPanel, kPanels>, kStages> tiles;
+  std::array<Weights, 2> weights;
+  std::array<TileMask, kStages> masks;
+  std::array<float2, kManyRows> totals;  // A split's highest score and sum.
+  std::array<PostedItem, 2> items;
+  SourceScratch scratch;
+  int claimed_block;
+
+  std::array<uint64_t, 2> posted;
+  std::array<uint64_t, 2> taken;
   std::array<uint64_t, kStages> gathered;
   std::array<uint64_t, kStages> consumed;
-  std::array<uint64_t, 2> weighed;  // The weights are in, and after the last tile the totals.
+  std::array<uint64_t, 2> weighed;
 
   __device__ static ManyRowsMemory& get() { return *dynamic_shared<ManyRowsMemory>(); }
 };

@@ -5,15 +5,6 @@
 
 namespace onepass {
 
-bool suits_many_rows(const AttentionParams& params, const FewRowsWork& work) {
-  // With less work than this, the few-rows core finishes before this one has filled its pipeline.
-  constexpr int kLeastRowTiles = 32;
-  constexpr int kFewRows = 2 * kRowsPerFragment;
-  return params.sizes.value == kMaxValueSize && work.values_in_keys &&
-         work.rows_per_set > kFewRows &&
-         int64_t{work.key_sets} * ceil_div(work.rows_per_set, kFewRows) >= kLeastRowTiles;
-}
-
 FewRowsPlan plan_many_rows(const AttentionParams& params, const FewRowsWork& work, const Gpu& gpu) {
   const int row_tiles = ceil_div(work.rows_per_set, kManyRows);
   const int items = work.key_sets * row_tiles;
@@ -24,19 +15,21 @@ FewRowsPlan plan_many_rows(const AttentionParams& params, const FewRowsWork& wor
   const int cluster_size = fits ? splits : std::min(splits, 2);
   const int clusters = splits / cluster_size;
 
+  const int blocks = items * splits;
   const size_t merged_items = clusters > 1 ? items : 0;
-  return {
-      .row_fragments = kManyRows / kRowsPerFragment,
-      .row_tiles = Divisor(row_tiles),
-      .splits = Divisor(splits),
-      .cluster_size = Divisor(cluster_size),
-      .kv_heads = Divisor(params.kv_heads),
-      .group = Divisor(params.group),
-      .clusters = clusters,
-      .blocks = items * splits,
-      .values_in_keys = true,
-      .workspace_bytes = merged_items * clusters * cluster_result_bytes(kManyRows, kMaxValueSize),
-      .counter_bytes = merged_items * cluster_size * sizeof(uint32_t)};
+  const size_t counters = blocks > gpu.multiprocessors ? 1 : merged_items * cluster_size;
+  return {.row_fragments = kManyRows / kRowsPerFragment,
+          .row_tiles = Divisor(row_tiles),
+          .splits = Divisor(splits),
+          .cluster_size = Divisor(cluster_size),
+          .kv_heads = Divisor(params.kv_heads),
+          .group = Divisor(params.group),
+          .clusters = clusters,
+          .blocks = blocks,
+          .launched_blocks = std::min(blocks, gpu.multiprocessors),
+          .workspace_bytes =
+              merged_items * clusters * cluster_result_bytes(kManyRows, params.sizes.value),
+          .counter_bytes = counters * sizeof(uint32_t)};
 }
 
 }  // namespace onepass

@@ -9,12 +9,10 @@ namespace onepass {
 inline constexpr int kManyRows = 64;
 inline constexpr int kManyRowsWarps = 16;
 
-ONEPASS_INLINE constexpr int many_rows_tile_keys(int key_size) {
-  return key_size > kMaxValueSize ? 32 : 48;
+// A tile holds a latent row, or a key and a value of half its size.
+constexpr bool many_rows_takes(HeadSizes sizes, bool values_in_keys) {
+  return sizes.value == kMaxValueSize ? values_in_keys : sizes.value == kMaxValueSize / 2;
 }
-
-// Whether the core can do this work, and is the quicker of the two.
-bool suits_many_rows(const AttentionParams& params, const FewRowsWork& work);
 
 FewRowsPlan plan_many_rows(const AttentionParams& params, const FewRowsWork& work, const Gpu& gpu);
 

@@ -4,62 +4,109 @@
 #include <array>
 #include <span>
 
+#include "device/async_copy.cuh"
 #include "device/swizzle.cuh"
-#include "device/wgmma_shared_hopper.cuh"
 #include "math/activations.h"
-#include "ops/attention/many_rows_memory_hopper.cuh"
+#include "ops/attention/many_rows_items_hopper.cuh"
 #include "ops/attention/online_softmax.cuh"
 
 namespace onepass {
 
-template <typename T, int kKeySize, bool kHasBias>
+template <typename T, typename Memory>
 class TileScorer {
  public:
-  using Memory = ManyRowsMemory<kKeySize>;
+  __device__ explicit TileScorer(int warp) : warp_(warp) {}
 
-  __device__ TileScorer(const AttentionParams& params, int warp) : params_(params), warp_(warp) {}
+  // For an item of one split, it also calls report(query, head, highest score, sum) for each row.
+  template <typename Report>
+  __device__ void run(const ItemRows& rows, int tiles, bool is_split, Report report) {
+    load_queries(rows);
+    const std::array sinks{rows.sink(own_row(0)), rows.sink(own_row(1))};
+    wait_for_all_copies();
+    fence_before_tma();
+    sync_team<kWarpgroupWarps>(kScoreWarpgroup);
 
-  // A tile's weights are announced once the next tile's product has started. Their own product then
-  // runs beside that tile's softmax, when the tensor cores would otherwise be idle.
-  __device__ void run(int tiles) {
-    Memory& memory = Memory::get();
-    RingCursor ring(Memory::kStages, 0, 1);
-    RingCursor two_back(Memory::kStages, 0, 1);
-    for (int tile = 0; tile < tiles; ++tile, ring.advance()) {
-      RingBarriers(memory.gathered).wait(ring);
-      const auto& mask = memory.masks[ring.slot()];
-      const std::array<uint32_t, 2> visible{mask.visible[2 * warp_][lane_index() % 4],
-                                            mask.visible[2 * warp_ + 1][lane_index() % 4]};
-      const bool hides = any_lane((visible[0] & visible[1]) != kAllVisible);
-      fence_before_tma();  // For the keys, and for the previous weights.
-      __syncwarp();
-      Scores scores;
-      start_product(scores, ring.slot());
-      RingBarriers(memory.weighed)[~tile & 1].arrive_if(tile > 0 && lane_index() == 0);
-      wgmma_wait<0>(std::span(scores));
+    Softmax softmax;
+    for (int tile = 0; tile < tiles; ++tile) weigh_tile(rows.params, softmax, tile > 0);
 
-      scale(scores, mask);
-      if (hides)
-        for_each(scores, [&](float& score, int row, int number) {
-          score = (visible[row] >> number & 1) != 0 ? score : -kInfinity;
-        });
-      const std::array<float, 2> shrinks = softmax_.absorb(scores);
-      if (tile >= 2) RingBarriers(memory.consumed).wait(two_back), two_back.advance();
-      store_weights(scores, shrinks, tile & 1);
+    const std::array<float, 2> factors = softmax.finish();
+    const int half = lane_index() % 2;
+    const auto own = [&](const std::array<float, 2>& pair) {
+      return half == 0 ? pair[0] : pair[1];
+    };
+    const float max = own(softmax.max);
+    const float sum = own(softmax.sum);
+    const int row = own_row(half);
+    float factor = own(factors);
+    if (!is_split) factor = sum == 0 ? 0.0F : factor * normalizer(max, sum, own(sinks));
+    const bool writes = lane_index() % 4 < 2;
+    if (writes) {
+      Memory::get().weights[buffer_ ^ 1].factors[row] = factor;
+      Memory::get().totals[row] = {max, sum};
     }
-    store_totals();
     fence_before_tma();
     __syncwarp();
-    RingBarriers(memory.weighed)[~tiles & 1].arrive_if(lane_index() == 0);
+    announce_weights(true);
+    if (writes && !is_split && rows.exists(row)) report(rows.query(row), rows.head(row), max, sum);
   }
 
  private:
   using Scores = Accumulator<Memory::kKeys>;
+  using Softmax = LazySoftmax<KeysOn::kColumns>;
 
   static constexpr uint32_t kAllVisible = (1U << Memory::kKeys / kWarpgroupWarps) - 1;
 
   [[nodiscard]] __device__ int own_row(int half) const {
     return warp_ * 16 + half * 8 + lane_index() / 4;
+  }
+
+  __device__ static void load_queries(const ItemRows& rows) {
+    sync_team<kWarpgroupWarps>(kScoreWarpgroup);  // No product reads the previous ones any more.
+    const int channel = lane_index() % 8 * kVectorSize;
+#pragma unroll
+    for (int first = 0; first < kManyRows; first += kWarpgroupSize / 8) {
+      const int row = first + thread_index() % kWarpgroupSize / 8;
+      const T* query = rows.in<const T>(rows.params.q, row) + channel;
+      const SharedAddress place = (shared_address(&Memory::get().queries) + row * 128) ^
+                                  (swizzled_offset<kManyRows>(row, channel) % 128);
+#pragma unroll
+      for (int panel = 0; panel < Memory::kKeyPanels; ++panel)
+        stream_async(place + panel * sizeof(typename Memory::RowPanel),
+                     query + panel * kPanelChannels, rows.exists(row));
+    }
+  }
+
+  // A tile's weights are announced once the next tile's product has started. Their own product then
+  // runs beside that tile's softmax, when the tensor cores would otherwise be idle.
+  __device__ void weigh_tile(const AttentionParams& params, Softmax& softmax,
+                             bool follows_another) {
+    Memory& memory = Memory::get();
+    RingBarriers(memory.gathered).wait(ring_);
+    const auto& mask = memory.masks[ring_.slot()];
+    const std::array<uint32_t, 2> visible{mask.visible[2 * warp_][lane_index() % 4],
+                                          mask.visible[2 * warp_ + 1][lane_index() % 4]};
+    const bool hides = any_lane((visible[0] & visible[1]) != kAllVisible);
+    fence_before_tma();  // For the keys, and for the previous weights.
+    __syncwarp();
+    Scores scores;
+    start_product(scores, ring_.slot());
+    announce_weights(follows_another);
+    wgmma_wait<0>(std::span(scores));
+
+    scale(params, scores, mask);
+    if (hides)
+      for_each(scores, [&](float& score, int row, int number) {
+        score = (visible[row] >> number & 1) != 0 ? score : -kInfinity;
+      });
+    const std::array<float, 2> shrinks = softmax.absorb(scores);
+    RingBarriers(memory.consumed).wait(ring_.behind(2));  // That tile's weights had this buffer.
+    store_weights(scores, shrinks);
+    ring_.advance();
+    buffer_ ^= 1;
+  }
+
+  __device__ void announce_weights(bool condition) const {
+    RingBarriers(Memory::get().weighed)[buffer_ ^ 1].arrive_if(condition && lane_index() == 0);
   }
 
   __device__ static void start_product(Scores& scores, int stage) {
@@ -68,7 +115,7 @@ class TileScorer {
     const SharedTiles keys(shared_address(&memory.tiles[stage]));
     wgmma_fence();
 #pragma unroll
-    for (int step = 0; step < kKeySize / 16; ++step) {
+    for (int step = 0; step < Memory::kKeySize / 16; ++step) {
       wgmma<T>(std::span(scores),
                queries.at<SumOver::kColumns>(step / 4 * sizeof(typename Memory::RowPanel)),
                step % 4, keys.at<SumOver::kColumns>(step / 4 * sizeof(typename Memory::KeyPanel)),
@@ -85,45 +132,33 @@ class TileScorer {
       body(scores[e / 4][e % 4], e / 2 % 2, e / 4 * 2 + e % 2);
   }
 
-  __device__ void scale(Scores& scores, const Memory::TileMask& mask) const {
-    for_each(scores, [&](float& score, int, int) { score *= params_.scale; });
-    if constexpr (kHasBias) {
-      if (params_.softcap > 0)
+  __device__ void scale(const AttentionParams& params, Scores& scores,
+                        const Memory::TileMask& mask) const {
+    for_each(scores, [&](float& score, int, int) { score *= params.scale; });
+    if constexpr (Memory::kBias != Bias::kNone) {
+      if (params.softcap > 0)
         for_each(scores,
-                 [&](float& score, int, int) { score = apply_softcap(score, params_.softcap); });
-      for_each(scores, [&](float& score, int, int number) {
-        score += mask.bias[lane_index() % 4][number];
+                 [&](float& score, int, int) { score = apply_softcap(score, params.softcap); });
+      for_each(scores, [&](float& score, int row, int number) {
+        score += mask.bias[Memory::kBias == Bias::kByQuery ? 2 * warp_ + row : 0][lane_index() % 4]
+                          [number];
       });
     }
   }
 
-  __device__ void store_weights(Scores& weights, const std::array<float, 2>& shrinks,
-                                int buffer) const {
-    Memory& memory = Memory::get();
+  __device__ void store_weights(Scores& weights, const std::array<float, 2>& shrinks) const {
+    auto& buffer = Memory::get().weights[buffer_];
     const auto rounded = to_operands<T>(std::span(weights));
 #pragma unroll
-    for (int step = 0; step < Memory::kKeySteps; ++step) {
-      store_fragment_a(
-          shared_address(&memory.weights) +
-              (blocks_down<kManyRows>(warp_ * 16, step * 16) ^ buffer * Memory::kWeightsApart),
-          rounded[step]);
-    }
+    for (int step = 0; step < Memory::kKeySteps; ++step)
+      UnswizzledOperand::store(buffer.steps[step], warp_, rounded[step]);
     if (lane_index() % 4 < 2)
-      memory.shrinks[buffer][own_row(lane_index() % 2)] =
-          lane_index() % 2 == 0 ? shrinks[0] : shrinks[1];
+      buffer.shrinks[own_row(lane_index() % 2)] = lane_index() % 2 == 0 ? shrinks[0] : shrinks[1];
   }
 
-  __device__ void store_totals() {
-    const std::array<float, 2> factors = softmax_.finish();
-    if (lane_index() % 4 != 0) return;
-#pragma unroll
-    for (int half = 0; half < 2; ++half)
-      Memory::get().totals[own_row(half)] = {softmax_.max[half], softmax_.sum[half], factors[half]};
-  }
-
-  const AttentionParams& params_;
   int warp_;
-  LazySoftmax<KeysOn::kColumns> softmax_;
+  RingCursor ring_{Memory::kStages, 0, 1};
+  int buffer_ = 0;  // For the next weights.
 };
 
 }  // namespace onepass

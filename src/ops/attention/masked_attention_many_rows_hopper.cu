@@ -1,48 +1,11 @@
-// masked_attention on the many-rows core.
-//
-// That core has no shared memory to spare for a list, and a list in the workspace could overflow.
-// So a first kernel reduces the mask to a bit for each column, and the core finds a row's nth key
-// in that.
+// masked_attention on the many-rows core, which finds an item's nth key in its row of a bitmap.
 #include <array>
 
 #include "ops/attention/many_rows_hopper.cuh"
-#include "ops/attention/mask_bits.cuh"
-#include "ops/attention/masked_attention.h"
+#include "ops/attention/masked_plan.h"
 
 namespace onepass {
 namespace {
-
-constexpr int kScanThreads = 256;
-constexpr int kScanBatch =
-    4;  // Mask vectors that a thread has in flight, each a byte of the bitmap.
-constexpr int kScanBytes = kScanThreads * kScanBatch;
-
-__global__ void __launch_bounds__(kScanThreads)
-    mask_to_bits(const __grid_constant__ MaskedAttentionParams params, MaskBitmap bitmap,
-                 Divisor parts) {
-  const auto [row, part] = parts.divide(block_index());
-  const auto [batch, query] = params.queries.divide(row);
-  const Reals mask = params.mask_row(batch, query);
-  const int first = part * kScanBytes + thread_index();
-  const int row_bytes = bitmap.vectors * static_cast<int>(sizeof(uint4));
-  std::array<MaskVector, kScanBatch> vectors;
-#pragma unroll
-  for (int i = 0; i < kScanBatch; ++i)
-    vectors[i] = load_mask_vector(mask, min(first + i * kScanThreads, row_bytes - 1) * kVectorSize,
-                                  params.columns);
-  auto* bytes = static_cast<uint8_t*>(bitmap.data) + int64_t{row} * row_bytes;
-#pragma unroll
-  for (int i = 0; i < kScanBatch; ++i) {
-    if (first + i * kScanThreads < row_bytes)
-      bytes[first + i * kScanThreads] = static_cast<uint8_t>(finite_bits(vectors[i], mask.dtype));
-  }
-}
-
-__device__ const uint4* bits_of_row(const MaskedAttentionParams& params, const MaskBitmap& bitmap,
-                                    int batch, int query) {
-  const int row = (params.mask_batch_stride == 0 ? 0 : batch) * params.queries.value() + query;
-  return static_cast<const uint4*>(bitmap.data) + int64_t{row} * bitmap.vectors;
-}
 
 __device__ int count_bits(const uint4& bits) {
   return __popc(bits.x) + __popc(bits.y) + __popc(bits.z) + __popc(bits.w);
@@ -70,31 +33,43 @@ __device__ int select_bit(const uint4& bits, int before) {
 
 // A key is a column. The bitmap's row is cut into segments, with the keys before each in shared
 // memory.
-template <typename T>
+template <typename T, bool kShares>
 class VisibleColumns {
  public:
-  static constexpr bool kHasBias = true;
+  static constexpr int kBiases = kShares ? kRowGroups / 2 : 1;
 
   struct Found {
     int column = kNoKey;
-    StoredReal<Float16> bias;
+    std::array<StoredReal<Float16>, kBiases> biases;
   };
 
   __device__ VisibleColumns(const MaskedAttentionParams& params, const MaskBitmap& bitmap,
-                            int batch, int query, int kv_head)
-      : k_(params.k.at<const T>(batch, 0, kv_head)),
-        k_stride_(params.k.strides[1]),
-        mask_(params.mask_row(batch, query)),
-        bits_(bits_of_row(params, bitmap, batch, query)),
+                            const FewRowsItem& item, const ItemRows& rows)
+      : params_(params),
+        rows_(rows),
+        k_(params.k.at<const T>(rows.batch, 0, item.kv_head)),
+        v_(params.v.at<const T>(rows.batch, 0, item.kv_head)),
+        bits_(reinterpret_cast<const uint4*>(bitmap.row(
+            kShares ? item.key_set : bitmap_row_of(params, rows.batch, rows.first_query)))),
         vectors_(bitmap.vectors) {}
 
   __device__ int count(SourceScratch& scratch) {
+    const auto sync = [] { sync_team<kWarpgroupWarps>(kGatherWarpgroup); };
+    const int segment = thread_index() % kSegments;
+    const int end = min((segment + 1) * segment_vectors(), vectors_);
     int own = 0;
-    const int end = min((thread_index() + 1) * segment_vectors(), vectors_);
-#pragma unroll 4
-    for (int i = thread_index() * segment_vectors(); i < end; ++i) own += count_bits(bits_[i]);
-    const PrefixSum keys = block_prefix_sum(own, scratch.by_warp.data());
-    if (thread_index() < kSegments) scratch.values[thread_index()] = keys.before;
+#pragma unroll 1
+    for (int first = segment * segment_vectors(); first < end; first += 4) {
+      std::array<uint4, 4> vectors;
+#pragma unroll
+      for (int i = 0; i < 4; ++i) vectors[i] = first + i < end ? bits_[first + i] : uint4{};
+#pragma unroll
+      for (const uint4& vector : vectors) own += count_bits(vector);
+    }
+    const PrefixSum keys =
+        prefix_sum(own, segment / kWarpSize, kWarpgroupWarps, scratch.by_warp.data(), sync);
+    scratch.values[segment] = keys.before;
+    sync();
     before_ = scratch.values.data();
     return count_ = keys.total;
   }
@@ -110,20 +85,36 @@ class VisibleColumns {
     uint4 bits = bits_[vector];
     for (; before >= count_bits(bits); bits = bits_[++vector]) before -= count_bits(bits);
     Found found{.column = vector * MaskBitmap::kVectorColumns + select_bit(bits, before)};
-    found.bias.load(mask_, found.column);
+#pragma unroll
+    for (int i = 0; i < kBiases; ++i) {
+      // Rows beyond the last query act as copies of it.
+      const int query =
+          min(rows_.query(own_row_group(i) * kRowsPerFragment), params_.attention.queries - 1);
+      found.biases[i].load(params_.mask_row(rows_.batch, query), found.column);
+    }
     return found;
   }
 
   [[nodiscard]] __device__ FoundKey finish(const Found& found) const {
-    const float bias = mask_.dtype == ONEPASS_BFLOAT16
-                           ? to_float(BFloat16{found.bias.stored().bits})
-                           : found.bias.value(mask_.dtype);
-    return {.key = found.column, .viewers = found.column != kNoKey ? UINT32_MAX : 0, .bias = bias};
+    const onepass_dtype dtype = params_.mask.dtype;
+    FoundKey key{.key = found.column};
+#pragma unroll
+    for (int i = 0; i < kBiases; ++i) {
+      const auto& stored = found.biases[i];
+      key.biases[i] = dtype == ONEPASS_BFLOAT16 ? to_float(BFloat16{stored.stored().bits})
+                                                : stored.value(dtype);
+      if (!kShares) key.viewers = UINT32_MAX;
+      if (kShares && fabsf(key.biases[i]) < kInfinity) key.viewers |= 1U << own_row_group(i);
+    }
+    if (found.column == kNoKey) key.viewers = 0;
+    return key;
   }
 
   [[nodiscard]] __device__ FoundRow locate(int column) const {
-    const T* key = column != kNoKey ? k_ + static_cast<uint32_t>(column) * k_stride_ : nullptr;
-    return {.body = reinterpret_cast<const std::byte*>(key)};
+    const auto row = static_cast<uint32_t>(column);  // Cheaper to multiply.
+    const T* key = column != kNoKey ? k_ + row * params_.k.strides[1] : nullptr;
+    return {reinterpret_cast<const std::byte*>(key),
+            reinterpret_cast<const std::byte*>(v_ + row * params_.v.strides[1])};
   }
 
  private:
@@ -131,48 +122,52 @@ class VisibleColumns {
 
   [[nodiscard]] __device__ int segment_vectors() const { return ceil_div(vectors_, kSegments); }
 
+  const MaskedAttentionParams& params_;
+  ItemRows rows_;
   const T* k_;
-  int64_t k_stride_;
-  Reals mask_;
+  const T* v_;
   const uint4* bits_;
   int vectors_;
   const int* before_ = nullptr;
   int count_ = 0;
 };
 
-template <typename T, int kKeySize>
+template <typename T, int kKeySize, bool kShares>
+using MaskedCore = ManyRowsAttention<T, kKeySize, ONEPASS_ROWS_PLAIN, kShares,
+                                     kShares ? Bias::kByQuery : Bias::kByKey>;
+
+template <typename T, int kKeySize, bool kShares>
 __global__ void __launch_bounds__(kManyRowsThreads, 1)
     masked_attention_many_rows(const __grid_constant__ FewRowsPlan plan, MergeScratch scratch,
                                const __grid_constant__ MaskedAttentionParams params,
-                               MaskBitmap bitmap) {
-  const auto item = FewRowsItem::of_block(plan, kManyRows);
-  const auto [batch, query] = params.queries.divide(item.key_set);
-  const auto prefetch = [&](const FewRowsItem& next) {
-    const auto [next_batch, next_query] = params.queries.divide(next.key_set);
-    prefetch_queries<T, kKeySize>(params.attention,
-                                  {params.attention, next, next_batch, next_query});
-    prefetch_bytes(bits_of_row(params, bitmap, next_batch, next_query),
-                   bitmap.vectors * static_cast<int>(sizeof(uint4)));
-  };
-  attend_many_rows<T, kKeySize, ONEPASS_ROWS_PLAIN>(
-      params.attention, plan, scratch, item, QueryRows(params.attention, item, batch, query),
-      VisibleColumns<T>(params, bitmap, batch, query, item.kv_head),
-      [&] { with_next_item(plan, prefetch); });
+                               const __grid_constant__ QueryGroups groups, MaskBitmap bitmap) {
+  MaskedCore<T, kKeySize, kShares>(params.attention, plan, groups, scratch)
+      .run([&](const FewRowsItem& item, const ItemRows& rows) {
+        return VisibleColumns<T, kShares>(params, bitmap, item, rows);
+      });
+}
+
+template <bool kShares>
+void attend(const MaskedAttentionParams& params, const FewRowsPlan& plan, const QueryGroups& groups,
+            const MaskBitmap& bitmap, const onepass_context& context) {
+  with_many_rows_variant<kShares>(params.attention, [&]<typename T, int kKeySize>() {
+    launch_many_rows<masked_attention_many_rows<T, kKeySize, kShares>,
+                     MaskedCore<T, kKeySize, kShares>>(plan, context, params, groups, bitmap);
+  });
 }
 
 }  // namespace
 
+void masked_attention_groups_cuda(const MaskedAttentionParams& params, const FewRowsPlan& plan,
+                                  const QueryGroups& groups, const MaskBitmap& bitmap,
+                                  const onepass_context& context) {
+  attend<true>(params, plan, groups, bitmap, context);
+}
+
 void masked_attention_many_rows_cuda(const MaskedAttentionParams& params, const FewRowsPlan& plan,
-                                     const MaskBitmap& bitmap, const onepass_context& context) {
-  const int parts = ceil_div(bitmap.vectors * static_cast<int>(sizeof(uint4)), kScanBytes);
-  launch<mask_to_bits>({.blocks = int64_t{bitmap.rows} * parts, .threads = kScanThreads},
-                       context.stream, params, bitmap, Divisor(parts));
-  with_activation_type(params.attention.dtype, [&]<typename T>() {
-    with_constant<512, 576>(params.attention.sizes.key, [&]<int kKeySize>() {
-      launch_many_rows<masked_attention_many_rows<T, kKeySize>, kKeySize>(plan, context, params,
-                                                                          bitmap);
-    });
-  });
+                                     const QueryGroups& groups, const MaskBitmap& bitmap,
+                                     const onepass_context& context) {
+  attend<false>(params, plan, groups, bitmap, context);
 }
 
 }  // namespace onepass

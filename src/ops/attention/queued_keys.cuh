@@ -12,7 +12,7 @@
 namespace onepass {
 
 // The key source: the queue, dealt to the block's teams a tile at a time.
-template <typename Scan, int kTeams>
+template <typename Scan, int kTeams, int kStages>
 struct QueuedKeys {
   const Scan& scan;
   const Scan::Queue& queue;
@@ -71,14 +71,14 @@ template <int kKeySize, typename Core, typename Scan>
 __device__ void attend_to_scan(Core& core, Scan& scan) {
   stage_queries<kKeySize>(core);
   auto& queue = core.template source_memory<typename Scan::Queue>();
-  QueuedKeys<Scan, Core::kTeams> source{
+  QueuedKeys<Scan, Core::kTeams, Core::kStages> source{
       .scan = scan, .queue = queue, .team = core.team(), .count = 0};
   for (bool first = true; first || !scan.done(); first = false) {
     if (!first) __syncthreads();  // The queue is about to be overwritten.
     source.count = scan.fill(queue);
     core.fetch_first_tiles(source);
     if (first) {
-      wait_for_copies<kStages>();
+      wait_for_copies<Core::kStages>();
       __syncthreads();
       core.take_queries();
     }

@@ -114,51 +114,55 @@ class ListScan {
   std::array<int, kEach> indices_;
 };
 
-constexpr int resident_blocks(int fragments, onepass_row_format format) {
+constexpr int resident_blocks(int fragments, bool wide_slices) {
   if (fragments > 1) return 2;
-  return format == ONEPASS_ROWS_PLAIN ? 4 : 3;
+  return wide_slices ? 3 : 4;
 }
 
-template <typename T, int kKeySize, int kFragments, onepass_row_format kFormat>
-__global__ void __launch_bounds__(kFewRowsThreads, resident_blocks(kFragments, kFormat))
+template <typename T, int kKeySize, int kFragments, onepass_row_format kFormat,
+          bool kWideSlices = false>
+__global__ void __launch_bounds__(kFewRowsThreads, resident_blocks(kFragments, kWideSlices))
     sparse_attention_few_rows(const __grid_constant__ FewRowsPlan plan, MergeScratch scratch,
                               const __grid_constant__ SparseAttentionParams params,
-                              SharedQueries shared) {
+                              QueryGroups groups) {
   constexpr int kValueSize = std::min(kKeySize, kMaxValueSize);
   constexpr bool kPlain = kFormat == ONEPASS_ROWS_PLAIN;
   using Format = std::conditional_t<kPlain, PlainRows<T, kKeySize, kValueSize, kFragments>,
-                                    Fp8Rows<kFormat, kFragments>>;
+                                    Fp8Rows<kFormat, kFragments, kWideSlices ? 2 : 4>>;
   using Core = FewRowsAttention<T, kKeySize, kValueSize, kFragments, Format>;
   const auto item = FewRowsItem::of_block(plan, Core::kRows);
-  if (shared.has_finished(item.key_set)) return;
+  if (groups.has_finished(0, item.key_set)) return;
 
   ListScan<T, kFormat> scan(params, item, plan.splits.value());
   Core core(params.attention, plan, item, {.batch = 0, .first = item.key_set, .count = 1},
             !kPlain || plan.values_in_keys);
   attend_to_scan<kKeySize>(core, scan);
-  core.finish(scratch, [&](int query, int head, const PartialQuad& total) {
-    store_statistics(params, query, head, total.max + log_approx(total.sum), total.max);
-  });
+  core.finish(scratch, StoreStatistics{params});
 }
 
 }  // namespace
 
 void sparse_attention_few_rows_cuda(const SparseAttentionParams& params, const FewRowsPlan& plan,
-                                    const SharedQueries& shared, const onepass_context& context) {
+                                    const QueryGroups& groups, const onepass_context& context) {
   if (params.format == ONEPASS_ROWS_PLAIN) {
     with_few_rows_variant<256, 512, 576>(
         params.attention, plan, [&]<typename T, int kKeySize, int, int kFragments>() {
           launch_few_rows<sparse_attention_few_rows<T, kKeySize, kFragments, ONEPASS_ROWS_PLAIN>>(
-              plan, context, params, shared);
+              plan, context, params, groups);
         });
     return;
   }
   with_constant<ONEPASS_ROWS_FP8_656, ONEPASS_ROWS_FP8_584, ONEPASS_ROWS_FP8_528>(
       params.format, [&]<onepass_row_format kFormat>() {
+        constexpr int kKeySize = fp8_layout(kFormat).channels();
+        if (plan.wide_slices) {
+          launch_few_rows<sparse_attention_few_rows<BFloat16, kKeySize, 1, kFormat, true>>(
+              plan, context, params, groups);
+          return;
+        }
         with_constant<1, 2>(plan.row_fragments, [&]<int kFragments>() {
-          constexpr int kKeySize = fp8_layout(kFormat).channels();
           launch_few_rows<sparse_attention_few_rows<BFloat16, kKeySize, kFragments, kFormat>>(
-              plan, context, params, shared);
+              plan, context, params, groups);
         });
       });
 }

@@ -11,17 +11,15 @@ namespace {
 
 template <onepass_row_format kFormat>
 struct CacheRows {
-  static constexpr bool kHasBias = false;
-
   const SparseAttentionParams& params;
   int kv_head;
 
   [[nodiscard]] __device__ FoundRow locate(int key) const {
-    const PagedRows& rows = params.lists[list_of(key)].rows;
-    const std::byte* body =
-        key != kNoKey ? rows.body(row_of(key)) + kv_head * rows.head_stride : nullptr;
-    return {body, kFormat == ONEPASS_ROWS_PLAIN ? nullptr
-                                                : rows.scales(row_of(key), fp8_layout(kFormat))};
+    const KeyList& list = params.lists[list_of(key)];
+    const std::byte* body = list.rows.body(row_of(key)) + kv_head * list.rows.head_stride;
+    return {key != kNoKey ? body : nullptr,
+            kFormat == ONEPASS_ROWS_PLAIN ? body + list.value_offset
+                                          : list.rows.scales(row_of(key), fp8_layout(kFormat))};
   }
 };
 
@@ -38,27 +36,30 @@ class OwnKeys : public CacheRows<kFormat> {
       : CacheRows<kFormat>{params, kv_head}, entries_(params, query) {}
 
   __device__ int count(SourceScratch& scratch) {
-    constexpr int kBatch = 4;
+    constexpr int kBatch = 8;
+    const int thread = thread_index() % kWarpgroupSize;
+    entries_.prefetch(kBatch * kWarpgroupSize + thread * 32);
     const int first_width = this->params.lists[0].width;
     int first_end = 0;
     int second_end = first_width;
-    for (int first = thread_index(); first < entries_.width(); first += kBatch * kManyRowsThreads) {
+    for (int first = thread; first < entries_.width(); first += kBatch * kWarpgroupSize) {
       std::array<int, kBatch> indices;
 #pragma unroll
-      for (int i = 0; i < kBatch; ++i) indices[i] = entries_.load(first + i * kManyRowsThreads);
+      for (int i = 0; i < kBatch; ++i) indices[i] = entries_.load(first + i * kWarpgroupSize);
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
-        const int place = first + i * kManyRowsThreads;
+        const int place = first + i * kWarpgroupSize;
         const int end = entries_.key(place, indices[i]) != kNoKey ? place + 1 : 0;
         first_end = max(first_end, place < first_width ? end : 0);
         second_end = max(second_end, end);
       }
     }
-    scratch.values[2 * warp_index()] = max_warp(first_end);
-    scratch.values[2 * warp_index() + 1] = max_warp(second_end);
-    __syncthreads();
-    first_count_ = max_warp(scratch.values[lane_index() & ~1]);
-    return first_count_ + max_warp(scratch.values[lane_index() | 1]) - first_width;
+    scratch.values[thread / kWarpSize * 2] = max_warp(first_end);
+    scratch.values[thread / kWarpSize * 2 + 1] = max_warp(second_end);
+    sync_team<kWarpgroupWarps>(kGatherWarpgroup);
+    const int* ends = &scratch.values[lane_index() % kWarpgroupWarps * 2];
+    first_count_ = max_warp(ends[0]);
+    return first_count_ + max_warp(ends[1]) - first_width;
   }
 
   [[nodiscard]] __device__ Found find(int place, bool wanted) const {
@@ -76,14 +77,6 @@ class OwnKeys : public CacheRows<kFormat> {
   int first_count_ = 0;
 };
 
-struct OwnRows : QueryRows {
-  const SparseAttentionParams& params;
-
-  __device__ void report(int row, float log_sum, float max) const {
-    store_statistics(params, own_query, head(row), log_sum, max);
-  }
-};
-
 template <onepass_row_format kFormat>
 struct UnionKeys : CacheRows<kFormat> {
   const int32_t* keys;
@@ -99,96 +92,65 @@ struct UnionKeys : CacheRows<kFormat> {
   __device__ static FoundKey finish(const FoundKey& found) { return found; }
 };
 
-struct GroupRows {
-  const SparseAttentionParams& params;
-  const SharedQueries& shared;
-  int group;
-
-  [[nodiscard]] __device__ int head(int row) const {
-    return row & ((kManyRows >> shared.query_bits) - 1);
-  }
-  [[nodiscard]] __device__ bool exists(int row) const {
-    return head(row) < params.attention.group && query(row) < params.attention.queries;
-  }
-  __device__ static int batch(int /*row*/) { return 0; }
-  [[nodiscard]] __device__ int query(int row) const {
-    return (group << shared.query_bits) + (row << shared.query_bits) / kManyRows;
-  }
-
-  __device__ void report(int row, float log_sum, float max) const {
-    store_statistics(params, query(row), head(row), log_sum, max);
-  }
-
-  // A row that one query does not see has a weight of 0, which does not hide a NaN.
-  __device__ void report_not_finite() const { shared.sizes[group] = SharedQueries::kNotShared; }
-};
-
-template <typename T, int kKeySize, onepass_row_format kFormat>
+template <typename Core, onepass_row_format kFormat>
 __global__ void __launch_bounds__(kManyRowsThreads, 1)
     sparse_attention_many_rows(const __grid_constant__ FewRowsPlan plan, MergeScratch scratch,
                                const __grid_constant__ SparseAttentionParams params,
-                               SharedQueries shared) {
-  const auto item = FewRowsItem::of_block(plan, kManyRows);
-  if (shared.has_finished(item.key_set)) return;
-  const auto prefetch = [&](const FewRowsItem& next) {
-    prefetch_queries<T, kKeySize>(params.attention, {params.attention, next, 0, next.key_set});
-    for (const KeyList& list : params.lists)
-      prefetch_bytes(list.indices_of(next.key_set), min(list.width, 4096) * 4);
+                               const __grid_constant__ QueryGroups groups) {
+  const auto source_of = [&](const FewRowsItem& item, const ItemRows& rows) {
+    return OwnKeys<kFormat>(params, rows.first_query, item.kv_head);
   };
-  attend_many_rows<T, kKeySize, kFormat>(params.attention, plan, scratch, item,
-                                         OwnRows{{params.attention, item, 0, item.key_set}, params},
-                                         OwnKeys<kFormat>(params, item.key_set, item.kv_head),
-                                         [&] { with_next_item(plan, prefetch); });
+  Core(params.attention, plan, groups, scratch).run(source_of, StoreStatistics{params});
 }
 
-template <typename T, int kKeySize, onepass_row_format kFormat>
+template <typename Core, onepass_row_format kFormat>
 __global__ void __launch_bounds__(kManyRowsThreads, 1)
-    sparse_attention_unions(const __grid_constant__ FewRowsPlan plan, MergeScratch scratch,
+    sparse_attention_groups(const __grid_constant__ FewRowsPlan plan, MergeScratch scratch,
                             const __grid_constant__ SparseAttentionParams params,
-                            const __grid_constant__ SharedQueries shared) {
-  const int group = block_index();
-  const int size = shared.sizes[group];
-  if (size == SharedQueries::kNotShared) return;
-  const int64_t first = int64_t{group} * shared.capacity;
-  attend_many_rows<T, kKeySize, kFormat>(
-      params.attention, plan, scratch, FewRowsItem{.index = group},
-      GroupRows{params, shared, group},
-      UnionKeys<kFormat>{{params, 0}, shared.keys + first, shared.viewers + first, size}, [] {});
+                            const __grid_constant__ QueryGroups groups, ListUnions unions) {
+  const auto source_of = [&](const FewRowsItem& item, const ItemRows& /*rows*/) {
+    const int64_t first = int64_t{item.key_set} * unions.capacity;
+    return UnionKeys<kFormat>{{params, item.kv_head},
+                              unions.keys + first,
+                              unions.viewers + first,
+                              groups.states[item.key_set].union_size};
+  };
+  Core(params.attention, plan, groups, scratch).run(source_of, StoreStatistics{params});
 }
 
-// Calls body<T, kKeySize, kFormat>().
-template <typename Body>
-void with_many_rows_variant(const SparseAttentionParams& params, Body body) {
+// Calls body<Core, kFormat>().
+template <bool kShares, typename Body>
+void with_row_format(const SparseAttentionParams& params, Body body) {
   if (params.format == ONEPASS_ROWS_PLAIN) {
-    with_activation_type(params.attention.dtype, [&]<typename T>() {
-      with_constant<512, 576>(params.attention.sizes.key, [&]<int kKeySize>() {
-        body.template operator()<T, kKeySize, ONEPASS_ROWS_PLAIN>();
-      });
+    with_many_rows_variant<kShares>(params.attention, [&]<typename T, int kKeySize>() {
+      using Core = ManyRowsAttention<T, kKeySize, ONEPASS_ROWS_PLAIN, kShares>;
+      body.template operator()<Core, ONEPASS_ROWS_PLAIN>();
     });
     return;
   }
   with_constant<ONEPASS_ROWS_FP8_656, ONEPASS_ROWS_FP8_584, ONEPASS_ROWS_FP8_528>(
       params.format, [&]<onepass_row_format kFormat>() {
-        body.template operator()<BFloat16, fp8_layout(kFormat).channels(), kFormat>();
+        using Core = ManyRowsAttention<BFloat16, fp8_layout(kFormat).channels(), kFormat, kShares>;
+        body.template operator()<Core, kFormat>();
       });
 }
 
 }  // namespace
 
 void sparse_attention_many_rows_cuda(const SparseAttentionParams& params, const FewRowsPlan& plan,
-                                     const SharedQueries& shared, const onepass_context& context) {
-  with_many_rows_variant(params, [&]<typename T, int kKeySize, onepass_row_format kFormat>() {
-    launch_many_rows<sparse_attention_many_rows<T, kKeySize, kFormat>, kKeySize>(plan, context,
-                                                                                 params, shared);
+                                     const QueryGroups& groups, const onepass_context& context) {
+  with_row_format<false>(params, [&]<typename Core, onepass_row_format kFormat>() {
+    launch_many_rows<sparse_attention_many_rows<Core, kFormat>, Core>(plan, context, params,
+                                                                      groups);
   });
 }
 
-void sparse_attention_unions_cuda(const SparseAttentionParams& params, const SharedQueries& shared,
+void sparse_attention_groups_cuda(const SparseAttentionParams& params, const FewRowsPlan& plan,
+                                  const QueryGroups& groups, const ListUnions& unions,
                                   const onepass_context& context) {
-  const FewRowsPlan plan{.clusters = 1, .blocks = shared.groups};
-  with_many_rows_variant(params, [&]<typename T, int kKeySize, onepass_row_format kFormat>() {
-    launch_many_rows<sparse_attention_unions<T, kKeySize, kFormat>, kKeySize>(plan, context, params,
-                                                                              shared);
+  with_row_format<true>(params, [&]<typename Core, onepass_row_format kFormat>() {
+    launch_many_rows<sparse_attention_groups<Core, kFormat>, Core>(plan, context, params, groups,
+                                                                   unions);
   });
 }
 

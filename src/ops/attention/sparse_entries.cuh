@@ -6,6 +6,7 @@
 #include <array>
 #include <climits>
 
+#include "device/vector.cuh"
 #include "math/elementary.h"
 #include "ops/attention/sparse_attention.h"
 
@@ -25,8 +26,11 @@ class SparseEntries {
 
   // The index at a place. It does not wait for the lengths.
   [[nodiscard]] __device__ int load(int place) const {
-    return place < width() ? __ldg((place < lists_[0].width ? indices_[0] : indices_[1]) + place)
-                           : -1;
+    return place < width() ? __ldg(address(place)) : -1;
+  }
+
+  __device__ void prefetch(int place) const {
+    if (place < width()) prefetch_to_l2(address(place));
   }
 
   [[nodiscard]] __device__ int key(int place, int index) const {
@@ -36,15 +40,23 @@ class SparseEntries {
   }
 
  private:
+  [[nodiscard]] __device__ const int32_t* address(int place) const {
+    return (place < lists_[0].width ? indices_[0] : indices_[1]) + place;
+  }
+
   const std::array<KeyList, 2>& lists_;
   std::array<const int32_t*, 2> indices_;
   std::array<int, 2> ends_;
 };
 
-__device__ inline void store_statistics(const SparseAttentionParams& params, int query, int head,
-                                        float log_sum, float max) {
-  if (params.log_sum_exp.data != nullptr) *params.log_sum_exp.at<float>(query, head) = log_sum;
-  if (params.max_scores.data != nullptr) *params.max_scores.at<float>(query, head) = max;
-}
+struct StoreStatistics {
+  const SparseAttentionParams& params;
+
+  __device__ void operator()(int query, int head, float max, float sum) const {
+    if (params.log_sum_exp.data != nullptr)
+      *params.log_sum_exp.at<float>(query, head) = max + log_approx(sum);
+    if (params.max_scores.data != nullptr) *params.max_scores.at<float>(query, head) = max;
+  }
+};
 
 }  // namespace onepass

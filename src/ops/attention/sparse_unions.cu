@@ -1,9 +1,11 @@
 // Merges the lists of each group of neighbouring queries, where that makes them short enough to
 // share.
 //
-// A block takes a group. It marks the keys in a map with a byte for each row of a *window* of the
-// cache, and lists the marked rows in order, so the union does not depend on who marks first.
+// A block takes a group, and puts its keys in a hash table, so its time does not depend on the size
+// of the cache. The union is in the table's order, which is the same function of the keys in every
+// group: blocks that run together then want a row at about the same time.
 #include <array>
+#include <bit>
 #include <cstdint>
 
 #include "device/launch.cuh"
@@ -17,119 +19,184 @@ namespace onepass {
 namespace {
 
 constexpr int kThreads = 512;
-constexpr int kVectorsEach = 7;  // Odd, so that the threads' runs start in different banks.
-constexpr uint32_t kWindowRows = kThreads * kVectorsEach * sizeof(uint4);
-constexpr auto kNoWindow = static_cast<uint32_t>(kNoKey);
+constexpr int kWarps = kThreads / kWarpSize;
+constexpr int kKeysEach = 4;
+constexpr int kRoundEntries = kThreads * kKeysEach;
 
-struct Memory {
-  std::array<uint4, size_t{kThreads} * kVectorsEach> viewers;
-  std::array<int, kThreads / kWarpSize> scan_scratch;
-  uint32_t next_window;  // The lowest key beyond this one.
-  int marks;
+// Lists that have so little in common so far are not worth going on with.
+constexpr int kHopelessPercent = 93;
+
+// Linear probing in which the lower key keeps a slot, so that the table does not depend on the
+// order of insertion. It is in shared memory, as [ keys | a byte of viewers for each ].
+class KeyTable {
+ public:
+  static constexpr int kSlotBytes = sizeof(uint32_t) + sizeof(uint8_t);
+
+  __device__ explicit KeyTable(int slot_bits)
+      : slot_bits_(slot_bits),
+        keys_(dynamic_shared<uint32_t>()),
+        viewers_(dynamic_shared<uint32_t>(slots() * static_cast<int>(sizeof(uint32_t)))) {
+    for (int i = thread_index(); i < slots() / 4; i += kThreads) {
+      reinterpret_cast<uint4*>(keys_)[i] = {kEmpty, kEmpty, kEmpty, kEmpty};
+      viewers_[i] = 0;
+    }
+  }
+
+  // Returns whether that filled a slot. Not every slot may be full.
+  [[nodiscard]] __device__ bool insert(uint32_t key) const {
+    for (uint32_t slot = home_of(key);; slot = after(slot)) {
+      const uint32_t held = atomicMin(&keys_[slot], key);
+      if (held == key || held == kEmpty) return held == kEmpty;
+      key = max(key, held);
+    }
+  }
+
+  // Once all keys are in. Returns whether the key had those viewers already.
+  [[nodiscard]] __device__ bool add_viewers(uint32_t key, uint32_t viewers) const {
+    uint32_t slot = home_of(key);
+    while (keys_[slot] != key) slot = after(slot);
+    const uint32_t bits = viewers << slot % 4 * 8;
+    return (atomicOr(&viewers_[slot / 4], bits) & bits) != 0;
+  }
+
+  // The whole block calls this together.
+  __device__ void store(int32_t* keys, uint8_t* viewers, int* scratch) const {
+    const int first = warp_index() * (slots() / kWarps) + lane_index();
+    const int end = first + slots() / kWarps;
+    int own = 0;
+    for (int slot = first; slot < end; slot += kWarpSize) own += keys_[slot] != kEmpty ? 1 : 0;
+    int count = uniform(block_prefix_sum(own, scratch).before);
+    for (int slot = first; slot < end; slot += kWarpSize) {
+      const uint32_t key = keys_[slot];
+      const uint32_t full = ballot(key != kEmpty);
+      const int place = count + __popc(full & ((1U << lane_index()) - 1));
+      if (key != kEmpty) {
+        keys[place] = static_cast<int32_t>(key);
+        viewers[place] = reinterpret_cast<const uint8_t*>(viewers_)[slot];
+      }
+      count += __popc(full);
+    }
+  }
+
+ private:
+  static constexpr auto kEmpty = static_cast<uint32_t>(kNoKey);
+
+  [[nodiscard]] __device__ int slots() const { return 1 << slot_bits_; }
+  [[nodiscard]] __device__ uint32_t after(uint32_t slot) const {
+    return (slot + 1) & (slots() - 1);
+  }
+  [[nodiscard]] __device__ uint32_t home_of(uint32_t key) const {
+    return key * 0x9E3779B1 >> (32 - slot_bits_);
+  }
+
+  int slot_bits_;
+  uint32_t* keys_;
+  uint32_t* viewers_;
 };
 
-// Marks the keys in the window from `start` on. Returns whether a query has one twice.
-__device__ bool mark_window(Memory& memory, const SparseAttentionParams& params, int query_bits,
-                            uint32_t start) {
-  constexpr int kBatch = 8;
-  const int threads_each = kThreads >> query_bits;
-  const int own = thread_index() / threads_each;
-  const int query = (block_index() << query_bits) + own;
-  if (query >= params.attention.queries) return false;
-  const int row_groups = kManyRows / kRowsPerFragment >> query_bits;
-  const uint32_t bits = ((1U << row_groups) - 1) << own * row_groups;
-
-  const SparseEntries entries(params, query);
-  auto* words = reinterpret_cast<uint32_t*>(memory.viewers.data());
-  uint32_t beyond = kNoWindow;
-  uint32_t repeats = 0;
-  int marks = 0;
-  for (int first = thread_index() % threads_each; first < entries.width();
-       first += kBatch * threads_each) {
-    std::array<int, kBatch> indices;
+// The thread's keys in the round from `first` on.
+__device__ std::array<int, kKeysEach> load_round(const SparseEntries& entries, int first) {
+  std::array<int, kKeysEach> keys;
 #pragma unroll
-    for (int i = 0; i < kBatch; ++i) indices[i] = entries.load(first + i * threads_each);
+  for (int i = 0; i < kKeysEach; ++i) keys[i] = entries.load(first + i * kThreads + thread_index());
 #pragma unroll
-    for (int i = 0; i < kBatch; ++i) {
-      const auto key = static_cast<uint32_t>(entries.key(first + i * threads_each, indices[i]));
-      if (key == kNoWindow || key < start) continue;
-      const uint32_t row = key - start;
-      if (row >= kWindowRows) {
-        beyond = min(beyond, key);
-        continue;
-      }
-      const uint32_t mark = bits << row % 4 * 8;
-      repeats |= atomicOr(&words[row / 4], mark) & mark;
-      ++marks;
-    }
-  }
-  beyond = __reduce_min_sync(kAllLanes, beyond);
-  marks = sum_warp(marks);
-  if (lane_index() == 0) atomicMin(&memory.next_window, beyond), atomicAdd(&memory.marks, marks);
-  return repeats != 0;
+  for (int i = 0; i < kKeysEach; ++i)
+    keys[i] = entries.key(first + i * kThreads + thread_index(), keys[i]);
+  return keys;
 }
 
-__device__ int count_marked(const uint4& vector) {
-  const auto count = [](uint32_t word) {
-    return __popc((word | (word & 0x7F7F7F7F) + 0x7F7F7F7F) & 0x80808080);
-  };
-  return count(vector.x) + count(vector.y) + count(vector.z) + count(vector.w);
-}
+class GroupLists {
+ public:
+  using Scratch = std::array<std::array<int, kWarps>, 2>;
 
-__global__ void __launch_bounds__(kThreads, 3)
-    sparse_unions(const __grid_constant__ SparseAttentionParams params, SharedQueries shared) {
-  Memory& memory = *dynamic_shared<Memory>();
-  uint4* own = &memory.viewers[size_t{kVectorsEach} * thread_index()];
-  int32_t* keys = shared.keys + int64_t{block_index()} * shared.capacity;
-  uint8_t* viewers = shared.viewers + int64_t{block_index()} * shared.capacity;
-  if (thread_index() == 0) memory.marks = 0;
+  __device__ GroupLists(const SparseAttentionParams& params, const QueryGroups& groups)
+      : params_(params),
+        groups_(groups),
+        first_query_(block_index() << groups.query_bits),
+        queries_(min(1 << groups.query_bits, params.attention.queries - first_query_)) {}
 
-  int size = 0;
-  for (uint32_t start = 0; start != kNoWindow;) {
+  // Returns the size of the union, if it pays.
+  __device__ int insert_into(const KeyTable& table, int capacity, Scratch& scratch) const {
+    prefetch(1);
+    int size = 0;
+    int64_t listed = 0;
+    for (int query = 0, turn = 0; query < queries_; ++query) {
+      const SparseEntries entries(params_, first_query_ + query);
+      if (query > 0) prefetch(query + 1);
+      for (int first = 0; first < entries.width(); first += kRoundEntries, turn ^= 1) {
+        int both = 0;
 #pragma unroll
-    for (int i = 0; i < kVectorsEach; ++i) own[i] = {};
-    if (thread_index() == 0) memory.next_window = kNoWindow;
-    __syncthreads();
-    const bool repeats =
-        __syncthreads_or(static_cast<int>(mark_window(memory, params, shared.query_bits, start))) !=
-        0;
-    const uint32_t next = memory.next_window;
-    const int marks = memory.marks;
-    int count = 0;
-#pragma unroll
-    for (int i = 0; i < kVectorsEach; ++i) count += count_marked(own[i]);
-    const PrefixSum found = block_prefix_sum(count, memory.scan_scratch.data());
-
-    int place = size + found.before;
-    size += found.total;
-    // A mask cannot count a key twice. A union that is too long so far will seldom recover.
-    const bool judges = next == kNoWindow || marks >= params.lists[0].width;
-    if (repeats || size > shared.capacity || (judges && size > shared.longest_union(marks))) {
-      size = SharedQueries::kNotShared;
-      break;
+        for (const int key : load_round(entries, first)) {
+          if (key != kNoKey) both += table.insert(key) ? 0x10001 : 1;
+        }
+        both = block_prefix_sum(both, scratch[turn].data()).total;
+        size += both >> 16;
+        listed += both & 0xFFFF;
+        if (size > capacity) return GroupState::kNotShared;
+      }
+      if (query > 0 && size > listed * kHopelessPercent / 100) return GroupState::kNotShared;
     }
-    const auto* words = reinterpret_cast<const uint32_t*>(own);
-    const uint32_t first_key = start + thread_index() * kVectorsEach * sizeof(uint4);
-    for (int i = 0; i < 4 * kVectorsEach; ++i) {
-      for (uint32_t word = words[i]; word != 0; ++place) {
-        const int byte = (__ffs(static_cast<int>(word)) - 1) / 8;
-        keys[place] = static_cast<int32_t>(first_key + 4 * i + byte);
-        viewers[place] = static_cast<uint8_t>(word >> 8 * byte);
-        word &= ~(0xFFU << 8 * byte);
+    return size > groups_.longest_union(listed) ? GroupState::kNotShared : size;
+  }
+
+  // Returns whether this thread met a key that a query lists twice, which a mask cannot express.
+  [[nodiscard]] __device__ bool add_viewers_to(const KeyTable& table) const {
+    const int row_groups = kManyRows / kRowsPerFragment >> groups_.query_bits;
+    bool repeats = false;
+    for (int query = 0; query < queries_; ++query) {
+      const SparseEntries entries(params_, first_query_ + query);
+      const uint32_t viewers = ((1U << row_groups) - 1) << query * row_groups;
+      for (int first = 0; first < entries.width(); first += kRoundEntries) {
+#pragma unroll
+        for (const int key : load_round(entries, first))
+          repeats |= key != kNoKey && table.add_viewers(key, viewers);
       }
     }
-    start = next;
+    return repeats;
   }
-  if (thread_index() == 0) shared.sizes[block_index()] = size;
+
+ private:
+  __device__ void prefetch(int query) const {
+    if (query < queries_)
+      SparseEntries(params_, first_query_ + query).prefetch(thread_index() * 32);
+  }
+
+  const SparseAttentionParams& params_;
+  const QueryGroups& groups_;
+  int first_query_;
+  int queries_;
+};
+
+__global__ void __launch_bounds__(kThreads, 2)
+    sparse_unions(const __grid_constant__ SparseAttentionParams params,
+                  const __grid_constant__ QueryGroups groups, ListUnions unions, int slot_bits) {
+  __shared__ GroupLists::Scratch scratch;
+  const GroupLists lists(params, groups);
+  const KeyTable table(slot_bits);
+  __syncthreads();
+  int size = lists.insert_into(table, unions.capacity, scratch);
+  if (size != GroupState::kNotShared) {
+    if (__syncthreads_or(static_cast<int>(lists.add_viewers_to(table))) != 0) {
+      size = GroupState::kNotShared;
+    } else {
+      const int64_t first = int64_t{block_index()} * unions.capacity;
+      table.store(unions.keys + first, unions.viewers + first, scratch[0].data());
+    }
+  }
+  if (thread_index() == 0) groups.states[block_index()] = {.union_size = size, .spoiled = 0};
 }
 
 }  // namespace
 
-void sparse_unions_cuda(const SparseAttentionParams& params, const SharedQueries& shared,
-                        void* stream) {
-  launch<sparse_unions>(
-      {.blocks = shared.groups, .threads = kThreads, .shared_bytes = sizeof(Memory)}, stream,
-      params, shared);
+void sparse_unions_cuda(const SparseAttentionParams& params, const QueryGroups& groups,
+                        const ListUnions& unions, void* stream) {
+  // A round may pass the capacity before that is noticed.
+  const auto slot_bits =
+      static_cast<int>(std::bit_width(unsigned{kRoundEntries} + unions.capacity));
+  launch<sparse_unions>({.blocks = groups.count,
+                         .threads = kThreads,
+                         .shared_bytes = KeyTable::kSlotBytes << slot_bits},
+                        stream, params, groups, unions, slot_bits);
 }
 
 }  // namespace onepass

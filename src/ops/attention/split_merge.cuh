@@ -39,6 +39,10 @@ struct FewRowsItem {
 struct MergeScratch {
   void* partials;      // [item][cluster]
   uint32_t* counters;  // [item][rank in cluster]
+
+  static MergeScratch of(const onepass_context& context) {
+    return {context.workspace, static_cast<uint32_t*>(context.counters)};
+  }
 };
 
 // A split's result for four adjacent channels of one row: the sums of exp(score - max) * value and
@@ -47,6 +51,10 @@ struct PartialQuad {
   std::array<float, 4> values;
   float max;
   float sum;
+};
+
+struct IgnoreTotals {
+  __device__ void operator()(int /*query*/, int /*head*/, float /*max*/, float /*sum*/) const {}
 };
 
 __device__ inline PartialQuad empty_quad() { return {.values = {}, .max = -kInfinity, .sum = 0}; }

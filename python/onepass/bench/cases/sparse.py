@@ -23,6 +23,7 @@ _E8M0_BIAS = 127
 _PAGE_SIZE = 64
 _WINDOW_PAGE_SIZE = 256
 _FLASH_MLA_HEADS = 64
+_LARGE_CACHE_BYTES = 2**32
 
 
 class _Inputs(NamedTuple):
@@ -77,14 +78,15 @@ class SparsePrefill(_SparseCase):
     """Many queries on one cache. Each keeps the share ``kept`` of the previous one's rows."""
 
     kept: float | None = None
+    spread: bool = False
 
     family = "sparse-prefill"
     work = (
         "`sparse_attention` for 4096 queries on one cache of 49,152 rows, each 512 wide and both "
         "key and value. `h` is the number of heads and `k` the length of a list; `fp8` rows have "
         "528 bytes. Lists are sorted, random and independent, except that with `overlap` each "
-        "keeps 80% of the one before. FlashMLA is given bfloat16 rows, and queries already padded "
-        "to 64 heads."
+        "keeps 80% of the one before. With `spread`, the same rows lie in pages all over a cache "
+        "of 4 GiB. FlashMLA is given bfloat16 rows, and queries already padded to 64 heads."
     )
 
     @property
@@ -98,8 +100,10 @@ class SparsePrefill(_SparseCase):
             lists = sampler.subsets(self.queries, self.listed, self.cache_rows)
         else:
             lists = self._drifting_lists(sampler, self.listed - round(self.kept * self.listed))
-        k = self._draw_cache(sampler, self.cache_rows).flatten(0, 1)
-        return _Inputs(self._draw_queries(sampler), k, lists.int().sort().values)
+        k, lists = self._draw_cache(sampler, self.cache_rows), lists.sort().values
+        if self.spread:
+            k, lists = _spread(sampler, k, lists)
+        return _Inputs(self._draw_queries(sampler), k, lists.int())
 
     def _drifting_lists(self, sampler: Sampler, redrawn: int) -> Tensor:
         # A list is the start of an order of all rows. Each step swaps some with rows from the rest.
@@ -119,7 +123,7 @@ class SparsePrefill(_SparseCase):
 
     def _flash_mla(self, inputs: _Inputs) -> Call:
         k = inputs.k if self.row_format is None else _decode_528(inputs.k)
-        return flash_mla_prefill(inputs.q, k, inputs.indices)
+        return flash_mla_prefill(inputs.q, k.flatten(0, 1), inputs.indices)
 
 
 @dataclass(frozen=True)
@@ -165,6 +169,14 @@ class SparseDecode(_SparseCase):
         if self.row_format is None:
             return {"FlashMLA": lambda x: flash_mla_prefill(x.q, x.k.flatten(0, 1), x.indices)}
         return {"FlashMLA": _flash_mla_decode}
+
+
+def _spread(sampler: Sampler, pages: Tensor, lists: Tensor) -> tuple[Tensor, Tensor]:
+    """Move pages to random places in a large cache, and return it with the lists to match."""
+    cache = pages.new_empty(_LARGE_CACHE_BYTES // pages[0].nbytes, *pages.shape[1:])
+    places = sampler.subsets(1, len(pages), len(cache))[0]
+    cache[places] = pages
+    return cache, places[lists // _PAGE_SIZE] * _PAGE_SIZE + lists % _PAGE_SIZE
 
 
 def _key_size(row_format: RowFormat | None) -> int:
@@ -246,6 +258,8 @@ CASES = (
     SparsePrefill("h8-k2048", 8, 4096),
     SparsePrefill("h8-k2048-fp8", 8, 4096, "fp8_528"),
     SparsePrefill("h8-k2048-overlap", 8, 4096, kept=0.8),
+    SparsePrefill("h8-k2048-spread", 8, 4096, spread=True),
+    SparsePrefill("h8-k2048-overlap-spread", 8, 4096, kept=0.8, spread=True),
     SparseDecode("h8-b1-fp8", 8, 1, "fp8_656"),
     SparseDecode("h8-b32-fp8", 8, 32, "fp8_656"),
     SparseDecode("h8-b128-fp8", 8, 128, "fp8_656"),

@@ -6,7 +6,7 @@
 #include <array>
 
 #include "ops/attention/mask_bits.cuh"
-#include "ops/attention/masked_attention.h"
+#include "ops/attention/masked_plan.h"
 #include "ops/attention/queued_keys.cuh"
 
 namespace onepass {
@@ -88,11 +88,13 @@ struct MaskedKeys : MaskScan {
 
 template <typename T, int kKeySize, int kValueSize, int kFragments>
 __global__ void __launch_bounds__(kFewRowsThreads, 2)
-    masked_attention_gather(const __grid_constant__ FewRowsPlan plan, MergeScratch scratch,
-                            const __grid_constant__ MaskedAttentionParams params) {
+    masked_attention_few_rows(const __grid_constant__ FewRowsPlan plan, MergeScratch scratch,
+                              const __grid_constant__ MaskedAttentionParams params,
+                              QueryGroups groups) {
   using Core = FewRowsAttention<T, kKeySize, kValueSize, kFragments>;
   const auto item = FewRowsItem::of_block(plan, Core::kRows);
-  const auto [batch, query] = params.queries.divide(item.key_set);
+  const auto [batch, query] = groups.queries_per_batch.divide(item.key_set);
+  if (groups.has_finished(batch, query)) return;
   const MaskScan scan(params.mask_row(batch, query), params.columns, item.split,
                       plan.splits.value());
   Core core(params.attention, plan, item, {.batch = batch, .first = query, .count = 1},
@@ -107,11 +109,11 @@ __global__ void __launch_bounds__(kFewRowsThreads, 2)
 }  // namespace
 
 void masked_attention_few_rows_cuda(const MaskedAttentionParams& params, const FewRowsPlan& plan,
-                                    const onepass_context& context) {
+                                    const QueryGroups& groups, const onepass_context& context) {
   with_few_rows_variant<64, 96, 128, 256, 512, 576>(
       params.attention, plan, [&]<typename T, int kKeySize, int kValueSize, int kFragments>() {
-        launch_few_rows<masked_attention_gather<T, kKeySize, kValueSize, kFragments>>(plan, context,
-                                                                                      params);
+        launch_few_rows<masked_attention_few_rows<T, kKeySize, kValueSize, kFragments>>(
+            plan, context, params, groups);
       });
 }
 

@@ -1,0 +1,68 @@
+// Which cores run attention over scattered keys, for masks and index lists alike.
+//
+// Neighbouring queries with few heads each form *groups*, which fill the many-rows core's rows
+// together and gather the union of their keys once. A call then has three steps:
+//
+//   1. Find each group's union, or that it is too long to pay.
+//   2. Attend to the unions. A key that a query does not see has a weight of 0, which does not hide
+//   a
+//      NaN, so a group whose output is not finite counts as *spoiled*.
+//   3. Attend singly for the queries of the groups that are not shared or are spoiled.
+//
+// Without groups, there is only the last.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "ops/attention/few_rows_plan.h"
+
+namespace onepass {
+
+struct alignas(8) GroupState {
+  static constexpr int kNotShared = -1;
+
+  int32_t union_size;
+  int32_t spoiled;
+};
+
+struct QueryGroups {
+  int count;
+  int query_bits;  // A group has 2^query_bits queries.
+  int percent;     // Of its queries' keys together, beyond which a union does not pay.
+  Divisor queries_per_batch;
+  Divisor groups_per_batch;
+  GroupState* states;
+
+  [[nodiscard]] ONEPASS_INLINE int64_t longest_union(int64_t keys) const {
+    return keys * percent / 100;
+  }
+
+  [[nodiscard]] ONEPASS_INLINE bool has_finished(int batch, int query) const {
+    if (count == 0) return false;
+    const GroupState state = states[batch * groups_per_batch.value() + (query >> query_bits)];
+    return state.union_size != GroupState::kNotShared && state.spoiled == 0;
+  }
+};
+
+// The workspace is [ what the splits merge in | the groups' states | the operation's own part ].
+struct GatherPlan {
+  QueryGroups groups;
+  FewRowsPlan shared;
+  FewRowsPlan single;
+  bool many_rows;  // The core for single queries.
+  size_t states_offset;
+  size_t own_offset;
+  size_t workspace_bytes;
+  size_t counter_bytes;
+
+  [[nodiscard]] QueryGroups groups_in(void* workspace) const;
+  [[nodiscard]] void* own_part(void* workspace) const;
+};
+
+// `work` is that of single queries. Groups are formed only if they make `least_items` items or
+// more.
+GatherPlan plan_gather(const AttentionParams& params, const FewRowsWork& work, int least_items,
+                       const Gpu& gpu);
+
+}  // namespace onepass

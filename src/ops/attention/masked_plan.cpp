@@ -1,0 +1,55 @@
+#include "ops/attention/masked_plan.h"
+
+#include <algorithm>
+
+namespace onepass {
+namespace {
+
+// A split with fewer columns would cost more to merge than it saves.
+constexpr int kLeastColumnsPerSplit = 64;
+
+// Fewer groups leave so much of the GPU idle that they lose to single queries even on a dense mask.
+constexpr int kLeastSharedItems = 4;
+
+MaskBitmap bitmap_at(void* data, const MaskedAttentionParams& params) {
+  return {.data = static_cast<uint8_t*>(data),
+          .vectors = std::max(ceil_div(params.columns, MaskBitmap::kVectorColumns), 1)};
+}
+
+}  // namespace
+
+GatherPlan plan_masked_attention(const MaskedAttentionParams& params, const Gpu& gpu) {
+  const AttentionParams& attention = params.attention;
+  const FewRowsWork work{.key_sets = attention.batch * attention.queries * attention.kv_heads,
+                         .rows_per_set = attention.group,
+                         .max_splits = std::max(params.columns / kLeastColumnsPerSplit, 1),
+                         .source_bytes = sizeof(ColumnQueue),
+                         .values_in_keys = params.values_in_keys,
+                         .crowding = kGatherCrowding};
+  GatherPlan plan = plan_gather(attention, work, kLeastSharedItems, gpu);
+
+  // The queries' rows of bits replace those of the groups.
+  const size_t rows = std::max(plan.groups.count, plan.many_rows ? query_bitmap_rows(params) : 0);
+  plan.workspace_bytes += rows * bitmap_at(nullptr, params).row_bytes();
+  return plan;
+}
+
+#ifdef ONEPASS_WITH_CUDA
+void masked_attention_cuda(const MaskedAttentionParams& params, const GatherPlan& plan,
+                           const onepass_context& context) {
+  const QueryGroups groups = plan.groups_in(context.workspace);
+  const MaskBitmap bitmap = bitmap_at(plan.own_part(context.workspace), params);
+  if (groups.count > 0) {
+    group_bitmaps_cuda(params, groups, bitmap, context.stream);
+    masked_attention_groups_cuda(params, plan.shared, groups, bitmap, context);
+  }
+  if (plan.many_rows) {
+    query_bitmaps_cuda(params, groups, bitmap, context.stream);
+    masked_attention_many_rows_cuda(params, plan.single, groups, bitmap, context);
+  } else {
+    masked_attention_few_rows_cuda(params, plan.single, groups, context);
+  }
+}
+#endif
+
+}  // namespace onepass
