@@ -81,6 +81,11 @@ __device__ inline bool any_lane(bool condition) {
   return __any_sync(kAllLanes, static_cast<int>(condition)) != 0;
 }
 
+// Also a barrier for the block.
+__device__ inline bool any_thread(bool condition) {
+  return __syncthreads_or(static_cast<int>(condition)) != 0;
+}
+
 // Removes the lowest set bit, and returns its place.
 __device__ inline int pop_lowest_bit(uint32_t& bits) {
   const int place = __ffs(static_cast<int>(bits)) - 1;

@@ -35,8 +35,7 @@ class UnswizzledOperand {
   uint32_t place_;
 };
 
-// Starts d = a * b, or d += a * b, over one step of each. `a` has 64 rows, and is summed over its
-// columns.
+// Starts d = a * b, or d += a * b, over one step of each. `a` is 64 rows, summed over columns.
 template <typename T, size_t kTiles, typename Left, SumOver kSumOver>
 __device__ void wgmma(std::span<FragmentC, kTiles> d, Left a, int a_step, SharedOperand<kSumOver> b,
                       int b_step, bool accumulate = true) {

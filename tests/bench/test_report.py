@@ -27,6 +27,16 @@ def test_the_page_has(record, line):
     assert line in report.render(record)[report.PAGE].splitlines()
 
 
+def test_a_sweep_is_a_grid(record):
+    times = {"q16-s64": 10.0, "q16-s8": 20.0, "q32-s8": 30.0}
+    for variant, us in times.items():
+        figures = {"us": us, "bytes": 1, "peers": {}, "not_measured": {}}
+        record["cases"][f"masked-sweep/{variant}"] = figures
+    lines = report.render(record)[report.PAGE].splitlines()
+    assert any(line.endswith(" | 10.0 | 20.0 |") for line in lines)
+    assert any(line.endswith(" | - | 30.0 |") for line in lines)
+
+
 def test_in_the_chart_a_win_points_right_and_a_loss_left(record):
     chart = ElementTree.fromstring(report.render(record)[report.CHART])
     *_, win, loss = chart.findall("{*}rect")

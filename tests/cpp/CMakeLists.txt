@@ -9,6 +9,7 @@ add_executable(
   delta_mixer_plan_test.cpp
   divisor_test.cpp
   few_rows_plan_test.cpp
+  gather_plan_test.cpp
   math_test.cpp
   ops_test.cpp
   overlap_test.cpp

@@ -9,6 +9,7 @@
 
 #include "ops/attention/gqa.h"
 #include "ops/attention/masked_plan.h"
+#include "ops/attention/sparse_plan.h"
 
 namespace onepass {
 namespace {
@@ -27,7 +28,7 @@ struct Problem {
   }
 };
 
-// The head sizes and key sources of gqa and masked_attention.
+// The head sizes and key sources of gqa, masked_attention and sparse_attention.
 std::vector<Problem> variants() {
   std::vector<Problem> problems;
   for (const int size : {64, 96, 128, 256, 512, 576}) {
@@ -36,6 +37,11 @@ std::vector<Problem> variants() {
     for (const bool shared : {false, true}) {
       problems.push_back({sizes, {.source_bytes = sizeof(ColumnQueue), .values_in_keys = shared}});
     }
+  }
+  for (const auto format : {ONEPASS_ROWS_FP8_656, ONEPASS_ROWS_FP8_584, ONEPASS_ROWS_FP8_528}) {
+    problems.push_back(
+        {{.key = fp8_layout(format).channels(), .value = kMaxValueSize},
+         {.source_bytes = sizeof(RowQueue), .values_in_keys = true, .format = format}});
   }
   return problems;
 }
@@ -90,8 +96,11 @@ TEST(FewRowsPlan, DealsSplitsToWholeClusters) {
 
 TEST(FewRowsPlan, FitsInSharedMemory) {
   for_each_plan([](const Problem& problem, const FewRowsPlan& plan) {
-    const FewRowsLayout layout{
-        .sizes = problem.sizes, .rows = rows_per_item(plan), .values_in_keys = plan.values_in_keys};
+    const FewRowsLayout layout{.sizes = problem.sizes,
+                               .rows = rows_per_item(plan),
+                               .values_in_keys = plan.values_in_keys,
+                               .format = problem.work.format,
+                               .wide_slices = plan.wide_slices};
     EXPECT_GE(plan.shared_bytes, layout.total_bytes(problem.work.source_bytes));
     EXPECT_LE(plan.shared_bytes, 227 * kKibibyte);
   });

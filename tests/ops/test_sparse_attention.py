@@ -56,7 +56,9 @@ def test_heads(layout, heads):
     ids=str,
 )
 def test_kv_heads_and_separate_values(dtype, layout, heads, separate_v):
-    call = sparse_call(dtype, random_lists(QUERIES, 133), layout, heads=heads, separate_v=separate_v)
+    call = sparse_call(
+        dtype, random_lists(QUERIES, 133), layout, heads=heads, separate_v=separate_v
+    )
     check_sparse(call)
 
 

@@ -31,11 +31,13 @@ int choose_clusters(int items, int cluster_size, int max_splits, const Gpu& gpu)
 }
 
 // FP8 rows are bound by instructions, and each warp of a team repeats its softmax. Smaller teams
-// have more to merge, though, and no registers for a second fragment.
-bool prefers_wide_slices(const FewRowsWork& work, int row_fragments, int splits) {
+// have more to merge, though, and no registers for a second fragment. Splits that crowd the GPU are
+// bound by memory.
+bool prefers_wide_slices(const FewRowsWork& work, int items, int splits, const Gpu& gpu) {
   constexpr int kLeastWork = 24;  // As a multiple of the least that a split may have.
-  return work.format != ONEPASS_ROWS_PLAIN && row_fragments == 1 &&
-         work.max_splits >= kLeastWork * splits;
+  return work.format != ONEPASS_ROWS_PLAIN && work.rows_per_set <= kRowsPerFragment &&
+         work.max_splits >= kLeastWork * splits &&
+         (splits == 1 || items * splits <= gpu.multiprocessors);
 }
 
 }  // namespace
@@ -57,7 +59,7 @@ FewRowsPlan plan_few_rows(const AttentionParams& params, const FewRowsWork& work
       .rows = rows,
       .values_in_keys = work.values_in_keys,
       .format = work.format,
-      .wide_slices = prefers_wide_slices(work, row_fragments, clusters * cluster_size)};
+      .wide_slices = prefers_wide_slices(work, items, clusters * cluster_size, gpu)};
   const int blocks = items * clusters * cluster_size;
   const size_t merged_items = clusters > 1 ? items : 0;
   return {.row_fragments = row_fragments,

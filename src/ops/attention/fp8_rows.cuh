@@ -142,8 +142,7 @@ class Fp8Rows {
     std::array<FragmentB, kSteps + Tile::kExtraSteps> steps;
     std::array<float, 2> factors;  // That restore the lane's two columns of scores.
 
-    // Gives each query's largest coded channel the exponent 14. `first` is the lane's first of four
-    // channels.
+    // Gives each query's largest coded channel the exponent 14. The lane has four from `first` on.
     __device__ void narrow(SharedAddress first) {
       constexpr uint32_t kExponent = 14;
       constexpr uint32_t kExponents = 0x7F807F80;

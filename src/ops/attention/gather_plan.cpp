@@ -22,9 +22,8 @@ bool has_many_rows(const AttentionParams& params, const FewRowsWork& work) {
 // What a key costs a single query, against what it costs a group. FP8 rows are cheap on the
 // few-rows core, which keeps them as they are in shared memory.
 int relative_cost_percent(const FewRowsWork& work) {
-  if (work.rows_per_set > 2 * kRowsPerFragment) return 85;
-  if (work.format == ONEPASS_ROWS_PLAIN) return 70;
-  return work.rows_per_set > kRowsPerFragment ? 50 : 30;
+  if (work.rows_per_set > kRowsPerFragment) return 85;
+  return work.format == ONEPASS_ROWS_PLAIN ? 70 : 40;
 }
 
 void plan_groups(GatherPlan& plan, const AttentionParams& params, const FewRowsWork& work,
@@ -41,9 +40,10 @@ void plan_groups(GatherPlan& plan, const AttentionParams& params, const FewRowsW
   const int64_t blocks = plan.shared.blocks;
   const auto busy_percent =
       static_cast<int>(100 * blocks / round_up<int64_t>(blocks, gpu.multiprocessors));
+  const int after_merging = plan.shared.splits.value() > 1 ? busy_percent * 3 / 4 : busy_percent;
   plan.groups.count = params.batch * per_batch;
   plan.groups.query_bits = std::countr_zero(queries);
-  plan.groups.percent = relative_cost_percent(work) * busy_percent / 100;
+  plan.groups.percent = relative_cost_percent(work) * after_merging / 100;
   plan.groups.groups_per_batch = Divisor(per_batch);
 }
 

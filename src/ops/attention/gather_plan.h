@@ -4,9 +4,8 @@
 // together and gather the union of their keys once. A call then has three steps:
 //
 //   1. Find each group's union, or that it is too long to pay.
-//   2. Attend to the unions. A key that a query does not see has a weight of 0, which does not hide
-//   a
-//      NaN, so a group whose output is not finite counts as *spoiled*.
+//   2. Attend to the unions. A key that a query does not see has a weight of 0, which does not
+//      hide a NaN, so a group whose output is not finite counts as *spoiled*.
 //   3. Attend singly for the queries of the groups that are not shared or are spoiled.
 //
 // Without groups, there is only the last.
@@ -60,8 +59,7 @@ struct GatherPlan {
   [[nodiscard]] void* own_part(void* workspace) const;
 };
 
-// `work` is that of single queries. Groups are formed only if they make `least_items` items or
-// more.
+// `work` is that of single queries. Groups are formed only if they make `least_items` items.
 GatherPlan plan_gather(const AttentionParams& params, const FewRowsWork& work, int least_items,
                        const Gpu& gpu);
 

@@ -51,11 +51,11 @@ class WidenedRow {
     const int lane = lane_index() % 8;
 #pragma unroll
     for (int panel = 0; panel < kCodedPanels; ++panel)
-      codes_[panel] = __ldg(reinterpret_cast<const uint2*>(body + panel * kPanelChannels) + lane);
-    scales_ = __ldg(reinterpret_cast<const Scales*>(scales));
+      codes_[panel] = __ldca(reinterpret_cast<const uint2*>(body + panel * kPanelChannels) + lane);
+    scales_ = __ldca(reinterpret_cast<const Scales*>(scales));
     constexpr int kPlainOffset = kLayout.plain_offset;
     if constexpr (kHasPlain)
-      plain_ = __ldg(reinterpret_cast<const uint4*>(body + kPlainOffset) + lane);
+      plain_ = __ldca(reinterpret_cast<const uint4*>(body + kPlainOffset) + lane);
   }
 
   __device__ void store(SharedAddress first, int panel_bytes) const {
@@ -104,36 +104,46 @@ class TileGatherer {
 
   __device__ explicit TileGatherer(int warp) : warp_(warp) {}
 
-  // Keys are found three tiles early: their indices take one trip to memory, and FP8 rows, which
-  // pass through registers, another into L2.
+  // Loads return in order, so one that follows a tile's copies takes as long as they do. Each step
+  // of a lookup therefore has a turn to itself.
   template <typename Source>
   __device__ void run(const Source& source, int first_tile, int tiles, bool backwards) {
-    const auto find = [&](int turn) {
+    const auto seek = [&](int turn) {
       const int tile = first_tile + (backwards ? tiles - 1 - turn : turn);
       const int number = lane_index() % 16;
-      return source.find(tile * Memory::kKeys + place_of_number(number, warp_),
+      return source.seek(tile * Memory::kKeys + place_of_number(number, warp_),
                          number < kNumbers && turn < tiles);
     };
-    std::array pending{find(0), find(1), find(2)};
-    const auto row_of = [&](int i) { return source.locate(source.finish(pending[i]).key); };
-    std::conditional_t<kPlain, std::nullptr_t, WidenedRow<kFormat>> in_flight{};
+    std::array<decltype(seek(0)), kLead> first;
+#pragma unroll
+    for (int turn = 0; turn < kLead; ++turn) first[turn] = seek(turn);
+    auto sought = seek(kLead);
+    std::array<decltype(source.find(sought)), kLead> found;
+#pragma unroll
+    for (int turn = 0; turn < kLead; ++turn) found[turn] = source.find(first[turn]);
+
+    const auto row_of = [&](int lead) { return source.locate(found[lead].key); };
+    std::conditional_t<kPlain, std::nullptr_t, CodedRows> coded{};
     if constexpr (!kPlain) {
-      in_flight = {row_of(0), moved_number(0)};
-      prefetch(row_of(0));
+#pragma unroll
+      for (int round = 0; round < kRounds; ++round) coded[round] = {row_of(0), moved_number(round)};
       prefetch(row_of(1));
     }
     for (int turn = 0; turn < tiles; ++turn, ring_.advance()) {
+      if constexpr (!kPlain) prefetch(row_of(2));
       RingBarriers(memory().consumed).wait_for_previous(ring_);
       if constexpr (kPlain) {
         copy_rows(row_of(0), ring_.slot());
         RingBarriers(memory().gathered)[ring_.slot()].arrive_after_copies();
       } else {
-        prefetch(row_of(2));
-        widen_rows(in_flight, row_of(0), row_of(1), ring_.slot());
+        widen_rows(coded, row_of(1), ring_.slot());
       }
-      store_mask(source.finish(pending[0]), memory().masks[ring_.slot()]);
+      store_mask(source.finish(found[0]), memory().masks[ring_.slot()]);
       RingBarriers(memory().gathered).arrive_as_warp(ring_);
-      pending = {pending[1], pending[2], find(turn + 3)};
+#pragma unroll
+      for (int lead = 1; lead < kLead; ++lead) found[lead - 1] = found[lead];
+      found.back() = source.find(sought);
+      sought = seek(turn + 1 + kLead);
     }
   }
 
@@ -141,6 +151,11 @@ class TileGatherer {
   static constexpr int kNumbers = Memory::kKeys / kWarpgroupWarps;
   static constexpr int kRounds = kNumbers / kRowsAtOnce;
   static constexpr int kPanelBytes = sizeof(typename Memory::KeyPanel);
+
+  // The tiles whose keys are known. FP8 rows take a turn into L2 and another into registers.
+  static constexpr int kLead = kPlain ? 1 : 3;
+
+  using CodedRows = std::array<WidenedRow<kFormat>, kRounds>;
 
   __device__ static Memory& memory() { return Memory::get(); }
 
@@ -175,16 +190,14 @@ class TileGatherer {
     prefetch_to_l2(row.companion);
   }
 
-  // Each round's row is sent for a round early, the next tile's first included.
-  __device__ void widen_rows(WidenedRow<kFormat>& in_flight, const FoundRow& own,
-                             const FoundRow& later, int stage) const {
+  __device__ void widen_rows(CodedRows& rows, const FoundRow& next, int stage) const {
 #pragma unroll
-    for (int round = 1; round <= kRounds; ++round) {
-      const WidenedRow<kFormat> next(round < kRounds ? own : later, moved_number(round % kRounds));
-      in_flight.store(own_vector(stage, round - 1), kPanelBytes);
-      in_flight = next;
+    for (int round = 0; round < kRounds; ++round) {
+      rows[round].store(own_vector(stage, round), kPanelBytes);
+      __syncwarp();  // Keeps the loads from moving up, where they would need more registers.
+      rows[round] = {next, moved_number(round)};
+      issue_loads_now();
     }
-    fence_before_tma();
   }
 
   __device__ void store_mask(const FoundKey& own, Memory::TileMask& mask) const {

@@ -6,7 +6,8 @@
 //
 // An item's *source* has keys at the places from 0 on:
 //   int count(scratch)             of the places; the gather warpgroup calls it together
-//   auto find(place, bool wanted)  starts looking one up
+//   auto seek(place, bool wanted)  starts the loads that identify a key
+//   auto find(sought)              has the member `key`, and starts any loads that need it
 //   FoundKey finish(found)
 //   FoundRow locate(key)           with no body for kNoKey
 #pragma once
@@ -24,7 +25,7 @@ template <typename T, int kKeySize, onepass_row_format kFormat, bool kShares,
           Bias kBias = Bias::kNone>
 class ManyRowsAttention {
  public:
-  using Memory = ManyRowsMemory<kKeySize, kBias>;
+  using Memory = ManyRowsMemory<kKeySize, kFormat, kBias>;
   static_assert(sizeof(Memory) <= size_t{227} * 1024);
 
   __device__ ManyRowsAttention(const AttentionParams& params, const FewRowsPlan& plan,
@@ -57,7 +58,7 @@ class ManyRowsAttention {
 
   // FP8 rows pass through the gather warps' registers.
   static constexpr int kValueRegisters = 160;
-  static constexpr int kScoreRegisters = kFormat == ONEPASS_ROWS_PLAIN ? 88 : 72;
+  static constexpr int kScoreRegisters = kFormat == ONEPASS_ROWS_PLAIN ? 80 : 72;
   static constexpr int kGatherRegisters =
       512 - kValueWarpgroups * kValueRegisters - kScoreRegisters;
 

@@ -22,7 +22,7 @@ inline constexpr int kGatherWarpgroup = 3;
 // Whether scores get a bias, and whether it differs between an item's queries.
 enum class Bias : uint8_t { kNone, kByKey, kByQuery };
 
-struct SourceScratch {
+struct alignas(16) SourceScratch {
   std::array<int, kWarpgroupSize> values;
   std::array<int, kWarpgroupWarps> by_warp;
 };
@@ -34,7 +34,7 @@ struct PostedItem {
 };
 
 // Queries and keys are made of swizzled panels.
-template <int kSize, Bias kBiasKind>
+template <int kSize, onepass_row_format kFormat, Bias kBiasKind>
 struct ManyRowsMemory {
   static constexpr int kKeySize = kSize;
   static constexpr Bias kBias = kBiasKind;
@@ -43,7 +43,9 @@ struct ManyRowsMemory {
   static constexpr int kKeyPanels = kKeySize / kPanelChannels;
   static constexpr int kFirstValuePanel = kValuesApart ? kKeyPanels : 0;
   static constexpr int kPanels = kKeyPanels + kFirstValuePanel;
-  static constexpr int kKeys = kKeySize > kMaxValueSize ? 32 : 48;
+
+  // A tile of FP8 rows must also fit the gather warps' registers.
+  static constexpr int kKeys = kKeySize > kMaxValueSize || kFormat != ONEPASS_ROWS_PLAIN ? 32 : 48;
   static constexpr int kStages = kKeys == 32 && kBias != Bias::kByQuery ? 4 : 3;  // All that fit.
   static constexpr int kKeySteps = kKeys / 16;
 

@@ -125,8 +125,7 @@ class ValueSums {
     return shared_address(&Memory::get().tiles[ring_.slot()][panel]);
   }
 
-  // In parts of 128 channels, since a product of 256 needs more registers than a thread starts
-  // with.
+  // In parts of 128 channels: one of 256 needs more registers than a thread starts with.
   __device__ void add_product() {
     constexpr int kPanel = sizeof(typename Memory::KeyPanel);
     const UnswizzledOperand weights(shared_address(&Memory::get().weights[buffer_.slot()].steps));

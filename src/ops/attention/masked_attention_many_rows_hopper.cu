@@ -1,45 +1,21 @@
-// masked_attention on the many-rows core, which finds an item's nth key in its row of a bitmap.
+// masked_attention on the many-rows core, whose keys are the set bits of a row of the bitmap.
 #include <array>
 
+#include "ops/attention/bitmap_index_hopper.cuh"
 #include "ops/attention/many_rows_hopper.cuh"
 #include "ops/attention/masked_plan.h"
 
 namespace onepass {
 namespace {
 
-__device__ int count_bits(const uint4& bits) {
-  return __popc(bits.x) + __popc(bits.y) + __popc(bits.z) + __popc(bits.w);
-}
-
-// The place of the set bit that has `before` others below it.
-__device__ int select_bit(const uint4& bits, int before) {
-  int place = 0;
-  const auto choose = [&](bool upper, int count, int width) {
-    before -= upper ? count : 0;
-    place += upper ? width : 0;
-    return upper;
-  };
-  const int low_pair = __popc(bits.x) + __popc(bits.y);
-  const uint2 pair =
-      choose(before >= low_pair, low_pair, 64) ? uint2{bits.z, bits.w} : uint2{bits.x, bits.y};
-  uint32_t word = choose(before >= __popc(pair.x), __popc(pair.x), 32) ? pair.y : pair.x;
-#pragma unroll
-  for (int width = 16; width > 0; width /= 2) {
-    const int count = __popc(word & ((1U << width) - 1));
-    if (choose(before >= count, count, width)) word >>= width;
-  }
-  return place;
-}
-
-// A key is a column. The bitmap's row is cut into segments, with the keys before each in shared
-// memory.
+// A key is a column.
 template <typename T, bool kShares>
 class VisibleColumns {
  public:
   static constexpr int kBiases = kShares ? kRowGroups / 2 : 1;
 
   struct Found {
-    int column = kNoKey;
+    int key = kNoKey;
     std::array<StoredReal<Float16>, kBiases> biases;
   };
 
@@ -49,55 +25,31 @@ class VisibleColumns {
         rows_(rows),
         k_(params.k.at<const T>(rows.batch, 0, item.kv_head)),
         v_(params.v.at<const T>(rows.batch, 0, item.kv_head)),
-        bits_(reinterpret_cast<const uint4*>(bitmap.row(
-            kShares ? item.key_set : bitmap_row_of(params, rows.batch, rows.first_query)))),
-        vectors_(bitmap.vectors) {}
+        index_(bitmap,
+               kShares ? item.key_set : bitmap_row_of(params, rows.batch, rows.first_query)) {}
 
-  __device__ int count(SourceScratch& scratch) {
-    const auto sync = [] { sync_team<kWarpgroupWarps>(kGatherWarpgroup); };
-    const int segment = thread_index() % kSegments;
-    const int end = min((segment + 1) * segment_vectors(), vectors_);
-    int own = 0;
-#pragma unroll 1
-    for (int first = segment * segment_vectors(); first < end; first += 4) {
-      std::array<uint4, 4> vectors;
-#pragma unroll
-      for (int i = 0; i < 4; ++i) vectors[i] = first + i < end ? bits_[first + i] : uint4{};
-#pragma unroll
-      for (const uint4& vector : vectors) own += count_bits(vector);
-    }
-    const PrefixSum keys =
-        prefix_sum(own, segment / kWarpSize, kWarpgroupWarps, scratch.by_warp.data(), sync);
-    scratch.values[segment] = keys.before;
-    sync();
-    before_ = scratch.values.data();
-    return count_ = keys.total;
+  __device__ int count(SourceScratch& scratch) { return index_.build(scratch); }
+
+  [[nodiscard]] __device__ BitmapIndex::Sought seek(int place, bool wanted) const {
+    return index_.seek(place, wanted);
   }
 
-  [[nodiscard]] __device__ Found find(int place, bool wanted) const {
-    if (!wanted || place >= count_) return {};
-    int segment = 0;
-#pragma unroll
-    for (int step = kSegments / 2; step > 0; step /= 2)
-      segment += before_[segment + step] <= place ? step : 0;
-    int vector = segment * segment_vectors();
-    int before = place - before_[segment];
-    uint4 bits = bits_[vector];
-    for (; before >= count_bits(bits); bits = bits_[++vector]) before -= count_bits(bits);
-    Found found{.column = vector * MaskBitmap::kVectorColumns + select_bit(bits, before)};
+  [[nodiscard]] __device__ Found find(const BitmapIndex::Sought& sought) const {
+    if (!sought.exists()) return {};
+    Found found{.key = index_.find(sought)};
 #pragma unroll
     for (int i = 0; i < kBiases; ++i) {
       // Rows beyond the last query act as copies of it.
       const int query =
           min(rows_.query(own_row_group(i) * kRowsPerFragment), params_.attention.queries - 1);
-      found.biases[i].load(params_.mask_row(rows_.batch, query), found.column);
+      found.biases[i].load(params_.mask_row(rows_.batch, query), found.key);
     }
     return found;
   }
 
   [[nodiscard]] __device__ FoundKey finish(const Found& found) const {
     const onepass_dtype dtype = params_.mask.dtype;
-    FoundKey key{.key = found.column};
+    FoundKey key{.key = found.key};
 #pragma unroll
     for (int i = 0; i < kBiases; ++i) {
       const auto& stored = found.biases[i];
@@ -106,7 +58,7 @@ class VisibleColumns {
       if (!kShares) key.viewers = UINT32_MAX;
       if (kShares && fabsf(key.biases[i]) < kInfinity) key.viewers |= 1U << own_row_group(i);
     }
-    if (found.column == kNoKey) key.viewers = 0;
+    if (found.key == kNoKey) key.viewers = 0;
     return key;
   }
 
@@ -118,18 +70,11 @@ class VisibleColumns {
   }
 
  private:
-  static constexpr int kSegments = kWarpgroupSize;
-
-  [[nodiscard]] __device__ int segment_vectors() const { return ceil_div(vectors_, kSegments); }
-
   const MaskedAttentionParams& params_;
   ItemRows rows_;
   const T* k_;
   const T* v_;
-  const uint4* bits_;
-  int vectors_;
-  const int* before_ = nullptr;
-  int count_ = 0;
+  BitmapIndex index_;
 };
 
 template <typename T, int kKeySize, bool kShares>

@@ -1,5 +1,4 @@
-// A warp's running softmax over tiles of keys, with the keys on the rows of its scores or on the
-// columns.
+// A warp's running softmax over tiles of keys, which lie on the rows or the columns of its scores.
 #pragma once
 
 #include <array>
@@ -95,8 +94,7 @@ class LazySoftmax {
   std::array<float, 2> max{-kInfinity, -kInfinity};
   std::array<float, 2> sum{};
 
-  // Turns scores, -inf where hidden, into weights. Returns what the output must be multiplied by
-  // first.
+  // Turns scores, -inf where hidden, into weights. Returns the factors for the earlier output.
   template <size_t kTiles>
   __device__ Factors absorb(std::array<FragmentC, kTiles>& scores) {
 #pragma unroll

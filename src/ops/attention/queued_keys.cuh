@@ -3,8 +3,8 @@
 // A *scan* finds a block's keys, and the block attends to them whenever its `Queue` is full:
 //   bool done()
 //   int fill(queue)                          queues what fits; the whole block calls it together
-//   void gather(tile, queue, first, count)   starts loading the warp's slice of the 16 from `first`
-//   on float bias(queue, place)
+//   void gather(tile, queue, first, count)   starts loading the warp's slice of a tile of them
+//   float bias(queue, place)
 #pragma once
 
 #include "ops/attention/few_rows.cuh"

@@ -14,6 +14,8 @@ struct CacheRows {
   const SparseAttentionParams& params;
   int kv_head;
 
+  __device__ static FoundKey finish(const FoundKey& found) { return found; }
+
   [[nodiscard]] __device__ FoundRow locate(int key) const {
     const KeyList& list = params.lists[list_of(key)];
     const std::byte* body = list.rows.body(row_of(key)) + kv_head * list.rows.head_stride;
@@ -27,7 +29,7 @@ struct CacheRows {
 template <onepass_row_format kFormat>
 class OwnKeys : public CacheRows<kFormat> {
  public:
-  struct Found {
+  struct Sought {
     int place;
     int index;
   };
@@ -62,13 +64,13 @@ class OwnKeys : public CacheRows<kFormat> {
     return first_count_ + max_warp(ends[1]) - first_width;
   }
 
-  [[nodiscard]] __device__ Found find(int place, bool wanted) const {
+  [[nodiscard]] __device__ Sought seek(int place, bool wanted) const {
     if (place >= first_count_) place += this->params.lists[0].width - first_count_;
     return {place, wanted ? entries_.load(place) : -1};
   }
 
-  [[nodiscard]] __device__ FoundKey finish(const Found& found) const {
-    const int key = entries_.key(found.place, found.index);
+  [[nodiscard]] __device__ FoundKey find(const Sought& sought) const {
+    const int key = entries_.key(sought.place, sought.index);
     return {.key = key, .viewers = key != kNoKey ? UINT32_MAX : 0};
   }
 
@@ -85,11 +87,11 @@ struct UnionKeys : CacheRows<kFormat> {
 
   [[nodiscard]] __device__ int count(SourceScratch& /*scratch*/) const { return size; }
 
-  [[nodiscard]] __device__ FoundKey find(int place, bool wanted) const {
+  [[nodiscard]] __device__ FoundKey seek(int place, bool wanted) const {
     return wanted && place < size ? FoundKey{keys[place], viewers[place]} : FoundKey{};
   }
 
-  __device__ static FoundKey finish(const FoundKey& found) { return found; }
+  __device__ static FoundKey find(const FoundKey& sought) { return sought; }
 };
 
 template <typename Core, onepass_row_format kFormat>

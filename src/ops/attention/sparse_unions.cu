@@ -1,5 +1,4 @@
-// Merges the lists of each group of neighbouring queries, where that makes them short enough to
-// share.
+// Merges the lists of each group of neighbouring queries, where the union is short enough to pay.
 //
 // A block takes a group, and puts its keys in a hash table, so its time does not depend on the size
 // of the cache. The union is in the table's order, which is the same function of the keys in every
@@ -23,11 +22,25 @@ constexpr int kWarps = kThreads / kWarpSize;
 constexpr int kKeysEach = 4;
 constexpr int kRoundEntries = kThreads * kKeysEach;
 
-// Lists that have so little in common so far are not worth going on with.
-constexpr int kHopelessPercent = 93;
+// A group is given up if its second query lists less than this share of the first one's keys.
+constexpr int kLeastCommonPercent = 12;
+
+using Keys = std::array<uint32_t, kKeysEach>;
+
+constexpr auto kNone = static_cast<uint32_t>(kNoKey);
+
+__device__ uint32_t hash(uint32_t key, int bits) { return key * 0x9E3779B1 >> (32 - bits); }
+
+__device__ bool any_left(const Keys& keys) {
+  uint32_t all = kNone;
+#pragma unroll
+  for (const uint32_t key : keys) all &= key;
+  return any_lane(all != kNone);
+}
 
 // Linear probing in which the lower key keeps a slot, so that the table does not depend on the
-// order of insertion. It is in shared memory, as [ keys | a byte of viewers for each ].
+// order of insertion. It is in shared memory, as [ keys | a byte of viewers for each ]. A warp
+// probes in step, for all of its keys at once.
 class KeyTable {
  public:
   static constexpr int kSlotBytes = sizeof(uint32_t) + sizeof(uint8_t);
@@ -37,56 +50,84 @@ class KeyTable {
         keys_(dynamic_shared<uint32_t>()),
         viewers_(dynamic_shared<uint32_t>(slots() * static_cast<int>(sizeof(uint32_t)))) {
     for (int i = thread_index(); i < slots() / 4; i += kThreads) {
-      reinterpret_cast<uint4*>(keys_)[i] = {kEmpty, kEmpty, kEmpty, kEmpty};
+      reinterpret_cast<uint4*>(keys_)[i] = {kNone, kNone, kNone, kNone};
       viewers_[i] = 0;
     }
   }
 
-  // Returns whether that filled a slot. Not every slot may be full.
-  [[nodiscard]] __device__ bool insert(uint32_t key) const {
-    for (uint32_t slot = home_of(key);; slot = after(slot)) {
-      const uint32_t held = atomicMin(&keys_[slot], key);
-      if (held == key || held == kEmpty) return held == kEmpty;
-      key = max(key, held);
+  // Returns how many slots that filled. Not every slot may be full.
+  [[nodiscard]] __device__ int insert(Keys keys) const {
+    int filled = 0;
+    for (Keys slots = homes_of(keys); any_left(keys); advance(slots)) {
+      Keys held = keys;
+#pragma unroll
+      for (int i = 0; i < kKeysEach; ++i) {
+        if (keys[i] != kNone) held[i] = atomicMin(&keys_[slots[i]], keys[i]);
+      }
+#pragma unroll
+      for (int i = 0; i < kKeysEach; ++i) {
+        filled += held[i] == kNone && keys[i] != kNone ? 1 : 0;
+        keys[i] = held[i] == keys[i] ? kNone : max(held[i], keys[i]);  // What moves on.
+      }
     }
+    return filled;
   }
 
-  // Once all keys are in. Returns whether the key had those viewers already.
-  [[nodiscard]] __device__ bool add_viewers(uint32_t key, uint32_t viewers) const {
-    uint32_t slot = home_of(key);
-    while (keys_[slot] != key) slot = after(slot);
-    const uint32_t bits = viewers << slot % 4 * 8;
-    return (atomicOr(&viewers_[slot / 4], bits) & bits) != 0;
+  // Once all keys are in. Returns whether one of them had those viewers already.
+  [[nodiscard]] __device__ bool add_viewers(const Keys& keys, uint32_t viewers) const {
+    Keys slots = homes_of(keys);
+    for (bool missed = true; any_lane(missed);) {
+      missed = false;
+#pragma unroll
+      for (int i = 0; i < kKeysEach; ++i) {
+        if (keys[i] == kNone || keys_[slots[i]] == keys[i]) continue;
+        slots[i] = after(slots[i]);
+        missed = true;
+      }
+    }
+    uint32_t repeats = 0;
+#pragma unroll
+    for (int i = 0; i < kKeysEach; ++i) {
+      const uint32_t bits = viewers << slots[i] % 4 * 8;
+      if (keys[i] != kNone) repeats |= atomicOr(&viewers_[slots[i] / 4], bits) & bits;
+    }
+    return repeats != 0;
   }
 
   // The whole block calls this together.
   __device__ void store(int32_t* keys, uint8_t* viewers, int* scratch) const {
-    const int first = warp_index() * (slots() / kWarps) + lane_index();
-    const int end = first + slots() / kWarps;
+    const int run = slots() / kWarps;
+    const int first = warp_index() * run + lane_index();
     int own = 0;
-    for (int slot = first; slot < end; slot += kWarpSize) own += keys_[slot] != kEmpty ? 1 : 0;
+    for (int i = 0; i < run; i += kWarpSize) own += keys_[first + i] != kNone ? 1 : 0;
     int count = uniform(block_prefix_sum(own, scratch).before);
-    for (int slot = first; slot < end; slot += kWarpSize) {
-      const uint32_t key = keys_[slot];
-      const uint32_t full = ballot(key != kEmpty);
+    for (int i = 0; i < run; i += kWarpSize) {
+      const uint32_t key = keys_[first + i];
+      const uint32_t full = ballot(key != kNone);
       const int place = count + __popc(full & ((1U << lane_index()) - 1));
-      if (key != kEmpty) {
+      if (key != kNone) {
         keys[place] = static_cast<int32_t>(key);
-        viewers[place] = reinterpret_cast<const uint8_t*>(viewers_)[slot];
+        viewers[place] = reinterpret_cast<const uint8_t*>(viewers_)[first + i];
       }
       count += __popc(full);
     }
   }
 
  private:
-  static constexpr auto kEmpty = static_cast<uint32_t>(kNoKey);
-
   [[nodiscard]] __device__ int slots() const { return 1 << slot_bits_; }
   [[nodiscard]] __device__ uint32_t after(uint32_t slot) const {
     return (slot + 1) & (slots() - 1);
   }
-  [[nodiscard]] __device__ uint32_t home_of(uint32_t key) const {
-    return key * 0x9E3779B1 >> (32 - slot_bits_);
+
+  [[nodiscard]] __device__ Keys homes_of(Keys keys) const {
+#pragma unroll
+    for (uint32_t& key : keys) key = hash(key, slot_bits_);
+    return keys;
+  }
+
+  __device__ void advance(Keys& slots) const {
+#pragma unroll
+    for (uint32_t& slot : slots) slot = after(slot);
   }
 
   int slot_bits_;
@@ -94,95 +135,114 @@ class KeyTable {
   uint32_t* viewers_;
 };
 
-// The thread's keys in the round from `first` on.
-__device__ std::array<int, kKeysEach> load_round(const SparseEntries& entries, int first) {
-  std::array<int, kKeysEach> keys;
-#pragma unroll
-  for (int i = 0; i < kKeysEach; ++i) keys[i] = entries.load(first + i * kThreads + thread_index());
-#pragma unroll
-  for (int i = 0; i < kKeysEach; ++i)
-    keys[i] = entries.key(first + i * kThreads + thread_index(), keys[i]);
-  return keys;
-}
-
-class GroupLists {
+// One query's entries, as `threads` threads take them in rounds. Each is loaded a round early.
+class EntryRounds {
  public:
-  using Scratch = std::array<std::array<int, kWarps>, 2>;
-
-  __device__ GroupLists(const SparseAttentionParams& params, const QueryGroups& groups)
-      : params_(params),
-        groups_(groups),
-        first_query_(block_index() << groups.query_bits),
-        queries_(min(1 << groups.query_bits, params.attention.queries - first_query_)) {}
-
-  // Returns the size of the union, if it pays.
-  __device__ int insert_into(const KeyTable& table, int capacity, Scratch& scratch) const {
-    prefetch(1);
-    int size = 0;
-    int64_t listed = 0;
-    for (int query = 0, turn = 0; query < queries_; ++query) {
-      const SparseEntries entries(params_, first_query_ + query);
-      if (query > 0) prefetch(query + 1);
-      for (int first = 0; first < entries.width(); first += kRoundEntries, turn ^= 1) {
-        int both = 0;
-#pragma unroll
-        for (const int key : load_round(entries, first)) {
-          if (key != kNoKey) both += table.insert(key) ? 0x10001 : 1;
-        }
-        both = block_prefix_sum(both, scratch[turn].data()).total;
-        size += both >> 16;
-        listed += both & 0xFFFF;
-        if (size > capacity) return GroupState::kNotShared;
-      }
-      if (query > 0 && size > listed * kHopelessPercent / 100) return GroupState::kNotShared;
-    }
-    return size > groups_.longest_union(listed) ? GroupState::kNotShared : size;
+  __device__ EntryRounds(const SparseAttentionParams& params, int query, int threads)
+      : exists_(query < params.attention.queries),
+        entries_(params, exists_ ? query : 0),
+        threads_(threads) {
+    load();
   }
 
-  // Returns whether this thread met a key that a query lists twice, which a mask cannot express.
-  [[nodiscard]] __device__ bool add_viewers_to(const KeyTable& table) const {
-    const int row_groups = kManyRows / kRowsPerFragment >> groups_.query_bits;
-    bool repeats = false;
-    for (int query = 0; query < queries_; ++query) {
-      const SparseEntries entries(params_, first_query_ + query);
-      const uint32_t viewers = ((1U << row_groups) - 1) << query * row_groups;
-      for (int first = 0; first < entries.width(); first += kRoundEntries) {
+  [[nodiscard]] __device__ bool done() const { return start_ >= entries_.width(); }
+
+  __device__ Keys next() {
+    Keys keys;
 #pragma unroll
-        for (const int key : load_round(entries, first))
-          repeats |= key != kNoKey && table.add_viewers(key, viewers);
-      }
-    }
-    return repeats;
+    for (int i = 0; i < kKeysEach; ++i)
+      keys[i] = exists_ ? entries_.key(place(i), indices_[i]) : kNoKey;
+    start_ += kKeysEach * threads_;
+    load();
+    return keys;
   }
 
  private:
-  __device__ void prefetch(int query) const {
-    if (query < queries_)
-      SparseEntries(params_, first_query_ + query).prefetch(thread_index() * 32);
+  [[nodiscard]] __device__ int place(int i) const {
+    return start_ + i * threads_ + (thread_index() & (threads_ - 1));
   }
 
-  const SparseAttentionParams& params_;
-  const QueryGroups& groups_;
-  int first_query_;
-  int queries_;
+  __device__ void load() {
+#pragma unroll
+    for (int i = 0; i < kKeysEach; ++i) indices_[i] = entries_.load(place(i));
+  }
+
+  bool exists_;
+  SparseEntries entries_;
+  int threads_;
+  int start_ = 0;
+  std::array<int, kKeysEach> indices_;
 };
+
+// Judges by two queries' first round of entries, through a Bloom filter in the table's place.
+__device__ bool have_keys_in_common(const SparseAttentionParams& params, int query, int slot_bits,
+                                    int* scratch) {
+  EntryRounds first(params, query, kThreads);
+  EntryRounds second(params, query + 1, kThreads);
+  auto* filter = dynamic_shared<uint32_t>();
+  const int bits = slot_bits + 3;
+  for (int i = thread_index(); i < (1 << bits) / 128; i += kThreads)
+    dynamic_shared<uint4>()[i] = {};
+  __syncthreads();
+#pragma unroll
+  for (const uint32_t key : first.next()) {
+    if (key != kNone) atomicOr(&filter[hash(key, bits) / 32], 1U << hash(key, bits) % 32);
+  }
+  __syncthreads();
+  int surplus = 0;
+#pragma unroll
+  for (const uint32_t key : second.next()) {
+    const bool common = (filter[hash(key, bits) / 32] >> hash(key, bits) % 32 & 1) != 0;
+    if (key != kNone) surplus += (common ? 100 : 0) - kLeastCommonPercent;
+  }
+  return block_prefix_sum(surplus, scratch).total >= 0;
+}
+
+// Returns the size of the union, if it pays.
+__device__ int find_union(const SparseAttentionParams& params, const QueryGroups& groups,
+                          const ListUnions& unions, int slot_bits) {
+  __shared__ std::array<int, kWarps> scratch;
+  __shared__ int size;
+  const int first_query = block_index() << groups.query_bits;
+  if (!have_keys_in_common(params, first_query, slot_bits, scratch.data()))
+    return GroupState::kNotShared;
+
+  const int own_query = (thread_index() << groups.query_bits) / kThreads;
+  const auto own_rounds = [&] {
+    return EntryRounds(params, first_query + own_query, kThreads >> groups.query_bits);
+  };
+  EntryRounds rounds = own_rounds();
+  const KeyTable table(slot_bits);
+  if (thread_index() == 0) size = 0;
+  __syncthreads();
+  while (!rounds.done()) {
+    const int filled = sum_warp(table.insert(rounds.next()));
+    const bool overflows = lane_index() == 0 && atomicAdd(&size, filled) + filled > unions.capacity;
+    if (any_thread(overflows)) return GroupState::kNotShared;
+  }
+
+  const int row_groups = kManyRows / kRowsPerFragment >> groups.query_bits;
+  const uint32_t viewers = ((1U << row_groups) - 1) << own_query * row_groups;
+  bool repeats = false;  // A mask cannot count a key twice.
+  int listed = 0;
+  for (EntryRounds again = own_rounds(); !again.done();) {
+    const Keys keys = again.next();
+    repeats |= table.add_viewers(keys, viewers);
+#pragma unroll
+    for (const uint32_t key : keys) listed += key != kNone ? 1 : 0;
+  }
+  listed = block_prefix_sum(listed, scratch.data()).total;
+  if (any_thread(repeats) || size > groups.longest_union(listed)) return GroupState::kNotShared;
+
+  const int64_t first = int64_t{block_index()} * unions.capacity;
+  table.store(unions.keys + first, unions.viewers + first, scratch.data());
+  return size;
+}
 
 __global__ void __launch_bounds__(kThreads, 2)
     sparse_unions(const __grid_constant__ SparseAttentionParams params,
                   const __grid_constant__ QueryGroups groups, ListUnions unions, int slot_bits) {
-  __shared__ GroupLists::Scratch scratch;
-  const GroupLists lists(params, groups);
-  const KeyTable table(slot_bits);
-  __syncthreads();
-  int size = lists.insert_into(table, unions.capacity, scratch);
-  if (size != GroupState::kNotShared) {
-    if (__syncthreads_or(static_cast<int>(lists.add_viewers_to(table))) != 0) {
-      size = GroupState::kNotShared;
-    } else {
-      const int64_t first = int64_t{block_index()} * unions.capacity;
-      table.store(unions.keys + first, unions.viewers + first, scratch[0].data());
-    }
-  }
+  const int size = find_union(params, groups, unions, slot_bits);
   if (thread_index() == 0) groups.states[block_index()] = {.union_size = size, .spoiled = 0};
 }
 

@@ -91,7 +91,7 @@ __device__ inline bool arrive_last(void* counter, uint32_t expected) {
     return earlier;
   };
   __syncthreads();
-  return __syncthreads_or(static_cast<int>(thread_index() == 0 && count_in() == expected - 1)) != 0;
+  return any_thread(thread_index() == 0 && count_in() == expected - 1);
 }
 
 // The inverse of the softmax's denominator, to which the sink is added exactly once, here.

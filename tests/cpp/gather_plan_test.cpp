@@ -1,0 +1,127 @@
+// What the kernels for masks and index lists rely on in any plan, however the heuristics choose.
+#include "ops/attention/gather_plan.h"
+
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <functional>
+
+#include "ops/attention/many_rows_plan.h"
+#include "ops/attention/masked_plan.h"
+#include "ops/attention/sparse_plan.h"
+
+namespace onepass {
+namespace {
+
+struct Problem {
+  AttentionParams attention;
+  int keys;  // The entries of a list, or the columns of a mask.
+  Gpu gpu;
+
+  [[nodiscard]] bool values_in_keys() const { return attention.sizes.value == kMaxValueSize; }
+
+  [[nodiscard]] SparsePlan for_lists(int cache_rows = 1) const {
+    SparseAttentionParams params{.attention = attention, .values_in_keys = values_in_keys()};
+    params.lists[0] = {.rows = {.count = cache_rows}, .width = keys};
+    return plan_sparse_attention(params, gpu);
+  }
+
+  [[nodiscard]] GatherPlan for_mask() const {
+    return plan_masked_attention(
+        {.attention = attention, .columns = keys, .values_in_keys = values_in_keys()}, gpu);
+  }
+};
+
+// Stops at the first problem that fails.
+void for_each_problem(const std::function<void(const Problem&)>& check) {
+  for (const HeadSizes sizes : {HeadSizes{256, 256}, HeadSizes{512, 512}, HeadSizes{576, 512}}) {
+    for (const int multiprocessors : {16, 114, 132}) {
+      for (const int queries : {1, 2, 7, 16, 33, 66, 133, 513, 4096, 1 << 17}) {
+        for (const int group : {1, 8, 9, 16, 17, 32, 33, 64, 65, 128}) {
+          for (const int keys : {0, 1, 100, 2048, 1 << 20}) {
+            check({{.batch = 1, .queries = queries, .kv_heads = 2, .group = group, .sizes = sizes},
+                   keys,
+                   {.multiprocessors = multiprocessors}});
+            ASSERT_FALSE(testing::Test::HasFailure())
+                << queries << " queries of " << group << " heads, " << keys << " keys of size "
+                << sizes.key << ", " << multiprocessors << " SMs";
+          }
+        }
+      }
+    }
+  }
+}
+
+void for_each_plan(const std::function<void(const Problem&, const GatherPlan&)>& check) {
+  for_each_problem([&](const Problem& problem) {
+    check(problem, problem.for_lists());
+    check(problem, problem.for_mask());
+  });
+}
+
+void for_each_many_rows_launch(const std::function<void(const Gpu&, const FewRowsPlan&)>& check) {
+  for_each_plan([&](const Problem& problem, const GatherPlan& plan) {
+    if (plan.groups.count > 0) check(problem.gpu, plan.shared);
+    if (plan.many_rows) check(problem.gpu, plan.single);
+  });
+}
+
+TEST(GatherPlan, PutsEachQueryInOneGroupWithRoomForItsHeads) {
+  int with_groups = 0;
+  for_each_plan([&](const Problem& problem, const GatherPlan& plan) {
+    if (plan.groups.count == 0) return;
+    ++with_groups;
+    const int queries = 1 << plan.groups.query_bits;
+    EXPECT_GE(queries, 2);
+    EXPECT_GE(kManyRows / queries, std::max(problem.attention.group, kRowsPerFragment));
+    EXPECT_EQ(plan.groups.count, ceil_div(problem.attention.queries, queries));
+    EXPECT_EQ(plan.shared.blocks,
+              plan.groups.count * problem.attention.kv_heads * plan.shared.splits.value());
+  });
+  EXPECT_GT(with_groups, 0);
+}
+
+TEST(GatherPlan, KeepsThePartsOfTheWorkspaceApart) {
+  for_each_plan([](const Problem& /*problem*/, const GatherPlan& plan) {
+    EXPECT_GE(plan.states_offset, plan.single.workspace_bytes);
+    EXPECT_GE(plan.states_offset, plan.shared.workspace_bytes);
+    EXPECT_EQ(plan.states_offset % alignof(GroupState), 0U);
+    EXPECT_GE(plan.own_offset, plan.states_offset + plan.groups.count * sizeof(GroupState));
+    EXPECT_EQ(plan.own_offset % MaskBitmap::kVectorBytes, 0U);
+    EXPECT_GE(plan.workspace_bytes, plan.own_offset);
+    EXPECT_LE(plan.counter_bytes, ONEPASS_COUNTER_BYTES);
+  });
+}
+
+// A block leaves once it has merged, and the counter that deals out items is also the merge's.
+TEST(ManyRowsPlan, EitherSplitsItemsOrTakesThemInTurn) {
+  for_each_many_rows_launch([](const Gpu& gpu, const FewRowsPlan& plan) {
+    EXPECT_LE(plan.launched_blocks, gpu.multiprocessors);
+    EXPECT_EQ(plan.clusters * plan.cluster_size.value(), plan.splits.value());
+    if (plan.launched_blocks == plan.blocks) return;
+    EXPECT_EQ(plan.splits.value(), 1);
+    EXPECT_GE(plan.counter_bytes, sizeof(uint32_t));
+  });
+}
+
+TEST(SparsePlan, HasRoomForEachUnionWhateverTheCache) {
+  for_each_problem([](const Problem& problem) {
+    const SparsePlan plan = problem.for_lists();
+    const size_t entries = static_cast<size_t>(plan.groups.count) * plan.union_capacity;
+    EXPECT_GE(plan.workspace_bytes - plan.own_offset, entries * (sizeof(int32_t) + 1));
+    EXPECT_EQ(problem.for_lists(1 << 30).workspace_bytes, plan.workspace_bytes);
+  });
+}
+
+TEST(MaskedPlan, TakesAtMostABitForEachQueryAndColumn) {
+  for_each_problem([](const Problem& problem) {
+    const GatherPlan plan = problem.for_mask();
+    const size_t queries = problem.attention.queries;
+    const size_t bits = (plan.workspace_bytes - plan.own_offset) * 8;
+    EXPECT_GE(bits, (plan.many_rows ? queries : plan.groups.count) * problem.keys);
+    EXPECT_LE(bits, queries * (problem.keys + MaskBitmap::kVectorColumns));
+  });
+}
+
+}  // namespace
+}  // namespace onepass
