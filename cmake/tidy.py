@@ -50,6 +50,9 @@ def for_clang(entry: dict[str, str]) -> dict[str, str]:
 def check(database_folder: str, source: str) -> list[str]:
     """Return the findings in a source and the project's headers that it includes."""
     command = ["clang-tidy", "--quiet", "-p", database_folder, source]
+    if source.endswith(".cu"):
+        # The analyzer follows one thread's paths: minutes in unrolled kernels, to little purpose.
+        command.append("--checks=-clang-analyzer-*")
     result = subprocess.run(command, capture_output=True, text=True, check=False)
     findings = [text for text in _FINDING_START.split(result.stdout) if text.strip()]
     if result.returncode != 0 and not findings:

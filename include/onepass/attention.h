@@ -114,32 +114,31 @@ typedef enum onepass_row_format {
 } onepass_row_format;
 
 /* A cache, and the rows of it that each query attends to. Argument structs hold this one by value,
- * so it cannot grow. Errors call its fields k, v, ... in `keys` and extra_k, ... in `extra_keys`.
- */
+ * so it cannot grow. Errors put extra_ before the names of the fields of `extra_keys`. */
 typedef struct onepass_key_list {
   /* [pages, P, Hkv, Dk], or uint8 or e4m3 [pages, P, 1, bytes] in an FP8 format. Row r is row r % P
    * of page r / P, and there are fewer than 2^31. Rows and pages start at multiples of 16 bytes,
    * with any strides, except that a page of ONEPASS_ROWS_FP8_584 is contiguous. The other formats
-   * may also come without pages, as [rows, Hkv, Dk or bytes]. */
+   * may also come without pages, as [rows, Hkv, Dk or bytes], but with Hkv = 1 if Dk >= 512. */
   onepass_tensor k;
-
-  /* Optional [pages, P, Hkv, Dv] with k's strides, for plain rows. Without it, a value is the first
-   * Dv elements of its key. */
-  onepass_tensor v;
 
   /* int32 [T, K], with a contiguous last axis, in any order. An entry that is not a row of the
    * cache, such as -1, is skipped; one that is repeated counts each time. */
   onepass_tensor indices;
+
+  /* Optional [pages, P, Hkv, Dv] with k's strides, for plain rows. Without it, a value is the first
+   * Dv elements of its key. */
+  onepass_tensor v;
 
   /* Optional index tensor [T], clamped to [0, K]. Entries from there on are never followed. */
   onepass_tensor lengths;
 } onepass_key_list;
 
 /* Attention of each query over the cache rows that it lists, for prefill, decode and speculative
- * steps alike. Head h reads KV head h / (H / Hkv). (Dk, Dv) is (512, 512), (576, 512) or (256,
- * 256).
+ * steps alike. Head h reads KV head h / (H / Hkv). Dk / Dv is 512 / 512, 576 / 512 or 256 / 256.
  *
- * A query with no rows gets zeros. Rows that a query does not list never affect its result. */
+ * A query with no rows gets zeros. Rows that a query does not list never enter its sums, but the
+ * order of those, and so its last bits, can depend on its neighbours. */
 typedef struct onepass_sparse_attention_args {
   size_t struct_size;
   onepass_tensor q; /* [T, H, Dk], with rows that start at multiples of 16 bytes. */

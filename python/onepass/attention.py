@@ -182,13 +182,14 @@ def sparse_attention(
 ) -> Tensor:
     """Return attention ``[T, H, Dv]`` of each query over the cache rows that it lists.
 
-    ``Dk / Dv`` is 256 / 256, 512 / 512 or 576 / 512. Rows that a query does not list never affect
-    its result.
+    ``Dk / Dv`` is 256 / 256, 512 / 512 or 576 / 512. Rows that a query does not list never enter
+    its sums, but the order of those, and so its last bits, can depend on its neighbours.
 
     Args:
         q: ``[T, H, Dk]``, the tokens of all requests.
         k: ``[pages, P, Hkv, Dk]`` or ``[rows, Hkv, Dk]``, with ``Hkv`` any divisor of ``H``. Row
-            ``r`` is row ``r % P`` of page ``r // P``.
+            ``r`` is row ``r % P`` of page ``r // P``. Without pages, ``Dk >= 512`` needs
+            ``Hkv = 1``, so that ``[pages, P, Dk]`` is an error.
         indices: int32 ``[T, K]``, in any order. An entry that is not a row of the cache, such as
             -1, is skipped; one that is repeated counts each time.
         scale: Multiplies the scores.
@@ -211,7 +212,7 @@ def sparse_attention(
         key_size = q.shape[2]
         size = min(key_size, _LARGEST_VALUE) if v is None else row_width("sparse_attention", "v", v)
         out = q.new_empty((*q.shape[:2], size))
-    lists = (k, indices, v, lengths, *((None,) * 4 if extra is None else extra))
+    lists = (k, indices, v, lengths, *((None,) * 4 if extra is None else KeyList(*extra)))
     ops.sparse_attention(q, *lists, sinks, out, log_sum_exp, max_scores, scale, row_format)
     return out
 

@@ -1,6 +1,7 @@
 // A tensor argument under its name, with the checks that an operation can ask of it.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <initializer_list>
 #include <span>
@@ -79,7 +80,7 @@ class Tensor {
  private:
   static constexpr onepass_tensor kAbsent{};
 
-  [[nodiscard]] int wrap(int axis) const { return axis < 0 ? axis + rank() : axis; }
+  [[nodiscard]] int wrap(int axis) const { return axis < 0 ? std::max(axis + rank(), 0) : axis; }
   [[nodiscard]] size_t axes() const { return static_cast<size_t>(rank()); }
   [[nodiscard]] Rows collapse_first(int axis_count) const;
 

@@ -33,8 +33,8 @@ def test_a_sweep_is_a_grid(record):
         figures = {"us": us, "bytes": 1, "peers": {}, "not_measured": {}}
         record["cases"][f"masked-sweep/{variant}"] = figures
     lines = report.render(record)[report.PAGE].splitlines()
-    assert any(line.endswith(" | 10.0 | 20.0 |") for line in lines)
-    assert any(line.endswith(" | - | 30.0 |") for line in lines)
+    assert any(line.endswith(" | 10.00 | 20.00 |") for line in lines)
+    assert any(line.endswith(" | - | 30.00 |") for line in lines)
 
 
 def test_in_the_chart_a_win_points_right_and_a_loss_left(record):

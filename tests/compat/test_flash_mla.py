@@ -192,6 +192,12 @@ def test_decode_inputs_in_other_types_and_layouts(cache_type):
         assert_same_bits(actual, expected)
 
 
+def test_rows_of_528_bytes_may_lie_656_apart():
+    args = _decode_args("fp8_528")
+    wide = torch.nn.functional.pad(args["k_cache"].view(torch.uint8), (0, 128), value=255)
+    assert_same_bits(_decode(args | {"k_cache": wide})[0], _decode(args)[0])
+
+
 @pytest.mark.parametrize(
     ("name", "change", "error", "message"),
     [
@@ -224,7 +230,7 @@ def test_prefill_refusals(name, change, error, message):
         ("topk_length", lambda x: x.repeat(2), ValueError, "topk_length: expected shape"),
         ("extra_k_cache", lambda _: None, ValueError, "extra_k_cache: expected a tensor"),
         ("extra_indices_in_kvcache", lambda _: None, ValueError, "kvcache: expected a tensor"),
-        ("is_fp8_kvcache", lambda _: False, ValueError, "k: expected bfloat16"),
+        ("is_fp8_kvcache", lambda _: False, ValueError, "is_fp8_kvcache: expected True"),
     ],
 )
 def test_decode_refusals(name, change, error, message):

@@ -19,10 +19,10 @@ constexpr int kLongestCache = 1 << 24;  // In splits.
 
 struct Problem {
   HeadSizes sizes;
-  FewRowsWork work;
+  AttentionWork work;
   int multiprocessors;
 
-  [[nodiscard]] FewRowsPlan plan() const {
+  [[nodiscard]] SplitPlan plan() const {
     const Gpu gpu{.multiprocessors = multiprocessors};
     return plan_few_rows({.kv_heads = 1, .group = work.rows_per_set, .sizes = sizes}, work, gpu);
   }
@@ -47,9 +47,9 @@ std::vector<Problem> variants() {
 }
 
 // Stops at the first problem that fails.
-void for_each_plan(const std::function<void(const Problem&, const FewRowsPlan&)>& check) {
+void for_each_plan(const std::function<void(const Problem&, const SplitPlan&)>& check) {
   for (Problem problem : variants()) {
-    FewRowsWork& work = problem.work;
+    AttentionWork& work = problem.work;
     for (const int multiprocessors : {16, 114, 132}) {  // An H100's MIG slice, PCIe and SXM.
       for (const int key_sets : {1, 2, 3, 5, 8, 16, 17, 33, 64, 66, 67, 132, 133, 1025, 1 << 20}) {
         for (const int rows : {1, 4, 8, 9, 16, 17, 64, 128, 1000}) {
@@ -69,14 +69,14 @@ void for_each_plan(const std::function<void(const Problem&, const FewRowsPlan&)>
   }
 }
 
-int rows_per_item(const FewRowsPlan& plan) { return plan.row_fragments * kRowsPerFragment; }
+int rows_per_item(const SplitPlan& plan) { return plan.row_fragments * kRowsPerFragment; }
 
-int64_t items_of(const Problem& problem, const FewRowsPlan& plan) {
+int64_t items_of(const Problem& problem, const SplitPlan& plan) {
   return int64_t{problem.work.key_sets} * plan.row_tiles.value();
 }
 
 TEST(FewRowsPlan, GivesEachSplitOfEachItemABlock) {
-  for_each_plan([](const Problem& problem, const FewRowsPlan& plan) {
+  for_each_plan([](const Problem& problem, const SplitPlan& plan) {
     ASSERT_TRUE(plan.row_fragments == 1 || plan.row_fragments == 2);
     EXPECT_EQ(plan.row_tiles.value(), ceil_div(problem.work.rows_per_set, rows_per_item(plan)));
     EXPECT_GE(plan.splits.value(), 1);
@@ -86,7 +86,7 @@ TEST(FewRowsPlan, GivesEachSplitOfEachItemABlock) {
 }
 
 TEST(FewRowsPlan, DealsSplitsToWholeClusters) {
-  for_each_plan([](const Problem& /*problem*/, const FewRowsPlan& plan) {
+  for_each_plan([](const Problem& /*problem*/, const SplitPlan& plan) {
     const int size = plan.cluster_size.value();
     EXPECT_TRUE(std::has_single_bit(static_cast<unsigned>(size))) << size;
     EXPECT_LE(size, kMaxClusterSize);
@@ -95,7 +95,7 @@ TEST(FewRowsPlan, DealsSplitsToWholeClusters) {
 }
 
 TEST(FewRowsPlan, FitsInSharedMemory) {
-  for_each_plan([](const Problem& problem, const FewRowsPlan& plan) {
+  for_each_plan([](const Problem& problem, const SplitPlan& plan) {
     const FewRowsLayout layout{.sizes = problem.sizes,
                                .rows = rows_per_item(plan),
                                .values_in_keys = plan.values_in_keys,
@@ -107,7 +107,7 @@ TEST(FewRowsPlan, FitsInSharedMemory) {
 }
 
 TEST(FewRowsPlan, AsksForTheScratchThatMergingClustersUse) {
-  for_each_plan([](const Problem& problem, const FewRowsPlan& plan) {
+  for_each_plan([](const Problem& problem, const SplitPlan& plan) {
     const size_t merged_items = plan.clusters > 1 ? items_of(problem, plan) : 0;
     const size_t result = cluster_result_bytes(rows_per_item(plan), problem.sizes.value);
     EXPECT_GE(plan.workspace_bytes, merged_items * plan.clusters * result);
@@ -116,7 +116,7 @@ TEST(FewRowsPlan, AsksForTheScratchThatMergingClustersUse) {
 }
 
 TEST(FewRowsPlan, BoundsItsScratchHoweverLongTheCache) {
-  for_each_plan([](const Problem& /*problem*/, const FewRowsPlan& plan) {
+  for_each_plan([](const Problem& /*problem*/, const SplitPlan& plan) {
     EXPECT_LE(plan.counter_bytes, ONEPASS_COUNTER_BYTES);
     EXPECT_LE(plan.workspace_bytes, 32 * kKibibyte * kKibibyte);
   });

@@ -59,7 +59,7 @@ void for_each_plan(const std::function<void(const Problem&, const GatherPlan&)>&
   });
 }
 
-void for_each_many_rows_launch(const std::function<void(const Gpu&, const FewRowsPlan&)>& check) {
+void for_each_many_rows_launch(const std::function<void(const Gpu&, const SplitPlan&)>& check) {
   for_each_plan([&](const Problem& problem, const GatherPlan& plan) {
     if (plan.groups.count > 0) check(problem.gpu, plan.shared);
     if (plan.many_rows) check(problem.gpu, plan.single);
@@ -72,13 +72,20 @@ TEST(GatherPlan, PutsEachQueryInOneGroupWithRoomForItsHeads) {
     if (plan.groups.count == 0) return;
     ++with_groups;
     const int queries = 1 << plan.groups.query_bits;
-    EXPECT_GE(queries, 2);
+    EXPECT_GT(plan.groups.longest_union(100 * queries), 100) << "Equal lists would not share.";
     EXPECT_GE(kManyRows / queries, std::max(problem.attention.group, kRowsPerFragment));
     EXPECT_EQ(plan.groups.count, ceil_div(problem.attention.queries, queries));
     EXPECT_EQ(plan.shared.blocks,
               plan.groups.count * problem.attention.kv_heads * plan.shared.splits.value());
   });
   EXPECT_GT(with_groups, 0);
+}
+
+TEST(GatherPlan, AShortLastGroupBorrowsEarlierQueries) {
+  const QueryGroups groups{.query_bits = 3, .queries_per_batch = Divisor(17)};
+  EXPECT_EQ(groups.first_in_union(1), 8);
+  EXPECT_EQ(groups.first_in_union(2), 9);
+  EXPECT_EQ((QueryGroups{.query_bits = 3, .queries_per_batch = Divisor(5)}.first_in_union(0)), 0);
 }
 
 TEST(GatherPlan, KeepsThePartsOfTheWorkspaceApart) {
@@ -95,7 +102,7 @@ TEST(GatherPlan, KeepsThePartsOfTheWorkspaceApart) {
 
 // A block leaves once it has merged, and the counter that deals out items is also the merge's.
 TEST(ManyRowsPlan, EitherSplitsItemsOrTakesThemInTurn) {
-  for_each_many_rows_launch([](const Gpu& gpu, const FewRowsPlan& plan) {
+  for_each_many_rows_launch([](const Gpu& gpu, const SplitPlan& plan) {
     EXPECT_LE(plan.launched_blocks, gpu.multiprocessors);
     EXPECT_EQ(plan.clusters * plan.cluster_size.value(), plan.splits.value());
     if (plan.launched_blocks == plan.blocks) return;
@@ -107,10 +114,28 @@ TEST(ManyRowsPlan, EitherSplitsItemsOrTakesThemInTurn) {
 TEST(SparsePlan, HasRoomForEachUnionWhateverTheCache) {
   for_each_problem([](const Problem& problem) {
     const SparsePlan plan = problem.for_lists();
-    const size_t entries = static_cast<size_t>(plan.groups.count) * plan.union_capacity;
+    const size_t entries = static_cast<size_t>(plan.groups.count) * plan.table.capacity;
     EXPECT_GE(plan.workspace_bytes - plan.own_offset, entries * (sizeof(int32_t) + 1));
     EXPECT_EQ(problem.for_lists(1 << 30).workspace_bytes, plan.workspace_bytes);
   });
+}
+
+TEST(SparsePlan, LeavesAFreeSlotInATableThatFitsSharedMemory) {
+  for_each_problem([](const Problem& problem) {
+    const auto [capacity, slot_bits] = problem.for_lists().table;
+    EXPECT_GT(1 << slot_bits, capacity + UnionTable::kRoundEntries);
+    EXPECT_LE(UnionTable::kSlotBytes << slot_bits, 227 * 1024);
+  });
+}
+
+TEST(MaskedPlan, LetsPairsShareWhereSingleQueriesTakeTwiceTheWaves) {
+  for (const int queries : {132, 133, 264, 397, 528}) {
+    const Problem problem{
+        {.batch = 1, .queries = queries, .kv_heads = 1, .group = 32, .sizes = {512, 512}},
+        8192,
+        {.multiprocessors = 132}};
+    EXPECT_GT(problem.for_mask().groups.longest_union(2 * 8192), 8192) << queries;
+  }
 }
 
 TEST(MaskedPlan, TakesAtMostABitForEachQueryAndColumn) {

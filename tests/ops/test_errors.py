@@ -337,6 +337,10 @@ def checkpointed(slots, conv_slots=None):
             ("masked_attention", "mask", 2, 3),
         ),
         (lambda: small_sparse("128"), ("sparse_attention", "q", 576, 128)),
+        (
+            lambda: altered(small_sparse(), "k", lambda k: k[:, :, 0]),
+            ("sparse_attention", "k", "[pages, P, Hkv, Dk]", [4, 2, 512]),
+        ),
         (lambda: small_sparse(heads=(7, 3)), ("sparse_attention", "k", 7, 3)),
         (
             lambda: small_sparse("fp8_528", torch.float16),

@@ -389,14 +389,25 @@ def test_overlapping_lists(prefill, layout, heads, repeats):
 
 @cuda_only
 @pytest.mark.parametrize(("layout", "heads"), [("512", 8), ("fp8_656", 16), ("576", 24)])
-@pytest.mark.parametrize("queries", [127, 255, 450])
-def test_overlapping_lists_of_a_short_prompt(layout, heads, queries):
-    """Too few groups to fill the GPU, so their unions are split."""
-    lists = overlapping_lists(queries, 320, 4096)
+@pytest.mark.parametrize("groups", [52, 64, 113])
+def test_overlapping_lists_of_a_short_prompt(layout, heads, groups):
+    """Too few groups to fill the GPU, so most of their unions are split."""
+    lists = overlapping_lists(groups * (64 // heads) - 1, 320, 4096)
     rows = torch.randn(4096, 1, channels_of(layout))
     rows[lists[77, 0]] = math.nan
     call = sparse_call(BF16, lists, layout, heads=(heads, 1), capacity=4096, rows=rows)
     check_sparse(call.replace(sinks=torch.randn(heads)), spoiled=[77])
+
+
+@cuda_only
+@pytest.mark.parametrize("width", [320, 2304])
+def test_overlapping_lists_are_gathered_as_unions(width):
+    """A union has an order of its own, so only then do reversed lists give the same bits."""
+    groups = torch.cuda.get_device_properties().multi_processor_count
+    lists = overlapping_lists(8 * groups - 7, width, 16384)  # The last group has one query.
+    call = sparse_call(BF16, lists, capacity=16384)
+    check_sparse(call)
+    assert_equal(call.clone().replace(indices=lists.flip(1)).run()["out"], call["out"])
 
 
 @pytest.mark.parametrize("heads", [8, 32])

@@ -5,7 +5,9 @@ Building a sample twice gives the same shapes, but other values, lengths, slots 
 
 import torch
 
+import onepass
 from support.attention import gqa_call, indices_call, masked_call, random_mask
+from support.call import Call
 from support.delta import kda_call
 from support.delta_layer import mixer_call, step_call
 from support.ffn import swiglu_call
@@ -69,6 +71,17 @@ def _masked_attention(*shape):
     return masked_call(BF16, random_mask(*shape, density=0.1), heads=(6, 3), sinks=torch.randn(6))
 
 
+def _masked_latent(*, k, **args):
+    """The many-rows core needs ``v`` to be ``k``, which two arguments would not be in a copy."""
+    return onepass.masked_attention(k=k, v=k, **args)
+
+
+def _masked_batch(heads, queries):
+    mask = random_mask(1, queries if torch.empty(0).is_cuda else 3, 200, density=0.7)
+    call = masked_call(BF16, mask, heads=(heads, 1), head_sizes=(512, 512))
+    return Call(_masked_latent, {name: arg for name, arg in call.args.items() if name != "v"})
+
+
 def _sparse_attention(layout, heads, queries, width):
     def lists(width):
         return {
@@ -82,10 +95,11 @@ def _sparse_attention(layout, heads, queries, width):
     return call.replace(sinks=torch.randn(heads[0]))
 
 
-def _sparse_prefill():
+def _sparse_prefill(heads, queries):
     """The CPU has no kernel of its own for overlapping lists, and would be slow."""
-    queries, width = (1060, 96) if torch.empty(0).is_cuda else (9, 16)
-    return sparse_call(BF16, overlapping_lists(queries, width, 1024))
+    queries, width = (queries, 96) if torch.empty(0).is_cuda else (9, 16)
+    lists = overlapping_lists(queries, width, 2048)
+    return sparse_call(BF16, lists, heads=(heads, 1), capacity=2048)
 
 
 def _sparse_append(row_format=None, **options):
@@ -108,13 +122,16 @@ SAMPLES = {
     "gqa-long": lambda: _gqa(1, 8192),
     "masked_attention": lambda: _masked_attention(3, 3, 200),
     "masked_attention-long": lambda: _masked_attention(1, 1, 49152),
+    "masked_attention-batch-long": lambda: _masked_batch(8, 1050),
+    "masked_attention-wide-batch-long": lambda: _masked_batch(64, 140),
     "mask_to_indices": lambda: indices_call(random_mask(5, 200, density=0.1), 50, group=2),
     "mask_to_indices-long": lambda: indices_call(random_mask(1, 49152, density=0.04), 2048),
     "sparse_attention": lambda: _sparse_attention("256", (6, 3), 3, 70),
     "sparse_attention-fp8": lambda: _sparse_attention("fp8_656", (64, 1), 2, 70),
     "sparse_attention-long": lambda: _sparse_attention("fp8_584", (8, 1), 1, 2051),
     "sparse_attention-wide-long": lambda: _sparse_attention("576", (64, 1), 1, 2051),
-    "sparse_attention-prefill-long": _sparse_prefill,
+    "sparse_attention-prefill-long": lambda: _sparse_prefill(8, 1060),
+    "sparse_attention-wide-prefill-long": lambda: _sparse_prefill(64, 140),
     "sparse_append": lambda: _sparse_append(heads=2, width=256),
     "sparse_append-fp8": lambda: _sparse_append("fp8_656"),
 }

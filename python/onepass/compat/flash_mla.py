@@ -119,6 +119,9 @@ def flash_mla_with_kvcache(
     require_rank(op, "q", q, 4)
     _require_sizes(op, q, "head_dim_v", head_dim_v)
 
+    if k_cache.element_size() == 1 and not is_fp8_kvcache:
+        raise ValueError(f"{op}: is_fp8_kvcache: expected True for a cache of {k_cache.dtype}")
+
     keys = _key_list(op, q, k_cache=k_cache, indices=indices, topk_length=topk_length)
     extra = None
     if any(t is not None for t in (extra_k_cache, extra_indices_in_kvcache, extra_topk_length)):
@@ -136,7 +139,7 @@ def flash_mla_with_kvcache(
         keys.indices,
         scale=q.shape[3] ** -0.5 if softmax_scale is None else softmax_scale,
         lengths=keys.lengths,
-        row_format=_fp8_format(op, k_cache) if is_fp8_kvcache else None,
+        row_format=_fp8_format(op, keys.k) if is_fp8_kvcache else None,
         extra=extra,
         sinks=attn_sink,
         log_sum_exp=lse.flatten(0, 1),
@@ -172,6 +175,8 @@ def _key_list(op: str, q: Tensor, **named: Tensor | None) -> KeyList:
         lengths = lengths[:, None].expand(batch, tokens).flatten()
     if cache.dtype == torch.int8:
         cache = cache.view(torch.uint8)
+    if cache.element_size() == 1 and (cache.shape[3], q.shape[3]) == (656, 512):
+        cache = cache[..., :528]  # GLM-5.3 Flash's rows, at the stride of DeepSeek V3.2's.
     return KeyList(cache, pack(indices), lengths=lengths)
 
 

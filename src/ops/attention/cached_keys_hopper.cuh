@@ -27,8 +27,8 @@ class CachedKeys {
  public:
   // Does all that needs no length. If a team has several warps, the block must synchronise before
   // the first fetch.
-  __device__ CachedKeys(const GqaParams& params, const CacheMaps& maps, const FewRowsPlan& plan,
-                        const FewRowsItem& item, const Core& core, bool block_has_new_tile)
+  __device__ CachedKeys(const GqaParams& params, const CacheMaps& maps, const SplitPlan& plan,
+                        const ItemSplit& item, const Core& core, bool block_has_new_tile)
       : params_(params),
         maps_(maps),
         batch_(item.key_set),
@@ -59,7 +59,7 @@ class CachedKeys {
   }
 
   // The block's first `rows` rows are not padding.
-  __device__ void select(GqaRequest request, int rows, const FewRowsPlan& plan, const Core& core) {
+  __device__ void select(GqaRequest request, int rows, const SplitPlan& plan, const Core& core) {
     request_ = request;
     const auto slot_of = [&](int row) { return request.past + core.query_of(row); };
     begin_ = params_.window_start(slot_of(0));

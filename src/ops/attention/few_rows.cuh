@@ -61,8 +61,8 @@ class FewRowsAttention {
   }
   static constexpr int kStages = layout_of(false).stages();
 
-  __device__ FewRowsAttention(const AttentionParams& params, const FewRowsPlan& plan,
-                              const FewRowsItem& item, const QueryRange& range, bool values_in_keys)
+  __device__ FewRowsAttention(const AttentionParams& params, const SplitPlan& plan,
+                              const ItemSplit& item, const QueryRange& range, bool values_in_keys)
       : params_(params),
         plan_(plan),
         item_(item),
@@ -224,8 +224,8 @@ class FewRowsAttention {
   }
 
   const AttentionParams& params_;
-  const FewRowsPlan& plan_;
-  FewRowsItem item_;
+  const SplitPlan& plan_;
+  ItemSplit item_;
   QueryRange range_;
   FewRowsLayout layout_;
   int team_;
@@ -235,7 +235,7 @@ class FewRowsAttention {
 
 // Calls body<T, kKeySize, kValueSize, kFragments>(). The key size is one of kKeySizes.
 template <int... kKeySizes, typename Body>
-void with_few_rows_variant(const AttentionParams& params, const FewRowsPlan& plan, Body body) {
+void with_few_rows_variant(const AttentionParams& params, const SplitPlan& plan, Body body) {
   with_activation_type(params.dtype, [&]<typename T>() {
     with_constant<kKeySizes...>(params.sizes.key, [&]<int kKeySize>() {
       with_constant<1, 2>(plan.row_fragments, [&]<int kFragments>() {
@@ -247,7 +247,7 @@ void with_few_rows_variant(const AttentionParams& params, const FewRowsPlan& pla
 
 // The kernel takes the plan, the scratch memory, and then `arguments`.
 template <auto kKernel, typename... Arguments>
-void launch_few_rows(const FewRowsPlan& plan, const onepass_context& context,
+void launch_few_rows(const SplitPlan& plan, const onepass_context& context,
                      const Arguments&... arguments) {
   const LaunchShape shape{.blocks = plan.blocks,
                           .threads = kFewRowsThreads,

@@ -14,7 +14,7 @@ constexpr int kTilesWorthASecondMerge = 4;
 
 // Two fragments halve the traffic in keys. While the GPU has room to spare, one is quicker: the
 // work of a step and of the merge is spread over twice the blocks.
-int choose_row_fragments(const FewRowsWork& work) {
+int choose_row_fragments(const AttentionWork& work) {
   const int64_t items_of_one =
       int64_t{work.key_sets} * ceil_div(work.rows_per_set, kRowsPerFragment);
   return work.rows_per_set <= kRowsPerFragment || items_of_one <= kFewItems ? 1 : 2;
@@ -33,7 +33,7 @@ int choose_clusters(int items, int cluster_size, int max_splits, const Gpu& gpu)
 // FP8 rows are bound by instructions, and each warp of a team repeats its softmax. Smaller teams
 // have more to merge, though, and no registers for a second fragment. Splits that crowd the GPU are
 // bound by memory.
-bool prefers_wide_slices(const FewRowsWork& work, int items, int splits, const Gpu& gpu) {
+bool prefers_wide_slices(const AttentionWork& work, int items, int splits, const Gpu& gpu) {
   constexpr int kLeastWork = 24;  // As a multiple of the least that a split may have.
   return work.format != ONEPASS_ROWS_PLAIN && work.rows_per_set <= kRowsPerFragment &&
          work.max_splits >= kLeastWork * splits &&
@@ -42,7 +42,7 @@ bool prefers_wide_slices(const FewRowsWork& work, int items, int splits, const G
 
 }  // namespace
 
-FewRowsPlan plan_few_rows(const AttentionParams& params, const FewRowsWork& work, const Gpu& gpu) {
+SplitPlan plan_few_rows(const AttentionParams& params, const AttentionWork& work, const Gpu& gpu) {
   const int row_fragments = choose_row_fragments(work);
   const int rows = row_fragments * kRowsPerFragment;
   const int row_tiles = ceil_div(work.rows_per_set, rows);

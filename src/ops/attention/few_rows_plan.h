@@ -1,19 +1,16 @@
 // How the few-rows attention core (few_rows.cuh) is laid over the GPU.
 //
-// An *item* is a tile of 8 or 16 query rows that share their keys. Its keys are dealt to `splits`
-// blocks, which form one or more clusters. A block has four warps in *teams*: a team takes 16 keys
-// at a time, and each of its warps takes one slice of their channels.
+// Its items have 8 or 16 rows. A block has four warps in *teams*: a team takes 16 keys at a time,
+// and each of its warps takes one slice of their channels.
 #pragma once
 
 #include <algorithm>
-#include <cstddef>
-#include <cstdint>
 
-#include "core/divisor.h"
 #include "core/portable.h"
 #include "device/runtime.h"
 #include "ops/attention/attention.h"
 #include "ops/attention/row_formats.h"
+#include "ops/attention/split_plan.h"
 
 namespace onepass {
 
@@ -21,12 +18,8 @@ inline constexpr int kFewRowsWarps = 4;
 inline constexpr int kFewRowsThreads = 32 * kFewRowsWarps;
 inline constexpr int kTileKeys = 16;
 inline constexpr int kMaxStages = 3;
-inline constexpr int kRowsPerFragment = 8;
-inline constexpr int kPanelChannels = 64;  // See device/swizzle.cuh.
 inline constexpr int kPanelBytes = kTileKeys * kPanelChannels * 2;
-inline constexpr int kMaxClusterSize = 8;  // Larger clusters do not fit evenly on an H100.
-inline constexpr int kMaxSlice = 128;
-inline constexpr int kMaxValueSize = kFewRowsWarps * kMaxSlice;
+inline constexpr int kMaxSlice = kMaxValueSize / kFewRowsWarps;
 
 // A block's shared memory, in bytes:
 //
@@ -86,42 +79,9 @@ struct FewRowsLayout {
   }
 };
 
-// A cluster's result in the workspace: the rows' values, then a maximum and a sum for each eighth
-// of a row, which is the least that a block merges.
-constexpr size_t cluster_result_bytes(int rows, int value_size) {
-  return sizeof(float) * rows * (value_size + 2 * kMaxClusterSize);
-}
-
 // Scattered rows need this many blocks on a multiprocessor to keep enough of them in flight.
 inline constexpr int kGatherCrowding = 2;
 
-struct FewRowsWork {
-  int key_sets;      // Independent sets of keys: one for each KV head and request or query.
-  int rows_per_set;  // The query rows that attend to each.
-  int max_splits;    // More blocks than this would leave some without keys.
-  int source_bytes;  // Shared memory that the key source needs.
-  bool values_in_keys;
-  onepass_row_format format = ONEPASS_ROWS_PLAIN;
-  int crowding = 1;  // The blocks to aim for on each multiprocessor.
-};
-
-struct FewRowsPlan {
-  int row_fragments;  // An item has 8 times this many rows: 1 or 2.
-  Divisor row_tiles;  // Items per set of keys.
-  Divisor splits;
-  Divisor cluster_size;
-  Divisor kv_heads;
-  Divisor group;
-  int clusters;  // Per item. Beyond one, results meet in the workspace.
-  int blocks;
-  int launched_blocks;  // Fewer if they stay, and take the rest in turn.
-  int shared_bytes;
-  bool values_in_keys;
-  bool wide_slices;
-  size_t workspace_bytes;
-  size_t counter_bytes;
-};
-
-FewRowsPlan plan_few_rows(const AttentionParams& params, const FewRowsWork& work, const Gpu& gpu);
+SplitPlan plan_few_rows(const AttentionParams& params, const AttentionWork& work, const Gpu& gpu);
 
 }  // namespace onepass

@@ -11,7 +11,7 @@ namespace {
 constexpr size_t kAlignment = 16;
 
 // With less work than this, the few-rows core finishes before the other has filled its pipeline.
-bool has_many_rows(const AttentionParams& params, const FewRowsWork& work) {
+bool has_many_rows(const AttentionParams& params, const AttentionWork& work) {
   constexpr int kFewRows = 2 * kRowsPerFragment;
   constexpr int kLeastRowTiles = 32;
   return params.sizes.value == kMaxValueSize && work.values_in_keys &&
@@ -21,29 +21,39 @@ bool has_many_rows(const AttentionParams& params, const FewRowsWork& work) {
 
 // What a key costs a single query, against what it costs a group. FP8 rows are cheap on the
 // few-rows core, which keeps them as they are in shared memory.
-int relative_cost_percent(const FewRowsWork& work) {
+int relative_cost_percent(const AttentionWork& work) {
   if (work.rows_per_set > kRowsPerFragment) return 85;
   return work.format == ONEPASS_ROWS_PLAIN ? 70 : 40;
 }
 
-void plan_groups(GatherPlan& plan, const AttentionParams& params, const FewRowsWork& work,
+// How much of a many-rows launch is useful: its last wave may not be full, and splits must merge.
+int useful_percent(const SplitPlan& plan, const Gpu& gpu) {
+  const int64_t blocks = plan.blocks;
+  const auto busy = static_cast<int>(100 * blocks / round_up<int64_t>(blocks, gpu.multiprocessors));
+  return std::max(plan.splits.value() > 1 ? busy * 3 / 4 : busy, 1);
+}
+
+void plan_groups(GatherPlan& plan, const AttentionParams& params, const AttentionWork& work,
                  int least_items, const Gpu& gpu) {
   if (params.group > kManyRows / 2 || !many_rows_takes(params.sizes, work.values_in_keys)) return;
-  const unsigned queries =
-      kManyRows / std::bit_ceil(static_cast<unsigned>(std::max(params.group, kRowsPerFragment)));
-  const int per_batch = ceil_div(params.queries, static_cast<int>(queries));
+  const auto rows = static_cast<int>(
+      std::bit_ceil(static_cast<unsigned>(std::max(params.group, kRowsPerFragment))));
+  const int queries = kManyRows / rows;
+  const int per_batch = ceil_div(params.queries, queries);
   const int items = params.batch * per_batch * params.kv_heads;
   if (params.queries == 1 || items < least_items) return;
 
-  plan.shared = plan_many_rows(
+  const SplitPlan shared = plan_many_rows(
       params, {.key_sets = items, .rows_per_set = kManyRows, .max_splits = work.max_splits}, gpu);
-  const int64_t blocks = plan.shared.blocks;
-  const auto busy_percent =
-      static_cast<int>(100 * blocks / round_up<int64_t>(blocks, gpu.multiprocessors));
-  const int after_merging = plan.shared.splits.value() > 1 ? busy_percent * 3 / 4 : busy_percent;
+  const int useful = useful_percent(shared, gpu);
+  const int useful_singly = plan.many_rows ? useful_percent(plan.single, gpu) : 100;
+  const int percent = relative_cost_percent(work) * useful / std::max(useful_singly, useful);
+  if (percent * queries <= 100) return;  // Not even equal lists would pay.
+
+  plan.shared = shared;
   plan.groups.count = params.batch * per_batch;
-  plan.groups.query_bits = std::countr_zero(queries);
-  plan.groups.percent = relative_cost_percent(work) * after_merging / 100;
+  plan.groups.query_bits = std::countr_zero(static_cast<unsigned>(queries));
+  plan.groups.percent = percent;
   plan.groups.groups_per_batch = Divisor(per_batch);
 }
 
@@ -59,7 +69,7 @@ void* GatherPlan::own_part(void* workspace) const {
   return static_cast<std::byte*>(workspace) + own_offset;
 }
 
-GatherPlan plan_gather(const AttentionParams& params, const FewRowsWork& work, int least_items,
+GatherPlan plan_gather(const AttentionParams& params, const AttentionWork& work, int least_items,
                        const Gpu& gpu) {
   GatherPlan plan{.groups = {.queries_per_batch = Divisor(params.queries)},
                   .many_rows = has_many_rows(params, work)};

@@ -11,6 +11,7 @@
 // Without groups, there is only the last.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 
@@ -37,6 +38,13 @@ struct QueryGroups {
     return keys * percent / 100;
   }
 
+  // The first of the queries whose keys make a group's union. A last group that is short borrows
+  // earlier ones, and so shares if its neighbours do: alone in either step, it would add a wave.
+  [[nodiscard]] ONEPASS_INLINE int first_in_union(int group) const {
+    return std::max(std::min(group << query_bits, queries_per_batch.value() - (1 << query_bits)),
+                    0);
+  }
+
   [[nodiscard]] ONEPASS_INLINE bool has_finished(int batch, int query) const {
     if (count == 0) return false;
     const GroupState state = states[batch * groups_per_batch.value() + (query >> query_bits)];
@@ -47,8 +55,8 @@ struct QueryGroups {
 // The workspace is [ what the splits merge in | the groups' states | the operation's own part ].
 struct GatherPlan {
   QueryGroups groups;
-  FewRowsPlan shared;
-  FewRowsPlan single;
+  SplitPlan shared;
+  SplitPlan single;
   bool many_rows;  // The core for single queries.
   size_t states_offset;
   size_t own_offset;
@@ -60,7 +68,7 @@ struct GatherPlan {
 };
 
 // `work` is that of single queries. Groups are formed only if they make `least_items` items.
-GatherPlan plan_gather(const AttentionParams& params, const FewRowsWork& work, int least_items,
+GatherPlan plan_gather(const AttentionParams& params, const AttentionWork& work, int least_items,
                        const Gpu& gpu);
 
 }  // namespace onepass

@@ -79,7 +79,7 @@ class Gqa {
     checker.expect_between(positions_, 0, params_.rotary.rows - 1);
   }
 
-  [[nodiscard]] FewRowsPlan plan(const Gpu& gpu) const {
+  [[nodiscard]] SplitPlan plan(const Gpu& gpu) const {
     const AttentionParams& attention = params_.attention;
     const int keys_per_round = FewRowsLayout{.sizes = attention.sizes}.teams() * kTileKeys;
     return plan_few_rows(attention,
@@ -91,7 +91,7 @@ class Gqa {
                          gpu);
   }
 
-  void run_cuda(const FewRowsPlan& plan, const onepass_context& context) const {
+  void run_cuda(const SplitPlan& plan, const onepass_context& context) const {
     if (!params_.appends_in_place()) gqa_append_cuda(params_, context.stream);
     gqa_attend_cuda(params_, plan, context);
   }

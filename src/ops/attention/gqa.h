@@ -73,7 +73,7 @@ using TileBarriers = std::array<uint64_t, size_t{kFewRowsWarps} * kMaxStages>;
 
 void gqa_cpu(const GqaParams& params);
 void gqa_append_cuda(const GqaParams& params, void* stream);
-void gqa_attend_cuda(const GqaParams& params, const FewRowsPlan& plan,
+void gqa_attend_cuda(const GqaParams& params, const SplitPlan& plan,
                      const onepass_context& context);
 
 }  // namespace onepass

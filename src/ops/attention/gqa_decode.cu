@@ -17,7 +17,7 @@ class StagedChunk {
  public:
   static constexpr int kPerRow = kSize / kChunkChannels;
 
-  __device__ StagedChunk(const GqaParams& params, const FewRowsItem& item, const Core& core,
+  __device__ StagedChunk(const GqaParams& params, const ItemSplit& item, const Core& core,
                          GqaRequest request)
       : params_(params), item_(item), core_(core), request_(request) {}
 
@@ -55,7 +55,7 @@ class StagedChunk {
   }
 
   const GqaParams& params_;
-  const FewRowsItem& item_;
+  const ItemSplit& item_;
   const Core& core_;
   GqaRequest request_;
   RotaryChunk<T> chunk_;
@@ -65,10 +65,10 @@ class StagedChunk {
 
 template <typename T, int kSize, int kFragments>
 __global__ void __launch_bounds__(kFewRowsThreads, 2)
-    gqa_decode(const __grid_constant__ FewRowsPlan plan, MergeScratch scratch,
+    gqa_decode(const __grid_constant__ SplitPlan plan, MergeScratch scratch,
                const __grid_constant__ GqaParams params, const __grid_constant__ CacheMaps maps) {
   using Core = FewRowsAttention<T, kSize, kSize, kFragments>;
-  const auto item = FewRowsItem::of_block(plan, Core::kRows);
+  const auto item = ItemSplit::of_block(plan, Core::kRows);
   const int batch = item.key_set;
   const int queries = params.attention.queries;
 
@@ -108,7 +108,7 @@ CacheMaps map_caches(const GqaParams& params) {
 
 }  // namespace
 
-void gqa_attend_cuda(const GqaParams& params, const FewRowsPlan& plan,
+void gqa_attend_cuda(const GqaParams& params, const SplitPlan& plan,
                      const onepass_context& context) {
   const CacheMaps maps = map_caches(params);
   with_few_rows_variant<64, 96, 128, 256>(

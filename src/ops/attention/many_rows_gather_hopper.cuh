@@ -11,6 +11,7 @@
 #include "device/pairs.cuh"
 #include "device/swizzle.cuh"
 #include "ops/attention/many_rows_memory_hopper.cuh"
+#include "ops/attention/row_formats.h"
 
 namespace onepass {
 
@@ -51,11 +52,11 @@ class WidenedRow {
     const int lane = lane_index() % 8;
 #pragma unroll
     for (int panel = 0; panel < kCodedPanels; ++panel)
-      codes_[panel] = __ldca(reinterpret_cast<const uint2*>(body + panel * kPanelChannels) + lane);
-    scales_ = __ldca(reinterpret_cast<const Scales*>(scales));
+      codes_[panel] = __ldg(reinterpret_cast<const uint2*>(body + panel * kPanelChannels) + lane);
+    scales_ = __ldg(reinterpret_cast<const Scales*>(scales));
     constexpr int kPlainOffset = kLayout.plain_offset;
     if constexpr (kHasPlain)
-      plain_ = __ldca(reinterpret_cast<const uint4*>(body + kPlainOffset) + lane);
+      plain_ = __ldg(reinterpret_cast<const uint4*>(body + kPlainOffset) + lane);
   }
 
   __device__ void store(SharedAddress first, int panel_bytes) const {
@@ -123,7 +124,7 @@ class TileGatherer {
     for (int turn = 0; turn < kLead; ++turn) found[turn] = source.find(first[turn]);
 
     const auto row_of = [&](int lead) { return source.locate(found[lead].key); };
-    std::conditional_t<kPlain, std::nullptr_t, CodedRows> coded{};
+    [[maybe_unused]] CodedRows coded;  // NOLINT(misc-const-correctness): plain rows leave it alone.
     if constexpr (!kPlain) {
 #pragma unroll
       for (int round = 0; round < kRounds; ++round) coded[round] = {row_of(0), moved_number(round)};
@@ -175,8 +176,8 @@ class TileGatherer {
 #pragma unroll
       for (int panel = 0; panel < Memory::kPanels; ++panel) {
         const std::byte* row = panel < Memory::kKeyPanels ? key : value;
-        copy_async(own_vector(stage, round) + panel * kPanelBytes,
-                   row + lane_index() % 8 * 16 + panel % Memory::kKeyPanels * 128, key != nullptr);
+        const std::byte* source = row + lane_index() % 8 * 16 + panel % Memory::kKeyPanels * 128;
+        copy_async(own_vector(stage, round) + panel * kPanelBytes, source, key != nullptr);
       }
     }
   }

@@ -28,7 +28,7 @@ class ManyRowsAttention {
   using Memory = ManyRowsMemory<kKeySize, kFormat, kBias>;
   static_assert(sizeof(Memory) <= size_t{227} * 1024);
 
-  __device__ ManyRowsAttention(const AttentionParams& params, const FewRowsPlan& plan,
+  __device__ ManyRowsAttention(const AttentionParams& params, const SplitPlan& plan,
                                const QueryGroups& groups, MergeScratch scratch)
       : items_{params, plan, groups}, scratch_(scratch) {}
 
@@ -63,7 +63,7 @@ class ManyRowsAttention {
       512 - kValueWarpgroups * kValueRegisters - kScoreRegisters;
 
   __device__ static void initialize_barriers() {
-    Memory& memory = Memory::get();
+    const Memory& memory = Memory::get();
     const int slot = thread_index();
     if (slot < Memory::kStages) {
       RingBarriers(memory.gathered)[slot].initialize(Gatherer::kArrivals);
@@ -79,16 +79,16 @@ class ManyRowsAttention {
 
   template <typename SourceOf>
   __device__ void gather(int warp, SourceOf source_of) const {
-    const FewRowsPlan& plan = items_.plan;
+    const SplitPlan& plan = items_.plan;
     Gatherer gatherer(warp);
     Post post;
     for (int block = block_index(); block < plan.blocks;
          block = claim_block<Memory>(plan, scratch_.counters)) {
-      const FewRowsItem item = items_.at(block);
+      const ItemSplit item = items_.at(block);
       if (items_.is_left_out(item)) continue;
       const ItemRows rows = items_.rows(item);
       prefetch_queries(rows);
-      auto source = source_of(item, rows);
+      auto source = source_of(item, rows);  // NOLINT(misc-const-correctness): count may change it.
 
       // A split with no keys takes one tile that hides them all.
       const int all = ceil_div(source.count(Memory::get().scratch), Memory::kKeys);
@@ -125,7 +125,7 @@ class ManyRowsAttention {
     Post post;
     for (PostedItem next = post.receive(); next.tiles > 0; next = post.receive()) {
       sums.add_tiles(next.tiles);
-      const FewRowsItem item = items_.at(next.block);
+      const ItemSplit item = items_.at(next.block);
       if (kShares && !sums.are_finite()) items_.spoil(item);
       if (items_.are_split())
         return sums.merge(items_.rows(item), items_.plan, scratch_, item, report);
@@ -139,7 +139,7 @@ class ManyRowsAttention {
 
 // The kernel takes the plan, the scratch memory, and then `arguments`.
 template <auto kKernel, typename Core, typename... Arguments>
-void launch_many_rows(const FewRowsPlan& plan, const onepass_context& context,
+void launch_many_rows(const SplitPlan& plan, const onepass_context& context,
                       const Arguments&... arguments) {
   const LaunchShape shape{.blocks = plan.launched_blocks,
                           .threads = kManyRowsThreads,

@@ -45,17 +45,15 @@ struct ItemRows {
 // A launch's items: groups of queries if kShares, and otherwise single ones.
 template <bool kShares>
 struct ManyRowsItems {
-  static constexpr bool kAreGroups = kShares;
-
   const AttentionParams& params;
-  const FewRowsPlan& plan;
+  const SplitPlan& plan;
   const QueryGroups& groups;
 
-  [[nodiscard]] __device__ FewRowsItem at(int block) const {
-    return FewRowsItem::of_block(plan, kManyRows, block);
+  [[nodiscard]] __device__ ItemSplit at(int block) const {
+    return ItemSplit::of_block(plan, kManyRows, block);
   }
 
-  [[nodiscard]] __device__ ItemRows rows(const FewRowsItem& item) const {
+  [[nodiscard]] __device__ ItemRows rows(const ItemSplit& item) const {
     const auto [batch, place] =
         (kShares ? groups.groups_per_batch : groups.queries_per_batch).divide(item.key_set);
     const int query_bits = kShares ? groups.query_bits : 0;
@@ -67,14 +65,14 @@ struct ManyRowsItems {
             min(params.group - item.first_row, kManyRows)};
   }
 
-  [[nodiscard]] __device__ bool is_left_out(const FewRowsItem& item) const {
+  [[nodiscard]] __device__ bool is_left_out(const ItemSplit& item) const {
     if constexpr (kShares) return groups.states[item.key_set].union_size == GroupState::kNotShared;
     return groups.has_finished(rows(item).batch, rows(item).first_query);
   }
 
   [[nodiscard]] __device__ bool are_split() const { return plan.splits.value() > 1; }
 
-  __device__ void spoil(const FewRowsItem& item) const { groups.states[item.key_set].spoiled = 1; }
+  __device__ void spoil(const ItemSplit& item) const { groups.states[item.key_set].spoiled = 1; }
 };
 
 // The gather warpgroup tells the others which item comes next.
@@ -111,7 +109,7 @@ class ItemPost {
 // For the gather warpgroup: the first of the plan's blocks that nobody has taken. Each of those is
 // followed by one claim, which leaves the counter at zero.
 template <typename Memory>
-__device__ int claim_block(const FewRowsPlan& plan, uint32_t* counter) {
+__device__ int claim_block(const SplitPlan& plan, uint32_t* counter) {
   if (plan.launched_blocks == plan.blocks) return plan.blocks;
   const bool claims = thread_index() % kWarpgroupSize == 0;
   const uint32_t earlier = claims ? atomicInc(counter, plan.blocks - 1) : 0;

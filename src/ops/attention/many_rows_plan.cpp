@@ -5,12 +5,12 @@
 
 namespace onepass {
 
-FewRowsPlan plan_many_rows(const AttentionParams& params, const FewRowsWork& work, const Gpu& gpu) {
+SplitPlan plan_many_rows(const AttentionParams& params, const AttentionWork& work, const Gpu& gpu) {
   const int row_tiles = ceil_div(work.rows_per_set, kManyRows);
   const int items = work.key_sets * row_tiles;
   const int most = std::min({gpu.multiprocessors / items, work.max_splits / 2, kMaxClusterSize});
   const auto splits = static_cast<int>(std::bit_floor(static_cast<unsigned>(std::max(most, 1))));
-  // A block fills a multiprocessor, and clusters of more than two leave a tenth of those out.
+  // Clusters of more than two leave a tenth of the multiprocessors out.
   const bool fits = items * splits <= gpu.multiprocessors - gpu.multiprocessors / 10;
   const int cluster_size = fits ? splits : std::min(splits, 2);
   const int clusters = splits / cluster_size;

@@ -1,8 +1,10 @@
 // How the many-rows attention core (many_rows_hopper.cuh) is laid over the GPU. Its items have 64
-// rows, and are split and merged as those of the few-rows core are.
+// rows, and a block fills a multiprocessor.
 #pragma once
 
-#include "ops/attention/few_rows_plan.h"
+#include "device/runtime.h"
+#include "ops/attention/attention.h"
+#include "ops/attention/split_plan.h"
 
 namespace onepass {
 
@@ -14,6 +16,6 @@ constexpr bool many_rows_takes(HeadSizes sizes, bool values_in_keys) {
   return sizes.value == kMaxValueSize ? values_in_keys : sizes.value == kMaxValueSize / 2;
 }
 
-FewRowsPlan plan_many_rows(const AttentionParams& params, const FewRowsWork& work, const Gpu& gpu);
+SplitPlan plan_many_rows(const AttentionParams& params, const AttentionWork& work, const Gpu& gpu);
 
 }  // namespace onepass

@@ -74,8 +74,8 @@ class ValueSums {
 
   // For an item of several, which is the block's only one. It overwrites the queries and the tiles.
   template <typename Report>
-  __device__ void merge(const ItemRows& rows, const FewRowsPlan& plan, MergeScratch scratch,
-                        const FewRowsItem& item, Report report) const {
+  __device__ void merge(const ItemRows& rows, const SplitPlan& plan, MergeScratch scratch,
+                        const ItemSplit& item, Report report) const {
     constexpr int kValueSize = Memory::kValueSize;
     constexpr int kPitch = FewRowsLayout{.sizes = {kValueSize, kValueSize}}.partial_pitch();
     sync_team<kWarps>(kGatherWarpgroup + 1);

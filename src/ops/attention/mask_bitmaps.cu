@@ -49,7 +49,7 @@ __global__ void __launch_bounds__(kGroupThreads, 2)
                   MaskBitmap bitmap) {
   __shared__ std::array<std::array<int, kGroupThreads / kWarpSize>, 2> scratch;
   const auto [batch, place] = groups.groups_per_batch.divide(block_index());
-  const int first_query = place << groups.query_bits;
+  const int first_query = groups.first_in_union(place);
   const int queries = min(1 << groups.query_bits, params.attention.queries - first_query);
   const int rounds = ceil_div(bitmap.row_bytes(), kGroupThreads);
 

@@ -88,11 +88,11 @@ struct MaskedKeys : MaskScan {
 
 template <typename T, int kKeySize, int kValueSize, int kFragments>
 __global__ void __launch_bounds__(kFewRowsThreads, 2)
-    masked_attention_few_rows(const __grid_constant__ FewRowsPlan plan, MergeScratch scratch,
+    masked_attention_few_rows(const __grid_constant__ SplitPlan plan, MergeScratch scratch,
                               const __grid_constant__ MaskedAttentionParams params,
                               QueryGroups groups) {
   using Core = FewRowsAttention<T, kKeySize, kValueSize, kFragments>;
-  const auto item = FewRowsItem::of_block(plan, Core::kRows);
+  const auto item = ItemSplit::of_block(plan, Core::kRows);
   const auto [batch, query] = groups.queries_per_batch.divide(item.key_set);
   if (groups.has_finished(batch, query)) return;
   const MaskScan scan(params.mask_row(batch, query), params.columns, item.split,
@@ -108,7 +108,7 @@ __global__ void __launch_bounds__(kFewRowsThreads, 2)
 
 }  // namespace
 
-void masked_attention_few_rows_cuda(const MaskedAttentionParams& params, const FewRowsPlan& plan,
+void masked_attention_few_rows_cuda(const MaskedAttentionParams& params, const SplitPlan& plan,
                                     const QueryGroups& groups, const onepass_context& context) {
   with_few_rows_variant<64, 96, 128, 256, 512, 576>(
       params.attention, plan, [&]<typename T, int kKeySize, int kValueSize, int kFragments>() {

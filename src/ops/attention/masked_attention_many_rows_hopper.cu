@@ -20,7 +20,7 @@ class VisibleColumns {
   };
 
   __device__ VisibleColumns(const MaskedAttentionParams& params, const MaskBitmap& bitmap,
-                            const FewRowsItem& item, const ItemRows& rows)
+                            const ItemSplit& item, const ItemRows& rows)
       : params_(params),
         rows_(rows),
         k_(params.k.at<const T>(rows.batch, 0, item.kv_head)),
@@ -83,17 +83,17 @@ using MaskedCore = ManyRowsAttention<T, kKeySize, ONEPASS_ROWS_PLAIN, kShares,
 
 template <typename T, int kKeySize, bool kShares>
 __global__ void __launch_bounds__(kManyRowsThreads, 1)
-    masked_attention_many_rows(const __grid_constant__ FewRowsPlan plan, MergeScratch scratch,
+    masked_attention_many_rows(const __grid_constant__ SplitPlan plan, MergeScratch scratch,
                                const __grid_constant__ MaskedAttentionParams params,
                                const __grid_constant__ QueryGroups groups, MaskBitmap bitmap) {
   MaskedCore<T, kKeySize, kShares>(params.attention, plan, groups, scratch)
-      .run([&](const FewRowsItem& item, const ItemRows& rows) {
+      .run([&](const ItemSplit& item, const ItemRows& rows) {
         return VisibleColumns<T, kShares>(params, bitmap, item, rows);
       });
 }
 
 template <bool kShares>
-void attend(const MaskedAttentionParams& params, const FewRowsPlan& plan, const QueryGroups& groups,
+void attend(const MaskedAttentionParams& params, const SplitPlan& plan, const QueryGroups& groups,
             const MaskBitmap& bitmap, const onepass_context& context) {
   with_many_rows_variant<kShares>(params.attention, [&]<typename T, int kKeySize>() {
     launch_many_rows<masked_attention_many_rows<T, kKeySize, kShares>,
@@ -103,13 +103,13 @@ void attend(const MaskedAttentionParams& params, const FewRowsPlan& plan, const 
 
 }  // namespace
 
-void masked_attention_groups_cuda(const MaskedAttentionParams& params, const FewRowsPlan& plan,
+void masked_attention_groups_cuda(const MaskedAttentionParams& params, const SplitPlan& plan,
                                   const QueryGroups& groups, const MaskBitmap& bitmap,
                                   const onepass_context& context) {
   attend<true>(params, plan, groups, bitmap, context);
 }
 
-void masked_attention_many_rows_cuda(const MaskedAttentionParams& params, const FewRowsPlan& plan,
+void masked_attention_many_rows_cuda(const MaskedAttentionParams& params, const SplitPlan& plan,
                                      const QueryGroups& groups, const MaskBitmap& bitmap,
                                      const onepass_context& context) {
   attend<false>(params, plan, groups, bitmap, context);

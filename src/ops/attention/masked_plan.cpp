@@ -20,12 +20,12 @@ MaskBitmap bitmap_at(void* data, const MaskedAttentionParams& params) {
 
 GatherPlan plan_masked_attention(const MaskedAttentionParams& params, const Gpu& gpu) {
   const AttentionParams& attention = params.attention;
-  const FewRowsWork work{.key_sets = attention.batch * attention.queries * attention.kv_heads,
-                         .rows_per_set = attention.group,
-                         .max_splits = std::max(params.columns / kLeastColumnsPerSplit, 1),
-                         .source_bytes = sizeof(ColumnQueue),
-                         .values_in_keys = params.values_in_keys,
-                         .crowding = kGatherCrowding};
+  const AttentionWork work{.key_sets = attention.batch * attention.queries * attention.kv_heads,
+                           .rows_per_set = attention.group,
+                           .max_splits = std::max(params.columns / kLeastColumnsPerSplit, 1),
+                           .source_bytes = sizeof(ColumnQueue),
+                           .values_in_keys = params.values_in_keys,
+                           .crowding = kGatherCrowding};
   GatherPlan plan = plan_gather(attention, work, kLeastSharedItems, gpu);
 
   // The queries' rows of bits replace those of the groups.

@@ -52,16 +52,16 @@ void masked_attention_cuda(const MaskedAttentionParams& params, const GatherPlan
 // Its launches, in order. The few-rows core takes the place of the last two.
 void group_bitmaps_cuda(const MaskedAttentionParams& params, const QueryGroups& groups,
                         const MaskBitmap& bitmap, void* stream);
-void masked_attention_groups_cuda(const MaskedAttentionParams& params, const FewRowsPlan& plan,
+void masked_attention_groups_cuda(const MaskedAttentionParams& params, const SplitPlan& plan,
                                   const QueryGroups& groups, const MaskBitmap& bitmap,
                                   const onepass_context& context);
 void query_bitmaps_cuda(const MaskedAttentionParams& params, const QueryGroups& groups,
                         const MaskBitmap& bitmap, void* stream);
-void masked_attention_many_rows_cuda(const MaskedAttentionParams& params, const FewRowsPlan& plan,
+void masked_attention_many_rows_cuda(const MaskedAttentionParams& params, const SplitPlan& plan,
                                      const QueryGroups& groups, const MaskBitmap& bitmap,
                                      const onepass_context& context);
 
-void masked_attention_few_rows_cuda(const MaskedAttentionParams& params, const FewRowsPlan& plan,
+void masked_attention_few_rows_cuda(const MaskedAttentionParams& params, const SplitPlan& plan,
                                     const QueryGroups& groups, const onepass_context& context);
 
 }  // namespace onepass

@@ -11,9 +11,6 @@ namespace {
 
 constexpr int64_t kAny = Tensor::kAny;
 
-// Of a 576-wide latent row, the last 64 channels are position and no part of the value.
-constexpr int kLargestValue = 512;
-
 struct ListTensors {
   Tensor k;
   Tensor v;
@@ -62,6 +59,12 @@ KeyList check_list(const ListTensors& list, const PagedRows& rows,
           .width = indices.count(1)};
 }
 
+// Engines keep latent caches as [pages, P, Dk], which would otherwise pass for P KV heads.
+void check_head_axis(const Tensor& k) {
+  if (k.rank() != 3 || k.size(1) == 1 || k.size(2) < kMaxValueSize) return;
+  reject(k.name(), "[pages, P, Hkv, Dk] or [rows, 1, Dk] for latent rows", list_text(k.shape()));
+}
+
 // [query, head] as [batch, query, head].
 Strided as_one_batch(const Tensor& tensor) {
   return {.data = tensor.data(), .strides = {0, tensor.stride(0), tensor.stride(1)}};
@@ -98,6 +101,7 @@ class SparseAttention {
     const int queries = q.count(0);
     const int heads = q.count(1);
     const onepass_row_format format = check_row_format(args.row_format, q);
+    check_head_axis(keys.k);
     const PagedRows rows = check_cache(keys.k, format, q, kAny);
     const int kv_heads = keys.k.count(-2);
     const int group = check_group(heads, kv_heads);
@@ -105,7 +109,7 @@ class SparseAttention {
     if (keys.v && format != ONEPASS_ROWS_PLAIN) reject("v", "none with FP8 rows", "a tensor");
     const HeadSizes sizes{
         .key = q.count(2),
-        .value = keys.v ? keys.v.checked_width(1) : std::min(q.count(2), kLargestValue)};
+        .value = keys.v ? keys.v.checked_width(1) : std::min(q.count(2), kMaxValueSize)};
     check_head_sizes(sizes, {{256, 256}, {512, 512}, {576, 512}});
     const Reals checked_sinks = check_sinks(sinks, q.dtype(), heads);
     out.expect_dtype({q.dtype()}).expect_rows_like(q, sizes.value).expect_rows_aligned_to(16);

@@ -19,7 +19,7 @@ class ListScan {
  public:
   using Queue = RowQueue;
 
-  __device__ ListScan(const SparseAttentionParams& params, const FewRowsItem& item, int splits)
+  __device__ ListScan(const SparseAttentionParams& params, const ItemSplit& item, int splits)
       : params_(params),
         entries_(params, item.key_set),
         kv_head_(item.kv_head),
@@ -122,7 +122,7 @@ constexpr int resident_blocks(int fragments, bool wide_slices) {
 template <typename T, int kKeySize, int kFragments, onepass_row_format kFormat,
           bool kWideSlices = false>
 __global__ void __launch_bounds__(kFewRowsThreads, resident_blocks(kFragments, kWideSlices))
-    sparse_attention_few_rows(const __grid_constant__ FewRowsPlan plan, MergeScratch scratch,
+    sparse_attention_few_rows(const __grid_constant__ SplitPlan plan, MergeScratch scratch,
                               const __grid_constant__ SparseAttentionParams params,
                               QueryGroups groups) {
   constexpr int kValueSize = std::min(kKeySize, kMaxValueSize);
@@ -130,7 +130,7 @@ __global__ void __launch_bounds__(kFewRowsThreads, resident_blocks(kFragments, k
   using Format = std::conditional_t<kPlain, PlainRows<T, kKeySize, kValueSize, kFragments>,
                                     Fp8Rows<kFormat, kFragments, kWideSlices ? 2 : 4>>;
   using Core = FewRowsAttention<T, kKeySize, kValueSize, kFragments, Format>;
-  const auto item = FewRowsItem::of_block(plan, Core::kRows);
+  const auto item = ItemSplit::of_block(plan, Core::kRows);
   if (groups.has_finished(0, item.key_set)) return;
 
   ListScan<T, kFormat> scan(params, item, plan.splits.value());
@@ -142,7 +142,7 @@ __global__ void __launch_bounds__(kFewRowsThreads, resident_blocks(kFragments, k
 
 }  // namespace
 
-void sparse_attention_few_rows_cuda(const SparseAttentionParams& params, const FewRowsPlan& plan,
+void sparse_attention_few_rows_cuda(const SparseAttentionParams& params, const SplitPlan& plan,
                                     const QueryGroups& groups, const onepass_context& context) {
   if (params.format == ONEPASS_ROWS_PLAIN) {
     with_few_rows_variant<256, 512, 576>(

@@ -96,10 +96,10 @@ struct UnionKeys : CacheRows<kFormat> {
 
 template <typename Core, onepass_row_format kFormat>
 __global__ void __launch_bounds__(kManyRowsThreads, 1)
-    sparse_attention_many_rows(const __grid_constant__ FewRowsPlan plan, MergeScratch scratch,
+    sparse_attention_many_rows(const __grid_constant__ SplitPlan plan, MergeScratch scratch,
                                const __grid_constant__ SparseAttentionParams params,
                                const __grid_constant__ QueryGroups groups) {
-  const auto source_of = [&](const FewRowsItem& item, const ItemRows& rows) {
+  const auto source_of = [&](const ItemSplit& item, const ItemRows& rows) {
     return OwnKeys<kFormat>(params, rows.first_query, item.kv_head);
   };
   Core(params.attention, plan, groups, scratch).run(source_of, StoreStatistics{params});
@@ -107,10 +107,10 @@ __global__ void __launch_bounds__(kManyRowsThreads, 1)
 
 template <typename Core, onepass_row_format kFormat>
 __global__ void __launch_bounds__(kManyRowsThreads, 1)
-    sparse_attention_groups(const __grid_constant__ FewRowsPlan plan, MergeScratch scratch,
+    sparse_attention_groups(const __grid_constant__ SplitPlan plan, MergeScratch scratch,
                             const __grid_constant__ SparseAttentionParams params,
                             const __grid_constant__ QueryGroups groups, ListUnions unions) {
-  const auto source_of = [&](const FewRowsItem& item, const ItemRows& /*rows*/) {
+  const auto source_of = [&](const ItemSplit& item, const ItemRows& /*rows*/) {
     const int64_t first = int64_t{item.key_set} * unions.capacity;
     return UnionKeys<kFormat>{{params, item.kv_head},
                               unions.keys + first,
@@ -139,7 +139,7 @@ void with_row_format(const SparseAttentionParams& params, Body body) {
 
 }  // namespace
 
-void sparse_attention_many_rows_cuda(const SparseAttentionParams& params, const FewRowsPlan& plan,
+void sparse_attention_many_rows_cuda(const SparseAttentionParams& params, const SplitPlan& plan,
                                      const QueryGroups& groups, const onepass_context& context) {
   with_row_format<false>(params, [&]<typename Core, onepass_row_format kFormat>() {
     launch_many_rows<sparse_attention_many_rows<Core, kFormat>, Core>(plan, context, params,
@@ -147,7 +147,7 @@ void sparse_attention_many_rows_cuda(const SparseAttentionParams& params, const 
   });
 }
 
-void sparse_attention_groups_cuda(const SparseAttentionParams& params, const FewRowsPlan& plan,
+void sparse_attention_groups_cuda(const SparseAttentionParams& params, const SplitPlan& plan,
                                   const QueryGroups& groups, const ListUnions& unions,
                                   const onepass_context& context) {
   with_row_format<true>(params, [&]<typename Core, onepass_row_format kFormat>() {

@@ -1,6 +1,7 @@
 #include "ops/attention/sparse_plan.h"
 
 #include <algorithm>
+#include <bit>
 
 namespace onepass {
 namespace {
@@ -8,8 +9,13 @@ namespace {
 // Half a tile. The plan asks for four times this before it takes a second merge.
 constexpr int kLeastEntriesPerSplit = kTileKeys / 2;
 
-// Three quarters of the largest hash table that fits in shared memory.
-constexpr int64_t kLongestUnion = 24'576;
+// At most three quarters full, and never so full that a key finds no slot.
+UnionTable plan_table(int64_t longest_union) {
+  constexpr int64_t kMostSlots = 1 << 15;  // That fit in shared memory.
+  const auto capacity = static_cast<int>(std::min(longest_union, kMostSlots * 3 / 4));
+  const unsigned slots = std::max(capacity * 4 / 3, capacity + UnionTable::kRoundEntries + 1);
+  return {.capacity = capacity, .slot_bits = static_cast<int>(std::bit_width(slots - 1))};
+}
 
 }  // namespace
 
@@ -17,21 +23,20 @@ SparsePlan plan_sparse_attention(const SparseAttentionParams& params, const Gpu&
   const AttentionParams& attention = params.attention;
   const int entries = params.lists[0].width + params.lists[1].width;
   const bool companions = !params.values_in_keys || params.format == ONEPASS_ROWS_FP8_584;
-  const FewRowsWork work{.key_sets = attention.queries * attention.kv_heads,
-                         .rows_per_set = attention.group,
-                         .max_splits = std::max(entries / kLeastEntriesPerSplit, 1),
-                         .source_bytes = RowQueue::bytes(companions),
-                         .values_in_keys = params.values_in_keys,
-                         .format = params.format,
-                         .crowding = kGatherCrowding};
+  const AttentionWork work{.key_sets = attention.queries * attention.kv_heads,
+                           .rows_per_set = attention.group,
+                           .max_splits = std::max(entries / kLeastEntriesPerSplit, 1),
+                           .source_bytes = RowQueue::bytes(companions),
+                           .values_in_keys = params.values_in_keys,
+                           .format = params.format,
+                           .crowding = kGatherCrowding};
   // Fewer queries are likely to be a decode batch, whose lists are unrelated.
   const int least_items = gpu.multiprocessors / 2 - gpu.multiprocessors / 8;
   SparsePlan plan{plan_gather(attention, work, least_items, gpu)};
 
-  const int64_t longest = plan.groups.longest_union(int64_t{entries} << plan.groups.query_bits);
-  plan.union_capacity = static_cast<int>(std::min(longest, kLongestUnion));
+  plan.table = plan_table(plan.groups.longest_union(int64_t{entries} << plan.groups.query_bits));
   plan.workspace_bytes +=
-      (sizeof(int32_t) + sizeof(uint8_t)) * plan.groups.count * plan.union_capacity;
+      (sizeof(int32_t) + sizeof(uint8_t)) * plan.groups.count * plan.table.capacity;
   return plan;
 }
 
@@ -41,10 +46,8 @@ void sparse_attention_cuda(const SparseAttentionParams& params, const SparsePlan
   const QueryGroups groups = plan.groups_in(context.workspace);
   if (groups.count > 0) {
     auto* keys = static_cast<int32_t*>(plan.own_part(context.workspace));
-    const ListUnions unions{
-        .capacity = plan.union_capacity,
-        .keys = keys,
-        .viewers = reinterpret_cast<uint8_t*>(keys + int64_t{groups.count} * plan.union_capacity)};
+    auto* viewers = reinterpret_cast<uint8_t*>(keys + int64_t{groups.count} * plan.table.capacity);
+    const ListUnions unions{plan.table, keys, viewers};
     sparse_unions_cuda(params, groups, unions, context.stream);
     sparse_attention_groups_cuda(params, plan.shared, groups, unions, context);
   }

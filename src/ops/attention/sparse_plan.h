@@ -10,9 +10,17 @@
 
 namespace onepass {
 
+// The hash table in shared memory that a group's union is found in.
+struct UnionTable {
+  static constexpr int kSlotBytes = sizeof(uint32_t) + sizeof(uint8_t);
+  static constexpr int kRoundEntries = 2048;  // Inserted before an overflow can be noticed.
+
+  int capacity;  // The keys of the longest union.
+  int slot_bits;
+};
+
 // The unions of the groups' lists, in the workspace.
-struct ListUnions {
-  int capacity;
+struct ListUnions : UnionTable {
   int32_t* keys;     // [group][capacity]
   uint8_t* viewers;  // Likewise: a bit for each 8 rows whose query lists the key.
 };
@@ -32,7 +40,7 @@ struct RowQueue {
 };
 
 struct SparsePlan : GatherPlan {
-  int union_capacity;
+  UnionTable table;
 };
 
 SparsePlan plan_sparse_attention(const SparseAttentionParams& params, const Gpu& gpu);
@@ -42,12 +50,12 @@ void sparse_attention_cuda(const SparseAttentionParams& params, const SparsePlan
 // Its launches, in order. It takes one of the last two.
 void sparse_unions_cuda(const SparseAttentionParams& params, const QueryGroups& groups,
                         const ListUnions& unions, void* stream);
-void sparse_attention_groups_cuda(const SparseAttentionParams& params, const FewRowsPlan& plan,
+void sparse_attention_groups_cuda(const SparseAttentionParams& params, const SplitPlan& plan,
                                   const QueryGroups& groups, const ListUnions& unions,
                                   const onepass_context& context);
-void sparse_attention_few_rows_cuda(const SparseAttentionParams& params, const FewRowsPlan& plan,
+void sparse_attention_few_rows_cuda(const SparseAttentionParams& params, const SplitPlan& plan,
                                     const QueryGroups& groups, const onepass_context& context);
-void sparse_attention_many_rows_cuda(const SparseAttentionParams& params, const FewRowsPlan& plan,
+void sparse_attention_many_rows_cuda(const SparseAttentionParams& params, const SplitPlan& plan,
                                      const QueryGroups& groups, const onepass_context& context);
 
 }  // namespace onepass

@@ -4,7 +4,6 @@
 // of the cache. The union is in the table's order, which is the same function of the keys in every
 // group: blocks that run together then want a row at about the same time.
 #include <array>
-#include <bit>
 #include <cstdint>
 
 #include "device/launch.cuh"
@@ -19,8 +18,7 @@ namespace {
 
 constexpr int kThreads = 512;
 constexpr int kWarps = kThreads / kWarpSize;
-constexpr int kKeysEach = 4;
-constexpr int kRoundEntries = kThreads * kKeysEach;
+constexpr int kKeysEach = UnionTable::kRoundEntries / kThreads;
 
 // A group is given up if its second query lists less than this share of the first one's keys.
 constexpr int kLeastCommonPercent = 12;
@@ -43,8 +41,6 @@ __device__ bool any_left(const Keys& keys) {
 // probes in step, for all of its keys at once.
 class KeyTable {
  public:
-  static constexpr int kSlotBytes = sizeof(uint32_t) + sizeof(uint8_t);
-
   __device__ explicit KeyTable(int slot_bits)
       : slot_bits_(slot_bits),
         keys_(dynamic_shared<uint32_t>()),
@@ -200,19 +196,19 @@ __device__ bool have_keys_in_common(const SparseAttentionParams& params, int que
 
 // Returns the size of the union, if it pays.
 __device__ int find_union(const SparseAttentionParams& params, const QueryGroups& groups,
-                          const ListUnions& unions, int slot_bits) {
+                          const ListUnions& unions) {
   __shared__ std::array<int, kWarps> scratch;
   __shared__ int size;
-  const int first_query = block_index() << groups.query_bits;
-  if (!have_keys_in_common(params, first_query, slot_bits, scratch.data()))
+  const int first_query = groups.first_in_union(block_index());
+  if (!have_keys_in_common(params, first_query, unions.slot_bits, scratch.data()))
     return GroupState::kNotShared;
 
-  const int own_query = (thread_index() << groups.query_bits) / kThreads;
+  const int own_query = first_query + (thread_index() << groups.query_bits) / kThreads;
   const auto own_rounds = [&] {
-    return EntryRounds(params, first_query + own_query, kThreads >> groups.query_bits);
+    return EntryRounds(params, own_query, kThreads >> groups.query_bits);
   };
   EntryRounds rounds = own_rounds();
-  const KeyTable table(slot_bits);
+  const KeyTable table(unions.slot_bits);
   if (thread_index() == 0) size = 0;
   __syncthreads();
   while (!rounds.done()) {
@@ -222,7 +218,8 @@ __device__ int find_union(const SparseAttentionParams& params, const QueryGroups
   }
 
   const int row_groups = kManyRows / kRowsPerFragment >> groups.query_bits;
-  const uint32_t viewers = ((1U << row_groups) - 1) << own_query * row_groups;
+  const int member = own_query - (block_index() << groups.query_bits);  // Negative if borrowed.
+  const uint32_t viewers = member < 0 ? 0 : ((1U << row_groups) - 1) << member * row_groups;
   bool repeats = false;  // A mask cannot count a key twice.
   int listed = 0;
   for (EntryRounds again = own_rounds(); !again.done();) {
@@ -241,8 +238,8 @@ __device__ int find_union(const SparseAttentionParams& params, const QueryGroups
 
 __global__ void __launch_bounds__(kThreads, 2)
     sparse_unions(const __grid_constant__ SparseAttentionParams params,
-                  const __grid_constant__ QueryGroups groups, ListUnions unions, int slot_bits) {
-  const int size = find_union(params, groups, unions, slot_bits);
+                  const __grid_constant__ QueryGroups groups, ListUnions unions) {
+  const int size = find_union(params, groups, unions);
   if (thread_index() == 0) groups.states[block_index()] = {.union_size = size, .spoiled = 0};
 }
 
@@ -250,13 +247,10 @@ __global__ void __launch_bounds__(kThreads, 2)
 
 void sparse_unions_cuda(const SparseAttentionParams& params, const QueryGroups& groups,
                         const ListUnions& unions, void* stream) {
-  // A round may pass the capacity before that is noticed.
-  const auto slot_bits =
-      static_cast<int>(std::bit_width(unsigned{kRoundEntries} + unions.capacity));
   launch<sparse_unions>({.blocks = groups.count,
                          .threads = kThreads,
-                         .shared_bytes = KeyTable::kSlotBytes << slot_bits},
-                        stream, params, groups, unions, slot_bits);
+                         .shared_bytes = UnionTable::kSlotBytes << unions.slot_bits},
+                        stream, params, groups, unions);
 }
 
 }  // namespace onepass

@@ -19,7 +19,7 @@
 namespace onepass {
 
 // What a block works on. Row r of a key set is head r % group of its query number r / group.
-struct FewRowsItem {
+struct ItemSplit {
   int index;
   int split;
   int key_set;  // Counted apart from the KV head.
@@ -27,8 +27,8 @@ struct FewRowsItem {
   int first_row;
 
   // Later row tiles go first: under a causal mask they have the most keys.
-  __device__ static FewRowsItem of_block(const FewRowsPlan& plan, int rows_per_tile,
-                                         int block = block_index()) {
+  __device__ static ItemSplit of_block(const SplitPlan& plan, int rows_per_tile,
+                                       int block = block_index()) {
     const auto [index, split] = plan.splits.divide(block);
     const auto [set_and_head, tile] = plan.row_tiles.divide(index);
     const auto [key_set, kv_head] = plan.kv_heads.divide(set_and_head);
@@ -114,8 +114,7 @@ template <int kValueSize, int kRows, int kTeams, int kThreads>
 class SplitMerge {
  public:
   // Only the first `rows` rows exist.
-  __device__ SplitMerge(const FewRowsPlan& plan, MergeScratch scratch, int item, int split,
-                        int rows)
+  __device__ SplitMerge(const SplitPlan& plan, MergeScratch scratch, int item, int split, int rows)
       : plan_(plan) {
     const auto [cluster, rank] = plan.cluster_size.divide(split);
     const int run = plan.cluster_size.divide(rows * kQuadsPerRow).quotient;
@@ -252,7 +251,7 @@ class SplitMerge {
     total = combine<1>(parts);
   }
 
-  const FewRowsPlan& plan_;
+  const SplitPlan& plan_;
   ClusterResult* results_;  // The item's.
   uint32_t* counter_;
   int cluster_;

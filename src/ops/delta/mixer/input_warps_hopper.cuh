@@ -120,7 +120,7 @@ class InputWarp {
   ConvTile<T> conv_;
   DecayFormula<T> formula_;
   Gates gates_;
-  typename ConvTile<T>::Inputs inputs_;
+  ConvTile<T>::Inputs inputs_;
 };
 
 template <typename T>
