@@ -12,6 +12,7 @@
 #include "device/mma.cuh"
 #include "device/shared_memory.cuh"
 #include "device/warp.cuh"
+#include "device/wgmma_results.cuh"
 
 namespace onepass {
 
@@ -66,8 +67,7 @@ __device__ inline void wgmma_commit() {
 template <size_t kTiles>
 __device__ void pin(std::span<FragmentC, kTiles> results) {
 #pragma unroll
-  for (FragmentC& c : results)
-    asm volatile("" : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])::"memory");
+  for (FragmentC& c : results) asm volatile("" : ONEPASS_TILE(c)::"memory");
 }
 
 // Waits until only the newest kPending groups may be incomplete, after which `results` can be used.
@@ -81,46 +81,22 @@ __device__ void wgmma_wait(Spans... results) {
 template <size_t kTiles, SumOver kSumOver>
 __device__ void wgmma(std::span<FragmentC, kTiles> d, const FragmentA& a, SharedOperand<kSumOver> b,
                       int step, bool accumulate = true) {
-#define ONEPASS_TILE(i) "+f"(d[i][0]), "+f"(d[i][1]), "+f"(d[i][2]), "+f"(d[i][3])
-#define ONEPASS_TILES(i) \
-  ONEPASS_TILE(i), ONEPASS_TILE((i) + 1), ONEPASS_TILE((i) + 2), ONEPASS_TILE((i) + 3)
-#define ONEPASS_FIRST_16 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
-#define ONEPASS_FIRST_32 \
-  ONEPASS_FIRST_16       \
-  ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
-#define ONEPASS_INPUTS                                                 \
-  "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b.descriptor(step)), \
-      "r"(static_cast<int>(accumulate)), "n"(static_cast<int>(kSumOver == SumOver::kRows))
+#define ONEPASS_WGMMA(tiles, shape, inputs, flag, transpose)                                      \
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, " flag ", 0; wgmma.mma_async.sync.aligned." shape  \
+               ".f32.bf16.bf16 " ONEPASS_PLACES_##tiles ", " inputs ", p, 1, 1, " transpose "; }" \
+               : ONEPASS_RESULTS_##tiles(d)                                                       \
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b.descriptor(step)),             \
+                 "r"(static_cast<int>(accumulate)),                                               \
+                 "n"(static_cast<int>(kSumOver == SumOver::kRows)))
   if constexpr (kTiles == 4) {
-    asm volatile(
-        "{ .reg .pred p; setp.ne.b32 p, %21, 0;"
-        " wgmma.mma_async.sync.aligned.m64n32k16.f32.bf16.bf16 {" ONEPASS_FIRST_16
-        "}, {%16, %17, %18, %19}, %20, p, 1, 1, %22; }"
-        : ONEPASS_TILES(0)
-        : ONEPASS_INPUTS);
+    ONEPASS_WGMMA(4, "m64n32k16", "{%16, %17, %18, %19}, %20", "%21", "%22");
   } else if constexpr (kTiles == 8) {
-    asm volatile(
-        "{ .reg .pred p; setp.ne.b32 p, %37, 0;"
-        " wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 {" ONEPASS_FIRST_32
-        "}, {%32, %33, %34, %35}, %36, p, 1, 1, %38; }"
-        : ONEPASS_TILES(0), ONEPASS_TILES(4)
-        : ONEPASS_INPUTS);
+    ONEPASS_WGMMA(8, "m64n64k16", "{%32, %33, %34, %35}, %36", "%37", "%38");
   } else {
     static_assert(kTiles == 16);
-    asm volatile(
-        "{ .reg .pred p; setp.ne.b32 p, %69, 0;"
-        " wgmma.mma_async.sync.aligned.m64n128k16.f32.bf16.bf16 {" ONEPASS_FIRST_32
-        ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47"
-        ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
-        "}, {%64, %65, %66, %67}, %68, p, 1, 1, %70; }"
-        : ONEPASS_TILES(0), ONEPASS_TILES(4), ONEPASS_TILES(8), ONEPASS_TILES(12)
-        : ONEPASS_INPUTS);
+    ONEPASS_WGMMA(16, "m64n128k16", "{%64, %65, %66, %67}, %68", "%69", "%70");
   }
-#undef ONEPASS_INPUTS
-#undef ONEPASS_FIRST_32
-#undef ONEPASS_FIRST_16
-#undef ONEPASS_TILES
-#undef ONEPASS_TILE
+#undef ONEPASS_WGMMA
 }
 
 // Rounds a result into the left operands of the next product's steps.

@@ -39,19 +39,13 @@ class UnswizzledOperand {
 template <typename T, size_t kTiles, typename Left, SumOver kSumOver>
 __device__ void wgmma(std::span<FragmentC, kTiles> d, Left a, int a_step, SharedOperand<kSumOver> b,
                       int b_step, bool accumulate = true) {
-#define ONEPASS_TILE(i) "+f"(d[i][0]), "+f"(d[i][1]), "+f"(d[i][2]), "+f"(d[i][3])
-#define ONEPASS_TILES_4(i) \
-  ONEPASS_TILE(i), ONEPASS_TILE((i) + 1), ONEPASS_TILE((i) + 2), ONEPASS_TILE((i) + 3)
-#define ONEPASS_TEN(n)                                                                             \
-  "%" #n "0, %" #n "1, %" #n "2, %" #n "3, %" #n "4, %" #n "5, %" #n "6, %" #n "7, %" #n "8, %" #n \
-  "9, "
-#define ONEPASS_ISSUE(types, shape, results, inputs, flag, transpose, ...)                       \
-  asm volatile("{ .reg .pred p; setp.ne.b32 p, " flag ", 0; wgmma.mma_async.sync.aligned." shape \
-               ".f32." types " {" results "}, " inputs ", p, 1, 1, 0, " transpose "; }"          \
-               : __VA_ARGS__                                                                     \
-               : "l"(a.descriptor(a_step)), "l"(b.descriptor(b_step)),                           \
-                 "r"(static_cast<int>(accumulate)),                                              \
-                 "n"(static_cast<int>(kSumOver == SumOver::kRows)))
+#define ONEPASS_ISSUE(types, tiles, shape, inputs, flag, transpose)                              \
+  asm volatile(                                                                                  \
+      "{ .reg .pred p; setp.ne.b32 p, " flag ", 0; wgmma.mma_async.sync.aligned." shape          \
+      ".f32." types " " ONEPASS_PLACES_##tiles ", " inputs ", p, 1, 1, 0, " transpose "; }"      \
+      : ONEPASS_RESULTS_##tiles(d)                                                               \
+      : "l"(a.descriptor(a_step)), "l"(b.descriptor(b_step)), "r"(static_cast<int>(accumulate)), \
+        "n"(static_cast<int>(kSumOver == SumOver::kRows)))
 #define ONEPASS_WGMMA(...)                    \
   if constexpr (std::is_same_v<T, Float16>) { \
     ONEPASS_ISSUE("f16.f16", __VA_ARGS__);    \
@@ -60,25 +54,16 @@ __device__ void wgmma(std::span<FragmentC, kTiles> d, Left a, int a_step, Shared
   }
   // NOLINTBEGIN(bugprone-branch-clone): it does not look into the instructions.
   if constexpr (kTiles == 4) {
-    ONEPASS_WGMMA("m64n32k16", ONEPASS_TEN() "%10, %11, %12, %13, %14, %15", "%16, %17", "%18",
-                  "%19", ONEPASS_TILES_4(0))
+    ONEPASS_WGMMA(4, "m64n32k16", "%16, %17", "%18", "%19")
   } else if constexpr (kTiles == 6) {
-    ONEPASS_WGMMA("m64n48k16", ONEPASS_TEN() ONEPASS_TEN(1) "%20, %21, %22, %23", "%24, %25", "%26",
-                  "%27", ONEPASS_TILES_4(0), ONEPASS_TILE(4), ONEPASS_TILE(5))
+    ONEPASS_WGMMA(6, "m64n48k16", "%24, %25", "%26", "%27")
   } else {
     static_assert(kTiles == 16);
-    ONEPASS_WGMMA("m64n128k16",
-                  ONEPASS_TEN() ONEPASS_TEN(1) ONEPASS_TEN(2) ONEPASS_TEN(3) ONEPASS_TEN(4)
-                      ONEPASS_TEN(5) "%60, %61, %62, %63",
-                  "%64, %65", "%66", "%67", ONEPASS_TILES_4(0), ONEPASS_TILES_4(4),
-                  ONEPASS_TILES_4(8), ONEPASS_TILES_4(12))
+    ONEPASS_WGMMA(16, "m64n128k16", "%64, %65", "%66", "%67")
   }
   // NOLINTEND(bugprone-branch-clone)
 #undef ONEPASS_WGMMA
 #undef ONEPASS_ISSUE
-#undef ONEPASS_TEN
-#undef ONEPASS_TILES_4
-#undef ONEPASS_TILE
 }
 
 }  // namespace onepass
