@@ -314,11 +314,11 @@ __device__ void store_output(const DeltaParams& layer, const TokenInputs& token,
   for (int i = 0; i < 4; ++i) destination[first + i] = from_float<T>(values[i]);
 }
 
-// The bound leaves the registers for two blocks that do not share their values.
+// Two blocks that do not share their values must fit a multiprocessor.
 template <typename T, typename State, int kTokens>
-__global__ void __launch_bounds__(2 * kInputWarps * kWarpSize)
-    delta_step_heads(Divisor heads, int split_bits,
-                     const __grid_constant__ DeltaStepParams params) {
+// NOLINTNEXTLINE(clang-diagnostic-unknown-attributes): __launch_bounds__ gives longer code.
+__global__ void __maxnreg__(128) delta_step_heads(Divisor heads, int split_bits,
+                                                  const __grid_constant__ DeltaStepParams params) {
   __shared__ std::array<TokenInputs, kTokens> tokens;
   __shared__ Histories<T, kTokens> histories;
   const DeltaParams& layer = params.layer;
