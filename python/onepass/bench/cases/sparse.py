@@ -17,9 +17,6 @@ from onepass.fp8 import GROUP_SIZE
 _ROW_BYTES = {None: 1024, "fp8_656": 656, "fp8_584": 584, "fp8_528": 528}
 _VALUE_SIZE = 512
 _ROPE_SIZE = 64
-_V4_GROUP_SIZE = 64
-_E4M3_MAX = 448.0
-_E8M0_BIAS = 127
 _PAGE_SIZE = 64
 _WINDOW_PAGE_SIZE = 256
 _FLASH_MLA_HEADS = 64
@@ -187,21 +184,11 @@ def _encode(pages: Tensor, row_format: RowFormat | None) -> Tensor:
     """Store ``[pages, P, 1, Dk]`` in a row format."""
     if row_format is None:
         return pages
-    if row_format != "fp8_584":
-        groups = pages[..., :_VALUE_SIZE].unflatten(-1, (-1, GROUP_SIZE))
-        scales = groups.abs().amax(-1).float() / _E4M3_MAX
-        parts = (_codes(groups, scales), scales, pages[..., _VALUE_SIZE:])
-        return torch.cat([part.view(torch.uint8) for part in parts], dim=-1)
-    groups = pages[..., :-_ROPE_SIZE].unflatten(-1, (-1, _V4_GROUP_SIZE))
-    exponents = (groups.abs().amax(-1).float() / _E4M3_MAX).log2().ceil()
-    rope = pages[..., -_ROPE_SIZE:].view(torch.uint8)
-    rows = torch.cat((_codes(groups, exponents.exp2()), rope), dim=-1)
-    scales = pad(exponents + _E8M0_BIAS, (0, 1)).to(torch.uint8)
-    return torch.cat((rows.flatten(1), scales.flatten(1)), dim=1).view(*pages.shape[:3], -1)
-
-
-def _codes(groups: Tensor, scales: Tensor) -> Tensor:
-    return (groups / scales[..., None]).to(torch.float8_e4m3fn).flatten(-2).view(torch.uint8)
+    cache = pages.new_empty(*pages.shape[:3], _ROW_BYTES[row_format], dtype=torch.uint8)
+    rows = pages.flatten(0, 1)
+    slots = torch.arange(len(rows), device=rows.device)
+    onepass.sparse_append(rows, cache, slots, row_format=row_format)
+    return cache
 
 
 def _decode_528(rows: Tensor) -> Tensor:
