@@ -61,7 +61,8 @@ ONEPASS_API onepass_status onepass_gqa(const onepass_gqa_args* args,
                                        const onepass_context* context);
 
 /* Attention under an additive mask, reading only the keys and values that the mask shows. A key is
- * visible where the mask is finite. Dk / Dv is 64, 96, 128, 256 or 512 for both, or 576 / 512. */
+ * visible where the mask is finite. Dk / Dv is 64, 96, 128, 256 or 512 for both, or 576 / 512.
+ * The order of a query's sums, and so its last bits, can depend on its neighbours. */
 typedef struct onepass_masked_attention_args {
   size_t struct_size;
   onepass_tensor q; /* [B, Sq, H, Dk] */

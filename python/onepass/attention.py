@@ -100,7 +100,8 @@ def masked_attention(
 ) -> Tensor:
     """Return attention ``[B, Sq, H, Dv]`` under an additive mask, reading only visible keys.
 
-    ``Dk / Dv`` is 64, 96, 128, 256 or 512 for both, or 576 / 512.
+    ``Dk / Dv`` is 64, 96, 128, 256 or 512 for both, or 576 / 512. The order of a query's sums, and
+    so its last bits, can depend on its neighbours.
 
     Args:
         q: ``[B, Sq, H, Dk]``.
