@@ -138,6 +138,18 @@ TEST(MaskedPlan, LetsPairsShareWhereSingleQueriesTakeTwiceTheWaves) {
   }
 }
 
+TEST(MaskedPlan, LetsAFewGroupsShareADenseMaskAndChooseTogether) {
+  for (const int queries : {32, 64, 2048}) {
+    const Problem problem{
+        {.batch = 1, .queries = queries, .kv_heads = 1, .group = 8, .sizes = {512, 512}},
+        8192,
+        {.multiprocessors = 132}};
+    const QueryGroups groups = problem.for_mask().groups;
+    EXPECT_GT(groups.longest_union(8 * 8192), 8192) << queries;
+    EXPECT_EQ(groups.single_wave, queries < 2048) << queries;
+  }
+}
+
 TEST(MaskedPlan, TakesAtMostABitForEachQueryAndColumn) {
   for_each_problem([](const Problem& problem) {
     const GatherPlan plan = problem.for_mask();

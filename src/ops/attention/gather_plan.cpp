@@ -21,9 +21,9 @@ bool has_many_rows(const AttentionParams& params, const AttentionWork& work) {
 
 // What a key costs a single query, against what it costs a group. FP8 rows are cheap on the
 // few-rows core, which keeps them as they are in shared memory.
-int relative_cost_percent(const AttentionWork& work) {
+int relative_cost_percent(const AttentionWork& work, SharingTerms terms) {
   if (work.rows_per_set > kRowsPerFragment) return 85;
-  return work.format == ONEPASS_ROWS_PLAIN ? 70 : 40;
+  return work.format == ONEPASS_ROWS_PLAIN ? terms.key_cost_percent : 40;
 }
 
 // How much of a many-rows launch is useful: its last wave may not be full, and splits must merge.
@@ -34,26 +34,27 @@ int useful_percent(const SplitPlan& plan, const Gpu& gpu) {
 }
 
 void plan_groups(GatherPlan& plan, const AttentionParams& params, const AttentionWork& work,
-                 int least_items, const Gpu& gpu) {
+                 SharingTerms terms, const Gpu& gpu) {
   if (params.group > kManyRows / 2 || !many_rows_takes(params.sizes, work.values_in_keys)) return;
   const auto rows = static_cast<int>(
       std::bit_ceil(static_cast<unsigned>(std::max(params.group, kRowsPerFragment))));
   const int queries = kManyRows / rows;
   const int per_batch = ceil_div(params.queries, queries);
   const int items = params.batch * per_batch * params.kv_heads;
-  if (params.queries == 1 || items < least_items) return;
+  if (params.queries == 1 || items < terms.least_items) return;
 
   const SplitPlan shared = plan_many_rows(
       params, {.key_sets = items, .rows_per_set = kManyRows, .max_splits = work.max_splits}, gpu);
   const int useful = useful_percent(shared, gpu);
   const int useful_singly = plan.many_rows ? useful_percent(plan.single, gpu) : 100;
-  const int percent = relative_cost_percent(work) * useful / std::max(useful_singly, useful);
+  const int percent = relative_cost_percent(work, terms) * useful / std::max(useful_singly, useful);
   if (percent * queries <= 100) return;  // Not even equal lists would pay.
 
   plan.shared = shared;
   plan.groups.count = params.batch * per_batch;
   plan.groups.query_bits = std::countr_zero(static_cast<unsigned>(queries));
   plan.groups.percent = percent;
+  plan.groups.single_wave = shared.launched_blocks == shared.blocks;
   plan.groups.groups_per_batch = Divisor(per_batch);
 }
 
@@ -69,12 +70,12 @@ void* GatherPlan::own_part(void* workspace) const {
   return static_cast<std::byte*>(workspace) + own_offset;
 }
 
-GatherPlan plan_gather(const AttentionParams& params, const AttentionWork& work, int least_items,
+GatherPlan plan_gather(const AttentionParams& params, const AttentionWork& work, SharingTerms terms,
                        const Gpu& gpu) {
   GatherPlan plan{.groups = {.queries_per_batch = Divisor(params.queries)},
                   .many_rows = has_many_rows(params, work)};
   plan.single = (plan.many_rows ? plan_many_rows : plan_few_rows)(params, work, gpu);
-  plan_groups(plan, params, work, least_items, gpu);
+  plan_groups(plan, params, work, terms, gpu);
   plan.states_offset = std::max(plan.single.workspace_bytes, plan.shared.workspace_bytes);
   plan.own_offset =
       round_up(plan.states_offset + plan.groups.count * sizeof(GroupState), kAlignment);

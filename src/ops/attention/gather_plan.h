@@ -28,8 +28,9 @@ struct alignas(8) GroupState {
 
 struct QueryGroups {
   int count;
-  int query_bits;  // A group has 2^query_bits queries.
-  int percent;     // Of its queries' keys together, beyond which a union does not pay.
+  int query_bits;    // A group has 2^query_bits queries.
+  int percent;       // Of its queries' keys together, beyond which a union does not pay.
+  bool single_wave;  // Either step takes as long for one group as for all.
   Divisor queries_per_batch;
   Divisor groups_per_batch;
   GroupState* states;
@@ -67,8 +68,15 @@ struct GatherPlan {
   [[nodiscard]] void* own_part(void* workspace) const;
 };
 
-// `work` is that of single queries. Groups are formed only if they make `least_items` items.
-GatherPlan plan_gather(const AttentionParams& params, const AttentionWork& work, int least_items,
+// When an operation's groups pay.
+struct SharingTerms {
+  int least_items;
+  // What a 16-bit key costs a single query of up to 8 heads, against what it costs a group.
+  int key_cost_percent;
+};
+
+// `work` is that of single queries.
+GatherPlan plan_gather(const AttentionParams& params, const AttentionWork& work, SharingTerms terms,
                        const Gpu& gpu);
 
 }  // namespace onepass

@@ -9,7 +9,8 @@ namespace {
 constexpr int kLeastColumnsPerSplit = 64;
 
 // Fewer groups leave so much of the GPU idle that they lose to single queries even on a dense mask.
-constexpr int kLeastSharedItems = 4;
+// A single query pays for its scan as well as its keys.
+constexpr SharingTerms kSharingTerms{.least_items = 4, .key_cost_percent = 100};
 
 MaskBitmap bitmap_at(void* data, const MaskedAttentionParams& params) {
   return {.data = static_cast<uint8_t*>(data),
@@ -26,7 +27,7 @@ GatherPlan plan_masked_attention(const MaskedAttentionParams& params, const Gpu&
                            .source_bytes = sizeof(ColumnQueue),
                            .values_in_keys = params.values_in_keys,
                            .crowding = kGatherCrowding};
-  GatherPlan plan = plan_gather(attention, work, kLeastSharedItems, gpu);
+  GatherPlan plan = plan_gather(attention, work, kSharingTerms, gpu);
 
   // The queries' rows of bits replace those of the groups.
   const size_t rows = std::max(plan.groups.count, plan.many_rows ? query_bitmap_rows(params) : 0);

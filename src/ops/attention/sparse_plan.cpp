@@ -31,8 +31,9 @@ SparsePlan plan_sparse_attention(const SparseAttentionParams& params, const Gpu&
                            .format = params.format,
                            .crowding = kGatherCrowding};
   // Fewer queries are likely to be a decode batch, whose lists are unrelated.
-  const int least_items = gpu.multiprocessors / 2 - gpu.multiprocessors / 8;
-  SparsePlan plan{plan_gather(attention, work, least_items, gpu)};
+  const SharingTerms terms{.least_items = gpu.multiprocessors / 2 - gpu.multiprocessors / 8,
+                           .key_cost_percent = 70};
+  SparsePlan plan{plan_gather(attention, work, terms, gpu)};
 
   plan.table = plan_table(plan.groups.longest_union(int64_t{entries} << plan.groups.query_bits));
   plan.workspace_bytes +=
