@@ -4,30 +4,51 @@ import contextlib
 import pickle
 import sys
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
 
+import onepass
 from onepass.bench import CASES
 from onepass.bench.case import Sampler
-from onepass.bench.cases import gqa
+from onepass.bench.cases import gqa_layer
 from onepass.bench.peers import MismatchError, check_peer
 from onepass.compat import flash_mla
 
-GPU_ONLY_PEERS = {"FLA", "FlashAttention 3", "FlashKDA", "cuDNN frontend"}
+GPU_ONLY_PEERS = {"FLA", "FlashKDA", "cuDNN frontend"}
 SMALL_DELTA_CASES = [
     replace(CASES["delta-mixer/h64-ragged"], heads=(2, 2), lengths=(70, 3, 19)),
     replace(CASES["delta-mixer/gdn-h64-t8192"], heads=(1, 4), lengths=(9,)),
     replace(CASES["delta-step/h8-b32"], lengths=(1, 1, 1)),
     replace(CASES["delta-verify/h64-b32-n4"], heads=(2, 2), lengths=(4, 4, 4)),
 ]
+
+
+def shrink_gqa(case):
+    """The same options, on at most three short requests."""
+
+    def shrink(count):
+        return count if count <= 4 else 5 + count // 512
+
+    tokens = case.tokens
+    return replace(
+        case,
+        lengths=tuple(map(shrink, case.lengths[:3])),
+        tokens=shrink(tokens) if isinstance(tokens, int) else tuple(map(shrink, tokens[:3])),
+        capacity=case.capacity and shrink(case.capacity),
+        window=case.window and shrink(case.window),
+    )
+
+
+SMALL_GQA_CASES = [shrink_gqa(case) for case in CASES.values() if case.family.startswith("gqa")]
 SMALL_CASES = [
     replace(CASES["kda-prepare/h64-ragged"], heads=2, lengths=(70, 3, 19)),
     *SMALL_DELTA_CASES,
     CASES["mtp-norm/t64"],
     CASES["swiglu-quant/i12288-t1"],
     replace(CASES["swiglu-quant/i2048-t8192"], variant="i2048-t5", tokens=5),
-    replace(CASES["gqa-decode/b1-l1024"], variant="b2-l40", batch=2, length=40),
+    *SMALL_GQA_CASES,
     CASES["mask-scan/q1"],
     CASES["mask-scan/q64-g8"],
     CASES["masked-decode/h8-d512"],
@@ -41,6 +62,24 @@ SMALL_CASES = [
         if case.family in ("sparse-prefill", "sparse-decode")
     ),
 ]
+
+
+def flash_attention_3(q, k_cache, v_cache, *, k=None, v=None, cache_seqlens, **options):
+    """Stand in for its ``flash_attn_with_kvcache``, whose lengths leave out appended tokens."""
+    starts = options["cu_seqlens_q"]
+    assert options["causal"]
+    assert options["max_seqlen_q"] == (None if starts is None else starts.diff().max())
+    if k is not None:
+        assert options["cu_seqlens_k_new"] is starts
+        cache_seqlens = cache_seqlens + (q.shape[1] if starts is None else starts.diff())
+    return onepass.gqa(
+        *(q, k, v, k_cache.transpose(1, 2), v_cache.transpose(1, 2), cache_seqlens),
+        cu_seqlens=starts,
+        page_table=options["page_table"],
+        cos=options.get("rotary_cos"),
+        sin=options.get("rotary_sin"),
+        interleaved=options.get("rotary_interleaved", True),
+    )
 
 
 def test_every_family_has_a_small_case():
@@ -61,8 +100,10 @@ def test_cases_can_be_sent_to_the_processes_that_compile_peers():
     ],
 )
 def test_a_peers_formulation_agrees_with_ours(case, peer, monkeypatch):
-    monkeypatch.setattr(gqa, "sdpa_kernel", contextlib.nullcontext)  # The CPU has no cuDNN.
+    monkeypatch.setattr(gqa_layer, "sdpa_kernel", contextlib.nullcontext)  # The CPU has no cuDNN.
     monkeypatch.setitem(sys.modules, "flash_mla", flash_mla)  # Nor FlashMLA, but for its interface.
+    interface = SimpleNamespace(flash_attn_with_kvcache=flash_attention_3)
+    monkeypatch.setitem(sys.modules, "flash_attn_interface", interface)
     with torch.compiler.set_stance("force_eager"):
         check_peer(case, peer, "cpu")
 
@@ -102,6 +143,11 @@ def test_a_peer_that_differs_is_refused(name, spoil, message, monkeypatch):
         ("mtp-norm/t8192", 402.7, 2),
         ("swiglu-quant/i2048-t8192", 84.41, 3),
         ("gqa-decode/b1-l8192", 33.57, 6),
+        ("gqa-decode/b64-l4096-fp8", 538.2, 2),
+        ("gqa-decode/b64-l4096-gpt-oss", 17.96, 12),
+        ("gqa-decode/b16-l512-c32768", 33.88, 6),
+        ("gqa-prefill/s8192", 201.3, 2),
+        ("gqa-prefill/s8192-alone", 167.8, 2),
         ("mask-scan/q64-g8", 6.816, 30),
         # Only the visible rows count, or two sets of a 100 MB cache would stay in L2.
         ("masked-decode/h8-d512", 4.309, 47),
@@ -139,6 +185,38 @@ def test_a_delta_case_writes_every_row_and_every_slot(case):
     assert (states != before.states).flatten(2).any(-1).all()
     last_values = inputs.v[torch.tensor(case.lengths).cumsum(0) - 1]
     assert torch.equal(histories[2][..., -1], last_values.flatten(1))
+
+
+@pytest.mark.parametrize(
+    ("name", "gigaflops"),
+    [("s8192", 549.8), ("s8192-gpt-oss", 17.05), ("s64-after32768", 34.39), ("mixed", 96.53)],
+)
+def test_a_prompts_operations_are_those_that_its_mask_leaves(name, gigaflops):
+    assert CASES[f"gqa-prefill/{name}"].flops == pytest.approx(gigaflops * 1e9, rel=1e-3)
+
+
+@pytest.mark.parametrize("case", SMALL_GQA_CASES, ids=lambda case: case.id)
+def test_a_gqa_case_attends_and_appends_for_every_token(case):
+    inputs = case.inputs(Sampler("cpu"))
+    out, _, values = case.decode(case.ours(inputs)())
+    assert (out.norm(dim=-1) > 0).all()
+    values = values.float() * (1 if inputs.cache_scale is None else inputs.cache_scale)
+    error = (values - inputs.v).norm(dim=-1) / values.norm(dim=-1)
+    assert (error < 0.06).all() if case.fused else (error > 0.5).all()
+
+
+@pytest.mark.parametrize("option", ["window", "softcap", "sinks"])
+def test_a_gqa_option_reaches_the_call(option):
+    plain = shrink_gqa(CASES["gqa-prefill/s2048"])
+    cases = (plain, replace(plain, **{option: 1}))
+    assert not torch.equal(*(case.ours(case.inputs(Sampler("cpu")))()[0] for case in cases))
+
+
+def test_gqa_pages_are_shuffled_and_each_has_one_owner():
+    case = replace(CASES["gqa-decode/b64-l4096-page16"], lengths=(500, 500))
+    pages = case.inputs(Sampler("cpu")).page_table.flatten()
+    assert sorted(pages.tolist()) == list(range(64))
+    assert (pages.diff() == 1).sum() < 8
 
 
 def test_mask_rows_are_independent_with_2048_finite_columns():

@@ -45,6 +45,7 @@ def times(monkeypatch):
         return times[peer]
 
     h100 = SimpleNamespace(name="H100", memory_clock_rate=2_619_000, memory_bus_width=5120)
+    h100.clock_rate, h100.multi_processor_count = 1_980_000, 132
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda: h100)
     monkeypatch.setattr("onepass.bench.record.time_smallest_kernel", lambda: 1.0)
     monkeypatch.setattr("onepass.bench.record._versions", dict)
@@ -84,19 +85,29 @@ def test_the_record_holds_figures_and_why_a_peer_has_none(times):
     }
 
 
+@pytest.mark.usefixtures("checkout")
+def test_a_prompts_floor_is_the_time_of_its_matrix_products(times, capsys):
+    times[None] = 50.0
+    assert run("gqa-prefill/s2048", "--no-peers", "--record", str(report.RECORD)) == 0
+    assert "floor  32.11  1.01 TB/s  688 TFLOP/s" in capsys.readouterr().out
+    assert (
+        "| `s2048` | 50.00 | 32.11 | 1.01 | 688 | - |" in report.render(read_record())[report.PAGE]
+    )
+
+
 @pytest.mark.usefixtures("checkout", "times")
 @pytest.mark.parametrize(
     ("options", "compared"),
     [
         (["--no-peers"], []),
-        (["--skip-peers", "l1024"], ["gqa-decode/b8-l8192"]),
-        (["--skip-peers", "l1024", "--skip-peers", "gqa*b8"], []),
+        (["--skip-peers", "l1024"], ["gqa-decode/b1-l8192"]),
+        (["--skip-peers", "l1024", "--skip-peers", "gqa*l8192"], []),
     ],
 )
 def test_skipped_peers_are_neither_compiled_nor_timed(options, compared, monkeypatch):
     compiled = []
     monkeypatch.setattr(command, "precompile_peers", compiled.extend)
-    assert run("gqa*b1-l1024", "gqa*b8-l8192", *options, "--record", str(report.RECORD)) == 0
+    assert run("gqa*b1-l1024", "gqa*b1-l8192", *options, "--record", str(report.RECORD)) == 0
     assert [case.id for case in compiled] == compared
     for name, figures in read_record()["cases"].items():
         skipped = [] if name in compared else bench.CASES[name].peers()
@@ -108,18 +119,18 @@ def test_skipped_peers_are_neither_compiled_nor_timed(options, compared, monkeyp
 def test_an_interrupted_run_keeps_what_it_measured(times):
     times["FlashAttention 3"] = KeyboardInterrupt()
     with pytest.raises(KeyboardInterrupt):
-        run("gqa-decode", "--record", str(report.RECORD))
-    assert [len(figures["peers"]) for figures in read_record()["cases"].values()] == [1, 0, 0, 0, 0]
+        run("gqa-decode/b1-", "--record", str(report.RECORD))
+    assert [len(figures["peers"]) for figures in read_record()["cases"].values()] == [1, 0, 0]
 
 
 @pytest.mark.usefixtures("checkout")
 def test_a_peer_that_hangs_is_waited_for_once(times):
     times["cuDNN, attention alone"] = WorkerTimeoutError("no result")
-    assert run("gqa-decode", "--record", str(report.RECORD)) == 0
+    assert run("gqa-decode/b1-", "--record", str(report.RECORD)) == 0
     cases = read_record()["cases"].values()
-    assert [figures["peers"] for figures in cases] == [{"FlashAttention 3": 4.0}] * 5
+    assert [figures["peers"] for figures in cases] == [{"FlashAttention 3": 4.0}] * 3
     reasons = [figures["not_measured"]["cuDNN, attention alone"] for figures in cases]
-    assert reasons == ["no result", *["skipped after it hung in b1-l1024"] * 4]
+    assert reasons == ["no result", *["skipped after it hung in b1-l1024"] * 2]
 
 
 @pytest.mark.usefixtures("checkout", "times")

@@ -80,6 +80,11 @@ class Case(ABC, Generic[InputsT]):
     def bytes_moved(self) -> int:
         """The fewest bytes that one call reads and writes."""
 
+    @property
+    def flops(self) -> int | None:
+        """The fewest operations in one call's 16-bit matrix products, if they can set its floor."""
+        return None
+
     @abstractmethod
     def inputs(self, sampler: Sampler) -> InputsT:
         """Draw one input set."""

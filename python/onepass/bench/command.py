@@ -129,9 +129,12 @@ def _time_ours(record: Record, case: Case[Any]) -> str:
     except (RuntimeError, ValueError) as error:
         return f"failed: {reason(error)}"
     figures = Figures(us=us, bytes=case.bytes_moved, peers={}, not_measured={})
+    if case.flops:
+        figures["flops"] = case.flops
     record["cases"][case.id] = figures
     floor = report.floor_us(figures, record["ceilings"])
-    return f"{us:9.2f}  floor {floor:6.2f}  {report.terabytes_per_second(figures):.2f} TB/s"
+    rates = "  ".join(f"{rate} {unit}" for unit, rate in report.rates(figures).items())
+    return f"{us:9.2f}  floor {floor:6.2f}  {rates}"
 
 
 def _time_peers(record: Record, cases: Sequence[Case[Any]]) -> Iterator[str]:

@@ -4,7 +4,7 @@ import datetime
 import importlib.metadata
 import json
 from pathlib import Path
-from typing import TypedDict, cast
+from typing import NotRequired, TypedDict, cast
 
 import torch
 
@@ -19,6 +19,7 @@ _PACKAGES = (
     "flash-attn-3",
     "flash-mla",
 )
+_FLOPS_PER_SM_CYCLE = 4096  # Hopper's tensor cores, on dense 16-bit operands.
 
 
 class Outcomes(TypedDict):
@@ -29,10 +30,11 @@ class Outcomes(TypedDict):
 
 
 class Ceilings(TypedDict):
-    """The two limits of the GPU that give each case its floor."""
+    """The limits of the GPU that give each case its floor."""
 
     launch_us: float
     bytes_per_us: float
+    flops_per_us: NotRequired[float]
 
 
 class Figures(TypedDict):
@@ -40,6 +42,7 @@ class Figures(TypedDict):
 
     us: float
     bytes: int
+    flops: NotRequired[int]
     peers: dict[str, float]
     not_measured: dict[str, str]
 
@@ -68,6 +71,7 @@ def new_record() -> Record:
         ceilings=Ceilings(
             launch_us=round(time_smallest_kernel(), 3),
             bytes_per_us=transfers_per_us * gpu.memory_bus_width / 8,
+            flops_per_us=_FLOPS_PER_SM_CYCLE * gpu.multi_processor_count * gpu.clock_rate / 1000,
         ),
         tests=Outcomes(passed=0, failed=0),
         cases={},

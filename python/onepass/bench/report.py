@@ -18,13 +18,17 @@ CHART = RECORD.with_suffix(".svg")
 
 
 def floor_us(figures: Figures, ceilings: Ceilings) -> float:
-    """Return the time of the smallest kernel, or of the case's bytes at peak rate if longer."""
-    return max(ceilings["launch_us"], figures["bytes"] / ceilings["bytes_per_us"])
+    """Return the time of the smallest kernel, or of the case's work at peak rate if longer."""
+    products_us = figures["flops"] / ceilings["flops_per_us"] if "flops" in figures else 0
+    return max(ceilings["launch_us"], figures["bytes"] / ceilings["bytes_per_us"], products_us)
 
 
-def terabytes_per_second(figures: Figures) -> float:
-    """Return the bandwidth that onepass achieved."""
-    return figures["bytes"] / figures["us"] / 1e6
+def rates(figures: Figures) -> dict[str, str]:
+    """Return the rates that onepass achieved, rounded, by unit."""
+    by_unit = {"TB/s": f"{figures['bytes'] / figures['us'] / 1e6:.2f}"}
+    if "flops" in figures:
+        by_unit["TFLOP/s"] = f"{figures['flops'] / figures['us'] / 1e6:.0f}"
+    return by_unit
 
 
 def speedup(figures: Figures) -> tuple[float, str] | None:
@@ -81,8 +85,9 @@ def _grid(times: Mapping[tuple[str, str], float]) -> str:
 
 def _comparison(rows: Mapping[str, Figures], ceilings: Ceilings) -> str:
     peers = list(dict.fromkeys(peer for figures in rows.values() for peer in figures["peers"]))
+    units = rates(next(iter(rows.values())))
     return _table(
-        ["Case", "onepass", "Floor", "TB/s", *peers, "Speed-up"],
+        ["Case", "onepass", "Floor", *units, *peers, "Speed-up"],
         (_row(name, figures, peers, ceilings) for name, figures in rows.items()),
         align="--:",
     )
@@ -96,7 +101,7 @@ def _row(name: str, figures: Figures, peers: Sequence[str], ceilings: Ceilings) 
         f"`{name}`",
         _time(figures["us"]),
         _time(floor_us(figures, ceilings)),
-        f"{terabytes_per_second(figures):.2f}",
+        *rates(figures).values(),
         *(_time(figures["peers"].get(peer)) for peer in peers),
         verdict,
     ]
@@ -149,6 +154,13 @@ def _method(ceilings: Ceilings) -> Iterator[str]:
         "which no kernel quite reaches, or that of a one-element kernel, "
         f"{ceilings['launch_us']:.2f} µs, if that is longer."
     )
+    if "flops_per_us" in ceilings:
+        yield _paragraph(
+            "TFLOP/s counts attention's two matrix products, over the scores that the mask leaves. "
+            "Where it is given, the floor is also at least their time at the tensor cores' "
+            f"{ceilings['flops_per_us'] / 1e6:.0f} TFLOP/s. That rate is for the highest clock, "
+            "which the GPU need not hold under load."
+        )
     yield (
         "```sh\n"
         f"onepass bench --record {RECORD}  # on the GPU, at the root of a checkout\n"

@@ -1,135 +1,102 @@
-"""Grouped-query attention over a cache."""
+"""Grouped-query attention over a cache: prompts, decode and verification."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
-from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.functional import scaled_dot_product_attention
 from typing_extensions import override
 
-import onepass
-from onepass.bench.case import Call, Case, Implementation, Sampler
-
-_HEADS = 32
-_KV_HEADS = 8
-_HEAD_SIZE = 128
-_ROPE_BASE = 500_000.0
-
-
-class _Inputs(NamedTuple):
-    q: Tensor
-    k: Tensor
-    v: Tensor
-    k_cache: Tensor
-    v_cache: Tensor
-    seq_lens: Tensor
-    cos: Tensor
-    sin: Tensor
+from onepass.bench.case import Implementation
+from onepass.bench.cases.gqa_layer import GqaLayer
 
 
 @dataclass(frozen=True)
-class GqaDecode(Case[_Inputs]):
-    """:func:`onepass.gqa` on one new token a request, which fills the cache."""
+class GqaPrefill(GqaLayer):
+    """Many new tokens a request, so that the matrix products set the pace."""
 
-    batch: int
-    length: int
-
-    family = "gqa-decode"
+    family = "gqa-prefill"
     work = (
-        "`gqa` on one token a request: unpack QKV, half-split RoPE, cache append and attention, "
-        "with 32 query heads on 8 KV heads of size 128. `b` is the batch and `l` each request's "
-        "length. cuDNN does less: it is given rotated queries and a finished cache."
+        "`gqa` on a prompt of `s` tokens: unpack QKV, half-split RoPE, cache append and causal "
+        "attention, with 32 query heads on 8 KV heads of size 128. `d` is another head size, `g1` "
+        "has 32 KV heads and `g7` has 28 heads on 4. `gpt-oss` has 64 heads of size 64 on 8, a "
+        "window of 128 and sinks. `page` is the size of shuffled pages, `fp8` an e4m3 cache, and "
+        "`alone` neither rotates nor appends. `s64-after32768` is a chunk after a long past. "
+        "`mixed` packs a prompt of 2048, a chunk of 1024 and 30 single tokens, all but the first "
+        "ending at 4096. A peer's attention alone is given rotated queries and a finished cache; "
+        "cuDNN needs an explicit mask for the chunk. FlashAttention 3 is timed only at head size "
+        "128, without a window, softcap or 8-bit cache."
     )
 
     @property
     @override
-    def bytes_moved(self) -> int:
-        # q and the output; the caches, whose last rows are written; k and v, which fill those.
-        rows = 2 * _HEADS + 2 * _KV_HEADS * (self.length + 1)
-        return 2 * self.batch * rows * _HEAD_SIZE
+    def flops(self) -> int:
+        return 4 * self.scores * self.head_size
 
     @override
-    def inputs(self, sampler: Sampler) -> _Inputs:
-        qkv = sampler.normal(self.batch, 1, (_HEADS + 2 * _KV_HEADS) * _HEAD_SIZE)
-        cache_shape = (self.batch, _KV_HEADS, self.length, _HEAD_SIZE)
-        exponents = torch.arange(0, _HEAD_SIZE, 2, device=sampler.device) / _HEAD_SIZE
-        angles = torch.arange(self.length, device=sampler.device)[:, None] / _ROPE_BASE**exponents
-        return _Inputs(
-            *onepass.split_qkv(qkv, _HEADS, _KV_HEADS),
-            k_cache=sampler.normal(*cache_shape),
-            v_cache=sampler.normal(*cache_shape),
-            seq_lens=sampler.integers([self.length] * self.batch),
-            cos=angles.cos().to(qkv.dtype),
-            sin=angles.sin().to(qkv.dtype),
-        )
-
-    @override
-    def ours(self, inputs: _Inputs) -> Call:
-        q, k, v, k_cache, v_cache, seq_lens, cos, sin = inputs
-        out = q.new_empty(q.shape)
-
-        def call() -> tuple[Tensor, ...]:
-            onepass.gqa(q, k, v, k_cache, v_cache, seq_lens, cos=cos, sin=sin, out=out)
-            return out, *_newest_rows(inputs)
-
-        return call
-
-    @override
-    def peers(self) -> Mapping[str, Implementation[_Inputs]]:
-        return {"cuDNN, attention alone": _cudnn, "FlashAttention 3": _flash_attention_3}
+    def peers(self) -> Mapping[str, Implementation[Any]]:
+        peers = dict(super().peers())
+        if self._suits_flash_attention:
+            peers["FlashAttention 3, attention alone"] = self._flash_attention_3_alone
+        return peers
 
 
-def _newest_rows(inputs: _Inputs) -> tuple[Tensor, Tensor]:
-    return inputs.k_cache[:, :, -1], inputs.v_cache[:, :, -1]
+@dataclass(frozen=True)
+class GqaDecode(GqaLayer):
+    """One new token a request."""
+
+    family = "gqa-decode"
+    work = (
+        "`gqa` on one token a request, with the work, heads and variants of `gqa-prefill`. `b` is "
+        "the batch, `l` each request's length and `c` the cache's capacity, where that is larger. "
+        "`skewed` has one request of 32,768 tokens and 63 of 256. An 8-bit cache has one scale."
+    )
 
 
-def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    low, high = x.float().chunk(2, dim=-1)
-    return torch.cat((low * cos - high * sin, high * cos + low * sin), dim=-1).to(x.dtype)
+@dataclass(frozen=True)
+class GqaVerify(GqaLayer):
+    """A few drafted tokens a request."""
+
+    family = "gqa-verify"
+    work = "As `gqa-decode`, on `s` new tokens a request. cuDNN is given an explicit mask."
 
 
-def _cudnn(inputs: _Inputs) -> Call:
-    q, k, v, k_cache, v_cache, _, cos, sin = inputs
-    q = _rotate(q, cos[-1], sin[-1]).transpose(1, 2)
-    k_cache[:, :, -1] = _rotate(k[:, 0], cos[-1], sin[-1])
-    v_cache[:, :, -1] = v[:, 0]
-
-    def call() -> tuple[Tensor, ...]:
-        with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
-            out = scaled_dot_product_attention(q, k_cache, v_cache, enable_gqa=True)
-        return out.transpose(1, 2), *_newest_rows(inputs)
-
-    return call
+def _other_models(case: GqaLayer) -> list[GqaLayer]:
+    name = case.variant
+    return [
+        replace(case, variant=f"{name}-d64", head_size=64),
+        replace(case, variant=f"{name}-d256", head_size=256),
+        replace(case, variant=f"{name}-g1", heads=(32, 32)),
+        replace(case, variant=f"{name}-g7", heads=(28, 4)),
+    ]
 
 
-def _flash_attention_3(inputs: _Inputs) -> Call:
-    from flash_attn_interface import flash_attn_with_kvcache  # type: ignore[import-not-found]
+_GPT_OSS: dict[str, Any] = {"heads": (64, 8), "head_size": 64, "window": 128, "sinks": True}
+_PROMPT = GqaPrefill("s8192", lengths=(8192,), tokens=8192)
+_FEW_REQUESTS = GqaDecode("b8-l8192", lengths=(8192,) * 8)
+_MANY_REQUESTS = GqaDecode("b64-l4096", lengths=(4096,) * 64)
 
-    past_lengths = inputs.seq_lens - 1
-
-    def call() -> tuple[Tensor, ...]:
-        out = flash_attn_with_kvcache(
-            inputs.q,
-            inputs.k_cache.transpose(1, 2),
-            inputs.v_cache.transpose(1, 2),
-            k=inputs.k,
-            v=inputs.v,
-            rotary_cos=inputs.cos,
-            rotary_sin=inputs.sin,
-            rotary_interleaved=False,
-            cache_seqlens=past_lengths,
-            causal=True,
-            num_splits=0,  # Let it choose.
-        )
-        return out, *_newest_rows(inputs)
-
-    return call
-
-
-CASES = tuple(
-    GqaDecode(f"b{batch}-l{length}", batch, length)
-    for batch, length in ((1, 1024), (1, 8192), (1, 32768), (8, 8192), (64, 4096))
+CASES = (
+    GqaPrefill("s2048", lengths=(2048,), tokens=2048),
+    _PROMPT,
+    *_other_models(_PROMPT),
+    replace(_PROMPT, variant="s8192-gpt-oss", **_GPT_OSS),
+    replace(_PROMPT, variant="s8192-softcap", softcap=50.0),
+    replace(_PROMPT, variant="s8192-page16", page_size=16),
+    replace(_PROMPT, variant="s8192-fp8", cache_dtype=torch.float8_e4m3fn),
+    replace(_PROMPT, variant="s8192-alone", fused=False),
+    GqaPrefill("s64-after32768", lengths=(32_768 + 64,), tokens=64),
+    GqaPrefill("mixed", lengths=(2048, *(4096,) * 31), tokens=(2048, 1024, *(1,) * 30)),
+    *(GqaDecode(f"b1-l{length}", lengths=(length,)) for length in (1024, 8192, 32_768)),
+    _FEW_REQUESTS,
+    *_other_models(_FEW_REQUESTS),
+    _MANY_REQUESTS,
+    replace(_MANY_REQUESTS, variant="b64-l4096-gpt-oss", **_GPT_OSS),
+    replace(_MANY_REQUESTS, variant="b64-l4096-page16", page_size=16),
+    replace(_MANY_REQUESTS, variant="b64-l4096-page1", page_size=1),
+    replace(_MANY_REQUESTS, variant="b64-l4096-fp8", cache_dtype=torch.float8_e4m3fn),
+    replace(_MANY_REQUESTS, variant="b64-l4096-int8", cache_dtype=torch.int8),
+    GqaDecode("b64-skewed", lengths=(32_768, *(256,) * 63)),
+    GqaDecode("b16-l512-c32768", lengths=(512,) * 16, capacity=32_768),
+    GqaVerify("b8-l8192-s4", lengths=(8192,) * 8, tokens=4),
 )
