@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch._subclasses import FakeTensorMode
 
-from onepass.compat import fla, flash_mla
+from onepass.compat import fla, flash_attn, flash_mla
 from onepass.compat.causal_conv1d import causal_conv1d_fn, causal_conv1d_update
 from support import cuda_only
 from support.compare import assert_same_bits
@@ -64,20 +64,47 @@ def _sparse_decode(split):
     return decode, args, "q"
 
 
+def _attention(_split):
+    args = {"q": _random(2, 9, 4, SIZE), "k": _random(2, 5, 2, SIZE), "v": _random(2, 5, 2, SIZE)}
+    return partial(flash_attn.flash_attn_func, causal=True), args, "q"
+
+
+def _packed_attention(starts, split):
+    args = {"q": _random(4, 4, SIZE), "k": _random(9, 2, SIZE), "v": _random(9, 2, SIZE)}
+    args |= {"cu_seqlens_q": torch.tensor(starts), "cu_seqlens_k": torch.tensor([0, split, 9])}
+    limits = {"max_seqlen_q": starts[1], "max_seqlen_k": 9}
+    return partial(flash_attn.flash_attn_varlen_func, **limits), args, "q"
+
+
+def _cached_attention(causal, split):
+    args = {"q": _random(2, 3, 4, SIZE), "k": _random(2, 3, 2, SIZE), "v": _random(2, 3, 2, SIZE)}
+    args |= {name: _random(3, 16, 2, SIZE) for name in ("k_cache", "v_cache")}
+    args |= {name: _random(16, SIZE // 2) for name in ("rotary_cos", "rotary_sin")}
+    args |= {
+        "cache_seqlens": torch.tensor([split, 9]),
+        "cache_batch_idx": torch.tensor([split // 2, 2]),
+        "cache_leftpad": torch.tensor([0, split]),
+    }
+    options = {"causal": causal, "return_softmax_lse": True}
+    return partial(flash_attn.flash_attn_with_kvcache, **options), args, "q"
+
+
 # Each returns a function, its arguments and the name of the input that is shaped like its output.
 # The lengths and slots depend on `split`, and the shapes do not.
-each_call = pytest.mark.parametrize(
-    "build",
-    [
-        partial(_delta_rule, fla.chunk_kda, 70),
-        partial(_delta_rule, fla.fused_recurrent_kda, 6),
-        _serving_convolution,
-        _wide_update,
-        _sparse_prefill,
-        _sparse_decode,
-    ],
-    ids=["mixer", "step", "convolution", "update", "sparse prefill", "sparse decode"],
-)
+CALLS = {
+    "mixer": partial(_delta_rule, fla.chunk_kda, 70),
+    "step": partial(_delta_rule, fla.fused_recurrent_kda, 6),
+    "convolution": _serving_convolution,
+    "update": _wide_update,
+    "sparse prefill": _sparse_prefill,
+    "sparse decode": _sparse_decode,
+    "attention": _attention,
+    "ragged attention": partial(_packed_attention, [0, 3, 4]),
+    "even attention": partial(_packed_attention, [0, 2, 4]),
+    "append while attending": partial(_cached_attention, True),
+    "append, then attend": partial(_cached_attention, False),
+}
+each_call = pytest.mark.parametrize("build", CALLS.values(), ids=CALLS)
 
 
 def _output(function, args):

@@ -1,4 +1,6 @@
-"""What the compatibility layers share in checking and translating their arguments."""
+"""What the compatibility layers share in checking and translating arguments and results."""
+
+import math
 
 import torch
 from torch import Tensor
@@ -36,3 +38,8 @@ def equal_offsets(tensor: Tensor) -> Tensor:
     """Return where each sequence of ``[B, T, ...]`` starts once it is packed, and then the end."""
     batch, tokens = tensor.shape[:2]
     return torch.arange(batch + 1, device=tensor.device) * tokens
+
+
+def flip_empty(lse: Tensor) -> Tensor:
+    """Turn the ``-inf`` of queries with no keys into ``+inf``, in one kernel."""
+    return lse.nan_to_num_(nan=math.nan, posinf=math.inf, neginf=math.inf)

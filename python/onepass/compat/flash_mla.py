@@ -5,14 +5,18 @@ FlashMLA, a log-sum-exp is a natural logarithm that leaves out the sink, and a q
 gives zeros and a log-sum-exp of ``+inf``.
 """
 
-import math
-
 import torch
 from torch import Tensor
 
 from onepass._checks import require_rank
 from onepass.attention import KeyList, RowFormat, sparse_attention
-from onepass.compat._arguments import pack, refuse_gradients, refuse_options, require_shape
+from onepass.compat._arguments import (
+    flip_empty,
+    pack,
+    refuse_gradients,
+    refuse_options,
+    require_shape,
+)
 
 _KEY_SIZES = (512, 576)
 _VALUE_SIZE = 512
@@ -68,7 +72,7 @@ def flash_mla_sparse_fwd(
         log_sum_exp=lse,
         max_scores=max_logits,
     )
-    return out, max_logits, _flip_empty(lse)
+    return out, max_logits, flip_empty(lse)
 
 
 def flash_mla_with_kvcache(
@@ -144,7 +148,7 @@ def flash_mla_with_kvcache(
         sinks=attn_sink,
         log_sum_exp=lse.flatten(0, 1),
     )
-    return out.unflatten(0, q.shape[:2]), _flip_empty(lse).mT
+    return out.unflatten(0, q.shape[:2]), flip_empty(lse).mT
 
 
 def _require_sizes(op: str, q: Tensor, name: str, value_size: int) -> None:
@@ -190,8 +194,3 @@ def _fp8_format(op: str, cache: Tensor) -> RowFormat:
 
 def _per_head(q: Tensor) -> Tensor:
     return q.new_empty(q.shape[:-1], dtype=torch.float32)
-
-
-def _flip_empty(lse: Tensor) -> Tensor:
-    """Turn the ``-inf`` of queries with no keys into ``+inf``, in one kernel."""
-    return lse.nan_to_num_(nan=math.nan, posinf=math.inf, neginf=math.inf)

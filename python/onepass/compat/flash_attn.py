@@ -1,0 +1,300 @@
+"""The forward pass of flash-attn 2's attention functions, on :func:`onepass.gqa`.
+
+Masks are aligned to the bottom right: of ``S`` queries on ``L`` keys, query ``i`` stands at key
+``p = L - S + i``. With ``window_size=(left, right)`` it sees keys ``p - left`` to ``p + right``. A
+negative side has no limit, and ``causal`` sets ``right`` to 0. A query with no keys gives zeros.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from onepass._checks import require_rank
+from onepass.attention import gqa
+from onepass.compat._arguments import flip_empty, refuse_gradients, refuse_options, require_shape
+
+_DECODE_TOKENS = 16
+_WIDEST_WINDOW = 2**31 - 1
+
+
+def flash_attn_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Tensor:
+    """Return attention ``[B, S, H, D]``.
+
+    Args:
+        q: ``[B, S, H, D]``.
+        k: ``[B, L, Hkv, D]``, with ``Hkv`` any divisor of ``H``.
+        v: Like ``k``.
+        dropout_p: 0.
+        softmax_scale: Multiplies the scores; ``D ** -0.5`` by default.
+        causal: Hide the keys after each query's own.
+        window_size: How many keys a query sees before and after its own; -1 for all.
+        softcap: If positive, replace each score ``x`` by ``softcap * tanh(x / softcap)``.
+        alibi_slopes: Not supported.
+        deterministic: Has no effect: it concerns the backward pass.
+        return_attn_probs: Not supported.
+    """
+    op = "flash_attn_func"
+    del deterministic
+    _refuse_extras(op, dropout_p, alibi_slopes, return_attn_probs)
+    refuse_gradients(op, q, k, v)
+    require_rank(op, "q", q, 4)
+    _require_keys(op, q, 4, k=k, v=v)
+
+    attend = _attention(softmax_scale, causal, window_size, softcap)
+    q_lens = _all_queries(q, fewest_keys=k.shape[1])
+    return attend(q, None, None, k.transpose(1, 2), v.transpose(1, 2), q_lens=q_lens)
+
+
+def flash_attn_varlen_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+    block_table: Tensor | None = None,
+) -> Tensor:
+    """Return attention ``[T, H, D]`` for a packed batch.
+
+    Args:
+        q: ``[T, H, D]``.
+        k: ``[keys, Hkv, D]``, or ``[pages, page size, Hkv, D]`` with ``block_table``.
+        v: Like ``k``.
+        cu_seqlens_q: Integers ``[B + 1]``: where each request starts in ``q``, and then ``T``.
+        cu_seqlens_k: The same for ``k``. With ``block_table``, only its differences count.
+        max_seqlen_q: At least the most queries of any request. If it is ``T / B`` and at most 16,
+            every request is taken to have that many, and ``cu_seqlens_q`` is not read.
+        max_seqlen_k: Not read.
+        dropout_p: 0.
+        softmax_scale: As for :func:`flash_attn_func`.
+        causal: The same.
+        window_size: The same.
+        softcap: The same.
+        alibi_slopes: Not supported.
+        deterministic: Has no effect: it concerns the backward pass.
+        return_attn_probs: Not supported.
+        block_table: Integers ``[B, pages per request]``.
+    """
+    op = "flash_attn_varlen_func"
+    del max_seqlen_k, deterministic
+    _refuse_extras(op, dropout_p, alibi_slopes, return_attn_probs)
+    refuse_gradients(op, q, k, v)
+    require_rank(op, "q", q, 3)
+    _require_keys(op, q, 3 if block_table is None else 4, k=k, v=v)
+    require_rank(op, "cu_seqlens_q", cu_seqlens_q, 1)
+    require_shape(op, "cu_seqlens_k", cu_seqlens_k, *cu_seqlens_q.shape)
+
+    attend = _attention(softmax_scale, causal, window_size, softcap)
+    if block_table is None:
+        k, v = k[None], v[None]  # One cache, of which each request sees a stretch.
+        attend = partial(attend, first_slots=cu_seqlens_k[:-1], seq_lens=cu_seqlens_k[1:])
+    else:
+        attend = partial(attend, page_table=block_table.contiguous(), seq_lens=cu_seqlens_k.diff())
+    keys = (None, None, k.transpose(1, 2), v.transpose(1, 2))
+
+    batch = len(cu_seqlens_q) - 1
+    if max_seqlen_q <= _DECODE_TOKENS and batch * max_seqlen_q == len(q):
+        q = q.unflatten(0, (batch, max_seqlen_q))  # This form runs on the decode kernel.
+        return attend(q, *keys, q_lens=_all_queries(q)).flatten(0, 1)
+    return attend(q, *keys, cu_seqlens=cu_seqlens_q)
+
+
+def flash_attn_with_kvcache(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    k: Tensor | None = None,
+    v: Tensor | None = None,
+    rotary_cos: Tensor | None = None,
+    rotary_sin: Tensor | None = None,
+    cache_seqlens: int | Tensor | None = None,
+    cache_batch_idx: Tensor | None = None,
+    cache_leftpad: Tensor | None = None,
+    block_table: Tensor | None = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    rotary_interleaved: bool = True,
+    alibi_slopes: Tensor | None = None,
+    num_splits: int = 0,
+    return_softmax_lse: bool = False,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """Append ``k`` and ``v`` to the cache, and return attention ``[B, S, H, D]`` over it.
+
+    Args:
+        q: ``[B, S, H, D]``.
+        k_cache: ``[B or more, capacity, Hkv, D]``, or ``[pages, page size, Hkv, D]`` with
+            ``block_table``. Updated in place.
+        v_cache: Like ``k_cache``.
+        k: ``[B, new tokens, Hkv, D]``, stored from slot ``cache_seqlens``.
+        v: Like ``k``.
+        rotary_cos: ``[capacity or more, R / 2]``, only with ``k``. A key is rotated by its slot's
+            row. Query ``i`` takes row ``cache_seqlens + i`` if ``causal`` or a window is set, and
+            otherwise row ``cache_seqlens``.
+        rotary_sin: Like ``rotary_cos``.
+        cache_seqlens: Each request's length before ``k``, as integers ``[B]`` or one for all. It is
+            needed with ``k``; otherwise the default is the capacity.
+        cache_batch_idx: Integers ``[B]``: each request's index in the cache.
+        cache_leftpad: Integers ``[B]``: slots to hide at the start. They count in the length.
+        block_table: Integers ``[B, pages per request]``.
+        softmax_scale: As for :func:`flash_attn_func`.
+        causal: The same.
+        window_size: The same.
+        softcap: The same.
+        rotary_interleaved: Rotate channel pairs ``(2c, 2c + 1)`` instead of ``(c, c + R / 2)``.
+        alibi_slopes: Not supported.
+        num_splits: Not read: onepass chooses how to split the keys.
+        return_softmax_lse: Also return float32 log-sum-exps ``[B, H, S]``. They are natural
+            logarithms, and ``+inf`` for a query that sees no key.
+    """
+    op = "flash_attn_with_kvcache"
+    del num_splits
+    refuse_options(op, alibi_slopes=alibi_slopes)
+    refuse_gradients(op, q, k_cache, v_cache, k, v, rotary_cos, rotary_sin)
+    require_rank(op, "q", q, 4)
+    _require_keys(op, q, 4, k_cache=k_cache, v_cache=v_cache, k=k, v=v)
+    _require_with(op, "k", k, v=v, cache_seqlens=cache_seqlens)
+    _require_with(op, "v", v, k=k)
+    _require_with(op, "rotary_cos", rotary_cos, rotary_sin=rotary_sin, k=k)
+    _require_with(op, "rotary_sin", rotary_sin, rotary_cos=rotary_cos)
+    batch, tokens, heads, _ = q.shape
+    new_tokens = 0 if k is None else k.shape[1]
+
+    page_table = _page_table(op, batch, k_cache, cache_batch_idx, block_table)
+    if page_table is None:
+        k_cache, v_cache = k_cache[:batch], v_cache[:batch]
+    if rotary_cos is not None:
+        pages = 1 if page_table is None else page_table.shape[1]
+        _require_rows(op, "rotary_cos", rotary_cos, pages * k_cache.shape[1])
+    if isinstance(cache_seqlens, int):
+        cache_seqlens = q.new_full((batch,), cache_seqlens, dtype=torch.int32)
+    elif cache_seqlens is not None:
+        require_shape(op, "cache_seqlens", cache_seqlens, batch)
+    cache = {
+        "k_cache": k_cache.transpose(1, 2),
+        "v_cache": v_cache.transpose(1, 2),
+        "seq_lens": cache_seqlens,
+        "length_offset": new_tokens,
+        "first_slots": cache_leftpad,
+        "page_table": page_table,
+    }
+    rotary = {"cos": rotary_cos, "sin": rotary_sin, "interleaved": rotary_interleaved}
+    lse = q.new_empty((batch, heads, tokens), dtype=torch.float32) if return_softmax_lse else None
+    attend = partial(
+        _attention(softmax_scale, causal, window_size, softcap),
+        q_lens=_all_queries(q, fewest_keys=new_tokens),
+        log_sum_exp=None if lse is None else lse.mT,
+    )
+
+    # gqa appends one key for each query, and rotates the two alike.
+    is_ordered = causal or max(window_size) >= 0
+    if k is None or (new_tokens == tokens and (rotary_cos is None or is_ordered or tokens == 1)):
+        out = attend(q, k, v, **cache, **rotary)
+    else:
+        _append(k, v, **cache, **rotary)
+        positions = None
+        if rotary_cos is not None and cache_seqlens is not None:
+            positions = cache_seqlens[:, None] + torch.arange(tokens, device=q.device) * is_ordered
+        out = attend(q, None, None, positions=positions, **cache, **rotary)
+    return out if lse is None else (out, flip_empty(lse))
+
+
+def _attention(
+    scale: float | None, causal: bool, window_size: tuple[int, int], softcap: float
+) -> Callable[..., Tensor]:
+    """Return :func:`gqa` with flash-attn's options for the scores and the mask."""
+    left, right = window_size
+    return partial(
+        gqa,
+        scale=scale,
+        window=None if left < 0 else min(left + 1, _WIDEST_WINDOW),
+        lookahead=0 if causal else None if right < 0 else right,
+        softcap=None if softcap <= 0 else softcap,
+    )
+
+
+def _append(k: Tensor, v: Tensor | None, **arguments: Any) -> None:
+    """Only append. gqa must attend too, so the keys stand in as queries that see one key each."""
+    gqa(k, k, v, window=1, **arguments)
+
+
+def _all_queries(q: Tensor, fewest_keys: int = 0) -> Tensor | None:
+    """Return the ``q_lens`` that keep gqa from taking queries that outnumber keys for padding."""
+    batch, tokens = q.shape[:2]
+    if tokens <= max(fewest_keys, 1):  # A lone query with no keys gives zeros either way.
+        return None
+    return q.new_full((batch,), tokens, dtype=torch.int32)
+
+
+def _page_table(
+    op: str, batch: int, k_cache: Tensor, cache_batch_idx: Tensor | None, block_table: Tensor | None
+) -> Tensor | None:
+    if block_table is not None:
+        if cache_batch_idx is not None:
+            raise ValueError(f"{op}: cache_batch_idx: expected None with block_table, got a tensor")
+        require_rank(op, "block_table", block_table, 2)
+        return block_table.contiguous()
+    if cache_batch_idx is not None:
+        require_shape(op, "cache_batch_idx", cache_batch_idx, batch)
+        return cache_batch_idx.contiguous()[:, None]  # A request's whole cache is one page.
+    _require_rows(op, "k_cache", k_cache, batch)
+    return None
+
+
+def _refuse_extras(
+    op: str, dropout_p: float, alibi_slopes: Tensor | None, return_attn_probs: bool
+) -> None:
+    refuse_options(
+        op,
+        dropout_p=dropout_p or None,
+        alibi_slopes=alibi_slopes,
+        return_attn_probs=return_attn_probs,
+    )
+
+
+def _require_keys(op: str, q: Tensor, rank: int, **named: Tensor | None) -> None:
+    """Check ranks and types. gqa would read 8-bit keys as codes, with a scale of 1."""
+    for name, tensor in named.items():
+        if tensor is not None:
+            require_rank(op, name, tensor, rank)
+            if tensor.dtype != q.dtype:
+                raise ValueError(f"{op}: {name}: expected q's {q.dtype}, got {tensor.dtype}")
+
+
+def _require_with(op: str, name: str, given: Tensor | None, **needed: object) -> None:
+    for other, value in needed.items():
+        if given is not None and value is None:
+            raise ValueError(f"{op}: {other}: expected a value, since {name} is given, got None")
+
+
+def _require_rows(op: str, name: str, tensor: Tensor, rows: int) -> None:
+    if tensor.shape[:1] < (rows,):
+        raise ValueError(
+            f"{op}: {name}: expected a first axis of at least {rows}, "
+            f"got shape {list(tensor.shape)}"
+        )
