@@ -12,12 +12,13 @@ import torch
 
 import onepass
 from support import cuda_only
-from support.attention import gqa_call, masked_call, random_mask, rotary_tables
+from support.attention import masked_call, random_mask
 from support.call import refusal_on
 from support.delta import kda_call
 from support.delta_layer import NO_CONV, mixer_call, step_call
 from support.ffn import swiglu_call
 from support.fp8 import quantized
+from support.gqa import gqa_call, packed, rotary_tables
 from support.norm import norm_call
 from support.samples import BF16, SMALL, sample
 from support.sparse import key_list, random_lists, sparse_call
@@ -71,6 +72,7 @@ def test_no_tensor_may_be_too_short(device, name):
         "kda_prepare": [("conv_states", 0)],
         "delta_mixer": [("conv_states", 0), ("states", 0)],
         "delta_step": [("conv_states", 0), ("states", 0), ("slots", 1)],
+        "gqa": [("page_table", 1), ("bias", 3)],
         "mask_to_indices": [("mask", 1)],
         "sparse_attention": [
             (prefix + argument, axis)
@@ -103,6 +105,8 @@ def test_strided_last_axis(device, name):
         is_rows = tensor.is_floating_point() or argument.endswith("indices")
         if is_rows and argument not in (
             "scales",
+            "k_scale",
+            "v_scale",
             "conv_states",
             "beta",
             "log_sum_exp",
@@ -143,6 +147,12 @@ def test_written_tensor_overlaps_itself(device, name):
         ("gqa", "k_cache", "v_cache"),
         ("gqa", "k_cache", "k"),
         ("gqa", "out", "q"),
+        ("gqa-packed", "k_cache", "page_table"),
+        ("gqa-packed", "v_cache", "v_scale"),
+        ("gqa-past", "k_cache", "past_k"),
+        ("gqa-past", "v_cache", "past_k"),
+        ("gqa-read", "out", "k_cache"),
+        ("gqa-read", "log_sum_exp", "bias"),
         ("masked_attention", "out", "v"),
         ("mask_to_indices", "indices", "counts"),
         ("sparse_attention", "out", "extra_k"),
@@ -164,6 +174,8 @@ def test_written_tensor_overlaps_another(device, name, written, other):
 @pytest.mark.parametrize(
     ("name", "argument"),
     [("gqa", argument) for argument in ("q", "k", "v", "k_cache", "v_cache", "cos", "sin", "out")]
+    + [("gqa-packed", argument) for argument in ("q", "k", "k_cache", "v_cache", "out")]
+    + [("gqa-past", "past_k"), ("gqa-past", "past_v")]
     + [("masked_attention", argument) for argument in ("q", "k", "v", "out")]
     + [("sparse_attention", argument) for argument in ("q", "k", "extra_k", "out")]
     + [("sparse_attention-fp8", "k"), ("sparse_append", "cache"), ("sparse_append-fp8", "cache")],
@@ -223,6 +235,12 @@ def test_delta_layers_refuse_half_a_stage(device, name, absent, reason):
         ("gqa", "window", -1),
         ("gqa", "length_offset", 2**32 + 1),
         ("gqa", "softcap", -1),
+        ("gqa", "lookahead", -1),
+        ("gqa", "lookahead", -(2**32)),
+        ("gqa", "max_tokens", 2),
+        ("gqa-packed", "max_tokens", -1),
+        ("gqa-packed", "eps", -1),
+        ("gqa-packed", "eps", math.nan),
         ("gqa", "scale", math.inf),
         ("masked_attention", "scale", math.nan),
         ("masked_attention", "softcap", -1),
@@ -237,6 +255,8 @@ def test_delta_layers_refuse_half_a_stage(device, name, absent, reason):
         ("swiglu-fp8", "amax_floor", 0),
         ("delta_mixer", "lower_bound", 0),
         ("gqa", "window", 0),
+        ("gqa", "softcap", 0),
+        ("gqa-packed", "max_tokens", 0),
     ],
 )
 def test_bad_option(device, name, argument, value):
@@ -246,6 +266,10 @@ def test_bad_option(device, name, argument, value):
 
 def small_gqa(**options):
     return gqa_call(BF16, [4, 8], **options)
+
+
+def paged_gqa(page_table, **options):
+    return small_gqa(page_size=2, pool=6, **options).replace(page_table=ints(page_table))
 
 
 def small_masked(**options):
@@ -323,8 +347,79 @@ def checkpointed(slots, conv_slots=None):
         (lambda: small_step(heads=(1, 9)), ("delta_step", "v", 8, 9)),
         (lambda: step_call(BF16, [9]), ("delta_step", "slots", 8, 9)),
         (lambda: small_step(spare_rows=1).replace(cu_seqlens=None), ("delta_step", "slots", 5)),
-        (lambda: small_gqa(head_size=80), ("gqa", "q", 256, 80)),
-        (lambda: small_gqa(heads=(7, 3)), ("gqa", "k", 7, 3)),
+        (lambda: small_gqa(head_size=20), ("gqa", "q", "multiple of 8", 20)),
+        (lambda: small_gqa(head_size=264), ("gqa", "q", "256, or 512", 264)),
+        (lambda: small_gqa(head_size=1024), ("gqa", "q", "256, or 512", 1024)),
+        (lambda: small_gqa(heads=(7, 3)), ("gqa", "k_cache", 7, 3)),
+        (lambda: small_gqa().replace(v=None), ("gqa", "v", "a tensor", "none")),
+        (lambda: small_gqa().replace(k=None), ("gqa", "k", "a tensor", "none")),
+        (
+            lambda: small_gqa(seq_lens=None, length_offset=1),
+            ("gqa", "length_offset", "0 without seq_lens", 1),
+        ),
+        (
+            lambda: small_gqa().replace(cu_seqlens=ints([0, 1, 2])),
+            ("gqa", "q", "[*, *, *]", [2, 1, 4, 64]),
+        ),
+        (
+            lambda: small_gqa(**packed([1, 1])).replace(cu_seqlens=None),
+            ("gqa", "q", "[*, *, *, *]", [2, 4, 64]),
+        ),
+        (
+            lambda: small_gqa(**packed([1, 1])).replace(cu_seqlens=ints([])),
+            ("gqa", "cu_seqlens", "at least 1", 0),
+        ),
+        (lambda: small_gqa(pool=1), ("gqa", "k_cache", "[2, ", [1, 2, 8, 64])),
+        (
+            lambda: small_gqa(pool=3, first_slots=ints([0, 0])),
+            ("gqa", "k_cache", "[2, ", [3, 2, 8, 64]),
+        ),
+        (
+            lambda: altered(small_gqa(codes="e4m3"), "v_cache", lambda v: v.view(torch.int8)),
+            ("gqa", "v_cache", "e4m3", "int8"),
+        ),
+        (
+            lambda: altered(small_gqa(), "k_cache", lambda k: k.view(torch.float16)),
+            ("gqa", "k_cache", "bfloat16", "float16"),
+        ),
+        (
+            lambda: altered(
+                small_gqa(codes="int8", head_size=24), "k_cache", torch.Tensor.contiguous
+            ),
+            ("gqa", "k_cache", "16 bytes", 24),
+        ),
+        (
+            lambda: small_gqa(v_scale=torch.ones(1)),
+            ("gqa", "v_scale", "bfloat16 cache", "a tensor"),
+        ),
+        (
+            lambda: small_gqa(codes="int8").replace(k_scale=torch.ones(2)),
+            ("gqa", "k_scale", [2, 64], [2]),
+        ),
+        (
+            lambda: small_gqa(codes="int8").replace(k_scale=torch.ones(1, 64)),
+            ("gqa", "k_scale", [2, 64], [1, 64]),
+        ),
+        (lambda: small_gqa(past_capacity=9), ("gqa", "past_k", "8 slots", 9)),
+        (lambda: small_gqa(past_capacity=7).replace(past_v=None), ("gqa", "past_v", "", "none")),
+        (lambda: small_gqa(past_capacity=7).replace(past_k=None), ("gqa", "past_k", "", "none")),
+        (
+            lambda: small_gqa(past_capacity=7).replace(page_table=ints([[0], [1]])),
+            ("gqa", "page_table", "separate past", "a tensor"),
+        ),
+        (
+            lambda: small_gqa(reads_only=True, k_norm_weight=torch.ones(64)),
+            ("gqa", "k_norm_weight", "without k", "a tensor"),
+        ),
+        (
+            lambda: small_gqa(q_norm_weight=torch.ones(66)[2:]),
+            ("gqa", "q_norm_weight", "16 bytes"),
+        ),
+        (lambda: small_gqa(bias=torch.ones(2, 1, 2, 8)), ("gqa", "bias", "4, *", [2, 1, 2, 8])),
+        (
+            lambda: small_gqa(bias_axes="", bias_type=torch.float16),
+            ("gqa", "bias", "bfloat16", "float16"),
+        ),
         (lambda: small_gqa(sin=None), ("gqa", "sin")),
         (lambda: small_gqa(cos=None, sin=None, positions=ints([[0], [0]])), ("gqa", "cos")),
         (lambda: small_gqa(**rotary_tables(8, 24, BF16)), ("gqa", "cos", 8, 12)),
@@ -461,6 +556,43 @@ def checking_process():
         (
             lambda: small_gqa(tokens=2, positions=ints([[0, 7], [8, 1]], torch.int64)),
             "gqa: positions[1, 0]: expected 0 to 7, got 8",
+        ),
+        (
+            lambda: small_gqa(bias=torch.ones(1, 1, 1, 7)),
+            "gqa: seq_lens[1]: expected 0 to 7, got 8",
+        ),
+        (
+            lambda: small_gqa(tokens=3, q_lens=ints([3, 4])),
+            "gqa: q_lens[1]: expected 0 to 3, got 4",
+        ),
+        (
+            lambda: small_gqa(first_slots=ints([8, -1])),
+            "gqa: first_slots[1]: expected 0 to 8, got -1",
+        ),
+        (
+            lambda: small_gqa(tokens=5, cu_seqlens=ints([0, 2, 6])),
+            "gqa: cu_seqlens[2]: expected 0 to 5, got 6",
+        ),
+        (
+            lambda: small_gqa(tokens=5, cu_seqlens=ints([0, 4, 3])),
+            "gqa: cu_seqlens[2]: expected at least 4, got 3",
+        ),
+        (
+            lambda: small_gqa(max_tokens=2, **packed([2, 3])),
+            "gqa: cu_seqlens[2]: expected at most 4, got 5",
+        ),
+        # Entries beyond a request's length, its window or its first slot may hold anything.
+        (
+            lambda: paged_gqa([[0, 1, -1, 9], [2, 3, 4, 6]]),
+            "gqa: page_table[1, 3]: expected 0 to 5, got 6",
+        ),
+        (
+            lambda: paged_gqa([[-1, 1, 9, 9], [-1, -1, -2, 5]], window=3, first_slots=ints([2, 0])),
+            "gqa: page_table[1, 2]: expected 0 to 5, got -2",
+        ),
+        (
+            lambda: paged_gqa([[9, 9, 9, 9], [-1, 3, 4, 5]], **packed([0, 2])),
+            "gqa: page_table[1, 0]: expected 0 to 5, got -1",
         ),
         (
             lambda: swiglu_call(BF16, (3, 4, 8), counts=ints([0, 4, 5])),

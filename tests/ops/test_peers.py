@@ -1,12 +1,10 @@
-"""Agreement with code that others wrote: PyTorch, transformers and ONNX Runtime.
+"""Agreement with code that others wrote: PyTorch and transformers.
 
-The peers run in float32 on the CPU, from the same 16-bit inputs.
+The peers run in float32 on the CPU, from the same 16-bit inputs, unless their own error counts.
 """
 
 from types import SimpleNamespace
 
-import onnx
-import onnxruntime
 import pytest
 import torch
 import torch.nn.functional as F
@@ -17,11 +15,13 @@ from transformers.models.llama import modeling_llama as llama
 from transformers.models.qwen3_5 import modeling_qwen3_5 as qwen3_5
 from transformers.models.qwen3_next import modeling_qwen3_next as qwen
 
-from support.attention import gqa_call, masked_call, random_mask, rotary_tables
+from support.attention import masked_call, random_mask
 from support.compare import assert_rows_close
 from support.delta import joined, kda_call
 from support.delta_layer import as_step, mixer_call, on_rows, relative_error
 from support.ffn import swiglu_call
+from support.gqa import NO_ROPE, gqa_call
+from support.gqa_paths import on_backends
 from support.norm import EPS, mtp_call, norm_call
 from support.tensors import ints, poisoned
 
@@ -186,70 +186,32 @@ def test_masked_attention_matches_sdpa(device, dtype):
     assert_rows_close(ours(call, device)["out"], expected.transpose(1, 2), steps=1)
 
 
-def onnxruntime_gqa(call):
-    """Return the output and the new key cache of ONNX Runtime's GroupQueryAttention."""
-    call = widened(call)
-    inputs = {
-        **{name: call[name].flatten(2) for name in "qkv"},
-        **{name: call[name] for name in ("k_cache", "v_cache")},
-        "seqlens_k": call["seq_lens"] - 1,
-        "total_length": call["seq_lens"].max(),
-        **{name: call[name] for name in ("cos", "sin")},
-    }
-    names = list(inputs)
-    if call.get("sinks") is not None:
-        inputs["sinks"] = call["sinks"]
-        names += ["", "", "sinks"]
-    feeds = {name: tensor.numpy() for name, tensor in inputs.items()}
-    outputs = ["out", "present_k", "present_v"]
-    node = onnx.helper.make_node(
-        "GroupQueryAttention",
-        names,
-        outputs,
-        domain="com.microsoft",
-        num_heads=call["q"].shape[2],
-        kv_num_heads=call["k"].shape[2],
-        do_rotary=1,
-        rotary_interleaved=int(call.get("interleaved", False)),
-        local_window_size=call.get("window", -1),
-        softcap=call.get("softcap", 0.0),
+def sdpa_error_ratio(call):
+    """Run a call of whole, unrotated requests, and return its errors over those of PyTorch's."""
+    call.run()
+    q, k, v = call["q"].transpose(1, 2), call["k_cache"], call["v_cache"]
+    (tokens, keys), group = (q.shape[2], k.shape[2]), q.shape[1] // k.shape[1]
+    k, v = (each.repeat_interleave(group, 1) for each in (k, v))
+    mask = torch.ones(tokens, keys, dtype=torch.bool).tril(keys - tokens)
+    exact = F.scaled_dot_product_attention(q.double(), k.double(), v.double(), mask)
+    peer = F.scaled_dot_product_attention(q, k, v, mask)
+    our_rows, peer_rows = (
+        (out - exact).norm(dim=-1) / exact.norm(dim=-1)
+        for out in (call["out"].transpose(1, 2), peer)
     )
-    typed_inputs = [
-        onnx.helper.make_tensor_value_info(
-            name, onnx.helper.np_dtype_to_tensor_dtype(array.dtype), array.shape
-        )
-        for name, array in feeds.items()
-    ]
-    untyped_outputs = [onnx.helper.make_empty_tensor_value_info(name) for name in outputs]
-    graph = onnx.helper.make_graph([node], "gqa", typed_inputs, untyped_outputs)
-    opsets = [onnx.helper.make_opsetid("", 21), onnx.helper.make_opsetid("com.microsoft", 1)]
-    model = onnx.helper.make_model(graph, opset_imports=opsets, ir_version=10)
-    settings = onnxruntime.SessionOptions()
-    settings.intra_op_num_threads = 1
-    session = onnxruntime.InferenceSession(
-        model.SerializeToString(), settings, ["CPUExecutionProvider"]
-    )
-    out, keys, _ = map(torch.from_numpy, session.run(None, feeds))
-    return out.view(call["q"].shape), keys
+    return max(our_rows.max() / peer_rows.max(), our_rows.mean() / peer_rows.mean())
 
 
-@pytest.mark.parametrize(
-    ("lengths", "tokens"),
-    [([40, 40], 40), ([90], 7), ([2, 300, 77], 1)],
-    ids=["prompt", "chunk", "decode"],
+@pytest.mark.usefixtures("default_device")
+@on_backends(
+    {"prompt": (100, 100), "chunk": (300, 40), "decode": (1000, 1)},
+    {"long-prompt": (2048, 2048), "long-chunk": (20000, 40), "long-decode": (20000, 1)},
 )
-@pytest.mark.parametrize("feature", ["plain", "partial-interleaved", "window", "softcap", "sinks"])
-def test_gqa_matches_onnxruntime(device, dtype, feature, lengths, tokens):
-    options = {
-        "plain": {},
-        "partial-interleaved": {"interleaved": True, **rotary_tables(300, 32, dtype)},
-        "window": {"window": 20},
-        "softcap": {"softcap": 2.0},
-        "sinks": {"sinks": 2 + torch.randn(6)},
-    }[feature]
-    call = gqa_call(dtype, lengths, tokens=tokens, heads=(6, 2), head_size=128, **options)
-    out, keys = onnxruntime_gqa(call)
-    result = ours(call, device)
-    assert_rows_close(result["out"], out, steps=1.5)
-    filled = result["k_cache"].isfinite().all(-1)
-    assert_rows_close(result["k_cache"][filled], keys[filled], steps=0.5)
+@pytest.mark.parametrize("head_size", [64, 128, 256])
+@pytest.mark.parametrize("sharpness", [1, 4])
+def test_gqa_errs_at_most_twice_as_much_as_sdpa(shape, head_size, sharpness):
+    length, tokens = shape
+    options = {"tokens": tokens, "heads": (8, 2), "head_size": head_size, **NO_ROPE}
+    call = gqa_call(torch.bfloat16, [length] * 2, **options)
+    call["q"].mul_(sharpness)
+    assert sdpa_error_ratio(call) <= 2

@@ -9,11 +9,12 @@ import pytest
 import torch
 
 from support import cuda_only
-from support.attention import gqa_call, indices_call, masked_call, random_mask
+from support.attention import indices_call, masked_call, random_mask
 from support.delta import kda_call
 from support.delta_layer import mixer_call, step_call
 from support.ffn import swiglu_call
 from support.fp8 import quantized
+from support.gqa import gqa_call, packed
 from support.norm import mtp_call, norm_call
 from support.samples import BF16, FULLY_WRITTEN, SAMPLES, SMALL, sample
 from support.sparse import random_lists, sparse_call
@@ -39,6 +40,8 @@ EMPTY = {
     "delta_step-tokens": lambda: step_call(BF16, [0, 0], width=2),
     "gqa-requests": lambda: gqa_call(BF16, [], capacity=8),
     "gqa-tokens": lambda: gqa_call(BF16, [5, 8], tokens=0),
+    "gqa-packed-tokens": lambda: gqa_call(BF16, [5, 8], page_size=4, **packed([0, 0])),
+    "gqa-heads": lambda: gqa_call(BF16, [5, 8], heads=(0, 1), reads_only=True),
     "masked_attention-requests": lambda: masked_call(BF16, random_mask(0, 2, 8, density=1)),
     "masked_attention-queries": lambda: masked_call(BF16, random_mask(2, 0, 8, density=1)),
     "mask_to_indices": lambda: indices_call(random_mask(0, 8, density=1), 4),
@@ -177,3 +180,36 @@ def test_offsets_beyond_4_gib(device, name):
 def test_workspace_is_less_than_a_bit_per_query_and_key(build):
     queries, keys = 256, 2**18
     assert build(queries, keys).peak_bytes() < queries * keys / 8
+
+
+@cuda_only
+@pytest.mark.heavy
+@pytest.mark.usefixtures("default_device")
+@pytest.mark.parametrize("codes", [None, "e4m3"])
+@pytest.mark.parametrize(
+    ("batch", "counts"),
+    [(1, 1), (16, 1), (2, 40), (1, 512), (3, [1, 300, 1])],
+    ids=["decode", "decodes", "short-chunks", "chunk", "packed"],
+)
+def test_gqa_workspace_does_not_grow_with_the_context(codes, batch, counts):
+    """It does until there are keys enough to share among all multiprocessors."""
+
+    def workspace(length):
+        shape = packed(counts) if isinstance(counts, list) else {"tokens": counts}
+        call = gqa_call(BF16, [length] * batch, heads=(4, 1), page_size=64, codes=codes, **shape)
+        return call.run().peak_bytes()
+
+    # PyTorch's allocator may hand out up to 1 MiB more than it is asked for.
+    assert workspace(2**18) - MIB <= workspace(2**16) <= 16 * MIB
+
+
+@cuda_only
+@pytest.mark.heavy
+@pytest.mark.usefixtures("default_device")
+@pytest.mark.parametrize("is_packed", [False, True])
+def test_gqa_workspace_is_at_most_linear_in_the_new_tokens(is_packed):
+    def workspace(tokens):
+        shape = packed([tokens]) if is_packed else {"tokens": tokens}
+        return gqa_call(BF16, [2**15], heads=(8, 2), head_size=128, **shape).run().peak_bytes()
+
+    assert workspace(2**15) <= 8 * workspace(2**12) + MIB

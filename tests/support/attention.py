@@ -1,4 +1,4 @@
-"""Calls and references for gqa, masked_attention and mask_to_indices."""
+"""Calls and references for masked_attention and mask_to_indices."""
 
 import math
 
@@ -6,8 +6,8 @@ import torch
 
 import onepass
 from support.call import Call
-from support.compare import FLOAT32_ERROR, assert_equal, assert_rounded, assert_same_bits
-from support.tensors import guarded, ints, poisoned
+from support.compare import FLOAT32_ERROR, assert_equal, assert_rounded
+from support.tensors import poisoned
 
 
 def _assert_attention(call, q, k, v, mask):
@@ -33,83 +33,6 @@ def _assert_attention(call, q, k, v, mask):
     rounding = torch.finfo(call["out"].dtype).eps / 2
     slack = rounding * (4 * weighted_sum(weights**2, v**2).sqrt() + exact.abs())
     assert_rounded(call["out"], exact, slack + FLOAT32_ERROR * (slack > 0), "out")
-
-
-def rotary_tables(rows, width, dtype):
-    """Return ``cos`` and ``sin`` that rotate ``width`` channels, each pair by its own angle."""
-    angles = 2 * math.pi * torch.rand(rows, width // 2)
-    return {"cos": angles.cos().to(dtype), "sin": angles.sin().to(dtype)}
-
-
-def _rotate(x, call, rows):
-    x = x.to(torch.float64, copy=True)
-    if call.get("cos") is None:
-        return x
-    rows = rows.clamp(0, len(call["cos"]) - 1)
-    cos, sin = (call[name][rows, None].double() for name in ("cos", "sin"))
-    head = x[..., : 2 * cos.shape[-1]]
-    a, b = (head[..., 0::2], head[..., 1::2]) if call.get("interleaved") else head.chunk(2, -1)
-    a[...], b[...] = a * cos - b * sin, b * cos + a * sin
-    return x
-
-
-def gqa_call(dtype, lengths, *, tokens=1, heads=(4, 2), head_size=64, capacity=None, **options):
-    """Return a call with whole-head RoPE. Every cache slot that no token may see holds NaN."""
-    q_heads, kv_heads = heads
-    capacity = capacity or max(lengths)
-    seq_lens = ints(lengths)
-    past = (seq_lens.long() - tokens)[:, None, None, None]
-    slots = torch.arange(capacity)[:, None]
-    unused = (slots >= past) | (slots <= past - options.get("window", math.inf))
-
-    def new_tokens(heads):
-        return torch.randn(len(lengths), tokens, heads, head_size, dtype=dtype)
-
-    def cache():
-        rows = torch.randn(len(lengths), kv_heads, capacity, head_size, dtype=dtype)
-        return guarded(rows.masked_fill_(unused, math.nan))
-
-    args = {
-        "q": new_tokens(q_heads),
-        "k": new_tokens(kv_heads),
-        "v": new_tokens(kv_heads),
-        "k_cache": cache(),
-        "v_cache": cache(),
-        "seq_lens": seq_lens,
-        **rotary_tables(capacity, head_size, dtype),
-        "out": poisoned(len(lengths), tokens, q_heads, head_size, dtype=dtype),
-    }
-    return Call(onepass.gqa, args | options, updates=("k_cache", "v_cache"))
-
-
-def check_gqa(call):
-    """Run a call, and judge its output and every slot of both caches."""
-    before = call.run_guarded()
-    tokens, capacity = call["q"].shape[1], call["k_cache"].shape[2]
-    limit = capacity
-    if call.get("cos") is not None and call.get("positions") is None:
-        limit = min(capacity, len(call["cos"]))
-    lengths = call["seq_lens"].long()[:, None] + call.get("length_offset", 0)
-    lengths = lengths.where((lengths >= 0) & (lengths <= limit), 0)
-    slots = (lengths - tokens).clamp(min=0) + torch.arange(tokens)
-    real = slots < lengths
-    rows = call.get("positions", slots).long()
-
-    k_cache, v_cache, expected_k, expected_v = (
-        state[name].transpose(1, 2) for state in (call, before) for name in ("k_cache", "v_cache")
-    )
-    appended = (real.nonzero()[:, 0], slots[real])
-    keys = _rotate(call["k"], call, rows)[real]
-    assert_rounded(k_cache[appended], keys, slack=1e-6, name="appended keys")
-    expected_k[appended] = k_cache[appended]
-    expected_v[appended] = call["v"][real]
-    assert_same_bits(k_cache, expected_k, "k_cache")
-    assert_same_bits(v_cache, expected_v, "v_cache")
-
-    age = slots[..., None] - torch.arange(capacity)
-    visible = real[..., None] & (age >= 0) & (age < call.get("window", capacity))
-    q = _rotate(call["q"], call, rows).to(call["q"].dtype)
-    _assert_attention(call, q, k_cache, v_cache, additive(visible))
 
 
 def additive(visible, dtype=torch.float32):

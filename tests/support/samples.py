@@ -6,12 +6,13 @@ Building a sample twice gives the same shapes, but other values, lengths, slots 
 import torch
 
 import onepass
-from support.attention import gqa_call, indices_call, masked_call, random_mask
+from support.attention import indices_call, masked_call, random_mask
 from support.call import Call
 from support.delta import kda_call
 from support.delta_layer import mixer_call, step_call
 from support.ffn import swiglu_call
 from support.fp8 import quantized
+from support.gqa import gqa_call, packed
 from support.norm import mtp_call, norm_call
 from support.sparse import key_list, overlapping_lists, random_lists, sparse_call
 from support.sparse_cache import append_call
@@ -67,6 +68,32 @@ def _gqa(batch, capacity):
     return gqa_call(BF16, lengths, tokens=2, heads=(6, 3), capacity=capacity, **options)
 
 
+def _gqa_packed(capacity, **options):
+    """Prompts and decodes over shuffled pages, with padding after them."""
+    counts = torch.randint(12, (4,)).tolist()
+    lengths = torch.randint(12, 100, (4,)).tolist()
+    lengths[torch.randint(4, ())] = int(torch.randint(capacity // 2, capacity, ()))
+    options |= {"heads": (6, 3), "page_size": 16, "pool": capacity // 16 + 24, "capacity": capacity}
+    return gqa_call(BF16, lengths, **packed(counts, (0, 48 - sum(counts))), **options)
+
+
+def _gqa_skewed():
+    lengths = torch.tensor([16000, 700, 30, 2])[torch.randperm(4)].tolist()
+    return gqa_call(BF16, lengths, heads=(8, 2), page_size=64, pool=270, codes="int8")
+
+
+def _gqa_read():
+    lengths = torch.randint(20, 61, (3,)).tolist()
+    options = {"q_lens": torch.randint(15, 21, (3,)), "first_slots": torch.randint(9, (3,))}
+    options |= {"reads_only": True, "bias_axes": "BSH", "with_log_sum_exp": True, "lookahead": None}
+    return gqa_call(BF16, lengths, tokens=20, heads=(6, 3), capacity=60, **options)
+
+
+def _gqa_past():
+    lengths = torch.randint(2, 31, (3,)).tolist()
+    return gqa_call(BF16, lengths, tokens=2, heads=(6, 3), capacity=30, past_capacity=28)
+
+
 def _masked_attention(*shape):
     return masked_call(BF16, random_mask(*shape, density=0.1), heads=(6, 3), sinks=torch.randn(6))
 
@@ -120,6 +147,12 @@ SAMPLES = {
     "delta_step": _delta_step,
     "gqa": lambda: _gqa(3, 200),
     "gqa-long": lambda: _gqa(1, 8192),
+    "gqa-skewed-long": _gqa_skewed,
+    "gqa-packed": lambda: _gqa_packed(112, codes="e4m3", scales="channel", norm_type=BF16),
+    "gqa-packed-long": lambda: _gqa_packed(8192 if torch.empty(0).is_cuda else 256),
+    "gqa-packed-decode": lambda: _gqa_packed(112, max_tokens=11),
+    "gqa-read": _gqa_read,
+    "gqa-past": _gqa_past,
     "masked_attention": lambda: _masked_attention(3, 3, 200),
     "masked_attention-long": lambda: _masked_attention(1, 1, 49152),
     "masked_attention-batch-long": lambda: _masked_batch(8, 1050),
