@@ -1,12 +1,12 @@
 /* Softmax attention. For query head h, which reads KV head h / (H / Hkv), and each visible key j:
  *
- *   x_j = scale * q . k_j;  then softcap * tanh(x_j / softcap);  then plus the mask's entry
+ *   x_j = scale * q . k_j;  then softcap * tanh(x_j / softcap);  then plus the mask or bias
  *   out = R(sum of exp(x_j) v_j / (exp(sinks[h]) + sum of exp(x_j)))
  *
  * A query that sees no key gives zeros. A key that no query of its request sees has no effect, even
  * if it holds NaN. On CUDA, the weights exp(x_j) are rounded to the activation type before they
- * multiply the values, and in onepass_gqa a value that is not finite can reach the other new tokens
- * of its request. `scale` has no default.
+ * multiply the values, and in onepass_gqa a value that is not finite can reach all tokens of a
+ * request if one of them sees it, or only a bias hides it. `scale` has no default.
  *
  * Queries, keys, values and outputs share one type, float16 or bfloat16. Their last axis is
  * contiguous and their rows start at multiples of 16 bytes; other strides are free.
@@ -20,22 +20,64 @@
 extern "C" {
 #endif
 
-/* Grouped-query attention over a cache: rotates the S new queries and keys, appends the keys and
- * values, and attends. The head size D is 64, 96, 128 or 256. For a packed projection, pass three
- * views of it as q, k and v. Up to 16 new tokens take one launch, and more take two.
+/* Grouped-query attention over a cache: normalises and rotates the new queries and keys, appends
+ * the keys and values, and attends. The head size D is a multiple of 8 up to 256, or 512. For a
+ * packed projection, pass three views of it as q, k and v.
  *
- * Request b holds L = seq_lens[b] + length_offset tokens, the new ones included, so new token i
- * sits in slot p = max(L - S, 0) + i. If L < S, tokens from L on are right padding: they append
- * nothing and give zeros. The whole request is padding if L is negative, exceeds the capacity, or
- * (without `positions`) exceeds the rotary table. */
+ * Request b fills the cache's slots up to L = seq_lens[b] + length_offset, its n new tokens
+ * included, so token i sits in slot p = L - n + i. It sees the slots j with
+ *
+ *   max(first_slots[b], p + 1 - window) <= j < min(L, p + 1 + lookahead)
+ *
+ * n is min(L, S), unless `q_lens` or `cu_seqlens` gives it. Tokens from n on are padding: they
+ * append nothing and give zeros. So is the whole request if L is negative, or exceeds the capacity,
+ * the bias's columns or (without `positions`) the rotary table. A token whose slot is below 0 or
+ * the request's first appends nothing.
+ *
+ * How a request's keys are split over the GPU, and so its last bits, can depend on the lengths of
+ * the others. */
 typedef struct onepass_gqa_args {
   size_t struct_size;
-  onepass_tensor q;        /* [B, S, H, D] */
-  onepass_tensor k;        /* [B, S, Hkv, D] */
-  onepass_tensor v;        /* [B, S, Hkv, D] */
-  onepass_tensor k_cache;  /* [B, Hkv, capacity, D]. Updated in place; holds rotated keys. */
-  onepass_tensor v_cache;  /* [B, Hkv, capacity, D]. Updated in place. */
-  onepass_tensor seq_lens; /* Index tensor [B]. */
+
+  /* With `cu_seqlens`, the axes [B, S] of every tensor are one axis [T]. */
+  onepass_tensor q; /* [B, S, H, D] */
+  onepass_tensor k; /* Optional pair [B, S, Hkv, D]. Without it, the cache is only read. */
+  onepass_tensor v;
+
+  /* [B, Hkv, capacity, D], or [pages, Hkv, page size, D] with a page table. With `first_slots`, B
+   * may be 1 for a cache that all requests lie in. Updated in place; keys are stored normalised and
+   * rotated. Both are in q's type, e4m3 or int8. */
+  onepass_tensor k_cache;
+  onepass_tensor v_cache;
+
+  onepass_tensor seq_lens;    /* Optional index tensor [B]. Without it, L is the capacity. */
+  onepass_tensor q_lens;      /* Optional index tensor [B]: n, clamped to [0, S]. */
+  onepass_tensor first_slots; /* Optional index tensor [B], to hide left padding. */
+
+  /* Optional index tensor [B + 1]: where each request starts in q, clamped to [0, T]. Tokens
+   * outside all requests are padding. If it decreases, the results are unspecified. */
+  onepass_tensor cu_seqlens;
+
+  /* Optional index tensor [B, pages per request]. Slot j is row j % page size of the page in column
+   * j / page size. An entry that is not a page reads as zeros, and drops what is stored to it. */
+  onepass_tensor page_table;
+
+  /* Optional pair [B, Hkv, up to capacity, D] in the cache's type, without a page table. The cache
+   * is first set to these, followed by zeros. They may also be the very same views as the cache. */
+  onepass_tensor past_k;
+  onepass_tensor past_v;
+
+  /* Optional float32, for an 8-bit cache: one value, [Hkv, 1] or [Hkv, D]; 1 if absent. x is stored
+   * as x / scale, rounded to nearest even and saturated, or as 0 if the scale is. Attention reads
+   * code * scale, for the new tokens too. CUDA moves a k_scale that varies by channel onto the
+   * queries, and rounds those again. */
+  onepass_tensor k_scale;
+  onepass_tensor v_scale;
+
+  /* Optional [D], contiguous and aligned to 16 bytes, in q's type or float32. Before it is rotated,
+   * each head x becomes R((x / sqrt(mean(x^2) + eps)) * weight). */
+  onepass_tensor q_norm_weight;
+  onepass_tensor k_norm_weight;
 
   /* Optional pair [rows, R / 2], in q's type or float32, with R a multiple of 16 up to D. Channel
    * pair c, (a, b), becomes R(a cos - b sin), R(b cos + a sin); channels from R on pass through.
@@ -43,17 +85,34 @@ typedef struct onepass_gqa_args {
   onepass_tensor cos;
   onepass_tensor sin;
 
-  /* Optional index tensor [B, S], with the tables: each token's table row in place of p, clamped to
-   * the table. */
+  /* Optional index tensor [B, S], with the tables: each token's table row in place of p. Either is
+   * clamped to the table. */
   onepass_tensor positions;
+
+  /* Optional [B, S, H, columns], in q's type or float32, with a contiguous last axis. Column j is
+   * added to the score of slot j. Any of the other axes may have size 1. */
+  onepass_tensor bias;
 
   onepass_tensor sinks; /* Optional [H], in q's type or float32. */
   onepass_tensor out;   /* [B, S, H, D] */
+
+  /* Optional float32 [B, S, H], with any strides: the natural logarithm of the sum of exp(score).
+   * It leaves out the sink, and is -inf for a token that sees no key. */
+  onepass_tensor log_sum_exp;
+
   float scale;
-  float softcap;         /* 0 stands for none. */
-  int32_t window;        /* A token sees this many keys, itself included. 0 stands for all. */
+  float softcap; /* 0 stands for none. */
+  float eps;
+
+  /* Optional, with `cu_seqlens`: a request that has more of q's tokens than this is padding. It
+   * lets a packed batch of decodes take the kernel that is quickest for them. */
+  int32_t max_tokens;
+
+  int32_t window;        /* 0 stands for all. */
+  int32_t lookahead;     /* 0 for causal attention; INT32_MAX for all keys. */
   int32_t length_offset; /* 1 for ONNX Runtime's seqlens_k; S for lengths before the append. */
   bool interleaved;      /* Pair c is channels (2c, 2c + 1) instead of (c, c + R / 2). */
+  bool smooth_softmax;   /* Without `sinks`, every head has a sink of 0. */
 } onepass_gqa_args;
 
 ONEPASS_API onepass_status onepass_gqa_query(const onepass_gqa_args* args, onepass_needs* needs);

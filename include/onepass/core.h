@@ -52,7 +52,8 @@ typedef enum onepass_dtype {
   ONEPASS_INT32 = 5,
   ONEPASS_INT64 = 6,
   ONEPASS_BOOL = 7, /* One byte. */
-  ONEPASS_UINT8 = 8
+  ONEPASS_UINT8 = 8,
+  ONEPASS_INT8 = 9
 } onepass_dtype;
 
 typedef enum onepass_backend { ONEPASS_CPU = 0, ONEPASS_CUDA = 1 } onepass_backend;

@@ -1,5 +1,6 @@
 #include "onepass/attention.h"
 
+#include <algorithm>
 #include <cmath>
 #include <optional>
 #include <string>
@@ -21,30 +22,65 @@ onepass_row_format row_format_named(const OpCall& call, const std::optional<std:
   call.reject("row_format", "None, 'fp8_656', 'fp8_584' or 'fp8_528'", "'" + *name + "'");
 }
 
-void gqa(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& k_cache,
-         const Tensor& v_cache, const Tensor& seq_lens, const OptionalTensor& cos,
-         const OptionalTensor& sin, const OptionalTensor& positions, const OptionalTensor& sinks,
-         const Tensor& out, std::optional<double> scale, std::optional<double> softcap,
-         std::optional<int64_t> window, int64_t length_offset, bool interleaved) {
+// The schemas `gqa` and `gqa_read` differ only in whether they declare the caches as written.
+void gqa(const Tensor& q, const OptionalTensor& k, const OptionalTensor& v, const Tensor& k_cache,
+         const Tensor& v_cache, const OptionalTensor& seq_lens, const OptionalTensor& q_lens,
+         const OptionalTensor& first_slots, const OptionalTensor& cu_seqlens,
+         const OptionalTensor& page_table, const OptionalTensor& past_k,
+         const OptionalTensor& past_v, const OptionalTensor& k_scale, const OptionalTensor& v_scale,
+         const OptionalTensor& q_norm_weight, const OptionalTensor& k_norm_weight,
+         const OptionalTensor& cos, const OptionalTensor& sin, const OptionalTensor& positions,
+         const OptionalTensor& bias, const OptionalTensor& sinks, const Tensor& out,
+         const OptionalTensor& log_sum_exp, std::optional<double> scale,
+         std::optional<double> softcap, double eps, std::optional<int64_t> max_tokens,
+         std::optional<int64_t> window, int64_t lookahead, int64_t length_offset, bool interleaved,
+         bool smooth_softmax) {
   const OpCall call("gqa");
-  const onepass_gqa_args args{.struct_size = sizeof(args),
-                              .q = call.tensor("q", q),
-                              .k = call.tensor("k", k),
-                              .v = call.tensor("v", v),
-                              .k_cache = call.tensor("k_cache", k_cache),
-                              .v_cache = call.tensor("v_cache", v_cache),
-                              .seq_lens = call.tensor("seq_lens", seq_lens),
-                              .cos = call.tensor("cos", cos),
-                              .sin = call.tensor("sin", sin),
-                              .positions = call.tensor("positions", positions),
-                              .sinks = call.tensor("sinks", sinks),
-                              .out = call.tensor("out", out),
-                              .scale = static_cast<float>(scale ? *scale : default_scale(q)),
-                              .softcap = call.positive("softcap", softcap),
-                              .window = call.positive("window", window),
-                              .length_offset = call.narrow("length_offset", length_offset),
-                              .interleaved = interleaved};
+  const onepass_gqa_args args{
+      .struct_size = sizeof(args),
+      .q = call.tensor("q", q),
+      .k = call.tensor("k", k),
+      .v = call.tensor("v", v),
+      .k_cache = call.tensor("k_cache", k_cache),
+      .v_cache = call.tensor("v_cache", v_cache),
+      .seq_lens = call.tensor("seq_lens", seq_lens),
+      .q_lens = call.tensor("q_lens", q_lens),
+      .first_slots = call.tensor("first_slots", first_slots),
+      .cu_seqlens = call.tensor("cu_seqlens", cu_seqlens),
+      .page_table = call.tensor("page_table", page_table),
+      .past_k = call.tensor("past_k", past_k),
+      .past_v = call.tensor("past_v", past_v),
+      .k_scale = call.tensor("k_scale", k_scale),
+      .v_scale = call.tensor("v_scale", v_scale),
+      .q_norm_weight = call.tensor("q_norm_weight", q_norm_weight),
+      .k_norm_weight = call.tensor("k_norm_weight", k_norm_weight),
+      .cos = call.tensor("cos", cos),
+      .sin = call.tensor("sin", sin),
+      .positions = call.tensor("positions", positions),
+      .bias = call.tensor("bias", bias),
+      .sinks = call.tensor("sinks", sinks),
+      .out = call.tensor("out", out),
+      .log_sum_exp = call.tensor("log_sum_exp", log_sum_exp),
+      .scale = static_cast<float>(scale ? *scale : default_scale(q)),
+      .softcap = call.positive("softcap", softcap),
+      .eps = static_cast<float>(eps),
+      .max_tokens = call.positive("max_tokens", max_tokens),
+      .window = call.positive("window", window),
+      .lookahead = call.narrow("lookahead", std::min<int64_t>(lookahead, INT32_MAX)),
+      .length_offset = call.narrow("length_offset", length_offset),
+      .interleaved = interleaved,
+      .smooth_softmax = smooth_softmax};
   OpCall::run(onepass_gqa_query, onepass_gqa, args, args.q.device);
+}
+
+std::string gqa_schema(const std::string& name, const std::string& caches) {
+  return name + "(Tensor q, Tensor? k, Tensor? v, " + caches +
+         ", Tensor? seq_lens, Tensor? q_lens, Tensor? first_slots, Tensor? cu_seqlens,"
+         " Tensor? page_table, Tensor? past_k, Tensor? past_v, Tensor? k_scale, Tensor? v_scale,"
+         " Tensor? q_norm_weight, Tensor? k_norm_weight, Tensor? cos, Tensor? sin,"
+         " Tensor? positions, Tensor? bias, Tensor? sinks, Tensor(c!) out, Tensor(d!)? log_sum_exp,"
+         " float? scale, float? softcap, float eps, int? max_tokens, int? window, int lookahead,"
+         " int length_offset, bool interleaved, bool smooth_softmax) -> ()";
 }
 
 void masked_attention(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& mask,
@@ -116,6 +152,7 @@ void sparse_append(const Tensor& rows, const Tensor& cache, const Tensor& slots,
 
 void register_kernels(Library& library) {
   library.impl("gqa", TORCH_BOX(gqa));
+  library.impl("gqa_read", TORCH_BOX(gqa));
   library.impl("masked_attention", TORCH_BOX(masked_attention));
   library.impl("mask_to_indices", TORCH_BOX(mask_to_indices));
   library.impl("sparse_attention", TORCH_BOX(sparse_attention));
@@ -125,10 +162,8 @@ void register_kernels(Library& library) {
 }  // namespace
 
 STABLE_TORCH_LIBRARY_FRAGMENT(onepass, library) {
-  library.def(
-      "gqa(Tensor q, Tensor k, Tensor v, Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor seq_lens,"
-      " Tensor? cos, Tensor? sin, Tensor? positions, Tensor? sinks, Tensor(c!) out, float? scale,"
-      " float? softcap, int? window, int length_offset, bool interleaved) -> ()");
+  library.def(gqa_schema("gqa", "Tensor(a!) k_cache, Tensor(b!) v_cache").c_str());
+  library.def(gqa_schema("gqa_read", "Tensor k_cache, Tensor v_cache").c_str());
   library.def(
       "masked_attention(Tensor q, Tensor k, Tensor v, Tensor mask, Tensor? sinks, Tensor(a!) out,"
       " float scale, float? softcap) -> ()");

@@ -13,7 +13,7 @@ namespace {
 
 // The C shim's codes cover every dtype, whereas scalar_type() throws on the newer ones.
 onepass_dtype translate_dtype(int32_t code) {
-  static const std::array<std::pair<int32_t, onepass_dtype>, 8> kKnown{{
+  static const std::array<std::pair<int32_t, onepass_dtype>, 9> kKnown{{
       {aoti_torch_dtype_bfloat16(), ONEPASS_BFLOAT16},
       {aoti_torch_dtype_float16(), ONEPASS_FLOAT16},
       {aoti_torch_dtype_float32(), ONEPASS_FLOAT32},
@@ -22,6 +22,7 @@ onepass_dtype translate_dtype(int32_t code) {
       {aoti_torch_dtype_int64(), ONEPASS_INT64},
       {aoti_torch_dtype_bool(), ONEPASS_BOOL},
       {aoti_torch_dtype_uint8(), ONEPASS_UINT8},
+      {aoti_torch_dtype_int8(), ONEPASS_INT8},
   }};
   for (const auto& [theirs, ours] : kKnown) {
     if (theirs == code) return ours;
@@ -31,7 +32,6 @@ onepass_dtype translate_dtype(int32_t code) {
 
 std::string foreign_dtype_name(int32_t code) {
   if (code == aoti_torch_dtype_float64()) return "float64";
-  if (code == aoti_torch_dtype_int8()) return "int8";
   if (code == aoti_torch_dtype_int16()) return "int16";
   return torch::headeronly::toString(static_cast<torch::headeronly::ScalarType>(code));
 }
@@ -59,7 +59,8 @@ onepass_tensor OpCall::tensor(std::string_view name, const Tensor& source) const
   TORCH_ERROR_CODE_CHECK(aoti_torch_get_dtype(source.get(), &code));
   onepass_tensor view{.data = source.data_ptr(), .dtype = translate_dtype(code)};
   if (view.dtype == ONEPASS_ABSENT) {
-    reject(name, "one of float16, bfloat16, float32, float8_e4m3fn, int32, int64, uint8 and bool",
+    reject(name,
+           "one of float16, bfloat16, float32, float8_e4m3fn, int8, int32, int64, uint8 and bool",
            foreign_dtype_name(code));
   }
   const auto shape = source.sizes();

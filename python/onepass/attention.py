@@ -16,74 +16,122 @@ RowFormat = Literal["fp8_656", "fp8_584", "fp8_528"]
 """The FP8 layouts of a sparse cache, named for their bytes a row."""
 
 _LARGEST_VALUE = 512
+_ALL_KEYS = 2**31 - 1
 
 
 def split_qkv(qkv: Tensor, heads: int, kv_heads: int) -> tuple[Tensor, Tensor, Tensor]:
-    """View a packed projection ``[B, S, (H + 2 Hkv) D]`` as q, k and v, without a copy."""
-    require_rank("split_qkv", "qkv", qkv, 3)
+    """View a packed projection ``[..., (H + 2 Hkv) D]`` as q, k and v, without a copy."""
+    width = row_width("split_qkv", "qkv", qkv)
     if heads < 1 or kv_heads < 1:
         raise ValueError(
             f"split_qkv: heads and kv_heads: expected at least 1, got {heads} and {kv_heads}"
         )
     total = heads + 2 * kv_heads
-    batch, tokens, width = qkv.shape
     if width % total:
         raise ValueError(f"split_qkv: qkv: expected a width that {total} heads divide, got {width}")
-    by_head = qkv.view(batch, tokens, total, width // total)
-    q, k, v = by_head.split_with_sizes((heads, kv_heads, kv_heads), dim=2)
+    by_head = qkv.view(*qkv.shape[:-1], total, width // total)
+    q, k, v = by_head.split_with_sizes((heads, kv_heads, kv_heads), dim=-2)
     return q, k, v
 
 
 def gqa(
     q: Tensor,
-    k: Tensor,
-    v: Tensor,
+    k: Tensor | None,
+    v: Tensor | None,
     k_cache: Tensor,
     v_cache: Tensor,
-    seq_lens: Tensor,
+    seq_lens: Tensor | None = None,
     *,
+    length_offset: int = 0,
+    q_lens: Tensor | None = None,
+    cu_seqlens: Tensor | None = None,
+    max_tokens: int | None = None,
+    first_slots: Tensor | None = None,
+    page_table: Tensor | None = None,
+    past_k: Tensor | None = None,
+    past_v: Tensor | None = None,
+    k_scale: Tensor | None = None,
+    v_scale: Tensor | None = None,
+    q_norm_weight: Tensor | None = None,
+    k_norm_weight: Tensor | None = None,
+    eps: float = 1e-6,
     cos: Tensor | None = None,
     sin: Tensor | None = None,
     interleaved: bool = False,
     positions: Tensor | None = None,
     scale: float | None = None,
     window: int | None = None,
+    lookahead: int | None = 0,
     softcap: float | None = None,
+    bias: Tensor | None = None,
     sinks: Tensor | None = None,
-    length_offset: int = 0,
+    smooth_softmax: bool = False,
     out: Tensor | None = None,
+    log_sum_exp: Tensor | None = None,
 ) -> Tensor:
-    """Rotate q and k, append k and v to the cache, and return causal attention ``[B, S, H, D]``.
+    """Normalise and rotate q and k, append k and v to the cache, and return attention like ``q``.
 
-    A request of length ``L`` keeps its new tokens in the slots from ``max(L - S, 0)``. If
-    ``L < S``, tokens from ``L`` on are right padding: they append nothing and give zeros. The whole
-    request is padding if ``L`` is negative or exceeds the cache or, without ``positions``, the
-    rotary table.
+    A request of length ``L`` keeps its ``n`` new tokens in the slots from ``L - n``. ``n`` is
+    ``min(L, S)``, unless ``q_lens`` or ``cu_seqlens`` gives it. Tokens from ``n`` on are padding:
+    they append nothing and give zeros. So is the whole request if ``L`` is negative, or exceeds the
+    cache, the bias's columns or, without ``positions``, the rotary table.
 
     Args:
-        q: ``[B, S, H, D]``, with ``D`` 64, 96, 128 or 256. See :func:`split_qkv` for packed input.
-        k: ``[B, S, Hkv, D]``, with ``Hkv`` any divisor of ``H``.
+        q: ``[B, S, H, D]``, with ``D`` a multiple of 8 up to 256, or 512. See :func:`split_qkv` for
+            a packed projection.
+        k: ``[B, S, Hkv, D]``, with ``Hkv`` any divisor of ``H``. None if the cache already holds
+            the new tokens; it is then only read.
         v: Like ``k``.
-        k_cache: ``[B, Hkv, capacity, D]``, updated in place. Pass a ``[B, capacity, Hkv, D]``
-            cache as ``cache.transpose(1, 2)``.
+        k_cache: ``[B, Hkv, capacity, D]`` or ``[pages, Hkv, page size, D]``, updated in place, in
+            ``q``'s type, float8_e4m3fn or int8. If it has slots before heads, pass
+            ``cache.transpose(1, 2)``.
         v_cache: Like ``k_cache``.
-        seq_lens: Integers ``[B]``: each request's length, the new tokens included.
+        seq_lens: Integers ``[B]``: each request's length, the new tokens included. By default, it
+            is the capacity.
+        length_offset: Added to ``seq_lens``. Pass ``S`` if they exclude the new tokens.
+        q_lens: Integers ``[B]``: each request's new tokens, up to ``S``.
+        cu_seqlens: Integers ``[B + 1]``: where each request starts in a packed batch. The axes
+            ``[B, S]`` of every tensor are then one axis ``[T]``.
+        max_tokens: With ``cu_seqlens``, a request with more rows of ``q`` is padding. Pass
+            it to let a batch of decodes take the kernel that is quickest for them.
+        first_slots: Integers ``[B]``: slots before these are neither seen nor written. They still
+            count in ``seq_lens``. The cache's ``B`` may then be 1, for all requests to lie in.
+        page_table: Integers ``[B, pages per request]``. An entry that is not a page reads as zeros.
+        past_k: ``[B, Hkv, up to capacity, D]``. ``k_cache`` is first set to this, and then zeros.
+        past_v: The same for ``v_cache``.
+        k_scale: float32, one value, ``[Hkv, 1]`` or ``[Hkv, D]``. An 8-bit cache holds
+            ``k / k_scale``.
+        v_scale: The same for ``v``.
+        q_norm_weight: ``[D]``, in ``q``'s type or float32, for an RMSNorm of each head before RoPE.
+        k_norm_weight: The same for ``k``.
+        eps: Those norms' epsilon.
         cos: ``[rows, R / 2]``, in ``q``'s type or float32. The first ``R`` channels rotate; ``R``
             is a multiple of 16.
         sin: Like ``cos``.
         interleaved: Rotate channel pairs ``(2c, 2c + 1)`` instead of ``(c, c + R / 2)``.
         positions: Integers ``[B, S]``: each token's table row, if that is not its cache slot.
         scale: Multiplies the scores; ``1 / sqrt(D)`` by default.
-        window: Each token sees this many keys, itself included.
+        window: Each token sees this many keys up to its own, which is one of them.
+        lookahead: It also sees this many later keys: 0 for causal attention, None for all.
         softcap: Replace each score ``x`` by ``softcap * tanh(x / softcap)``.
+        bias: ``[B, S, H, columns]``, in ``q``'s type or float32. Column ``j`` is then added to the
+            score of slot ``j``. Any of the other axes may have size 1.
         sinks: ``[H]``, in ``q``'s type or float32: one more logit per head, with no value.
-        length_offset: Added to ``seq_lens``. Pass ``S`` if they exclude the new tokens.
+        smooth_softmax: Without ``sinks``, give every head a sink of 0.
         out: Where to write.
+        log_sum_exp: float32 ``[B, S, H]``, to fill with the natural logarithm of the sum of
+            ``exp(score)``. It leaves out the sink, and is ``-inf`` for a token that sees no key.
     """
     if out is None:
         out = q.new_empty(q.shape)
-    tensors = (q, k, v, k_cache, v_cache, seq_lens, cos, sin, positions, sinks, out)
-    ops.gqa(*tensors, scale, softcap, window, length_offset, interleaved)
+    op = ops.gqa_read if k is None and past_k is None else ops.gqa
+    op(
+        *(q, k, v, k_cache, v_cache, seq_lens, q_lens, first_slots, cu_seqlens, page_table),
+        *(past_k, past_v, k_scale, v_scale, q_norm_weight, k_norm_weight, cos, sin, positions),
+        *(bias, sinks, out, log_sum_exp, scale, softcap, eps, max_tokens, window),
+        *(_ALL_KEYS if lookahead is None else lookahead, length_offset, interleaved),
+        smooth_softmax,
+    )
     return out
 
 

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <string_view>
+#include <type_traits>
 
 #include "onepass/core.h"
 
@@ -15,6 +16,10 @@ struct Float16 {
 struct BFloat16 {
   uint16_t bits;
 };
+
+template <typename T>
+inline constexpr onepass_dtype kDtypeOf =
+    std::is_same_v<T, Float16> ? ONEPASS_FLOAT16 : ONEPASS_BFLOAT16;
 
 constexpr int element_bytes(onepass_dtype dtype) {
   switch (dtype) {
@@ -49,6 +54,8 @@ constexpr std::string_view dtype_name(onepass_dtype dtype) {
       return "bool";
     case ONEPASS_UINT8:
       return "uint8";
+    case ONEPASS_INT8:
+      return "int8";
     default:
       return "no type";
   }

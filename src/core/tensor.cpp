@@ -40,7 +40,7 @@ int64_t count_rows(const Tensor& tensor) {
 
 Tensor::Tensor(std::string_view name, const onepass_tensor& raw) : name_(name), raw_(&raw) {
   if (raw.dtype == ONEPASS_ABSENT) return;
-  if (raw.dtype < 0 || raw.dtype > ONEPASS_UINT8) reject(name, "a onepass_dtype", raw.dtype);
+  if (raw.dtype < 0 || raw.dtype > ONEPASS_INT8) reject(name, "a onepass_dtype", raw.dtype);
   if (raw.rank < 0 || raw.rank > ONEPASS_MAX_RANK) {
     reject(name, concat("at most ", ONEPASS_MAX_RANK, " axes"), raw.rank);
   }

@@ -54,6 +54,17 @@ struct Integers {
     if (dtype == ONEPASS_INT64) return *static_cast<const int64_t*>(element);
     return *static_cast<const uint8_t*>(element);
   }
+
+  // The same without a division or a branch, for int32 or int64 on one axis, or in a known `row`.
+  [[nodiscard]] ONEPASS_INLINE int64_t at(uint32_t index, uint32_t row = 0) const {
+    const void* element = address(index, row);
+    return dtype == ONEPASS_INT64 ? *static_cast<const int64_t*>(element)
+                                  : *static_cast<const int32_t*>(element);
+  }
+
+  [[nodiscard]] ONEPASS_INLINE const void* address(uint32_t index, uint32_t row = 0) const {
+    return static_cast<const char*>(elements.data) + (index * elements.stride + row * elements.gap);
+  }
 };
 
 // Weights, tables or masks, whose floating-point type is chosen at run time. Rows are contiguous.

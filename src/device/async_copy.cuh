@@ -18,7 +18,14 @@ __device__ inline void copy_async(SharedAddress destination, const void* source,
       : "memory");
 }
 
-// The same for data that is read once, and should be the first to leave L2. The last step to
+// Reads only the first `bytes` of the 16, and writes zeros for the others.
+__device__ inline void copy_part_async(SharedAddress destination, const void* source, int bytes) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(destination), "l"(source),
+               "r"(bytes)
+               : "memory");
+}
+
+// copy_async for data that is read once, and should be the first to leave L2. The last step to
 // `destination` must not add a value that is equal across the warp: ptxas 13.0 folds that into an
 // illegal instruction.
 __device__ inline void stream_async(SharedAddress destination, const void* source, bool valid) {

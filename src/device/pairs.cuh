@@ -7,6 +7,7 @@
 #include <type_traits>
 
 #include "core/formats.h"
+#include "device/vector.cuh"
 
 namespace onepass {
 
@@ -52,6 +53,36 @@ __device__ inline uint2 widen_codes(uint32_t codes) {
       : "=r"(pairs.x), "=r"(pairs.y)
       : "r"(codes));
   return pairs;
+}
+
+// The same for four int8 codes, by way of 1152 + code, whose low byte is 128 + code.
+__device__ inline uint2 widen_integers(uint32_t codes) {
+  const auto pair = [biased = codes ^ 0x80808080](uint32_t selector) {
+    uint32_t word;
+    asm("sub.rn.f16x2 %0, %1, %2;"
+        : "=r"(word)
+        : "r"(__byte_perm(biased, 0x64, selector)), "r"(0x64806480));
+    return word;
+  };
+  return {pair(0x4140), pair(0x4342)};
+}
+
+// Calls body(widen), where widen(word) gives four codes of an 8-bit `dtype` exactly, as pairs of T.
+template <typename T, typename Body>
+__device__ void with_widening(onepass_dtype dtype, Body body) {
+  const auto convert = [](uint2 halves) -> uint2 {
+    if constexpr (std::is_same_v<T, Float16>) return halves;
+    const Floats values = unpack(Vector<Float16>{{halves.x, halves.y, 0, 0}});
+    const auto tops = [&](int i) {
+      return __byte_perm(bits_of(values[i]), bits_of(values[i + 1]), 0x7632);
+    };
+    return {tops(0), tops(2)};
+  };
+  if (dtype == ONEPASS_INT8) {
+    body([=](uint32_t codes) { return convert(widen_integers(codes)); });
+  } else {
+    body([=](uint32_t codes) { return convert(widen_codes(codes)); });
+  }
 }
 
 template <typename T>

@@ -57,6 +57,10 @@ __device__ void store_shared(SharedAddress address, const Vector<T>& vector) {
                : "memory");
 }
 
+__device__ inline void store_shared(SharedAddress address, uint4 words) {
+  store_shared(address, to_vector<Float16>(words));
+}
+
 __device__ inline void store_shared(SharedAddress address, uint2 words) {
   asm volatile("st.shared.v2.b32 [%0], {%1, %2};" ::"r"(address), "r"(words.x), "r"(words.y)
                : "memory");

@@ -27,7 +27,7 @@ CUtensorMap make_tensor_map(const Strided& tensor, const std::array<int, 4>& sha
   std::array<cuuint64_t, 3> byte_strides{};
   for (int axis = 0; axis < 3; ++axis) {
     sizes.at(3 - axis) = shape.at(axis);
-    byte_strides.at(2 - axis) = shape.at(axis) > 1 ? 2 * tensor.strides.at(axis) : 16;
+    byte_strides.at(2 - axis) = shape.at(axis) > 1 ? tensor.strides.at(axis) : 16;
   }
   const std::array<cuuint32_t, 4> box{kBoxChannels, static_cast<cuuint32_t>(box_rows), 1, 1};
   const std::array<cuuint32_t, 4> steps{1, 1, 1, 1};

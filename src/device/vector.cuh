@@ -86,6 +86,10 @@ __device__ void store_words(void* destination, Words words) {
   __stwb(static_cast<Words*>(destination), words);
 }
 
+__device__ inline void prefetch_to_l1(const void* address) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
+}
+
 __device__ inline void prefetch_to_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }

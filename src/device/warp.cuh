@@ -28,14 +28,24 @@ __device__ inline uint64_t opaque(uint64_t value) {
   return value;
 }
 
+__device__ inline void pause(uint32_t cycles) {
+  const auto now = [] { return static_cast<uint32_t>(clock()); };
+  for (const uint32_t start = now(); now() - start < cycles;) __nanosleep(40);
+}
+
 __device__ inline int thread_index() { return not_negative(threadIdx.x); }
 __device__ inline int block_index() { return not_negative(blockIdx.x); }
 __device__ inline int block_size() { return not_negative(blockDim.x); }
 __device__ inline int lane_index() { return thread_index() % kWarpSize; }
 __device__ inline int warp_index() { return thread_index() / kWarpSize; }
 
+// What is worked out from this stays where it is, rather than leave its loop and be spilled.
+__device__ inline int late_lane_index() { return not_negative(opaque(lane_index())); }
+
+__device__ inline int from_lane(int value, int lane) { return __shfl_sync(kAllLanes, value, lane); }
+
 // A value that is equal across the warp, in a form that the compiler knows to be so.
-__device__ inline int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
+__device__ inline int uniform(int value) { return from_lane(value, 0); }
 
 __device__ inline int uniform_warp_index() { return not_negative(uniform(warp_index())); }
 
@@ -64,6 +74,13 @@ __device__ inline int sum_warp(int value) {
   return static_cast<int>(__reduce_add_sync(kAllLanes, static_cast<unsigned>(value)));
 }
 
+__device__ inline int64_t sum_warp(int64_t value) {
+#pragma unroll
+  for (int bit = 1; bit < kWarpSize; bit *= 2) value += __shfl_xor_sync(kAllLanes, value, bit);
+  return value;
+}
+
+__device__ inline int min_warp(int value) { return __reduce_min_sync(kAllLanes, value); }
 __device__ inline int max_warp(int value) { return __reduce_max_sync(kAllLanes, value); }
 
 template <typename T>
@@ -98,17 +115,26 @@ struct PrefixSum {
   int total;
 };
 
+// Over this lane and those before it.
+__device__ inline int running_sum(int value) {
+#pragma unroll
+  for (int distance = 1; distance < kWarpSize; distance *= 2) {
+    const int earlier = __shfl_up_sync(kAllLanes, value, distance);
+    if (lane_index() >= distance) value += earlier;
+  }
+  return value;
+}
+
+__device__ inline PrefixSum warp_prefix_sum(int value) {
+  return {running_sum(value) - value, sum_warp(value)};
+}
+
 // Over `warps` warps, which meet in sync(). `scratch` has an element for each, and may be reused
 // after their next barrier.
 template <typename Sync>
 __device__ PrefixSum prefix_sum(int value, int warp, int warps, int* scratch, Sync sync) {
   const int lane = lane_index();
-  int inclusive = value;
-#pragma unroll
-  for (int distance = 1; distance < kWarpSize; distance *= 2) {
-    const int earlier = __shfl_up_sync(kAllLanes, inclusive, distance);
-    if (lane >= distance) inclusive += earlier;
-  }
+  const int inclusive = running_sum(value);
   if (lane == kWarpSize - 1) scratch[warp] = inclusive;
   sync();
   const int warp_total = lane < warps ? scratch[lane] : 0;
@@ -129,6 +155,24 @@ __device__ void sync_team(int team) {
   } else {
     asm volatile("bar.sync %0, %1;" ::"r"(team + 1), "n"(kWarps * kWarpSize) : "memory");
   }
+}
+
+// Counts this warp in at such a barrier, without waiting there.
+template <int kWarps>
+__device__ void arrive_in_team(int team) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(team + 1), "n"(kWarps * kWarpSize) : "memory");
+}
+
+// Also such a barrier.
+template <int kWarps>
+__device__ bool any_in_team(int team, bool condition) {
+  uint32_t any;
+  asm volatile(
+      "{ .reg .pred p; setp.ne.u32 p, %1, 0; bar.red.or.pred p, %2, %3, p; selp.u32 %0, 1, 0, p; }"
+      : "=r"(any)
+      : "r"(static_cast<uint32_t>(condition)), "r"(team + 1), "n"(kWarps * kWarpSize)
+      : "memory");
+  return any != 0;
 }
 
 }  // namespace onepass

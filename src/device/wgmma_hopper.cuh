@@ -1,13 +1,14 @@
 // Hopper's asynchronous matrix instructions, issued by a warpgroup of four warps.
 //
 // Warp w holds rows 16 w to 16 w + 15 of the left operand and of the result, as the fragments of
-// mma.cuh. The right operand is bfloat16 in shared memory; see swizzle.cuh.
+// mma.cuh. The right operand is in shared memory; see swizzle.cuh.
 #pragma once
 
 #include <array>
 #include <cstddef>
 #include <cstdint>
 #include <span>
+#include <type_traits>
 
 #include "device/mma.cuh"
 #include "device/shared_memory.cuh"
@@ -78,25 +79,27 @@ __device__ void wgmma_wait(Spans... results) {
 }
 
 // Starts d = a * b, or d += a * b, over one step of b.
-template <size_t kTiles, SumOver kSumOver>
+template <typename T = BFloat16, size_t kTiles, SumOver kSumOver>
 __device__ void wgmma(std::span<FragmentC, kTiles> d, const FragmentA& a, SharedOperand<kSumOver> b,
                       int step, bool accumulate = true) {
-#define ONEPASS_WGMMA(tiles, shape, inputs, flag, transpose)                                      \
+#define ONEPASS_ISSUE(types, tiles, shape, inputs, flag, transpose)                               \
   asm volatile("{ .reg .pred p; setp.ne.b32 p, " flag ", 0; wgmma.mma_async.sync.aligned." shape  \
-               ".f32.bf16.bf16 " ONEPASS_PLACES_##tiles ", " inputs ", p, 1, 1, " transpose "; }" \
+               ".f32." types " " ONEPASS_PLACES_##tiles ", " inputs ", p, 1, 1, " transpose "; }" \
                : ONEPASS_RESULTS_##tiles(d)                                                       \
                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b.descriptor(step)),             \
                  "r"(static_cast<int>(accumulate)),                                               \
                  "n"(static_cast<int>(kSumOver == SumOver::kRows)))
+  // NOLINTBEGIN(bugprone-branch-clone): it does not look into the instructions.
   if constexpr (kTiles == 4) {
-    ONEPASS_WGMMA(4, "m64n32k16", "{%16, %17, %18, %19}, %20", "%21", "%22");
+    ONEPASS_WGMMA(4, "m64n32k16", "{%16, %17, %18, %19}, %20", "%21", "%22")
   } else if constexpr (kTiles == 8) {
-    ONEPASS_WGMMA(8, "m64n64k16", "{%32, %33, %34, %35}, %36", "%37", "%38");
+    ONEPASS_WGMMA(8, "m64n64k16", "{%32, %33, %34, %35}, %36", "%37", "%38")
   } else {
     static_assert(kTiles == 16);
-    ONEPASS_WGMMA(16, "m64n128k16", "{%64, %65, %66, %67}, %68", "%69", "%70");
+    ONEPASS_WGMMA(16, "m64n128k16", "{%64, %65, %66, %67}, %68", "%69", "%70")
   }
-#undef ONEPASS_WGMMA
+  // NOLINTEND(bugprone-branch-clone)
+#undef ONEPASS_ISSUE
 }
 
 // Rounds a result into the left operands of the next product's steps.

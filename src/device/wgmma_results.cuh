@@ -24,3 +24,11 @@
 #define ONEPASS_RESULTS_16(d)                                              \
   ONEPASS_RESULTS_8(d), ONEPASS_TWO_TILES(d, 8), ONEPASS_TWO_TILES(d, 10), \
       ONEPASS_TWO_TILES(d, 12), ONEPASS_TWO_TILES(d, 14)
+
+// Has the user's ONEPASS_ISSUE spell the instruction for operands of type T.
+#define ONEPASS_WGMMA(...)                    \
+  if constexpr (std::is_same_v<T, Float16>) { \
+    ONEPASS_ISSUE("f16.f16", __VA_ARGS__);    \
+  } else {                                    \
+    ONEPASS_ISSUE("bf16.bf16", __VA_ARGS__);  \
+  }

@@ -1,10 +1,9 @@
-// wgmma with both operands in shared memory, in either 16-bit type. See wgmma_hopper.cuh.
+// wgmma with both operands in shared memory. See wgmma_hopper.cuh.
 #pragma once
 
 #include <array>
 #include <cstddef>
 #include <span>
-#include <type_traits>
 
 #include "device/wgmma_hopper.cuh"
 
@@ -46,23 +45,18 @@ __device__ void wgmma(std::span<FragmentC, kTiles> d, Left a, int a_step, Shared
       : ONEPASS_RESULTS_##tiles(d)                                                               \
       : "l"(a.descriptor(a_step)), "l"(b.descriptor(b_step)), "r"(static_cast<int>(accumulate)), \
         "n"(static_cast<int>(kSumOver == SumOver::kRows)))
-#define ONEPASS_WGMMA(...)                    \
-  if constexpr (std::is_same_v<T, Float16>) { \
-    ONEPASS_ISSUE("f16.f16", __VA_ARGS__);    \
-  } else {                                    \
-    ONEPASS_ISSUE("bf16.bf16", __VA_ARGS__);  \
-  }
   // NOLINTBEGIN(bugprone-branch-clone): it does not look into the instructions.
   if constexpr (kTiles == 4) {
     ONEPASS_WGMMA(4, "m64n32k16", "%16, %17", "%18", "%19")
   } else if constexpr (kTiles == 6) {
     ONEPASS_WGMMA(6, "m64n48k16", "%24, %25", "%26", "%27")
+  } else if constexpr (kTiles == 8) {
+    ONEPASS_WGMMA(8, "m64n64k16", "%32, %33", "%34", "%35")
   } else {
     static_assert(kTiles == 16);
     ONEPASS_WGMMA(16, "m64n128k16", "%64, %65", "%66", "%67")
   }
   // NOLINTEND(bugprone-branch-clone)
-#undef ONEPASS_WGMMA
 #undef ONEPASS_ISSUE
 }
 

@@ -42,6 +42,17 @@ ONEPASS_INLINE float log_approx(float x) {
 #endif
 }
 
+// Unlike the others, it is only good to about 1e-5.
+ONEPASS_INLINE float tanh_approx(float x) {
+#ifdef __CUDA_ARCH__
+  float result;
+  asm("tanh.approx.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+#else
+  return std::tanh(x);
+#endif
+}
+
 ONEPASS_INLINE float reciprocal_approx(float x) {
 #ifdef __CUDA_ARCH__
   float result;

@@ -116,6 +116,20 @@ inline float from_e4m3(uint8_t code) {
   return code == fields ? magnitude : -magnitude;
 }
 
+// Saturates at -128 and 127. NaN becomes 0.
+ONEPASS_INLINE uint8_t to_int8(float value) {
+#ifdef __CUDA_ARCH__
+  int code;
+  asm("cvt.rni.sat.s8.f32 %0, %1;" : "=r"(code) : "f"(value));
+#else
+  const int code =
+      std::isnan(value) ? 0 : static_cast<int>(std::nearbyint(std::clamp(value, -128.0F, 127.0F)));
+#endif
+  return static_cast<uint8_t>(code);
+}
+
+inline float from_int8(uint8_t code) { return std::bit_cast<int8_t>(code); }
+
 ONEPASS_INLINE float load_real(Reals reals, int64_t index) {
   if (reals.dtype == ONEPASS_FLOAT32) return static_cast<const float*>(reals.data)[index];
   const uint16_t bits = static_cast<const uint16_t*>(reals.data)[index];

@@ -19,16 +19,21 @@ bool ValueChecker::enabled() const {
   return kRequested && (device_.backend == ONEPASS_CPU || !is_capturing(stream_));
 }
 
+Integers ValueChecker::host_view(const Tensor& tensor, std::vector<int64_t>& copy) const {
+  Integers view = tensor.integers();
+  if (device_.backend == ONEPASS_CUDA && !tensor.empty()) {
+    copy.resize(tensor.extent());
+    copy_to_host(copy.data(), tensor.data(), tensor.extent() * element_bytes(tensor.dtype()),
+                 stream_);
+    view.elements.data = copy.data();
+  }
+  return view;
+}
+
 std::vector<int64_t> ValueChecker::read(const Tensor& tensor) const {
   if (tensor.empty()) return {};
-  Integers view = tensor.integers();
-  std::vector<int64_t> host_copy;
-  if (device_.backend == ONEPASS_CUDA) {
-    host_copy.resize(tensor.extent());
-    copy_to_host(host_copy.data(), tensor.data(), tensor.extent() * element_bytes(tensor.dtype()),
-                 stream_);
-    view.elements.data = host_copy.data();
-  }
+  std::vector<int64_t> copy;
+  const Integers view = host_view(tensor, copy);
   const auto shape = tensor.shape();
   std::vector<int64_t> values(
       std::reduce(shape.begin(), shape.end(), int64_t{1}, std::multiplies()));
@@ -47,6 +52,20 @@ void ValueChecker::expect_between(const Tensor& tensor, int64_t least, int64_t m
     }
     reject(concat(tensor.name(), list_text(index)), concat(least, " to ", most), values[i]);
   }
+}
+
+std::vector<int64_t> ValueChecker::read_offsets(const Tensor& offsets, int tokens,
+                                                int longest) const {
+  expect_between(offsets, 0, tokens);
+  std::vector<int64_t> values = read(offsets);
+  for (size_t i = 1; i < values.size(); ++i) {
+    const int64_t start = values[i - 1];
+    if (values[i] >= start && values[i] <= start + longest) continue;
+    reject(concat(offsets.name(), "[", i, "]"),
+           values[i] < start ? concat("at least ", start) : concat("at most ", start + longest),
+           values[i]);
+  }
+  return values;
 }
 
 }  // namespace onepass

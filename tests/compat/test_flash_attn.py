@@ -191,15 +191,12 @@ def test_a_packed_batch(tokens, paged, options):
         _check(*request, **options)
 
 
-@pytest.mark.parametrize(
-    ("tokens", "most", "shape"),
-    [((1, 1), 1, (2, 1)), ((16, 16), 16, (2, 16)), ((2, 2), 3, (4,)), ((17, 17), 17, (34,))],
-)
-def test_equal_short_requests_are_not_passed_as_packed(tokens, most, shape, monkeypatch):
-    shapes = []
-    monkeypatch.setattr(flash_attn, "gqa", lambda q, *_, **__: shapes.append(q.shape[:-2]) or q)
-    flash_attn_varlen_func(**_varlen_args(tokens) | {"max_seqlen_q": most})
-    assert shapes == [shape]
+def test_ragged_requests_in_a_buffer_for_the_most_tokens():
+    args = _varlen_args((1, 3))
+    expected = flash_attn_varlen_func(**args)
+    spare = torch.full_like(args["q"][:3], math.nan)
+    out = flash_attn_varlen_func(**args | {"q": torch.cat((args["q"], spare))})
+    assert_same_bits(out, torch.cat((expected, torch.zeros_like(spare))))
 
 
 @each_mask

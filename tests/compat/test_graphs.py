@@ -72,7 +72,7 @@ def _attention(_split):
 def _packed_attention(starts, split):
     args = {"q": _random(4, 4, SIZE), "k": _random(9, 2, SIZE), "v": _random(9, 2, SIZE)}
     args |= {"cu_seqlens_q": torch.tensor(starts), "cu_seqlens_k": torch.tensor([0, split, 9])}
-    limits = {"max_seqlen_q": starts[1], "max_seqlen_k": 9}
+    limits = {"max_seqlen_q": max(starts[1], starts[2] - starts[1]), "max_seqlen_k": 9}
     return partial(flash_attn.flash_attn_varlen_func, **limits), args, "q"
 
 

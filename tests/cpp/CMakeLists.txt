@@ -10,6 +10,7 @@ add_executable(
   divisor_test.cpp
   few_rows_plan_test.cpp
   gather_plan_test.cpp
+  gqa_plan_test.cpp
   math_test.cpp
   ops_test.cpp
   overlap_test.cpp

@@ -7,7 +7,7 @@
 #include <functional>
 #include <vector>
 
-#include "ops/attention/gqa.h"
+#include "ops/attention/gqa_plan.h"
 #include "ops/attention/masked_plan.h"
 #include "ops/attention/sparse_plan.h"
 

@@ -16,7 +16,6 @@ from onepass._checks import require_rank
 from onepass.attention import gqa
 from onepass.compat._arguments import flip_empty, refuse_gradients, refuse_options, require_shape
 
-_DECODE_TOKENS = 16
 _WIDEST_WINDOW = 2**31 - 1
 
 
@@ -86,8 +85,7 @@ def flash_attn_varlen_func(
         v: Like ``k``.
         cu_seqlens_q: Integers ``[B + 1]``: where each request starts in ``q``, and then ``T``.
         cu_seqlens_k: The same for ``k``. With ``block_table``, only its differences count.
-        max_seqlen_q: At least the most queries of any request. If it is ``T / B`` and at most 16,
-            every request is taken to have that many, and ``cu_seqlens_q`` is not read.
+        max_seqlen_q: At least the most queries of any request. One that has more gives zeros.
         max_seqlen_k: Not read.
         dropout_p: 0.
         softmax_scale: As for :func:`flash_attn_func`.
@@ -115,12 +113,7 @@ def flash_attn_varlen_func(
     else:
         attend = partial(attend, page_table=block_table.contiguous(), seq_lens=cu_seqlens_k.diff())
     keys = (None, None, k.transpose(1, 2), v.transpose(1, 2))
-
-    batch = len(cu_seqlens_q) - 1
-    if max_seqlen_q <= _DECODE_TOKENS and batch * max_seqlen_q == len(q):
-        q = q.unflatten(0, (batch, max_seqlen_q))  # This form runs on the decode kernel.
-        return attend(q, *keys, q_lens=_all_queries(q)).flatten(0, 1)
-    return attend(q, *keys, cu_seqlens=cu_seqlens_q)
+    return attend(q, *keys, cu_seqlens=cu_seqlens_q, max_tokens=max(max_seqlen_q, 1))
 
 
 def flash_attn_with_kvcache(

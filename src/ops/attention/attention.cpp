@@ -27,9 +27,9 @@ void check_head_sizes(HeadSizes sizes, std::initializer_list<HeadSizes> supporte
          ONEPASS_UNSUPPORTED);
 }
 
-int check_group(int heads, int kv_heads) {
+int check_group(int heads, int kv_heads, std::string_view keys) {
   if (kv_heads == 0 || heads % kv_heads != 0) {
-    reject("k", concat("a head count that divides q's ", heads), kv_heads);
+    reject(keys, concat("a head count that divides q's ", heads), kv_heads);
   }
   return heads / kv_heads;
 }

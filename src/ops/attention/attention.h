@@ -2,9 +2,11 @@
 #pragma once
 
 #include <initializer_list>
+#include <string_view>
 
 #include "core/tensor.h"
 #include "core/views.h"
+#include "math/rounding.h"
 
 namespace onepass {
 
@@ -29,6 +31,12 @@ struct AttentionParams {
   float scale;
   float softcap;  // 0 for none.
   onepass_dtype dtype;
+  bool smooth_softmax;
+
+  [[nodiscard]] ONEPASS_INLINE float sink(int head) const {
+    if (sinks) return load_real(sinks, head);
+    return smooth_softmax ? 0.0F : -kInfinity;
+  }
 
   [[nodiscard]] bool empty() const { return batch == 0 || queries == 0 || group == 0; }
 };
@@ -50,7 +58,7 @@ AttentionParams check_attention(const AttentionArguments& arguments,
 // The parts of that check which do not depend on a batch axis. check_group returns the query heads
 // per KV head.
 void check_head_sizes(HeadSizes sizes, std::initializer_list<HeadSizes> supported);
-int check_group(int heads, int kv_heads);
+int check_group(int heads, int kv_heads, std::string_view keys = "k");
 Reals check_sinks(const Tensor& sinks, onepass_dtype dtype, int heads);
 
 // Checks that a mask has a floating-point type and contiguous rows.

@@ -46,10 +46,23 @@ std::vector<std::vector<float>> load_queries(const AttentionParams& params, Head
   return queries;
 }
 
+inline float highest(std::span<const float> scores) {
+  float max = -kInfinity;
+  for (const float score : scores) max = std::max(max, score);
+  return max;
+}
+
+inline float log_sum_exp(std::span<const float> scores) {
+  float max = highest(scores);
+  if (max == -kInfinity) max = 0;
+  float sum = 0;
+  for (const float score : scores) sum += std::exp(score - max);
+  return max + std::log(sum);
+}
+
 // Turns scores into weights, in place.
 inline void softmax_with_sink(std::span<float> scores, float sink) {
-  float max = sink;
-  for (const float score : scores) max = std::max(max, score);
+  float max = std::max(sink, highest(scores));
   if (max == -kInfinity) max = 0;
   float sum = sink == max ? 1.0F : std::exp(sink - max);
   for (float& score : scores) {
@@ -83,10 +96,7 @@ void weigh_values(const AttentionParams& params, HeadGroup where,
                   std::vector<std::vector<float>> weights,
                   const std::vector<VisibleKey<Element>>& keys) {
   const int first_head = where.kv_head * params.group;
-  for (int i = 0; i < params.group; ++i) {
-    softmax_with_sink(weights[i],
-                      params.sinks ? load_real(params.sinks, first_head + i) : -kInfinity);
-  }
+  for (int i = 0; i < params.group; ++i) softmax_with_sink(weights[i], params.sink(first_head + i));
 
   std::vector outputs(params.group, std::vector<float>(params.sizes.value));
   for (size_t j = 0; j < keys.size(); ++j) {

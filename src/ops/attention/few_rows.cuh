@@ -9,9 +9,11 @@
 //   void fetch(turn, tile)  starts loading the warp's slice; also called for steps past the last
 //   void wait(turn, tile)   returns when the whole warp can read that slice
 //   auto mask(step, key)    a function (score, query) -> score, or -inf to hide the key
+//   void add_bias(step, scores, core)  optional; comes before that function
 // `query` counts the lane's own queries; lane_query_row() gives their rows.
 //
-// The products with a tile are those of a *row format*: plain_rows.cuh or fp8_rows.cuh.
+// The products with a tile are those of a *row format*: plain_rows.cuh, fp8_rows.cuh or
+// gqa/coded_rows.cuh.
 #pragma once
 
 #include <algorithm>
@@ -49,6 +51,7 @@ class FewRowsAttention {
  public:
   using Tile = Format::Tile;
   static constexpr int kRows = kFragments * kRowsPerFragment;
+  static constexpr bool kCoded = Format::kCoded;
   static constexpr int kTeamWarps = Tile::kTeamWarps;
   static constexpr int kTeams = kFewRowsWarps / kTeamWarps;
 
@@ -57,7 +60,8 @@ class FewRowsAttention {
             kRows,
             values_in_keys,
             Format::kFormat,
-            kTeamWarps * kMaxSlice < kValueSize};
+            kTeamWarps * kMaxSlice < kValueSize,
+            kCoded};
   }
   static constexpr int kStages = layout_of(false).stages();
 
@@ -73,12 +77,18 @@ class FewRowsAttention {
 
   [[nodiscard]] __device__ int team() const { return team_; }
 
+  [[nodiscard]] __device__ Format& format() { return format_; }
+
   // How many of the item's rows exist.
   [[nodiscard]] __device__ int rows() const { return rows_; }
 
   // The row's query, counted from the range's first.
   [[nodiscard]] __device__ int query_of(int row) const {
     return plan_.group.divide(item_.first_row + row).quotient;
+  }
+
+  [[nodiscard]] __device__ int head_of(int row) const {
+    return item_.kv_head * params_.group + plan_.group.divide(item_.first_row + row).remainder;
   }
 
   [[nodiscard]] __device__ const T* query_row(int row) const {
@@ -127,6 +137,8 @@ class FewRowsAttention {
       const auto values = format_.load_values(tile);
       if constexpr (kTeamWarps > 1) add_team_scores(scores, turn.step);
       scale_scores(scores);
+      if constexpr (requires { source.add_bias(turn.step, scores, *this); })
+        source.add_bias(turn.step, scores, *this);
 #pragma unroll
       for (int i = 0; i < kFragments; ++i) {
         const FragmentC raw = scores[i];
@@ -138,18 +150,25 @@ class FewRowsAttention {
     }
   }
 
-  // Merges with the item's other teams and splits, and stores the output. For each row, one thread
-  // of the item also calls report(query, head, highest score, sum).
-  template <typename Report = IgnoreTotals>
-  __device__ void finish(MergeScratch scratch, Report report = {}) {
-    const SplitMerge<kValueSize, kRows, kTeams, kFewRowsThreads> merge(plan_, scratch, item_.index,
-                                                                       item_.split, rows_);
+  // Merges with the item's other teams and splits. One thread of the item calls
+  // store(row, channel, total) for each quad of the output.
+  template <typename Store>
+  __device__ void merge(MergeScratch scratch, Meeting meeting, Store store) {
+    const SplitMerge<kValueSize, kRows, kTeams, kFewRowsThreads> splits(plan_, scratch, meeting,
+                                                                        item_.split, rows_);
     format_.finish();
     __syncthreads();
     store_partials();
-    merge.run([&](int row, int channel, const PartialQuad& total) {
-      const float sink = params_.sinks ? load_real(params_.sinks, head_of(row)) : -kInfinity;
-      store_normalized(address_of<T>(params_.out, row) + channel, total, sink);
+    splits.run(store);
+  }
+
+  // Merges, and stores the output. For each row, one thread of the item also calls
+  // report(query, head, highest score, sum).
+  template <typename Report = IgnoreTotals>
+  __device__ void finish(MergeScratch scratch, Report report = {}) {
+    merge(scratch, Meeting::of(plan_, item_), [&](int row, int channel, const PartialQuad& total) {
+      store_normalized(address_of<T>(params_.out, row) + channel, total,
+                       params_.sink(head_of(row)));
       if (channel == 0) report(range_.first + query_of(row), head_of(row), total.max, total.sum);
     });
   }
@@ -162,10 +181,6 @@ class FewRowsAttention {
   __device__ static Turn after(const Turn& turn) {
     const bool laps = turn.stage + 1 == kStages;
     return {turn.step + 1, laps ? 0 : turn.stage + 1, laps ? turn.phase ^ 1 : turn.phase};
-  }
-
-  [[nodiscard]] __device__ int head_of(int row) const {
-    return item_.kv_head * params_.group + plan_.group.divide(item_.first_row + row).remainder;
   }
 
   template <typename Element>

@@ -20,12 +20,14 @@ int choose_row_fragments(const AttentionWork& work) {
   return work.rows_per_set <= kRowsPerFragment || items_of_one <= kFewItems ? 1 : 2;
 }
 
+// Clusters of more than two do not pack perfectly, so a tenth of the multiprocessors is left out.
+int packed(const Gpu& gpu) { return gpu.multiprocessors - gpu.multiprocessors / 10; }
+
 // A block on every other multiprocessor already saturates memory.
 int choose_clusters(int items, int cluster_size, int max_splits, const Gpu& gpu) {
   const int blocks = items * cluster_size;
   if (blocks >= gpu.multiprocessors / 2 - kMaxClusterSize) return 1;
-  // Clusters do not pack perfectly, so a tenth of the multiprocessors is left out.
-  const int fitting = (gpu.multiprocessors - gpu.multiprocessors / 10) / blocks;
+  const int fitting = packed(gpu) / blocks;
   const int worthwhile = max_splits / (cluster_size * kTilesWorthASecondMerge);
   return std::clamp(std::min(fitting, worthwhile), 1, kMaxClusters);
 }
@@ -52,14 +54,19 @@ SplitPlan plan_few_rows(const AttentionParams& params, const AttentionWork& work
       std::min({work.crowding * gpu.multiprocessors / items, work.max_splits, kMaxClusterSize});
   int cluster_size = 1;
   while (2 * cluster_size <= most) cluster_size *= 2;
-  const int clusters = choose_clusters(items, cluster_size, work.max_splits, gpu);
+  int clusters = choose_clusters(items, cluster_size, work.max_splits, gpu);
+  if (work.fills_multiprocessor && cluster_size > 2 && items * cluster_size > 2 * packed(gpu)) {
+    clusters *= cluster_size / 2;
+    cluster_size = 2;
+  }
 
   const FewRowsLayout layout{
       .sizes = params.sizes,
       .rows = rows,
       .values_in_keys = work.values_in_keys,
       .format = work.format,
-      .wide_slices = prefers_wide_slices(work, items, clusters * cluster_size, gpu)};
+      .wide_slices = prefers_wide_slices(work, items, clusters * cluster_size, gpu),
+      .coded = work.coded};
   const int blocks = items * clusters * cluster_size;
   const size_t merged_items = clusters > 1 ? items : 0;
   return {.row_fragments = row_fragments,

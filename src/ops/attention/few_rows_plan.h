@@ -33,6 +33,7 @@ struct FewRowsLayout {
   bool values_in_keys;
   onepass_row_format format = ONEPASS_ROWS_PLAIN;
   bool wide_slices = false;  // Of twice kMaxSlice.
+  bool coded = false;
 
   static constexpr int kPadding = 16;
 
@@ -46,17 +47,20 @@ struct FewRowsLayout {
     return wide_slices && fp8_layout(format).plain_channels > 0 ? 2 : kMaxStages;
   }
 
+  [[nodiscard]] ONEPASS_INLINE constexpr int panel_bytes(int channels) const {
+    return ceil_div(channels, coded ? 2 * kPanelChannels : kPanelChannels) * kPanelBytes;
+  }
+
   // A tile is its keys and then, unless the keys hold them, its values.
   [[nodiscard]] ONEPASS_INLINE constexpr int value_offset() const {
-    return values_in_keys ? 0 : ceil_div(sizes.key, kPanelChannels) * kPanelBytes;
+    return values_in_keys ? 0 : panel_bytes(sizes.key);
   }
   [[nodiscard]] ONEPASS_INLINE constexpr int tile_bytes() const {
     if (format != ONEPASS_ROWS_PLAIN) {  // See fp8_tile.cuh.
       const int plain_panels = fp8_layout(format).plain_channels / kPanelChannels;
       return kTileKeys * (kMaxValueSize + 16) + plain_panels * kPanelBytes;
     }
-    return value_offset() +
-           ceil_div(values_in_keys ? sizes.key : sizes.value, kPanelChannels) * kPanelBytes;
+    return value_offset() + panel_bytes(values_in_keys ? sizes.key : sizes.value);
   }
 
   [[nodiscard]] ONEPASS_INLINE constexpr int queries_offset() const {

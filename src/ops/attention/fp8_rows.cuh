@@ -18,6 +18,7 @@ template <onepass_row_format kRowFormat, int kFragments, int kTeamWarps>
 class Fp8Rows {
  public:
   static constexpr onepass_row_format kFormat = kRowFormat;
+  static constexpr bool kCoded = false;  // The format has its own layout.
 
   using Tile = Fp8Tile<kFormat, kTeamWarps>;
   using Scores = std::array<FragmentC, kFragments>;

@@ -7,6 +7,7 @@
 #include <cstddef>
 
 #include "device/pairs.cuh"
+#include "ops/attention/coded_fragments.cuh"
 #include "ops/attention/key_tile.cuh"
 #include "ops/attention/row_formats.h"
 
@@ -90,27 +91,14 @@ struct Fp8Tile {
     }
   }
 
-  // For the steps 2 * `pair` and the next. With keys on the rows, a lane has the channels 4 (l % 4)
-  // to 4 (l % 4) + 3 of a step.
+  // For the steps 2 * `pair` and the next, in float16.
   [[nodiscard]] __device__ std::array<FragmentA, 2> key_fragments(int pair) const {
-    const FragmentA words = load_fragment_a(code_rows(pair));
-    const auto step = [](uint32_t top, uint32_t bottom) -> FragmentA {
-      const uint2 upper = widen_codes(top);
-      const uint2 lower = widen_codes(bottom);
-      return {upper.x, lower.x, upper.y, lower.y};
-    };
-    return {step(words[0], words[1]), step(words[2], words[3])};
+    return coded_key_fragments(code_rows(pair), [](uint32_t codes) { return widen_codes(codes); });
   }
 
-  // With channels on the rows, the top half has a step's even channels and the bottom its odd ones.
   [[nodiscard]] __device__ std::array<FragmentA, 2> value_fragments(int pair) const {
-    const FragmentA words = load_fragment_a_transposed(code_rows(pair));
-    const auto step = [](uint32_t left, uint32_t right) -> FragmentA {
-      const uint2 first = widen_codes(__byte_perm(left, 0, 0x3120));
-      const uint2 second = widen_codes(__byte_perm(right, 0, 0x3120));
-      return {first.x, first.y, second.x, second.y};
-    };
-    return {step(words[0], words[1]), step(words[2], words[3])};
+    return coded_value_fragments(code_rows(pair),
+                                 [](uint32_t codes) { return widen_codes(codes); });
   }
 
   [[nodiscard]] __device__ FragmentA plain_keys(int step) const {

@@ -1,47 +1,72 @@
-// Rotates a prompt's keys and appends them and its values, a chunk of a head to a thread.
+// Normalises and rotates a prompt's keys, and appends them and its values.
 #include "core/divisor.h"
+#include "device/dependent_launch_hopper.cuh"
 #include "device/launch.cuh"
-#include "device/warp.cuh"
-#include "ops/attention/gqa.h"
-#include "ops/attention/rotary.cuh"
+#include "ops/attention/gqa/head_chunk.cuh"
+#include "ops/attention/gqa/variants.h"
 
 namespace onepass {
 namespace {
 
-constexpr int kThreads = 128;
+constexpr int kThreads = 256;
 
-template <typename T>
+template <typename T, int kSize>
 __global__ void __launch_bounds__(kThreads)
-    gqa_append(const __grid_constant__ GqaParams params, Divisor chunks_per_head, Divisor kv_heads,
-               Divisor tokens, int heads_per_block) {
-  const auto [head_in_block, chunk] = chunks_per_head.divide(thread_index());
-  const auto [row, kv_head] = kv_heads.divide(block_index() * heads_per_block + head_in_block);
-  const auto [batch, token] = tokens.divide(row);
-  if (head_in_block >= heads_per_block || batch >= params.attention.batch) return;
-  const GqaRequest request = params.request_of_length(params.seq_lens[batch]);
-  if (token >= request.tokens) return;
+    gqa_append(const __grid_constant__ GqaParams params, Divisor kv_heads, Divisor tokens,
+               int heads) {
+  using Chunk = HeadChunks<T, kSize>;
+  allow_next_launch();
 
-  RotaryChunk<T> key;
-  RotaryChunk<T> value;
-  key.load(params.k.at<const T>(batch, token, kv_head), chunk, params.rotary, /*is_value=*/false);
-  value.load(params.v.at<const T>(batch, token, kv_head), chunk, params.rotary, /*is_value=*/true);
-  key.load_angles(params.rotary, params.table_row(batch, request, token));
+  // Lanes beyond the last head repeat it, since their warp still shuffles.
+  const int head = block_index() * (kThreads / Chunk::kLanes) + thread_index() / Chunk::kLanes;
+  const auto [row, kv_head] = kv_heads.divide(min(head, heads - 1));
+  const auto [padded_batch, place] = tokens.divide(row);
+  Chunk key;
+  Chunk value;
+  key.place(params, /*is_value=*/false);
+  value.place(params, /*is_value=*/true);
+  key.load(params, {params.k.at<const T>(padded_batch, place, kv_head)});
+  value.load(params, {params.v.at<const T>(padded_batch, place, kv_head)});
+
+  const auto starts_by_here = [&, place = place](int i) { return params.offsets[i] <= place; };
+  const GqaRequest request = params.request_or_end(
+      params.has.packed ? params.offsets.find_last(starts_by_here) : padded_batch);
+  const int token = place - request.offset;
+  CachePlace slot;
+  if (head < heads && request.appends(token)) {
+    key.load_angles(params.rotary, {params.table_row(request, token)});
+    slot = params.cache.place(request.batch, request.past + token);
+  }
+  if (params.k_norm_weight) key.normalize(params, params.k_norm_weight);
+  if (!slot) return;
   key.rotate(params.rotary);
-  key.store(params.k_cache.at<T>(batch, kv_head, request.past + token));
-  value.store(params.v_cache.at<T>(batch, kv_head, request.past + token));
+
+  const auto append = [&, kv_head = kv_head]<bool kCoded>(const Chunk& chunk, Operand operand) {
+    std::byte* cached = params.cache.row(operand, slot, kv_head);
+    chunk.template encode<kCoded>(params, operand, kv_head, [&](int byte, auto words) {
+      store_in_row(params.cache, cached, byte, words);
+    });
+  };
+  if (params.cache.is_coded()) {
+    append.template operator()<true>(key, Operand::kKeys);
+    append.template operator()<true>(value, Operand::kValues);
+  } else {
+    append.template operator()<false>(key, Operand::kKeys);
+    append.template operator()<false>(value, Operand::kValues);
+  }
 }
 
 }  // namespace
 
 void gqa_append_cuda(const GqaParams& params, void* stream) {
   const AttentionParams& attention = params.attention;
-  const int chunks_per_head = attention.sizes.key / kChunkChannels;
-  const int heads_per_block = kThreads / chunks_per_head;
-  const int heads = attention.batch * attention.queries * attention.kv_heads;
-  with_activation_type(attention.dtype, [&]<typename T>() {
-    launch<gqa_append<T>>({.blocks = ceil_div(heads, heads_per_block), .threads = kThreads}, stream,
-                          params, Divisor(chunks_per_head), Divisor(attention.kv_heads),
-                          Divisor(attention.queries), heads_per_block);
+  const int heads =
+      (params.has.packed ? 1 : attention.batch) * params.offsets.tokens * attention.kv_heads;
+  with_gqa_variant(attention, [&]<typename T, int kSize>() {
+    const int blocks = ceil_div(heads, kThreads / HeadChunks<T, kSize>::kLanes);
+    launch<gqa_append<T, kSize>>({.blocks = blocks, .threads = kThreads}, stream, params,
+                                 Divisor(attention.kv_heads), Divisor(params.offsets.tokens),
+                                 heads);
   });
 }
 

@@ -39,8 +39,7 @@ class ValueSums {
     const auto rounded = to_operands<T>(std::span(sums_));
     sync_team<kWarpgroupWarps>(warpgroup_);
 
-    // Addresses worked out any earlier would be spilled.
-    const int lane = not_negative(opaque(lane_index()));
+    const int lane = late_lane_index();
     const SharedAddress staged = own_values() + warp_ * 16 * 128;
     const int channel = lane % 8 * kVectorSize;
     std::array<T*, 16 / kRowsAtOnce> outputs;
@@ -89,8 +88,8 @@ class ValueSums {
       if (warpgroup_ == 0 && lane_index() % 4 == 0)
         row[kValueSize / 2] = Memory::get().totals[own_row(half)];
     }
-    const SplitMerge<kValueSize, kManyRows, 1, kWarps * kWarpSize> splits(plan, scratch, item.index,
-                                                                          item.split, rows.end());
+    const SplitMerge<kValueSize, kManyRows, 1, kWarps * kWarpSize> splits(
+        plan, scratch, Meeting::of(plan, item), item.split, rows.end());
     splits.run([&](int row, int channel, const PartialQuad& total) {
       if (!rows.exists(row)) return;
       store_normalized(rows.in<T>(rows.params.out, row) + channel, total, rows.sink(row));

@@ -12,6 +12,7 @@ template <typename T, int kKeySize, int kValueSize, int kFragments>
 class PlainRows {
  public:
   static constexpr onepass_row_format kFormat = ONEPASS_ROWS_PLAIN;
+  static constexpr bool kCoded = false;
 
   using Tile = KeyTile<kKeySize, kValueSize>;
   using Scores = std::array<FragmentC, kFragments>;
@@ -31,19 +32,9 @@ class PlainRows {
     }
   }
 
-  // Over the warp's slice. Even and odd steps have their own sums, which halves the chain of
-  // dependent instructions.
+  // Over the warp's slice.
   [[nodiscard]] __device__ Scores multiply_keys(const Tile& tile) const {
-    std::array<Scores, 2> sums{};
-#pragma unroll
-    for (int step = 0; step < Tile::kKeySteps; ++step) {
-      const FragmentA keys = tile.key_fragment(step);
-#pragma unroll
-      for (int i = 0; i < kFragments; ++i) mma<T>(sums[step % 2][i], keys, queries_[i][step]);
-    }
-#pragma unroll
-    for (int i = 0; i < kFragments; ++i) add_to(sums[0][i], sums[1][i]);
-    return sums[0];
+    return multiply([&](int step) { return tile.key_fragment(step); });
   }
 
   [[nodiscard]] __device__ static Values load_values(const Tile& tile) {
@@ -77,7 +68,22 @@ class PlainRows {
     }
   }
 
- private:
+ protected:
+  // Even and odd steps have their own sums, which halves the chain of dependent instructions.
+  template <typename KeysOf>
+  [[nodiscard]] __device__ Scores multiply(KeysOf keys_of) const {
+    std::array<Scores, 2> sums{};
+#pragma unroll
+    for (int step = 0; step < Tile::kKeySteps; ++step) {
+      const FragmentA keys = keys_of(step);
+#pragma unroll
+      for (int i = 0; i < kFragments; ++i) mma<T>(sums[step % 2][i], keys, queries_[i][step]);
+    }
+#pragma unroll
+    for (int i = 0; i < kFragments; ++i) add_to(sums[0][i], sums[1][i]);
+    return sums[0];
+  }
+
   std::array<std::array<FragmentB, Tile::kKeySteps>, kFragments> queries_;
   std::array<OnlineSoftmax<Tile::kValueSteps>, kFragments> softmax_;
 };

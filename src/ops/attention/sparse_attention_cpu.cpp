@@ -43,14 +43,10 @@ std::vector<float> decode_row(const PagedRows& rows, int row, const Fp8Layout& l
 
 void store_statistics(const SparseAttentionParams& params, int query, int head,
                       std::span<const float> scores) {
-  float max = -kInfinity;
-  for (const float score : scores) max = std::max(max, score);
-  if (params.max_scores.data != nullptr) *params.max_scores.at<float>(query, head) = max;
-  if (params.log_sum_exp.data == nullptr) return;
-  if (max == -kInfinity) max = 0;
-  float sum = 0;
-  for (const float score : scores) sum += std::exp(score - max);
-  *params.log_sum_exp.at<float>(query, head) = max + std::log(sum);
+  if (params.max_scores.data != nullptr)
+    *params.max_scores.at<float>(query, head) = highest(scores);
+  if (params.log_sum_exp.data != nullptr)
+    *params.log_sum_exp.at<float>(query, head) = log_sum_exp(scores);
 }
 
 template <typename T, typename Element>

@@ -45,6 +45,17 @@ struct MergeScratch {
   }
 };
 
+// Where an item's clusters meet in the scratch memory, if it has several.
+struct Meeting {
+  int clusters;
+  int first_result;
+  int item;  // Names its counters.
+
+  __device__ static Meeting of(const SplitPlan& plan, const ItemSplit& item) {
+    return {plan.clusters, item.index * plan.clusters, item.index};
+  }
+};
+
 // A split's result for four adjacent channels of one row: the sums of exp(score - max) * value and
 // of exp(score - max).
 struct PartialQuad {
@@ -79,19 +90,21 @@ __device__ PartialQuad combine(const std::array<PartialQuad, kCount>& parts) {
   return total;
 }
 
-// Counts this block in, once its threads' stores are done. The last of `expected` blocks gets true,
-// sees everyone's stores, and leaves the counter at zero.
+// Counts in one of `expected` parties, after a barrier for the threads whose stores it stands for.
+// The last gets true, sees everyone's stores, and leaves the counter at zero.
+__device__ inline bool count_in(void* counter, uint32_t expected) {
+  uint32_t earlier;
+  asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;"
+               : "=r"(earlier)
+               : "l"(counter), "r"(expected - 1)
+               : "memory");
+  return earlier == expected - 1;
+}
+
+// The same for a whole block.
 __device__ inline bool arrive_last(void* counter, uint32_t expected) {
-  const auto count_in = [&] {
-    uint32_t earlier;
-    asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;"
-                 : "=r"(earlier)
-                 : "l"(counter), "r"(expected - 1)
-                 : "memory");
-    return earlier;
-  };
   __syncthreads();
-  return any_thread(thread_index() == 0 && count_in() == expected - 1);
+  return any_thread(thread_index() == 0 && count_in(counter, expected));
 }
 
 // The inverse of the softmax's denominator, to which the sink is added exactly once, here.
@@ -114,15 +127,16 @@ template <int kValueSize, int kRows, int kTeams, int kThreads>
 class SplitMerge {
  public:
   // Only the first `rows` rows exist.
-  __device__ SplitMerge(const SplitPlan& plan, MergeScratch scratch, int item, int split, int rows)
-      : plan_(plan) {
+  __device__ SplitMerge(const SplitPlan& plan, MergeScratch scratch, Meeting meeting, int split,
+                        int rows)
+      : plan_(plan), clusters_(meeting.clusters) {
     const auto [cluster, rank] = plan.cluster_size.divide(split);
     const int run = plan.cluster_size.divide(rows * kQuadsPerRow).quotient;
     cluster_ = cluster;
     first_ = rank * run;
     end_ = first_ + run;
-    results_ = static_cast<ClusterResult*>(scratch.partials) + item * plan.clusters;
-    counter_ = scratch.counters + item * plan.cluster_size.value() + rank;
+    results_ = static_cast<ClusterResult*>(scratch.partials) + meeting.first_result;
+    counter_ = scratch.counters + meeting.item * plan.cluster_size.value() + rank;
   }
 
   // Calls finish(row, channel, total) for each quad, in exactly one thread of the item.
@@ -133,14 +147,14 @@ class SplitMerge {
     };
     publish_to_cluster();
     merge_cluster([&](int quad, const PartialQuad& total) {
-      if (plan_.clusters == 1) {
+      if (clusters_ == 1) {
         finish_quad(quad, total);
       } else {
         results_[cluster_].store(quad, total);
       }
     });
     finish_cluster_reads();
-    if (plan_.clusters > 1 && arrive_last(counter_, plan_.clusters)) merge_workspace(finish_quad);
+    if (clusters_ > 1 && arrive_last(counter_, clusters_)) merge_workspace(finish_quad);
     wait_for_cluster_reads();
   }
 
@@ -230,7 +244,7 @@ class SplitMerge {
       std::array<PartialQuad, kQuadsAtOnce> totals;
       totals.fill(empty_quad());
 #pragma unroll 1
-      for (int cluster = 0; cluster < plan_.clusters; cluster += kClustersAtOnce) {
+      for (int cluster = 0; cluster < clusters_; cluster += kClustersAtOnce) {
 #pragma unroll
         for (int i = 0; i < kQuadsAtOnce; ++i)
           add_clusters<kClustersAtOnce>(totals[i], min(first + i * kThreads, end_ - 1), cluster);
@@ -247,11 +261,12 @@ class SplitMerge {
     std::array<PartialQuad, 1 + kCount> parts{total};
 #pragma unroll
     for (int i = 0; i < kCount; ++i)
-      parts[1 + i] = first + i < plan_.clusters ? results_[first + i].load(quad) : empty_quad();
+      parts[1 + i] = first + i < clusters_ ? results_[first + i].load(quad) : empty_quad();
     total = combine<1>(parts);
   }
 
   const SplitPlan& plan_;
+  int clusters_;
   ClusterResult* results_;  // The item's.
   uint32_t* counter_;
   int cluster_;

@@ -31,7 +31,9 @@ struct AttentionWork {
   int source_bytes;  // Shared memory that the few-rows core's key source needs.
   bool values_in_keys;
   onepass_row_format format = ONEPASS_ROWS_PLAIN;
-  int crowding = 1;  // The few-rows blocks to aim for on each multiprocessor.
+  bool coded = false;                 // Plain rows whose elements have 8 bits.
+  int crowding = 1;                   // The few-rows blocks to aim for on each multiprocessor.
+  bool fills_multiprocessor = false;  // No third block fits.
 };
 
 struct SplitPlan {

@@ -160,18 +160,6 @@ void CheckedLayer::expect_sequences(int sequences, int conv_columns) const {
                     (2 * params_.qk_heads + params_.heads) * kDeltaHeadSize, conv_columns);
 }
 
-std::vector<int64_t> checked_offsets(const ValueChecker& checker, const Tensor& cu_seqlens,
-                                     int tokens) {
-  checker.expect_between(cu_seqlens, 0, tokens);
-  std::vector<int64_t> offsets = checker.read(cu_seqlens);
-  for (size_t i = 1; i < offsets.size(); ++i) {
-    if (offsets[i] < offsets[i - 1]) {
-      reject(concat("cu_seqlens[", i, "]"), concat("at least ", offsets[i - 1]), offsets[i]);
-    }
-  }
-  return offsets;
-}
-
 void SlotWriters::write(const Tensor& tensor, int sequence, int64_t slot) {
   read(tensor, sequence, slot);
   if (slot >= 0) writers_[slot] = sequence;

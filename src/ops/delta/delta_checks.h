@@ -40,10 +40,6 @@ class CheckedLayer {
   DeltaParams params_{};
 };
 
-// For ONEPASS_CHECK: reads offsets, and checks that they are in range and never decrease.
-std::vector<int64_t> checked_offsets(const ValueChecker& checker, const Tensor& cu_seqlens,
-                                     int tokens);
-
 // For ONEPASS_CHECK: a slot that one sequence writes may not be read or written by another. Declare
 // all writes before any read. Negative slots are ignored.
 class SlotWriters {

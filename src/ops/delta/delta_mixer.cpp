@@ -55,7 +55,7 @@ class DeltaMixer {
 
   void check_values(const ValueChecker& checker) const {
     const DeltaParams& layer = params_.layer;
-    const std::vector<int64_t> offsets = checked_offsets(checker, cu_seqlens_, layer.tokens);
+    const std::vector<int64_t> offsets = checker.read_offsets(cu_seqlens_, layer.tokens);
     checker.expect_between(slots_, -1, layer.states.slots - 1);
     checker.expect_between(checkpoint_slots_, -1, layer.states.slots - 1);
     const Tensor& conv_slots = layer_.conv_slots() ? layer_.conv_slots() : slots_;

@@ -51,7 +51,8 @@ class DeltaStep {
   void check_values(const ValueChecker& checker) const {
     const DeltaParams& layer = params_.layer;
     const int max_tokens = params_.max_tokens;
-    const std::vector<int64_t> offsets = checked_offsets(checker, cu_seqlens_, layer.tokens);
+    const std::vector<int64_t> offsets =
+        checker.read_offsets(cu_seqlens_, layer.tokens, max_tokens);
     checker.expect_between(slots_, -1, layer.states.slots - 1);
     checker.expect_between(layer_.conv_slots(), -1, layer.conv_slot_count - 1);
     checker.expect_between(accepted_, 1, max_tokens);
@@ -66,10 +67,6 @@ class DeltaStep {
     std::vector<int> live;
     for (int i = 0; i < params_.offsets.sequences; ++i) {
       const int64_t length = cu_seqlens_ ? offsets[i + 1] - offsets[i] : max_tokens;
-      if (length > max_tokens) {
-        reject(concat("cu_seqlens[", i + 1, "]"), concat("at most ", offsets[i] + max_tokens),
-               offsets[i + 1]);
-      }
       const int64_t conv_slot =
           layer_.conv_slots() ? conv_slots[i] : slots[size_t{1} * i * max_tokens];
       if (layer.conv_weight && conv_slot >= layer.conv_slot_count) {
@@ -93,7 +90,11 @@ class DeltaStep {
     while (bits < kMaxSplitBits && heads << (bits + 1) <= gpu.multiprocessors &&
            group << (bits + 1) <= kMaxStepCluster)
       ++bits;
-    return {.split_bits = bits, .cluster_size = group << bits};
+    const bool is_one_wave =
+        heads > gpu.multiprocessors && heads <= int64_t{2} * gpu.multiprocessors;
+    return {.split_bits = bits,
+            .cluster_size = group << bits,
+            .first_late_block = is_one_wave ? gpu.multiprocessors : INT32_MAX};
   }
 
   void run_cuda(const DeltaStepPlan& plan, const onepass_context& context) const {

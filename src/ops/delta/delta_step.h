@@ -60,6 +60,10 @@ struct DeltaStepParams {
 struct DeltaStepPlan {
   int split_bits;  // A head has 2^split_bits blocks.
   int cluster_size;
+
+  // If all blocks start at once, two to a multiprocessor, all states would arrive at the end and
+  // leave together. So those from this one on wait a little, and load while the others store.
+  int first_late_block;
 };
 
 void delta_step_cpu(const DeltaStepParams& params);

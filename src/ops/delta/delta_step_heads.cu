@@ -19,6 +19,10 @@ namespace {
 constexpr int kInputWarps = 2 * kDeltaHeadSize / kWarpSize;
 constexpr int kStateWarps = kDeltaHeadSize / 16;  // Of a head.
 
+// About what memory takes to deliver half of a state to each multiprocessor.
+template <typename State>
+constexpr int kLateCycles = 1200 * sizeof(State);
+
 using Quad = std::array<float, 4>;
 
 // A row of 128 as a warp reads it, four to a lane.
@@ -317,11 +321,12 @@ __device__ void store_output(const DeltaParams& layer, const TokenInputs& token,
 // Two blocks that do not share their values must fit a multiprocessor.
 template <typename T, typename State, int kTokens>
 // NOLINTNEXTLINE(clang-diagnostic-unknown-attributes): __launch_bounds__ gives longer code.
-__global__ void __maxnreg__(128) delta_step_heads(Divisor heads, int split_bits,
+__global__ void __maxnreg__(128) delta_step_heads(Divisor heads, DeltaStepPlan plan,
                                                   const __grid_constant__ DeltaStepParams params) {
   __shared__ std::array<TokenInputs, kTokens> tokens;
   __shared__ Histories<T, kTokens> histories;
   const DeltaParams& layer = params.layer;
+  const int split_bits = plan.split_bits;
   const auto [index, head] = heads.divide(block_index() >> split_bits);
   const int split = block_index() & ((1 << split_bits) - 1);
   if (index == params.offsets.sequences) {
@@ -340,6 +345,7 @@ __global__ void __maxnreg__(128) delta_step_heads(Divisor heads, int split_bits,
   StateTile<State> state(split * (kStateWarps >> split_bits) + state_warp);
   // The small loads go first, or they would queue behind the state's.
   const auto send_for_state = [&] {
+    if (block_index() >= plan.first_late_block) pause(kLateCycles<State>);
     if (split_bits == 0) prefetch_state<State>(layer.states, request.source, head);
     issue_loads_now();
   };
@@ -400,8 +406,8 @@ void delta_step_cuda(const DeltaStepParams& params, const DeltaStepPlan& plan, v
     with_constant<1, kMaxStepTokens>(
         params.max_tokens == 1 ? 1 : kMaxStepTokens, [&]<int kTokens>() {
           const auto run = [&]<typename State>() {
-            launch<delta_step_heads<T, State, kTokens>>(shape, stream, Divisor(heads),
-                                                        plan.split_bits, params);
+            launch<delta_step_heads<T, State, kTokens>>(shape, stream, Divisor(heads), plan,
+                                                        params);
           };
           params.layer.states.dtype == ONEPASS_FLOAT32 ? run.template operator()<float>()
                                                        : run.template operator()<BFloat16>();

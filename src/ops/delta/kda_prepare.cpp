@@ -73,7 +73,7 @@ class KdaPrepare {
   void run_cpu() const { kda_prepare_cpu(params_); }
 
   void check_values(const ValueChecker& checker) const {
-    const auto offsets = checked_offsets(checker, cu_seqlens_, params_.offsets.tokens);
+    const auto offsets = checker.read_offsets(cu_seqlens_, params_.offsets.tokens);
     checker.expect_between(slots_, -1, params_.slot_count - 1);
     checker.expect_between(dst_slots_, -1, params_.slot_count - 1);
     const std::vector<int64_t> sources = checker.read(slots_);

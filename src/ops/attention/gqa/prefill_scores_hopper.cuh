@@ -1,0 +1,114 @@
+// What happens to a warp's scores before the softmax: the cap, the bias and the mask.
+#pragma once
+
+#include <array>
+
+#include "ops/attention/gqa/prefill_rows_hopper.cuh"
+
+namespace onepass {
+
+template <typename T, int kSize>
+class ScoreRules {
+  using Rows = PrefillRows<T, kSize>;
+  static constexpr int kKeys = PrefillMemory<kSize>::kKeys;
+
+ public:
+  using Scores = Accumulator<kKeys>;
+
+  __device__ ScoreRules(const GqaParams& params, const PrefillItem& item, const Rows& rows,
+                        float factor)
+      : params_(params), item_(item), rows_(rows), factor_(factor) {
+    const std::array seen{seen_by(0), seen_by(1)};
+    whole_ = {max_warp(max(seen[0].begin, seen[1].begin)), min_warp(min(seen[0].end, seen[1].end))};
+#pragma unroll
+    for (int half = 0; half < 2; ++half)
+      seen_[half] = {seen[half].begin - first_column(), seen[half].end - first_column()};
+  }
+
+  [[nodiscard]] __device__ bool is_capped() const { return params_.attention.softcap > 0; }
+
+  // A step is *plain* if it has no bias and no mask. Those from `step` down to this one are.
+  [[nodiscard]] __device__ int lowest_plain_step(int step) const {
+    if (params_.has.bias || (step + 1) * kKeys > whole_.end) return INT32_MAX;
+    return static_cast<int>(ceil_div<unsigned>(max(whole_.begin, 0), kKeys));
+  }
+
+  // These two return the factor that makes exponents of the scores.
+  template <bool kCapped>
+  __device__ float apply_plain(Scores& scores) const {
+    return (kCapped ? cap(scores) : factor_) * kLog2E;
+  }
+
+  // `key` counts from the item's first.
+  __device__ float apply(Scores& scores, int key) const {
+    float factor = is_capped() ? cap(scores) : factor_;
+    if (key + kKeys <= whole_.end && key >= whole_.begin && !params_.has.bias)
+      return factor * kLog2E;
+
+    if (params_.has.bias) {
+      params_.bias_dtype == ONEPASS_FLOAT32 ? add_bias<float>(scores, key, factor)
+                                            : add_bias<T>(scores, key, factor);
+      factor = 1;
+    } else {
+      factor *= kLog2E;
+    }
+    const std::array ends{seen_[0].end - key, seen_[1].end - key};
+    hide_unless(scores, [&](int half, int column) { return column < ends[half]; });
+    if (key < whole_.begin) {
+      const std::array begins{seen_[0].begin - key, seen_[1].begin - key};
+      hide_unless(scores, [&](int half, int column) { return column >= begins[half]; });
+    }
+    return factor;
+  }
+
+ private:
+  __device__ static int first_column() { return lane_index() % 4 * 2; }
+
+  // Returns the factor that the capped scores lack.
+  __device__ float cap(Scores& scores) const {
+    const float inner = factor_ * reciprocal_approx(params_.attention.softcap);
+    for_each_element(scores, [&](float& score, int, int) { score = tanh_approx(score * inner); });
+    return params_.attention.softcap;
+  }
+
+  [[nodiscard]] __device__ SlotRange seen_by(int half) const {
+    const int token = rows_.own(half).token;
+    const SlotRange slots = params_.visible(item_.request, token, token);
+    return {slots.begin - item_.first_key, max(slots.end, 0) - item_.first_key};
+  }
+
+  template <typename IsSeen>
+  __device__ static void hide_unless(Scores& scores, IsSeen is_seen) {
+    for_each_element(scores, [&](float& score, int half, int column) {
+      score = is_seen(half, column) ? score : -kInfinity;
+    });
+  }
+
+  // Leaves exponents.
+  template <typename Bias>
+  __device__ void add_bias(Scores& scores, int key, float factor) const {
+    const int first = item_.first_key + key + first_column();
+    std::array<const Bias*, 2> biases;
+    const int columns = params_.max_length - first;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const TokenHead who = rows_.own(half);
+      biases[half] =
+          static_cast<const Bias*>(params_.bias_row(item_.request, who.token, who.head).data) +
+          first;
+    }
+    for_each_element(scores, [&](float& score, int half, int column) {
+      const float bias = column < columns ? to_float(biases[half][column]) : 0.0F;
+      score = biased_exponent(fmaf(score, factor, bias));
+    });
+  }
+
+  const GqaParams& params_;
+  const PrefillItem& item_;
+  const Rows& rows_;
+  float factor_;
+  SlotRange whole_;                // The keys that all of the warp's rows see.
+  std::array<SlotRange, 2> seen_;  // By the lane's rows, less its first column.
+};
+
+}  // namespace onepass

@@ -1,0 +1,111 @@
+#include "ops/attention/gqa_plan.h"
+
+#include <algorithm>
+
+namespace onepass {
+namespace {
+
+// Each tile of the decode kernel's rows fetches the keys anew, and one tile holds the new tokens.
+bool has_few_rows(const GqaParams& params) {
+  constexpr int kMostRows = 4 * kRowsPerFragment;
+  const int tokens = params.attention.queries;
+  if (params.attention.batch == 0) return false;
+  return tokens == 1 || (tokens <= kTileKeys && tokens * params.attention.group <= kMostRows);
+}
+
+GqaPlan plan_decode(const GqaParams& params, const Gpu& gpu) {
+  constexpr int kLeastKeysPerBlock = 512;  // Fewer cost more to merge than they save.
+  constexpr int kMostShares = 64;
+  constexpr int kPiecesPerMultiprocessor = 4;
+
+  AttentionParams attention = params.attention;
+  const int size = padded_head_size(attention.sizes.key);
+  attention.sizes = {size, size};
+  const int keys = params.most_visible(attention.queries);
+  const int keys_per_round = FewRowsLayout{.sizes = attention.sizes}.teams() * kTileKeys;
+  const int rows = attention.queries * attention.group;
+  const bool coded = params.cache.is_coded();
+  // Widening, or a second fragment, gives a warp more instructions than it can issue alone.
+  const SplitPlan split = plan_few_rows(attention,
+                                        {.key_sets = attention.batch * attention.kv_heads,
+                                         .rows_per_set = rows,
+                                         .max_splits = std::max(ceil_div(keys, keys_per_round), 1),
+                                         .source_bytes = sizeof(TileBarriers),
+                                         .values_in_keys = false,
+                                         .coded = coded,
+                                         .crowding = coded || rows > kRowsPerFragment ? 2 : 1,
+                                         .fills_multiprocessor = true},
+                                        gpu);
+
+  // With no more pieces than requests, equal lengths are never cut.
+  const int request_blocks = split.blocks / attention.batch;
+  const int shortest = kLeastKeysPerBlock * split.splits.value();
+  int pieces =
+      std::min(attention.batch, kPiecesPerMultiprocessor * gpu.multiprocessors / request_blocks);
+  if (pieces < 2 || keys / 2 < shortest) pieces = 1;
+
+  const size_t merged_shares =
+      (split.clusters > 1 ? attention.batch : 0) + (pieces > 1 ? pieces : 0);
+  const size_t merged_items = merged_shares * attention.kv_heads * split.row_tiles.value();
+  return {.decodes = true,
+          .decode = {.split = split,
+                     .balance = {pieces, shortest, kMostShares},
+                     .request_blocks = Divisor(request_blocks)},
+          .workspace_bytes = merged_items * split.clusters *
+                             cluster_result_bytes(split.row_fragments * kRowsPerFragment, size),
+          .counter_bytes = merged_items * split.cluster_size.value() * sizeof(uint32_t)};
+}
+
+GqaPlan plan_prefill(const GqaParams& params, const Gpu& gpu) {
+  constexpr int kLeastSteps = 8;
+  constexpr int kMostShares = 32;  // One warpgroup merges them all.
+  constexpr int kPiecesPerMultiprocessor = 2;
+
+  const AttentionParams& attention = params.attention;
+  const PrefillShape shape{padded_head_size(attention.sizes.key)};
+  const int64_t row_tiles = ceil_div(params.offsets.tokens * attention.group, shape.rows());
+  const int64_t items = attention.kv_heads * (params.has.packed ? row_tiles + attention.batch + 1
+                                                                : row_tiles * attention.batch);
+  const int steps = ceil_div(params.most_visible(shape.rows()), shape.keys());
+  const Balance balance{.pieces = kPiecesPerMultiprocessor * gpu.multiprocessors,
+                        .shortest_share = kLeastSteps,
+                        .most_shares = std::clamp(steps / kLeastSteps, 1, kMostShares)};
+  const int64_t most_pieces = items * balance.most_shares;
+  const size_t results = balance.most_shares == 1 ? 0
+                                                  : std::min<int64_t>(most_pieces, balance.pieces) *
+                                                        PrefillShape::kWarpgroups;
+  return {
+      .prefill = {.blocks = static_cast<int>(std::min<int64_t>(most_pieces, gpu.multiprocessors)),
+                  .balance = balance,
+                  .group = Divisor(attention.group)},
+      .workspace_bytes = results * shape.result_bytes(),
+      .counter_bytes = sizeof(PrefillCounters) + results * sizeof(uint32_t)};
+}
+
+bool has_queries(const GqaParams& params) {
+  const AttentionParams& attention = params.attention;
+  return (attention.batch > 0 || params.has.packed) && attention.queries > 0 && attention.group > 0;
+}
+
+}  // namespace
+
+GqaPlan plan_gqa(const GqaParams& params, const Gpu& gpu) {
+  if (!has_queries(params)) return {};
+  return has_few_rows(params) ? plan_decode(params, gpu) : plan_prefill(params, gpu);
+}
+
+#ifdef ONEPASS_WITH_CUDA
+void gqa_cuda(const GqaParams& params, const GqaPlan& plan, const onepass_context& context) {
+  if (params.past.is_separate) gqa_copy_past_cuda(params, context.stream);
+  if (!has_queries(params)) return;
+  if (plan.decodes) {
+    (params.cache.is_coded() ? gqa_decode_coded_cuda : gqa_decode_cuda)(params, plan.decode,
+                                                                        context);
+  } else {
+    if (params.has.new_keys) gqa_append_cuda(params, context.stream);
+    gqa_prefill_cuda(params, plan.prefill, context);
+  }
+}
+#endif
+
+}  // namespace onepass

@@ -1,0 +1,161 @@
+// gqa for many new tokens, on wgmma.
+//
+// A block stays for item after item. One warpgroup finds those and loads their keys and values, and
+// runs ahead of the two that hold the rows.
+#include "device/dependent_launch_hopper.cuh"
+#include "device/launch.cuh"
+#include "ops/attention/gqa/prefill_keys_hopper.cuh"
+#include "ops/attention/gqa/prefill_merge_hopper.cuh"
+#include "ops/attention/gqa/prefill_products_hopper.cuh"
+#include "ops/attention/gqa/prefill_schedule_hopper.cuh"
+#include "ops/attention/gqa/variants.h"
+
+namespace onepass {
+namespace {
+
+constexpr int kThreads = kPrefillWarps * kWarpSize;
+constexpr int kRowRegisters = 224;
+constexpr int kLoaderRegisters = 56;
+
+template <typename T, int kSize>
+class RowWarp {
+ public:
+  __device__ RowWarp(const GqaParams& params, const PrefillPlan& plan, MergeScratch scratch,
+                     int warp)
+      : params_(params),
+        plan_(plan),
+        scratch_(scratch),
+        warp_(warp),
+        stage_(Memory::first_stage(params.cache)) {
+    if (warpgroup() == 1) turns(/*has_both=*/true).pass();
+  }
+
+  __device__ __forceinline__ void run(const PrefillItem& item) {
+    const Rows rows(params_, plan_, item, warp_);
+    const int steps = uniform(item.steps);
+    const bool has_both = Rows::kShared || uniform(item.rows) > PrefillShape::kWarpgroupRows;
+    if (warpgroup() == 1 && !has_both) return skip(steps);
+
+    typename Rows::Sums sums;
+    PrefillSoftmax softmax;
+    if (steps > 0) {
+      if constexpr (Rows::kShared) sync_team<kRowWarps>(kAllRowsTeam);
+      const float factor = rows.stage_queries();
+      publish_queries();
+      Products(rows, turns(has_both), stage_, sums, softmax).run(params_, item, factor);
+      if constexpr (Rows::kShared) sync_team<kRowWarps>(kAllRowsTeam);
+    } else {
+      sums = {};
+    }
+    if (uniform(item.shares) > 1) [[unlikely]] {
+      const ShareMerge<kSize> merge(scratch_, item, warpgroup());
+      if (!merge.run(sums, softmax, rows.first() < uniform(item.rows))) return;
+    }
+    rows.store(sums, softmax);
+  }
+
+ private:
+  using Memory = PrefillMemory<kSize>;
+  using Rows = PrefillRows<T, kSize>;
+  using Products = ItemProducts<T, kSize>;
+
+  [[nodiscard]] __device__ int warpgroup() const { return warp_ / kWarpgroupWarps; }
+
+  // They only cost time where the softmax takes longer than the products.
+  [[nodiscard]] __device__ WarpgroupTurns turns(bool has_both) const {
+    return {warpgroup(), has_both && kSize > 64 && params_.attention.softcap == 0};
+  }
+
+  __device__ void publish_queries() const {
+    if constexpr (Products::kQueriesInRegisters) return __syncwarp();
+    fence_before_tma();
+    Rows::kShared ? sync_team<kRowWarps>(kAllRowsTeam) : sync_team<kWarpgroupWarps>(warpgroup());
+  }
+
+  __device__ void skip(int steps) {
+#pragma unroll 1
+    for (int step = 0; step < steps; ++step, stage_.advance()) {
+      for (const Operand operand : {Operand::kKeys, Operand::kValues}) {
+        Memory::loads(operand).wait(stage_);
+        __syncwarp();
+        release_tile<Memory>(operand, stage_);
+      }
+    }
+  }
+
+  const GqaParams& params_;
+  const PrefillPlan& plan_;
+  MergeScratch scratch_;
+  int warp_;
+  RingCursor stage_;
+};
+
+// The last warp finds each next item, between its loads if it has any. It claims that as late as
+// still hides the search and the queries' trip to L2, since an early claim unbalances the blocks.
+template <typename T, int kSize>
+__device__ void load_items(const PrefillSchedule<T, kSize>& schedule, TileLoader<T, kSize> loader,
+                           int warp) {
+  constexpr int kStepsAhead = 3;
+  using Memory = PrefillMemory<kSize>;
+  const bool schedules = warp == loader.kSpareWarp;
+  const bool signals = warp == loader.kSpareWarp - 1 && loader.has_spare_warp();
+  const bool is_spare = schedules && loader.has_spare_warp();
+  if (schedules) {
+    schedule.survey();
+    schedule.post(Memory::first_item(), /*is_first=*/true);
+  }
+  wait_for_previous_launch();
+  Memory::for_each_item([&](const PrefillItem& item, RingCursor next) {
+    next.advance();
+    const int steps = is_spare ? 0 : uniform(item.steps);
+#pragma unroll 1
+    for (int step = loader.first_step(); step < max(steps, 1); ++step) {
+      const bool is_time = step == max(steps - kStepsAhead, 0);
+      if (is_time && signals) arrive_in_team<2>(kClaimTeam);
+      if (steps > 0) loader.load(item, step);
+      if (is_spare) sync_team<2>(kClaimTeam);
+      if (is_time && schedules) schedule.post(next, /*is_first=*/false);
+    }
+  });
+  wait_for_all_copies();
+}
+
+template <typename T, int kSize>
+__global__ void __launch_bounds__(kThreads, 1)
+    gqa_prefill(const __grid_constant__ PrefillPlan plan, MergeScratch scratch,
+                const __grid_constant__ GqaParams params, const __grid_constant__ CacheMaps maps) {
+  using Memory = PrefillMemory<kSize>;
+  static_assert(sizeof(Memory) <= size_t{227} * 1024);
+  Memory::initialize_barriers();
+
+  const int warp = uniform_warp_index();
+  if (warp < kRowWarps) {
+    grow_registers_to<kRowRegisters>();
+    RowWarp<T, kSize> rows(params, plan, scratch, warp);
+    Memory::for_each_item([&](const PrefillItem& item, const RingCursor&) { rows.run(item); });
+  } else {
+    shrink_registers_to<kLoaderRegisters>();
+    auto* counters = reinterpret_cast<PrefillCounters*>(scratch.counters);
+    load_items<T, kSize>({params, plan, maps.alignment, counters}, {params, maps, warp - kRowWarps},
+                         warp - kRowWarps);
+  }
+}
+
+}  // namespace
+
+void gqa_prefill_cuda(const GqaParams& params, const PrefillPlan& plan,
+                      const onepass_context& context) {
+  with_gqa_variant(params.attention, [&]<typename T, int kSize>() {
+    const CacheMaps maps = params.cache.is_coded()
+                               ? CacheMaps{.alignment = 1}
+                               : CacheMaps::of(params, TileLoader<T, kSize>::kPartKeys);
+    const LaunchShape shape{.blocks = plan.blocks,
+                            .threads = kThreads,
+                            .shared_bytes = sizeof(PrefillMemory<kSize>),
+                            .overlaps_previous = params.has.new_keys};
+    launch<gqa_prefill<T, kSize>>(shape, context.stream, plan, MergeScratch::of(context), params,
+                                  maps);
+  });
+}
+
+}  // namespace onepass

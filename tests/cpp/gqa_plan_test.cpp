@@ -1,0 +1,118 @@
+// What gqa's kernels rely on in any plan, however the heuristics choose.
+#include "ops/attention/gqa_plan.h"
+
+#include <gtest/gtest.h>
+
+#include <functional>
+#include <numeric>
+#include <random>
+#include <vector>
+
+namespace onepass {
+namespace {
+
+struct Problem {
+  int batch = 1;
+  int tokens = 1;
+  int kv_heads = 8;
+  int group = 4;
+  int head_size = 128;
+  int capacity = 8192;
+  int multiprocessors = 132;
+
+  [[nodiscard]] GqaPlan plan() const {
+    return plan_gqa({.attention = {.batch = batch,
+                                   .queries = tokens,
+                                   .kv_heads = kv_heads,
+                                   .group = group,
+                                   .sizes = {head_size, head_size}},
+                     .max_length = capacity,
+                     .window = capacity,
+                     .offsets = {.tokens = tokens}},
+                    {.multiprocessors = multiprocessors});
+  }
+};
+
+// Stops at the first problem that fails.
+void for_each_plan(const std::function<void(const Problem&, const GqaPlan&)>& check) {
+  for (const int multiprocessors : {16, 114, 132}) {
+    for (const int batch : {1, 2, 3, 7, 8, 33, 64, 132, 5000}) {
+      for (const int tokens : {1, 4, 16, 17, 1000}) {
+        for (const auto& [kv_heads, group] : {std::pair{1, 1}, {1, 64}, {4, 7}, {8, 4}, {32, 1}}) {
+          for (const int head_size : {8, 128, 136, 512}) {
+            for (const int capacity : {0, 100, 4096, 1 << 30}) {
+              const Problem problem{batch,     tokens,   kv_heads,       group,
+                                    head_size, capacity, multiprocessors};
+              check(problem, problem.plan());
+              ASSERT_FALSE(testing::Test::HasFailure())
+                  << batch << " x " << tokens << " tokens, " << kv_heads << " x " << group
+                  << " heads of " << head_size << ", " << capacity << " slots, " << multiprocessors;
+            }
+          }
+        }
+      }
+    }
+  }
+}
+
+TEST(GqaPlan, BoundsItsScratchHoweverLongTheCache) {
+  for_each_plan([](const Problem& /*problem*/, const GqaPlan& plan) {
+    EXPECT_LE(plan.counter_bytes, ONEPASS_COUNTER_BYTES);
+    EXPECT_LE(plan.workspace_bytes, 36 << 20);
+  });
+}
+
+TEST(GqaPlan, DecodesOnlyWhatOneTileOfNewTokensHolds) {
+  for_each_plan([](const Problem& problem, const GqaPlan& plan) {
+    EXPECT_TRUE(problem.tokens > 1 || plan.decodes);
+    EXPECT_TRUE(problem.tokens <= kTileKeys || !plan.decodes);
+  });
+}
+
+TEST(GqaPlan, HasScratchForEveryShareOfADecode) {
+  for_each_plan([](const Problem& problem, const GqaPlan& plan) {
+    if (!plan.decodes) return;
+    const auto& [split, balance, request_blocks] = plan.decode;
+    EXPECT_EQ(request_blocks.value() * problem.batch, split.blocks);
+    size_t shares = balance.pieces > 1 ? balance.pieces : 0;
+    if (split.clusters > 1) shares = problem.batch + balance.pieces - 1;
+    const size_t clusters = shares * request_blocks.value() / split.cluster_size.value();
+    EXPECT_GE(plan.workspace_bytes,
+              clusters * cluster_result_bytes(split.row_fragments * kRowsPerFragment,
+                                              padded_head_size(problem.head_size)));
+  });
+}
+
+// The H100 holds only 62 clusters of four such blocks.
+TEST(GqaPlan, LaunchesAVerifyStepInOneWave) {
+  const SplitPlan split = Problem{.batch = 8, .tokens = 4}.plan().decode.split;
+  EXPECT_EQ(split.blocks, 256);
+  EXPECT_EQ(split.cluster_size.value(), 2);
+}
+
+TEST(Balance, CutsIntoNoMorePiecesThanItHas) {
+  std::mt19937 random(0);  // NOLINT(*-msc*,*-random-generator-seed): a test must repeat.
+  for (int trial = 0; trial < 10000; ++trial) {
+    std::vector<int> lengths(1 + random() % 70);
+    for (int& length : lengths) length = static_cast<int>(random() % (2U << random() % 30));
+    const Balance balance{.pieces = 1 + trial % 100, .shortest_share = 8, .most_shares = 64};
+    const int each = balance.share_length(std::reduce(lengths.begin(), lengths.end(), int64_t{0}));
+    int pieces = 0;
+    for (const int length : lengths) {
+      const int shares = balance.shares(length, each);
+      if (shares > 1) pieces += shares;
+    }
+    ASSERT_LE(pieces, balance.pieces) << trial;
+  }
+}
+
+TEST(Balance, CutsOnlyTheLongRequestOfADecodeBatch) {
+  const Balance balance = Problem{.batch = 64, .capacity = 32768}.plan().decode.balance;
+  EXPECT_EQ(balance.shares(32768, balance.share_length(int64_t{64} * 32768)), 1);
+  const int each = balance.share_length(32768 + 63 * 256);
+  EXPECT_GE(balance.shares(32768, each), 32);
+  EXPECT_EQ(balance.shares(256, each), 1);
+}
+
+}  // namespace
+}  // namespace onepass
