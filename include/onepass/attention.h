@@ -34,6 +34,7 @@ extern "C" {
  * the bias's columns or (without `positions`) the rotary table. A token whose slot is below 0 or
  * the request's first appends nothing.
  *
+ * A slot that one request appends to may not be seen or written by another in the same call.
  * How a request's keys are split over the GPU, and so its last bits, can depend on the lengths of
  * the others. */
 typedef struct onepass_gqa_args {
@@ -46,11 +47,12 @@ typedef struct onepass_gqa_args {
 
   /* [B, Hkv, capacity, D], or [pages, Hkv, page size, D] with a page table. With `first_slots`, B
    * may be 1 for a cache that all requests lie in. Updated in place; keys are stored normalised and
-   * rotated. Both are in q's type, e4m3 or int8. */
+   * rotated. Both are in q's type, e4m3 or int8, and their rows too start at multiples of 16
+   * bytes. */
   onepass_tensor k_cache;
   onepass_tensor v_cache;
 
-  onepass_tensor seq_lens;    /* Optional index tensor [B]. Without it, L is the capacity. */
+  onepass_tensor seq_lens;    /* Index tensor [B]. If it and k are absent, L is the capacity. */
   onepass_tensor q_lens;      /* Optional index tensor [B]: n, clamped to [0, S]. */
   onepass_tensor first_slots; /* Optional index tensor [B], to hide left padding. */
 
@@ -79,8 +81,8 @@ typedef struct onepass_gqa_args {
   onepass_tensor q_norm_weight;
   onepass_tensor k_norm_weight;
 
-  /* Optional pair [rows, R / 2], in q's type or float32, with R a multiple of 16 up to D. Channel
-   * pair c, (a, b), becomes R(a cos - b sin), R(b cos + a sin); channels from R on pass through.
+  /* Optional pair [rows, W / 2], in q's type or float32, with W a multiple of 16 up to D. Channel
+   * pair c, (a, b), becomes R(a cos - b sin), R(b cos + a sin); channels from W on pass through.
    * Rows are contiguous and start at multiples of 16 bytes. */
   onepass_tensor cos;
   onepass_tensor sin;
@@ -89,8 +91,8 @@ typedef struct onepass_gqa_args {
    * clamped to the table. */
   onepass_tensor positions;
 
-  /* Optional [B, S, H, columns], in q's type or float32, with a contiguous last axis. Column j is
-   * added to the score of slot j. Any of the other axes may have size 1. */
+  /* Optional [B, H, S, columns] or [H, T, columns], in q's type or float32, with a contiguous last
+   * axis. Column j is added to the score of slot j. Any of the other axes may have size 1. */
   onepass_tensor bias;
 
   onepass_tensor sinks; /* Optional [H], in q's type or float32. */
@@ -101,7 +103,7 @@ typedef struct onepass_gqa_args {
   onepass_tensor log_sum_exp;
 
   float scale;
-  float softcap; /* 0 stands for none. */
+  float softcap; /* 0 stands for none. On CUDA, tanh may be off by 1e-5. */
   float eps;
 
   /* Optional, with `cu_seqlens`: a request that has more of q's tokens than this is padding. It
@@ -110,8 +112,8 @@ typedef struct onepass_gqa_args {
 
   int32_t window;        /* 0 stands for all. */
   int32_t lookahead;     /* 0 for causal attention; INT32_MAX for all keys. */
-  int32_t length_offset; /* 1 for ONNX Runtime's seqlens_k; S for lengths before the append. */
-  bool interleaved;      /* Pair c is channels (2c, 2c + 1) instead of (c, c + R / 2). */
+  int32_t length_offset; /* 1 for ONNX Runtime's seqlens_k; S for lengths before S new tokens. */
+  bool interleaved;      /* Pair c is channels (2c, 2c + 1) instead of (c, c + W / 2). */
   bool smooth_softmax;   /* Without `sinks`, every head has a sink of 0. */
 } onepass_gqa_args;
 

@@ -23,6 +23,7 @@ onepass_row_format row_format_named(const OpCall& call, const std::optional<std:
 }
 
 // The schemas `gqa` and `gqa_read` differ only in whether they declare the caches as written.
+template <bool kWrites>
 void gqa(const Tensor& q, const OptionalTensor& k, const OptionalTensor& v, const Tensor& k_cache,
          const Tensor& v_cache, const OptionalTensor& seq_lens, const OptionalTensor& q_lens,
          const OptionalTensor& first_slots, const OptionalTensor& cu_seqlens,
@@ -36,6 +37,7 @@ void gqa(const Tensor& q, const OptionalTensor& k, const OptionalTensor& v, cons
          std::optional<int64_t> window, int64_t lookahead, int64_t length_offset, bool interleaved,
          bool smooth_softmax) {
   const OpCall call("gqa");
+  if (!kWrites && (k || past_k)) call.reject(k ? "k" : "past_k", "none in gqa_read", "a tensor");
   const onepass_gqa_args args{
       .struct_size = sizeof(args),
       .q = call.tensor("q", q),
@@ -151,8 +153,8 @@ void sparse_append(const Tensor& rows, const Tensor& cache, const Tensor& slots,
 }
 
 void register_kernels(Library& library) {
-  library.impl("gqa", TORCH_BOX(gqa));
-  library.impl("gqa_read", TORCH_BOX(gqa));
+  library.impl("gqa", TORCH_BOX(gqa<true>));
+  library.impl("gqa_read", TORCH_BOX(gqa<false>));
   library.impl("masked_attention", TORCH_BOX(masked_attention));
   library.impl("mask_to_indices", TORCH_BOX(mask_to_indices));
   library.impl("sparse_attention", TORCH_BOX(sparse_attention));

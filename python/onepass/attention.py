@@ -83,12 +83,14 @@ def gqa(
             the new tokens; it is then only read.
         v: Like ``k``.
         k_cache: ``[B, Hkv, capacity, D]`` or ``[pages, Hkv, page size, D]``, updated in place, in
-            ``q``'s type, float8_e4m3fn or int8. If it has slots before heads, pass
-            ``cache.transpose(1, 2)``.
+            ``q``'s type, float8_e4m3fn or int8, with rows at multiples of 16 bytes. If it has slots
+            before heads, pass ``cache.transpose(1, 2)``. No request may see or write a slot that
+            another appends to in the same call.
         v_cache: Like ``k_cache``.
-        seq_lens: Integers ``[B]``: each request's length, the new tokens included. By default, it
-            is the capacity.
-        length_offset: Added to ``seq_lens``. Pass ``S`` if they exclude the new tokens.
+        seq_lens: Integers ``[B]``: each request's length, the new tokens included. Without ``k``,
+            it is the capacity by default.
+        length_offset: Added to ``seq_lens``. Pass ``S`` if they exclude the new tokens, and every
+            request has that many.
         q_lens: Integers ``[B]``: each request's new tokens, up to ``S``.
         cu_seqlens: Integers ``[B + 1]``: where each request starts in a packed batch. The axes
             ``[B, S]`` of every tensor are then one axis ``[T]``.
@@ -114,8 +116,8 @@ def gqa(
         window: Each token sees this many keys up to its own, which is one of them.
         lookahead: It also sees this many later keys: 0 for causal attention, None for all.
         softcap: Replace each score ``x`` by ``softcap * tanh(x / softcap)``.
-        bias: ``[B, S, H, columns]``, in ``q``'s type or float32. Column ``j`` is then added to the
-            score of slot ``j``. Any of the other axes may have size 1.
+        bias: ``[B, H, S, columns]`` or ``[H, T, columns]``, in ``q``'s type or float32. Column
+            ``j`` is then added to the score of slot ``j``. Any of the other axes may have size 1.
         sinks: ``[H]``, in ``q``'s type or float32: one more logit per head, with no value.
         smooth_softmax: Without ``sinks``, give every head a sink of 0.
         out: Where to write.

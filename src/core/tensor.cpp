@@ -199,6 +199,12 @@ Strided Tensor::strided() const {
   return view;
 }
 
+Strided Tensor::byte_strided() const {
+  Strided view = strided();
+  for (int64_t& stride : view.strides) stride *= element_bytes(dtype());
+  return view;
+}
+
 bool all_rows_aligned(std::initializer_list<Tensor> tensors) {
   return std::ranges::all_of(tensors, [](const Tensor& each) { return each.rows_aligned_to(16); });
 }

@@ -74,6 +74,7 @@ class Tensor {
 
   [[nodiscard]] Rows rows() const;
   [[nodiscard]] Strided strided() const;
+  [[nodiscard]] Strided byte_strided() const;
   [[nodiscard]] Integers integers() const;
   [[nodiscard]] Reals reals() const { return {data(), dtype()}; }
 

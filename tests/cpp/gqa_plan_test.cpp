@@ -19,6 +19,7 @@ struct Problem {
   int head_size = 128;
   int capacity = 8192;
   int multiprocessors = 132;
+  bool packed = false;
 
   [[nodiscard]] GqaPlan plan() const {
     return plan_gqa({.attention = {.batch = batch,
@@ -28,6 +29,7 @@ struct Problem {
                                    .sizes = {head_size, head_size}},
                      .max_length = capacity,
                      .window = capacity,
+                     .has = {.packed = packed},
                      .offsets = {.tokens = tokens}},
                     {.multiprocessors = multiprocessors});
   }
@@ -81,6 +83,17 @@ TEST(GqaPlan, HasScratchForEveryShareOfADecode) {
               clusters * cluster_result_bytes(split.row_fragments * kRowsPerFragment,
                                               padded_head_size(problem.head_size)));
   });
+}
+
+// With cu_seqlens of 0, 128, 0, 128, two requests have 8 items each, and each of those two shares.
+TEST(GqaPlan, HasScratchForPackedRequestsThatOverlap) {
+  const Problem problem{
+      .batch = 3, .tokens = 128, .kv_heads = 1, .group = 8, .capacity = 2048, .packed = true};
+  EXPECT_GE(problem.plan().workspace_bytes, 64 * PrefillShape{128}.result_bytes());
+}
+
+TEST(GqaPlan, TakesAPackedBatchOfMostlyEmptyRequests) {
+  EXPECT_FALSE((Problem{.batch = 1 << 29, .packed = true}.plan().decodes));
 }
 
 // The H100 holds only 62 clusters of four such blocks.

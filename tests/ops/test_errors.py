@@ -354,7 +354,7 @@ def checkpointed(slots, conv_slots=None):
         (lambda: small_gqa().replace(v=None), ("gqa", "v", "a tensor", "none")),
         (lambda: small_gqa().replace(k=None), ("gqa", "k", "a tensor", "none")),
         (
-            lambda: small_gqa(seq_lens=None, length_offset=1),
+            lambda: small_gqa(seq_lens=None, reads_only=True, length_offset=1),
             ("gqa", "length_offset", "0 without seq_lens", 1),
         ),
         (
@@ -415,7 +415,12 @@ def checkpointed(slots, conv_slots=None):
             lambda: small_gqa(q_norm_weight=torch.ones(66)[2:]),
             ("gqa", "q_norm_weight", "16 bytes"),
         ),
-        (lambda: small_gqa(bias=torch.ones(2, 1, 2, 8)), ("gqa", "bias", "4, *", [2, 1, 2, 8])),
+        (lambda: small_gqa(bias=torch.ones(2, 2, 1, 8)), ("gqa", "bias", "2, 4, ", [2, 2, 1, 8])),
+        (lambda: small_gqa(seq_lens=None), ("gqa", "seq_lens", "since k is given", "none")),
+        (
+            lambda: small_gqa(seq_lens=None, reads_only=True, bias=torch.ones(1, 1, 1, 7)),
+            ("gqa", "bias", "8 columns, without seq_lens", 7),
+        ),
         (
             lambda: small_gqa(bias_axes="", bias_type=torch.float16),
             ("gqa", "bias", "bfloat16", "float16"),
@@ -516,7 +521,7 @@ def test_sparse_cache_has_fewer_than_2_to_the_31_rows():
     ("attempt", "parts"),
     [
         (lambda: onepass.split_qkv(torch.ones(1, 1, 100), 4, 1), ("split_qkv", "qkv", 6, 100)),
-        (lambda: onepass.split_qkv(torch.ones(1, 6), 4, 1), ("split_qkv", "qkv", 3, [1, 6])),
+        (lambda: onepass.split_qkv(torch.ones(()), 4, 1), ("split_qkv", "qkv", "1 axis", [])),
         (lambda: onepass.swiglu(torch.ones(())), ("swiglu", "gate_up", "1 axis", [])),
         (lambda: small_kda(qk_heads=2).run_allocating(), ("kda_prepare", "qk_heads", "1 to 1", 2)),
         (

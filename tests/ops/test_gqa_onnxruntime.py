@@ -63,7 +63,7 @@ def onnxruntime_gqa(call, one_projection):
         call["seq_lens"],
         total,
         *(call.get(name) for name in ("cos", "sin", "positions")),
-        None if bias is None else bias[..., :total].transpose(1, 2),
+        None if bias is None else bias[..., :total],
         *(call.get(name) for name in ("sinks", "k_scale", "v_scale")),
     ]
     attributes = {

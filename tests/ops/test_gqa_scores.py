@@ -69,6 +69,19 @@ def test_huge_scores_share_the_weight_among_the_highest(dtype, shape, scale):
     assert_rounded(call["log_sum_exp"], log_sum, slack, "log_sum_exp")
 
 
+@pytest.mark.parametrize("head_size", [64, 128, 256, 512])
+@pytest.mark.parametrize("softcap", [None, 200.0])
+def test_keys_that_tower_over_those_seen_before(dtype, head_size, softcap):
+    """Prefill goes from the last key to the first, and weighs most before it looks at them."""
+    call = gqa_call(dtype, [800], tokens=40, head_size=head_size, scale=1.0, **NO_ROPE)
+    call["q"].zero_()[0, [3, 37], 1, 0] = 1
+    heights = {600: 9, 450: 12, 300: 30, 200: 31, 150: 140, 10: 141}
+    for slot, height in heights.items():
+        call["k_cache"][0, :, slot, 0] = height
+    for window in (200, 400, 650, 800):
+        check_gqa(call.replace(window=window, softcap=softcap))
+
+
 @each_path
 @pytest.mark.parametrize(("softcap", "scale"), [(1.5, 0.5), (50.0, 0.5), (30.0, -0.2), (5.0, 1e4)])
 def test_softcap(dtype, shape, softcap, scale):
@@ -105,7 +118,7 @@ def test_bias_with_other_options(dtype, shape, options):
 
 
 @each_kernel
-def test_bias_may_be_wide_unaligned_and_head_major(dtype, shape):
+def test_bias_may_be_wide_unaligned_and_token_major(dtype, shape):
     call = shaped_call(dtype, shape, bias_axes="BSH")
     wide = torch.nn.functional.pad(call["bias"], (0, 5), value=math.nan)
     check_gqa(call.replace(bias=pitched(wide.transpose(-2, -3), 2, offset=1).transpose(-2, -3)))
@@ -118,7 +131,7 @@ def test_bias_hides_keys(dtype, shape, float32, hidden):
     """Heads lose half of their keys, all but a few, the early ones, the late ones, and all."""
     bias_type = torch.float32 if float32 else dtype
     call = shaped_call(dtype, shape, bias_axes="BSH", bias_type=bias_type, with_log_sum_exp=True)
-    bias = call["bias"]
+    bias = call["bias"].transpose(-2, -3)
     is_hidden = torch.rand(bias.shape) < torch.tensor([0.5, 0.99, 0, 0, 1, 0.5, 0, 0.9])[:, None]
     middle = bias.shape[-1] // 2
     is_hidden[..., 2, :middle] = is_hidden[..., 3, middle:] = True
@@ -130,10 +143,11 @@ def test_bias_hides_keys(dtype, shape, float32, hidden):
 
 @each_path
 @own_or_float32
-def test_lowest_finite_bias_on_every_key_gives_equal_weights(dtype, shape, float32):
+@pytest.mark.parametrize("sign", [-1, 1])
+def test_largest_finite_bias_on_every_key_gives_equal_weights(dtype, shape, float32, sign):
     bias_type = torch.float32 if float32 else dtype
     call = shaped_call(dtype, shape, bias_axes="", bias_type=bias_type, scale=0.0)
-    call["bias"].fill_(torch.finfo(bias_type).min)
+    call["bias"].fill_(sign * torch.finfo(bias_type).max)
     out, slack, _, _ = reference(call.run().replace(bias=None))
     assert_rounded(call["out"], out, slack)
 

@@ -67,7 +67,7 @@ def _bias(call, axes, dtype):
     for axis, name in enumerate("BS"[-len(token_axes) :]):
         seen = seen if name in axes else seen.any(axis, keepdim=True)
     bias = torch.randn(*seen.shape[:-2], heads if "H" in axes else 1, len(columns), dtype=dtype)
-    return guarded(bias.masked_fill_(~seen, math.nan))
+    return guarded(bias.masked_fill_(~seen, math.nan).transpose(-2, -3).contiguous())
 
 
 def _fill(call, values):

@@ -168,7 +168,7 @@ def reference(call, *, exact_weights=False):
         is_packed = len(shape) == 2
         where = (slice(start, start + count),) if is_packed else (index, slice(count))
         if (bias := call.get("bias")) is not None:
-            bias = bias.expand(*shape, -1)[where][..., begin:end]
+            bias = bias.transpose(-2, -3).expand(*shape, -1)[where][..., begin:end]
         scores, errors = _scores(call, q[own], radius[own], k[seen], bias)
         scores.masked_fill_(~visibility(call, own_slots[own], slots[seen]), -math.inf)
         for whole, part in zip(

@@ -111,7 +111,7 @@ def flash_attn_varlen_func(
         k, v = k[None], v[None]  # One cache, of which each request sees a stretch.
         attend = partial(attend, first_slots=cu_seqlens_k[:-1], seq_lens=cu_seqlens_k[1:])
     else:
-        attend = partial(attend, page_table=block_table.contiguous(), seq_lens=cu_seqlens_k.diff())
+        attend = partial(attend, page_table=block_table, seq_lens=cu_seqlens_k.diff())
     keys = (None, None, k.transpose(1, 2), v.transpose(1, 2))
     return attend(q, *keys, cu_seqlens=cu_seqlens_q, max_tokens=max(max_seqlen_q, 1))
 
@@ -251,10 +251,10 @@ def _page_table(
         if cache_batch_idx is not None:
             raise ValueError(f"{op}: cache_batch_idx: expected None with block_table, got a tensor")
         require_rank(op, "block_table", block_table, 2)
-        return block_table.contiguous()
+        return block_table
     if cache_batch_idx is not None:
         require_shape(op, "cache_batch_idx", cache_batch_idx, batch)
-        return cache_batch_idx.contiguous()[:, None]  # A request's whole cache is one page.
+        return cache_batch_idx[:, None]  # A request's whole cache is one page.
     _require_rows(op, "k_cache", k_cache, batch)
     return None
 

@@ -143,6 +143,8 @@ class Gqa {
     for (const Tensor& each : {seq_lens_, q_lens_, first_slots_}) {
       each.expect_index_dtype().expect_shape({batch});
     }
+    if (!seq_lens_ && params_.has.new_keys)
+      reject("seq_lens", "a tensor, since k is given", "none");
     if (!seq_lens_ && args.length_offset != 0) {
       reject("length_offset", "0 without seq_lens", args.length_offset);
     }
@@ -205,8 +207,8 @@ class Gqa {
     call.allow_in_place(caches[0], k);
     call.allow_in_place(caches[1], v);
     const bool is_shared = same_view(caches[0], k) && same_view(caches[1], v);
-    params_.past = {.k = byte_strided(k),
-                    .v = byte_strided(v),
+    params_.past = {.k = k.byte_strided(),
+                    .v = v.byte_strided(),
                     .capacity = k.count(2),
                     .is_separate = !is_shared && !cache.empty()};
   }
@@ -236,7 +238,15 @@ class Gqa {
     positions_.expect_index_dtype().expect_shape(axes_.followed_by({}));
     if (positions_ && !cos) reject("cos", "a table, since positions are given", "none");
     params_.positions = positions_.integers();
-    if (cos && !positions_) params_.max_length = std::min(params_.max_length, params_.rotary.rows);
+    if (cos && !positions_) limit_lengths(cos, params_.rotary.rows, " rows");
+  }
+
+  void limit_lengths(const Tensor& tensor, int most, std::string_view unit) {
+    if (!seq_lens_ && most < params_.max_length) {
+      reject(tensor.name(), concat("the cache's ", params_.max_length, unit, ", without seq_lens"),
+             most);
+    }
+    params_.max_length = std::min(params_.max_length, most);
   }
 
   // Comes last, since the window depends on all that limits a length.
@@ -256,16 +266,20 @@ class Gqa {
     params_.lookahead = std::min(args.lookahead, std::max(attention.queries - 1, 0));
   }
 
+  // Its heads come before its tokens, as in other libraries.
   void check_bias(const Tensor& bias) {
     std::vector<int64_t> shape = axes_.followed_by({q_.size(-2), kAny});
-    Strided view = byte_strided(bias);
+    const size_t heads_axis = shape.size() - 3;
+    std::swap(shape[heads_axis], shape[heads_axis + 1]);
+    Strided view = bias.byte_strided();
     for (int axis = 0; bias.rank() == q_.rank() && axis + 1 < bias.rank(); ++axis) {
       if (bias.size(axis) == 1) shape.at(axis) = 1, view.strides.at(axis) = 0;
     }
     bias.expect_dtype({q_.dtype(), ONEPASS_FLOAT32}).expect_shape(shape).expect_contiguous_rows();
+    std::swap(view.strides.at(heads_axis), view.strides.at(heads_axis + 1));
     params_.bias = axes_.view(view);
     params_.bias_dtype = bias.dtype();
-    params_.max_length = std::min(params_.max_length, bias.count(-1));
+    limit_lengths(bias, bias.count(-1), " columns");
   }
 
   // Engines leave anything in the entries beyond a request's length, and before its window.

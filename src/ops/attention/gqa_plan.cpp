@@ -9,7 +9,10 @@ namespace {
 bool has_few_rows(const GqaParams& params) {
   constexpr int kMostRows = 4 * kRowsPerFragment;
   const int tokens = params.attention.queries;
-  if (params.attention.batch == 0) return false;
+  const int64_t heads =
+      int64_t{params.attention.batch} * params.attention.kv_heads * params.attention.group;
+  if (heads == 0 || heads > kMaxCount / tokens)
+    return false;  // A packed batch may be mostly empty.
   return tokens == 1 || (tokens <= kTileKeys && tokens * params.attention.group <= kMostRows);
 }
 
@@ -63,21 +66,24 @@ GqaPlan plan_prefill(const GqaParams& params, const Gpu& gpu) {
 
   const AttentionParams& attention = params.attention;
   const PrefillShape shape{padded_head_size(attention.sizes.key)};
+  // If cu_seqlens decreases, each request can have all the tokens.
   const int64_t row_tiles = ceil_div(params.offsets.tokens * attention.group, shape.rows());
-  const int64_t items = attention.kv_heads * (params.has.packed ? row_tiles + attention.batch + 1
-                                                                : row_tiles * attention.batch);
-  const int steps = ceil_div(params.most_visible(shape.rows()), shape.keys());
+  const int64_t items =
+      row_tiles * attention.kv_heads * (attention.batch + (params.has.packed ? 2 : 0));
+  const int item_tokens = ceil_div(shape.rows(), attention.group);
+  const int steps = ceil_div(params.most_visible(item_tokens), shape.keys());
   const Balance balance{.pieces = kPiecesPerMultiprocessor * gpu.multiprocessors,
                         .shortest_share = kLeastSteps,
                         .most_shares = std::clamp(steps / kLeastSteps, 1, kMostShares)};
-  const int64_t most_pieces = items * balance.most_shares;
+  const int64_t most_pieces = std::min<int64_t>(items, balance.pieces) * balance.most_shares;
   const size_t results = balance.most_shares == 1 ? 0
                                                   : std::min<int64_t>(most_pieces, balance.pieces) *
                                                         PrefillShape::kWarpgroups;
   return {
       .prefill = {.blocks = static_cast<int>(std::min<int64_t>(most_pieces, gpu.multiprocessors)),
                   .balance = balance,
-                  .group = Divisor(attention.group)},
+                  .group = Divisor(attention.group),
+                  .item_keys = params.most_visible(item_tokens)},
       .workspace_bytes = results * shape.result_bytes(),
       .counter_bytes = sizeof(PrefillCounters) + results * sizeof(uint32_t)};
 }

@@ -79,6 +79,7 @@ struct PrefillPlan {
   int blocks;
   Balance balance;
   Divisor group;
+  int item_keys;  // About the most that an item sees.
 };
 
 struct GqaPlan {

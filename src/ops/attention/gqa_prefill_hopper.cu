@@ -34,13 +34,16 @@ class RowWarp {
     const Rows rows(params_, plan_, item, warp_);
     const int steps = uniform(item.steps);
     const bool has_both = Rows::kShared || uniform(item.rows) > PrefillShape::kWarpgroupRows;
-    if (warpgroup() == 1 && !has_both) return skip(steps);
+    const bool has_rows = warpgroup() == 0 || has_both;
+    if (!has_rows || steps == 0) announce_queries();
+    if (!has_rows) return skip(steps);
 
     typename Rows::Sums sums;
     PrefillSoftmax softmax;
     if (steps > 0) {
       if constexpr (Rows::kShared) sync_team<kRowWarps>(kAllRowsTeam);
       const float factor = rows.stage_queries();
+      announce_queries();
       publish_queries();
       Products(rows, turns(has_both), stage_, sums, softmax).run(params_, item, factor);
       if constexpr (Rows::kShared) sync_team<kRowWarps>(kAllRowsTeam);
@@ -66,6 +69,11 @@ class RowWarp {
     return {warpgroup(), has_both && kSize > 64 && params_.attention.softcap == 0};
   }
 
+  __device__ void announce_queries() {
+    Memory::first_queries().arrive_if(is_first_item_ && lane_index() == 0);
+    is_first_item_ = false;
+  }
+
   __device__ void publish_queries() const {
     if constexpr (Products::kQueriesInRegisters) return __syncwarp();
     fence_before_tma();
@@ -88,18 +96,18 @@ class RowWarp {
   MergeScratch scratch_;
   int warp_;
   RingCursor stage_;
+  bool is_first_item_ = true;
 };
 
-// The last warp finds each next item, between its loads if it has any. It claims that as late as
-// still hides the search and the queries' trip to L2, since an early claim unbalances the blocks.
+// One loader also finds each next item. It claims that as late as still hides the search and the
+// queries' trip to L2, since an early claim unbalances the blocks.
+//
+// An item's steps thus make three stretches: the first step, those before the claim, and the rest.
 template <typename T, int kSize>
 __device__ void load_items(const PrefillSchedule<T, kSize>& schedule, TileLoader<T, kSize> loader,
-                           int warp) {
-  constexpr int kStepsAhead = 3;
+                           bool schedules) {
+  constexpr int kStepsAhead = 2;
   using Memory = PrefillMemory<kSize>;
-  const bool schedules = warp == loader.kSpareWarp;
-  const bool signals = warp == loader.kSpareWarp - 1 && loader.has_spare_warp();
-  const bool is_spare = schedules && loader.has_spare_warp();
   if (schedules) {
     schedule.survey();
     schedule.post(Memory::first_item(), /*is_first=*/true);
@@ -107,14 +115,14 @@ __device__ void load_items(const PrefillSchedule<T, kSize>& schedule, TileLoader
   wait_for_previous_launch();
   Memory::for_each_item([&](const PrefillItem& item, RingCursor next) {
     next.advance();
-    const int steps = is_spare ? 0 : uniform(item.steps);
 #pragma unroll 1
-    for (int step = loader.first_step(); step < max(steps, 1); ++step) {
-      const bool is_time = step == max(steps - kStepsAhead, 0);
-      if (is_time && signals) arrive_in_team<2>(kClaimTeam);
-      if (steps > 0) loader.load(item, step);
-      if (is_spare) sync_team<2>(kClaimTeam);
-      if (is_time && schedules) schedule.post(next, /*is_first=*/false);
+    for (int stretch = 0, begin = 0; stretch < 3; ++stretch) {
+      const int steps = uniform(item.steps);
+      const int end = min(stretch == 2 ? steps : max(stretch * (steps - kStepsAhead), 1), steps);
+      loader.load(item, begin, end);
+      begin = end;
+      if (stretch == 0) Memory::first_queries().wait(0);
+      if (stretch == 1 && schedules) schedule.post(next, /*is_first=*/false);
     }
   });
   wait_for_all_copies();
@@ -137,7 +145,7 @@ __global__ void __launch_bounds__(kThreads, 1)
     shrink_registers_to<kLoaderRegisters>();
     auto* counters = reinterpret_cast<PrefillCounters*>(scratch.counters);
     load_items<T, kSize>({params, plan, maps.alignment, counters}, {params, maps, warp - kRowWarps},
-                         warp - kRowWarps);
+                         warp == kPrefillWarps - 1);
   }
 }
 

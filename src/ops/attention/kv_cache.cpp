@@ -17,7 +17,13 @@ ChannelScales check_scales(const Tensor& scales, const Tensor& cache) {
   const auto* data = static_cast<const float*>(scales.data());
   if (std::ranges::count(scales.shape(), 1) == scales.rank()) return {.data = data};
   const bool by_head = scales.rank() == 2 && scales.size(1) == 1;
-  scales.expect_shape({cache.size(1), by_head ? 1 : cache.size(3)});
+  if (scales.rank() != 2 || scales.size(0) != cache.size(1) ||
+      (!by_head && scales.size(1) != cache.size(3))) {
+    reject(scales.name(),
+           concat("one value, or shape [", cache.size(1), ", 1] or [", cache.size(1), ", ",
+                  cache.size(3), "]"),
+           list_text(scales.shape()));
+  }
   return {.data = data,
           .head_stride = scales.stride(0),
           .channel_stride = by_head ? 0 : scales.stride(1)};
@@ -36,8 +42,8 @@ KvCache check_kv_cache(const KvCacheArguments& arguments, const Tensor& q, int b
   page_table.expect_index_dtype().expect_shape({batch, kAny});
 
   const int pages_per_request = page_table ? page_table.count(1) : 1;
-  return {.k = byte_strided(k),
-          .v = byte_strided(v),
+  return {.k = k.byte_strided(),
+          .v = v.byte_strided(),
           .pages = k.count(0),
           .capacity =
               k.empty() ? 0 : static_cast<int>(std::min(pages_per_request * k.size(2), kMaxCount)),
@@ -48,12 +54,6 @@ KvCache check_kv_cache(const KvCacheArguments& arguments, const Tensor& q, int b
           .page_size = Divisor(std::max(k.count(2), 1)),
           .k_scale = check_scales(k_scale, k),
           .v_scale = check_scales(v_scale, v)};
-}
-
-Strided byte_strided(const Tensor& tensor) {
-  Strided view = tensor.strided();
-  for (int64_t& stride : view.strides) stride *= element_bytes(tensor.dtype());
-  return view;
 }
 
 }  // namespace onepass

@@ -104,7 +104,4 @@ struct KvCacheArguments {
 KvCache check_kv_cache(const KvCacheArguments& arguments, const Tensor& q, int batch,
                        bool may_be_shared);
 
-// The first three strides of a tensor, in bytes.
-Strided byte_strided(const Tensor& tensor);
-
 }  // namespace onepass

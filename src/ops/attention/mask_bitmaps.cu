@@ -110,7 +110,9 @@ __global__ void __launch_bounds__(kGroupThreads, 2)
   const auto [batch, place] = groups.groups_per_batch.divide(block_index());
   bool shares = true;
   if (groups.single_wave) {
-    const int sampled = warp_index() * groups.groups_per_batch.value() / kGroupWarps;
+    // Early columns go with late groups, or a causal mask would hide nearly all of the sample.
+    const int sampled =
+        (kGroupWarps - 1 - warp_index()) * groups.groups_per_batch.value() / kGroupWarps;
     UnionScan sample(params, groups, bitmap, batch, sampled);
     while (!sample.can_judge()) sample.take_round(scratch[0], nullptr);
     shares = !sample.is_too_long();

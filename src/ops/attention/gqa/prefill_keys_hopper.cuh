@@ -1,5 +1,5 @@
-// The prefill kernel's loader warps, which fill the tiles of keys and of values in *parts* of half
-// their rows.
+// The prefill kernel's loader warps. Each fills a *part* of every tile of keys or of values: half
+// of its rows. Their instructions delay the row warps, so the usual loop is kept short.
 //
 // Slots that the request does not see may hold NaN, so a part that reaches them is copied row by
 // row, with zeros in their place. So are small pages, and 8-bit codes, which widen on the way.
@@ -21,46 +21,33 @@ class TileLoader {
 
  public:
   static constexpr int kPartKeys = Memory::kKeys / kTileParts;
-  static constexpr int kSpareWarp = kWarpgroupWarps - 1;
 
   __device__ TileLoader(const GqaParams& params, const CacheMaps& maps, int warp)
       : params_(params), maps_(maps), warp_(warp), stage_(Memory::first_stage(params.cache)) {}
 
-  // Takes the item's keys from the last to the first, so that those under a causal mask come with
-  // the first step, which is slower anyway. Codes are fetched a step ahead, so they also have a
-  // step -1.
-  __device__ void load(const PrefillItem& item, int step) {
+  // Takes the steps from `begin` to `end`. Keys go from the last to the first, so that those under
+  // a causal mask come with the first step, which is slower anyway.
+  __device__ void load(const PrefillItem& item, int begin, int end) {
     const SlotRange valid = params_.visible(item.request);
-    const int parts = has_spare_warp() && warp_ == kSpareWarp - 1 ? 2 : 1;
-#pragma unroll 1
-    for (part_ = warp_; part_ < warp_ + parts; ++part_) {
-      const int first = item.first_key + (item.steps - 1 - step) * Memory::kKeys + first_row();
-      if (params_.cache.is_coded()) {
-        const bool has_next = step + 1 < item.steps;
-        load_codes(item, first - Memory::kKeys, has_next ? valid : SlotRange{}, step >= 0);
-      } else if (any_lane(maps_.box_rows > 0 && first >= valid.begin &&
-                          first + kPartKeys <= valid.end)) {
-        load_boxes(item, first);
-      } else {
-        load_rows(item, first, valid);
-      }
+    const int last = uniform(item.first_key + (item.steps - 1) * Memory::kKeys) + first_row();
+    const int first = last - begin * Memory::kKeys;
+    const int stop = last - end * Memory::kKeys;
+    if (params_.cache.is_coded()) {
+      const SlotRange own{max(valid.begin, item.first_key), valid.end};
+      stream_codes(item, first, stop, own, /*starts=*/begin == 0);
+    } else {
+      stream_plain(item, first, stop, {uniform(valid.begin), uniform(valid.end)});
     }
-    if (step >= 0) stage_.advance();
   }
-
-  // Each warp has its own part, but boxes are so little work that one takes its neighbour's too.
-  [[nodiscard]] __device__ bool has_spare_warp() const { return maps_.box_rows > 0; }
-
-  [[nodiscard]] __device__ int first_step() const { return params_.cache.is_coded() ? -1 : 0; }
 
  private:
   static constexpr int kRuns = kPartKeys / kRunKeys;
 
   [[nodiscard]] __device__ Operand operand() const {
-    return static_cast<Operand>(part_ / kTileParts);
+    return static_cast<Operand>(warp_ / kTileParts);
   }
 
-  [[nodiscard]] __device__ int first_row() const { return part_ % kTileParts * kPartKeys; }
+  [[nodiscard]] __device__ int first_row() const { return warp_ % kTileParts * kPartKeys; }
 
   [[nodiscard]] __device__ SharedAddress part() const {
     return Memory::tile(operand(), stage_) + first_row() * 128;
@@ -99,25 +86,68 @@ class TileLoader {
     Memory::loads(operand()).arrive_as_warp(stage_);
   }
 
-  // Lane i finds the page of row i * box_rows.
-  __device__ void load_boxes(const PrefillItem& item, int first) const {
-    const int own = min(lane_index() * maps_.box_rows, kPartKeys - 1);
-    const CachePlace place = params_.cache.place(item.request.batch, first + own);
+  // These two take the parts that start at `first` and each tile further down, until `stop`.
+  __device__ void stream_plain(const PrefillItem& item, int first, int stop, SlotRange valid) {
+    const int batch = uniform(item.request.batch);
     const int kv_head = uniform(item.kv_head);
-    const TransferBarrier barrier = Memory::loads(operand())[stage_.slot()];
-    wait_for_stage();
-    if (elect_one()) barrier.arrive_expecting(kPartKeys * kSize * 2);
+    const auto is_whole = [&] { return first >= valid.begin && first + kPartKeys <= valid.end; };
+    const auto advance = [&] { first -= Memory::kKeys, stage_.advance(); };
+    while (first > stop) {
+      if (maps_.box_rows == 0 || !is_whole()) {
+        load_rows(item, first, valid);
+        advance();
+      } else if (params_.cache.page_table) {
+        load_pages(batch, kv_head, first);
+        advance();
+      } else {
+        const int lowest = max(stop + 1, valid.begin);
 #pragma unroll 1
-    for (int row = 0, lane = 0; row < kPartKeys; row += maps_.box_rows, ++lane) {
-      const int page = from_lane(place.page, lane);
-      const int row_in_page = from_lane(place.row, lane);
-      if (!elect_one()) continue;
-#pragma unroll
-      for (int panel = 0; panel < Memory::kPanels; ++panel)
-        load_box(part() + row * 128 + panel * Memory::kKeyPanelBytes, maps_[operand()],
-                 {page, kv_head, row_in_page, panel * kPanelChannels}, barrier);
+        for (; first >= lowest; advance()) {
+          expect_boxes();
+          load_boxes(params_.cache.unpaged_place(batch, first), kv_head, 0);
+        }
+      }
     }
-    __syncwarp();
+  }
+
+  // Codes are fetched a step ahead.
+  __device__ void stream_codes(const PrefillItem& item, int first, int stop, SlotRange valid,
+                               bool starts) {
+    if (first == stop) return;
+    bool widens = !starts;
+#pragma unroll 1
+    for (int next = widens ? first - Memory::kKeys : first; next >= stop; next -= Memory::kKeys) {
+      load_codes(item, next, valid, widens);
+      if (widens) stage_.advance();
+      widens = true;
+    }
+  }
+
+  __device__ TransferBarrier barrier() const { return Memory::loads(operand())[stage_.slot()]; }
+
+  __device__ void expect_boxes() const {
+    wait_for_stage();
+    if (elect_one()) barrier().arrive_expecting(kPartKeys * kSize * 2);
+  }
+
+  // One for each panel, from the part's `row` on.
+  __device__ void load_boxes(CachePlace place, int kv_head, int row) const {
+    if (!elect_one()) return;
+#pragma unroll
+    for (int panel = 0; panel < Memory::kPanels; ++panel)
+      load_box(part() + row * 128 + panel * Memory::kKeyPanelBytes, maps_[operand()],
+               {place.page, kv_head, place.row, panel * kPanelChannels}, barrier());
+  }
+
+  // Each lane finds the page of one run.
+  __device__ void load_pages(int batch, int kv_head, int first) const {
+    const CachePlace own = params_.cache.place(batch, first + lane_index() % kRuns * kRunKeys);
+    expect_boxes();
+#pragma unroll
+    for (int run = 0; run < kRuns; ++run) {
+      if ((run * kRunKeys & (maps_.box_rows - 1)) == 0)
+        load_boxes({from_lane(own.page, run), from_lane(own.row, run)}, kv_head, run * kRunKeys);
+    }
   }
 
   __device__ void load_rows(const PrefillItem& item, int first, SlotRange valid) const {
@@ -148,7 +178,7 @@ class TileLoader {
 #pragma unroll 1
     for (int run = 0; run < kPartKeys; run += kRunKeys) {
       const SharedAddress codes =
-          shared_address(&Memory::get().tiles.back()) + (part_ * kPartKeys + run) * kSize;
+          shared_address(&Memory::get().tiles.back()) + (warp_ * kPartKeys + run) * kSize;
       if (widens) widen_run(vectors, codes, part() + run * 128);
       vectors.copy(rows.of_run(run), params_.cache.row_bytes,
                    [&](int row, int byte) { return codes + row * kSize + byte; });
@@ -187,7 +217,6 @@ class TileLoader {
   const GqaParams& params_;
   const CacheMaps& maps_;
   int warp_;
-  int part_ = 0;  // Counted through both tiles.
   RingCursor stage_;
 };
 

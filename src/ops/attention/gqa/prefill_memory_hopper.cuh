@@ -19,7 +19,6 @@ inline constexpr int kTileParts = kWarpgroupWarps / 2;
 // The named barriers that follow each row warpgroup's own.
 inline constexpr int kAllRowsTeam = PrefillShape::kWarpgroups;
 inline constexpr int kFirstTurnTeam = kAllRowsTeam + 1;
-inline constexpr int kClaimTeam = kFirstTurnTeam + PrefillShape::kWarpgroups;
 
 // One share of an item. Row r of a request is head r % group of its token r / group.
 struct PrefillItem {
@@ -101,6 +100,7 @@ struct PrefillMemory {
 
   StageBarriers loaded;
   StageBarriers consumed;
+  uint64_t staged_once;
   std::array<uint64_t, kPostedItems> posted;
   std::array<uint64_t, kPostedItems> finished;
   std::array<PrefillItem, kPostedItems> items;
@@ -125,6 +125,10 @@ struct PrefillMemory {
     return RingBarriers(get().consumed[static_cast<int>(operand)]);
   }
 
+  // Has one phase. Until it ends, the loaders take only one step, or the block's first queries
+  // would queue behind a whole ring of tiles.
+  __device__ static TransferBarrier first_queries() { return {shared_address(&get().staged_once)}; }
+
   // The whole block calls this together.
   __device__ static void initialize_barriers() {
     const int slot = thread_index() / 2;
@@ -137,6 +141,7 @@ struct PrefillMemory {
       RingBarriers(get().posted)[thread_index()].initialize(1);
       RingBarriers(get().finished)[thread_index()].initialize(kPrefillWarps);
     }
+    if (thread_index() == 0) first_queries().initialize(kRowWarps);
     fence_barrier_initialization();
     __syncthreads();
   }

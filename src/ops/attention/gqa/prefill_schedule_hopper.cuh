@@ -70,7 +70,7 @@ class PrefillSchedule {
   [[nodiscard]] __device__ RequestWork work_of(int index) const {
     if (index >= requests()) return {};
     const GqaRequest request = params_.request_or_end(params_.has.packed ? index - 1 : index);
-    const int keys = min(params_.visible(request).size(), params_.most_visible(Memory::kRows));
+    const int keys = min(params_.visible(request).size(), plan_.item_keys);
     return {.request = request,
             .row_tiles = tiles_of(request.span * params_.attention.group, Memory::kRows),
             .steps = tiles_of(keys, Memory::kKeys)};

@@ -99,7 +99,7 @@ class ScoreRules {
     }
     for_each_element(scores, [&](float& score, int half, int column) {
       const float bias = column < columns ? to_float(biases[half][column]) : 0.0F;
-      score = biased_exponent(fmaf(score, factor, bias));
+      score = convert_biased(fmaf(score, factor, bias), kLog2E);
     });
   }
 

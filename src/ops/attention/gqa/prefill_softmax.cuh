@@ -32,16 +32,11 @@ __device__ void multiply_rows(std::array<FragmentC, kTiles>& tiles, const RowPai
   for_each_element(tiles, [&](float& element, int half, int) { element *= factors[half]; });
 }
 
-// A biased score as an exponent, and back. Far below zero, where only their order matters, it falls
-// more slowly, so that the lowest float stays finite.
-inline constexpr float kFarBelow = 0x1p100F;
-
-__device__ inline float biased_exponent(float score) {
-  return fmaxf(score * kLog2E, score - kFarBelow);
-}
-
-__device__ inline float biased_score(float exponent) {
-  return fminf(exponent * std::numbers::ln2_v<float>, exponent + kFarBelow);
+// A biased score as an exponent, and back. Far from zero, where only their order matters, the two
+// keep a fixed distance, so that the largest floats stay finite.
+__device__ inline float convert_biased(float value, float factor) {
+  constexpr float kFar = 0x1p100F;
+  return fminf(fmaxf(value * factor, value - kFar), value + kFar);
 }
 
 // For a lane's two rows. Weights are 2^(exponent - reference).
@@ -97,8 +92,8 @@ struct PrefillSoftmax {
 
   // `total` is the sum over the row's lanes.
   [[nodiscard]] __device__ float log_sum_exp(int half, float total, bool is_biased) const {
-    const float base =
-        is_biased ? biased_score(reference[half]) : reference[half] * std::numbers::ln2_v<float>;
+    constexpr float kLn2 = std::numbers::ln2_v<float>;
+    const float base = is_biased ? convert_biased(reference[half], kLn2) : reference[half] * kLn2;
     return base + log_approx(total);
   }
 
