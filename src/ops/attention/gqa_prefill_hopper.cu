@@ -34,16 +34,13 @@ class RowWarp {
     const Rows rows(params_, plan_, item, warp_);
     const int steps = uniform(item.steps);
     const bool has_both = Rows::kShared || uniform(item.rows) > PrefillShape::kWarpgroupRows;
-    const bool has_rows = warpgroup() == 0 || has_both;
-    if (!has_rows || steps == 0) announce_queries();
-    if (!has_rows) return skip(steps);
+    if (warpgroup() == 1 && !has_both) return skip(steps);
 
     typename Rows::Sums sums;
     PrefillSoftmax softmax;
     if (steps > 0) {
       if constexpr (Rows::kShared) sync_team<kRowWarps>(kAllRowsTeam);
       const float factor = rows.stage_queries();
-      announce_queries();
       publish_queries();
       Products(rows, turns(has_both), stage_, sums, softmax).run(params_, item, factor);
       if constexpr (Rows::kShared) sync_team<kRowWarps>(kAllRowsTeam);
@@ -69,15 +66,13 @@ class RowWarp {
     return {warpgroup(), has_both && kSize > 64 && params_.attention.softcap == 0};
   }
 
-  __device__ void announce_queries() {
-    Memory::first_queries().arrive_if(is_first_item_ && lane_index() == 0);
-    is_first_item_ = false;
-  }
-
   __device__ void publish_queries() const {
-    if constexpr (Products::kQueriesInRegisters) return __syncwarp();
-    fence_before_tma();
-    Rows::kShared ? sync_team<kRowWarps>(kAllRowsTeam) : sync_team<kWarpgroupWarps>(warpgroup());
+    if constexpr (Products::kQueriesInRegisters) {
+      __syncwarp();
+    } else {
+      fence_before_tma();
+      Rows::kShared ? sync_team<kRowWarps>(kAllRowsTeam) : sync_team<kWarpgroupWarps>(warpgroup());
+    }
   }
 
   __device__ void skip(int steps) {
@@ -96,13 +91,10 @@ class RowWarp {
   MergeScratch scratch_;
   int warp_;
   RingCursor stage_;
-  bool is_first_item_ = true;
 };
 
 // One loader also finds each next item. It claims that as late as still hides the search and the
 // queries' trip to L2, since an early claim unbalances the blocks.
-//
-// An item's steps thus make three stretches: the first step, those before the claim, and the rest.
 template <typename T, int kSize>
 __device__ void load_items(const PrefillSchedule<T, kSize>& schedule, TileLoader<T, kSize> loader,
                            bool schedules) {
@@ -116,13 +108,11 @@ __device__ void load_items(const PrefillSchedule<T, kSize>& schedule, TileLoader
   Memory::for_each_item([&](const PrefillItem& item, RingCursor next) {
     next.advance();
 #pragma unroll 1
-    for (int stretch = 0, begin = 0; stretch < 3; ++stretch) {
+    for (int late = 0; late < 2; ++late) {  // A loop, so that the loader is compiled once.
       const int steps = uniform(item.steps);
-      const int end = min(stretch == 2 ? steps : max(stretch * (steps - kStepsAhead), 1), steps);
-      loader.load(item, begin, end);
-      begin = end;
-      if (stretch == 0) Memory::first_queries().wait(0);
-      if (stretch == 1 && schedules) schedule.post(next, /*is_first=*/false);
+      const int early = min(max(steps - kStepsAhead, 1), steps);
+      loader.load(item, late == 0 ? 0 : early, late == 0 ? early : steps);
+      if (late == 0 && schedules) schedule.post(next, /*is_first=*/false);
     }
   });
   wait_for_all_copies();

@@ -171,11 +171,8 @@ __global__ void __launch_bounds__(kFewRowsThreads, 2)
   keys.fetch_first_tiles(core);
   keys.prepare_masks(core);
 
-  float factor = 1;
-  if constexpr (kCoded) {
-    factor = score_factor(params, item.kv_head);
-    core.format().set_coding(params.cache.dtype, factor);
-  }
+  const float factor = kCoded ? score_factor(params, item.kv_head) : 1;
+  if constexpr (kCoded) core.format().set_coding(params.cache.dtype, factor);
   for (int first = 0; staged.has_round(first); first += kFewRowsThreads) {
     if (first > 0) staged.load(first);
     staged.transform_and_store(factor);

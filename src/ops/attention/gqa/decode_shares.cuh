@@ -36,8 +36,8 @@ class DecodeShares {
   [[nodiscard]] __device__ DecodeShare first_of(const GqaRequest& request) const {
     const Balance& balance = plan_.balance;
     const int keys = params_.visible(request).size();
-    const auto stays_whole = [&](int length) {
-      return plan_.split.clusters == 1 && balance.shares(keys, length) == 1;
+    const auto stays_whole = [&](int each) {
+      return plan_.split.clusters == 1 && balance.shares(keys, each) == 1;
     };
     if (balance.pieces == 1 || stays_whole(balance.shortest_share))
       return DecodeShare::whole(request.batch);

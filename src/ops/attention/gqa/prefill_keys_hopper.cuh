@@ -102,7 +102,7 @@ class TileLoader {
       } else {
         const int lowest = max(stop + 1, valid.begin);
 #pragma unroll 1
-        for (; first >= lowest; advance()) {
+        for (; first >= lowest; first -= Memory::kKeys, stage_.advance()) {
           expect_boxes();
           load_boxes(params_.cache.unpaged_place(batch, first), kv_head, 0);
         }

@@ -100,7 +100,6 @@ struct PrefillMemory {
 
   StageBarriers loaded;
   StageBarriers consumed;
-  uint64_t staged_once;
   std::array<uint64_t, kPostedItems> posted;
   std::array<uint64_t, kPostedItems> finished;
   std::array<PrefillItem, kPostedItems> items;
@@ -125,10 +124,6 @@ struct PrefillMemory {
     return RingBarriers(get().consumed[static_cast<int>(operand)]);
   }
 
-  // Has one phase. Until it ends, the loaders take only one step, or the block's first queries
-  // would queue behind a whole ring of tiles.
-  __device__ static TransferBarrier first_queries() { return {shared_address(&get().staged_once)}; }
-
   // The whole block calls this together.
   __device__ static void initialize_barriers() {
     const int slot = thread_index() / 2;
@@ -141,7 +136,6 @@ struct PrefillMemory {
       RingBarriers(get().posted)[thread_index()].initialize(1);
       RingBarriers(get().finished)[thread_index()].initialize(kPrefillWarps);
     }
-    if (thread_index() == 0) first_queries().initialize(kRowWarps);
     fence_barrier_initialization();
     __syncthreads();
   }

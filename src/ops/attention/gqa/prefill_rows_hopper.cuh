@@ -44,17 +44,16 @@ class PrefillRows {
     const int table_row = params_.table_row(item_.request, token);
     float factor = 1;
 
-    const int own_row =
+    const int first_staged =
         (kShared ? warp_ / kWarpgroupWarps * 8 : 0) + late_lane_index() / Chunks::kLanes;
 #pragma unroll 1
     for (int round = 0; round < kStagedRows; round += kBatch * kRowsAtOnce) {
-      const auto row_of = [&](int i) { return own_row + round + i * kRowsAtOnce; };
+      const auto row_of = [&](int i) { return first_staged + round + i * kRowsAtOnce; };
       std::array<const T*, kBatch> heads;
       std::array<int, kBatch> table_rows;
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
-        heads[i] = pointer_from_lane(query, row_of(i));
-        __builtin_assume(__isGlobal(heads[i]));
+        heads[i] = in_global_memory(pointer_from_lane(query, row_of(i)));
         table_rows[i] = from_lane(table_row, row_of(i));
       }
       Chunks chunks;
@@ -136,43 +135,52 @@ class PrefillRows {
     });
   }
 
+  [[nodiscard]] __device__ int own_row(int half) const {
+    return first() + half * 8 + lane_index() / 4;
+  }
+
   __device__ void normalize(Sums& sums, const PrefillSoftmax& softmax) const {
     const AttentionParams& attention = params_.attention;
-    const auto row_of = [&](int half) { return first() + half * 8 + lane_index() / 4; };
-    std::array totals{sum_lanes<4>(softmax.sum[0]), sum_lanes<4>(softmax.sum[1])};
-    const std::array is_empty{row_of(0) >= item_.real_rows || totals[0] == 0,
-                              row_of(1) >= item_.real_rows || totals[1] == 0};
+    RowPair totals{sum_lanes<4>(softmax.sum[0]), sum_lanes<4>(softmax.sum[1])};
+    const std::array is_empty{own_row(0) >= item_.real_rows || totals[0] == 0,
+                              own_row(1) >= item_.real_rows || totals[1] == 0};
     if (attention.sinks || attention.smooth_softmax || params_.has.log_sum_exp) {
 #pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        const auto [token, head] = identify_row(params_, plan_, item_, row_of(half));
-        const bool reports = row_of(half) < item_.rows && first_channel() + lane_index() % 4 == 0;
-        if (params_.has.log_sum_exp && reports)
-          *item_.request.template in<float>(params_.log_sum_exp, token, head) =
-              is_empty[half] ? -kInfinity
-                             : softmax.log_sum_exp(half, totals[half], params_.has.bias);
-        totals[half] += softmax.weight_of(half, attention.sink(head) * kLog2E);
-      }
+      for (int half = 0; half < 2; ++half)
+        totals[half] += report_and_weigh_sink(softmax, half, is_empty[half] ? 0 : totals[half]);
     }
     const ChannelScales& scales = params_.cache.v_scale;
     const float scale = scales.channel_stride == 0 ? scales.at(item_.kv_head, 0) : 1;
-    const std::array factors{scale * reciprocal_approx(totals[0]),
-                             scale * reciprocal_approx(totals[1])};
-    multiply_rows(sums, factors);
-    if (scales.channel_stride != 0) [[unlikely]] {
-      const int first = opaque(first_channel() + lane_index() % 4 * 2);
-      const float* own =
-          scales.data + item_.kv_head * scales.head_stride + first * scales.channel_stride;
-#pragma unroll
-      for (int tile = 0; tile < kChannels / 8; ++tile, own += 8 * scales.channel_stride) {
-        if (first + tile * 8 >= attention.sizes.value) break;
-        const std::array pair{own[0], own[scales.channel_stride]};
-#pragma unroll
-        for (int e = 0; e < 4; ++e) sums[tile][e] *= pair[e % 2];
-      }
-    }
+    multiply_rows(sums,
+                  {scale * reciprocal_approx(totals[0]), scale * reciprocal_approx(totals[1])});
+    if (scales.channel_stride != 0) [[unlikely]]
+      scale_channels(sums, scales);
     if (any_lane(is_empty[0] || is_empty[1])) [[unlikely]]
       for_each_element(sums, [&](float& sum, int half, int) { sum = is_empty[half] ? 0 : sum; });
+  }
+
+  // Stores the row's log-sum-exp if that is wanted, and returns its sink's weight.
+  [[nodiscard]] __device__ float report_and_weigh_sink(const PrefillSoftmax& softmax, int half,
+                                                       float total) const {
+    const auto [token, head] = identify_row(params_, plan_, item_, own_row(half));
+    const bool reports = own_row(half) < item_.rows && first_channel() + lane_index() % 4 == 0;
+    if (params_.has.log_sum_exp && reports)
+      *item_.request.template in<float>(params_.log_sum_exp, token, head) =
+          total == 0 ? -kInfinity : softmax.log_sum_exp(half, total, params_.has.bias);
+    return softmax.weight_of(half, params_.attention.sink(head) * kLog2E);
+  }
+
+  __device__ void scale_channels(Sums& sums, const ChannelScales& scales) const {
+    const int first = first_channel() + late_lane_index() % 4 * 2;
+    const float* own =
+        scales.data + item_.kv_head * scales.head_stride + first * scales.channel_stride;
+#pragma unroll
+    for (int tile = 0; tile < kChannels / 8; ++tile, own += 8 * scales.channel_stride) {
+      if (first + tile * 8 >= params_.attention.sizes.value) break;
+      const std::array pair{own[0], own[scales.channel_stride]};
+#pragma unroll
+      for (int e = 0; e < 4; ++e) sums[tile][e] *= pair[e % 2];
+    }
   }
 
   const GqaParams& params_;
