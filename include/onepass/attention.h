@@ -4,7 +4,7 @@
  *   out = R(sum of exp(x_j) v_j / (exp(sinks[h]) + sum of exp(x_j)))
  *
  * A query that sees no key gives zeros. A key that no query of its request sees has no effect, even
- * if it holds NaN. On CUDA, the weights exp(x_j) are rounded to the activation type before they
+ * if it holds NaN. On CUDA, the weights exp(x_j) are rounded to 16 bits before they
  * multiply the values, and in onepass_gqa a value that is not finite can reach all tokens of a
  * request if one of them sees it, or only a bias hides it. `scale` has no default.
  *

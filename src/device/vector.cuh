@@ -80,14 +80,6 @@ __device__ inline float sum_of_squares(const Floats& values, float sum = 0) {
   return sum;
 }
 
-// For a pointer whose origin the compiler cannot see, which would take slower generic loads.
-template <typename T>
-__device__ T* in_global_memory(T* pointer) {
-  const bool is_global = __isGlobal(pointer) != 0;
-  __builtin_assume(is_global);
-  return pointer;
-}
-
 // Stores to global memory. An assignment may be split into one store for each word.
 template <typename Words>
 __device__ void store_words(void* destination, Words words) {

@@ -42,7 +42,10 @@ __device__ inline int warp_index() { return thread_index() / kWarpSize; }
 // What is worked out from this stays where it is, rather than leave its loop and be spilled.
 __device__ inline int late_lane_index() { return not_negative(opaque(lane_index())); }
 
-__device__ inline int from_lane(int value, int lane) { return __shfl_sync(kAllLanes, value, lane); }
+template <typename Number>
+__device__ Number from_lane(Number value, int lane) {
+  return __shfl_sync(kAllLanes, value, lane);
+}
 
 // A value that is equal across the warp, in a form that the compiler knows to be so.
 __device__ inline int uniform(int value) { return from_lane(value, 0); }

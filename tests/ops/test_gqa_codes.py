@@ -146,3 +146,16 @@ def test_nan_code_reaches_its_own_request_and_head_only(dtype, tokens, name, cod
     assert out[1, :, 0, 5].isnan().all()
     out[1, :, 0] = clean[1, :, 0]
     assert_same_bits(out, clean)
+
+
+@each_kernel
+@pytest.mark.parametrize("head_size", [64, 512])
+@pytest.mark.parametrize("power", [-100, 30, 100])
+def test_bfloat16_queries_beyond_the_range_of_float16(shape, head_size, power):
+    """Some heads are so much smaller than their neighbours that they weigh all keys equally."""
+    scale = 2.0**-power / head_size**0.5
+    options = {"codes": "e4m3", "head_size": head_size, "scale": scale, "cos": None, "sin": None}
+    call = shaped_call(torch.bfloat16, shape, **options)
+    call["q"].mul_(2.0**power)[..., ::3, :] *= 2.0**-25
+    call["q"][..., 1, :] = 0
+    check_gqa(call)

@@ -28,7 +28,8 @@ GqaPlan plan_decode(const GqaParams& params, const Gpu& gpu) {
   const int keys_per_round = FewRowsLayout{.sizes = attention.sizes}.teams() * kTileKeys;
   const int rows = attention.queries * attention.group;
   const bool coded = params.cache.is_coded();
-  // Widening, or a second fragment, gives a warp more instructions than it can issue alone.
+  // With widening or a second fragment, a warp has more to do for each byte.
+  const bool is_slow_alone = coded || rows > kRowsPerFragment;
   const SplitPlan split = plan_few_rows(attention,
                                         {.key_sets = attention.batch * attention.kv_heads,
                                          .rows_per_set = rows,
@@ -36,7 +37,7 @@ GqaPlan plan_decode(const GqaParams& params, const Gpu& gpu) {
                                          .source_bytes = sizeof(TileBarriers),
                                          .values_in_keys = false,
                                          .coded = coded,
-                                         .crowding = coded || rows > kRowsPerFragment ? 2 : 1,
+                                         .crowding = is_slow_alone ? 2 : 1,
                                          .fills_multiprocessor = true},
                                         gpu);
 
@@ -104,12 +105,12 @@ GqaPlan plan_gqa(const GqaParams& params, const Gpu& gpu) {
 void gqa_cuda(const GqaParams& params, const GqaPlan& plan, const onepass_context& context) {
   if (params.past.is_separate) gqa_copy_past_cuda(params, context.stream);
   if (!has_queries(params)) return;
+  const bool coded = params.cache.is_coded();
   if (plan.decodes) {
-    (params.cache.is_coded() ? gqa_decode_coded_cuda : gqa_decode_cuda)(params, plan.decode,
-                                                                        context);
+    (coded ? gqa_decode_coded_cuda : gqa_decode_cuda)(params, plan.decode, context);
   } else {
     if (params.has.new_keys) gqa_append_cuda(params, context.stream);
-    gqa_prefill_cuda(params, plan.prefill, context);
+    (coded ? gqa_prefill_coded_cuda : gqa_prefill_cuda)(params, plan.prefill, context);
   }
 }
 #endif

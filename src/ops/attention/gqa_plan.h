@@ -97,6 +97,8 @@ void gqa_copy_past_cuda(const GqaParams& params, void* stream);
 void gqa_append_cuda(const GqaParams& params, void* stream);
 void gqa_prefill_cuda(const GqaParams& params, const PrefillPlan& plan,
                       const onepass_context& context);
+void gqa_prefill_coded_cuda(const GqaParams& params, const PrefillPlan& plan,
+                            const onepass_context& context);
 void gqa_decode_cuda(const GqaParams& params, const DecodePlan& plan,
                      const onepass_context& context);
 void gqa_decode_coded_cuda(const GqaParams& params, const DecodePlan& plan,

@@ -103,6 +103,29 @@ class HeadChunks {
     });
   }
 
+  // Replaces bfloat16 by the bits of float16, once a power of two has given each head's largest
+  // channel the exponent 14. Returns what undoes that. The whole warp calls this together.
+  __device__ std::array<float, kCount> convert_to_float16() {
+    constexpr uint32_t kExponent = 14;
+    std::array<float, kCount> scales;
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      std::array values{unpack(vectors_[i][0]), unpack(vectors_[i][1])};
+      float largest = 0;
+#pragma unroll
+      for (int e = 0; e < kChunkChannels; ++e)
+        largest = fmaxf(largest, fabsf(values[e % 2][e / 2]));
+      const uint32_t biased =
+          max(bits_of(max_lanes<kLanes>(largest)) >> 23, kExponent + 1) - kExponent;
+      scales[i] = float_of(biased << 23);
+#pragma unroll
+      for (int e = 0; e < kChunkChannels; ++e)
+        values[e % 2][e / 2] *= float_of((254 - biased) << 23);
+      vectors_[i] = {{{pack<Float16>(values[0]).words}, {pack<Float16>(values[1]).words}}};
+    }
+    return scales;
+  }
+
   // Calls store(byte, words) for each vector in the form that a cache row has, and for the zeros
   // that follow the head.
   template <bool kCoded, typename Store>

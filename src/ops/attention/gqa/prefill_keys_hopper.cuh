@@ -15,15 +15,16 @@
 
 namespace onepass {
 
-template <typename T, int kSize>
+template <typename Variant>
 class TileLoader {
-  using Memory = PrefillMemory<kSize>;
+  static constexpr int kSize = Variant::kSize;
+  using Memory = PrefillMemory<Variant>;
 
  public:
   static constexpr int kPartKeys = Memory::kKeys / kTileParts;
 
   __device__ TileLoader(const GqaParams& params, const CacheMaps& maps, int warp)
-      : params_(params), maps_(maps), warp_(warp), stage_(Memory::first_stage(params.cache)) {}
+      : params_(params), maps_(maps), warp_(warp), stage_(Memory::first_stage()) {}
 
   // Takes the steps from `begin` to `end`. Keys go from the last to the first, so that those under
   // a causal mask come with the first step, which is slower anyway.
@@ -32,7 +33,7 @@ class TileLoader {
     const int last = uniform(item.first_key + (item.steps - 1) * Memory::kKeys) + first_row();
     const int first = last - begin * Memory::kKeys;
     const int stop = last - end * Memory::kKeys;
-    if (params_.cache.is_coded()) {
+    if constexpr (Variant::kCoded) {
       const SlotRange own{max(valid.begin, item.first_key), valid.end};
       stream_codes(item, first, stop, own, /*starts=*/begin == 0);
     } else {
@@ -191,7 +192,7 @@ class TileLoader {
                             SharedAddress destination) const {
     constexpr int kBatch = std::min(RunVectors<kSize>::kCount, 4);
     wait_for_copies<kRuns - 1>();
-    with_widening<T>(params_.cache.dtype, [&](auto widen) {
+    with_widening<typename Variant::Element>(params_.cache.dtype, [&](auto widen) {
 #pragma unroll 1
       for (int first = 0; first < RunVectors<kSize>::kCount; first += kBatch) {
         // Lanes of adjacent panels take their halves in opposite order, to use different banks.

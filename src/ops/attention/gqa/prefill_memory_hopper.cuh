@@ -5,6 +5,7 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <type_traits>
 
 #include "device/ring_hopper.cuh"
 #include "device/wgmma_hopper.cuh"
@@ -77,9 +78,21 @@ struct ScheduleCursor {
   RequestWork found;
 };
 
+// What a prefill kernel is compiled for.
+template <typename Activation, int kHeadSize, bool kHasCodes>
+struct PrefillVariant {
+  using T = Activation;
+  static constexpr int kSize = kHeadSize;
+  static constexpr bool kCoded = kHasCodes;
+
+  // The type of the products' operands. Codes widen to float16 in a quarter of the instructions.
+  using Element = std::conditional_t<kCoded, Float16, T>;
+};
+
 // Queries and tiles are swizzled matrices.
-template <int kSize>
+template <typename Variant>
 struct PrefillMemory {
+  static constexpr int kSize = Variant::kSize;
   static constexpr PrefillShape kShape{kSize};
   static constexpr int kRows = kShape.rows();
   static constexpr int kKeys = kShape.keys();
@@ -88,9 +101,10 @@ struct PrefillMemory {
   static constexpr int kKeyPanelBytes = kKeys * 128;
   static constexpr int kTileBytes = kPanels * kKeyPanelBytes;
   static constexpr int kTiles = std::min((224 * 1024 - kPanels * kQueryPanelBytes) / kTileBytes, 9);
+  static constexpr int kStages = (Variant::kCoded ? kTiles - 1 : kTiles) / 2;
   static constexpr int kPostedItems = 4;
 
-  using StageBarriers = std::array<std::array<uint64_t, kTiles / 2>, 2>;  // For each operand.
+  using StageBarriers = std::array<std::array<uint64_t, kStages>, 2>;  // For each operand.
 
   // Once an item's last scores are done, its output passes through here.
   std::array<std::byte, size_t{kPanels} * kQueryPanelBytes> queries;
@@ -104,12 +118,11 @@ struct PrefillMemory {
   std::array<uint64_t, kPostedItems> finished;
   std::array<PrefillItem, kPostedItems> items;
   ScheduleCursor cursor;
+  std::array<float, kRows> query_scales;  // That undo their conversion to another type.
 
   __device__ static PrefillMemory& get() { return *dynamic_shared<PrefillMemory>(); }
 
-  __device__ static RingCursor first_stage(const KvCache& cache) {
-    return {(cache.is_coded() ? kTiles - 1 : kTiles) / 2, 0, 1};
-  }
+  __device__ static RingCursor first_stage() { return {kStages, 0, 1}; }
 
   __device__ static SharedAddress tile(Operand operand, const RingCursor& stage) {
     return shared_address(&get().tiles) +
@@ -128,7 +141,7 @@ struct PrefillMemory {
   __device__ static void initialize_barriers() {
     const int slot = thread_index() / 2;
     const auto operand = static_cast<Operand>(thread_index() % 2);
-    if (slot < kTiles / 2) {
+    if (slot < kStages) {
       loads(operand)[slot].initialize(kTileParts);
       releases(operand)[slot].initialize(kRowWarps);
     }

@@ -33,11 +33,13 @@ __device__ void release_tile(Operand operand, const RingCursor& stage, bool cond
   Memory::releases(operand)[stage.slot()].arrive_if(condition && lane_index() == 0);
 }
 
-template <typename T, int kSize>
+template <typename Variant>
 class ItemProducts {
-  using Memory = PrefillMemory<kSize>;
-  using Rows = PrefillRows<T, kSize>;
-  using Rules = ScoreRules<T, kSize>;
+  using Element = Variant::Element;
+  static constexpr int kSize = Variant::kSize;
+  using Memory = PrefillMemory<Variant>;
+  using Rows = PrefillRows<Variant>;
+  using Rules = ScoreRules<Variant>;
 
  public:
   static constexpr bool kQueriesInRegisters = kSize <= 128;
@@ -60,26 +62,26 @@ class ItemProducts {
   // A taken branch costs a step dearly. So an inner loop runs for as long as the scores need
   // nothing but their exponentials, and this one does all else.
   __device__ __forceinline__ void run(const GqaParams& params, const PrefillItem& item,
-                                      float score_factor) {
+                                      RowPair score_factors) {
     step_ = uniform(item.steps) - 1;
     Memory::loads(Operand::kKeys).wait(stage_);
     turns_.wait();
     start_scores();
     turns_.pass();
-    const Rules rules(params, item, rows_, score_factor);
+    const Rules rules(params, item, rows_, score_factors);
     sums_ = {};
     pin(std::span(sums_));
     wgmma_wait<0>(std::span(scores_));
 
     while (step_ >= 0) {
-      float factor = rules.apply(scores_, step_ * Memory::kKeys);
-      softmax_.make_room(scores_, factor, [&](const RowPair& shrinks) {
+      RowPair factors = rules.apply(scores_, step_ * Memory::kKeys);
+      softmax_.make_room(scores_, factors, [&](const RowPair& shrinks) {
         wgmma_wait<0>(std::span(sums_));
         multiply_rows(sums_, shrinks);
       });
       const int lowest = softmax_.is_settled() ? rules.lowest_plain_step(step_ - 1) : INT32_MAX;
-      rules.is_capped() ? run_plain<true>(rules, factor, lowest)
-                        : run_plain<false>(rules, factor, lowest);
+      rules.is_capped() ? run_plain<true>(rules, factors, lowest)
+                        : run_plain<false>(rules, factors, lowest);
     }
 
     start_sums();
@@ -95,9 +97,9 @@ class ItemProducts {
 
   // Finishes this step and then those down to `lowest`. Any step that is left has its raw scores.
   template <bool kCapped>
-  __device__ __forceinline__ void run_plain(const Rules& rules, float factor, int lowest) {
+  __device__ __forceinline__ void run_plain(const Rules& rules, RowPair factors, int lowest) {
     while (true) {
-      if (!weigh(factor)) [[unlikely]] {
+      if (!weigh(factors)) [[unlikely]] {
         start_scores();
         return wgmma_wait<0>(std::span(scores_));
       }
@@ -113,20 +115,21 @@ class ItemProducts {
       turns_.pass();
       wgmma_wait<1>(std::span(scores_));
       if (step_ < lowest) return;
-      factor = rules.template apply_plain<kCapped>(scores_);
+      factors = rules.template apply_plain<kCapped>(scores_);
     }
   }
 
   // Fails, for the whole warpgroup, if the softmax should have made room first.
-  __device__ __forceinline__ bool weigh(float factor) {
+  __device__ __forceinline__ bool weigh(const RowPair& factors) {
     RowPair added{};
-    softmax_.weigh(std::span(scores_).template first<kEarlyTiles>(), factor, added);
+    softmax_.weigh(std::span(scores_).template first<kEarlyTiles>(), factors, added);
     wait_for_values(added);
     wgmma_wait<0>(std::span(sums_));
     release_tile<Memory>(Operand::kValues, previous_, holds_values_);
-    softmax_.weigh(std::span(scores_).template subspan<kEarlyTiles>(), factor, added);
-    weights_ = to_operands<T>(std::span(scores_));
-    holds_values_ = !any_in_team<kWarpgroupWarps>(turns_.warpgroup, !PrefillSoftmax::fit<T>(added));
+    softmax_.weigh(std::span(scores_).template subspan<kEarlyTiles>(), factors, added);
+    weights_ = to_operands<Element>(std::span(scores_));
+    holds_values_ =
+        !any_in_team<kWarpgroupWarps>(turns_.warpgroup, !PrefillSoftmax::fit<Element>(added));
     if (holds_values_) softmax_.sum = {softmax_.sum[0] + added[0], softmax_.sum[1] + added[1]};
     return holds_values_;
   }
@@ -147,11 +150,11 @@ class ItemProducts {
     for (int step = 0; step < kSize / 16; ++step) {
       const auto panel = keys.at<SumOver::kColumns>(step / 4 * Memory::kKeyPanelBytes);
       if constexpr (kQueriesInRegisters) {
-        wgmma<T>(std::span(scores_), queries_[step], panel, step % 4, step > 0);
+        wgmma<Element>(std::span(scores_), queries_[step], panel, step % 4, step > 0);
       } else {
-        wgmma<T>(std::span(scores_),
-                 queries.at<SumOver::kColumns>(step / 4 * Memory::kQueryPanelBytes), step % 4,
-                 panel, step % 4, step > 0);
+        wgmma<Element>(std::span(scores_),
+                       queries.at<SumOver::kColumns>(step / 4 * Memory::kQueryPanelBytes), step % 4,
+                       panel, step % 4, step > 0);
       }
     }
     wgmma_commit();
@@ -168,8 +171,8 @@ class ItemProducts {
     for (int step = 0; step < Memory::kKeys / 16; ++step) {
 #pragma unroll
       for (int part = 0; part < Rows::kChannels / 8 / kTiles; ++part)
-        wgmma<T>(std::span<FragmentC, kTiles>(&sums_[part * kTiles], kTiles), weights_[step],
-                 values.at<SumOver::kRows>(2 * part * kPanel, kPanel), step);
+        wgmma<Element>(std::span<FragmentC, kTiles>(&sums_[part * kTiles], kTiles), weights_[step],
+                       values.at<SumOver::kRows>(2 * part * kPanel, kPanel), step);
     }
     wgmma_commit();
   }

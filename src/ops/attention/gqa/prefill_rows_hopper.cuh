@@ -3,7 +3,9 @@
 
 #include <algorithm>
 #include <array>
+#include <cfloat>
 #include <span>
+#include <type_traits>
 
 #include "device/swizzle.cuh"
 #include "ops/attention/gqa/head_chunk.cuh"
@@ -12,9 +14,11 @@
 
 namespace onepass {
 
-template <typename T, int kSize>
+template <typename Variant>
 class PrefillRows {
-  using Memory = PrefillMemory<kSize>;
+  using T = Variant::T;
+  static constexpr int kSize = Variant::kSize;
+  using Memory = PrefillMemory<Variant>;
 
  public:
   static constexpr int kChannels = Memory::kShape.channels();  // Of a warp's output.
@@ -37,10 +41,13 @@ class PrefillRows {
     return identify_real(half * 8 + lane_index() / 4);
   }
 
-  // Leaves the queries in shared memory, and returns the positive factor that their scores lack.
+  // Leaves the queries in shared memory, and returns the factor that goes to score_factors().
   [[nodiscard]] __device__ float stage_queries() const {
     const auto [token, head] = identify_real(lane_index() % 16);
-    const T* query = item_.request.template in<const T>(params_.attention.q, token, head);
+    // A shuffled pointer would take generic loads, which are slower.
+    const auto* queries = static_cast<const T*>(params_.attention.q.data);
+    const int64_t offset =
+        item_.request.template in<const T>(params_.attention.q, token, head) - queries;
     const int table_row = params_.table_row(item_.request, token);
     float factor = 1;
 
@@ -53,7 +60,7 @@ class PrefillRows {
       std::array<int, kBatch> table_rows;
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
-        heads[i] = in_global_memory(pointer_from_lane(query, row_of(i)));
+        heads[i] = queries + from_lane(offset, row_of(i));
         table_rows[i] = from_lane(table_row, row_of(i));
       }
       Chunks chunks;
@@ -66,11 +73,26 @@ class PrefillRows {
       chunks.rotate(params_.rotary);
       if (params_.cache.k_scale.channel_stride != 0 || factor <= 0) [[unlikely]]
         take_scales(chunks, key_factor, factor);
+      if constexpr (kConverts) {
+        const std::array<float, kBatch> scales = chunks.convert_to_float16();
+#pragma unroll
+        for (int i = 0; i < kBatch; ++i)
+          Memory::get().query_scales[first() + row_of(i)] = scales[i];
+      }
       chunks.for_each([&](int i, int channel, const Vector<T>& vector) {
         store_shared(staged(row_of(i), channel), vector);
       });
     }
     return factor == 0 ? 1 : fabsf(factor);
+  }
+
+  // What the scores lack, which is positive. It follows the barrier for the queries.
+  [[nodiscard]] __device__ RowPair score_factors(float factor) const {
+    if constexpr (!kConverts) return {factor, factor};
+    const auto of = [&](int half) {
+      return max_or_nan(factor * Memory::get().query_scales[own_row(half)], FLT_MIN);
+    };
+    return {of(0), of(1)};
   }
 
   // The rows pass through their queries' place, to leave in whole lines.
@@ -113,6 +135,7 @@ class PrefillRows {
   }
 
  private:
+  static constexpr bool kConverts = !std::is_same_v<T, typename Variant::Element>;
   static constexpr int kStagedRows = kShared ? 8 : 16;  // By this warp.
   static constexpr int kRowsAtOnce = kWarpSize / HeadChunks<T, kSize>::kLanes;
   static constexpr int kBatch = std::min(kStagedRows / kRowsAtOnce, 4);

@@ -11,8 +11,10 @@
 namespace onepass {
 
 // The whole warp calls each method together.
-template <typename T, int kSize>
+template <typename Variant>
 class PrefillSchedule {
+  using T = Variant::T;
+
  public:
   __device__ PrefillSchedule(const GqaParams& params, const PrefillPlan& plan, int alignment,
                              PrefillCounters* counters)
@@ -58,7 +60,7 @@ class PrefillSchedule {
   }
 
  private:
-  using Memory = PrefillMemory<kSize>;
+  using Memory = PrefillMemory<Variant>;
 
   // The keys and values of a section should fit in L2.
   static constexpr uint32_t kStepsInL2 = (32 << 20) / (2 * Memory::kTileBytes);
@@ -170,7 +172,7 @@ class PrefillSchedule {
       const auto [token, head] = identify_row(params_, plan_, item, row);
       const T* query = item.request.in<const T>(params_.attention.q, token, head);
 #pragma unroll
-      for (int channel = 0; channel < kSize; channel += kPanelChannels) {
+      for (int channel = 0; channel < Variant::kSize; channel += kPanelChannels) {
         if (channel < params_.attention.sizes.key) prefetch_to_l2(query + channel);
       }
     }

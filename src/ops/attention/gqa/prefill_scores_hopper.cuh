@@ -7,17 +7,18 @@
 
 namespace onepass {
 
-template <typename T, int kSize>
+template <typename Variant>
 class ScoreRules {
-  using Rows = PrefillRows<T, kSize>;
-  static constexpr int kKeys = PrefillMemory<kSize>::kKeys;
+  using T = Variant::T;
+  using Rows = PrefillRows<Variant>;
+  static constexpr int kKeys = PrefillMemory<Variant>::kKeys;
 
  public:
   using Scores = Accumulator<kKeys>;
 
   __device__ ScoreRules(const GqaParams& params, const PrefillItem& item, const Rows& rows,
-                        float factor)
-      : params_(params), item_(item), rows_(rows), factor_(factor) {
+                        RowPair factors)
+      : params_(params), item_(item), rows_(rows), factors_(factors) {
     const std::array seen{seen_by(0), seen_by(1)};
     whole_ = {max_warp(max(seen[0].begin, seen[1].begin)), min_warp(min(seen[0].end, seen[1].end))};
 #pragma unroll
@@ -33,42 +34,39 @@ class ScoreRules {
     return static_cast<int>(ceil_div<unsigned>(max(whole_.begin, 0), kKeys));
   }
 
-  // These two return the factor that makes exponents of the scores.
+  // These two return the factors that make exponents of the scores.
   template <bool kCapped>
-  __device__ float apply_plain(Scores& scores) const {
-    return (kCapped ? cap(scores) : factor_) * kLog2E;
+  __device__ RowPair apply_plain(Scores& scores) const {
+    return times(kCapped ? cap(scores) : factors_, kLog2E);
   }
 
   // `key` counts from the item's first.
-  __device__ float apply(Scores& scores, int key) const {
-    float factor = is_capped() ? cap(scores) : factor_;
-    if (key + kKeys <= whole_.end && key >= whole_.begin && !params_.has.bias)
-      return factor * kLog2E;
-
-    if (params_.has.bias) {
-      params_.bias_dtype == ONEPASS_FLOAT32 ? add_bias<float>(scores, key, factor)
-                                            : add_bias<T>(scores, key, factor);
-      factor = 1;
-    } else {
-      factor *= kLog2E;
+  __device__ RowPair apply(Scores& scores, int key) const {
+    const RowPair factors = is_capped() ? cap(scores) : factors_;
+    if (key + kKeys > whole_.end) {
+      const std::array ends{seen_[0].end - key, seen_[1].end - key};
+      hide_unless(scores, [&](int half, int column) { return column < ends[half]; });
     }
-    const std::array ends{seen_[0].end - key, seen_[1].end - key};
-    hide_unless(scores, [&](int half, int column) { return column < ends[half]; });
     if (key < whole_.begin) {
       const std::array begins{seen_[0].begin - key, seen_[1].begin - key};
       hide_unless(scores, [&](int half, int column) { return column >= begins[half]; });
     }
-    return factor;
+    if (!params_.has.bias) return times(factors, kLog2E);
+    params_.bias_dtype == ONEPASS_FLOAT32 ? add_bias<float>(scores, key, factors)
+                                          : add_bias<T>(scores, key, factors);
+    return {1, 1};
   }
 
  private:
   __device__ static int first_column() { return lane_index() % 4 * 2; }
 
-  // Returns the factor that the capped scores lack.
-  __device__ float cap(Scores& scores) const {
-    const float inner = factor_ * reciprocal_approx(params_.attention.softcap);
-    for_each_element(scores, [&](float& score, int, int) { score = tanh_approx(score * inner); });
-    return params_.attention.softcap;
+  // Returns the factors that the capped scores lack.
+  __device__ RowPair cap(Scores& scores) const {
+    const float cap = params_.attention.softcap;
+    const RowPair inner = times(factors_, reciprocal_approx(cap));
+    for_each_element(
+        scores, [&](float& score, int half, int) { score = tanh_approx(score * inner[half]); });
+    return {cap, cap};
   }
 
   [[nodiscard]] __device__ SlotRange seen_by(int half) const {
@@ -84,29 +82,25 @@ class ScoreRules {
     });
   }
 
-  // Leaves exponents.
+  // Leaves exponents. A hidden key may lie beyond the bias.
   template <typename Bias>
-  __device__ void add_bias(Scores& scores, int key, float factor) const {
-    const int first = item_.first_key + key + first_column();
-    std::array<const Bias*, 2> biases;
-    const int columns = params_.max_length - first;
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const TokenHead who = rows_.own(half);
-      biases[half] =
-          static_cast<const Bias*>(params_.bias_row(item_.request, who.token, who.head).data) +
-          first;
-    }
+  __device__ void add_bias(Scores& scores, int key, const RowPair& factors) const {
+    const auto row_of = [&](int half) {
+      const auto [token, head] = rows_.own(half);
+      return static_cast<const Bias*>(params_.bias_row(item_.request, token, head).data) +
+             (item_.first_key + key + first_column());
+    };
+    const std::array rows{row_of(0), row_of(1)};
     for_each_element(scores, [&](float& score, int half, int column) {
-      const float bias = column < columns ? to_float(biases[half][column]) : 0.0F;
-      score = convert_biased(fmaf(score, factor, bias), kLog2E);
+      const float bias = score != -kInfinity ? to_float(rows[half][column]) : 0.0F;
+      score = convert_biased(fmaf(score, factors[half], bias), kLog2E);
     });
   }
 
   const GqaParams& params_;
   const PrefillItem& item_;
   const Rows& rows_;
-  float factor_;
+  RowPair factors_;
   SlotRange whole_;                // The keys that all of the warp's rows see.
   std::array<SlotRange, 2> seen_;  // By the lane's rows, less its first column.
 };

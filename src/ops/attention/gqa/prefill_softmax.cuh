@@ -19,6 +19,10 @@ namespace onepass {
 
 using RowPair = std::array<float, 2>;  // For the two rows that a lane has of a fragment.
 
+__device__ inline RowPair times(const RowPair& pair, float factor) {
+  return {pair[0] * factor, pair[1] * factor};
+}
+
 // Calls body(element, which of the lane's two rows, its column less the lane's first).
 template <typename Tiles, typename Body>
 __device__ void for_each_element(Tiles& tiles, Body body) {
@@ -44,31 +48,36 @@ struct PrefillSoftmax {
   RowPair reference{-kInfinity, -kInfinity};
   RowPair sum{};  // Over this lane's keys.
 
-  // In both of these, a score is -inf where hidden, and its exponent is `factor` > 0 times it.
+  // In both of these, a score is -inf where hidden, and its exponent is its row's positive
+  // factor times it.
   //
   // Makes sure that the scores can be weighed. If that takes a higher reference, it calls
-  // shrink(what the earlier output must be multiplied by), and may move `factor` into the scores.
+  // shrink(what the earlier output must be multiplied by), and may move `factors` into the scores.
   template <size_t kTiles, typename Shrink>
-  __device__ void make_room(std::array<FragmentC, kTiles>& scores, float& factor, Shrink shrink) {
+  __device__ void make_room(std::array<FragmentC, kTiles>& scores, RowPair& factors,
+                            Shrink shrink) {
     std::array<RowPair, 2> chains{{{-kInfinity, -kInfinity}, {-kInfinity, -kInfinity}}};
     for_each_element(scores, [&](float& score, int half, int column) {
       chains[column % 2][half] = fmaxf(chains[column % 2][half], score);
     });
-    const auto highest = [&](int half) { return fmaxf(chains[0][half], chains[1][half]) * factor; };
+    const auto highest = [&](int half) {
+      return fmaxf(chains[0][half], chains[1][half]) * factors[half];
+    };
     if (!any_row([&](int half) { return highest(half) > limit(half); })) return;
     shrink(RowPair{raise(0, highest(0)), raise(1, highest(1))});
     if (any_row([&](int half) { return fabsf(offset(half)) >= kHuge; })) [[unlikely]] {
-      multiply_rows(scores, {factor, factor});
-      factor = 1;
+      multiply_rows(scores, factors);
+      factors = {1, 1};
     }
   }
 
   // Turns scores into weights, and adds those to `sums`.
   template <size_t kTiles>
-  __device__ void weigh(std::span<FragmentC, kTiles> scores, float factor, RowPair& sums) const {
+  __device__ void weigh(std::span<FragmentC, kTiles> scores, const RowPair& factors,
+                        RowPair& sums) const {
     const RowPair offsets{offset(0), offset(1)};
     for_each_element(scores, [&](float& score, int half, int) {
-      score = exp2_approx(fmaf(score, factor, offsets[half]));
+      score = exp2_approx(fmaf(score, factors[half], offsets[half]));
       sums[half] += score;
     });
   }

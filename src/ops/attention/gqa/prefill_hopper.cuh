@@ -2,6 +2,8 @@
 //
 // A block stays for item after item. One warpgroup finds those and loads their keys and values, and
 // runs ahead of the two that hold the rows.
+#pragma once
+
 #include "device/dependent_launch_hopper.cuh"
 #include "device/launch.cuh"
 #include "ops/attention/gqa/prefill_keys_hopper.cuh"
@@ -11,14 +13,15 @@
 #include "ops/attention/gqa/variants.h"
 
 namespace onepass {
-namespace {
 
-constexpr int kThreads = kPrefillWarps * kWarpSize;
-constexpr int kRowRegisters = 224;
-constexpr int kLoaderRegisters = 56;
+inline constexpr int kPrefillThreads = kPrefillWarps * kWarpSize;
+inline constexpr int kRowRegisters = 224;
+inline constexpr int kLoaderRegisters = 56;
 
-template <typename T, int kSize>
+template <typename Variant>
 class RowWarp {
+  static constexpr int kSize = Variant::kSize;
+
  public:
   __device__ RowWarp(const GqaParams& params, const PrefillPlan& plan, MergeScratch scratch,
                      int warp)
@@ -26,7 +29,7 @@ class RowWarp {
         plan_(plan),
         scratch_(scratch),
         warp_(warp),
-        stage_(Memory::first_stage(params.cache)) {
+        stage_(Memory::first_stage()) {
     if (warpgroup() == 1) turns(/*has_both=*/true).pass();
   }
 
@@ -42,7 +45,8 @@ class RowWarp {
       if constexpr (Rows::kShared) sync_team<kRowWarps>(kAllRowsTeam);
       const float factor = rows.stage_queries();
       publish_queries();
-      Products(rows, turns(has_both), stage_, sums, softmax).run(params_, item, factor);
+      Products(rows, turns(has_both), stage_, sums, softmax)
+          .run(params_, item, rows.score_factors(factor));
       if constexpr (Rows::kShared) sync_team<kRowWarps>(kAllRowsTeam);
     } else {
       sums = {};
@@ -55,9 +59,9 @@ class RowWarp {
   }
 
  private:
-  using Memory = PrefillMemory<kSize>;
-  using Rows = PrefillRows<T, kSize>;
-  using Products = ItemProducts<T, kSize>;
+  using Memory = PrefillMemory<Variant>;
+  using Rows = PrefillRows<Variant>;
+  using Products = ItemProducts<Variant>;
 
   [[nodiscard]] __device__ int warpgroup() const { return warp_ / kWarpgroupWarps; }
 
@@ -95,11 +99,11 @@ class RowWarp {
 
 // One loader also finds each next item. It claims that as late as still hides the search and the
 // queries' trip to L2, since an early claim unbalances the blocks.
-template <typename T, int kSize>
-__device__ void load_items(const PrefillSchedule<T, kSize>& schedule, TileLoader<T, kSize> loader,
+template <typename Variant>
+__device__ void load_items(const PrefillSchedule<Variant>& schedule, TileLoader<Variant> loader,
                            bool schedules) {
   constexpr int kStepsAhead = 2;
-  using Memory = PrefillMemory<kSize>;
+  using Memory = PrefillMemory<Variant>;
   if (schedules) {
     schedule.survey();
     schedule.post(Memory::first_item(), /*is_first=*/true);
@@ -118,41 +122,40 @@ __device__ void load_items(const PrefillSchedule<T, kSize>& schedule, TileLoader
   wait_for_all_copies();
 }
 
-template <typename T, int kSize>
-__global__ void __launch_bounds__(kThreads, 1)
+template <typename Variant>
+__global__ void __launch_bounds__(kPrefillThreads, 1)
     gqa_prefill(const __grid_constant__ PrefillPlan plan, MergeScratch scratch,
                 const __grid_constant__ GqaParams params, const __grid_constant__ CacheMaps maps) {
-  using Memory = PrefillMemory<kSize>;
+  using Memory = PrefillMemory<Variant>;
   static_assert(sizeof(Memory) <= size_t{227} * 1024);
   Memory::initialize_barriers();
 
   const int warp = uniform_warp_index();
   if (warp < kRowWarps) {
     grow_registers_to<kRowRegisters>();
-    RowWarp<T, kSize> rows(params, plan, scratch, warp);
+    RowWarp<Variant> rows(params, plan, scratch, warp);
     Memory::for_each_item([&](const PrefillItem& item, const RingCursor&) { rows.run(item); });
   } else {
     shrink_registers_to<kLoaderRegisters>();
     auto* counters = reinterpret_cast<PrefillCounters*>(scratch.counters);
-    load_items<T, kSize>({params, plan, maps.alignment, counters}, {params, maps, warp - kRowWarps},
-                         warp == kPrefillWarps - 1);
+    load_items<Variant>({params, plan, maps.alignment, counters}, {params, maps, warp - kRowWarps},
+                        warp == kPrefillWarps - 1);
   }
 }
 
-}  // namespace
-
-void gqa_prefill_cuda(const GqaParams& params, const PrefillPlan& plan,
-                      const onepass_context& context) {
+template <bool kCoded>
+void launch_gqa_prefill(const GqaParams& params, const PrefillPlan& plan,
+                        const onepass_context& context) {
   with_gqa_variant(params.attention, [&]<typename T, int kSize>() {
-    const CacheMaps maps = params.cache.is_coded()
-                               ? CacheMaps{.alignment = 1}
-                               : CacheMaps::of(params, TileLoader<T, kSize>::kPartKeys);
+    using Variant = PrefillVariant<T, kSize, kCoded>;
+    const CacheMaps maps =
+        kCoded ? CacheMaps{.alignment = 1} : CacheMaps::of(params, TileLoader<Variant>::kPartKeys);
     const LaunchShape shape{.blocks = plan.blocks,
-                            .threads = kThreads,
-                            .shared_bytes = sizeof(PrefillMemory<kSize>),
+                            .threads = kPrefillThreads,
+                            .shared_bytes = sizeof(PrefillMemory<Variant>),
                             .overlaps_previous = params.has.new_keys};
-    launch<gqa_prefill<T, kSize>>(shape, context.stream, plan, MergeScratch::of(context), params,
-                                  maps);
+    launch<gqa_prefill<Variant>>(shape, context.stream, plan, MergeScratch::of(context), params,
+                                 maps);
   });
 }
 
