@@ -1,6 +1,7 @@
 // The two ways from a cache to shared memory: boxes of rows by TMA, or runs of 16 rows by a warp.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstddef>
 #include <numeric>
@@ -55,11 +56,18 @@ class RunVectors {
   // arrive as zeros.
   template <typename Source, typename Destination>
   __device__ void copy(Source source, int bytes, Destination destination) const {
-#pragma unroll 4
-    for (int i = 0; i < kCount; ++i) {
-      const std::byte* from = source(row(i));
-      copy_part_async(destination(row(i), byte(i)), from + byte(i),
-                      from != nullptr ? max(min(bytes - byte(i), 16), 0) : 0);
+    constexpr int kBatch = std::min(kCount, 4);
+#pragma unroll 1
+    for (int first = 0; first < kCount; first += kBatch) {
+      std::array<const std::byte*, kBatch> rows;
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) rows[i] = source(row(first + i));
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        const int own = byte(first + i);
+        copy_part_async(destination(row(first + i), own), rows[i] + own,
+                        rows[i] != nullptr ? max(min(bytes - own, 16), 0) : 0);
+      }
     }
   }
 

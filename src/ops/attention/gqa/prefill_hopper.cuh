@@ -15,8 +15,6 @@
 namespace onepass {
 
 inline constexpr int kPrefillThreads = kPrefillWarps * kWarpSize;
-inline constexpr int kRowRegisters = 224;
-inline constexpr int kLoaderRegisters = 56;
 
 template <typename Variant>
 class RowWarp {
@@ -128,6 +126,9 @@ __global__ void __launch_bounds__(kPrefillThreads, 1)
                 const __grid_constant__ GqaParams params, const __grid_constant__ CacheMaps maps) {
   using Memory = PrefillMemory<Variant>;
   static_assert(sizeof(Memory) <= size_t{227} * 1024);
+  // A thread starts with 168 registers. Widening gets those that would hold the queries.
+  constexpr int kRowRegisters = Variant::kCoded && Variant::kSize <= 128 ? 208 : 224;
+  constexpr int kLoaderRegisters = 3 * 168 - 2 * kRowRegisters;
   Memory::initialize_barriers();
 
   const int warp = uniform_warp_index();
