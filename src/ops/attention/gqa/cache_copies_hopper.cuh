@@ -53,11 +53,11 @@ class RunVectors {
   }
 
   // Starts copying from source(row) to destination(row, byte). Null rows, and all from `bytes` on,
-  // arrive as zeros.
-  template <typename Source, typename Destination>
+  // arrive as zeros. It finds kAtOnce rows together, which is quicker but takes more registers.
+  template <int kAtOnce = 1, typename Source, typename Destination>
   __device__ void copy(Source source, int bytes, Destination destination) const {
-    constexpr int kBatch = std::min(kCount, 4);
-#pragma unroll 1
+    constexpr int kBatch = std::min(kCount, kAtOnce);
+#pragma unroll(4 / kAtOnce)
     for (int first = 0; first < kCount; first += kBatch) {
       std::array<const std::byte*, kBatch> rows;
 #pragma unroll

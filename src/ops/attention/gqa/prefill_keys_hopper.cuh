@@ -181,8 +181,8 @@ class TileLoader {
       const SharedAddress codes =
           shared_address(&Memory::get().tiles.back()) + (warp_ * kPartKeys + run) * kSize;
       if (widens) widen_run(vectors, codes, part() + run * 128);
-      vectors.copy(rows.of_run(run), params_.cache.row_bytes,
-                   [&](int row, int byte) { return codes + row * kSize + byte; });
+      vectors.template copy<4>(rows.of_run(run), params_.cache.row_bytes,
+                               [&](int row, int byte) { return codes + row * kSize + byte; });
       commit_copies();
     }
     if (widens) announce_stores();
