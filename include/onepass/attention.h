@@ -4,9 +4,9 @@
  *   out = R(sum of exp(x_j) v_j / (exp(sinks[h]) + sum of exp(x_j)))
  *
  * A query that sees no key gives zeros. A key that no query of its request sees has no effect, even
- * if it holds NaN. On CUDA, the weights exp(x_j) are rounded to 16 bits before they
- * multiply the values, and in onepass_gqa a value that is not finite can reach all tokens of a
- * request if one of them sees it, or only a bias hides it. `scale` has no default.
+ * if it holds NaN. On CUDA, the weights exp(x_j) are rounded to 16 bits before they multiply the
+ * values, and in onepass_gqa a value that is not finite can reach all tokens of a request if one of
+ * them sees it, or only a bias hides it. `scale` has no default.
  *
  * Queries, keys, values and outputs share one type, float16 or bfloat16. Their last axis is
  * contiguous and their rows start at multiples of 16 bytes; other strides are free.

@@ -121,7 +121,7 @@ struct Tensors : ValidCall {
 };
 
 TEST_F(Tensors, UnknownCodesAreRefused) {
-  for (const int32_t code : {-1, 9, std::numeric_limits<int32_t>::max()}) {
+  for (const int32_t code : {-1, ONEPASS_INT8 + 1, std::numeric_limits<int32_t>::max()}) {
     const std::string got = concat(", got ", code);
     expect_refusal([&](onepass_tensor& x) { x.dtype = code; }, "a onepass_dtype" + got);
     expect_refusal([&](onepass_tensor& x) { x.device.backend = code; }, "a onepass_backend" + got);

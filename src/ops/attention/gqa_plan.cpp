@@ -11,8 +11,8 @@ bool has_few_rows(const GqaParams& params) {
   const int tokens = params.attention.queries;
   const int64_t heads =
       int64_t{params.attention.batch} * params.attention.kv_heads * params.attention.group;
-  if (heads == 0 || heads > kMaxCount / tokens)
-    return false;  // A packed batch may be mostly empty.
+  // A packed batch may have no requests, or far more than tokens.
+  if (heads == 0 || heads > kMaxCount / tokens) return false;
   return tokens == 1 || (tokens <= kTileKeys && tokens * params.attention.group <= kMostRows);
 }
 
@@ -76,17 +76,15 @@ GqaPlan plan_prefill(const GqaParams& params, const Gpu& gpu) {
   const Balance balance{.pieces = kPiecesPerMultiprocessor * gpu.multiprocessors,
                         .shortest_share = kLeastSteps,
                         .most_shares = std::clamp(steps / kLeastSteps, 1, kMostShares)};
-  const int64_t most_pieces = std::min<int64_t>(items, balance.pieces) * balance.most_shares;
-  const size_t results = balance.most_shares == 1 ? 0
-                                                  : std::min<int64_t>(most_pieces, balance.pieces) *
-                                                        PrefillShape::kWarpgroups;
-  return {
-      .prefill = {.blocks = static_cast<int>(std::min<int64_t>(most_pieces, gpu.multiprocessors)),
-                  .balance = balance,
-                  .group = Divisor(attention.group),
-                  .item_keys = params.most_visible(item_tokens)},
-      .workspace_bytes = results * shape.result_bytes(),
-      .counter_bytes = sizeof(PrefillCounters) + results * sizeof(uint32_t)};
+  const auto few_items = static_cast<int>(std::min<int64_t>(items, balance.pieces));
+  const int pieces = std::min(few_items * balance.most_shares, balance.pieces);
+  const size_t results = balance.most_shares > 1 ? pieces * PrefillShape::kWarpgroups : 0;
+  return {.prefill = {.blocks = std::min(pieces, gpu.multiprocessors),
+                      .balance = balance,
+                      .group = Divisor(attention.group),
+                      .item_keys = params.most_visible(item_tokens)},
+          .workspace_bytes = results * shape.result_bytes(),
+          .counter_bytes = sizeof(PrefillCounters) + results * sizeof(uint32_t)};
 }
 
 bool has_queries(const GqaParams& params) {

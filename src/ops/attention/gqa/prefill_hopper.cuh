@@ -16,6 +16,7 @@ namespace onepass {
 
 inline constexpr int kPrefillThreads = kPrefillWarps * kWarpSize;
 
+// Takes its 16 rows through each item: queries, products, any merge, and output.
 template <typename Variant>
 class RowWarp {
   static constexpr int kSize = Variant::kSize;
@@ -63,7 +64,7 @@ class RowWarp {
 
   [[nodiscard]] __device__ int warpgroup() const { return warp_ / kWarpgroupWarps; }
 
-  // They only cost time where the softmax takes longer than the products.
+  // Where the softmax takes longer than the products, turns would only cost time.
   [[nodiscard]] __device__ WarpgroupTurns turns(bool has_both) const {
     return {warpgroup(), has_both && kSize > 64 && params_.attention.softcap == 0};
   }

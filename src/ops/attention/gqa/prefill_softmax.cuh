@@ -1,7 +1,7 @@
 // The prefill kernel's running softmax, over wide tiles whose keys lie on the columns.
 //
 // Unlike LazySoftmax, it works in base 2 and keeps no exact maximum, so that a score becomes its
-// weight's exponent in one fused multiply-add. Most tiles are not even searched for one.
+// weight's exponent in one fused multiply-add. Most tiles are not even searched for a maximum.
 #pragma once
 
 #include <array>
