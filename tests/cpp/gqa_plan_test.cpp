@@ -20,6 +20,7 @@ struct Problem {
   int capacity = 8192;
   int multiprocessors = 132;
   bool packed = false;
+  onepass_dtype cache_type = ONEPASS_BFLOAT16;
 
   [[nodiscard]] GqaPlan plan() const {
     return plan_gqa({.attention = {.batch = batch,
@@ -30,6 +31,7 @@ struct Problem {
                      .max_length = capacity,
                      .window = capacity,
                      .has = {.packed = packed},
+                     .cache = {.dtype = cache_type},
                      .offsets = {.tokens = tokens}},
                     {.multiprocessors = multiprocessors});
   }
@@ -97,8 +99,8 @@ TEST(GqaPlan, TakesAPackedBatchOfMostlyEmptyRequests) {
 }
 
 // The H100 holds only 62 clusters of four such blocks.
-TEST(GqaPlan, LaunchesAVerifyStepInOneWave) {
-  const SplitPlan split = Problem{.batch = 8, .tokens = 4}.plan().decode.split;
+TEST(GqaPlan, KeepsClustersSmallWhereBlocksFillTheGpu) {
+  const SplitPlan split = Problem{.batch = 8, .cache_type = ONEPASS_INT8}.plan().decode.split;
   EXPECT_EQ(split.blocks, 256);
   EXPECT_EQ(split.cluster_size.value(), 2);
 }

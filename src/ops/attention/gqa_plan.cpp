@@ -26,18 +26,16 @@ GqaPlan plan_decode(const GqaParams& params, const Gpu& gpu) {
   attention.sizes = {size, size};
   const int keys = params.most_visible(attention.queries);
   const int keys_per_round = FewRowsLayout{.sizes = attention.sizes}.teams() * kTileKeys;
-  const int rows = attention.queries * attention.group;
   const bool coded = params.cache.is_coded();
-  // With widening or a second fragment, a warp has more to do for each byte.
-  const bool is_slow_alone = coded || rows > kRowsPerFragment;
+  // Widening gives a warp more to do for each byte than one block can hide.
   const SplitPlan split = plan_few_rows(attention,
                                         {.key_sets = attention.batch * attention.kv_heads,
-                                         .rows_per_set = rows,
+                                         .rows_per_set = attention.queries * attention.group,
                                          .max_splits = std::max(ceil_div(keys, keys_per_round), 1),
                                          .source_bytes = sizeof(TileBarriers),
                                          .values_in_keys = false,
                                          .coded = coded,
-                                         .crowding = is_slow_alone ? 2 : 1,
+                                         .crowding = coded ? 2 : 1,
                                          .fills_multiprocessor = true},
                                         gpu);
 

@@ -90,11 +90,8 @@ class DeltaStep {
     while (bits < kMaxSplitBits && heads << (bits + 1) <= gpu.multiprocessors &&
            group << (bits + 1) <= kMaxStepCluster)
       ++bits;
-    const bool is_one_wave =
-        heads > gpu.multiprocessors && heads <= int64_t{2} * gpu.multiprocessors;
-    return {.split_bits = bits,
-            .cluster_size = group << bits,
-            .first_late_block = is_one_wave ? gpu.multiprocessors : INT32_MAX};
+    return {
+        .split_bits = bits, .cluster_size = group << bits, .multiprocessors = gpu.multiprocessors};
   }
 
   void run_cuda(const DeltaStepPlan& plan, const onepass_context& context) const {

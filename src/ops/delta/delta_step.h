@@ -61,9 +61,10 @@ struct DeltaStepPlan {
   int split_bits;  // A head has 2^split_bits blocks.
   int cluster_size;
 
-  // If all blocks start at once, two to a multiprocessor, all states would arrive at the end and
-  // leave together. So those from this one on wait a little, and load while the others store.
-  int first_late_block;
+  // Two blocks start on each multiprocessor, and their states would arrive and leave together. So
+  // the second ones, which follow the first `multiprocessors`, wait a little, and load while those
+  // store.
+  int multiprocessors;
 };
 
 void delta_step_cpu(const DeltaStepParams& params);

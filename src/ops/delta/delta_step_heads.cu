@@ -343,9 +343,11 @@ __global__ void __maxnreg__(128) delta_step_heads(Divisor heads, DeltaStepPlan p
   const int state_warp = split_bits == 0 ? warp : warp - kInputWarps;
   const bool holds_state = state_warp >= 0;
   StateTile<State> state(split * (kStateWarps >> split_bits) + state_warp);
+  const bool is_second =
+      block_index() >= plan.multiprocessors && block_index() < 2 * plan.multiprocessors;
   // The small loads go first, or they would queue behind the state's.
   const auto send_for_state = [&] {
-    if (block_index() >= plan.first_late_block) pause(kLateCycles<State>);
+    if (is_second) pause(kLateCycles<State>);
     if (split_bits == 0) prefetch_state<State>(layer.states, request.source, head);
     issue_loads_now();
   };
