@@ -19,10 +19,6 @@ namespace {
 constexpr int kInputWarps = 2 * kDeltaHeadSize / kWarpSize;
 constexpr int kStateWarps = kDeltaHeadSize / 16;  // Of a head.
 
-// About what memory takes to deliver half of a state to each multiprocessor.
-template <typename State>
-constexpr int kLateCycles = 1200 * sizeof(State);
-
 using Quad = std::array<float, 4>;
 
 // A row of 128 as a warp reads it, four to a lane.
@@ -135,6 +131,14 @@ struct Place {
   int head;
   int channel;
 };
+
+// The wait is about what memory takes to deliver half of a state to each multiprocessor.
+template <typename State>
+__device__ void stagger(const DeltaStepPlan& plan) {
+  constexpr int kCycles = 1200 * sizeof(State);
+  if (block_index() >= plan.multiprocessors && block_index() < 2 * plan.multiprocessors)
+    pause(kCycles);
+}
 
 // Asks for a state, a cache line to a thread.
 template <typename State>
@@ -343,11 +347,9 @@ __global__ void __maxnreg__(128) delta_step_heads(Divisor heads, DeltaStepPlan p
   const int state_warp = split_bits == 0 ? warp : warp - kInputWarps;
   const bool holds_state = state_warp >= 0;
   StateTile<State> state(split * (kStateWarps >> split_bits) + state_warp);
-  const bool is_second =
-      block_index() >= plan.multiprocessors && block_index() < 2 * plan.multiprocessors;
   // The small loads go first, or they would queue behind the state's.
   const auto send_for_state = [&] {
-    if (is_second) pause(kLateCycles<State>);
+    stagger<State>(plan);
     if (split_bits == 0) prefetch_state<State>(layer.states, request.source, head);
     issue_loads_now();
   };

@@ -57,7 +57,8 @@ class RunVectors {
   template <int kAtOnce = 1, typename Source, typename Destination>
   __device__ void copy(Source source, int bytes, Destination destination) const {
     constexpr int kBatch = std::min(kCount, kAtOnce);
-#pragma unroll(4 / kAtOnce)
+    constexpr int kUnrolled = 4 / kAtOnce;
+#pragma unroll kUnrolled
     for (int first = 0; first < kCount; first += kBatch) {
       std::array<const std::byte*, kBatch> rows;
 #pragma unroll
