@@ -45,7 +45,7 @@ def test_gqa_workspace_does_not_grow_with_the_context(codes, batch, counts):
         return call.run().peak_bytes()
 
     # PyTorch's allocator may hand out up to 1 MiB more than it is asked for.
-    assert workspace(2**18) - MIB <= workspace(2**17) <= 16 * MIB
+    assert workspace(2**19) - MIB <= workspace(2**17) <= 16 * MIB
 
 
 @cuda_only
