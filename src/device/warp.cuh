@@ -160,6 +160,10 @@ __device__ void sync_team(int team) {
   }
 }
 
+__device__ inline void sync_team(int team, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(team + 1), "r"(threads) : "memory");
+}
+
 // Counts this warp in at such a barrier, without waiting there.
 template <int kWarps>
 __device__ void arrive_in_team(int team) {

@@ -3,6 +3,7 @@
 // The first is spread over strips, so that the whole GPU fetches the projection, and leaves each
 // strip's sums in the workspace. The second has a block for each token. Without a projection, there
 // is nothing to keep on chip, so these serve any number of tokens.
+#include <algorithm>
 #include <array>
 
 #include "core/divisor.h"
@@ -14,6 +15,7 @@ namespace onepass {
 namespace {
 
 constexpr int kWriteWarps = kLogitTiles * kStreams;  // Each has a piece of weights, then a tile.
+constexpr int kMostReadThreads = kMaxHyperWidth / kVectorSize;
 
 // By token, then strip, then row.
 struct StripTerms {
@@ -77,10 +79,14 @@ __device__ float find_logit(const HyperParams& params, const HyperPlan& plan,
   return affine.logit(sum, params.streams_norm.inverse_rms(from_lane(sum, kSquaresRow)));
 }
 
+__host__ __device__ int column_threads(const HyperPlan& plan) {
+  return round_up(plan.strips * kStripLanes, kWarpSize);
+}
+
 __device__ float sum_over_strips(const HyperPlan& plan, float own) {
   auto& squares = ReadMemory::get().strip_squares;
   if (thread_index() % kStripLanes == 0) squares[thread_index() / kStripLanes] = own;
-  __syncthreads();
+  sync_team(0, column_threads(plan));
   const float of_group = sum_in_order(plan.strips_of(lane_index()), [&](int strip) {
     return squares[lane_index() * plan.group_strips + strip];
   });
@@ -103,8 +109,10 @@ __device__ void store_next_weights(const HyperParams& params, float logit) {
     store_quad(params.next_weights.comb.at<float>(block_index(), i), comb[i]);
 }
 
+// The last warp makes the next weights, whose Sinkhorn rounds are the longest chain. Where the
+// block has room, that is a warp without columns, which can start at once.
 template <typename T>
-__global__ void __launch_bounds__(kMaxHyperWidth / kVectorSize)
+__global__ void __launch_bounds__(kMostReadThreads)
     hyper_read_tokens(const __grid_constant__ HyperParams params,
                       const __grid_constant__ HyperPlan plan, StripTerms terms) {
   const Spot spot(params, block_index(), thread_index() * kVectorSize);
@@ -120,16 +128,19 @@ __global__ void __launch_bounds__(kMaxHyperWidth / kVectorSize)
   RealVector<T> norm_weight;
   if (has_norm_weight) norm_weight.load(params.norm_weight.from(spot.column));
   const float logit = params.projection ? find_logit(params, plan, terms) : 0;
-  const float own_pre = params.projection ? params.mix.pre(logit) : 1.0F / kStreams;
-  PerStream pre;
+  if (thread_index() < column_threads(plan)) {
+    const float own_pre = params.projection ? params.mix.pre(logit) : 1.0F / kStreams;
+    PerStream pre;
 #pragma unroll
-  for (int i = 0; i < kStreams; ++i) pre[i] = from_lane(own_pre, i);
+    for (int i = 0; i < kStreams; ++i) pre[i] = from_lane(own_pre, i);
 
-  const Vector<T> h = collapse(x, pre);
-  const float inverse_rms = params.out_norm.inverse_rms(sum_over_strips(plan, squares_of_strip(h)));
-  spot.store(params.out,
-             normalize(params, h, inverse_rms, norm_weight.unpack(params.norm_weight.dtype)));
-  if (params.next_weights && warp_index() == 0) store_next_weights(params, logit);
+    const Vector<T> h = collapse(x, pre);
+    const float squares = sum_over_strips(plan, squares_of_strip(h));
+    spot.store(params.out, normalize(params, h, params.out_norm.inverse_rms(squares),
+                                     norm_weight.unpack(params.norm_weight.dtype)));
+  }
+  if (params.next_weights && thread_index() >= block_size() - kWarpSize)
+    store_next_weights(params, logit);
 }
 
 }  // namespace
@@ -147,8 +158,9 @@ void hyper_split_cuda(const HyperParams& params, const HyperPlan& plan, void* wo
       launch<hyper_write_strips<T>>(shape, stream, params, terms);
     }
     if (params.reads()) {
+      const int threads = column_threads(plan) + (params.next_weights ? kWarpSize : 0);
       const LaunchShape shape{.blocks = params.tokens,
-                              .threads = dim3(round_up(plan.strips * kStripLanes, kWarpSize)),
+                              .threads = dim3(std::min(threads, int{kMostReadThreads})),
                               .shared_bytes = sizeof(ReadMemory),
                               .overlaps_previous = writes};
       launch<hyper_read_tokens<T>>(shape, stream, params, plan, terms);
