@@ -64,17 +64,14 @@ class ManyRowsAttention {
       512 - kValueWarpgroups * kValueRegisters - kScoreRegisters;
 
   __device__ static void initialize_barriers() {
-    const Memory& memory = Memory::get();
-    const int slot = thread_index();
-    if (slot < Memory::kStages) {
-      RingBarriers(memory.gathered)[slot].initialize(Gatherer::kArrivals);
-      RingBarriers(memory.consumed)[slot].initialize(Sums::kWarps);
-    }
-    if (slot < 2) {
-      RingBarriers(memory.posted)[slot].initialize(1);
-      RingBarriers(memory.taken)[slot].initialize(Post::kReaders);
-      RingBarriers(memory.weighed)[slot].initialize(kWarpgroupWarps);
-    }
+    set_up_barriers([] {
+      const Memory& memory = Memory::get();
+      initialize_ring(memory.gathered, Gatherer::kArrivals);
+      initialize_ring(memory.consumed, Sums::kWarps);
+      initialize_ring(memory.posted, 1);
+      initialize_ring(memory.taken, Post::kReaders);
+      initialize_ring(memory.weighed, kWarpgroupWarps);
+    });
     __syncthreads();
   }
 

@@ -39,20 +39,19 @@ __device__ int first_sequence(const PackedOffsets& offsets, int part, int parts)
 }
 
 __device__ void initialize_barriers(bool scans, int scanners) {
-  const int slot = thread_index();
-  if (scans && slot < kScannerSlots) {
-    const ScannerMemory& memory = scanner_memory();
-    RingBarriers(memory.filled)[slot].initialize(1 + kWarpgroupWarps / scanners);
-    RingBarriers(memory.scanned)[slot].initialize(kStateWarps);
-    RingBarriers(memory.stored)[slot].initialize(kWarpgroupWarps);
-  }
-  if (!scans && slot < kPreparerSlots) {
-    const PreparerMemory& memory = preparer_memory();
-    RingBarriers(memory.filled)[slot].initialize(2 * kWarpgroupWarps);
-    RingBarriers(memory.wanted)[slot].initialize(kStateWarps + kPanels);
-    RingBarriers(memory.delivered)[slot].initialize(kStateWarps);
-  }
-  fence_barrier_initialization();
+  set_up_barriers([&] {
+    if (scans) {
+      const ScannerMemory& memory = scanner_memory();
+      initialize_ring(memory.filled, 1 + kWarpgroupWarps / scanners);
+      initialize_ring(memory.scanned, kStateWarps);
+      initialize_ring(memory.stored, kWarpgroupWarps);
+    } else {
+      const PreparerMemory& memory = preparer_memory();
+      initialize_ring(memory.filled, 2 * kWarpgroupWarps);
+      initialize_ring(memory.wanted, kStateWarps + kPanels);
+      initialize_ring(memory.delivered, kStateWarps);
+    }
+  });
   publish_to_cluster();
 }
 

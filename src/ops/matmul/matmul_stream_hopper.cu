@@ -260,13 +260,11 @@ __global__ void __launch_bounds__(kThreads, kResidentStreamBlocks)
   Memory& memory = Memory::get();
   const Share share(params.shape, grid, kTokens);
   if (thread_index() == kWarpSize) prefetch_tensor_map(maps.weights(share.is_up));
-  if (thread_index() < Memory::kWeightStages) {
-    RingBarriers(memory.weights_arrived)[thread_index()].initialize(1);
-    if (thread_index() < Memory::kInputStages)
-      RingBarriers(memory.inputs_arrived)[thread_index()].initialize(1 + kWarpSize);
-    RingBarriers(memory.step_ended)[thread_index()].initialize(kStreamWarps);
-    fence_barrier_initialization();
-  }
+  set_up_barriers([&] {
+    initialize_ring(memory.weights_arrived, 1);
+    initialize_ring(memory.inputs_arrived, 1 + kWarpSize);
+    initialize_ring(memory.step_ended, kStreamWarps);
+  });
   __syncthreads();
 
   const int warp = uniform_warp_index();

@@ -219,11 +219,10 @@ __global__ void __launch_bounds__(kThreads, 1)
                  const __grid_constant__ OperandMaps maps, const __grid_constant__ Output output) {
   using Memory = TilesMemory<Output>;
   static_assert(sizeof(Memory) <= kMaxSharedBytes);
-  if (thread_index() < Memory::kStages) {
-    RingBarriers(Memory::get().filled)[thread_index()].initialize(1 + 2 * kWarpSize);
-    RingBarriers(Memory::get().emptied)[thread_index()].initialize(cluster_size() * kProductWarps);
-    fence_barrier_initialization();
-  }
+  set_up_barriers([] {
+    initialize_ring(Memory::get().filled, 1 + 2 * kWarpSize);
+    initialize_ring(Memory::get().emptied, cluster_size() * kProductWarps);
+  });
   publish_to_cluster();
   follow_previous_launch();
 

@@ -191,10 +191,10 @@ __global__ void __launch_bounds__(kThreads, 1)
   using Memory = ScoreMemory<Element>;
   static_assert(sizeof(Memory) <= kMaxSharedBytes);
   Memory& memory = Memory::get();
-  if (thread_index() < Memory::kStages) {
-    RingBarriers(memory.filled)[thread_index()].initialize(kWarpSize);
-    RingBarriers(memory.emptied)[thread_index()].initialize(kScoringWarps);
-  }
+  set_up_barriers([&] {
+    initialize_ring(memory.filled, kWarpSize);
+    initialize_ring(memory.emptied, kScoringWarps);
+  });
   follow_previous_launch();
   memory.schedule.find(grid.groups);
   __syncthreads();

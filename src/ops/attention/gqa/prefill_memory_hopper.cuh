@@ -82,17 +82,12 @@ struct PrefillMemory {
 
   // The whole block calls this together.
   __device__ static void initialize_barriers() {
-    const int slot = thread_index() / 2;
-    const auto operand = static_cast<Operand>(thread_index() % 2);
-    if (slot < kStages) {
-      loads(operand)[slot].initialize(kTileParts);
-      releases(operand)[slot].initialize(kRowWarps);
-    }
-    if (thread_index() < kPostedItems) {
-      RingBarriers(get().posted)[thread_index()].initialize(1);
-      RingBarriers(get().finished)[thread_index()].initialize(kPrefillWarps);
-    }
-    fence_barrier_initialization();
+    set_up_barriers([] {
+      for (const auto& ring : get().loaded) initialize_ring(ring, kTileParts);
+      for (const auto& ring : get().consumed) initialize_ring(ring, kRowWarps);
+      initialize_ring(get().posted, 1);
+      initialize_ring(get().finished, kPrefillWarps);
+    });
     __syncthreads();
   }
 
