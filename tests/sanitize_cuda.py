@@ -27,7 +27,8 @@ DEVICE = "cuda"
 
 # A tool's share of the processes, and its options. initcheck must see every kernel that writes.
 _OURS = ("--kernel-name", "kns=onepass")
-_BARRIERS = ("--num-cuda-barriers", "64")  # Of a block. The tools' own estimate can be too low.
+# A block has a few dozen, but synccheck's table overflows on large grids unless told of far more.
+_BARRIERS = ("--num-cuda-barriers", "4096")
 TOOLS = {
     "memcheck": (4, (*_OURS, "--padding", "4096")),
     "racecheck": (6, (*_OURS, *_BARRIERS, "--racecheck-num-workers", "2")),
