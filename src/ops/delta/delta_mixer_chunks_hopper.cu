@@ -21,10 +21,10 @@ namespace {
 constexpr int kThreads = 4 * kWarpgroupSize;
 
 // Of a thread. A block's four add up to at most 512.
-constexpr int kInputRegisters = 112;
-constexpr int kFactorRegisters = 144;
+constexpr int kInputRegisters = 104;
+constexpr int kFactorRegisters = 152;
 constexpr int kStateRegisters = 152;
-constexpr int kOutputRegisters = 96;
+constexpr int kOutputRegisters = 104;
 
 // The first sequence of the `part`th of `parts`. Where there are more sequences than parts, each
 // goes to the part in whose stretch of the work it has its middle.

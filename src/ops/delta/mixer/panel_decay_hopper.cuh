@@ -85,6 +85,25 @@ __device__ inline FragmentA summing_triangle() {
   return triangle;
 }
 
+// A tile's 2^exponent and 2^-exponent.
+struct Powers {
+  Floats direct;
+  Floats inverse;
+
+  // Exponentials are the scarcest instruction, so two tokens a run apart share one for their
+  // inverses. They lie on opposite sides of the middle, which keeps it in range.
+  __device__ explicit Powers(const Floats& exponents) {
+#pragma unroll
+    for (int e = 0; e < kVectorSize; ++e) direct[e] = exp2_approx(exponents[e]);
+#pragma unroll
+    for (const int e : {0, 1, 4, 5}) {
+      const float both = exp2_approx(-exponents[e] - exponents[e + 2]);
+      inverse[e] = both * direct[e + 2];
+      inverse[e + 2] = both * direct[e];
+    }
+  }
+};
+
 // The decayed dot products of a chunk's keys, and of its queries, with its keys.
 struct TokenProducts {
   LowerTriangle keys{};
@@ -176,13 +195,14 @@ class PanelDecay {
     Floats query = unpack(Vector<T>{tile.queries});
     Floats inverse_key;
     Floats written_key;
+    const Powers powers(exponents);
 #pragma unroll
     for (int e = 0; e < kVectorSize; ++e) {
       const int run = 2 * block + e / 2 % 2;
-      const float decay = exp2_approx(exponents[e]);
+      const float decay = powers.direct[e];
       const float2 to_end = tile.ends[e / 4].to_end;
       key[e] *= norms_[kKey][run];
-      inverse_key[e] = key[e] * exp2_approx(-exponents[e]);
+      inverse_key[e] = key[e] * powers.inverse[e];
       written_key[e] = inverse_key[e] * (e % 2 == 0 ? to_end.x : to_end.y);
       key[e] *= decay;
       query[e] = query[e] * norms_[kQuery][run] * decay;
