@@ -60,7 +60,7 @@ ONEPASS_API onepass_status onepass_kda_prepare(const onepass_kda_prepare_args* a
  *
  *   q, k, v = R(silu(convolution)), as in onepass_kda_prepare    if `conv_weight` is given
  *   q, k    = each times rsqrt(its sum of squares + 1e-6)        unless `skip_qk_norm`
- *   g       = gate                                               without `a_log`
+ *   g       = gate, which is at most 0                           without `a_log`
  *             lower_bound * sigmoid(A u)                         if `lower_bound` is not 0
  *             -A * softplus(u)                                   otherwise
  *   b       = sigmoid(beta)                                      unless `skip_beta_activation`

@@ -90,7 +90,7 @@ class DeltaLayer:
         conv_bias: ``[C]``.
         normalize_qk: Apply the L2 norm to q and k.
         a_log: ``[Hv]``. With ``u = gate + dt_bias`` and ``A = exp(a_log)``, the log decay is
-            ``-A * softplus(u)``. Without it, ``gate`` is the log decay.
+            ``-A * softplus(u)``. Without it, ``gate`` is the log decay, which is at most 0.
         dt_bias: ``[Hv * 128]``, or ``[Hv]`` for a scalar gate.
         lower_bound: Make the log decay ``lower_bound * sigmoid(A * u)`` instead; -5 in GLM.
         activate_beta: Apply the sigmoid to ``beta``.

@@ -91,7 +91,8 @@ struct Powers {
   Floats inverse;
 
   // Exponentials are the scarcest instruction, so two tokens a run apart share one for their
-  // inverses. They lie on opposite sides of the middle, which keeps it in range.
+  // inverses. No log decay is positive, so their exponents have opposite signs, which keeps it in
+  // range.
   __device__ explicit Powers(const Floats& exponents) {
 #pragma unroll
     for (int e = 0; e < kVectorSize; ++e) direct[e] = exp2_approx(exponents[e]);
