@@ -17,9 +17,28 @@ inline constexpr bool kAllLanesArrive = true;
 inline constexpr bool kAllLanesArrive = false;
 #endif
 
+// True in one lane of a converged warp. Unlike a test of the lane index, it lets the compiler keep
+// a copy's operands in uniform registers.
+__device__ inline bool elect_one() {
+  uint32_t elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xFFFFFFFF; selp.u32 %0, 1, 0, p; }"
+               : "=r"(elected));
+  return elected != 0;
+}
+
 // Shows this thread's newly initialised barriers to TMA.
 __device__ inline void fence_barrier_initialization() {
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+}
+
+// The whole block calls this, and synchronises before it uses the barriers that body() initialises.
+// One thread does them all: lanes with a barrier each would take turns, with a fence for each turn,
+// under predicates that racecheck ignores.
+template <typename Body>
+__device__ void set_up_barriers(Body body) {
+  if (uniform_warp_index() != 0 || !elect_one()) return;
+  body();
+  fence_barrier_initialization();
 }
 
 // Eight bytes of shared memory. A phase ends once all its arrivals and their bytes are in.

@@ -40,15 +40,6 @@ class RingCursor {
   int phase_ = 0;
 };
 
-// Has one thread of the block call body(), which initialises its barriers. Lanes with a barrier
-// each would take turns, with a fence for each turn, under predicates that racecheck ignores.
-template <typename Body>
-__device__ void set_up_barriers(Body body) {
-  if (uniform_warp_index() != 0 || !elect_one()) return;
-  body();
-  fence_barrier_initialization();
-}
-
 template <size_t kSlots>
 __device__ void initialize_ring(const std::array<uint64_t, kSlots>& words, int arrivals) {
 #pragma unroll

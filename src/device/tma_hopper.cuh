@@ -11,15 +11,6 @@
 
 namespace onepass {
 
-// True in one lane of a converged warp. Unlike a test of the lane index, it lets the compiler keep
-// a copy's operands in uniform registers.
-__device__ inline bool elect_one() {
-  uint32_t elected;
-  asm volatile("{ .reg .pred p; elect.sync _|p, 0xFFFFFFFF; selp.u32 %0, 1, 0, p; }"
-               : "=r"(elected));
-  return elected != 0;
-}
-
 // Orders ordinary shared-memory stores that this thread has made or seen before later TMA copies
 // and wgmma products, which reach that memory by another path.
 __device__ inline void fence_async_proxy() {

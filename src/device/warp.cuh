@@ -160,8 +160,9 @@ __device__ void sync_team(int team) {
   }
 }
 
-__device__ inline void sync_team(int team, int threads) {
-  asm volatile("bar.sync %0, %1;" ::"r"(team + 1), "r"(threads) : "memory");
+// The same for a number of warps that is known only at run time.
+__device__ inline void sync_team(int team, int warps) {
+  asm volatile("bar.sync %0, %1;" ::"r"(team + 1), "r"(warps * kWarpSize) : "memory");
 }
 
 // Counts this warp in at such a barrier, without waiting there.

@@ -86,7 +86,7 @@ __host__ __device__ int column_threads(const HyperPlan& plan) {
 __device__ float sum_over_strips(const HyperPlan& plan, float own) {
   auto& squares = ReadMemory::get().strip_squares;
   if (thread_index() % kStripLanes == 0) squares[thread_index() / kStripLanes] = own;
-  sync_team(0, column_threads(plan));
+  sync_team(0, column_threads(plan) / kWarpSize);
   const float of_group = sum_in_order(plan.strips_of(lane_index()), [&](int strip) {
     return squares[lane_index() * plan.group_strips + strip];
   });

@@ -111,14 +111,13 @@ template <typename T>
 __global__ void __launch_bounds__(kMostThreads, 1)
     hyper_connection_tiles(const __grid_constant__ HyperParams params,
                            const __grid_constant__ HyperPlan plan, TileRounds rounds) {
-  if (thread_index() == 0) {
+  set_up_barriers([&] {
     const TileMemory& memory = TileMemory::get();
     memory.terms_stored().initialize(plan.group_strips);
     memory.mixed().initialize(kMixerWarps);
     for (int round = 0; round < 2; ++round)
       memory.shared(round).initialize(plan.groups * kMixerWarps);
-    fence_barrier_initialization();
-  }
+  });
   if (uniform_warp_index() < kMixerWarps) {
     const Mixers<T> mixers(params, plan, rounds);
     follow_previous_launch();
