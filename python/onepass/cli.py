@@ -1,6 +1,9 @@
 """The ``onepass`` command."""
 
 import argparse
+import os
+import signal
+import sys
 from collections.abc import Sequence
 
 from onepass import bench, demo, info
@@ -26,5 +29,11 @@ def make_parser() -> argparse.ArgumentParser:
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command and return its exit status."""
     args = make_parser().parse_args(argv)
-    status: int = _COMMANDS[args.command].run(args)
+    try:
+        status: int = _COMMANDS[args.command].run(args)
+        sys.stdout.flush()
+    except BrokenPipeError:  # A reader such as `head` has seen enough.
+        # Python flushes again as it exits, and would complain.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
     return status
