@@ -47,8 +47,8 @@ add_custom_target(
 # Object libraries, so that the C++ tests can reach what the shared library hides, and put a stand-in
 # in the place of onepass_runtime.
 file(GLOB_RECURSE host_sources CONFIGURE_DEPENDS src/core/*.cpp src/ops/*.cpp)
-add_library(onepass_objects OBJECT ${host_sources} src/device/device_api.cpp
-                                   src/device/diagnosis.cpp)
+add_library(onepass_objects OBJECT ${host_sources} src/device/bad_value_log.cpp
+                                   src/device/device_api.cpp src/device/diagnosis.cpp)
 add_library(onepass_runtime OBJECT)
 target_link_libraries(onepass_runtime PRIVATE onepass_objects)
 add_dependencies(onepass_objects onepass_build_info)

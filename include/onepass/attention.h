@@ -232,6 +232,9 @@ typedef struct onepass_sparse_attention_args {
 
   float scale;        /* It has no default: 0 gives every key the same score. */
   int32_t row_format; /* An onepass_row_format. */
+
+  /* Every index that is not a row of its cache is padding, as in FlashMLA, and not only -1. */
+  bool skip_outside;
 } onepass_sparse_attention_args;
 
 ONEPASS_API onepass_status onepass_sparse_attention_query(const onepass_sparse_attention_args* args,

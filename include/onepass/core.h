@@ -15,9 +15,10 @@
  *
  * A tensor that a call writes may not share memory with another, unless its description says so.
  *
- * Lengths, slots and indices on the device cannot be checked that way, so each operation defines
- * what a bad one does. With the environment variable ONEPASS_CHECK=1, a call outside a capture
- * waits for its stream, reads them, and refuses a bad one by name.
+ * A bad length, slot or index is never silent. A CPU call refuses it by name. A CUDA call cannot
+ * read it, so its kernel stays in bounds, gives NaN for the request that it belongs to, and reports
+ * it: see onepass_check_bad_values. With the environment variable ONEPASS_CHECK=1, a CUDA call
+ * outside a capture waits for its stream and refuses as a CPU call does.
  *
  * Below and in the other headers, R(x) rounds to the activation type (float16 or bfloat16), nearest
  * even. All other arithmetic is float32. An "index tensor" is int32 or int64.
@@ -40,7 +41,8 @@ typedef enum onepass_status {
   ONEPASS_INVALID_ARGUMENT = 1, /* The call breaks the operation's contract. */
   ONEPASS_UNSUPPORTED = 2,      /* A valid request that this build or GPU has no kernel for. */
   ONEPASS_CUDA_ERROR = 3,
-  ONEPASS_INTERNAL_ERROR = 4
+  ONEPASS_INTERNAL_ERROR = 4,
+  ONEPASS_EARLIER_BAD_VALUE = 5 /* See onepass_check_bad_values. This call itself did nothing. */
 } onepass_status;
 
 typedef enum onepass_dtype {
@@ -97,6 +99,10 @@ typedef struct onepass_needs {
   size_t struct_size;
   size_t workspace_bytes;
   size_t counter_bytes; /* At most ONEPASS_COUNTER_BYTES. */
+
+  /* Set by the caller: the cudaStream_t that the call will run on. A stream of a green context has
+   * only a part of the GPU, and so may need other scratch memory than the default stream. */
+  void* stream;
 } onepass_needs;
 
 enum { ONEPASS_COUNTER_BYTES = 4096 };
@@ -129,6 +135,12 @@ ONEPASS_API onepass_status onepass_stream_counters(onepass_device device, void* 
 /* ONEPASS_OK if operations can run on `device`; otherwise onepass_last_error says why not. A slice
  * of a GPU that is too small for a cluster of 8 blocks is refused only by a query or a run. */
 ONEPASS_API onepass_status onepass_check_device(onepass_device device);
+
+/* ONEPASS_EARLIER_BAD_VALUE if a kernel on `device` has met a bad length, slot or index since the
+ * last such status; onepass_last_error then names it. Every CUDA call outside a capture makes this
+ * check first. It does not wait, so synchronise before it to cover all work, and call it yourself
+ * after replaying graphs. */
+ONEPASS_API onepass_status onepass_check_bad_values(onepass_device device);
 
 /* Programmatic dependent launch, for the whole process. While it is on, a CUDA call's blocks may
  * start before the stream's previous kernel has ended. They wait for it before they touch any

@@ -122,7 +122,8 @@ void sparse_attention(const Tensor& q, const Tensor& k, const Tensor& indices,
                       const OptionalTensor& extra_v, const OptionalTensor& extra_lengths,
                       const OptionalTensor& sinks, const Tensor& out,
                       const OptionalTensor& log_sum_exp, const OptionalTensor& max_scores,
-                      double scale, const std::optional<std::string>& row_format) {
+                      double scale, const std::optional<std::string>& row_format,
+                      bool skip_outside) {
   const OpCall call("sparse_attention");
   const onepass_sparse_attention_args args{
       .struct_size = sizeof(args),
@@ -140,7 +141,8 @@ void sparse_attention(const Tensor& q, const Tensor& k, const Tensor& indices,
       .log_sum_exp = call.tensor("log_sum_exp", log_sum_exp),
       .max_scores = call.tensor("max_scores", max_scores),
       .scale = static_cast<float>(scale),
-      .row_format = row_format_named(call, row_format)};
+      .row_format = row_format_named(call, row_format),
+      .skip_outside = skip_outside};
   OpCall::run(onepass_sparse_attention_query, onepass_sparse_attention, args, args.q.device);
 }
 
@@ -179,7 +181,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(onepass, library) {
       "sparse_attention(Tensor q, Tensor k, Tensor indices, Tensor? v, Tensor? lengths,"
       " Tensor? extra_k, Tensor? extra_indices, Tensor? extra_v, Tensor? extra_lengths,"
       " Tensor? sinks, Tensor(a!) out, Tensor(b!)? log_sum_exp, Tensor(c!)? max_scores,"
-      " float scale, str? row_format) -> ()");
+      " float scale, str? row_format, bool skip_outside) -> ()");
   library.def(
       "sparse_append(Tensor rows, Tensor(a!) cache, Tensor slots, str? row_format, bool ue8m0)"
       " -> ()");

@@ -119,7 +119,8 @@ void OpCall::reject(std::string_view name, std::string_view expected,
 
 void OpCall::check(onepass_status status) {
   if (status == ONEPASS_OK) return;
-  if (status == ONEPASS_INVALID_ARGUMENT || status == ONEPASS_UNSUPPORTED) {
+  if (status == ONEPASS_INVALID_ARGUMENT || status == ONEPASS_UNSUPPORTED ||
+      status == ONEPASS_EARLIER_BAD_VALUE) {
     throw std::invalid_argument(with_python_name(onepass_last_error()));
   }
   throw std::runtime_error(onepass_last_error());

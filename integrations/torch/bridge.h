@@ -50,9 +50,9 @@ class OpCall {
   static void run(onepass_status (*query)(const Args*, onepass_needs*),
                   onepass_status (*op)(const Args*, const onepass_context*), const Args& args,
                   onepass_device device) {
-    onepass_needs needs{.struct_size = sizeof(needs)};
-    check(query(&args, &needs));
     onepass_context context = context_for(device);
+    onepass_needs needs{.struct_size = sizeof(needs), .stream = context.stream};
+    check(query(&args, &needs));
     const OptionalTensor workspace = provide_scratch(needs, device, context);
     check(op(&args, &context));
   }

@@ -3,7 +3,7 @@
 The public API is ``__all__``, here and in each module of ``onepass.compat``. The rest is internal.
 """
 
-from onepass._native import __version__, dependent_launch, set_dependent_launch
+from onepass._native import __version__
 from onepass.attention import (
     KeyList,
     gqa,
@@ -20,6 +20,7 @@ from onepass.fp8 import empty_quantized
 from onepass.hyper import HyperMix, HyperRead, hyper_connection
 from onepass.models import GraphDecoder, PatchReport, patch, unpatch
 from onepass.norm import mtp_norm, mtp_project, rms_norm, rms_norm_quant
+from onepass.runtime import check_bad_values, dependent_launch, set_dependent_launch
 from onepass.select import select_append, select_keys, split_select_cache, top_k
 
 __all__ = [
@@ -31,6 +32,7 @@ __all__ = [
     "KeyList",
     "PatchReport",
     "__version__",
+    "check_bad_values",
     "delta_mixer",
     "delta_step",
     "dependent_launch",

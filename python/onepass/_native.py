@@ -8,11 +8,13 @@ from pathlib import Path
 
 import torch
 
-_CUDA_BACKEND = 1
+CUDA_BACKEND = 1
 _REFUSAL = re.compile(r"\w+: [^:]+: expected ")
 
 
-class _Device(ctypes.Structure):
+class Device(ctypes.Structure):
+    """The C API's ``onepass_device``."""
+
     _fields_ = (("backend", ctypes.c_int32), ("index", ctypes.c_int32))
 
 
@@ -28,13 +30,13 @@ def _library_folder() -> Path:
 
 _folder = _library_folder()
 torch.ops.load_library(str(_folder / "libonepass_torch.so"))
-_c_api = ctypes.CDLL(str(_folder / "libonepass.so"))
-for _function in (_c_api.onepass_version, _c_api.onepass_source_hash, _c_api.onepass_last_error):
+c_api = ctypes.CDLL(str(_folder / "libonepass.so"))
+for _function in (c_api.onepass_version, c_api.onepass_source_hash, c_api.onepass_last_error):
     _function.restype = ctypes.c_char_p
-_c_api.onepass_dependent_launch.restype = ctypes.c_bool
+c_api.onepass_dependent_launch.restype = ctypes.c_bool
 
 ops = torch.ops.onepass
-__version__: str = _c_api.onepass_version().decode()
+__version__: str = c_api.onepass_version().decode()
 
 
 def run_op(op: Callable[..., None], *arguments: object) -> None:
@@ -52,30 +54,13 @@ def run_op(op: Callable[..., None], *arguments: object) -> None:
 
 def source_hash() -> str:
     """Return the SHA-256 of the sources that the loaded library was built from."""
-    return str(_c_api.onepass_source_hash().decode())
-
-
-def set_dependent_launch(enabled: bool) -> None:
-    """Turn programmatic dependent launch on or off, for the whole process.
-
-    While it is on, a CUDA call may start before the stream's previous kernel has ended. It waits
-    for that kernel before it touches any tensor, except that a matrix product, also that of
-    :func:`hyper_connection`, starts to load its weights and their scales. So the kernel just before
-    it must not write them, nor any earlier one that may still be running. A CUDA graph keeps the
-    setting of its capture.
-    """
-    _c_api.onepass_set_dependent_launch(ctypes.c_bool(enabled))
-
-
-def dependent_launch() -> bool:
-    """Return whether dependent launch is on. ``ONEPASS_DEPENDENT_LAUNCH=1`` starts it on."""
-    return bool(_c_api.onepass_dependent_launch())
+    return str(c_api.onepass_source_hash().decode())
 
 
 def cuda_problem(index: int = 0) -> str | None:
     """Return why onepass cannot run on CUDA device ``index``, or None if it can."""
-    if _c_api.onepass_check_device(_Device(_CUDA_BACKEND, index)) != 0:
-        return str(_c_api.onepass_last_error().decode())
+    if c_api.onepass_check_device(Device(CUDA_BACKEND, index)) != 0:
+        return str(c_api.onepass_last_error().decode())
     if not torch.cuda.is_available():
         return f"PyTorch {torch.__version__} cannot use CUDA"
     return None

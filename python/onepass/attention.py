@@ -237,6 +237,7 @@ def sparse_attention(
     out: Tensor | None = None,
     log_sum_exp: Tensor | None = None,
     max_scores: Tensor | None = None,
+    skip_outside: bool = False,
 ) -> Tensor:
     """Return attention ``[T, H, Dv]`` of each query over the cache rows that it lists.
 
@@ -248,8 +249,8 @@ def sparse_attention(
         k: ``[pages, P, Hkv, Dk]`` or ``[rows, Hkv, Dk]``, with ``Hkv`` any divisor of ``H``. Row
             ``r`` is row ``r % P`` of page ``r // P``. Without pages, ``Dk >= 512`` needs
             ``Hkv = 1``, so that ``[pages, P, Dk]`` is an error.
-        indices: int32 ``[T, K]``, in any order. An entry that is not a row of the cache, such as
-            -1, is skipped; one that is repeated counts each time.
+        indices: int32 ``[T, K]``, in any order. An entry of -1 is skipped; one that is repeated
+            counts each time.
         scale: Multiplies the scores.
         v: Like ``k`` and with its strides, but ``Dv`` wide. Without it, a value is the first
             ``min(Dk, 512)`` channels of its key.
@@ -264,6 +265,7 @@ def sparse_attention(
         log_sum_exp: float32 ``[T, H]``, to fill with the natural logarithm of the sum of
             ``exp(score)``. It leaves out the sink, and is ``-inf`` for a query with no rows.
         max_scores: The same for the highest score.
+        skip_outside: Skip every index that is not a row of its cache, as FlashMLA does.
     """
     if out is None:
         require_rank("sparse_attention", "q", q, 3)
@@ -271,7 +273,8 @@ def sparse_attention(
         size = min(key_size, _LARGEST_VALUE) if v is None else row_width("sparse_attention", "v", v)
         out = q.new_empty((*q.shape[:2], size))
     lists = (k, indices, v, lengths, *((None,) * 4 if extra_keys is None else KeyList(*extra_keys)))
-    run_op(ops.sparse_attention, q, *lists, sinks, out, log_sum_exp, max_scores, scale, row_format)
+    results = (out, log_sum_exp, max_scores)
+    run_op(ops.sparse_attention, q, *lists, sinks, *results, scale, row_format, skip_outside)
     return out
 
 

@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "device/cuda_check.h"
+#include "device/relaxed_capture.h"
 #include "device/runtime.h"
 
 namespace onepass {
@@ -25,20 +26,6 @@ struct Borrower {
   uint64_t capture;        // 0 outside a capture.
 
   auto operator<=>(const Borrower&) const = default;
-};
-
-// Allows this thread to allocate and synchronise while a capture is under way.
-class RelaxedCaptureScope {
- public:
-  RelaxedCaptureScope() {
-    cuda_check(cudaThreadExchangeStreamCaptureMode(&mode_), "relax the capture mode");
-  }
-  ~RelaxedCaptureScope() { (void)cudaThreadExchangeStreamCaptureMode(&mode_); }
-  RelaxedCaptureScope(const RelaxedCaptureScope&) = delete;
-  RelaxedCaptureScope& operator=(const RelaxedCaptureScope&) = delete;
-
- private:
-  cudaStreamCaptureMode mode_ = cudaStreamCaptureModeRelaxed;
 };
 
 std::byte* allocate_zeroed(size_t bytes) {

@@ -1,5 +1,6 @@
 // The C functions that concern a device rather than an operation.
 #include "core/error.h"
+#include "device/bad_value_log.h"
 #include "device/runtime.h"
 #include "onepass/core.h"
 
@@ -10,6 +11,16 @@ onepass_status onepass_check_device(onepass_device device) {
     } else if (device.backend != ONEPASS_CPU) {
       onepass::reject("device", "a onepass_backend", device.backend);
     }
+  });
+}
+
+onepass_status onepass_check_bad_values(onepass_device device) {
+  return onepass::guarded("check_bad_values", [&] {
+    if (device.backend == ONEPASS_CPU) return;
+    if (device.backend != ONEPASS_CUDA)
+      onepass::reject("device", "a onepass_backend", device.backend);
+    onepass::require_gpu(device.index);
+    onepass::raise_bad_value(device.index);
   });
 }
 

@@ -6,6 +6,7 @@
 #include "device/cluster_probe.h"
 #include "device/cuda_check.h"
 #include "device/diagnosis.h"
+#include "device/relaxed_capture.h"
 
 namespace onepass {
 namespace {
@@ -53,9 +54,14 @@ Gpu describe_gpu(int device) {
   return usable_gpu(facts, largest_cluster);
 }
 
+int current_device() {
+  int device = 0;
+  cuda_check(cudaGetDevice(&device), "read the current device");
+  return device;
+}
+
 int exchange_current_device(int device) {
-  int previous = 0;
-  cuda_check(cudaGetDevice(&previous), "read the current device");
+  const int previous = current_device();
   if (previous != device) cuda_check(cudaSetDevice(device), "select the device");
   return previous;
 }
@@ -66,6 +72,15 @@ bool is_capturing(void* stream) {
   cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
   cuda_check(cudaStreamIsCapturing(static_cast<cudaStream_t>(stream), &status), "query the stream");
   return status != cudaStreamCaptureStatusNone;
+}
+
+void* map_to_gpus(void* memory, size_t bytes) {
+  const RelaxedCaptureScope relaxed;
+  cuda_check(cudaHostRegister(memory, bytes, cudaHostRegisterPortable | cudaHostRegisterMapped),
+             "pin host memory");
+  void* mapped = nullptr;
+  cuda_check(cudaHostGetDevicePointer(&mapped, memory, 0), "map host memory");
+  return mapped;
 }
 
 void copy_to_host(void* destination, const void* source, size_t bytes, void* stream) {

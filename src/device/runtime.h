@@ -23,6 +23,8 @@ void require_gpu(int device);
 // Also throws if it is too small.
 Gpu describe_gpu(int device);
 
+int current_device();
+
 // Makes `device` current, and returns the device that was.
 int exchange_current_device(int device);
 
@@ -47,6 +49,9 @@ bool is_capturing(void* stream);
 
 // Waits for the stream.
 void copy_to_host(void* destination, const void* source, size_t bytes, void* stream);
+
+// Pins host memory for good, and returns its address on the GPUs. Safe during capture.
+void* map_to_gpus(void* memory, size_t bytes);
 
 // See onepass_stream_counters.
 void* lend_counters(int device, void* stream);

@@ -139,11 +139,14 @@ __device__ Vector<T> load_vector(const T* source) {
 }
 
 // For an aligned 16-bit vector that the kernel reads once and never writes. It bypasses L1.
+//
+// No kernel uses ld.global.nc. That promises data that is constant for the kernel's whole life,
+// which under dependent launch begins while the previous kernel still writes.
 template <typename T>
 __device__ Vector<T> stream_vector(const T* source) {
   Vector<T> vector;
   auto& words = vector.words;
-  asm volatile("ld.global.nc.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
+  asm volatile("ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
                : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
                : "l"(source));
   return vector;
@@ -151,7 +154,7 @@ __device__ Vector<T> stream_vector(const T* source) {
 
 __device__ inline uint2 stream_words(const uint2* source) {
   uint2 words;
-  asm volatile("ld.global.nc.L1::no_allocate.v2.u32 {%0, %1}, [%2];"
+  asm volatile("ld.global.L1::no_allocate.v2.u32 {%0, %1}, [%2];"
                : "=r"(words.x), "=r"(words.y)
                : "l"(source));
   return words;

@@ -1,6 +1,7 @@
 #include "ops/entry.h"
 
 #include <algorithm>
+#include <cstddef>
 #include <cstdint>
 #include <cstring>
 #include <span>
@@ -45,7 +46,7 @@ void read_versioned(const char* name, const void* theirs, void* ours, size_t our
 }
 
 void write_needs(const onepass_needs& ours, onepass_needs* theirs) {
-  checked_struct_size("needs", theirs, sizeof(onepass_needs));
+  checked_struct_size("needs", theirs, offsetof(onepass_needs, stream));
   theirs->workspace_bytes = ours.workspace_bytes;
   theirs->counter_bytes = ours.counter_bytes;
 }

@@ -15,6 +15,7 @@
 
 #include "core/call.h"
 #include "core/error.h"
+#include "device/bad_value_log.h"
 #include "device/runtime.h"
 #include "onepass/core.h"
 #include "ops/value_checker.h"
@@ -84,6 +85,9 @@ onepass_status run_op(const char* name, const Args* their_args,
     }
     const Gpu gpu = describe_gpu(call.device().index);
     const DeviceScope scope(call.device().index);
+    // An error would end a capture, so the report waits for a call outside one.
+    if (has_bad_value(call.device().index) && !is_capturing(context.stream))
+      raise_bad_value(call.device().index);
     check_values();
     if (op.empty()) return;
     const auto plan = op.plan(gpu);

@@ -12,7 +12,7 @@ namespace onepass {
 
 bool ValueChecker::enabled() const {
   static const bool kRequested = is_requested("ONEPASS_CHECK");
-  return kRequested && (device_.backend == ONEPASS_CPU || !is_capturing(stream_));
+  return device_.backend == ONEPASS_CPU || (kRequested && !is_capturing(stream_));
 }
 
 Integers ValueChecker::host_view(const Tensor& tensor, std::vector<int64_t>& copy) const {

@@ -1,5 +1,5 @@
-// The debugging aid behind ONEPASS_CHECK=1: reads lengths, slots and indices back from the device
-// and names the first bad one, where a kernel would silently clamp or skip it.
+// Reads a call's lengths, slots and indices on the host, and names the first bad one before
+// anything is written.
 #pragma once
 
 #include <cstdint>
@@ -13,7 +13,8 @@ class ValueChecker {
  public:
   ValueChecker(onepass_device device, void* stream) : device_(device), stream_(stream) {}
 
-  // False during graph capture, where the values do not exist yet.
+  // Always on the CPU. On a GPU it waits for the stream, so it needs ONEPASS_CHECK=1, and is off
+  // during graph capture, where the values do not exist yet.
   [[nodiscard]] bool enabled() const;
 
   // The elements in row-major order; none if the tensor is absent.

@@ -120,7 +120,7 @@ def test_the_switch_reads_back():
 def test_the_environment_sets_the_switch_at_first(value, is_on):
     """The process loads the C library alone, which spares it PyTorch's import."""
     program = (
-        f"import ctypes; is_on = ctypes.CDLL({_native._c_api._name!r}).onepass_dependent_launch;"
+        f"import ctypes; is_on = ctypes.CDLL({_native.c_api._name!r}).onepass_dependent_launch;"
         f"is_on.restype = ctypes.c_bool; assert is_on() is {is_on}"
     )
     environment = os.environ | {"ONEPASS_DEPENDENT_LAUNCH": value}

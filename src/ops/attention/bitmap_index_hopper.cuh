@@ -125,7 +125,7 @@ class BitmapIndex {
     Vectors vectors{};
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      if (first + i < end) vectors[i] = __ldg(row_ + first + i);
+      if (first + i < end) vectors[i] = __ldca(row_ + first + i);
     }
     return vectors;
   }

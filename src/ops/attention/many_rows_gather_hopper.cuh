@@ -52,11 +52,11 @@ class WidenedRow {
     const int lane = lane_index() % 8;
 #pragma unroll
     for (int panel = 0; panel < kCodedPanels; ++panel)
-      codes_[panel] = __ldg(reinterpret_cast<const uint2*>(body + panel * kPanelChannels) + lane);
-    scales_ = __ldg(reinterpret_cast<const Scales*>(scales));
+      codes_[panel] = __ldca(reinterpret_cast<const uint2*>(body + panel * kPanelChannels) + lane);
+    scales_ = __ldca(reinterpret_cast<const Scales*>(scales));
     constexpr int kPlainOffset = kLayout.plain_offset;
     if constexpr (kHasPlain)
-      plain_ = __ldg(reinterpret_cast<const uint4*>(body + kPlainOffset) + lane);
+      plain_ = __ldca(reinterpret_cast<const uint4*>(body + kPlainOffset) + lane);
   }
 
   __device__ void store(SharedAddress first, int panel_bytes) const {

@@ -26,7 +26,7 @@ class SparseEntries {
 
   // The index at a place. It does not wait for the lengths.
   [[nodiscard]] __device__ int load(int place) const {
-    return place < width() ? __ldg(address(place)) : -1;
+    return place < width() ? __ldca(address(place)) : -1;
   }
 
   __device__ void prefetch(int place) const {
