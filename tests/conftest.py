@@ -12,6 +12,7 @@ import sys
 import pytest
 import torch
 
+import onepass
 from onepass._native import cuda_problem
 
 pytest.register_assert_rewrite("support")
@@ -36,6 +37,15 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def _fixed_seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _no_report_left():
+    """A bad value that a test did not expect fails that test, and not the next one."""
+    yield
+    if torch.cuda.is_initialized() and cuda_problem() is None:
+        torch.cuda.synchronize()
+        onepass.check_bad_values()
 
 
 def _release_gpu_memory():
