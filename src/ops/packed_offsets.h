@@ -18,6 +18,18 @@ struct PackedOffsets {
     return static_cast<int>(std::clamp<int64_t>(cu_seqlens.at(index), 0, tokens));
   }
 
+  // Whether the sequence starts or ends outside [0, tokens], or ends before it starts.
+  [[nodiscard]] ONEPASS_INLINE bool is_bad(int sequence) const {
+    const int64_t start = cu_seqlens.at(sequence);
+    const int64_t end = cu_seqlens.at(sequence + 1);
+    return start < 0 || end < start || end > tokens;
+  }
+
+  // The element of cu_seqlens to report for a bad sequence.
+  [[nodiscard]] ONEPASS_INLINE int culprit(int sequence) const {
+    return cu_seqlens.at(sequence) == (*this)[sequence] ? sequence + 1 : sequence;
+  }
+
   // The last index up to `sequences` for which `is_at_or_before` holds, or -1.
   template <typename Predicate>
   [[nodiscard]] ONEPASS_INLINE int find_last(Predicate is_at_or_before) const {
