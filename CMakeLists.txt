@@ -47,8 +47,9 @@ add_custom_target(
 # Object libraries, so that the C++ tests can reach what the shared library hides, and put a stand-in
 # in the place of onepass_runtime.
 file(GLOB_RECURSE host_sources CONFIGURE_DEPENDS src/core/*.cpp src/ops/*.cpp)
-add_library(onepass_objects OBJECT ${host_sources} src/device/bad_value_log.cpp
-                                   src/device/device_api.cpp src/device/diagnosis.cpp)
+add_library(
+  onepass_objects OBJECT ${host_sources} src/device/bad_value_log.cpp src/device/device_api.cpp
+                         src/device/diagnosis.cpp src/device/gpu.cpp)
 add_library(onepass_runtime OBJECT)
 target_link_libraries(onepass_runtime PRIVATE onepass_objects)
 add_dependencies(onepass_objects onepass_build_info)
@@ -69,8 +70,10 @@ if(ONEPASS_CUDA)
   enable_language(CUDA)
   find_package(CUDAToolkit 13.0 REQUIRED)
   file(GLOB_RECURSE kernel_sources CONFIGURE_DEPENDS src/device/*.cu src/ops/*.cu)
-  target_sources(onepass_objects PRIVATE ${kernel_sources} src/device/cuda_check.cpp
-                                         src/device/tensor_map.cpp)
+  target_sources(
+    onepass_objects
+    PRIVATE ${kernel_sources} src/device/cuda_check.cpp src/device/driver.cpp
+            src/device/occupancy.cpp src/device/stream_context.cpp src/device/tensor_map.cpp)
   target_sources(onepass_runtime PRIVATE src/device/counter_pool.cpp src/device/runtime.cpp)
   set_target_properties(onepass_objects PROPERTIES CUDA_STANDARD 20 CUDA_ARCHITECTURES 90a-real
                                                    CUDA_VISIBILITY_PRESET hidden)
@@ -78,7 +81,7 @@ if(ONEPASS_CUDA)
                          PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr>)
   target_compile_definitions(
     onepass_objects PRIVATE ONEPASS_WITH_CUDA $<$<BOOL:${ONEPASS_RACECHECK}>:ONEPASS_RACECHECK>)
-  target_link_libraries(onepass_objects PUBLIC CUDA::cudart_static)
+  target_link_libraries(onepass_objects PUBLIC CUDA::cudart_static ${CMAKE_DL_LIBS})
 else()
   message(NOTICE "onepass: no nvcc, or ONEPASS_CUDA is off: building the CPU backend alone")
   target_sources(onepass_runtime PRIVATE src/device/runtime_absent.cpp)

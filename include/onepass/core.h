@@ -128,12 +128,12 @@ ONEPASS_API const char* onepass_last_error(void);
 
 /* Lends ONEPASS_COUNTER_BYTES of counters to `stream` or, while that stream is being captured, to
  * the graph under capture, until that graph and its instances are destroyed. Unlike an operation,
- * this may allocate; it is still safe during capture. */
+ * this may allocate; it is still safe during capture. A stream's block is not reclaimed when the
+ * stream is destroyed, so a program that creates streams without end should keep its own. */
 ONEPASS_API onepass_status onepass_stream_counters(onepass_device device, void* stream,
                                                    void** counters);
 
-/* ONEPASS_OK if operations can run on `device`; otherwise onepass_last_error says why not. A slice
- * of a GPU that is too small for a cluster of 8 blocks is refused only by a query or a run. */
+/* ONEPASS_OK if operations can run on `device`; otherwise onepass_last_error says why not. */
 ONEPASS_API onepass_status onepass_check_device(onepass_device device);
 
 /* ONEPASS_EARLIER_BAD_VALUE if a kernel on `device` has met a bad length, slot or index since the
@@ -151,6 +151,26 @@ ONEPASS_API onepass_status onepass_check_bad_values(onepass_device device);
  * It starts off, unless the environment has ONEPASS_DEPENDENT_LAUNCH=1. */
 ONEPASS_API void onepass_set_dependent_launch(bool enabled);
 ONEPASS_API bool onepass_dependent_launch(void);
+
+/* Caps what CUDA calls count on, for the whole process; 0 is no limit, as at the start. Use it when
+ * other streams hold a part of the GPU, as an engine's communication does.
+ *
+ * `multiprocessors` sizes persistent grids and splits; it does not confine a call's blocks.
+ * `cluster_size` counts thread blocks, and is rounded down to a power of two. A cluster starts only
+ * when that many multiprocessors of one group are free, so a large one can wait for the other
+ * stream to end. A call that cannot work with so small a cluster takes the least that it needs:
+ *
+ *   delta_mixer, fp8_gate_up, fp8_ffn   2
+ *   delta_step with a convolution       the V heads of one Q/K head
+ *   top_k, select_keys                  a block for each 2^19 candidates, as a power of two
+ *
+ * The limits change the order of sums and the scratch memory needed, so query again after setting
+ * them. A graph keeps those of its capture. A green context's stream needs none: every call fits
+ * the part of the GPU that its stream has. */
+ONEPASS_API onepass_status onepass_set_gpu_limits(int32_t multiprocessors, int32_t cluster_size);
+
+/* Reads the limits. Either pointer may be null. */
+ONEPASS_API void onepass_gpu_limits(int32_t* multiprocessors, int32_t* cluster_size);
 
 /* "major.minor.patch" */
 ONEPASS_API const char* onepass_version(void);

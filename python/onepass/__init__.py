@@ -20,12 +20,20 @@ from onepass.fp8 import empty_quantized
 from onepass.hyper import HyperMix, HyperRead, hyper_connection
 from onepass.models import GraphDecoder, PatchReport, patch, unpatch
 from onepass.norm import mtp_norm, mtp_project, rms_norm, rms_norm_quant
-from onepass.runtime import check_bad_values, dependent_launch, set_dependent_launch
+from onepass.runtime import (
+    GpuLimits,
+    check_bad_values,
+    dependent_launch,
+    gpu_limits,
+    set_dependent_launch,
+    set_gpu_limits,
+)
 from onepass.select import select_append, select_keys, split_select_cache, top_k
 
 __all__ = [
     "Checkpoints",
     "DeltaLayer",
+    "GpuLimits",
     "GraphDecoder",
     "HyperMix",
     "HyperRead",
@@ -39,6 +47,7 @@ __all__ = [
     "empty_quantized",
     "fp8_ffn",
     "fp8_gate_up",
+    "gpu_limits",
     "gqa",
     "hyper_connection",
     "kda_prepare",
@@ -53,6 +62,7 @@ __all__ = [
     "select_append",
     "select_keys",
     "set_dependent_launch",
+    "set_gpu_limits",
     "sparse_append",
     "sparse_attention",
     "split_qkv",

@@ -14,7 +14,16 @@ std::atomic<bool>& dependent_launch() {
   return enabled;
 }
 
+std::atomic<GpuLimits>& current_limits() {
+  static std::atomic<GpuLimits> limits;
+  return limits;
+}
+
 }  // namespace
+
+GpuLimits gpu_limits() { return current_limits(); }
+
+void set_gpu_limits(GpuLimits limits) { current_limits() = limits; }
 
 bool is_requested(const char* name) {
   const char* value = std::getenv(name);  // NOLINT(concurrency-mt-unsafe): each is read once

@@ -26,13 +26,17 @@ struct alignas(16) BadValue {
   int32_t value;          // Saturated.
 };
 
-// A kernel's handle on its device's report. Of several reports, the last one stays.
+// Where kernels that are launched in the current context report, as an address on the GPU.
+BadValue* current_report();
+
+// A kernel's handle on its context's report. Of several reports, the last one stays.
 class BadValueLog {
  public:
   BadValueLog() = default;
 
-  // For the current device. The rules must outlive every launch.
-  explicit BadValueLog(std::span<const ValueRule> rules);
+  // For the current context. The rules must outlive every launch.
+  explicit BadValueLog(std::span<const ValueRule> rules)
+      : report_(current_report()), rules_(rules.data()) {}
 
 #ifdef __CUDACC__
   template <typename Rule>
@@ -50,12 +54,10 @@ class BadValueLog {
   const ValueRule* rules_ = nullptr;
 };
 
-// The host's view of a device's report.
-BadValue& report_of(int device);
-
 bool has_bad_value(int device);
 
-// Clears the device's report and throws it as ONEPASS_EARLIER_BAD_VALUE, if there is one.
+// Clears a report from any context of the device and throws it as ONEPASS_EARLIER_BAD_VALUE, if
+// there is one.
 void raise_bad_value(int device);
 
 }  // namespace onepass

@@ -2,7 +2,7 @@
 
 namespace onepass {
 
-// Gpu::largest_cluster of the current device.
-int find_largest_cluster();
+// Gpu::hardware_cluster of the part of the GPU that `stream` runs on.
+int find_largest_cluster(void* stream);
 
 }  // namespace onepass

@@ -46,14 +46,6 @@ const DeviceFacts& usable_device(const Machine& machine, int device) {
   return facts;
 }
 
-Gpu usable_gpu(const DeviceFacts& device, int largest_cluster) {
-  if (largest_cluster < Gpu::kPortableCluster) {
-    reject("device", concat("room for a cluster of ", Gpu::kPortableCluster, " thread blocks"),
-           concat("room for ", largest_cluster), ONEPASS_UNSUPPORTED);
-  }
-  return {.multiprocessors = device.multiprocessors, .largest_cluster = largest_cluster};
-}
-
 void report_cuda_failure(std::string_view action, std::string_view description, Cause cause) {
   throw Error(ONEPASS_CUDA_ERROR,
               concat("could not ", action, ": ", description, "; ", advice_for(cause)));

@@ -6,8 +6,6 @@
 #include <string_view>
 #include <vector>
 
-#include "device/runtime.h"
-
 namespace onepass {
 
 struct DeviceFacts {
@@ -25,9 +23,8 @@ struct Machine {
   [[nodiscard]] bool has_recent_driver() const { return driver / 1000 >= toolkit / 1000; }
 };
 
-// Each throws if the kernels cannot run there.
+// Throws if the kernels cannot run there.
 const DeviceFacts& usable_device(const Machine& machine, int device);
-Gpu usable_gpu(const DeviceFacts& device, int largest_cluster);
 
 // CUDA's errors, grouped by what the caller can do about them.
 enum class Cause : uint8_t { kKernelFault, kOutOfMemory, kStream, kCapture, kDriver, kOther };

@@ -1,12 +1,10 @@
 #include "device/runtime.h"
 
-#include <atomic>
-#include <vector>
-
 #include "device/cluster_probe.h"
-#include "device/cuda_check.h"
 #include "device/diagnosis.h"
-#include "device/relaxed_capture.h"
+#include "device/driver.h"
+#include "device/memo.h"
+#include "device/stream_context.h"
 
 namespace onepass {
 namespace {
@@ -38,20 +36,44 @@ const Machine& this_machine() {
   return kMachine;
 }
 
+CUcontext current_handle() {
+  CUcontext handle = nullptr;
+  cuda_check(driver().ctx_get_current(&handle), "read the current context");
+  return handle;
+}
+
+// cudaDeviceReset leaves a destroyed context current.
+bool is_alive(CUcontext handle) {
+  unsigned long long id = 0;
+  return handle != nullptr && driver().ctx_get_id(handle, &id) == CUDA_SUCCESS;
+}
+
+// A device's attribute counts all of its multiprocessors, even in a green context.
+int count_multiprocessors(const Context& context) {
+  const SideStream side(context);
+  CUgreenCtx green = nullptr;
+  cuda_check(driver().stream_get_green_ctx(side.get(), &green), "find the stream's green context");
+  if (green == nullptr) return usable_device(this_machine(), current_device()).multiprocessors;
+  CUdevResource resource{};
+  cuda_check(driver().green_ctx_get_dev_resource(green, &resource, CU_DEV_RESOURCE_TYPE_SM),
+             "count the green context's multiprocessors");
+  return static_cast<int>(resource.sm.smCount);
+}
+
 }  // namespace
 
 void require_gpu(int device) { usable_device(this_machine(), device); }
 
-Gpu describe_gpu(int device) {
-  const DeviceFacts& facts = usable_device(this_machine(), device);
-  // The probe needs a context, so it waits until a device is used.
-  static std::vector<std::atomic<int>> largest_clusters(this_machine().devices.size());
-  std::atomic<int>& largest_cluster = largest_clusters[device];
-  if (largest_cluster == 0) {
-    const DeviceScope scope(device);
-    largest_cluster = find_largest_cluster();
-  }
-  return usable_gpu(facts, largest_cluster);
+std::optional<void*> enter_device(int device) {
+  require_gpu(device);
+  CUcontext previous = current_handle();
+  if (is_alive(previous) && current_device() == device) return std::nullopt;
+  cuda_check(cudaSetDevice(device), "select the device");
+  return previous;
+}
+
+void restore_context(void* handle) noexcept {
+  (void)driver().ctx_set_current(static_cast<CUcontext>(handle));
 }
 
 int current_device() {
@@ -60,13 +82,18 @@ int current_device() {
   return device;
 }
 
-int exchange_current_device(int device) {
-  const int previous = current_device();
-  if (previous != device) cuda_check(cudaSetDevice(device), "select the device");
-  return previous;
-}
+Context current_context() { return identify(current_handle()); }
 
-void restore_current_device(int device) noexcept { (void)cudaSetDevice(device); }
+Gpu describe_gpu(void* stream) {
+  static Memo<Context, Gpu> known;
+  const Context context = context_of(stream);
+  return known.get(context, [&] {
+    const int cluster = find_largest_cluster(stream);
+    return Gpu{.multiprocessors = count_multiprocessors(context),
+               .largest_cluster = cluster,
+               .hardware_cluster = cluster};
+  });
+}
 
 bool is_capturing(void* stream) {
   cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
@@ -74,7 +101,7 @@ bool is_capturing(void* stream) {
   return status != cudaStreamCaptureStatusNone;
 }
 
-void* map_to_gpus(void* memory, size_t bytes) {
+void* map_to_gpu(void* memory, size_t bytes) {
   const RelaxedCaptureScope relaxed;
   cuda_check(cudaHostRegister(memory, bytes, cudaHostRegisterPortable | cudaHostRegisterMapped),
              "pin host memory");

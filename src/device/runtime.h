@@ -2,58 +2,65 @@
 // of these throws ONEPASS_UNSUPPORTED.
 #pragma once
 
+#include <compare>
 #include <cstddef>
+#include <cstdint>
+#include <optional>
+
+#include "device/gpu.h"
 
 namespace onepass {
 
-// The properties that plans depend on.
-struct Gpu {
-  static constexpr int kPortableCluster = 8;  // Any plan may count on clusters this large.
-  static constexpr int kLargestCluster = 16;
+// A CUDA context: a device's primary one, a green one, or one from cuCtxCreate. CUDA reuses the
+// handle of a destroyed context, but never its id.
+struct Context {
+  void* handle;
+  uint64_t id;
 
-  int multiprocessors;
-
-  // In blocks that each fill a multiprocessor. A power of two.
-  int largest_cluster = kLargestCluster;
+  auto operator<=>(const Context&) const = default;
 };
 
 // Throws if the device does not exist or the kernels were not built for it. Creates no context.
 void require_gpu(int device);
 
-// Also throws if it is too small.
-Gpu describe_gpu(int device);
+// Makes the primary context of `device` current, unless one of that device's is current already.
+// If it does, it returns the handle that was current, which is null in a thread that had none.
+std::optional<void*> enter_device(int device);
 
-int current_device();
+void restore_context(void* handle) noexcept;
 
-// Makes `device` current, and returns the device that was.
-int exchange_current_device(int device);
-
-// Undoes exchange_current_device.
-void restore_current_device(int device) noexcept;
-
+// Restores the thread's context, and not its device: a thread without a context counts as being on
+// device 0, and selecting that device would create one there.
 class DeviceScope {
  public:
-  explicit DeviceScope(int device) : device_(device), previous_(exchange_current_device(device)) {}
+  explicit DeviceScope(int device) : previous_(enter_device(device)) {}
   ~DeviceScope() {
-    if (previous_ != device_) restore_current_device(previous_);
+    if (previous_) restore_context(*previous_);
   }
   DeviceScope(const DeviceScope&) = delete;
   DeviceScope& operator=(const DeviceScope&) = delete;
 
  private:
-  int device_;
-  int previous_;
+  std::optional<void*> previous_;
 };
+
+// The rest are for use inside a DeviceScope. All but copy_to_host are safe during capture.
+
+int current_device();
+Context current_context();
+
+// The part of the GPU that `stream` runs on, before any limits.
+Gpu describe_gpu(void* stream);
 
 bool is_capturing(void* stream);
 
 // Waits for the stream.
 void copy_to_host(void* destination, const void* source, size_t bytes, void* stream);
 
-// Pins host memory for good, and returns its address on the GPUs. Safe during capture.
-void* map_to_gpus(void* memory, size_t bytes);
+// Pins host memory for the life of the current context, and returns its address on the GPU.
+void* map_to_gpu(void* memory, size_t bytes);
 
 // See onepass_stream_counters.
-void* lend_counters(int device, void* stream);
+void* lend_counters(void* stream);
 
 }  // namespace onepass

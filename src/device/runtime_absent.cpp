@@ -13,15 +13,16 @@ namespace {
 }  // namespace
 
 void require_gpu(int /*device*/) { no_cuda(); }
-Gpu describe_gpu(int /*device*/) { no_cuda(); }
+std::optional<void*> enter_device(int /*device*/) { no_cuda(); }
+void restore_context(void* /*handle*/) noexcept {}
 int current_device() { no_cuda(); }
-int exchange_current_device(int /*device*/) { no_cuda(); }
-void restore_current_device(int /*device*/) noexcept {}
+Context current_context() { no_cuda(); }
+Gpu describe_gpu(void* /*stream*/) { no_cuda(); }
 bool is_capturing(void* /*stream*/) { no_cuda(); }
 void copy_to_host(void* /*to*/, const void* /*from*/, size_t /*bytes*/, void* /*stream*/) {
   no_cuda();
 }
-void* map_to_gpus(void* /*memory*/, size_t /*bytes*/) { no_cuda(); }
-void* lend_counters(int /*device*/, void* /*stream*/) { no_cuda(); }
+void* map_to_gpu(void* /*memory*/, size_t /*bytes*/) { no_cuda(); }
+void* lend_counters(void* /*stream*/) { no_cuda(); }
 
 }  // namespace onepass

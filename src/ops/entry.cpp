@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <cstring>
 #include <span>
+#include <string_view>
 
 namespace onepass {
 namespace {
@@ -23,10 +24,11 @@ size_t checked_struct_size(const char* name, const void* theirs, size_t least) {
   return size;
 }
 
-void check_buffer(const char* name, const void* data, size_t size, size_t needed) {
+void check_buffer(const char* name, const void* data, size_t size, size_t needed,
+                  std::string_view hint) {
   if (needed == 0) return;
   if (data == nullptr || size < needed) {
-    reject(name, concat("the ", needed, " bytes that the query asks for"),
+    reject(name, concat("the ", needed, " bytes that the query asks for", hint),
            data == nullptr ? "null" : concat(size));
   }
   if (reinterpret_cast<uintptr_t>(data) % 16 != 0) reject(name, "16-byte alignment", data);
@@ -45,6 +47,11 @@ void read_versioned(const char* name, const void* theirs, void* ours, size_t our
   }
 }
 
+void* read_stream(const onepass_needs* theirs) {
+  constexpr size_t kOffset = offsetof(onepass_needs, stream);
+  return checked_struct_size("needs", theirs, kOffset) > kOffset ? theirs->stream : nullptr;
+}
+
 void write_needs(const onepass_needs& ours, onepass_needs* theirs) {
   checked_struct_size("needs", theirs, offsetof(onepass_needs, stream));
   theirs->workspace_bytes = ours.workspace_bytes;
@@ -52,8 +59,12 @@ void write_needs(const onepass_needs& ours, onepass_needs* theirs) {
 }
 
 void check_scratch(const onepass_needs& needs, const onepass_context& context) {
-  check_buffer("workspace", context.workspace, context.workspace_bytes, needs.workspace_bytes);
-  check_buffer("counters", context.counters, context.counter_bytes, needs.counter_bytes);
+  // A query about the default stream holds for most others, so the mistake can go unnoticed.
+  const std::string_view hint =
+      context.stream != nullptr ? " when needs->stream is the call's stream" : "";
+  check_buffer("workspace", context.workspace, context.workspace_bytes, needs.workspace_bytes,
+               hint);
+  check_buffer("counters", context.counters, context.counter_bytes, needs.counter_bytes, hint);
 }
 
 }  // namespace onepass

@@ -32,6 +32,9 @@ Struct read_versioned(const char* name, const Struct* theirs) {
   return ours;
 }
 
+// The stream that a query is about. A struct from before that field means the default stream.
+void* read_stream(const onepass_needs* theirs);
+
 void write_needs(const onepass_needs& ours, onepass_needs* theirs);
 void check_scratch(const onepass_needs& needs, const onepass_context& context);
 
@@ -54,8 +57,9 @@ onepass_status query_op(const char* name, const Args* their_args, onepass_needs*
     call.check_aliasing();
     onepass_needs needs{};
     if (call.device().backend == ONEPASS_CUDA) {
-      const Gpu gpu = describe_gpu(call.device().index);
-      if (!op.empty()) needs = needs_of(op.plan(gpu));
+      const DeviceScope scope(call.device().index);
+      void* const stream = read_stream(their_needs);
+      if (!op.empty()) needs = needs_of(op.plan(describe_gpu(stream).limited()));
     }
     write_needs(needs, their_needs);
   });
@@ -83,14 +87,13 @@ onepass_status run_op(const char* name, const Args* their_args,
       if (!op.empty()) op.run_cpu();
       return;
     }
-    const Gpu gpu = describe_gpu(call.device().index);
     const DeviceScope scope(call.device().index);
     // An error would end a capture, so the report waits for a call outside one.
     if (has_bad_value(call.device().index) && !is_capturing(context.stream))
       raise_bad_value(call.device().index);
     check_values();
     if (op.empty()) return;
-    const auto plan = op.plan(gpu);
+    const auto plan = op.plan(describe_gpu(context.stream).limited());
     check_scratch(needs_of(plan), context);
 #ifdef ONEPASS_WITH_CUDA
     op.run_cuda(plan, context);

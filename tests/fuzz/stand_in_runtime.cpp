@@ -11,16 +11,25 @@ StandIn& stand_in() {
 
 void require_gpu(int device) { usable_device(stand_in().machine, device); }
 
-Gpu describe_gpu(int device) {
-  return usable_gpu(usable_device(stand_in().machine, device), stand_in().largest_cluster);
+std::optional<void*> enter_device(int device) {
+  require_gpu(device);
+  stand_in().device = device;
+  return std::nullopt;
 }
 
-int current_device() { return 0; }
-int exchange_current_device(int device) { return device; }
-void restore_current_device(int /*device*/) noexcept {}
+Gpu describe_gpu(void* stream) {
+  if (stream == &stand_in().green_part) return stand_in().green_part;
+  return {.multiprocessors = usable_device(stand_in().machine, current_device()).multiprocessors,
+          .largest_cluster = stand_in().largest_cluster,
+          .hardware_cluster = stand_in().largest_cluster};
+}
+
+void restore_context(void* /*handle*/) noexcept {}
+int current_device() { return stand_in().device; }
+Context current_context() { return {.id = static_cast<uint64_t>(current_device())}; }
 bool is_capturing(void* stream) { return stream != nullptr; }
-void* map_to_gpus(void* memory, size_t /*bytes*/) { return memory; }
-void* lend_counters(int /*device*/, void* /*stream*/) { return nullptr; }
+void* map_to_gpu(void* memory, size_t /*bytes*/) { return memory; }
+void* lend_counters(void* /*stream*/) { return nullptr; }
 
 void copy_to_host(void* destination, const void* source, size_t bytes, void* /*stream*/) {
   std::memcpy(destination, source, bytes);

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "device/diagnosis.h"
+#include "device/runtime.h"
 
 namespace onepass {
 
@@ -10,6 +11,10 @@ namespace onepass {
 struct StandIn {
   Machine machine{.driver = 13000, .toolkit = 13000, .devices = {{9, 0, 132}}};
   int largest_cluster = Gpu::kLargestCluster;
+  int device = 0;  // The current one.
+
+  // Its address serves as a stream that has only this much of the GPU.
+  Gpu green_part{.multiprocessors = 16, .largest_cluster = 8, .hardware_cluster = 8};
 };
 
 StandIn& stand_in();

@@ -48,8 +48,8 @@ SplitPlan plan_few_rows(const AttentionParams& params, const AttentionWork& work
   const int row_tiles = ceil_div(work.rows_per_set, rows);
   const int items = work.key_sets * row_tiles;
 
-  const int most =
-      std::min({work.crowding * gpu.multiprocessors / items, work.max_splits, kMaxClusterSize});
+  const int most = std::min({work.crowding * gpu.multiprocessors / items, work.max_splits,
+                             kMaxClusterSize, gpu.largest_cluster});
   int cluster_size = 1;
   while (2 * cluster_size <= most) cluster_size *= 2;
   int clusters = choose_clusters(items, cluster_size, work.max_splits, gpu);

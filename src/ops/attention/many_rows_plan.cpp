@@ -12,7 +12,7 @@ SplitPlan plan_many_rows(const AttentionParams& params, const AttentionWork& wor
   const int most = std::min({gpu.multiprocessors / items, work.max_splits / 2, kMaxClusterSize});
   const auto splits = static_cast<int>(std::bit_floor(static_cast<unsigned>(std::max(most, 1))));
   const bool fits = items * splits <= usable_multiprocessors(gpu, splits);
-  const int cluster_size = fits ? splits : std::min(splits, 2);
+  const int cluster_size = std::min({splits, fits ? splits : 2, gpu.largest_cluster});
   const int clusters = splits / cluster_size;
 
   const int blocks = items * splits;

@@ -51,8 +51,9 @@ class MaskToIndices {
     constexpr int kMaxClusterSize = 8;
     const int to_fill_gpu =
         std::min(gpu.multiprocessors / params_.lists, params_.columns / kLeastSlice);
-    const int cluster_size = std::clamp(
-        std::max(ceil_div(params_.columns, kSliceOfOneRound), to_fill_gpu), 1, kMaxClusterSize);
+    const int cluster_size =
+        std::clamp(std::max(ceil_div(params_.columns, kSliceOfOneRound), to_fill_gpu), 1,
+                   std::min(kMaxClusterSize, gpu.largest_cluster));
     const int slice =
         std::min(round_up(ceil_div(params_.columns, cluster_size), 32), kMaxScanSlice);
     const int threads = params_.group > 1 ? kMaxScanThreads : kMaxScanThreads / 2;

@@ -151,7 +151,8 @@ HyperPlan plan_hyper_connection(int tokens, int width, bool has_projection, cons
   constexpr int kMostSplitStrips = 1 << 15;  // Of all tokens: 8 MiB of streams.
   constexpr int kMostSplitTokens = 1024;
 
-  HyperPlan plan{.strips = ceil_div(width, HyperPlan::kStripColumns)};
+  HyperPlan plan{.strips = ceil_div(width, HyperPlan::kStripColumns),
+                 .multiprocessors = gpu.multiprocessors};
   plan.groups =
       static_cast<int>(std::bit_ceil<unsigned>(ceil_div(plan.strips, HyperPlan::kMostGroupStrips)));
   plan.group_strips = ceil_div(plan.strips, plan.groups);

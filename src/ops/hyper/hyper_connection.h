@@ -55,7 +55,8 @@ struct HyperPlan {
   int strips;
   int groups;  // A power of two.
   int group_strips;
-  bool is_split;  // Into two kernels.
+  bool is_split;        // Into two kernels.
+  int multiprocessors;  // That the persistent kernel may fill.
   size_t workspace_bytes;
   size_t counter_bytes;
 

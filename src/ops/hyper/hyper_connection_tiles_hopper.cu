@@ -141,15 +141,20 @@ __global__ void __launch_bounds__(kMostThreads, 1)
 
 void hyper_tiles_cuda(const HyperParams& params, const HyperPlan& plan, void* stream) {
   with_activation_type(params.dtype, [&]<typename T>() {
-    LaunchShape shape{.threads = dim3(kMixerThreads + plan.group_strips * kWarpSize),
-                      .cluster_size = plan.groups,
-                      .shared_bytes = static_cast<int>(sizeof(TileMemory)) +
-                                      plan.group_strips * StripProjection<T>::kBytes};
-    const TileRounds rounds{
-        .clusters = std::min(ceil_div(params.tokens, kTileTokens),
-                             resident_clusters<hyper_connection_tiles<T>>(shape)),
-        .tokens = params.tokens};
-    shape.blocks = int64_t{rounds.clusters} * plan.groups;
+    const ClusterShape cluster{.blocks = plan.groups,
+                               .threads = kMixerThreads + plan.group_strips * kWarpSize,
+                               .shared_bytes = static_cast<int>(sizeof(TileMemory)) +
+                                               plan.group_strips * StripProjection<T>::kBytes};
+    const Occupancy room =
+        occupancy(reinterpret_cast<const void*>(hyper_connection_tiles<T>), cluster, stream);
+    const int within_limit = room.blocks_per_multiprocessor * plan.multiprocessors / plan.groups;
+    const int resident = std::max(std::min(room.clusters, within_limit), 1);
+    const TileRounds rounds{.clusters = std::min(ceil_div(params.tokens, kTileTokens), resident),
+                            .tokens = params.tokens};
+    const LaunchShape shape{.blocks = int64_t{rounds.clusters} * plan.groups,
+                            .threads = dim3(cluster.threads),
+                            .cluster_size = cluster.blocks,
+                            .shared_bytes = cluster.shared_bytes};
     launch<hyper_connection_tiles<T>>(shape, stream, params, plan, rounds);
   });
 }

@@ -32,7 +32,10 @@ MatmulPlan plan_stream(const MatmulShape& shape, const Gpu& gpu) {
   // One block a multiprocessor keeps memory busy, and leaves room for the next product's. Weights
   // that come from L2 arrive faster than it can use them.
   const int places = gpu.multiprocessors * (plan.token_tiles > 1 ? kResidentStreamBlocks : 1);
-  const int most_splits = std::min(shape.steps(), kMaxStreamCluster / matrices);
+  // A gate and its up meet in a cluster, however small the limit.
+  const int most_blocks =
+      std::clamp(gpu.largest_cluster, gpu.require_cluster(matrices), kMaxStreamCluster);
+  const int most_splits = std::min(shape.steps(), most_blocks / matrices);
   plan.splits = static_cast<int>(
       std::bit_floor<uint64_t>(std::clamp<int64_t>(places / unsplit, 1, most_splits)));
   if (plan.splits > 1 &&
@@ -54,7 +57,9 @@ MatmulPlan plan_tiles(const MatmulShape& shape, const Gpu& gpu) {
     return ceil_div<int64_t>(tiles(cluster_size), gpu.multiprocessors / cluster_size);
   };
   // A pair loads its weights once, which is worth about a tenth, but its second block may be idle.
-  const int cluster_size = 11 * waves(1) < 10 * waves(kMaxTileCluster) ? 1 : kMaxTileCluster;
+  const bool pairs =
+      gpu.largest_cluster >= kMaxTileCluster && 11 * waves(1) >= 10 * waves(kMaxTileCluster);
+  const int cluster_size = pairs ? kMaxTileCluster : 1;
   const int64_t clusters =
       std::min<int64_t>(tiles(cluster_size), gpu.multiprocessors / cluster_size);
   return {.streams = false,

@@ -65,7 +65,8 @@ class TopK {
 }  // namespace
 
 TopKPlan plan_top_k(int rows, int columns, const Gpu& gpu) {
-  constexpr unsigned kLongRun = 4096;  // Words. More take shared memory from other blocks.
+  constexpr unsigned kLongRun = 4096;      // Words. More take shared memory from other blocks.
+  constexpr unsigned kLongestRun = 16384;  // Whose bitmaps fit in shared memory.
   constexpr unsigned kFewestWords = TopKPlan::kFewestWords;
 
   const unsigned words = ceil_div(columns, 32);
@@ -75,7 +76,10 @@ TopKPlan plan_top_k(int rows, int columns, const Gpu& gpu) {
       rows * size > usable_multiprocessors(gpu, size))
     to_fill_gpu /= 2;
   const unsigned to_fit = std::bit_ceil(ceil_div(words, kLongRun));
-  const unsigned blocks = std::min<unsigned>(std::max(to_fill_gpu, to_fit), gpu.largest_cluster);
+  const int least =
+      gpu.require_cluster(static_cast<int>(std::bit_ceil(ceil_div(words, kLongestRun))));
+  const unsigned blocks =
+      std::min<unsigned>(std::max(to_fill_gpu, to_fit), std::max(gpu.largest_cluster, least));
   // A row that starts within a vector can take one more word.
   const unsigned most_words = std::max(ceil_div(words + 1, blocks), kFewestWords);
 
