@@ -1,5 +1,6 @@
 """The whole demo, shrunk to take seconds."""
 
+import importlib.util
 import sys
 
 import huggingface_hub
@@ -76,6 +77,23 @@ def test_without_transformers_it_runs_the_ops(model, status, monkeypatch, capsys
     last_line = capsys.readouterr().out.splitlines()[-1]
     assert last_line.startswith("All 3 comparisons agree")
     assert "pip install 'transformers" in last_line
+
+
+def test_stock_does_not_get_an_installed_fla(tmp_path, monkeypatch):
+    """Its first call would compile for minutes on a GPU, and fail on the CPU."""
+    (tmp_path / "fla.py").touch()
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "fla")
+    seen = []
+
+    def compare(*_):
+        seen.append(importlib.util.find_spec("fla"))
+        return []
+
+    monkeypatch.setattr(checkpoint, "compare", compare)
+    monkeypatch.setattr(glm_slice, "compare", compare)
+    assert cli.main(["demo"]) == 0
+    assert seen == [None, None]
 
 
 def test_a_folder_with_no_model_fails_it(tmp_path, capsys):

@@ -1,6 +1,7 @@
 """Run models with and without onepass, and show their agreement and time."""
 
 import argparse
+import sys
 
 import torch
 
@@ -46,6 +47,10 @@ def _compare_models(
     name: str, prompt: str, device: torch.device
 ) -> tuple[list[Comparison], str | None]:
     """Run the two parts that need transformers. Return their comparisons, and what was skipped."""
+    # transformers takes these packages' kernels as it imports a model. They cannot run on the CPU,
+    # and on a GPU FLA spends minutes on compiling and tuning.
+    for package in ("fla", "causal_conv1d"):
+        sys.modules.setdefault(package, None)  # type: ignore[arg-type]
     try:
         import transformers
 
@@ -56,6 +61,7 @@ def _compare_models(
         return [], "the models need transformers: pip install 'transformers>=5.17'"
 
     transformers.logging.set_verbosity_error()
+    print("Stock is transformers' own PyTorch code. With FLA, its delta layers would be faster.")
     print(f"\n[1/3] {name}: a real checkpoint", flush=True)
     try:
         comparisons, skipped = checkpoint.compare(name, prompt, device), None

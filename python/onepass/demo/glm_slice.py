@@ -39,7 +39,8 @@ class _Run(NamedTuple):
 
 def compare(device: torch.device) -> list[Comparison]:
     """Compare the final hidden states of a long prompt, and of the steps that follow it."""
-    say("One KDA layer and one sparse attention layer, with an eighth of the heads. Building...")
+    say("One KDA layer and one sparse attention layer, with an eighth of the heads.")
+    say("Both have dense feed-forward layers, where most of the real model's are MoE. Building...")
     config = Glm5NextTextConfig(**CONFIG)
     with device:
         model = AutoModel.from_config(config, dtype=torch.bfloat16).eval()

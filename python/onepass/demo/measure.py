@@ -9,6 +9,8 @@ from typing import Generic, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
+from onepass.runtime import check_bad_values
+
 _T = TypeVar("_T")
 
 
@@ -36,13 +38,15 @@ class Comparison:
 
 
 def timed(work: Callable[[], _T], device: torch.device) -> Timed[_T]:
-    """Run ``work`` once, and wait for the device to finish it."""
+    """Run ``work`` once, and wait for the device to finish it without a report."""
     synchronize = torch.cuda.synchronize if device.type == "cuda" else torch.cpu.synchronize
     synchronize()
     start = time.perf_counter()
     result = work()
     synchronize()
-    return Timed(result, time.perf_counter() - start)
+    seconds = time.perf_counter() - start
+    check_bad_values(device)
+    return Timed(result, seconds)
 
 
 def difference(actual: Tensor, expected: Tensor) -> float:
