@@ -12,13 +12,14 @@ import torch
 import onepass
 from onepass.bench import CASES
 from onepass.bench.case import Sampler
-from onepass.bench.cases import gqa_layer
+from onepass.bench.cases import delta_layer, gqa_layer
 from onepass.bench.cases.ffn import dequantized
 from onepass.bench.peers import MismatchError, check_peer
 from onepass.compat import flash_mla
 from support.select_peers import DEEP_GEMM, FLASHINFER, SMALL_SELECT_CASES
 
 GPU_ONLY_PEERS = {"FLA", "FlashKDA", "cuDNN frontend", "transformers with FLA"}
+GPU_ONLY_PEERS |= {"SGLang", delta_layer.VLLM, delta_layer.VLLM_RECURRENCE}
 SMALL_DELTA_CASES = [
     replace(CASES["delta-mixer/h64-ragged"], heads=(2, 2), lengths=(70, 3, 19)),
     replace(CASES["delta-mixer/gdn-h64-t8192"], heads=(1, 4), lengths=(9,)),
@@ -50,6 +51,7 @@ SMALL_FP8_CASES = [
 ]
 NARROW_MODEL = (("hidden_size", 64), ("intermediate_size", 64))
 NARROW_MODEL += (("num_attention_heads", 2), ("num_key_value_heads", 2))
+NARROW_GLM = (*NARROW_MODEL, ("linear_num_heads", 2), ("moe_intermediate_size", 64))
 SMALL_CASES = [
     replace(CASES["kda-prepare/h64-ragged"], heads=2, lengths=(70, 3, 19)),
     *SMALL_DELTA_CASES,
@@ -73,15 +75,13 @@ SMALL_CASES = [
     ),
     *SMALL_SELECT_CASES,
     replace(CASES["hyper/t64"], tokens=5, width=256),
-    replace(
-        CASES["model/glm-t8192"], tokens=20, overrides=(*NARROW_MODEL, ("linear_num_heads", 2))
+    *(
+        replace(CASES[name], tokens=20, overrides=NARROW_GLM if "glm" in name else NARROW_MODEL)
+        for name in (
+            *("model/glm-t8192", "model-decode/glm-l8192", "model-decode/llama-l8192"),
+            *("model-eager/glm-l8192", "model-eager/llama-l8192"),
+        )
     ),
-    replace(
-        CASES["model-decode/glm-l8192"],
-        tokens=20,
-        overrides=(*NARROW_MODEL, ("linear_num_heads", 2)),
-    ),
-    replace(CASES["model-decode/llama-l8192"], tokens=20, overrides=NARROW_MODEL),
 ]
 
 
@@ -139,6 +139,44 @@ def test_a_peers_formulation_agrees_with_ours(case, peer, monkeypatch):
     monkeypatch.setitem(sys.modules, "flashinfer", SimpleNamespace(**FLASHINFER))
     with torch.compiler.set_stance("force_eager"):
         check_peer(case, peer, "cpu")
+
+
+def test_a_recurrence_alone_is_compared_after_the_norm_that_it_lacks(monkeypatch):
+    def flash_kda(inputs):
+        layer = replace(inputs.layer, conv_weight=None, norm_weight=None)
+
+        def recurrence(q, k, v, initial):
+            final, slots = initial.clone(), inputs.slots[:, 0]
+            sequences = (inputs.cu_seqlens, slots, torch.ones_like(slots))
+            gates = (inputs.gate, inputs.beta)
+            return onepass.delta_mixer(q, k, v, *gates, layer, final.mT, *sequences), final
+
+        return recurrence
+
+    monkeypatch.setattr(delta_layer, "_vllm_flash_kda", flash_kda)
+    check_peer(SMALL_DELTA_CASES[0], delta_layer.VLLM_RECURRENCE, "cpu")
+
+
+def test_the_moe_slice_is_patched_in_every_layer_and_agrees_with_stock(monkeypatch):
+    case = replace(CASES["model/glm-moe-t8192"], tokens=20, overrides=NARROW_GLM)
+    model = case.inputs(Sampler("cpu")).model
+    assert len({layer.mlp.experts.down_proj.data_ptr() for layer in model.layers}) == 1
+    assert {f"layers.{i}.mlp.experts" for i in range(4)} <= onepass.patch(model).replaced.keys()
+    monkeypatch.setattr(type(case), "peers", lambda self: {"stock": self._stock})
+    check_peer(case, "stock", "cpu")
+
+
+def test_the_moe_slice_reads_every_expert_and_multiplies_by_nine():
+    dense, moe = CASES["model/glm-t8192"], CASES["model/glm-moe-t8192"]
+    expert, router = 3 * 2048 * 4096, 288 * 4096  # A dense layer is as wide as six experts.
+    assert moe.bytes_moved - dense.bytes_moved == 4 * 2 * ((289 - 6) * expert + router)
+    assert moe.flops - dense.flops == 4 * 2 * 8192 * ((9 - 6) * expert + router)
+
+
+def test_every_run_of_eager_decode_starts_after_the_prompt():
+    case = replace(CASES["model-eager/llama-l8192"], tokens=20, overrides=NARROW_MODEL)
+    call = case.ours(case.inputs(Sampler("cpu")))
+    assert torch.equal(torch.cat(call()), torch.cat(call()))
 
 
 @pytest.mark.parametrize(

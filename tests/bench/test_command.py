@@ -5,6 +5,7 @@ import json
 import os
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -182,6 +183,86 @@ def test_a_record_from_elsewhere_is_not_resumed(key, record, capsys):
     assert read_record() == record
 
 
+@pytest.fixture
+def earlier(times):
+    """A record of another day's sources, in which cuDNN took 3 and FlashAttention 3 failed."""
+    times["FlashAttention 3"] = WorkerError("not installed")
+    assert run("gqa*l1024", "--json", "earlier.json") == 0
+    times.update({None: 20.0, "cuDNN, attention alone": 30.0, "FlashAttention 3": 40.0})
+    record = json.loads(Path("earlier.json").read_text())
+    assert record["tests"] == {"passed": 0, "failed": 0}
+    return record | {"date": "2000-01-01", "source_hash": "0" * 64, "versions": {"cuDNN": "9"}}
+
+
+def run_after(earlier, *arguments):
+    save(earlier, Path("earlier.json"))
+    record = ("--record", str(report.RECORD))
+    return run("gqa*l1024", *record, "--keep-peers", "earlier.json", *arguments)
+
+
+@pytest.mark.usefixtures("checkout")
+def test_kept_peers_keep_their_date_and_the_rest_is_timed(earlier):
+    for _ in range(2):  # The second time, they are kept from a record that had kept them.
+        assert run_after(earlier) == 0
+        earlier = read_record()
+        (figures,) = earlier["cases"].values()
+        assert figures["us"] == 20
+        assert figures["peers"] == {"cuDNN, attention alone": 3.0, "FlashAttention 3": 40.0}
+        assert figures["kept_from"]["cuDNN, attention alone"] == "2000-01-01"
+        assert earlier["source_hash"] == _native.source_hash()
+        assert earlier["tests"] == {"passed": 5, "failed": 0}
+        assert earlier["versions"] == {"cuDNN": "9"}
+    row = "| cuDNN, attention alone | `gqa-decode/b1-l1024` | 2000-01-01 |"
+    assert row in report.render(earlier)[report.PAGE]
+
+
+@pytest.mark.usefixtures("checkout")
+def test_a_kept_peer_is_not_listed_as_skipped(earlier):
+    assert run_after(earlier, "--no-peers") == 0
+    (figures,) = read_record()["cases"].values()
+    assert figures["peers"] == {"cuDNN, attention alone": 3.0}
+    assert figures["not_measured"] == {"FlashAttention 3": "skipped"}
+
+
+@pytest.mark.usefixtures("checkout")
+def test_the_peers_of_a_changed_case_are_timed_again(earlier):
+    earlier["cases"]["gqa-decode/b1-l1024"]["bytes"] //= 2
+    assert run_after(earlier) == 0
+    (figures,) = read_record()["cases"].values()
+    assert figures["peers"]["cuDNN, attention alone"] == 30
+    assert "kept_from" not in figures
+
+
+@pytest.mark.usefixtures("checkout")
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"gpu": "H200"}, "its gpu is H200, not H100"),
+        ({"versions": {"onepass": "0", "torch": "1"}}, "its torch is 1, not 2"),
+    ],
+)
+def test_peers_from_elsewhere_are_not_kept(earlier, change, message, monkeypatch, capsys):
+    monkeypatch.setattr("onepass.bench.record._versions", lambda: {"onepass": "1", "torch": "2"})
+    assert run_after(earlier | change) == 2
+    assert message in capsys.readouterr().err
+
+
+@pytest.mark.usefixtures("times")
+def test_a_missing_record_of_peers_is_explained(capsys):
+    assert run("--keep-peers", "absent.json") == 2
+    assert "no record at absent.json" in capsys.readouterr().err
+
+
+@pytest.mark.usefixtures("times")
+def test_a_case_that_leaves_a_report_fails_alone(monkeypatch, capsys):
+    check = mock.Mock(side_effect=[None, ValueError("gqa: seq_lens"), None])
+    monkeypatch.setattr("onepass.check_bad_values", check)
+    assert run("mtp-norm", "--no-peers", "--json", "figures.json") == 1
+    assert "failed: ValueError: gqa: seq_lens" in capsys.readouterr().out
+    cases = json.loads(Path("figures.json").read_text())["cases"]
+    assert list(cases) == ["mtp-norm/t1", "mtp-norm/t8192"]
+
+
 @pytest.mark.usefixtures("times")
 @pytest.mark.parametrize("has_faulted", [False, True])
 def test_only_a_fault_costs_a_failing_peer_its_process(has_faulted, monkeypatch):
@@ -237,7 +318,7 @@ def test_a_failure_of_ours_fails_the_run_but_does_not_end_it(times, capsys):
         (["--resume", "--record", "absent.json"], "where FILE exists"),
         (["--sweep"], "timing needs a GPU: no driver"),
         (["--sweep", "conv"], "no series matches 'conv'"),
-        (["--json", "sweep.json"], "--json goes with --sweep"),
+        (["--json", "a.json", "--record", "b.json"], "--json does not go with --record"),
         (["--report"], "no record at docs/benchmarks/h100.json"),
     ],
 )

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import pytest
 
 from onepass.bench import CASES, schedule
+from onepass.bench.cases.delta_layer import VLLM, VLLM_RECURRENCE
 from onepass.bench.cases.model import STOCK, WITH_FLA
 from onepass.bench.peers import measure_peer, warm_peer
 from onepass.bench.schedule import Job, time_peers
@@ -47,7 +48,7 @@ def events(monkeypatch):
 def test_models_come_first_and_generated_kernels_last():
     assert [job.peer for job, _ in time_peers(JOBS)] == [
         *(STOCK, WITH_FLA, "FLA", "FLA", "FlashKDA", "cuDNN frontend"),
-        *("torch.topk", "FlashInfer", "torch.compile"),
+        *(VLLM, VLLM_RECURRENCE, "torch.topk", "FlashInfer", "torch.compile"),
     ]
 
 
@@ -57,7 +58,8 @@ def test_each_peer_is_timed_in_a_process_that_is_ready_for_it(events):
         {event.job.peer: event.worker for event in events if event.function is function}
         for function in (measure_peer, warm_peer)
     )
-    assert warmed == {peer: timed[peer] for peer in ("torch.compile", "torch.topk", "FlashInfer")}
+    without_fla = ("torch.compile", "torch.topk", "FlashInfer", VLLM, VLLM_RECURRENCE)
+    assert warmed == {peer: timed[peer] for peer in without_fla}
     assert timed[STOCK].prepare.keywords == {"with_fla": False}
     assert timed[STOCK] is not timed[WITH_FLA]
 

@@ -6,6 +6,7 @@ import json
 import re
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -80,6 +81,13 @@ def test_every_operation_of_the_c_api_is_swept():
         for case in smallest.values():
             case.ours(case.inputs(Sampler("cpu")))()
     assert called.names == set(re.findall(r"onepass_([a-z0-9_]+)_query\(", declared))
+
+
+def test_a_point_that_leaves_a_report_fails(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
+    monkeypatch.setattr(run, "_timer", lambda: SimpleNamespace(time=lambda _: 1.0))
+    monkeypatch.setattr("onepass.check_bad_values", mock.Mock(side_effect=ValueError("bad slot")))
+    assert run._time_point(bench.CASES["mtp-norm/t1"]) == "ValueError: bad slot"
 
 
 def test_the_command_lists_cliffs_and_outlives_failures(monkeypatch, tmp_path, capsys):

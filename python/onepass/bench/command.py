@@ -16,10 +16,10 @@ from onepass.bench import report
 from onepass.bench.case import Case
 from onepass.bench.cases import CASES
 from onepass.bench.cuda_tests import in_source_checkout, run_cuda_tests
-from onepass.bench.record import Figures, Record, load, new_record, save
+from onepass.bench.record import Figures, Record, keep_peers, load, new_record, save
 from onepass.bench.schedule import Job, time_peers
 from onepass.bench.sweep import SERIES, sweep
-from onepass.bench.timing import time_calls
+from onepass.bench.timing import refusing_bad_values, time_calls
 from onepass.bench.worker import reason
 
 _EntryT = TypeVar("_EntryT")
@@ -46,6 +46,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="PATTERN",
         help="time onepass alone in these cases, since some peers compile for long; repeatable",
     )
+    parser.add_argument(
+        "--keep-peers",
+        action="append",
+        default=[],
+        type=Path,
+        metavar="FILE",
+        help="take peers' times from this earlier record, and time only the rest; repeatable",
+    )
     mode = parser.add_mutually_exclusive_group()
     mode.add_argument(
         "--record", type=Path, metavar="FILE", help="also run the CUDA tests, and write a record"
@@ -65,14 +73,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="keep what the record holds, and add the rest; the GPU and sources must be the same",
     )
-    parser.add_argument("--json", type=Path, metavar="FILE", help="write the sweep here too")
+    parser.add_argument(
+        "--json", type=Path, metavar="FILE", help="write the figures here too, and run no tests"
+    )
 
 
 def run(args: argparse.Namespace) -> int:
     """Run the command. The status is 1 if one of our cases or tests failed, 2 on misuse."""
     try:
-        if args.json and not args.sweep:
-            raise _UsageError("--json goes with --sweep; the cases are written by --record")
+        if args.json and (args.record or args.report):
+            raise _UsageError("--json does not go with --record or --report")
         if args.report:
             return _write_report()
         patterns = args.patterns or ["*"]
@@ -80,8 +90,7 @@ def run(args: argparse.Namespace) -> int:
             series = _select(patterns, SERIES, "series")
             _require_gpu()
             return sweep(series, args.json)
-        alone = _select(["*"] if args.no_peers else args.skip_peers, CASES, "case")
-        return _benchmark(_select(patterns, CASES, "case"), alone, args.record, resume=args.resume)
+        return _benchmark(_select(patterns, CASES, "case"), args)
     except _UsageError as error:
         print(f"onepass bench: {error}", file=sys.stderr)
         return 2
@@ -111,20 +120,20 @@ def _write_report() -> int:
     return 0
 
 
-def _benchmark(
-    cases: Sequence[Case[Any]], alone: Sequence[Case[Any]], path: Path | None, *, resume: bool
-) -> int:
-    if resume and not (path and path.is_file()):
+def _benchmark(cases: Sequence[Case[Any]], args: argparse.Namespace) -> int:
+    alone = _select(["*"] if args.no_peers else args.skip_peers, CASES, "case")
+    if args.resume and not (args.record and args.record.is_file()):
         raise _UsageError("--resume goes with --record FILE, where FILE exists")
-    if path and not in_source_checkout():
+    if args.record and not in_source_checkout():
         raise _UsageError("--record runs the tests, so run it at the root of a source checkout")
     _require_gpu()
     start = time.monotonic()
-    record = _resumed(path) if path and resume else new_record()
+    record = _resumed(args.record) if args.resume else new_record()
+    earlier = [_adopt(record, path) for path in args.keep_peers]
     print(f"{record['gpu']}, microseconds per call", flush=True)
-    for progress in _measure(record, cases, alone, with_tests=path is not None):
+    for progress in _measure(record, cases, alone, earlier, with_tests=args.record is not None):
         print(f"{time.monotonic() - start:3.0f} s {progress}", flush=True)
-        if path:
+        if path := args.record or args.json:
             save(record, path)
     is_whole = all(case.id in record["cases"] for case in cases)
     return int(not is_whole or record["tests"]["failed"] > 0)
@@ -141,16 +150,37 @@ def _resumed(path: Path) -> Record:
     return record
 
 
+def _adopt(record: Record, path: Path) -> Record:
+    """Load a record whose peers' times are to be kept, and add their versions to ``record``."""
+    if not path.is_file():
+        raise _UsageError(f"no record at {path}")
+    earlier = load(path)
+    past, present = ({"gpu": each["gpu"], **each["versions"]} for each in (earlier, record))
+    for key, value in past.items():
+        if key != "onepass" and present.get(key, value) != value:
+            raise _UsageError(f"cannot keep {path}: its {key} is {value}, not {present[key]}")
+    record["versions"] = earlier["versions"] | record["versions"]
+    return earlier
+
+
 def _measure(
-    record: Record, cases: Sequence[Case[Any]], alone: Sequence[Case[Any]], *, with_tests: bool
+    record: Record,
+    cases: Sequence[Case[Any]],
+    alone: Sequence[Case[Any]],
+    earlier: Sequence[Record],
+    *,
+    with_tests: bool,
 ) -> Iterator[str]:
     """Add what the record lacks, most valuable part first, and yield a line after each step.
 
-    The peers of the cases in ``alone`` are neither compiled nor timed.
+    The peers of the cases in ``alone`` are neither compiled nor timed. Nor is one that has a time
+    in an ``earlier`` record: the first of those is kept.
     """
     for case in cases:
         if case.id not in record["cases"]:
             yield f"{case.id:{_ID_WIDTH}} {_time_ours(record, case)}"
+        for each in earlier:
+            keep_peers(record, each, case)
     gc.collect()
     torch.cuda.empty_cache()  # Other processes need the memory next.
     if with_tests and not record["tests"]["passed"]:
@@ -174,8 +204,9 @@ def _measure(
 
 def _time_ours(record: Record, case: Case[Any]) -> str:
     try:
-        wall = case.wall_time()
-        us = round(wall.us if wall else time_calls(case.calls()), 3)
+        with refusing_bad_values():
+            wall = case.wall_time()
+            us = round(wall.us if wall else time_calls(case.calls()), 3)
     except (ModuleNotFoundError, RuntimeError, ValueError) as error:
         return f"failed: {reason(error)}"
     figures = Figures(us=us, bytes=case.bytes_moved, peers={}, not_measured={})

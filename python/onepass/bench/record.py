@@ -4,11 +4,12 @@ import datetime
 import importlib.metadata
 import json
 from pathlib import Path
-from typing import NotRequired, TypedDict, cast
+from typing import Any, NotRequired, TypedDict, cast
 
 import torch
 
 from onepass import _native
+from onepass.bench.case import Case
 from onepass.bench.timing import time_smallest_kernel
 
 _PACKAGES = (
@@ -21,8 +22,13 @@ _PACKAGES = (
     "deep-gemm",
     "flashinfer-python",
     "nvidia-cutlass-dsl",  # FlashInfer's sampled top-k needs it.
+    "vllm",
+    "sglang",
+    "tilelang",  # SGLang's hyper-connections need it,
+    "sgl-deep-gemm",  # and its own build of DeepGEMM.
     "transformers",
 )
+_WORK = ("bytes", "flops")
 _FLOPS_PER_SM_CYCLE = 4096  # Hopper's tensor cores, on dense 16-bit operands. FP8 doubles it.
 
 
@@ -43,7 +49,7 @@ class Ceilings(TypedDict):
 
 
 class Figures(TypedDict):
-    """One case's microseconds per call, and why any peer has none."""
+    """One case's microseconds per call, why any peer has none, and when a kept one was timed."""
 
     us: float
     bytes: int
@@ -52,6 +58,7 @@ class Figures(TypedDict):
     peak_bytes: NotRequired[int]
     peers: dict[str, float]
     not_measured: dict[str, str]
+    kept_from: NotRequired[dict[str, str]]
 
 
 class Record(TypedDict):
@@ -97,6 +104,19 @@ def _versions() -> dict[str, str]:
         if found := next(iter(importlib.metadata.distributions(name=package)), None):
             versions[package] = found.version
     return versions
+
+
+def keep_peers(record: Record, earlier: Record, case: Case[Any]) -> None:
+    """Give a case the earlier times of the peers that it lacks, unless its work has changed."""
+    figures, past = record["cases"].get(case.id), earlier["cases"].get(case.id)
+    if not (figures and past) or any(figures.get(key) != past.get(key) for key in _WORK):
+        return
+    for peer in case.peers():
+        if peer in past["peers"] and peer not in figures["peers"]:
+            figures["peers"][peer] = past["peers"][peer]
+            figures["not_measured"].pop(peer, None)
+            date = past.get("kept_from", {}).get(peer, earlier["date"])
+            figures.setdefault("kept_from", {})[peer] = date
 
 
 def save(record: Record, path: Path) -> None:

@@ -3,7 +3,7 @@
 import itertools
 import textwrap
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -52,6 +52,7 @@ def render(record: Record, second: Record | None = None) -> dict[Path, str]:
         *_summary(record, second),
         f"![{title}]({CHART.relative_to(PAGE.parent)})",
         *_families(record, second),
+        *_kept(record),
         *_not_measured(record),
         *_method(record["ceilings"]),
     ]
@@ -86,6 +87,8 @@ def _summary(record: Record, second: Record | None) -> Iterator[str]:
         "Times are microseconds per call. The speed-up is the fastest measured peer's time over "
         "ours, so below 1 is a loss. Some strong peers were [not measured](#peers-not-measured)."
     )
+    if any("kept_from" in figures for figures in record["cases"].values()):
+        yield "Some peers' times are [kept from earlier runs](#peers-timed-earlier)."
     if second:
         yield _paragraph(_second_summary(record, second))
 
@@ -160,6 +163,21 @@ def _row(name: str, figures: Figures, peers: Sequence[str], ceilings: Ceilings) 
     ]
 
 
+def _kept(record: Record) -> Iterator[str]:
+    places: defaultdict[tuple[str, str], list[str]] = defaultdict(list)
+    for name, figures in record["cases"].items():
+        for peer, date in figures.get("kept_from", {}).items():
+            places[peer, date].append(name)
+    if places:
+        yield "## Peers timed earlier"
+        yield _paragraph(
+            "These times are from earlier runs of the same cases, with the same model of GPU and "
+            "the same versions. Cards differ by a few percent. A chain that includes an operation "
+            "of ours has it as it was then."
+        )
+        yield _peer_table("Timed on", places)
+
+
 def _not_measured(record: Record) -> Iterator[str]:
     places: defaultdict[tuple[str, str], list[str]] = defaultdict(list)
     for name, figures in record["cases"].items():
@@ -171,11 +189,13 @@ def _not_measured(record: Record) -> Iterator[str]:
             places[peer, reason].append(name)
     yield "## Peers not measured"
     yield "Any of these may be faster than every peer above, and than onepass."
-    yield _table(
-        ["Peer", "Cases", "Why"],
-        ([peer, _abbreviate(names), reason] for (peer, reason), names in places.items()),
-        align="---",
-    )
+    yield _peer_table("Why", places)
+
+
+def _peer_table(heading: str, places: Mapping[tuple[str, str], Sequence[str]]) -> str:
+    """Give a row to each peer and remark, with the cases that it is true of."""
+    rows = ([peer, _abbreviate(names), remark] for (peer, remark), names in places.items())
+    return _table(["Peer", "Cases", heading], rows, align="---")
 
 
 def _abbreviate(names: Sequence[str]) -> str:
@@ -192,14 +212,17 @@ def _method(ceilings: Ceilings) -> Iterator[str]:
         f"sets for the bytes that it touches to cover {COVERED_BYTES // 10**6} MB, at least "
         f"{MIN_SETS} and at most {MAX_SETS}, so all but the smallest cases miss L2. One CUDA graph "
         f"makes the call on each set in turn. The figure is the median of {TIMED_REPLAYS} replays "
-        "after a warm-up, per call; replays are queued ahead, so no host time is in it."
+        "after a warm-up, per call; replays are queued ahead, so no host time is in it. A case "
+        "fails if one of its kernels reports a bad value."
     )
     yield _paragraph(
         "Peers get equal inputs and the same method, after their results are checked against ours. "
         "`torch.compile` is the operation in plain PyTorch, compiled for each shape in the default "
         "mode. cuDNN is called through PyTorch's `scaled_dot_product_attention`. FLA is "
         "flash-linear-attention, tuned for each case over all its configurations, with the GPU to "
-        "itself. `torch.compile` tunes beside other processes, so its times move more between runs."
+        "itself. `torch.compile` tunes beside other processes, so its times move more between "
+        "runs. vLLM's and SGLang's kernels are called from their wheels as their models call them, "
+        "but on the versions of their dependencies above, which need not be those that they pin."
     )
     yield _paragraph(
         "TB/s counts the fewest bytes that the operation must read and write. The floor is the "
@@ -223,6 +246,7 @@ def _method(ceilings: Ceilings) -> Iterator[str]:
         "```sh\n"
         f"onepass bench --record {RECORD}  # on the GPU, at the root of a checkout\n"
         f"onepass bench --record {RECORD} --resume  # adds what that run did not reach\n"
+        f"onepass bench --record new.json --keep-peers {RECORD}  # times only new peers\n"
         "onepass bench --report  # anywhere: writes this page\n"
         "onepass bench gqa-decode --no-peers  # a quick look at some cases\n"
         "onepass bench --sweep gqa-decode  # series of sizes, and their cliffs\n"

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from onepass.bench.case import Case
+from onepass.bench.cases.delta_layer import VLLM, VLLM_RECURRENCE
 from onepass.bench.cases.model import STOCK, WITH_FLA, Prefill, import_models
 from onepass.bench.peers import measure_peer, warm_peer
 from onepass.bench.tuning import compile_unclaimed, pin_toolchain, tune_afresh
@@ -44,7 +45,7 @@ class Job(NamedTuple):
     @property
     def fla_peer(self) -> str | None:
         """The case's peer that runs all of this one's FLA kernels, if it has any."""
-        if self.is_generated or self.peer == STOCK:
+        if self.is_generated or self.peer in (STOCK, VLLM, VLLM_RECURRENCE):
             return None
         return next((peer for peer in self.case.peers() if peer in ("FLA", WITH_FLA)), None)
 

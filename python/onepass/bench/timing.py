@@ -1,15 +1,17 @@
 """Device time of a call, measured by replaying a CUDA graph."""
 
+import contextlib
 import functools
 import gc
 import itertools
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 
+import onepass
 from onepass.bench.case import MAX_SETS
 
 TIMED_REPLAYS = 11
@@ -25,6 +27,16 @@ _RESERVED_SHARE = 0.6  # Of the free memory. Workspaces and the odd larger input
 @functools.cache
 def _stream() -> torch.cuda.Stream:
     return torch.cuda.Stream()
+
+
+@contextlib.contextmanager
+def refusing_bad_values() -> Iterator[None]:
+    """Raise ValueError if a kernel in the block met a bad value, and so may have skipped work."""
+    try:
+        yield
+    finally:  # After any other error too, or the report would fail the next case.
+        torch.cuda.synchronize()
+        onepass.check_bad_values()
 
 
 def time_calls(calls: Sequence[Callable[[], object]]) -> float:

@@ -3,12 +3,14 @@
 import functools
 import itertools
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import ClassVar, Literal, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import rms_norm
 from typing_extensions import override
 
 import onepass
@@ -18,6 +20,9 @@ from onepass.delta import HEAD_SIZE, DeltaLayer
 
 _Recurrence = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
 """Turns the convolved q, k and v into the output before its norm, and the new states."""
+
+VLLM = "vLLM"
+VLLM_RECURRENCE = "vLLM's FlashKDA, recurrence alone"
 
 
 class _Inputs(NamedTuple):
@@ -34,10 +39,20 @@ class _Inputs(NamedTuple):
     slots: Tensor  # A row for each sequence.
 
     @property
+    def qkv(self) -> Tensor:
+        """The one slice of the projection that holds q, k and v."""
+        tokens, channels = len(self.q), self.conv_states.shape[1]
+        return self.q.as_strided((tokens, channels), (self.q.stride(0), 1))
+
+    @property
     def histories(self) -> tuple[Tensor, ...]:
         """The newest inputs to the convolution of q, k and v, after a call."""
         widths = [part.shape[1] * HEAD_SIZE for part in (self.q, self.k, self.v)]
         return tuple(self.conv_states[..., -HISTORY:].split(widths, dim=1))
+
+
+class _BeforeNorm(tuple[Tensor, ...]):
+    """The results of a peer that stops before the gated norm."""
 
 
 @dataclass(frozen=True)
@@ -122,12 +137,13 @@ class DeltaMixer(_LayerCase):
         "and the gated norm. q, k, v and beta are slices of one projection. The decay is weak: "
         "`dt_bias` is N(-4, 1) and `a_log` is U(0, 1). `h`, `t` and `ragged` are as above. The "
         "gate is bounded at -5, except in `softplus` and in `gdn`, which is Gated DeltaNet with 16 "
-        "Q/K heads. Each peer's recurrence runs between FLA's convolution and its gated norm. "
-        "cuDNN frontend's is `kda_hopper_cuda`; its time includes widening the gates to float32."
+        "Q/K heads. `vLLM` is the five steps that it runs by default for GLM-5.3 Flash on Hopper: "
+        "its convolution, a gather of the states, its own build of FlashKDA, their scatter, and "
+        "its gated norm. The recurrence alone is the third of those, so it does less than we do. "
+        "The other peers' recurrences run between FLA's convolution and its gated norm. cuDNN "
+        "frontend's is `kda_hopper_cuda`; its time includes widening the gates to float32."
     )
-    absent_peers: ClassVar = {
-        "cuLA, vLLM's FlashKDA, cuDNN frontend's GDN kernel": "no adapter in this benchmark"
-    }
+    absent_peers: ClassVar = {"cuLA, cuDNN frontend's GDN kernel": "no adapter in this benchmark"}
 
     @override
     def ours(self, inputs: _Inputs) -> Call:
@@ -138,8 +154,23 @@ class DeltaMixer(_LayerCase):
 
     @override
     def peers(self) -> Mapping[str, Implementation[_Inputs]]:
-        bounded_only = {"FlashKDA": _flash_kda, "cuDNN frontend": _cudnn_frontend}
-        return {"FLA": _fla_chunked, **(bounded_only if self.form == "bounded" else {})}
+        if self.form != "bounded":
+            return {"FLA": _fla_chunked}
+        return {
+            VLLM: _vllm,
+            VLLM_RECURRENCE: _vllm_recurrence,
+            "FLA": _fla_chunked,
+            "FlashKDA": _flash_kda,
+            "cuDNN frontend": _cudnn_frontend,
+        }
+
+    @override
+    def compared(self, inputs: _Inputs, results: Sequence[Tensor]) -> Sequence[Tensor]:
+        if not isinstance(results, _BeforeNorm):
+            return results
+        (out, *state), layer = results, inputs.layer
+        normed = rms_norm(out, (HEAD_SIZE,), layer.norm_weight, layer.norm_eps)
+        return normed * inputs.z.sigmoid(), *state
 
 
 @dataclass(frozen=True)
@@ -294,6 +325,78 @@ def _cudnn_frontend(inputs: _Inputs) -> Call:
         return o, states.mT
 
     return _chain(inputs, recurrence, packed=True)
+
+
+def _vllm_flash_kda(inputs: _Inputs) -> Callable[..., tuple[Tensor, Tensor]]:
+    """Set up a recurrence on q, k, v and the initial states, which have values before keys."""
+    import vllm._flashkda_C  # type: ignore[import-not-found]  # noqa: F401
+
+    ops, layer = torch.ops._flashkda_C, inputs.layer
+    assert layer.dt_bias is not None
+    out, final = torch.empty_like(inputs.z), torch.empty_like(inputs.states)
+    size = ops.get_workspace_size(*out.shape[:2], len(final))
+    workspace, dt_bias = out.new_empty(size, dtype=torch.uint8), layer.dt_bias.view(-1, HEAD_SIZE)
+
+    def recurrence(q: Tensor, k: Tensor, v: Tensor, initial: Tensor) -> tuple[Tensor, Tensor]:
+        ops.fwd(
+            *(x[None] for x in (q, k, v, inputs.gate, inputs.beta)),
+            *(layer.scale, out[None], workspace, layer.a_log, dt_bias, layer.lower_bound),
+            cu_seqlens=inputs.cu_seqlens,
+            initial_state=initial,
+            final_state=final,
+        )
+        return out, final
+
+    return recurrence
+
+
+def _vllm_recurrence(inputs: _Inputs) -> Call:
+    recurrence, slots = _vllm_flash_kda(inputs), inputs.slots[:, 0]
+    assert inputs.layer.conv_weight is not None
+    sequences = (inputs.cu_seqlens, slots, torch.ones_like(slots, dtype=torch.bool))
+    qkv = onepass.kda_prepare(inputs.qkv, inputs.layer.conv_weight, inputs.conv_states, *sequences)
+    initial = inputs.states.mT.contiguous()
+
+    def call() -> _BeforeNorm:
+        out, final = recurrence(*qkv, initial)
+        return _BeforeNorm((out, final.mT, *inputs.histories))
+
+    return call
+
+
+def _vllm(inputs: _Inputs) -> Call:
+    from vllm.model_executor.layers.mamba.ops import (  # type: ignore[import-not-found]
+        causal_conv1d,
+        gather_initial_states,
+        scatter_states,
+    )
+    from vllm.third_party.flash_linear_attention.ops import kda  # type: ignore[import-not-found]
+    from vllm.v1.attention.backends import utils  # type: ignore[import-not-found]
+
+    recurrence, layer, starts = _vllm_flash_kda(inputs), inputs.layer, inputs.cu_seqlens
+    assert layer.conv_weight is not None
+    weight, slots = layer.conv_weight.float(), inputs.slots[:, 0] + 1
+    warm = torch.ones_like(slots, dtype=torch.bool)
+    # vLLM keeps slot 0 for padding, and stores the last two axes of both pools the other way round.
+    pool, conv_pool = (torch.cat((x.mT[:1], x.mT)) for x in (inputs.states, inputs.conv_states))
+    results = (pool[1:].mT, *conv_pool[1:].mT.chunk(3, dim=1))
+    # The engine divides the convolution between blocks once a step, for all its layers.
+    counts, owners, offsets = utils.compute_causal_conv1d_metadata(starts.cpu(), device=pool.device)
+    plan = SimpleNamespace(nums_dict=counts, batch_ptr=owners, token_chunk_offset_ptr=offsets)
+
+    def call() -> tuple[Tensor, ...]:
+        qkv = causal_conv1d.causal_conv1d_fn(
+            inputs.qkv.T, weight, None, conv_pool.mT, starts, slots, warm, metadata=plan
+        )
+        initial = gather_initial_states.gather_initial_states(pool, slots, warm)
+        o, final = recurrence(*qkv.T.unflatten(1, (3, -1, HEAD_SIZE)).unbind(1), initial)
+        scatter_states.scatter_states(pool, final, slots)
+        out = kda.rms_norm_gated(
+            o, inputs.z, layer.norm_weight, None, layer.gate_activation, eps=layer.norm_eps
+        )
+        return out, *results
+
+    return call
 
 
 CASES = (

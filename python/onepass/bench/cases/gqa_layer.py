@@ -55,6 +55,7 @@ class GqaLayer(Case[_Inputs]):
     Attributes:
         lengths: Each request's length, the new tokens included.
         tokens: The new tokens of every request, or of each one in a packed batch.
+        max_tokens: The bound on those that a packed call declares.
         heads: Query heads and KV heads.
         capacity: The slots that each request has room for; by default, the longest's length.
         page_size: Keep the cache in shuffled pages of this many slots.
@@ -63,6 +64,7 @@ class GqaLayer(Case[_Inputs]):
 
     lengths: tuple[int, ...]
     tokens: int | tuple[int, ...] = 1
+    max_tokens: int | None = None
     heads: tuple[int, int] = (32, 8)
     head_size: int = 128
     capacity: int | None = None
@@ -155,6 +157,7 @@ class GqaLayer(Case[_Inputs]):
                 inputs.v_cache,
                 inputs.seq_lens,
                 cu_seqlens=inputs.cu_seqlens,
+                max_tokens=self.max_tokens,
                 page_table=inputs.page_table,
                 k_scale=inputs.cache_scale,
                 v_scale=inputs.cache_scale,

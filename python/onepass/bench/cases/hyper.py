@@ -1,6 +1,6 @@
 """All that happens to the four residual streams between two sublayers."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
@@ -14,6 +14,8 @@ from onepass.bench.peers import compiled
 from onepass.hyper import STREAMS, HyperMix, HyperRead
 
 _LOGITS = (2 + STREAMS) * STREAMS
+_SGLANG_FUSED_TOKENS = 16
+_LARGEST_POST = 2.0
 
 
 class _Inputs(NamedTuple):
@@ -33,12 +35,13 @@ class Hyper(Case[_Inputs]):
     family = "hyper"
     work = (
         "`hyper_connection`: a write-back into 4 streams of width 4096, or `d`, then the next read "
-        "with float32 weights and 20 Sinkhorn rounds, and its RMSNorm. `t` is the number of tokens."
+        "with float32 weights and 20 Sinkhorn rounds, and its RMSNorm. `t` is the number of "
+        "tokens. `SGLang` is what it runs by default for GLM-5.3 Flash: a TileLang write-back, "
+        "DeepGEMM's TF32 projection, and a TileLang read with the norm. Between a layer's halves "
+        f"it joins the first two for up to {_SGLANG_FUSED_TOKENS} tokens, and that form is timed. "
+        "Its kernels keep their dependent launch; ours are timed without."
     )
-    absent_peers: ClassVar = {
-        "SGLang's and vLLM's TileLang kernels": "ship only inside those engines",
-        "DeepGEMM's `tf32_hc_prenorm_gemm`": "does the projection alone",
-    }
+    absent_peers: ClassVar = {"vLLM's TileLang kernels": "no adapter in this benchmark"}
 
     @property
     @override
@@ -75,7 +78,37 @@ class Hyper(Case[_Inputs]):
 
     @override
     def peers(self) -> Mapping[str, Implementation[_Inputs]]:
-        return {"torch.compile": _compiled}
+        return {"SGLang": _sglang, "torch.compile": _compiled}
+
+
+def _sglang(inputs: _Inputs) -> Call:
+    import deep_gemm  # type: ignore[import-not-found]  # Or SGLang would take a slower projection.
+    from sglang.kernels.ops.layernorm import mhc  # type: ignore[import-not-found]
+    from sglang.srt.runtime_context import get_parallel  # type: ignore[import-not-found]
+
+    streams, update, mix, read = inputs
+    write_back = (update, streams, mix.post[..., None], mix.comb)
+    epsilons = (read.streams_eps, read.mix_eps, read.mix_eps)
+    options = (read.weight, read.scale, read.bias, *epsilons, _LARGEST_POST, read.sinkhorn_rounds)
+    norm = {"norm_weight": read.norm_weight, "norm_eps": read.norm_eps}
+
+    def kernels() -> Sequence[Tensor]:
+        if len(streams) <= _SGLANG_FUSED_TOKENS:
+            return tuple(mhc.mhc_fused_post_pre(*write_back, *options, **norm))
+        new_streams = mhc.mhc_post(*write_back)
+        return new_streams, *mhc.mhc_pre(new_streams, *options, **norm)
+
+    def call() -> tuple[Tensor, ...]:
+        # These stand for the engine's start-up on one GPU. Other peers use DeepGEMM too.
+        with get_parallel().override(tp_group=None, attn_cp_size=1):
+            deep_gemm.set_pdl(True)
+            try:
+                new_streams, post, comb, x = kernels()
+            finally:
+                deep_gemm.set_pdl(False)
+        return new_streams, x, post.squeeze(-1), comb
+
+    return call
 
 
 def _compiled(inputs: _Inputs) -> Call:

@@ -1,5 +1,6 @@
 """Whole transformers models, patched and stock: four layers at full width, with random weights."""
 
+import copy
 import importlib
 import importlib.util
 import sys
@@ -13,6 +14,7 @@ from torch import Tensor
 import onepass
 from onepass.bench.case import Call, Case, Implementation, Sampler, WallTime
 from onepass.bench.timing import WALL_RUNS, time_on_the_wall
+from onepass.models.step import cache_keyword
 
 STOCK = "transformers"
 WITH_FLA = "transformers with FLA"
@@ -35,6 +37,10 @@ def import_models(*, with_fla: bool) -> None:
         importlib.import_module(f"transformers.models.{model_type}.modeling_{model_type}")
 
 
+def _count_weights(module: torch.nn.Module) -> int:
+    return sum(weight.numel() for weight in module.parameters())
+
+
 class Inputs(NamedTuple):
     """A stock model and its prompt."""
 
@@ -55,10 +61,12 @@ class Prefill(Case[Inputs]):
     work: ClassVar[str] = (
         "A prompt of `t` tokens through four layers at full width, with random weights and "
         "`onepass.patch`. `glm` is GLM-5.3 Flash: three KDA layers, a sparse one, and dense "
-        "feed-forward layers. `llama` has the widths of Llama 8B. Unlike the other cases, this is "
-        f"eager wall time, the best of {WALL_RUNS} runs. The rates and the floor count only the "
-        "weights and their products. Peak memory includes the weights. `transformers` is the "
-        "stock model in a process from which FLA is hidden."
+        "feed-forward layers, which only 3 of the real model's 45 layers have. `glm-moe` has the "
+        "other kind in all four, with 288 experts in bfloat16; the layers share one set of them, "
+        "and their products are transformers' own on both sides. `llama` has the widths of Llama "
+        f"8B. Unlike the other cases, this is eager wall time, the best of {WALL_RUNS} runs. The "
+        "rates and the floor count only the weights and their products. Peak memory includes the "
+        "weights. `transformers` is the stock model in a process from which FLA is hidden."
     )
     tolerance: ClassVar[float] = 0.25  # Rounding flips close choices of keys.
     calls_per_run: ClassVar[int] = 1
@@ -66,7 +74,7 @@ class Prefill(Case[Inputs]):
     @property
     def bytes_moved(self) -> int:
         """The layers' weights."""
-        return 2 * sum(weight.numel() for weight in self._build("meta").layers.parameters())
+        return 2 * sum(map(_count_weights, self._build("meta").layers))
 
     @property
     def flops(self) -> int | None:
@@ -74,10 +82,13 @@ class Prefill(Case[Inputs]):
         return self.bytes_moved * self.tokens
 
     def _build(self, device: torch.device | str) -> Any:
+        return self._from_config(device)
+
+    def _from_config(self, device: torch.device | str, **changes: Any) -> Any:
         from transformers import AutoConfig, AutoModel
 
         settings = {"vocab_size": _VOCABULARY, "pad_token_id": 0, "num_hidden_layers": _LAYERS}
-        settings |= _CONFIGS[self.model_type] | dict(self.overrides)
+        settings |= _CONFIGS[self.model_type] | dict(self.overrides) | changes
         config = AutoConfig.for_model(self.model_type, **settings)
         with torch.device(device):
             return AutoModel.from_config(config, dtype=torch.bfloat16).eval()
@@ -129,6 +140,36 @@ class Prefill(Case[Inputs]):
 
 
 @dataclass(frozen=True)
+class MoePrefill(Prefill):
+    """GLM-5.3 Flash with a mixture of experts in every layer."""
+
+    @property
+    def flops(self) -> int:
+        """Two for each token and each weight that it is routed through."""
+        model = self._build("meta")
+        idle_share: float = 1 - model.config.num_experts_per_tok / model.config.num_local_experts
+        idle = idle_share * sum(_count_weights(layer.mlp.experts) for layer in model.layers)
+        return (self.bytes_moved - 2 * round(idle)) * self.tokens
+
+    def _build(self, device: torch.device | str) -> Any:
+        model = self._from_config(device, mlp_layer_types=["sparse"] + ["dense"] * (_LAYERS - 1))
+        moe = model.layers[0].mlp
+        weights = list(moe.experts.parameters())
+        # Rounding flips close choices of experts. Among equal ones, the results can still agree.
+        for weight in weights:
+            weight.data[1:] = weight.data[0]
+        # Four sets would take 58 GB, and one is too large for any of it to stay in L2.
+        for layer in model.layers[1:]:
+            layer.mlp = copy.deepcopy(moe, {id(kept): kept for kept in (model.config, *weights)})
+        model.config.mlp_layer_types = ["sparse"] * _LAYERS
+        return model
+
+    def peers(self) -> Mapping[str, Implementation[Inputs]]:
+        """Return the stock model with FLA. Without it, the activations alone take 50 GiB."""
+        return {WITH_FLA: self._with_fla}
+
+
+@dataclass(frozen=True)
 class Decode(Prefill):
     """One token after a prompt, in a static cache."""
 
@@ -153,10 +194,39 @@ class Decode(Prefill):
         return lambda: [decoder.step(token) for token in tokens]
 
 
+@dataclass(frozen=True)
+class EagerDecode(Decode):
+    """One token after a prompt, by a plain call of the model with its default cache."""
+
+    family: ClassVar[str] = "model-eager"
+    work: ClassVar[str] = (
+        "The work of `model-decode` as `generate` does it by default: a plain call of the model, "
+        "with a cache that grows, and no CUDA graph on either side. The host sets the pace. Each "
+        f"run copies the prompt's cache and takes {_DECODE_STEPS} steps, so the lengths repeat: "
+        "stock attention is much slower the first time that it sees one."
+    )
+
+    def _run(self, inputs: Inputs, *, is_stock: bool) -> Call:  # noqa: ARG002
+        model, keyword = inputs.model, cache_keyword(inputs.model)
+        with torch.no_grad():
+            past = model(inputs.ids, use_cache=True).past_key_values
+        tokens = inputs.ids[:, :_DECODE_STEPS].split(1, dim=1)
+
+        @torch.no_grad()
+        def call() -> list[Tensor]:
+            cache = {keyword: copy.deepcopy(past)}
+            return [model(token, use_cache=True, **cache)[0] for token in tokens]
+
+        return call
+
+
 CASES: Sequence[Case[Any]] = (
     Prefill("glm-t8192", "glm5_next_text", 8192),
+    MoePrefill("glm-moe-t8192", "glm5_next_text", 8192),
     Prefill("llama-t8192", "llama", 8192),
     Prefill("glm-t131072", "glm5_next_text", 131072, stock_fits=False),
     Decode("glm-l8192", "glm5_next_text", 8192),
     Decode("llama-l8192", "llama", 8192),
+    EagerDecode("glm-l8192", "glm5_next_text", 8192),
+    EagerDecode("llama-l8192", "llama", 8192),
 )

@@ -14,7 +14,7 @@ from onepass import _native
 from onepass.bench.case import COVERED_BYTES, Case
 from onepass.bench.sweep.cliffs import RULE, Cliff, Point, find_cliffs
 from onepass.bench.sweep.series import Series
-from onepass.bench.timing import QuickTimer
+from onepass.bench.timing import QuickTimer, refusing_bad_values
 from onepass.bench.worker import Worker, WorkerError, reason
 
 _POINT_SECONDS = 45  # The first also waits for its process to start.
@@ -76,7 +76,8 @@ def _timer() -> QuickTimer:
 
 def _time_point(case: Case[Any]) -> float | str:
     try:
-        return _timer().time(lambda: case.calls(sets=sets_for(case)))
+        with refusing_bad_values():
+            return _timer().time(lambda: case.calls(sets=sets_for(case)))
     except (RuntimeError, ValueError) as error:
         torch.cuda.synchronize()  # After a fault this raises too, and the process is replaced.
         return reason(error)

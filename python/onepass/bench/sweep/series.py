@@ -143,6 +143,11 @@ def _gqa() -> Iterator[Series]:
         (1, 4, 5, 8, 9, 16, 17, 33, 34, 65),
     )
     yield Series(
+        "l1024-kv2-packed-batch",
+        lambda n: GqaDecode("", lengths=(1024,) * n, tokens=(1,) * n, max_tokens=1, heads=(8, 2)),
+        (32, 128, 512, 2048, 8192),
+    )
+    yield Series(
         "b1-length",
         lambda n: GqaDecode("", lengths=(n,)),
         (65, 448, 449, 1024, 4032, 4033, 32_768, 327_680),
