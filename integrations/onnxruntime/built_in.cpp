@@ -9,23 +9,31 @@ namespace {
 
 std::vector<Ort::OpAttr> copy_attributes(Ort::ConstKernelInfo info) {
   std::vector<Ort::OpAttr> copies;
-  for (const char* name : kIntegerAttributes) {
-    if (const auto value = find_attribute<int64_t>(info, name)) {
-      copies.emplace_back(name, &*value, 1, ORT_OP_ATTR_INT);
-    }
-  }
-  for (const char* name : kFloatAttributes) {
-    if (const auto value = find_attribute<float>(info, name)) {
-      copies.emplace_back(name, &*value, 1, ORT_OP_ATTR_FLOAT);
-    }
-  }
-  for (const char* name : kStringAttributes) {
-    if (const auto value = find_attribute<std::string>(info, name)) {
-      copies.emplace_back(name, value->c_str(), static_cast<int>(value->size()),
-                          ORT_OP_ATTR_STRING);
+  for (const Attribute& attribute : kAttributes) {
+    const char* name = attribute.name;
+    if (const auto integer = find_attribute<int64_t>(info, name)) {
+      copies.emplace_back(name, &*integer, 1, ORT_OP_ATTR_INT);
+    } else if (const auto real = find_attribute<float>(info, name)) {
+      copies.emplace_back(name, &*real, 1, ORT_OP_ATTR_FLOAT);
+    } else if (const auto text = find_attribute<std::string>(info, name)) {
+      copies.emplace_back(name, text->c_str(), static_cast<int>(text->size()), ORT_OP_ATTR_STRING);
     }
   }
   return copies;
+}
+
+// What the node has and the release's schema lacks, or nothing. Its kernel would just ignore it.
+std::string find_newer_feature(Ort::ConstKernelInfo info, int release) {
+  for (const Attribute& attribute : kAttributes) {
+    if (attribute.first_release > release &&
+        find_attribute_type(info, attribute.name) != ORT_OP_ATTR_UNDEFINED) {
+      return std::string("attribute ") + attribute.name;
+    }
+  }
+  for (size_t i = input_count_of(release); i < info.GetInputCount(); ++i) {
+    if (!info.GetInputName(i).empty()) return "input " + std::to_string(i);
+  }
+  return {};
 }
 
 // Leaves out trailing outputs that have no name.
@@ -47,8 +55,12 @@ size_t bytes_of(const Shape& shape, ONNXTensorElementDataType type) {
 
 }  // namespace
 
-BuiltInKernel::BuiltInKernel(const Variant& variant, Ort::ConstKernelInfo info)
+BuiltInKernel::BuiltInKernel(const Variant& variant, Ort::ConstKernelInfo info, int release)
     : variant_(variant), input_count_(info.GetInputCount()), output_count_(count_outputs(info)) {
+  if (const std::string feature = find_newer_feature(info, release); !feature.empty()) {
+    why_absent_ = "ONNX Runtime 1." + std::to_string(release) + " has no " + feature;
+    return;
+  }
   std::array names = {"T", "T_CACHE"};
   const std::array types = {variant.activations, variant.cache};
   const std::vector<Ort::OpAttr> attributes = copy_attributes(info);

@@ -11,7 +11,7 @@ namespace onepass::ort {
 class BuiltInKernel {
  public:
   // Creating it may allocate, so it cannot wait for a run that is under capture.
-  BuiltInKernel(const Variant& variant, Ort::ConstKernelInfo info);
+  BuiltInKernel(const Variant& variant, Ort::ConstKernelInfo info, int release);
 
   // If the provider has no such kernel, the error gives `reason`, for which it was needed.
   void run(OrtKernelContext* context, const Step& step, std::string_view reason);

@@ -6,18 +6,22 @@
 namespace onepass::ort {
 namespace {
 
+// A bad value that an earlier node or run met on the GPU fails this run, or nobody would hear of
+// it.
 void check(onepass_status status) {
-  if (status != ONEPASS_OK) throw Ort::Exception(onepass_last_error(), ORT_FAIL);
+  if (status == ONEPASS_OK) return;
+  const bool blames_inputs =
+      status == ONEPASS_INVALID_ARGUMENT || status == ONEPASS_EARLIER_BAD_VALUE;
+  throw Ort::Exception(onepass_last_error(), blames_inputs ? ORT_INVALID_ARGUMENT : ORT_FAIL);
 }
 
 void run_on_cuda(OrtKernelContext* context, const OrtMemoryInfo* memory,
                  const onepass_gqa_args& args, const onepass_needs& needs) {
-  const Ort::KernelContext provider(context);
-  const Ort::Allocator allocator = provider.GetAllocator(*memory);
+  const Ort::Allocator allocator = Ort::KernelContext(context).GetAllocator(*memory);
   Ort::MemoryAllocation workspace =
       borrow_scratch(context, memory, allocator, needs.workspace_bytes);
   onepass_context where = {.struct_size = sizeof(where),
-                           .stream = provider.GetGPUComputeStream(),
+                           .stream = needs.stream,
                            .workspace = workspace.get(),
                            .workspace_bytes = workspace.size()};
   if (needs.counter_bytes > 0) {
@@ -29,8 +33,11 @@ void run_on_cuda(OrtKernelContext* context, const OrtMemoryInfo* memory,
 
 }  // namespace
 
-Kernel::Kernel(const Variant& variant, Ort::ConstKernelInfo info)
-    : variant_(variant), name_(info.GetNodeName()), attributes_(info), built_in_(variant, info) {}
+Kernel::Kernel(const Variant& variant, Ort::ConstKernelInfo info, int release)
+    : variant_(variant),
+      name_(info.GetNodeName()),
+      attributes_(info),
+      built_in_(variant, info, release) {}
 
 void Kernel::run(OrtKernelContext* context) {
   const Step step(Ort::KernelContext(context), attributes_);
@@ -40,6 +47,7 @@ void Kernel::run(OrtKernelContext* context) {
   }
   const onepass_gqa_args args = translate(variant_, attributes_, step);
   onepass_needs needs = {.struct_size = sizeof(needs)};
+  if (variant_.on_cuda) needs.stream = Ort::KernelContext(context).GetGPUComputeStream();
   if (onepass_gqa_query(&args, &needs) != ONEPASS_OK) {
     delegate(context, step, onepass_last_error());
     return;

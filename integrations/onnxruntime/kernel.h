@@ -13,7 +13,7 @@ namespace onepass::ort {
 // Runs of one session may call it at the same time.
 class Kernel {
  public:
-  Kernel(const Variant& variant, Ort::ConstKernelInfo info);
+  Kernel(const Variant& variant, Ort::ConstKernelInfo info, int release);
 
   void run(OrtKernelContext* context);
 

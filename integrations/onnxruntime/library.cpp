@@ -1,7 +1,8 @@
 // The entry point of the custom-op library, and the ops that it registers.
-#include <atomic>
 #include <exception>
+#include <iostream>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "infer_shape.h"
@@ -28,14 +29,26 @@ OrtStatus* status_of(const Work& work) noexcept {
   }
 }
 
-// A custom op cannot list a node's attributes, so it would miss one that is newer than itself.
-void warn_once_of_a_newer_release(const std::string& version, Ort::ConstKernelInfo info) {
-  static std::atomic_flag has_warned;
-  const int release = std::stoi(version.substr(version.find('.') + 1));
-  if (release <= kNewestKnownRelease || has_warned.test_and_set()) return;
-  ORT_CXX_LOGF(info.GetLogger(), ORT_LOGGING_LEVEL_WARNING,
-               "onepass: attributes that %s gained after ONNX Runtime 1.%d are ignored; this is %s",
-               kOperator, kNewestKnownRelease, version.c_str());
+// Of "1.minor.patch". Another major version is newer than every release.
+int release_of(const std::string& version) {
+  return version.starts_with("1.") ? std::stoi(version.substr(2)) : INT32_MAX;
+}
+
+// Our schema replaces the built-in one, and graph rewrites look for its version, 1. But
+// before 1.32, matching a built-in kernel's types against our schema throws. A provider gets that
+// far if we have no variant for a node, as with float32 on CUDA. At version 0 its kernels are
+// passed over instead, and the node moves on to the CPU.
+constexpr int schema_version(int release) { return release < 32 ? 0 : 1; }
+
+// This is the one rewrite that a result depends on: it transposes the caller's value caches.
+void refuse_value_layout(Ort::ConstKernelInfo info) {
+  constexpr const char* kOption = "session.gqa_value_layout";
+  const Ort::KeyValuePairs options = info.GetConfigEntries();
+  const char* const layout = options.GetValue(kOption);
+  if (layout == nullptr || std::string_view(layout) == "BNSH") return;
+  throw Ort::Exception(std::string("onepass: ") + kOption + "=" + layout +
+                           " needs ONNX Runtime 1.32, or a session without onepass's library",
+                       ORT_NOT_IMPLEMENTED);
 }
 
 constexpr OrtCustomOpInputOutputCharacteristic required_if(bool is_required) {
@@ -44,18 +57,19 @@ constexpr OrtCustomOpInputOutputCharacteristic required_if(bool is_required) {
 
 class CustomOp : public OrtCustomOp {
  public:
-  CustomOp(const Variant& variant, const char* runtime_version, const char* provider)
+  CustomOp(const Variant& variant, int release, const char* provider)
       : OrtCustomOp{.version = ORT_API_VERSION},
         variant_(variant),
-        runtime_version_(runtime_version),
+        release_(release),
         provider_(provider) {
     describe_operator();
     describe_tensors();
     CreateKernelV2 = [](const OrtCustomOp* op, const OrtApi*, const OrtKernelInfo* info,
                         void** kernel) {
       return status_of([&] {
-        warn_once_of_a_newer_release(self(op).runtime_version_, Ort::ConstKernelInfo(info));
-        *kernel = new Kernel(self(op).variant_, Ort::ConstKernelInfo(info));
+        const int release = self(op).release_;
+        if (schema_version(release) == 0) refuse_value_layout(Ort::ConstKernelInfo(info));
+        *kernel = new Kernel(self(op).variant_, Ort::ConstKernelInfo(info), release);
       });
     };
     KernelComputeV2 = [](void* kernel, OrtKernelContext* context) {
@@ -70,10 +84,7 @@ class CustomOp : public OrtCustomOp {
   void describe_operator() {
     GetName = [](const OrtCustomOp*) { return kOperator; };
     GetExecutionProviderType = [](const OrtCustomOp* op) { return self(op).provider_; };
-    // Our schema replaces the built-in one, and matching a built-in kernel's types against it
-    // throws. A provider gets that far if we have no variant for a node, as with float32 on CUDA.
-    // At version 0 its kernels are passed over instead, and the node moves on to the CPU.
-    GetStartVersion = [](const OrtCustomOp*) { return 0; };
+    GetStartVersion = [](const OrtCustomOp* op) { return schema_version(self(op).release_); };
   }
 
   void describe_tensors() {
@@ -99,13 +110,13 @@ class CustomOp : public OrtCustomOp {
   }
 
   Variant variant_;
-  const char* runtime_version_;
+  int release_;
   const char* provider_;
 };
 
 // Every type that a built-in kernel takes needs an op, or its models would no longer load. A node
 // without a past gets the first cache type that is listed.
-std::vector<CustomOp> make_ops(const char* runtime_version) {
+std::vector<CustomOp> make_ops(int release) {
   std::vector<CustomOp> ops;
   for (const auto activations :
        {ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT16, ONNX_TENSOR_ELEMENT_DATA_TYPE_BFLOAT16,
@@ -113,24 +124,24 @@ std::vector<CustomOp> make_ops(const char* runtime_version) {
     for (const auto cache :
          {activations, ONNX_TENSOR_ELEMENT_DATA_TYPE_INT8, ONNX_TENSOR_ELEMENT_DATA_TYPE_UINT8,
           ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT8E4M3FN}) {
-      ops.emplace_back(Variant{false, activations, cache}, runtime_version, kCpuProvider);
+      ops.emplace_back(Variant{false, activations, cache}, release, kCpuProvider);
       if (activations == ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT) continue;
-      ops.emplace_back(Variant{true, activations, cache}, runtime_version, kCudaProvider);
+      ops.emplace_back(Variant{true, activations, cache}, release, kCudaProvider);
     }
   }
   // No kernel mixes float16 and float32, so ONNX Runtime casts such a node to float32. It must get
   // through type inference first, which takes an op, and then find no provider for that op.
   constexpr auto kHalf = ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT16;
   constexpr auto kFloat = ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT;
-  ops.emplace_back(Variant{false, kHalf, kFloat}, runtime_version, kNoProvider);
-  ops.emplace_back(Variant{false, kFloat, kHalf}, runtime_version, kNoProvider);
+  ops.emplace_back(Variant{false, kHalf, kFloat}, release, kNoProvider);
+  ops.emplace_back(Variant{false, kFloat, kHalf}, release, kNoProvider);
   return ops;
 }
 
 // Sessions keep pointers to the domain and its ops, so these live as long as the process.
 OrtCustomOpDomain* make_domain(const OrtApiBase& base) {
   Ort::InitApi(base.GetApi(ORT_API_VERSION));
-  static const auto* const kOps = new std::vector(make_ops(base.GetVersionString()));
+  static const auto* const kOps = new std::vector(make_ops(release_of(base.GetVersionString())));
   Ort::CustomOpDomain domain(kDomain);
   for (const CustomOp& op : *kOps) domain.Add(&op);
   return domain.release();
@@ -142,6 +153,14 @@ OrtCustomOpDomain* make_domain(const OrtApiBase& base) {
 // NOLINTNEXTLINE(readability-identifier-naming): ONNX Runtime looks for this name.
 extern "C" ONEPASS_API OrtStatus* RegisterCustomOps(OrtSessionOptions* options,
                                                     const OrtApiBase* base) {
+  // A custom op cannot list a node's attributes, so it would miss one that is newer than itself,
+  // and could not hand it to the built-in kernel either. There is no logger yet.
+  if (onepass::ort::release_of(base->GetVersionString()) > onepass::ort::kNewestKnownRelease) {
+    std::cerr << "onepass: this library knows ONNX Runtime up to 1."
+              << onepass::ort::kNewestKnownRelease << ", so it leaves all nodes to "
+              << base->GetVersionString() << "'s own kernels\n";
+    return nullptr;
+  }
   if (base->GetApi(ORT_API_VERSION) == nullptr) {
     const std::string message = "onepass was built for ONNX Runtime 1." +
                                 std::to_string(ORT_API_VERSION) + " or later, but this is " +

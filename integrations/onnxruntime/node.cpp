@@ -28,9 +28,36 @@ int64_t read_total_length(Ort::ConstValue value) {
   return positive("total_sequence_length", *value.GetTensorData<int32_t>());
 }
 
+// ONNX Runtime checks no attribute of a custom op, and one of another type would pass for absent.
+void check_attribute_types(Ort::ConstKernelInfo info) {
+  for (const Attribute& attribute : kAttributes) {
+    const OrtOpAttrType type = find_attribute_type(info, attribute.name);
+    if (type == ORT_OP_ATTR_UNDEFINED || type == attribute.type) continue;
+    throw Ort::Exception(
+        std::string(kOperator) + ": " + attribute.name + ": the attribute has the wrong type",
+        ORT_INVALID_GRAPH);
+  }
+}
+
 }  // namespace
 
+OrtOpAttrType find_attribute_type(Ort::ConstKernelInfo info, const char* name) {
+  if (find_attribute<int64_t>(info, name)) return ORT_OP_ATTR_INT;
+  if (find_attribute<float>(info, name)) return ORT_OP_ATTR_FLOAT;
+  if (find_attribute<std::string>(info, name)) return ORT_OP_ATTR_STRING;
+  const OrtApi& api = Ort::GetApi();
+  size_t count = 0;
+  if (Ort::Status(api.KernelInfoGetAttributeArray_int64(info, name, nullptr, &count)).IsOK()) {
+    return ORT_OP_ATTR_INTS;
+  }
+  if (Ort::Status(api.KernelInfoGetAttributeArray_float(info, name, nullptr, &count)).IsOK()) {
+    return ORT_OP_ATTR_FLOATS;
+  }
+  return ORT_OP_ATTR_UNDEFINED;
+}
+
 Attributes::Attributes(Ort::ConstKernelInfo info) {
+  check_attribute_types(info);
   const auto get = [info]<typename T>(const char* name, const T& fallback) {
     return find_attribute<T>(info, name).value_or(fallback);
   };

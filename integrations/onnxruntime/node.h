@@ -21,6 +21,9 @@ std::optional<T> find_attribute(Ort::ConstKernelInfo info, const char* name) {
   }
 }
 
+// ORT_OP_ATTR_UNDEFINED if the node lacks the attribute.
+OrtOpAttrType find_attribute_type(Ort::ConstKernelInfo info, const char* name);
+
 struct Attributes {
   explicit Attributes(Ort::ConstKernelInfo info);
 

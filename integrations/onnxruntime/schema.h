@@ -1,5 +1,5 @@
 // com.microsoft::GroupQueryAttention as ONNX Runtime 1.32 defines it. Earlier releases have a
-// subset of these inputs and attributes.
+// subset of these inputs and attributes. A release is named by its minor version.
 #pragma once
 
 #include <onnxruntime_cxx_api.h>
@@ -37,12 +37,37 @@ enum Input : uint8_t {
 
 enum Output : uint8_t { kAttention, kPresentKey, kPresentValue, kScores, kOutputCount };
 
-inline constexpr std::array kIntegerAttributes = {
-    "causal",    "do_rotary", "kv_cache_bit_width", "kv_num_heads",         "local_window_size",
-    "num_heads", "qk_output", "rotary_interleaved", "sliding_window_cache", "smooth_softmax"};
-inline constexpr std::array kFloatAttributes = {"k_norm_epsilon", "q_norm_epsilon",
-                                                "qk_norm_epsilon", "scale", "softcap"};
-inline constexpr std::array kStringAttributes = {"k_quant_type", "v_quant_type"};
+constexpr size_t input_count_of(int release) {
+  if (release < 25) return kKeyScale;
+  if (release < 28) return kQueryNormWeight;
+  return release < 32 ? kQuerySeqlens : kInputCount;
+}
+
+struct Attribute {
+  const char* name;
+  OrtOpAttrType type;
+  int first_release = 0;
+};
+
+inline constexpr auto kAttributes = std::to_array<Attribute>({
+    {"causal", ORT_OP_ATTR_INT, 30},
+    {"do_rotary", ORT_OP_ATTR_INT},
+    {"k_norm_epsilon", ORT_OP_ATTR_FLOAT, 32},
+    {"k_quant_type", ORT_OP_ATTR_STRING, 25},
+    {"kv_cache_bit_width", ORT_OP_ATTR_INT, 25},
+    {"kv_num_heads", ORT_OP_ATTR_INT},
+    {"local_window_size", ORT_OP_ATTR_INT},
+    {"num_heads", ORT_OP_ATTR_INT},
+    {"q_norm_epsilon", ORT_OP_ATTR_FLOAT, 32},
+    {"qk_norm_epsilon", ORT_OP_ATTR_FLOAT, 28},
+    {"qk_output", ORT_OP_ATTR_INT},
+    {"rotary_interleaved", ORT_OP_ATTR_INT},
+    {"scale", ORT_OP_ATTR_FLOAT},
+    {"sliding_window_cache", ORT_OP_ATTR_INT, 29},
+    {"smooth_softmax", ORT_OP_ATTR_INT},
+    {"softcap", ORT_OP_ATTR_FLOAT},
+    {"v_quant_type", ORT_OP_ATTR_STRING, 25},
+});
 
 // A custom op has fixed types and one provider, so each combination is an op of its own.
 struct Variant {

@@ -39,6 +39,10 @@ bool borrows_cache(const Step& step) {
   return step.inputs[kKey] != nullptr && count_of(step.inputs[kKey]) == 0;
 }
 
+int64_t past_capacity(const Step& step) {
+  return step.inputs[kPastKey] == nullptr ? 0 : shape_of(step.inputs[kPastKey])[2];
+}
+
 bool has_separate_keys_that_fit(const Attributes& attributes, const Step& step) {
   const Shape expected = {step.batch, borrows_cache(step) ? 0 : step.tokens,
                           attributes.kv_heads * step.head_size};
@@ -56,7 +60,7 @@ bool scale_fits(const std::string& kind, Ort::ConstValue scale, int64_t channels
 const char* find_attribute_obstacle(const Attributes& attributes) {
   if (attributes.outputs_scores) return "qk_output is set";
   if (attributes.windowed_cache) return "sliding_window_cache is set";
-  if (attributes.cache_bits == 4) return "the cache has 4 bits";
+  if (attributes.cache_bits != 0 && attributes.cache_bits != 8) return "a code is not 8 bits";
   if (attributes.window == 0) return "local_window_size is 0";
   if (attributes.causal != 0 && attributes.causal != 1) return "causal is neither 0 nor 1";
   if (attributes.window > 0 && attributes.causal == 0) return "a window is not causal";
@@ -72,8 +76,7 @@ const char* find_cache_obstacle(const Variant& variant, const Attributes& attrib
     return "key and value do not match query";
   }
   if (borrows_cache(step) && in[kPastKey] == nullptr) return "there are no keys";
-  const int64_t past = in[kPastKey] == nullptr ? 0 : shape_of(in[kPastKey])[2];
-  if (past + (borrows_cache(step) ? 0 : step.tokens) < step.total_length) {
+  if (past_capacity(step) + (borrows_cache(step) ? 0 : step.tokens) < step.total_length) {
     return "the past is too short for total_sequence_length";
   }
   const bool has_present = step.outputs[kPresentKey] != nullptr;
@@ -97,7 +100,20 @@ bool all_within(Ort::ConstValue value, int64_t first, int64_t end) {
                              [&](T each) { return first <= each && each < end; });
 }
 
-// onepass would take a bad length or position for padding, where the CPU provider reports it.
+// The tokens before a request's chunk must exist, and the past must hold them.
+bool chunks_follow_the_past(const Step& step) {
+  const auto& in = step.inputs;
+  if (count_of(in[kQuerySeqlens]) != count_of(in[kSeqlensK])) return false;
+  const auto* last_slots = in[kSeqlensK].GetTensorData<int32_t>();
+  const auto* counts = in[kQuerySeqlens].GetTensorData<int32_t>();
+  for (int64_t i = 0; i < count_of(in[kSeqlensK]); ++i) {
+    const int64_t before = int64_t{last_slots[i]} + 1 - counts[i];
+    if (before < 0 || before > past_capacity(step)) return false;
+  }
+  return true;
+}
+
+// The CPU provider reports lengths that mean something else to onepass, such as right padding.
 const char* find_cpu_obstacle(const Attributes& attributes, const Step& step) {
   const auto& in = step.inputs;
   const bool is_first_prompt = step.tokens == step.total_length;
@@ -105,10 +121,23 @@ const char* find_cpu_obstacle(const Attributes& attributes, const Step& step) {
   if (!all_within<int32_t>(in[kSeqlensK], may_be_padded ? 0 : step.tokens - 1, step.total_length)) {
     return "seqlens_k is out of range";
   }
+  if (in[kQuerySeqlens] != nullptr && !chunks_follow_the_past(step)) {
+    return "query_seqlens is out of range";
+  }
   if (!attributes.rotary || in[kPositionIds] == nullptr) return nullptr;
   if (is_first_prompt) return "the CPU provider counts on from a first prompt's first position_ids";
   if (!all_within<int64_t>(in[kPositionIds], 0, shape_of(in[kCos])[0])) {
     return "position_ids is out of range";
+  }
+  return nullptr;
+}
+
+// With query_seqlens, only the device knows whether a chunk is its request's first.
+const char* find_cuda_obstacle(const Variant& variant, const Step& step) {
+  const bool may_be_first_prompt = step.tokens == step.total_length ||
+                                   (step.inputs[kQuerySeqlens] != nullptr && step.tokens > 1);
+  if (variant.cache != variant.activations && may_be_first_prompt && !borrows_cache(step)) {
+    return "the CUDA provider attends to a first prompt before it is quantised";
   }
   return nullptr;
 }
@@ -219,7 +248,7 @@ const char* find_obstacle(const Variant& variant, const Attributes& attributes, 
   if (step.tokens == 0) return "there are no queries";
   if (step.outputs[kScores] != nullptr) return "output_qk is an output";
   if (attributes.rotary) {
-    // onepass would take a request that outgrows the table for padding.
+    // The provider refuses this at once, where a kernel of ours could only report it later.
     const Shape table = step.inputs[kCos] == nullptr ? Shape{} : shape_of(step.inputs[kCos]);
     if (table.empty() || table[0] < step.total_length) return "cos_cache has too few rows";
   }
@@ -229,7 +258,7 @@ const char* find_obstacle(const Variant& variant, const Attributes& attributes, 
       return "attention_bias is not total_sequence_length wide";
     }
   }
-  return variant.on_cuda ? nullptr : find_cpu_obstacle(attributes, step);
+  return variant.on_cuda ? find_cuda_obstacle(variant, step) : find_cpu_obstacle(attributes, step);
 }
 
 onepass_gqa_args translate(const Variant& variant, const Attributes& attributes, const Step& step) {

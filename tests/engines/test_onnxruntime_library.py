@@ -1,9 +1,11 @@
 """How the custom-op library is found, and what it takes from a provider."""
 
+import ctypes
 import gc
 import re
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -11,9 +13,10 @@ import torch
 
 import onepass
 from onepass._native import cuda_problem
-from support.compare import assert_same_bits
-from support.onnx_node import HEADS, INPUTS, OUTPUTS, SIZE, make_node
+from support.compare import assert_rows_close, assert_same_bits
+from support.onnx_node import CAPACITY, HEADS, INPUTS, KV_HEADS, OUTPUTS, SIZE, make_node
 from support.onnx_sessions import (
+    RELEASE,
     bind,
     library,
     make_model,
@@ -42,10 +45,52 @@ def test_the_library_knows_the_whole_schema():
     assert tuple(each.name for each in schema.inputs) == INPUTS[: len(schema.inputs)]
     assert tuple(each.name for each in schema.outputs) == OUTPUTS
     header = (ROOT / "integrations/onnxruntime/schema.h").read_text(encoding="utf-8")
-    lists = dict(re.findall(r"k(\w+)Attributes = \{(.*?)\}", header, re.DOTALL))
-    kinds = {"INT": "Integer", "FLOAT": "Float", "STRING": "String"}
-    for name, attribute in schema.attributes.items():
-        assert f'"{name}"' in lists[kinds[attribute.type.name]]
+    known = re.findall(r'\{"(\w+)", ORT_OP_ATTR_(\w+)(?:, (\d+))?\}', header)
+    assert {name: kind for name, kind, since in known if int(since or 0) <= RELEASE} == {
+        name: attribute.type.name for name, attribute in schema.attributes.items()
+    }
+
+
+@pytest.mark.parametrize("version", [b"1.33.0", b"1.100.0", b"2.0.0"])
+def test_a_newer_release_keeps_its_own_kernels(version, capfd):
+    """Without the runtime's table of functions, the library cannot have registered anything."""
+    requests, text = [], ctypes.create_string_buffer(version)
+    callbacks = [
+        ctypes.CFUNCTYPE(None, ctypes.c_uint32)(requests.append),
+        ctypes.CFUNCTYPE(ctypes.c_void_p)(lambda: ctypes.addressof(text)),
+    ]
+    api_base = (ctypes.c_void_p * 2)(*(ctypes.cast(each, ctypes.c_void_p) for each in callbacks))
+    register = ctypes.CDLL(library()).RegisterCustomOps
+    register.restype = ctypes.c_void_p
+    assert register(None, api_base) is None
+    assert not requests
+    assert f"leaves all nodes to {version.decode()}'s own kernels" in capfd.readouterr().err
+
+
+@pytest.mark.skipif(RELEASE < 30, reason="this release of ONNX Runtime lacks the option")
+@pytest.mark.parametrize("capacity", [SIZE, CAPACITY], ids=["square", "oblong"])
+def test_transposed_value_caches_are_honoured_or_refused(capacity, capfd):
+    node = make_node([capacity], 1, past=capacity)
+
+    def outputs_of(with_onepass):
+        options = onnxruntime.SessionOptions()
+        options.add_session_config_entry("session.gqa_value_layout", "BNHS")
+        session = make_session(node.model(), with_onepass=with_onepass, options=options)
+        inputs, outputs = node.tensors_on("cpu")
+        inputs["past_value"] = inputs["past_value"].mT.contiguous()
+        outputs["present_value"] = outputs["present_value"].mT.contiguous()
+        run(session, inputs, outputs)
+        return outputs
+
+    expected = outputs_of(with_onepass=False)
+    if RELEASE < 32:
+        with pytest.raises(Exception, match="gqa_value_layout=BNHS needs ONNX Runtime"):
+            outputs_of(with_onepass=True)
+        return
+    actual = outputs_of(with_onepass=True)
+    assert routes(capfd) == ["onepass on the CPU"]
+    assert_rows_close(actual["output"], expected["output"], steps=2)
+    assert_same_bits(actual["present_value"], expected["present_value"])
 
 
 @pytest.mark.parametrize("is_packed", [False, True])
@@ -130,6 +175,33 @@ def test_float32_still_moves_from_cuda_to_the_cpu(capfd):
     assert_same_bits(actual["output"], expected["output"])
 
 
+@pytest.mark.skipif(RELEASE < 32, reason="there the schema has version 0")
+def test_cuda_still_fuses_the_projections_and_rope_into_the_node(tmp_path):
+    node, make = make_node([9], 1).rotary(), onnx.helper.make_node
+    widths = {"q": HEADS * SIZE, "k": KV_HEADS * SIZE, "v": KV_HEADS * SIZE}
+    constants = {f"w{name}": torch.randn(8, width).half() for name, width in widths.items()}
+    constants |= {name: node.inputs[name] for name in INPUTS[7:9]}
+    inputs = {"x": torch.randn(1, 1, 8).half(), "positions": torch.tensor([[8]])}
+    inputs |= {name: node.inputs[name] for name in INPUTS[3:7]}
+    microsoft = partial(make, domain="com.microsoft")
+    heads = {"num_heads": HEADS, "kv_num_heads": KV_HEADS}
+    nodes = [
+        *(make("MatMul", ["x", f"w{name}"], [name]) for name in "qkv"),
+        *(microsoft("RotaryEmbedding", [n, "positions", *INPUTS[7:9]], [f"r{n}"]) for n in "qk"),
+        microsoft("GroupQueryAttention", ["rq", "rk", "v", *INPUTS[3:7]], OUTPUTS[:3], **heads),
+    ]
+    model = make_model(nodes, inputs, node.outputs, constants)
+
+    def operators(with_onepass):
+        options = onnxruntime.SessionOptions()
+        options.optimized_model_filepath = str(tmp_path / "optimised.onnx")
+        make_session(model, "cuda", with_onepass=with_onepass, options=options)
+        return sorted(each.op_type for each in onnx.load(tmp_path / "optimised.onnx").graph.node)
+
+    assert "RotaryEmbedding" not in operators(with_onepass=False)
+    assert operators(with_onepass=True) == operators(with_onepass=False)
+
+
 def test_cuda_passes_the_rest_to_its_own_kernel_and_warns_once(capfd):
     node = make_node([9], 1).add({"local_window_size": 0})
     session = make_session(node.model(), "cuda", with_onepass=True)
@@ -137,6 +209,14 @@ def test_cuda_passes_the_rest_to_its_own_kernel_and_warns_once(capfd):
         with pytest.raises(RuntimeError, match=DELEGATED):
             session.run_with_iobinding(bind(session, *node.tensors_on("cpu")))
         assert routes(capfd) == expected
+
+
+@pytest.mark.skipif(RELEASE < 25, reason="this release of ONNX Runtime lacks quantised caches")
+def test_cuda_keeps_a_quantised_first_prompt_for_its_own_kernel(capfd):
+    node = make_node([9], 9).quantised(torch.int8, "PER_TENSOR")
+    with pytest.raises(RuntimeError):  # The stand-in has no kernel that computes.
+        node.run("cuda", with_onepass=True, device="cpu")
+    assert routes(capfd)[0].endswith("attends to a first prompt before it is quantised")
 
 
 @pytest.mark.skipif(cuda_problem() is None, reason="onepass can use this GPU")

@@ -72,6 +72,9 @@ TAKEN = {
     "padded chunks": lambda t: (
         make_node([30, 9], 5, t).rotary().add(query_seqlens=torch.tensor([2, 5]).int())
     ),
+    "padded chunks, one idle": lambda t: make_node([30, 9], 5, t).add(
+        query_seqlens=torch.tensor([0, 5]).int()
+    ),
 }
 
 PASSED_ON = {
@@ -86,7 +89,7 @@ PASSED_ON = {
         lambda: with_scores(make_node([9], 9, past=None), 1).drop(*PRESENTS),
         "qk_output",
     ),
-    "int4": (lambda: decode().quantised(torch.uint8, "PER_CHANNEL", bits=4), "4 bits"),
+    "int4": (lambda: decode().quantised(torch.uint8, "PER_CHANNEL", bits=4), "not 8 bits"),
     "windowed cache": (
         lambda: windowed(make_node([8], 1, past=8), length=20),
         "sliding_window_cache",
@@ -119,7 +122,8 @@ def defined_rows(node, outputs):
     lengths = node.inputs["seqlens_k"].flatten() + 1
     counts = node.inputs.get("query_seqlens", lengths)
     for request, (length, count) in enumerate(zip(lengths, counts, strict=True)):
-        yield outputs["output"][request, :count].unflatten(1, (HEADS, -1))
+        if count:
+            yield outputs["output"][request, :count].unflatten(1, (HEADS, -1))
         yield from (outputs[name][request, :, :length] for name in PRESENTS if name in outputs)
 
 
@@ -229,6 +233,14 @@ def test_the_rest_goes_to_the_built_in_kernel(case, capfd):
         lambda: make_node([30, 4], 5),
         lambda: make_node([9], 0),
         lambda: decode().add({"causal": 2}),
+        lambda: decode().add({"local_window_size": 3.0}),
+        lambda: decode().add({"local_window_size": [3]}),
+        lambda: decode().add({"scale": 1}),
+        lambda: decode().add({"scale": [1.0]}),
+        lambda: decode().quantised(torch.int8, "PER_TENSOR").add({"kv_cache_bit_width": 2}),
+        lambda: make_node([30, 3], 5).add(query_seqlens=torch.tensor([2, 5]).int()),
+        lambda: make_node([30, 9], 5).add(query_seqlens=torch.tensor([2, 6]).int()),
+        lambda: make_node([30, 9], 5, past=25).add(query_seqlens=torch.tensor([2, 5]).int()),
         lambda: decode().add(attention_bias=torch.zeros(1, 1, 1, 41).half()),
     ],
 )
@@ -238,6 +250,44 @@ def test_a_node_that_was_refused_is_still_refused(make, capfd):
         with pytest.raises(Exception, match=r"GroupQueryAttention|causal"):
             node.run(with_onepass=with_onepass)
     assert onepass_route("cpu") not in routes(capfd)
+
+
+@pytest.mark.parametrize(
+    ("since", "make"),
+    [
+        (30, lambda: chunk(torch.float32).add({"causal": 0})),
+        (32, lambda: chunk(torch.float32).add(query_seqlens=torch.tensor([2]).int())),
+    ],
+)
+def test_a_built_in_kernel_gets_nothing_that_is_newer_than_itself(since, make):
+    node = make()
+    if since > RELEASE:
+        with pytest.raises(RuntimeError, match=f"ONNX Runtime 1.{RELEASE} has no"):
+            node.run(with_onepass=True)
+    else:
+        expected, actual = (node.run(with_onepass=each)["output"][0, :2] for each in (False, True))
+        assert_same_bits(actual, expected)
+
+
+@pytest.mark.cuda
+def test_cuda_takes_a_length_of_zero_for_padding():
+    node = decode().add(seqlens_k=torch.tensor([39, -1]).int())
+    outputs = node.run("cuda", with_onepass=True)
+    assert outputs["output"][0].isfinite().all()
+    assert not outputs["output"][1].any()
+    assert_same_bits(outputs["present_key"][1], node.inputs["past_key"][1])
+
+
+@pytest.mark.cuda
+def test_on_cuda_a_bad_length_gives_nan_and_fails_the_next_run():
+    output = (
+        decode().add(seqlens_k=torch.tensor([CAPACITY, 6]).int()).run("cuda", with_onepass=True)
+    )["output"]
+    assert output[0].isnan().all()
+    assert output[1].isfinite().all()
+    with pytest.raises(Exception, match=r"an earlier call .*seq_lens\[0\]"):
+        decode().run("cuda", with_onepass=True)
+    assert decode().run("cuda", with_onepass=True)["output"].isfinite().all()
 
 
 def test_an_error_gives_both_reasons_if_neither_kernel_runs():

@@ -72,8 +72,8 @@ def make_model(nodes, inputs, outputs, constants=()):
     return helper.make_model(graph, opset_imports=opsets, ir_version=10).SerializeToString()
 
 
-def make_session(model, provider="cpu", *, with_onepass):
-    options = onnxruntime.SessionOptions()
+def make_session(model, provider="cpu", *, with_onepass, options=None):
+    options = options or onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
     if with_onepass:
         options.register_custom_ops_library(library())

@@ -28,6 +28,10 @@ void report_attention(Ort::KernelContext context) {
                            (on_stream ? "its" : "another") + " stream");
 }
 
+void refuse(Ort::KernelContext /*context*/) {
+  throw std::runtime_error("the stand-in has no product");
+}
+
 template <void (*kCompute)(Ort::KernelContext)>
 OrtStatus* create_kernel(void* /*state*/, const OrtKernelInfo* /*info*/, OrtKernelImpl** kernel) {
   *kernel =
@@ -71,6 +75,9 @@ Ort::KernelRegistry make_kernels() {
                                    tensor_of(ONNX_TENSOR_ELEMENT_DATA_TYPE_BFLOAT16)})
           .SetInputMemType(kTotalLength, OrtMemTypeCPUInput),
       create_kernel<report_attention>);
+
+  // A fusion into the attention node puts its product on this provider, which must load with it.
+  add(define("", "MatMul").SetSinceVersion(13, 13), create_kernel<refuse>);
   return registry;
 }
 

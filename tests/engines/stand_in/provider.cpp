@@ -96,6 +96,7 @@ OrtStatus* claim_nodes(OrtEp* /*self*/, const OrtGraph* graph,
   return status_of([&] {
     const OrtEpApi& api = Ort::GetEpApi();
     for (const Ort::ConstNode& node : Ort::ConstGraph(graph).GetNodes()) {
+      if (node.GetOperatorType() == "MatMul") continue;  // That kernel cannot run.
       const OrtKernelDef* kernel = nullptr;
       Ort::ThrowOnError(api.EpGraphSupportInfo_LookUpKernel(claims, node, &kernel));
       if (kernel != nullptr) Ort::ThrowOnError(api.EpGraphSupportInfo_AddSingleNode(claims, node));
