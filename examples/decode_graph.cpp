@@ -90,7 +90,7 @@ void decode(cudaStream_t stream) {
                                  .scale = 0.088F};
 
   // The counters are zeroed once, and every call leaves them so.
-  onepass_needs needs = {.struct_size = sizeof(needs)};
+  onepass_needs needs = {.struct_size = sizeof(needs), .stream = stream};
   check(onepass_gqa_query(&args, &needs));
   const Owner<void> workspace = zeros(needs.workspace_bytes, stream);
   const Owner<void> counters = zeros(needs.counter_bytes, stream);
@@ -113,6 +113,9 @@ void decode(cudaStream_t stream) {
     half first{};
     copy(&first, out.view.data, sizeof(first));
     check(cudaStreamSynchronize(stream));
+
+    // A replay makes no call that could report a bad length, such as one beyond the capacity.
+    check(onepass_check_bad_values(kGpu));
     if (length % 256 == 0) std::cout << length << " tokens: " << __half2float(first) << '\n';
   }
 }

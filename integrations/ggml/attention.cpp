@@ -47,7 +47,8 @@ bool has_view(const ggml_tensor* tensor) {
   return tensor->nb[0] == ggml_type_size(tensor->type) && std::ranges::all_of(tensor->nb, is_whole);
 }
 
-// Rules out ALiBi, and whatever a later ggml adds to the operation, such as a list of rows.
+// Rules out ALiBi, and whatever a later ggml adds to the operation, such as a list of rows. Sums
+// are float32, which is the most that kPrecision can ask for.
 bool is_plain_attention(const ggml_tensor& node) {
   const auto is_set = [](auto value) { return value != decltype(value){}; };
   if (node.op != GGML_OP_FLASH_ATTN_EXT || is_set(node.op_params[kMaxBias]) ||
@@ -119,7 +120,8 @@ class View {
 
 int32_t visible_keys_hint(const ggml_tensor& node) { return node.op_params[kVisibleKeys]; }
 
-std::optional<Attention> Attention::translate(const ggml_tensor& node, onepass_device device) {
+std::optional<Attention> Attention::translate(const ggml_tensor& node, onepass_device device,
+                                              void* stream) {
   if (!is_plain_attention(node) || ggml_is_empty(&node)) return std::nullopt;
   const View q(*node.src[kQ], kSourceOrder, kQ, device);
   const View k(*node.src[kK], kSourceOrder, kK, device);
@@ -135,9 +137,10 @@ std::optional<Attention> Attention::translate(const ggml_tensor& node, onepass_d
   const int64_t sequence_step = mask.size(kSequence) < q.size(kSequence) ? mask.size(kSequence) : 1;
   const int64_t group = q.size(kHead) / k.size(kHead);
   if (group % head_step != 0 && head_step % group != 0) return std::nullopt;
+  if (v.size(kHead) != k.size(kHead)) return std::nullopt;  // Slices could hide the difference.
   const int64_t kv_head_step = std::max<int64_t>(head_step / group, 1);
 
-  Attention attention;
+  Attention attention(stream);
   for (int64_t sequence = 0; sequence < sequence_step; ++sequence) {
     for (int64_t head = 0; head < head_step; ++head) {
       const auto slice = [&](const View& view, int64_t first, int64_t step) {
@@ -166,7 +169,7 @@ std::optional<Attention> Attention::translate(const ggml_tensor& node, onepass_d
 
 // The library is the judge of types, head sizes and alignment.
 bool Attention::add(const onepass_masked_attention_args& call) {
-  onepass_needs needs{.struct_size = sizeof(needs)};
+  onepass_needs needs{.struct_size = sizeof(needs), .stream = stream_};
   if (onepass_masked_attention_query(&call, &needs) != ONEPASS_OK) return false;
   calls_.push_back(call);
   workspace_bytes_ = std::max(workspace_bytes_, needs.workspace_bytes);
@@ -174,14 +177,14 @@ bool Attention::add(const onepass_masked_attention_args& call) {
   return true;
 }
 
-onepass_status Attention::run(void* stream, void* workspace) const {
+onepass_status Attention::run(void* workspace) const {
   onepass_context context{.struct_size = sizeof(context),
-                          .stream = stream,
+                          .stream = stream_,
                           .workspace = workspace,
                           .workspace_bytes = workspace_bytes_};
   if (needs_counters_) {
     const onepass_device device = calls_.front().q.device;
-    const onepass_status status = onepass_stream_counters(device, stream, &context.counters);
+    const onepass_status status = onepass_stream_counters(device, stream_, &context.counters);
     if (status != ONEPASS_OK) return status;
     context.counter_bytes = ONEPASS_COUNTER_BYTES;
   }

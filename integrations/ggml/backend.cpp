@@ -35,14 +35,15 @@ class Backend {
 
  private:
   ggml_status enqueue(const ggml_tensor& node) {
-    const std::optional<Attention> attention = Attention::translate(node, device_.where);
+    const std::optional<Attention> attention =
+        Attention::translate(node, device_.where, device_.stream());
     if (!attention) {
       GGML_LOG_ERROR("onepass: cannot compute %s (%s)\n", node.name, ggml_op_desc(&node));
       return GGML_STATUS_FAILED;
     }
     if (!reserve(attention->workspace_bytes())) return GGML_STATUS_ALLOC_FAILED;
     void* const workspace = workspace_ ? ggml_backend_buffer_get_base(workspace_.get()) : nullptr;
-    if (attention->run(device_.stream(), workspace) != ONEPASS_OK) {
+    if (attention->run(workspace) != ONEPASS_OK) {
       GGML_LOG_ERROR("onepass: %s\n", onepass_last_error());
       return GGML_STATUS_FAILED;
     }
@@ -88,8 +89,9 @@ void get_props(ggml_backend_dev_t handle, ggml_backend_dev_props* props) {
   device.get_memory(&props->memory_free, &props->memory_total);
 }
 
-bool supports_op(ggml_backend_dev_t device, const ggml_tensor* node) {
-  return is_free(*node) || Attention::translate(*node, device_of(device).where).has_value();
+bool supports_op(ggml_backend_dev_t handle, const ggml_tensor* node) {
+  const Device& device = device_of(handle);
+  return is_free(*node) || Attention::translate(*node, device.where, device.stream()).has_value();
 }
 
 constexpr ggml_backend_device_i kDevice{

@@ -54,11 +54,14 @@ bool take_over(const ggml_tensor& node, onepass_device device, void* stream,
                const std::function<void*(size_t)>& allocate) {
   static const Scope kScope = scope_from_environment();
   if (kScope == Scope::kNone || (kScope == Scope::kFaster && !is_faster(node))) return false;
-  const std::optional<Attention> attention = Attention::translate(node, device);
+  const std::optional<Attention> attention = Attention::translate(node, device, stream);
   if (!attention || (kScope == Scope::kFaster && attention->call_count() > 1)) return false;
 
   const size_t bytes = attention->workspace_bytes();
-  if (attention->run(stream, bytes > 0 ? allocate(bytes) : nullptr) != ONEPASS_OK) {
+
+  // Whatever the failure, ggml then computes the whole node. That includes the report of an earlier
+  // bad value, which can only come from another user of onepass: a mask has no bad values.
+  if (attention->run(bytes > 0 ? allocate(bytes) : nullptr) != ONEPASS_OK) {
     GGML_LOG_ERROR("onepass: %s\n", onepass_last_error());
     return false;
   }

@@ -25,7 +25,7 @@ bool hook_takes(const Problem& problem) {
 bool hook_takes(const Shape& shape) { return hook_takes(Problem(shape, cpu())); }
 
 bool translates(const Problem& problem) {
-  return Attention::translate(problem.node(), {}).has_value();
+  return Attention::translate(problem.node(), {}, nullptr).has_value();
 }
 
 // Compares each head of each query by itself. ggml rounds its queries to 8 bits for a q8_0 cache.
@@ -47,10 +47,10 @@ void expect_ggml_agrees(Problem& problem) {
 
 void expect_translation_agrees(const Shape& shape, size_t calls) {
   Problem problem(shape, cpu());
-  const std::optional<Attention> attention = Attention::translate(problem.node(), {});
+  const std::optional<Attention> attention = Attention::translate(problem.node(), {}, nullptr);
   if (!attention) FAIL() << "declined; the last error was: " << onepass_last_error();
   EXPECT_EQ(attention->call_count(), calls);
-  ASSERT_EQ(attention->run(nullptr, nullptr), ONEPASS_OK) << onepass_last_error();
+  ASSERT_EQ(attention->run(nullptr), ONEPASS_OK) << onepass_last_error();
   expect_ggml_agrees(problem);
 }
 
@@ -108,6 +108,13 @@ TEST(GgmlAttention, DeclinesSourcesAndParametersThatItDoesNotKnow) {
   EXPECT_FALSE(translates(problem));
   node.op_params[5] = 0;
   node.src[5] = node.src[3];
+  EXPECT_FALSE(translates(problem));
+}
+
+TEST(GgmlAttention, DeclinesValuesWithOtherHeadsThanTheKeys) {
+  const Problem problem({.heads = 6, .kv_heads = 2, .mask_heads = 6}, cpu());
+  ASSERT_TRUE(translates(problem));
+  problem.node().src[2]->ne[2] = 3;
   EXPECT_FALSE(translates(problem));
 }
 
