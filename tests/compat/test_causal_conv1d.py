@@ -8,6 +8,7 @@ import torch.nn.functional as F
 
 from onepass.compat.causal_conv1d import causal_conv1d_fn, causal_conv1d_update
 from support.compare import assert_equal, assert_rounded, assert_same_bits
+from support.reports import reported
 from support.tensors import assert_guards_intact, guarded
 
 CHANNELS = 256
@@ -69,7 +70,7 @@ def test_a_short_chunk_is_saved_to_its_destination_and_not_its_source():
 
 
 @each_width
-@pytest.mark.parametrize("pad", [-1, 0])
+@pytest.mark.parametrize("pad", [-1, 0, -5, 2**31 - 1])
 def test_serving(width, pad):
     lengths, slots, warm = [2, 20, 1, 0, 5], [pad, 4, 1, 2, 3], [True, False, True, True, True]
     x, weight = _random(sum(lengths), CHANNELS).T, torch.randn(CHANNELS, width)
@@ -110,7 +111,7 @@ def test_packed_sequences_need_no_pool():
 
 @pytest.mark.parametrize(("width", "columns"), [(2, 1), (3, 2), (2, 4), (4, 3), (4, 4), (4, 9)])
 @pytest.mark.parametrize("tokens", [1, 5])
-@pytest.mark.parametrize("slots", [None, [-1, 2, -1, 0], [-1, -1, -1, -1]], ids=str)
+@pytest.mark.parametrize("slots", [None, [-1, 2, -7, 0], [-1, -1, -1, -1]], ids=str)
 def test_update(width, columns, tokens, slots):
     x, weight, bias = _random(4, CHANNELS, tokens), _random(CHANNELS, width), _random(CHANNELS)
     pool = guarded(_random(4, CHANNELS, columns))
@@ -124,6 +125,38 @@ def test_update(width, columns, tokens, slots):
             expected[slot] = _check(out[row], expected[slot], x[row], weight, bias, silu=True)
     assert_same_bits(pool, expected)
     assert_guards_intact(pool)
+
+
+@each_width
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+def test_an_input_that_is_not_finite_reaches_only_its_own_window(width, value):
+    x, weight = torch.ones(1, CHANNELS, 8).bfloat16(), torch.ones(CHANNELS, width)
+    x[..., 2] = value
+    expected = [value if 2 <= t < 2 + width else min(t + 1, width) for t in range(8)]
+    assert_equal(causal_conv1d_fn(x, weight), expected)
+
+    state = _each_channel(*[value] * 2, *[1] * (width - 1))
+    assert_equal(causal_conv1d_update(x[..., 0], state, weight), width)
+
+
+@pytest.mark.parametrize(("width", "columns"), [(2, 1), (3, 2), (3, 5), (4, 3), (4, 5)])
+@pytest.mark.parametrize("slots", [[1, 4], [1, 1]], ids=["outside", "twice"])
+def test_a_bad_slot_is_reported_and_reaches_no_other(device, width, columns, slots):
+    x, pool = _random(2, CHANNELS), guarded(_random(4, CHANNELS, columns))
+    before, indices = pool.clone(), torch.tensor(slots)
+    with reported(device, "slots"):
+        causal_conv1d_update(x, pool, _random(CHANNELS, width), conv_state_indices=indices)
+    assert_same_bits(pool[[0, 2, 3]], before[[0, 2, 3]])
+    assert_guards_intact(pool)
+
+
+@each_width
+def test_serving_reports_a_negative_slot_that_is_not_padding(device, width):
+    x, weight, pool = (
+        _random(*shape) for shape in ((1, 128, 2), (128, width), (2, 128, width - 1))
+    )
+    with reported(device, r"slots\[0\].* -2"):
+        causal_conv1d_fn(x, weight, conv_states=pool, cache_indices=torch.tensor([-2]))
 
 
 def test_a_wide_state_is_read_from_its_end():

@@ -8,6 +8,7 @@ from functools import partial
 import pytest
 import torch
 
+import onepass
 from onepass.compat import flash_attn
 from onepass.compat.flash_attn import (
     flash_attn_func,
@@ -15,6 +16,7 @@ from onepass.compat.flash_attn import (
     flash_attn_with_kvcache,
 )
 from support.compare import assert_equal, assert_rounded, assert_same_bits
+from support.reports import reported
 from support.tensors import ints
 
 pytestmark = pytest.mark.usefixtures("default_device")
@@ -230,13 +232,79 @@ def test_one_length_or_none_serves_all_requests(length, meant):
         _check(out[b], args["q"][b], args["k_cache"][b, :meant], args["v_cache"][b, :meant])
 
 
-@pytest.mark.parametrize("causal", [False, True], ids=["two calls", "one call"])
-def test_a_request_that_overflows_its_cache_gives_zeros_and_appends_nothing(causal):
-    args = _cache_args()
-    args["cache_seqlens"][0] += 1
+each_bad_length = pytest.mark.parametrize("length", [CAPACITY, -1, -3])
+
+
+@each_bad_length
+@pytest.mark.parametrize("tokens", [1, 3])
+def test_a_length_outside_the_cache_is_reported_and_appends_nothing(device, length, tokens):
+    args = _cache_args(tokens, tokens)
+    args["cache_seqlens"][0] = length
     before = args["k_cache"].clone()
-    assert_equal(flash_attn_with_kvcache(**args, causal=causal)[0], 0)
+    with reported(device, r"seq_lens\[0\]"):
+        out = flash_attn_with_kvcache(**args, causal=True)
+        assert out[0].isnan().all()
+        assert out[1:].isfinite().all()
     assert_same_bits(args["k_cache"][0], before[0])
+
+
+@each_bad_length
+def test_so_it_is_where_appending_takes_a_call_of_its_own(device, length):
+    """On a GPU, the second call may or may not find the first one's report."""
+    args = _cache_args(5, 2, rotary=False)
+    args["cache_seqlens"][0] = length
+    before = args["k_cache"].clone()
+
+    def attend_and_wait():
+        flash_attn_with_kvcache(**args)
+        if device == "cuda":
+            torch.cuda.synchronize()
+            onepass.check_bad_values()
+
+    with pytest.raises(ValueError, match=r"seq_lens\[0\]"):
+        attend_and_wait()
+    assert_same_bits(args["k_cache"][0], before[0])
+
+
+@pytest.mark.parametrize(
+    ("layout", "name", "value", "pattern"),
+    [
+        ("pages", "block_table", -1, "page_table"),
+        ("indexed", "cache_batch_idx", -1, "page_table"),
+        ("indexed", "cache_batch_idx", 5, "page_table"),
+        ("padded", "cache_leftpad", -1, "first_slots"),
+    ],
+)
+def test_a_place_outside_the_cache_is_reported(device, layout, name, value, pattern):
+    args = _cache_args(layout=layout)
+    args[name][0] = value
+    with reported(device, pattern):
+        flash_attn_with_kvcache(**args, causal=True)
+
+
+def test_places_that_no_key_is_in_may_hold_anything():
+    args = _cache_args(new_tokens=None, rotary=False, layout="pages")
+    args["block_table"][1], args["block_table"][2, 2:] = -1, 2**31 - 1
+    _check_with_kvcache(args)
+    args = _cache_args(new_tokens=None, rotary=False, layout="indexed")
+    args["cache_batch_idx"][1] = -1
+    _check_with_kvcache(args)
+
+
+@pytest.mark.parametrize("paged", [False, True], ids=["packed", "paged"])
+@pytest.mark.parametrize(
+    ("name", "value", "pattern"),
+    [
+        ("max_seqlen_q", 2, "cu_seqlens"),
+        ("cu_seqlens_q", [0, 3, 5], "cu_seqlens"),
+        ("cu_seqlens_k", [0, 9, 4], "seq_lens|first_slots"),
+        ("cu_seqlens_k", [0, 9, 10 + CAPACITY], "seq_lens"),
+    ],
+)
+def test_a_packed_request_out_of_bounds_is_reported(device, paged, name, value, pattern):
+    args = _varlen_args(paged=paged) | {name: ints(value) if isinstance(value, list) else value}
+    with reported(device, f"({pattern})"):
+        flash_attn_varlen_func(**args)
 
 
 CALLS = {

@@ -9,6 +9,7 @@ import torch
 from onepass.compat import flash_mla
 from support import cuda_only
 from support.compare import assert_equal, assert_same_bits
+from support.reports import reported
 from support.sparse_cache import FP8_FORMATS, nan_cache, read_rows, row_count, write_rows
 from support.tensors import ints, pitched
 
@@ -74,6 +75,8 @@ def _decode_args(row_format="fp8_584", heads=8, tokens=2, width=37, *, options=F
         "is_fp8_kvcache": row_format is not None,
         "indices": _lists(4, tokens, width),
     }
+    if row_format == "fp8_528":
+        args["row_format"] = row_format
     if options:
         args |= {
             "softmax_scale": 0.1,
@@ -195,7 +198,37 @@ def test_decode_inputs_in_other_types_and_layouts(cache_type):
 def test_rows_of_528_bytes_may_lie_656_apart():
     args = _decode_args("fp8_528")
     wide = torch.nn.functional.pad(args["k_cache"].view(torch.uint8), (0, 128), value=255)
-    assert_same_bits(_decode(args | {"k_cache": wide})[0], _decode(args)[0])
+    for name in ("fp8_528", None):
+        assert_same_bits(_decode(args | {"k_cache": wide, "row_format": name})[0], _decode(args)[0])
+
+
+@pytest.mark.parametrize("size", [528, 288])
+@pytest.mark.parametrize("name", ["k_cache", "extra_k_cache"])
+def test_deepseek_v41s_rows_are_not_taken_for_glms(name, size):
+    args = _decode_args("fp8_528", options=True) | {"row_format": None}
+    args |= {each: torch.zeros(12, 64, 1, 656).byte() for each in ("k_cache", "extra_k_cache")}
+    with pytest.raises(NotImplementedError, match=f": {name}: .*V4.1.*row_format='fp8_528'"):
+        _decode(args | {name: args[name][..., :size].contiguous()})
+
+
+@pytest.mark.parametrize("outside", [-(2**31), -2, ROWS, 2**31 - 1])
+def test_any_index_outside_the_cache_is_padding(outside):
+    def moved(args, *names):
+        return args | {name: args[name].where(args[name] != -1, outside) for name in names}
+
+    prefill, decode = _prefill_args(), _decode_args(options=True)
+    out = flash_mla.flash_mla_sparse_fwd(**moved(prefill, "indices"))[0]
+    assert_same_bits(out, flash_mla.flash_mla_sparse_fwd(**prefill)[0])
+    out = _decode(moved(decode, "indices", "extra_indices_in_kvcache"))[0]
+    assert_same_bits(out, _decode(decode)[0])
+
+
+@pytest.mark.parametrize("length", [-1, 38])
+def test_a_length_outside_its_list_is_reported(device, length):
+    args = _prefill_args(options=True)
+    args["topk_length"][2] = length
+    with reported(device, rf"lengths\[2\].* {length}"):
+        flash_mla.flash_mla_sparse_fwd(**args)
 
 
 @pytest.mark.parametrize(
@@ -246,7 +279,7 @@ def test_the_signatures_are_flash_mlas(peer, name):
         [(p.name, p.kind, p.default) for p in inspect.signature(function).parameters.values()]
         for function in (getattr(flash_mla, name), getattr(peer, name))
     )
-    assert ours == theirs
+    assert [each for each in ours if each[0] != "row_format"] == theirs
 
 
 @cuda_only

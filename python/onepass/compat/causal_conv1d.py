@@ -1,7 +1,7 @@
 """The functions of causal-conv1d, forward only, with the keywords that serving engines add.
 
 x is float16 or bfloat16 with a multiple of 128 channels, and is never modified. The result has its
-shape, with the channels contiguous. A sequence whose slot is ``pad_slot_id`` gives zeros and
+shape, with the channels contiguous. A sequence whose slot is ``pad_slot_id`` or -1 gives zeros and
 touches no state.
 """
 
@@ -96,12 +96,11 @@ def causal_conv1d_fn(
         cache_indices=cache_indices,
         has_initial_state=has_initial_state,
     )
-    history = x.new_zeros(sequences, channels, _HISTORY)
-    states = history[..., -columns:]
+    states = x.new_zeros(sequences, channels, columns)
     if initial_states is not None:
         require_shape(op, "initial_states", initial_states, *states.shape)
         states.copy_(initial_states)
-    out = _convolve(batch, taps, history, offsets).view_as(x)
+    out = _convolve(batch, taps, states, offsets).view_as(x)
     if not return_final_states:
         return out
     if final_states_out is None:
@@ -130,7 +129,7 @@ def causal_conv1d_update(
         activation: None, "silu" or "swish".
         cache_seqlens: Not supported: it would make the state a ring buffer.
         conv_state_indices: Integers ``[B]``: each sequence's slot, if not its number.
-        pad_slot_id: The slot that marks padding.
+        pad_slot_id: A slot that marks padding, as every negative one does.
     """
     op = "causal_conv1d_update"
     refuse_options(op, cache_seqlens=cache_seqlens)
@@ -139,23 +138,26 @@ def causal_conv1d_update(
     require_rank(op, "x", new, 3)
     require_rank(op, "conv_state", conv_state, 3)
     taps = _filter(op, new.mT, weight, bias, activation)
-    columns = max(conv_state.shape[2], weight.shape[1] - 1)
+    history = weight.shape[1] - 1
+    columns = max(conv_state.shape[2], history)
     require_shape(op, "conv_state", conv_state, len(conv_state), len(weight), columns)
     slots = _slots(op, conv_state, len(x), "conv_state_indices", conv_state_indices, pad_slot_id)
+    if slots is not None:
+        slots = slots.clamp(min=-1)
 
     older = None  # What the columns before the history will hold.
-    if columns > _HISTORY:
-        older = torch.cat([_gather(conv_state, slots), new], -1)[..., -columns:-_HISTORY]
-    out = _convolve(new.mT, taps, conv_state[..., -_HISTORY:], equal_offsets(new.mT), slots)
+    if columns > history:
+        older = torch.cat([_gather(conv_state, slots), new], -1)[..., -columns:-history]
+    out = _convolve(new.mT, taps, conv_state[..., -history:], equal_offsets(new.mT), slots)
     if older is not None:
-        _scatter(conv_state[..., :-_HISTORY], slots, older)
+        _scatter(conv_state[..., :-history], slots, older)
     return out.view_as(x)
 
 
 def _filter(
     op: str, batch: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None
 ) -> _Filter:
-    """Check a filter for ``[B, T, C]``, and widen it to four taps."""
+    """Check a filter for ``[B, T, C]``."""
     require_rank(op, "weight", weight, 2)
     channels, width = batch.shape[2], weight.shape[1]
     require_shape(op, "weight", weight, channels, width)
@@ -169,8 +171,6 @@ def _filter(
         raise NotImplementedError(
             f"{op}: activation: expected None, 'silu' or 'swish', got {activation!r}"
         )
-    if width <= _HISTORY:
-        weight = F.pad(weight, (_HISTORY + 1 - width, 0))
     return _Filter(
         weight.contiguous(), None if bias is None else bias.contiguous(), bool(activation)
     )
@@ -196,36 +196,67 @@ def _convolve(
     slots: Tensor | None = None,
     has_history: Tensor | None = None,
 ) -> Tensor:
-    """Convolve ``[B, T, C]`` into ``[B, C, T]``, and update a pool of at most three columns."""
-    history, places = pool, slots
-    if places is None:
-        places = torch.arange(len(pool), device=pool.device)
-    if missing := _HISTORY - pool.shape[2]:  # Work on a wider copy of the slots in use.
-        history = F.pad(_gather(pool, slots), (missing, 0))
-        places = torch.arange(len(places), device=pool.device).where(_in_pool(pool, places), -1)
+    """Convolve ``[B, T, C]`` into ``[B, C, T]``, and update a pool of ``width - 1`` columns."""
+    run = _run_four_taps if pool.shape[2] == _HISTORY else _run_fewer_taps
+    return run(pack(batch), taps, pool, offsets, slots, has_history).view(batch.shape).mT
 
-    x = pack(batch)
+
+def _run_four_taps(
+    x: Tensor,
+    taps: _Filter,
+    pool: Tensor,
+    offsets: Tensor,
+    slots: Tensor | None,
+    has_history: Tensor | None,
+) -> Tensor:
+    if slots is None:
+        slots = torch.arange(len(pool), device=pool.device)
     out = x.new_empty((len(x), x.shape[1] // HEAD_SIZE, HEAD_SIZE))
     no_heads = x.new_empty((len(x), 0, HEAD_SIZE))  # Every channel is a V channel.
     kda_prepare(
         x,
         taps.weight,
-        history,
+        pool,
         offsets,
-        places,
-        torch.ones_like(places) if has_history is None else has_history,
+        slots,
+        torch.ones_like(slots) if has_history is None else has_history,
         bias=taps.bias,
         activate=taps.silu,
         normalize_qk=False,
         out=(no_heads, no_heads, out),
     )
-    if missing:
-        _scatter(pool, slots, history[..., missing:])
-    return out.view(batch.shape).mT
+    return out.flatten(1)
 
 
-def _in_pool(pool: Tensor, slots: Tensor) -> Tensor:
-    return (slots >= 0) & (slots < len(pool))
+def _run_fewer_taps(
+    x: Tensor,
+    taps: _Filter,
+    pool: Tensor,
+    offsets: Tensor,
+    slots: Tensor | None,
+    has_history: Tensor | None,
+) -> Tensor:
+    """Run four taps over every input twice, so that they span only the filter's own inputs.
+
+    Padding the filter with zeros would not do: zero times an older NaN or infinity is NaN. Of the
+    inputs ``a b c``, the taps see ``a b b c`` at the first ``c``, and ``b b c c`` at the second.
+    """
+    columns = pool.shape[2]
+    weight = taps.weight.float()
+    shared = weight.repeat_interleave(2, 1) / 2  # Two taps on one input share its weight.
+    if columns == 2:
+        shared = torch.cat([weight[:, :1], shared[:, 2:4], weight[:, 2:]], 1)
+
+    # The copy has all of the pool's slots, so that kda_prepare checks the caller's own. Only those
+    # in use are filled.
+    copy = pool.new_empty((*pool.shape[:2], _HISTORY))
+    doubled = _gather(pool, slots).repeat_interleave(2, 2)
+    _scatter(copy, slots, F.pad(doubled, (_HISTORY - 2 * columns, 0)))
+    twice = x.repeat_interleave(2, 0)
+    taps = _Filter(shared, taps.bias, taps.silu)
+    out = _run_four_taps(twice, taps, copy, 2 * offsets.long(), slots, has_history)
+    _scatter(pool, slots, _gather(copy, slots)[..., ::2][..., -columns:])
+    return out[2 - columns :: 2].contiguous()
 
 
 def _gather(pool: Tensor, slots: Tensor | None) -> Tensor:
@@ -239,7 +270,7 @@ def _scatter(pool: Tensor, slots: Tensor | None, states: Tensor) -> None:
         pool.copy_(states)
     elif len(slots):
         # Padding repeats a real sequence's store. If there is none, one slot gets its own contents.
-        real = _in_pool(pool, slots)
+        real = (slots >= 0) & (slots < len(pool))
         source = torch.arange(len(slots), device=pool.device).where(real, real.int().argmax())
         states = states.where(real[:, None, None], _gather(pool, slots))
         pool[slots.clamp(0, len(pool) - 1)[source]] = states[source]

@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from onepass._checks import require_rank
@@ -19,6 +20,7 @@ from onepass.compat._arguments import flip_empty, refuse_gradients, refuse_optio
 __all__ = ["flash_attn_func", "flash_attn_varlen_func", "flash_attn_with_kvcache"]
 
 _WIDEST_WINDOW = 2**31 - 1
+_BAD_LENGTH = -(2**31)
 
 
 def flash_attn_func(
@@ -87,7 +89,7 @@ def flash_attn_varlen_func(
         v: Like ``k``.
         cu_seqlens_q: Integers ``[B + 1]``: where each request starts in ``q``, and then ``T``.
         cu_seqlens_k: The same for ``k``. With ``block_table``, only its differences count.
-        max_seqlen_q: At least the most queries of any request. One that has more gives zeros.
+        max_seqlen_q: At least the most queries of any request.
         max_seqlen_k: Not read.
         dropout_p: 0.
         softmax_scale: As for :func:`flash_attn_func`.
@@ -190,6 +192,9 @@ def flash_attn_with_kvcache(
         cache_seqlens = q.new_full((batch,), cache_seqlens, dtype=torch.int32)
     elif cache_seqlens is not None:
         require_shape(op, "cache_seqlens", cache_seqlens, batch)
+    if new_tokens and cache_seqlens is not None:
+        # Adding the new tokens must not make a negative length valid.
+        cache_seqlens = F.threshold(cache_seqlens, -1, _BAD_LENGTH)
     cache = {
         "k_cache": k_cache.transpose(1, 2),
         "v_cache": v_cache.transpose(1, 2),

@@ -27,7 +27,13 @@ __all__ = [
 
 _KEY_SIZES = (512, 576)
 _VALUE_SIZE = 512
-_FORMAT_OF_BYTES: dict[int, RowFormat] = {656: "fp8_656", 584: "fp8_584", 528: "fp8_528"}
+
+# The layouts that a row's bytes and a key's size identify.
+_FORMAT_OF_SIZES: dict[tuple[int, int], RowFormat] = {
+    (656, 576): "fp8_656",
+    (656, 512): "fp8_528",  # GLM-5.3 Flash's rows, at the stride of DeepSeek V3.2's.
+    (584, 512): "fp8_584",
+}
 
 
 class FlashMLASchedMeta:
@@ -66,7 +72,7 @@ def flash_mla_sparse_fwd(
         require_rank(op, name, tensor, 3)
     _require_sizes(op, q, "d_v", d_v)
     _require_one_head(op, "kv", kv)
-    require_shape(op, "indices", indices, len(q), 1, indices.shape[2])
+    require_shape(op, "indices", indices, q.shape[0], 1, indices.shape[2])
 
     max_logits, lse = _per_head(q), _per_head(q)
     out = sparse_attention(
@@ -78,6 +84,7 @@ def flash_mla_sparse_fwd(
         sinks=attn_sink,
         log_sum_exp=lse,
         max_scores=max_logits,
+        skip_outside=True,
     )
     return out, max_logits, flip_empty(lse)
 
@@ -99,6 +106,8 @@ def flash_mla_with_kvcache(
     extra_indices_in_kvcache: Tensor | None = None,
     topk_length: Tensor | None = None,
     extra_topk_length: Tensor | None = None,
+    *,
+    row_format: RowFormat | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Return the output ``[B, S, H, 512]`` and float32 log-sum-exps ``[B, H, S]``.
 
@@ -112,14 +121,16 @@ def flash_mla_with_kvcache(
         num_splits: None.
         softmax_scale: Multiplies the scores; ``Dk ** -0.5`` by default.
         causal: Not supported; leave later tokens out of the lists.
-        is_fp8_kvcache: The caches hold FP8 rows, whose 656, 584 or 528 bytes tell their layout.
-        indices: int32 ``[B, S, K]``: ``page * P + row``, or -1. Dense attention, which leaves them
-            out, is not supported.
+        is_fp8_kvcache: The caches hold FP8 rows, whose 656 or 584 bytes tell their layout.
+        indices: int32 ``[B, S, K]``: ``page * P + row``. Any other entry, such as -1, is skipped.
+            Dense attention, which leaves them out, is not supported.
         attn_sink: ``[H]``: one more logit per head, with no value.
         extra_k_cache: A second cache under the same softmax, in the first one's layout.
         extra_indices_in_kvcache: Its ``indices``.
         topk_length: Integers ``[B]``: how many entries count in each list of a request.
         extra_topk_length: The same for the second cache.
+        row_format: Names the FP8 layout, which FlashMLA has no argument for. GLM-5.3 Flash's rows
+            need ``"fp8_528"``, because to FlashMLA 528 bytes mean DeepSeek V4.1's.
     """
     op = "flash_mla_with_kvcache"
     del block_table, cache_seqlens, tile_scheduler_metadata
@@ -129,9 +140,13 @@ def flash_mla_with_kvcache(
     refuse_gradients(op, q, k_cache, extra_k_cache, attn_sink)
     require_rank(op, "q", q, 4)
     _require_sizes(op, q, "head_dim_v", head_dim_v)
-
+    require_rank(op, "k_cache", k_cache, 4)
     if k_cache.element_size() == 1 and not is_fp8_kvcache:
         raise ValueError(f"{op}: is_fp8_kvcache: expected True for a cache of {k_cache.dtype}")
+    if is_fp8_kvcache and row_format is None:
+        row_format = _fp8_format(op, "k_cache", k_cache, q)
+        if extra_k_cache is not None:
+            _fp8_format(op, "extra_k_cache", extra_k_cache, q)
 
     keys = _key_list(op, q, k_cache=k_cache, indices=indices, topk_length=topk_length)
     extra = None
@@ -150,10 +165,11 @@ def flash_mla_with_kvcache(
         keys.indices,
         scale=q.shape[3] ** -0.5 if softmax_scale is None else softmax_scale,
         lengths=keys.lengths,
-        row_format=_fp8_format(op, keys.k) if is_fp8_kvcache else None,
+        row_format=row_format,
         extra_keys=extra,
         sinks=attn_sink,
         log_sum_exp=lse.flatten(0, 1),
+        skip_outside=True,
     )
     return out.unflatten(0, q.shape[:2]), flip_empty(lse).mT
 
@@ -187,16 +203,24 @@ def _key_list(op: str, q: Tensor, **named: Tensor | None) -> KeyList:
     if cache.dtype == torch.int8:
         cache = cache.view(torch.uint8)
     if cache.element_size() == 1 and (cache.shape[3], q.shape[3]) == (656, 512):
-        cache = cache[..., :528]  # GLM-5.3 Flash's rows, at the stride of DeepSeek V3.2's.
+        cache = cache[..., :528]
     return KeyList(cache, pack(indices), lengths=lengths)
 
 
-def _fp8_format(op: str, cache: Tensor) -> RowFormat:
-    if (row_format := _FORMAT_OF_BYTES.get(cache.shape[3])) is None:
-        raise ValueError(
-            f"{op}: k_cache: expected FP8 rows of 656, 584 or 528 bytes, got {cache.shape[3]}"
+def _fp8_format(op: str, name: str, cache: Tensor, q: Tensor) -> RowFormat:
+    sizes = cache.shape[-1], q.shape[-1]
+    for known, row_format in _FORMAT_OF_SIZES.items():
+        if sizes == known:
+            return row_format
+    if sizes[0] in (528, 288):
+        raise NotImplementedError(
+            f"{op}: {name}: to FlashMLA, rows of {sizes[0]} bytes are DeepSeek V4.1's, which "
+            "onepass does not support; for GLM-5.3 Flash's 528, pass row_format='fp8_528'"
         )
-    return row_format
+    raise ValueError(
+        f"{op}: {name}: expected FP8 rows of 656 bytes, or 584 with a head size of 512, "
+        f"got {sizes[0]} with {sizes[1]}"
+    )
 
 
 def _per_head(q: Tensor) -> Tensor:
