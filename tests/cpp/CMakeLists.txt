@@ -27,7 +27,7 @@ else()
 endif()
 
 # Calls on "CUDA" tensors, with a stand-in for the machine.
-add_executable(onepass_stand_in_tests limits_test.cpp machines_test.cpp)
+add_executable(onepass_stand_in_tests limits_test.cpp machines_test.cpp small_gpus_test.cpp)
 target_link_libraries(onepass_stand_in_tests PRIVATE onepass_drafts onepass_objects
                                                      GTest::gmock_main)
 target_compile_definitions(onepass_stand_in_tests
@@ -41,6 +41,19 @@ if(ONEPASS_SANITIZE)
     target_precompile_headers(${tests} PRIVATE <gmock/gmock.h>)
   endforeach()
   return()
+endif()
+
+# The runtime's own sources, on a fake of CUDA.
+if(ONEPASS_CUDA)
+  set(faked core/error core/settings device/bad_value_log device/counter_pool device/cuda_check
+            device/device_api device/diagnosis device/occupancy device/runtime device/stream_context)
+  list(TRANSFORM faked REPLACE ".+" "${PROJECT_SOURCE_DIR}/src/\\0.cpp")
+  add_executable(onepass_context_tests contexts_test.cpp fake_cuda.cpp ${faked})
+  target_include_directories(onepass_context_tests PRIVATE ${PROJECT_SOURCE_DIR}/include
+                                                           ${PROJECT_SOURCE_DIR}/src)
+  target_include_directories(onepass_context_tests SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
+  target_link_libraries(onepass_context_tests PRIVATE onepass_warnings GTest::gmock_main)
+  gtest_discover_tests(onepass_context_tests DISCOVERY_MODE PRE_TEST)
 endif()
 
 # The library as a C program meets it: the public headers and the shared object.

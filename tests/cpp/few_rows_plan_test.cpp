@@ -21,10 +21,9 @@ constexpr int kLongestCache = 1 << 24;  // In splits.
 struct Problem {
   HeadSizes sizes;
   AttentionWork work;
-  int multiprocessors;
+  Gpu gpu;
 
   [[nodiscard]] SplitPlan plan() const {
-    const Gpu gpu{.multiprocessors = multiprocessors};
     return plan_few_rows({.kv_heads = 1, .group = work.rows_per_set, .sizes = sizes}, work, gpu);
   }
 };
@@ -52,18 +51,19 @@ std::vector<Problem> variants() {
 void for_each_plan(const std::function<void(const Problem&, const SplitPlan&)>& check) {
   for (Problem problem : variants()) {
     AttentionWork& work = problem.work;
-    for (const int multiprocessors : kMultiprocessorCounts) {
+    for (const Gpu& gpu : every_gpu()) {
       for (const int key_sets : {1, 2, 3, 5, 8, 16, 17, 33, 64, 66, 67, 132, 133, 1025, 1 << 20}) {
         for (const int rows : {1, 4, 8, 9, 16, 17, 64, 128, 1000}) {
           for (const int max_splits : {1, 2, 3, 7, 8, 9, 31, 64, 1000, kLongestCache}) {
-            problem.multiprocessors = multiprocessors;
+            problem.gpu = gpu;
             work.key_sets = key_sets;
             work.rows_per_set = rows;
             work.max_splits = max_splits;
             check(problem, problem.plan());
             ASSERT_FALSE(testing::Test::HasFailure())
                 << key_sets << " sets of " << rows << " rows in at most " << max_splits
-                << " splits, key size " << problem.sizes.key << ", " << multiprocessors << " SMs";
+                << " splits, key size " << problem.sizes.key << ", " << gpu.multiprocessors
+                << " SMs in clusters of " << gpu.largest_cluster;
           }
         }
       }
@@ -88,10 +88,10 @@ TEST(FewRowsPlan, GivesEachSplitOfEachItemABlock) {
 }
 
 TEST(FewRowsPlan, DealsSplitsToWholeClusters) {
-  for_each_plan([](const Problem& /*problem*/, const SplitPlan& plan) {
+  for_each_plan([](const Problem& problem, const SplitPlan& plan) {
     const int size = plan.cluster_size.value();
     EXPECT_TRUE(std::has_single_bit(static_cast<unsigned>(size))) << size;
-    EXPECT_LE(size, kMaxClusterSize);
+    EXPECT_LE(size, std::min(kMaxClusterSize, problem.gpu.largest_cluster));
     EXPECT_EQ(plan.clusters * size, plan.splits.value());
   });
 }

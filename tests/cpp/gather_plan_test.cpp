@@ -36,16 +36,17 @@ struct Problem {
 // Stops at the first problem that fails.
 void for_each_problem(const std::function<void(const Problem&)>& check) {
   for (const HeadSizes sizes : {HeadSizes{256, 256}, HeadSizes{512, 512}, HeadSizes{576, 512}}) {
-    for (const int multiprocessors : kMultiprocessorCounts) {
+    for (const Gpu& gpu : every_gpu()) {
       for (const int queries : {1, 2, 7, 16, 33, 66, 133, 513, 4096, 1 << 17}) {
         for (const int group : {1, 8, 9, 16, 17, 32, 33, 64, 65, 128}) {
           for (const int keys : {0, 1, 100, 2048, 1 << 20}) {
             check({{.batch = 1, .queries = queries, .kv_heads = 2, .group = group, .sizes = sizes},
                    keys,
-                   {.multiprocessors = multiprocessors}});
+                   gpu});
             ASSERT_FALSE(testing::Test::HasFailure())
                 << queries << " queries of " << group << " heads, " << keys << " keys of size "
-                << sizes.key << ", " << multiprocessors << " SMs";
+                << sizes.key << ", " << gpu.multiprocessors << " SMs in clusters of "
+                << gpu.largest_cluster;
           }
         }
       }
@@ -144,6 +145,7 @@ TEST(GatherPlan, KeepsThePartsOfTheWorkspaceApart) {
 TEST(ManyRowsPlan, EitherSplitsItemsOrTakesThemInTurn) {
   for_each_many_rows_launch([](const Gpu& gpu, const SplitPlan& plan) {
     EXPECT_LE(plan.launched_blocks, gpu.multiprocessors);
+    EXPECT_LE(plan.cluster_size.value(), gpu.largest_cluster);
     EXPECT_EQ(plan.clusters * plan.cluster_size.value(), plan.splits.value());
     if (plan.launched_blocks == plan.blocks) return;
     EXPECT_EQ(plan.splits.value(), 1);

@@ -63,16 +63,11 @@ TEST_F(Machines, EachGpuIsJudgedByItself) {
   EXPECT_EQ(call.query(), "gqa: device: expected an index below 2, got 2");
 }
 
-TEST_F(Machines, TooSmallASliceOfAGpu) {
-  stand_in().largest_cluster = 4;
-  EXPECT_EQ(NamedCall("gqa", {}).query(),
-            "gqa: device: expected room for a cluster of 8 thread blocks, got room for 4");
-}
-
 TEST_F(Machines, ShortScratchIsRefusedBeforeAnyLaunch) {
   NamedCall call("gqa", {{"slots", 1 << 17}});
   ASSERT_EQ(call.query(), "ok");
-  const auto [size, workspace, counters] = call.needs;
+  const size_t workspace = call.needs.workspace_bytes;
+  const size_t counters = call.needs.counter_bytes;
   ASSERT_GT(workspace, 0);
   ASSERT_GT(counters, 0);
   const auto run = [&](size_t workspace_bytes, size_t counter_bytes) {

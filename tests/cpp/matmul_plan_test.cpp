@@ -3,6 +3,7 @@
 
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <bit>
 #include <cstdint>
 #include <tuple>
@@ -14,15 +15,13 @@ namespace {
 
 enum class Product : uint8_t { k16Bit, kFp8, kGatedFp8 };
 
-// Tokens, width, depth and multiprocessors.
-class MatmulPlans : public testing::TestWithParam<std::tuple<int, int, int, int>> {
+// Tokens, width and depth.
+class MatmulPlans : public testing::TestWithParam<std::tuple<int, int, int>> {
  protected:
   static MatmulShape shape_of(Product product) {
-    const auto [tokens, width, depth, unused] = GetParam();
+    const auto [tokens, width, depth] = GetParam();
     return {tokens, width, depth, product != Product::k16Bit, product == Product::kGatedFp8};
   }
-
-  static Gpu gpu() { return {.multiprocessors = std::get<3>(GetParam())}; }
 };
 
 void check_stream(const MatmulShape& shape, const MatmulPlan& plan) {
@@ -48,18 +47,20 @@ void check_tiles(const MatmulShape& shape, const MatmulPlan& plan, const Gpu& gp
 TEST_P(MatmulPlans, CoverTheOutput) {
   for (const Product product : {Product::k16Bit, Product::kFp8, Product::kGatedFp8}) {
     const MatmulShape shape = shape_of(product);
-    const MatmulPlan plan = plan_matmul(shape, gpu());
-    EXPECT_TRUE(std::has_single_bit<unsigned>(plan.cluster_size));
-    EXPECT_EQ(plan.token_tiles, ceil_div(shape.tokens, plan.tile_tokens));
-    plan.streams ? check_stream(shape, plan) : check_tiles(shape, plan, gpu());
+    for (const Gpu& gpu : every_gpu()) {
+      SCOPED_TRACE(testing::Message() << gpu.multiprocessors << " in " << gpu.largest_cluster);
+      const MatmulPlan plan = plan_matmul(shape, gpu);
+      EXPECT_TRUE(std::has_single_bit<unsigned>(plan.cluster_size));
+      EXPECT_LE(plan.cluster_size, std::max(gpu.largest_cluster, shape.is_gated ? 2 : 1));
+      EXPECT_EQ(plan.token_tiles, ceil_div(shape.tokens, plan.tile_tokens));
+      plan.streams ? check_stream(shape, plan) : check_tiles(shape, plan, gpu);
+    }
   }
 }
 
 INSTANTIATE_TEST_SUITE_P(Shapes, MatmulPlans,
                          testing::Combine(testing::Values(1, 63, 65, 8191),
-                                          testing::Values(128, 12288), testing::Values(128, 4096),
-                                          testing::Values(kMultiprocessorCounts.front(), 132,
-                                                          kMultiprocessorCounts.back())));
+                                          testing::Values(128, 12288), testing::Values(128, 4096)));
 
 }  // namespace
 }  // namespace onepass

@@ -56,9 +56,12 @@ class NamedCall : Choices {
   Draft draft_;
 };
 
-// Starts each test on an H100.
+// Starts each test on a whole H100.
 struct StandInTest : testing::Test {
-  StandInTest() { stand_in() = {}; }
+  StandInTest() {
+    stand_in() = {};
+    onepass_set_gpu_limits(0, 0);
+  }
 };
 
 }  // namespace onepass

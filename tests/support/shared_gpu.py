@@ -1,0 +1,225 @@
+"""The scenarios of ``test_shared_gpu.py``, each of which gets a process of its own.
+
+A mistake in one could hang the GPU or spoil the process's contexts. To run one by itself, pass its
+name and its integer arguments to ``python -m support.shared_gpu``.
+"""
+
+import ctypes
+import sys
+import time
+import traceback
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from cuda.bindings import driver
+
+import onepass
+from onepass._native import CUDA_BACKEND, Device, c_api
+from support.compare import assert_same_bits
+from support.gqa import gqa_call
+from support.green_contexts import SCATTERED, checked, current, green_contexts, green_stream
+from support.hyper import hyper_call
+from support.references import CHECKERS
+from support.samples import BF16, SAMPLES, op_of
+from support.select_keys import select_call
+from support.tensors import poison_
+from support.top_k import top_k_call
+
+KEYS = 2**17
+
+# On a whole H100, each of these launches clusters of 16 blocks.
+WIDEST = {
+    "top_k-widest": lambda: top_k_call(torch.randn(2, KEYS), 512),
+    "select_keys-widest": lambda: select_call("fp8", [KEYS], k=512, page_size=64, exact=False),
+    "hyper_connection-widest": lambda: hyper_call(BF16, (300, 7168)),
+}
+
+# Its 2^22 candidates need a cluster of 8 blocks, whatever the limits.
+LONGEST_ROW = "select_keys-chunks-long"
+ALL_BUT_THE_LONGEST = {
+    name: build for name, build in (SAMPLES | WIDEST).items() if name != LONGEST_ROW
+}
+
+HOLD = """
+extern "C" __global__ void hold(volatile int* started, volatile int* released) {
+  started[blockIdx.x] = 1;
+  __threadfence_system();
+  for (const long long start = clock64(); *released == 0 && clock64() - start < 60000000000;) {}
+}
+"""
+
+
+def on_stream(call, stream):
+    """Return a call that runs on ``stream``, while its reference keeps the whole GPU."""
+
+    class OnStream(type(call)):
+        def run(self):
+            torch.cuda.synchronize()
+            with torch.cuda.stream(stream):
+                super().run()
+            stream.synchronize()
+            return self
+
+    return OnStream(**vars(call))
+
+
+def check_all(builders, stream):
+    """Check each call against its reference, and go on after a failure to show them all."""
+    failed = []
+    for name, build in builders.items():
+        torch.manual_seed(0)
+        try:
+            CHECKERS[op_of(name)](on_stream(build(), stream))
+            onepass.check_bad_values()
+        except (AssertionError, RuntimeError, ValueError):
+            failed.append(name)
+            traceback.print_exc(limit=-2)
+    assert not failed, failed
+
+
+def samples_on_a_green_stream(multiprocessors):
+    check_all(SAMPLES | WIDEST, green_stream(multiprocessors))
+
+
+def samples_on_scattered_multiprocessors():
+    """With only two pairs of multiprocessors, there is no room for a cluster of 8."""
+    stream = green_stream(4, flags=SCATTERED)
+    check_all(ALL_BUT_THE_LONGEST, stream)
+    with pytest.raises(ValueError, match="stream: expected room for a cluster of 8"):
+        on_stream(SAMPLES[LONGEST_ROW](), stream).run()
+
+
+def samples_within_limits(multiprocessors, cluster_size):
+    onepass.set_gpu_limits(multiprocessors, cluster_size)
+    longest_run = {"top_k-longest-run": lambda: top_k_call(torch.randn(2, 2**19), 512)}
+    check_all(SAMPLES | WIDEST | longest_run, torch.cuda.current_stream())
+
+
+def graphs_on_green_streams():
+    """A context's first call is captured, so the library also describes it during the capture."""
+    calls = [build() for build in WIDEST.values()]
+    expected = [call.clone().run() for call in calls]
+    for multiprocessors in range(8, 105, 16):
+        stream, graph = green_stream(multiprocessors), torch.cuda.CUDAGraph()
+        copies = [call.clone() for call in calls]
+        torch.cuda.synchronize()
+        with torch.cuda.stream(stream):
+            graph.capture_begin()
+            for copy in copies:
+                copy.run()
+            graph.capture_end()
+            graph.replay()
+        stream.synchronize()
+        # No sum of these operations is split by the size of the GPU.
+        for copy, whole in zip(copies, expected, strict=True):
+            copy.assert_same_bits(whole)
+
+
+def prefills_on_two_default_streams():
+    """These prefills deal out their work through counters.
+
+    They need no workspace, which PyTorch's allocator would share between the two streams.
+    """
+    repeats = 10
+    work = []
+    for green in green_contexts(48, count=2):
+        call = gqa_call(BF16, [1024] * 8, tokens=1024, heads=(16, 4), head_size=128)
+        outs = [poison_(torch.empty_like(call["out"])) for _ in range(repeats)]
+        torch.cuda.synchronize()
+        with current(green):
+            assert call.peak_bytes() == 0
+            torch.cuda.synchronize()
+        work.append((green, call, outs))
+
+    for green, call, outs in work:
+        with current(green):
+            torch.cuda._sleep(10**7)  # Holds both streams back until all their work is queued.
+            for out in outs:
+                call.replace(out=out).run()
+    for green, _, _ in work:
+        with current(green):
+            torch.cuda.synchronize()
+
+    for _, call, outs in work:
+        assert call["out"].isfinite().all()
+        for out in outs:
+            assert_same_bits(out, call["out"])
+
+
+def counters_of(stream):
+    counters = ctypes.c_void_p()
+    status = c_api.onepass_stream_counters(
+        Device(CUDA_BACKEND, 0), ctypes.c_void_p(int(stream)), ctypes.byref(counters)
+    )
+    assert status == 0, c_api.onepass_last_error()
+    return counters.value
+
+
+def counters_of_streams_with_one_handle():
+    default, per_thread = 0, 2
+    greens = green_contexts(8, count=2)
+    lent = [counters_of(default), counters_of(per_thread)]
+    assert lent == [counters_of(default), counters_of(per_thread)]
+    for green in greens:
+        with current(green):
+            lent.append(counters_of(default))
+    for _ in range(8):
+        stream = checked(driver.cuStreamCreate(0))
+        lent.append(counters_of(stream))
+        checked(driver.cuStreamDestroy(stream))
+
+    def in_a_new_thread():
+        counters = counters_of(per_thread)
+        assert int(checked(driver.cuCtxGetCurrent())) == 0, "the thread was left with a context"
+        return counters
+
+    for _ in range(2):
+        with ThreadPoolExecutor(1) as thread:
+            lent.append(thread.submit(in_a_new_thread).result())
+    assert len(set(lent)) == len(lent)
+
+
+def wait_until(condition, what):
+    deadline = time.monotonic() + 5
+    while not condition():
+        assert time.monotonic() < deadline, f"timed out waiting for {what}"
+        time.sleep(0.001)
+
+
+def samples_beside_a_busy_stream(held):
+    """Each block of the other stream takes all of a multiprocessor's shared memory."""
+    gpu = torch.cuda.get_device_properties()
+    onepass.set_gpu_limits(gpu.multi_processor_count - held, cluster_size=2)
+    hold = torch.cuda._compile_kernel(HOLD, "hold")
+    hold.set_shared_memory_config(gpu.shared_memory_per_block_optin)
+    started, released = (
+        torch.zeros(size, dtype=torch.int32, device="cpu").pin_memory() for size in (held, 1)
+    )
+    calls = {name: build() for name, build in ALL_BUT_THE_LONGEST.items()}
+    ours, theirs = torch.cuda.Stream(), torch.cuda.Stream()
+    for call in calls.values():
+        on_stream(call, ours).run()  # Loading a kernel may wait for the whole GPU.
+
+    hold(
+        (held, 1, 1),
+        args=[started, released],
+        shared_mem=gpu.shared_memory_per_block_optin,
+        stream=theirs,
+    )
+    try:
+        wait_until(started.all, "the other stream's blocks")
+        for name, call in calls.items():
+            with torch.cuda.stream(ours):
+                call.run()
+            wait_until(ours.query, name)
+        assert not theirs.query()
+    finally:
+        released.fill_(1)
+        torch.cuda.synchronize()
+
+
+if __name__ == "__main__":
+    scenario, *arguments = sys.argv[1:]
+    with torch.device("cuda"):
+        globals()[scenario](*map(int, arguments))
