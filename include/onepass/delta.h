@@ -19,11 +19,12 @@ extern "C" {
  *
  * The C = (2 Hqk + Hv) * 128 channels hold all Q heads, then all K heads, then all V heads.
  *
- * A sequence whose slot is outside the pool, such as -1, is padding: its outputs are zero and it
- * touches no state. Rows in no sequence are zero too. An empty sequence whose destination is its
- * own slot leaves that slot as it is; otherwise it copies its history there. Offsets are clamped to
- * [0, T]; if they decrease, the outputs are unspecified. Sequences may share a slot that they only
- * read, but no sequence's destination may be another's slot or destination. */
+ * A sequence whose slot is -1 is padding: its outputs are zero and it touches no state. Rows in no
+ * sequence are zero too. An empty sequence whose destination is its own slot leaves that slot as it
+ * is; otherwise it copies its history there. Sequences may share a slot that they only read.
+ *
+ * Bad values (see core.h) are any other slot outside the pool, offsets that decrease or lie outside
+ * [0, T], and a destination that another sequence reads or writes. */
 typedef struct onepass_kda_prepare_args {
   size_t struct_size;
   onepass_tensor x;      /* [T, C], float16 or bfloat16, with any row stride. */
@@ -39,7 +40,7 @@ typedef struct onepass_kda_prepare_args {
   onepass_tensor has_history; /* Bool or index tensor [N]: the slot is read only if above 0. */
 
   /* Optional index tensor [N]: where each new history goes, in place of `slots`. A destination
-   * outside the pool stores nothing. */
+   * of -1 stores nothing. */
   onepass_tensor dst_slots;
 
   onepass_tensor q; /* [T, Hqk, 128] */
@@ -66,7 +67,7 @@ ONEPASS_API onepass_status onepass_kda_prepare(const onepass_kda_prepare_args* a
  *   b       = sigmoid(beta)                                      unless `skip_beta_activation`
  *   S       = diag(exp(g)) S
  *   S      += k (b (v - S^T k))^T
- *   o       = R(scale * S^T q)
+ *   o       = R(scale * S^T q), though before a norm it keeps float32's range
  *   out     = R(N(o, norm_weight) * activation(z))               if `norm_weight` is given
  *
  * Here g is each key channel's log decay, u = gate + dt_bias, A = exp(a_log), and N is the norm of
@@ -90,11 +91,11 @@ typedef struct onepass_delta_layer {
  * state. q, k, v, z and out share one type, float16 or bfloat16; gate and beta have that type or
  * float32. All of them may be slices of one projection, with contiguous rows of 128.
  *
- * A sequence whose slot is outside `states` (or, with a convolution, outside `conv_states`), such
- * as -1, is padding: its outputs are zero and it touches no state. Rows in no sequence are zero
- * too. An empty sequence touches no state. Offsets are clamped to [0, T]; if they decrease, the
- * outputs and the slots that the call writes are unspecified. No slot that one sequence writes may
- * be read or written by another. */
+ * A sequence whose slot in either pool is -1 is padding: its outputs are zero and it touches no
+ * state. Rows in no sequence are zero too. An empty sequence touches no state.
+ *
+ * Bad values (see core.h) are any other slot outside its pool, offsets that decrease or lie outside
+ * [0, T], and a slot that one sequence writes and another reads or writes. */
 typedef struct onepass_delta_tensors {
   size_t struct_size;
   onepass_tensor q;    /* [T, Hqk, 128] */
@@ -106,7 +107,8 @@ typedef struct onepass_delta_tensors {
   onepass_tensor out;  /* [T, Hv, 128] */
 
   /* [slots, Hv, 128 keys, 128 values], float32 or bfloat16. Updated in place. Either of the last
-   * two axes may be the contiguous one; all other strides are multiples of 16 bytes. */
+   * two axes may be the contiguous one; all other strides are multiples of 16 bytes. Rounding to
+   * bfloat16 is stochastic, so that small changes add up, with noise from the state's own bits. */
   onepass_tensor states;
 
   /* With `conv_weight`: [slots, C, columns] in the activation type, with any strides. */
@@ -120,13 +122,11 @@ typedef struct onepass_delta_tensors {
  *
  * The convolution has the bits of onepass_kda_prepare's, but the normalised q and k are not
  * rounded. A sequence's bits depend neither on its batch mates nor, with a float32 pool, on being
- * cut into calls at multiples of 64 tokens. On CUDA, a log decay below -9.7 (a factor of 2^-14 in
- * one token) counts as -9.7.
+ * cut into calls at multiples of 64 tokens.
  *
- * The CUDA backend keeps the state and all sums in float32, but feeds bfloat16 operands to its
- * matrix products, for float16 activations too. A NaN can thus reach earlier tokens of its
- * sequence, up to 31 back. With `skip_qk_norm` and the strongest decays, k and scale * q must stay
- * below 2^15, and elements of scale * q below 2^-14 lose precision. */
+ * The CUDA backend keeps the state and all sums in float32, and feeds operands of the activation
+ * type to its matrix products. A NaN can thus reach earlier tokens of its sequence, up to 31 back.
+ */
 typedef struct onepass_delta_mixer_args {
   size_t struct_size;
   const onepass_delta_layer* layer;
@@ -137,8 +137,9 @@ typedef struct onepass_delta_mixer_args {
 
   /* Optional index tensors [N, M], for prefix caching. After checkpoint_tokens[n][m] of its tokens
    * in this call, sequence n also stores its state and history to checkpoint_slots[n][m]. An entry
-   * is ignored unless that count is a positive multiple of 64 within the sequence, and for a pool
-   * unless its slot is in that pool. A sequence names each slot at most once. */
+   * is unused if its count is -1 or 0, and for a pool if its slot is -1. Otherwise the count must
+   * be a multiple of 64 within the sequence, and the slot one that nothing else in the call writes.
+   */
   onepass_tensor checkpoint_tokens;
   onepass_tensor checkpoint_slots;
   onepass_tensor checkpoint_conv_slots; /* For `conv_states`; required with `conv_slots`. */
@@ -153,12 +154,12 @@ ONEPASS_API onepass_status onepass_delta_mixer(const onepass_delta_mixer_args* a
  * launch. The normalised q and k stay in float32. With a float32 pool, n tokens at once give the
  * bits of n single steps.
  *
- * Let a = accepted[r], clamped to [1, M], be how many tokens of request r's previous step were
- * kept. It starts from the state in slots[r][a - 1], and is padding if that or its slot in
- * `conv_states` is outside the pool. It stores the state after token j to slots[r][j], if that is
- * in the pool. Its history is columns a - 1 to a + 1 of `conv_states`, which has at least M + 2;
- * the last two of those move to the front, and its n inputs follow them. A request with more than M
- * tokens is padding. With a convolution, Hv / Hqk is at most 8. */
+ * Let a = accepted[r], from 1 to M, be how many tokens of request r's previous step were kept. It
+ * starts from the state in slots[r][a - 1], and is padding if that or its slot in `conv_states` is
+ * -1. It stores the state after token j to slots[r][j], unless that is -1. Its history is columns
+ * a - 1 to a + 1 of `conv_states`, which has at least M + 2; the last two of those move to the
+ * front, and its n inputs follow them. A request has at most M tokens. If it has none, or no slot,
+ * its a may be anything. With a convolution, Hv / Hqk is at most 8. */
 typedef struct onepass_delta_step_args {
   size_t struct_size;
   const onepass_delta_layer* layer;

@@ -1,6 +1,7 @@
 // What the mixer's kernel relies on in any plan, and what its Python tests assume of an H100's.
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <utility>
 
 #include "gpus.h"
@@ -19,10 +20,12 @@ void expect_runnable(const DeltaMixerPlan& plan, int sequences) {
 }
 
 TEST(DeltaMixerPlan, SuitsTheKernelOnAnyGpu) {
-  for (const int multiprocessors : kMultiprocessorCounts) {
+  for (const Gpu& gpu : every_gpu()) {
     for (const int heads : {1, 8, 12, 24, 32, 48, 64, 96, 1 << 16}) {
       for (const int sequences : {0, 1, 6, 1000}) {
-        expect_runnable(plan_delta_mixer(heads, sequences, 1 << 20, {multiprocessors}), sequences);
+        const DeltaMixerPlan plan = plan_delta_mixer(heads, sequences, 1 << 20, gpu);
+        expect_runnable(plan, sequences);
+        EXPECT_LE(plan.scanners + plan.preparers, std::max(gpu.largest_cluster, 2));
       }
     }
   }

@@ -77,7 +77,7 @@ FAULTS = {
     "delta_step": Fault(
         "does not round the output before its norm",
         "delta/delta_step_heads_hopper.cu",
-        "round_to<T>(output[i] * query_scale)",
+        "layer.round_readout<T>(output[i] * query_scale)",
         "output[i] * query_scale",
         _cases("delta_step"),
     ),

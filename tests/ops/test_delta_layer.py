@@ -20,7 +20,7 @@ from support.delta_layer import (
     step_call,
 )
 from support.delta_rule import by_segments, by_tokens
-from support.tensors import INT32_MAX, guarded, ints, pitched, poisoned
+from support.tensors import guarded, ints, pitched, poisoned
 
 pytestmark = pytest.mark.usefixtures("default_device")
 
@@ -184,35 +184,21 @@ def test_histories_may_have_a_pool_of_their_own_size(typical):
     check_layer(typical(BF16, conv_states=pool, conv_slots=ints([39, 0, 25, 1])))
 
 
-@pytest.mark.parametrize("outside", [-1, -2, 6, INT32_MAX, 2**32, -(2**63)])
 @pytest.mark.parametrize("name", ["slots", "conv_slots"])
-def test_slots_outside_a_pool_are_padding(build, name, outside):
+def test_a_slot_of_minus_one_is_padding(build, name):
     slots = {key: ints([1, 2, 3, 4], torch.int64) for key in ("slots", "conv_slots")}
-    slots[name][1:3] = outside
+    slots[name][1:3] = -1
     check_layer(build(BF16, [1] * 4, pool=6, **slots))
 
 
-@pytest.mark.parametrize(
-    "offsets", [[0, 3, 5], [2, 5, 9], [7, 7, 7], [-9, 6, INT32_MAX], [4, 12, 20]], ids=str
-)
-def test_offsets_are_clamped_and_other_rows_are_zero(build, offsets):
+@pytest.mark.parametrize("offsets", [[0, 3, 5], [2, 5, 9], [7, 7, 7], [4, 12, 12]], ids=str)
+def test_rows_in_no_sequence_are_zero(build, offsets):
     check_layer(build(BF16, [8, 4], cu_seqlens=ints(offsets)))
 
 
 def test_without_sequences_all_rows_are_zero(build):
     options = {"width": 2} if build is step_call else {}
     assert_equal(build(BF16, [], spare_rows=70, **options).run()["out"], 0)
-
-
-@pytest.mark.parametrize(
-    "offsets", [[0, 7, 1, 9], [200, 70, 5, 0], [0, 200, 0, 200], [INT32_MAX, -5, 3, -1]], ids=str
-)
-def test_decreasing_offsets_stay_in_bounds(build, offsets):
-    call = build(BF16, [8, 8, 8], spare_rows=176).replace(cu_seqlens=ints(offsets))
-    before = call.run_guarded()
-    others = sorted(set(range(len(call["states"]))) - set(call["slots"].flatten().tolist()))
-    for name in call.updates:
-        assert_same_bits(call[name][others], before[name][others], name)
 
 
 def test_nan_stays_in_its_own_sequence(typical):

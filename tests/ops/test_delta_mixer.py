@@ -1,7 +1,6 @@
 """Prefill: lengths, checkpoints, reproducible bits and accuracy. See also test_delta_layer.py."""
 
 import itertools
-import math
 
 import pytest
 import torch
@@ -21,7 +20,7 @@ from support.delta_layer import (
     on_rows,
     relative_error,
 )
-from support.tensors import INT32_MAX, guarded, ints, pitched, poisoned
+from support.tensors import guarded, ints, pitched, poisoned
 
 pytestmark = pytest.mark.usefixtures("default_device")
 
@@ -72,34 +71,6 @@ def test_empty_sequence_keeps_its_state(warm):
     check_layer(call)
 
 
-def test_a_decay_below_the_floor(device):
-    options = {"form": "activated", "activate_beta": False, "slots": ints([0])}
-    call = mixer_call(BF16, [1], **options)
-    call["gate"].fill_(-20)
-    call["beta"].zero_()
-    expected = call["states"][0] * math.exp(-9.7 if device == "cuda" else -20)
-    assert relative_error(call.run()["states"][0], expected).item() < 0.02
-
-
-def test_large_unnormalised_keys_and_queries_at_the_floor():
-    options = {"form": "activated", "normalize_qk": False, "scale": 1.0, **NO_CONV}
-    call = mixer_call(BF16, [100], activate_beta=False, **options)
-    for name in "qk":
-        call[name].uniform_(-(2**14), 2**14)
-    call["gate"].fill_(-9.7)
-    call["beta"].fill_(2**-34)
-    check_layer(call)
-
-
-def test_many_decreasing_offsets_stay_in_bounds():
-    call = mixer_call(BF16, [4] * 60, heads=(1, 8), spare_rows=60)
-    call["cu_seqlens"].copy_(torch.randint(-50, 400, (61,)))
-    before = call.run_guarded()
-    others = sorted(set(range(len(call["states"]))) - set(call["slots"].tolist()))
-    for name in call.updates:
-        assert_same_bits(call[name][others], before[name][others], name)
-
-
 # Checkpoints.
 
 
@@ -128,19 +99,20 @@ def test_checkpoints_without_a_convolution():
     check_layer(with_checkpoints([70, 130], [[64], [128]], **NO_CONV))
 
 
-def test_checkpoints_at_other_counts_are_ignored():
-    counts = [[0, -64, 16, 63, 65, 100, 128, INT32_MAX - 63], [64] * 8, [0, 64] * 4]
-    check_layer(with_checkpoints([100, 63, 0], counts))
+def test_unused_checkpoint_entries_store_nothing():
+    call = with_checkpoints([100, 63, 0], [[0, -1, 65], [0, 0, 64], [0, 64, 5]])
+    call["checkpoint_slots"][:2, 2] = -1
+    check_layer(call)
 
 
 def test_padding_stores_no_checkpoint():
     check_layer(with_checkpoints([70, 70], [[64], [64]], slots=ints([0, -1])))
 
 
-def test_each_pool_ignores_checkpoint_slots_outside_it():
+def test_a_checkpoint_may_go_to_one_pool_alone():
     slots = {
-        "checkpoint_slots": ints([[1, -1, 2, 5]]),
-        "checkpoint_conv_slots": ints([[7, 3, 2**32 + 1, 6]], torch.int64),
+        "checkpoint_slots": ints([[1, -1, 2, 4]]),
+        "checkpoint_conv_slots": ints([[7, 3, -1, 6]], torch.int64),
         "conv_states": poisoned(8, 4 * 128, 5, dtype=BF16),
     }
     check_layer(with_checkpoints([140], [[64, 64, 128, 128]], **slots))

@@ -8,7 +8,7 @@ import torch
 from support import cuda_only
 from support.compare import assert_same_bits
 from support.delta_layer import FORMS, INPUTS, NO_CONV, check_layer, on_rows, step_call
-from support.tensors import INT32_MAX, guarded, ints, pitched
+from support.tensors import guarded, ints, pitched
 
 pytestmark = pytest.mark.usefixtures("default_device")
 
@@ -71,18 +71,14 @@ def test_requests_of_every_length(dtype):
     check_layer(step_call(dtype, [3, 0, 8, 1, 5, 2, 7, 4, 6], spare_rows=3))
 
 
-def test_a_request_with_too_many_tokens_is_padding():
-    check_layer(step_call(BF16, [2, 4, 3, 9, 300, 1], width=3))
-
-
 def test_the_slot_that_a_request_resumes_from_decides_whether_it_is_padding():
-    slots = ints([[0, -1, 1], [-1, 2, 3], [4, 5, 99]])
+    slots = ints([[0, -1, 1], [-1, 2, 3], [4, 5, -1]])
     requests = {"slots": slots, "conv_slots": ints([0, 1, 2]), "accepted": ints([2, 2, 1])}
     check_layer(step_call(BF16, [3, 3, 3], **requests))
 
 
 @pytest.mark.parametrize("options", [{}, NO_CONV], ids=["conv", "no-conv"])
-def test_a_first_slot_outside_the_pool_is_padding_only_with_a_convolution(options):
+def test_a_first_slot_of_minus_one_is_padding_only_with_a_convolution(options):
     requests = {"slots": ints([[-1, 0], [1, 2]]), "accepted": ints([2, 2])}
     check_layer(step_call(BF16, [2, 2], **requests, **options))
 
@@ -119,9 +115,6 @@ def test_rejected_drafts_leave_no_trace(accepted):
     assert_same_bits(second["out"], straight.run()["out"][accepted:])
 
 
-# https://github.com/vllm-project/vllm/pull/51508
-@pytest.mark.parametrize("count", [0, -1, -(2**63), 4, INT32_MAX, 2**32 + 1])
-def test_accepted_counts_are_clamped(count):
-    """Every state and column but those of the clamped count is NaN."""
-    requests = {"slots": ints([[1, 2, 3], [4, 5, 6]]), "accepted": ints([1, count], torch.int64)}
-    check_layer(step_call(BF16, [3, 3], **requests))
+def test_padding_may_have_any_accepted_count():
+    requests = {"slots": ints([[1, 2], [-1, -1], [3, 4]]), "accepted": ints([1, 0, 7])}
+    check_layer(step_call(BF16, [2, 2, 0], **requests))

@@ -8,7 +8,7 @@ import torch
 from support import cuda_only
 from support.compare import assert_equal, assert_same_bits
 from support.delta import check_kda, joined, kda_call
-from support.tensors import INT32_MAX, guarded, ints, pitched, poisoned
+from support.tensors import guarded, ints, pitched, poisoned
 
 pytestmark = pytest.mark.usefixtures("default_device")
 
@@ -125,10 +125,8 @@ def test_nan_stays_in_its_own_sequence(dtype):
     assert_same_bits(joined(call)[11:], joined(clean)[11:])
 
 
-@pytest.mark.parametrize(
-    "offsets", [[0, 5, 9], [3, 5, 100], [70, 70, 70], [-9, 5, INT32_MAX]], ids=str
-)
-def test_offsets_are_clamped_and_other_rows_are_zero(dtype, offsets):
+@pytest.mark.parametrize("offsets", [[0, 30, 60], [2, 5, 90], [7, 7, 7], [4, 100, 100]], ids=str)
+def test_rows_in_no_sequence_are_zero(dtype, offsets):
     check_kda(kda_call(dtype, [50, 50], cu_seqlens=ints(offsets)))
 
 
@@ -136,20 +134,10 @@ def test_without_sequences_all_rows_are_zero(dtype):
     assert_equal(joined(kda_call(dtype, [], spare_rows=20).run()), 0)
 
 
-@pytest.mark.parametrize(
-    "offsets", [[0, 90, 10, 100], [100, 50, 20, 0], [INT32_MAX, -5, 99, -1]], ids=str
-)
-def test_decreasing_offsets_stay_in_bounds(offsets):
-    call = kda_call(torch.bfloat16, [30, 30, 40], cu_seqlens=ints(offsets), slots=ints([0, 1, 2]))
-    before = call.run_guarded()
-    assert_same_bits(call["conv_states"][3:], before["conv_states"][3:])
-
-
-@pytest.mark.parametrize("outside", [-1, -2, 9, INT32_MAX, 2**32, -(2**63)])
 @pytest.mark.parametrize("name", ["slots", "dst_slots"])
-def test_slots_outside_the_pool_touch_no_state(name, outside):
+def test_a_slot_of_minus_one_touches_no_state(name):
     slots = {"slots": ints([1, 2, 3, 4], torch.int64), "dst_slots": ints([5, 6, 7, 8], torch.int64)}
-    slots[name][::2] = outside
+    slots[name][::2] = -1
     check_kda(kda_call(torch.bfloat16, [2, 3, 40, 1], bias=torch.randn(CHANNELS), **slots))
 
 

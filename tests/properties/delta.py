@@ -6,7 +6,7 @@ from onepass.delta import HEAD_SIZE
 from properties.agreement import assert_rounded_alike, assert_rows_within, differs
 from properties.backends import on_cpu
 from properties.draw import MULTIPROCESSORS, Case, given
-from support.compare import FLOAT32_ERROR, assert_equal, assert_rounded, assert_same_bits
+from support.compare import FLOAT32_ERROR, assert_equal, assert_same_bits
 from support.delta import HISTORY, check_kda, kda_call
 from support.delta_layer import (
     CHUNK,
@@ -15,11 +15,11 @@ from support.delta_layer import (
     NO_CONV,
     NO_NORM,
     ROW_ERROR,
+    assert_normed,
     check_layer,
     mixer_call,
     step_call,
 )
-from support.norm import exact_norm
 from support.tensors import guarded, poisoned
 
 _INDICES = ("cu_seqlens", "slots", "dst_slots", "conv_slots", "accepted")
@@ -62,7 +62,7 @@ def kda_prepare(draw):
     pool = 2 * count + 1
     slots, others = torch.randperm(pool)[1:].view(2, count)
     options = given(
-        slots=draw.spoil_(slots.clone(), -1, pool),
+        slots=draw.spoil_(slots.clone(), -1),
         dst_slots=draw.sometimes(draw.spoil_(others.where(torch.rand(count) < 0.7, slots), -1)),
         has_history=_draw_flags(draw, count),
         weight=torch.randn(channels, HISTORY + 1).to(draw.real(dtype)),
@@ -137,9 +137,7 @@ def _compare_layer(call, run, errors):
         whole = run(call)
         for name in call.tensors.keys() & {*call.updates}:
             assert_same_bits(whole[name], actual[name], f"{name} with the norm")
-        gate = (None if call["z"] is None else call["z"][is_live], call["gate_activation"])
-        normed = exact_norm(o[is_live], call["norm_weight"], call["norm_eps"], *gate)
-        assert_rounded(whole["out"][is_live], normed, name="the output norm")
+        assert_normed(whole["out"][is_live], o[is_live], call, is_live)
         assert_equal(whole["out"][~is_live], 0, "normed rows in no sequence")
 
 
@@ -175,15 +173,16 @@ def delta_mixer(draw):
     pool = count * (1 + checkpoints) + 1
 
     def draw_slots(own, saved):
-        slots = draw.spoil_(torch.randperm(pool)[1:].clone(), -1, pool).view(count, -1)
+        slots = draw.spoil_(torch.randperm(pool)[1:].clone(), -1).view(count, -1)
         return {own: slots[:, 0].clone()} | ({saved: slots[:, 1:].clone()} if checkpoints else {})
 
     options = draw_slots("slots", "checkpoint_slots")
     if draw.chance(0.25):
         options |= draw_slots("conv_slots", "checkpoint_conv_slots")
     if checkpoints:
-        tokens = CHUNK * torch.randint(max(lengths) // CHUNK + 2, (count, checkpoints))
-        options["checkpoint_tokens"] = draw.spoil_(tokens, -CHUNK, CHUNK // 2)
+        choices = torch.tensor(lengths)[:, None] // CHUNK + 1
+        tokens = CHUNK * (torch.randint(2**20, (count, checkpoints)) % choices)
+        options["checkpoint_tokens"] = draw.spoil_(tokens, -1)
     options |= {"has_history": _draw_flags(draw, count), "spare_rows": draw.pick(0, 0, 5)}
     call = _draw_layer(draw, mixer_call, lengths, heads, pool, **options)
     return Case(call, check_layer, _compare_mixer)
@@ -206,16 +205,16 @@ def delta_step(draw):
     if width == 1 and draw.chance(0.08):
         count = draw.randint(MULTIPROCESSORS, 2 * MULTIPROCESSORS + 20) // heads[1] + 1
     pool, lengths = count * width + 1, [width] * count
-    slots = draw.spoil_(torch.randperm(pool)[1:].clone(), -1, pool).view(count, width)
-    accepted = draw.spoil_(torch.randint(1, width + 1, (count,)), 0, width + 1)
+    slots = draw.spoil_(torch.randperm(pool)[1:].clone(), -1).view(count, width)
+    accepted = torch.randint(1, width + 1, (count,))
     options = {"width": width, "accepted": draw.pick(accepted, accepted, None)}
     options["slots"] = slots[:, 0] if width == 1 and draw.chance() else slots
     if draw.chance():
-        lengths = [draw.pick(width, width, draw.randint(0, width + 1)) for _ in lengths]
+        lengths = [draw.pick(width, width, draw.randint(0, width)) for _ in lengths]
         options["spare_rows"] = draw.pick(0, 3)
     else:
         options["cu_seqlens"] = None
     if draw.chance(0.25):
-        options["conv_slots"] = draw.spoil_(torch.randperm(pool)[:count].clone(), -1, pool)
+        options["conv_slots"] = draw.spoil_(torch.randperm(pool)[:count].clone(), -1)
     call = _draw_layer(draw, step_call, lengths, heads, pool, **options)
     return Case(call, check_layer, _compare_step)

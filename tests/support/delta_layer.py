@@ -26,7 +26,7 @@ INPUTS = ("q", "k", "v", "gate", "beta", "z")
 NO_CONV = {"conv_weight": None, "conv_bias": None, "conv_states": None}
 NO_NORM = {"norm_weight": None, "z": None}
 
-# What the CUDA mixer's bfloat16 operands may cost, in relative L2 error.
+# What the CUDA mixer's operands may cost in bfloat16, in relative L2 error.
 HEAD_ERROR = 1e-2
 ROW_ERROR = 4e-2
 
@@ -292,7 +292,22 @@ def _assert_heads_close(actual, exact, name, *, tensor_cores):
         assert relative_error(actual, exact, (-2, -1)).max().item() <= HEAD_ERROR, name
         assert ((actual - exact).norm(dim=-1, keepdim=True) / size).max().item() <= ROW_ERROR, name
     else:
-        assert_rounded(actual, exact, FLOAT32_ERROR * (exact.abs() + size / HEAD_SIZE**0.5), name)
+        slack = FLOAT32_ERROR * (exact.abs() + size / HEAD_SIZE**0.5)
+        if name == "states" and actual.dtype == torch.bfloat16:  # Either neighbour may be chosen.
+            slack += exact.abs().log2().floor().exp2() * torch.finfo(actual.dtype).eps / 2
+        assert_rounded(actual, exact, slack, name)
+
+
+def assert_normed(out, o, call, rows):
+    """Require ``out`` to be the norm of ``o``, which has lost bits if it is a float16 denormal."""
+    gate = None if call["z"] is None else call["z"][rows], call.get("gate_activation", "silu")
+    lost = (o.abs() <= 2**-14) * (2**-25 if o.dtype == torch.float16 else 0)
+    normed, moved = (
+        exact_norm(x, call["norm_weight"], call.get("norm_eps", EPS), *gate)
+        for x in (o.double(), o.double() + lost)
+    )
+    slack = FLOAT32_ERROR * normed.nan_to_num().abs() + 2 * (moved - normed).nan_to_num().abs()
+    assert_rounded(out, normed, slack, "the output norm")
 
 
 def check_layer(call):
@@ -318,6 +333,4 @@ def check_layer(call):
     if call["norm_weight"] is None:
         assert_same_bits(call["out"][~idle], o, "out")
     else:
-        gate = None if call["z"] is None else call["z"][~idle], call.get("gate_activation", "silu")
-        normed = exact_norm(o, call["norm_weight"], call.get("norm_eps", EPS), *gate)
-        assert_rounded(call["out"][~idle], normed, name="the output norm")
+        assert_normed(call["out"][~idle], o, call, ~idle)

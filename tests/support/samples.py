@@ -26,7 +26,7 @@ from support.select_cache import Writer
 from support.select_keys import select_call
 from support.sparse import key_list, overlapping_lists, random_lists, sparse_call
 from support.sparse_cache import append_call
-from support.tensors import guarded
+from support.tensors import guarded, ints
 from support.top_k import top_k_call
 
 BF16 = torch.bfloat16
@@ -83,13 +83,13 @@ def _kda_prepare():
 
 
 def _delta_mixer():
-    lengths = torch.randint(40, 100, (3,)).tolist()
+    lengths = torch.randint(50, 100, (3,)).tolist()
     slots, conv_slots = (torch.randperm(10)[:9].int().view(3, 3) for _ in range(2))
     options = {
         "slots": slots[:, 0].clone(),
         "conv_slots": conv_slots[:, 0].clone(),
         "has_history": torch.rand(3) < 0.7,
-        "checkpoint_tokens": 64 * torch.randint(2, (3, 2)),
+        "checkpoint_tokens": 64 * torch.randint(2, (3, 2)) * (ints(lengths)[:, None] >= 64),
         "checkpoint_slots": slots[:, 1:].clone(),
         "checkpoint_conv_slots": conv_slots[:, 1:].clone(),
     }

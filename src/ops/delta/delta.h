@@ -5,6 +5,7 @@
 #include <array>
 #include <cmath>
 #include <cstdint>
+#include <type_traits>
 
 #include "core/views.h"
 #include "math/delta_gates.h"
@@ -131,6 +132,17 @@ struct DeltaParams {
 
   [[nodiscard]] ONEPASS_INLINE float write_strength(float raw_beta) const {
     return activate_beta ? sigmoid_approx(raw_beta) : raw_beta;
+  }
+
+  // What the output norm takes: the readout with the precision of T, and the range of float.
+  template <typename T>
+  [[nodiscard]] ONEPASS_INLINE float round_readout(float readout) const {
+    if (std::is_same_v<T, BFloat16> || !norm_weight || std::isnan(readout))
+      return round_to<T>(readout);
+    constexpr int kDropped = 23 - 10;
+    const uint32_t bits = bits_of(readout);
+    const uint32_t rounded = bits + (1U << (kDropped - 1)) - 1 + (bits >> kDropped & 1);
+    return float_of(rounded >> kDropped << kDropped);
   }
 
   [[nodiscard]] ONEPASS_INLINE float output_gate(float raw_z) const {

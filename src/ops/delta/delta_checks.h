@@ -43,8 +43,8 @@ class CheckedLayer {
   DeltaParams params_{};
 };
 
-// For ONEPASS_CHECK: a slot that one sequence writes may not be read or written by another. Declare
-// all writes before any read. Negative slots are ignored.
+// A slot that one sequence writes may not be read or written by another. Declare all
+// writes before any read. Negative slots are ignored.
 class SlotWriters {
  public:
   void write(const Tensor& tensor, int sequence, int64_t slot);

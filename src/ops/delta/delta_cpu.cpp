@@ -3,11 +3,13 @@
 #include <array>
 #include <cmath>
 #include <span>
+#include <type_traits>
 #include <vector>
 
 #include "ops/cpu_rows.h"
 #include "ops/delta/delta_mixer.h"
 #include "ops/delta/delta_step.h"
+#include "ops/delta/state_rounding.h"
 
 namespace onepass {
 namespace {
@@ -45,10 +47,19 @@ class Recurrence {
 
   void store_state(int slot) const {
     if (slot < 0) return;
-    for_each_element(layer_.states, slot, head_,
-                     [&]<typename State>(State& stored, int key, int value) {
-                       stored = from_float<State>(state_[key][value]);
-                     });
+    std::array<uint32_t, kSize / kStripValues> checksums{};
+    for (const HeadRow& row : state_) {
+      for (int value = 0; value < kSize; ++value)
+        checksums[value / kStripValues] += bits_of(row[value]);
+    }
+    for_each_element(
+        layer_.states, slot, head_, [&]<typename State>(State& stored, int key, int value) {
+          if constexpr (std::is_same_v<State, float>) {
+            stored = state_[key][value];
+          } else {
+            stored = StateRounding(checksums[value / kStripValues])(state_[key][value], key, value);
+          }
+        });
   }
 
   void load_history(int slot, int first_column) {
@@ -90,7 +101,7 @@ class Recurrence {
       add_scaled(state_[key], beta * k[key], update);
       add_scaled(out, layer_.scale * q[key], state_[key]);
     }
-    round_all<T>(out);
+    for (float& value : out) value = layer_.round_readout<T>(value);
     store_output(token, out);
   }
 
@@ -152,7 +163,7 @@ class Recurrence {
 template <typename T>
 void mix_sequence(const DeltaMixerParams& params, int index, int head) {
   const MixerSequence sequence = params.sequence(index);
-  if (sequence.is_padding() || sequence.length == 0) return;
+  if (sequence.is_skipped() || sequence.length == 0) return;
   Recurrence<T> recurrence(params.layer, head, sequence.start);
   if (sequence.has_history) {
     recurrence.load_state(sequence.slot);
@@ -175,7 +186,7 @@ void mix_sequence(const DeltaMixerParams& params, int index, int head) {
 template <typename T>
 void step_request(const DeltaStepParams& params, int index, int head) {
   const StepRequest request = params.request(index);
-  if (request.is_padding) return;
+  if (request.is_skipped) return;
   Recurrence<T> recurrence(params.layer, head, request.start);
   recurrence.load_state(request.source);
   recurrence.load_history(request.conv_slot, request.first_column);

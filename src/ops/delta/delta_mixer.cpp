@@ -80,7 +80,7 @@ class DeltaMixer {
   }
 
  private:
-  // No slot of a pool may be written twice. Padding and ignored checkpoints write nothing.
+  // No slot of a pool may be written twice, and no checkpoint's may be left unwritten.
   void check_writers(const ValueChecker& checker, const std::vector<int64_t>& offsets,
                      const Tensor& own, const Tensor& checkpoints) const {
     const std::vector<int64_t> slots = checker.read(slots_);
@@ -94,8 +94,13 @@ class DeltaMixer {
       if (length == 0 || slots[i] < 0 || (!conv_slots.empty() && conv_slots[i] < 0)) continue;
       writers.write_once(own, i, own_slots[i]);
       for (int place = i * params_.checkpoints; place < (i + 1) * params_.checkpoints; ++place) {
-        if (is_checkpoint(tokens[place], length))
-          writers.write_once(checkpoints, i, checkpoint_slots[place]);
+        if (checkpoint_slots[place] < 0 || is_no_checkpoint(tokens[place])) continue;
+        if (!is_checkpoint(tokens[place], length)) {
+          reject(concat("checkpoint_tokens[", i, ", ", place % params_.checkpoints, "]"),
+                 concat("-1, or a multiple of ", kCheckpointTokens, " up to ", length),
+                 tokens[place]);
+        }
+        writers.write_once(checkpoints, i, checkpoint_slots[place]);
       }
     }
   }
@@ -115,10 +120,10 @@ DeltaMixerPlan plan_delta_mixer(int heads, int sequences, int tokens, const Gpu&
   // A wider cluster is faster on one sequence and does about as much for each of its blocks. But
   // it lies within one group of multiprocessors, whose remainder can be a quarter of them.
   DeltaMixerPlan plan{.scanners = 1, .preparers = 1};
-  int resident = gpu.multiprocessors / 2;
+  int resident = gpu.multiprocessors / gpu.require_cluster(plan.scanners + plan.preparers);
   for (const auto& [scanners, preparers] : {std::pair{1, 2}, {2, 2}, {2, 3}, {2, kMaxPreparers}}) {
     const int fitting = gpu.multiprocessors * 3 / 4 / (scanners + preparers);
-    if (heads > fitting) break;
+    if (heads > fitting || scanners + preparers > gpu.largest_cluster) break;
     plan = {.scanners = scanners, .preparers = preparers};
     resident = fitting;
   }

@@ -19,13 +19,17 @@ struct MixerSequence {
   int conv_slot;
   bool has_history;
 
-  [[nodiscard]] ONEPASS_INLINE bool is_padding() const { return slot < 0 || conv_slot < 0; }
+  // It is padding, or one of its slots is bad.
+  [[nodiscard]] ONEPASS_INLINE bool is_skipped() const { return slot < 0 || conv_slot < 0; }
 };
 
-// Whether a sequence of `length` can have a checkpoint after `tokens`. Other entries are ignored.
+// Whether a sequence of `length` can have a checkpoint after `tokens`.
 ONEPASS_INLINE bool is_checkpoint(int64_t tokens, int64_t length) {
   return tokens > 0 && tokens <= length && tokens % kCheckpointTokens == 0;
 }
+
+// The counts that pad a table of checkpoints.
+ONEPASS_INLINE bool is_no_checkpoint(int64_t tokens) { return tokens == -1 || tokens == 0; }
 
 // -1 where nothing is stored.
 struct Checkpoint {
@@ -84,7 +88,7 @@ void delta_mixer_cpu(const DeltaMixerParams& params);
 void delta_mixer_chunks_cuda(const DeltaMixerParams& params, const DeltaMixerPlan& plan,
                              void* stream);
 
-// Afterwards: their convolution histories, and the outputs of padding.
+// Afterwards: their convolution histories, the outputs of padding, and the report of bad values.
 void delta_mixer_histories_cuda(const DeltaMixerParams& params, void* stream);
 
 }  // namespace onepass

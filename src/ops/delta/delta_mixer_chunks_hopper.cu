@@ -38,6 +38,15 @@ __device__ int first_sequence(const PackedOffsets& offsets, int part, int parts)
   });
 }
 
+// Offsets that ascend can be out of range only at either end. Leaving those sequences out here
+// spares the stages a test for which they have no registers.
+__device__ void drop_bad_ends(Share& share, const PackedOffsets& offsets) {
+  while (share.first_sequence < share.end_sequence && offsets.is_bad(share.first_sequence))
+    ++share.first_sequence;
+  while (share.first_sequence < share.end_sequence && offsets.is_bad(share.end_sequence - 1))
+    --share.end_sequence;
+}
+
 __device__ void initialize_barriers(bool scans, int scanners) {
   set_up_barriers([&] {
     if (scans) {
@@ -55,7 +64,7 @@ __device__ void initialize_barriers(bool scans, int scanners) {
   publish_to_cluster();
 }
 
-template <typename T>
+template <typename T, MixerRange kRange>
 __device__ __forceinline__ void run_stage(const DeltaMixerParams& params, const Share& share,
                                           int rank) {
   const int warpgroup = uniform_warp_index() / kWarpgroupWarps;
@@ -71,10 +80,11 @@ __device__ __forceinline__ void run_stage(const DeltaMixerParams& params, const 
               : preparer_input_job(share, preparer, warpgroup == 2 ? kQuery : kKey, warp));
   } else if (!scans) {
     grow_registers_to<kFactorRegisters>();
-    run_factor_warp<T>(params, share, preparer, warp, warpgroup);
+    run_factor_warp<T, kRange>(params, share, preparer, warp, warpgroup);
   } else if (warpgroup == 0 || (warpgroup == 1 && lone)) {
     grow_registers_to<kStateRegisters>();
-    run_state_warp<T>(params, share, (lone ? warpgroup : rank) * kPanelChannels + warp * 16);
+    run_state_warp<T, kRange>(params, share,
+                              (lone ? warpgroup : rank) * kPanelChannels + warp * 16);
   } else {
     shrink_registers_to<kOutputRegisters>();
     run_output_warp<T>(params, share, lone ? Turns{0, 1} : Turns{2 * (warpgroup - 1) + rank, 4},
@@ -82,22 +92,30 @@ __device__ __forceinline__ void run_stage(const DeltaMixerParams& params, const 
   }
 }
 
-template <typename T>
+template <typename T, MixerRange kRange>
 __global__ void __launch_bounds__(kThreads, 1)
     delta_mixer_chunks(const __grid_constant__ DeltaMixerParams params, int scanners, int preparers,
                        Divisor heads, int shares) {
   follow_previous_launch();
   const auto [part, head] = heads.divide(cluster_index());
-  const Share share{.scanners = scanners,
-                    .preparers = preparers,
-                    .head = head,
-                    .first_sequence = first_sequence(params.offsets, part, shares),
-                    .end_sequence = first_sequence(params.offsets, part + 1, shares)};
+  Share share{.scanners = scanners,
+              .preparers = preparers,
+              .head = head,
+              .first_sequence = first_sequence(params.offsets, part, shares),
+              .end_sequence = first_sequence(params.offsets, part + 1, shares)};
+  drop_bad_ends(share, params.offsets);
   const int rank = cluster_rank();
   initialize_barriers(rank < scanners, scanners);
-  run_stage<T>(params, share, rank);
+  run_stage<T, kRange>(params, share, rank);
 
   leave_cluster();
+}
+
+MixerRange range_of(const DeltaParams& layer) {
+  const bool decays_moderately = layer.decay_form == DecayForm::kBounded &&
+                                 layer.lower_bound * kLog2E * kRunTokens >= kStrongestModerateRun;
+  return decays_moderately && layer.normalize && layer.activate_beta ? MixerRange::kBounded
+                                                                     : MixerRange::kAny;
 }
 
 }  // namespace
@@ -111,10 +129,17 @@ void delta_mixer_chunks_cuda(const DeltaMixerParams& params, const DeltaMixerPla
       .threads = kThreads,
       .cluster_size = cluster_size,
       .shared_bytes = std::max<int>(sizeof(PreparerMemory), sizeof(ScannerMemory))};
-  with_activation_type(params.layer.dtype, [&]<typename T>() {
-    launch<delta_mixer_chunks<T>>(shape, stream, params, plan.scanners, plan.preparers,
-                                  Divisor(heads), plan.shares);
-  });
+  const auto run = [&]<typename T, MixerRange kRange>() {
+    launch<delta_mixer_chunks<T, kRange>>(shape, stream, params, plan.scanners, plan.preparers,
+                                          Divisor(heads), plan.shares);
+  };
+  if (params.layer.dtype == ONEPASS_FLOAT16) {
+    run.operator()<Float16, MixerRange::kAny>();
+  } else if (range_of(params.layer) == MixerRange::kAny) {
+    run.operator()<BFloat16, MixerRange::kAny>();
+  } else {
+    run.operator()<BFloat16, MixerRange::kBounded>();
+  }
 }
 
 }  // namespace onepass

@@ -1,16 +1,19 @@
 // What delta_mixer leaves for after its main kernel: the convolution histories, which any cluster
-// there may still have to read, and the outputs of padding. A block takes one head of one sequence,
-// and a thread one channel of q, k or v.
+// there may still have to read, and the sequences that it skips. A block takes one head of one
+// sequence, and a thread one channel of q, k or v.
 #include <array>
 
 #include "device/launch.cuh"
+#include "ops/delta/audit.cuh"
 #include "ops/delta/delta_mixer.h"
 #include "ops/delta/padding.cuh"
 
 namespace onepass {
 namespace {
 
-constexpr int kThreads = kConvInputs * kDeltaHeadSize;
+constexpr int kChannelThreads = kConvInputs * kDeltaHeadSize;
+constexpr int kThreads = kChannelThreads + kWarpSize;  // The last warp looks for bad values.
+constexpr auto kRules = delta_rules("delta_mixer");
 
 template <typename T>
 class HistoryChannel {
@@ -72,23 +75,108 @@ __device__ void store_histories(const DeltaMixerParams& params, int index,
   channel.store(sequence.conv_slot, last);
 }
 
+// One pool, and the arguments that name its slots.
+struct PoolSlots {
+  const Integers& own;
+  DeltaRule own_rule;
+  const Integers& checkpoints;
+  DeltaRule checkpoint_rule;
+  int size;
+};
+
+// The blocks of a sequence's heads share the search for slots that are written twice.
+__device__ void audit_pool(DeltaAudit& audit, const DeltaMixerParams& params, const PoolSlots& pool,
+                           int index, int head) {
+  const int entries = params.checkpoints + 1;  // The sequence's own slot is the last.
+  const auto named = [&](int place) -> NamedSlot {
+    const int owner = place / entries;
+    if (place % entries == params.checkpoints) return {pool.own[owner], pool.own_rule, owner};
+    return {pool.checkpoints[place - owner], pool.checkpoint_rule, place - owner};
+  };
+  const auto is_written = [&](int place) {
+    const int owner = place / entries;
+    const MixerSequence sequence = params.sequence(owner);
+    return !sequence.is_skipped() && sequence.length > 0 &&
+           (place % entries == params.checkpoints ||
+            is_checkpoint(params.checkpoint_tokens[place - owner], sequence.length));
+  };
+  audit.expect_unshared(
+      {params.offsets.sequences * entries, index * entries, entries, head, params.layer.heads},
+      named, [&](int own, int other) { return is_written(own) && is_written(other); });
+
+  audit.expect_slot(pool.own_rule, pool.own, index, pool.size);
+  const MixerSequence sequence = params.sequence(index);
+#pragma unroll 1
+  for (int entry = head; entry < params.checkpoints; entry += params.layer.heads) {
+    const int element = index * params.checkpoints + entry;
+    const int64_t tokens = params.checkpoint_tokens[element];
+    const bool is_due = !sequence.is_skipped() && sequence.length > 0 &&
+                        pool.checkpoints[element] >= 0 && !is_no_checkpoint(tokens);
+    audit.expect_slot(pool.checkpoint_rule, pool.checkpoints, element, pool.size);
+    audit.expect(!is_due || is_checkpoint(tokens, sequence.length), DeltaRule::kCheckpointTokens,
+                 element, tokens);
+  }
+}
+
+__device__ void audit_sequence(const DeltaMixerParams& params, BadValueLog log, int index,
+                               int head) {
+  const DeltaParams& layer = params.layer;
+  DeltaAudit audit(log);
+  audit.expect_offsets(params.offsets, index);
+  if (!audit.passed()) return;
+  audit_pool(audit, params,
+             {params.slots, DeltaRule::kSlots, params.checkpoint_slots, DeltaRule::kCheckpointSlots,
+              layer.states.slots},
+             index, head);
+  if (!layer.conv_weight) return;
+  const bool shares_checkpoints =
+      params.checkpoint_conv_slots.elements.data == params.checkpoint_slots.elements.data;
+  audit_pool(
+      audit, params,
+      {layer.conv_slots ? layer.conv_slots : params.slots,
+       layer.conv_slots ? DeltaRule::kConvSlots : DeltaRule::kSlots, params.checkpoint_conv_slots,
+       shares_checkpoints ? DeltaRule::kCheckpointSlots : DeltaRule::kCheckpointConvSlots,
+       layer.conv_slot_count},
+      index, head);
+}
+
+// Whether a sequence that is skipped asked for that.
+__device__ bool is_padding(const DeltaMixerParams& params, int index) {
+  const DeltaParams& layer = params.layer;
+  return !params.offsets.is_bad(index) &&
+         (params.slots[index] == -1 || (layer.conv_slots && layer.conv_slots[index] == -1));
+}
+
+// The main kernel finds its sequences by a search, which may then have missed any of them.
+__device__ bool offsets_decrease(const PackedOffsets& offsets) {
+  bool decrease = false;
+  for (int i = thread_index(); i < offsets.sequences; i += block_size())
+    decrease |= offsets[i + 1] < offsets[i];
+  return any_thread(decrease);
+}
+
 template <typename T>
 __global__ void __launch_bounds__(kThreads)
-    delta_mixer_histories(const __grid_constant__ DeltaMixerParams params, Divisor heads) {
+    delta_mixer_histories(const __grid_constant__ DeltaMixerParams params, Divisor heads,
+                          BadValueLog log) {
   if (params.offsets.sequences == 0) wait_for_previous_launch();  // There was no main kernel.
   const auto [index, head] = heads.divide(block_index());
   if (index == params.offsets.sequences) {
     zero_unused_outputs<T>(params.layer, head, params.offsets);
+    const bool is_lost = offsets_decrease(params.offsets);
     // The stream's next kernel follows this one alone, which must therefore outlast the main one.
     wait_for_previous_launch();
+    if (is_lost) fill_outputs<T>(params.layer, head, 0, params.offsets.tokens, NAN);
     return;
   }
   const MixerSequence sequence = params.sequence(index);
-  if (sequence.is_padding()) {
-    zero_outputs<T>(params.layer, head, sequence.start, sequence.start + sequence.length);
-  } else {
+  if (sequence.is_skipped() || params.offsets.is_bad(index)) {
+    fill_outputs<T>(params.layer, head, sequence.start, sequence.start + sequence.length,
+                    is_padding(params, index) ? 0 : NAN);
+  } else if (thread_index() < kChannelThreads) {
     store_histories<T>(params, index, sequence, head);
   }
+  if (thread_index() >= kChannelThreads) audit_sequence(params, log, index, head);
 }
 
 }  // namespace
@@ -100,7 +188,7 @@ void delta_mixer_histories_cuda(const DeltaMixerParams& params, void* stream) {
                           .threads = kThreads,
                           .overlaps_previous = params.offsets.sequences > 0};
   with_activation_type(params.layer.dtype, [&]<typename T>() {
-    launch<delta_mixer_histories<T>>(shape, stream, params, Divisor(heads));
+    launch<delta_mixer_histories<T>>(shape, stream, params, Divisor(heads), BadValueLog(kRules));
   });
 }
 

@@ -1,5 +1,7 @@
 #include "ops/delta/delta_step.h"
 
+#include <algorithm>
+#include <span>
 #include <vector>
 
 #include "device/packing.h"
@@ -56,7 +58,6 @@ class DeltaStep {
         checker.read_offsets(cu_seqlens_, layer.tokens, max_tokens);
     checker.expect_between(slots_, -1, layer.states.slots - 1);
     checker.expect_between(layer_.conv_slots(), -1, layer.conv_slot_count - 1);
-    checker.expect_between(accepted_, 1, max_tokens);
     const std::vector<int64_t> slots = checker.read(slots_);
     const std::vector<int64_t> conv_slots = checker.read(layer_.conv_slots());
     const std::vector<int64_t> accepted = checker.read(accepted_);
@@ -74,10 +75,13 @@ class DeltaStep {
         reject(concat("slots[", i, "]"),
                concat("a first slot within conv_states' ", layer.conv_slot_count), conv_slot);
       }
-      if (length == 0 || source_of(i) < 0 || (layer.conv_weight && conv_slot < 0)) continue;
+      const auto own = std::span(slots).subspan(size_t{1} * i * max_tokens, max_tokens);
+      if (length == 0 || std::ranges::max(own) < 0) continue;
+      if (accepted_ && (accepted[i] < 1 || accepted[i] > max_tokens))
+        reject(concat("accepted[", i, "]"), concat("1 to ", max_tokens), accepted[i]);
+      if (source_of(i) < 0 || (layer.conv_weight && conv_slot < 0)) continue;
       live.push_back(i);
-      for (int token = 0; token < length; ++token)
-        writers.write(slots_, i, slots[i * max_tokens + token]);
+      for (int token = 0; token < length; ++token) writers.write(slots_, i, own[token]);
       if (layer_.conv_slots()) conv_writers.write(layer_.conv_slots(), i, conv_slot);
     }
     for (const int i : live) writers.read(slots_, i, source_of(i));
@@ -101,11 +105,12 @@ class DeltaStep {
 
 DeltaStepPlan plan_delta_step(const DeltaStepParams& params, const Gpu& gpu) {
   constexpr int kMaxSplitBits = 2;  // A quarter of a row is still a cache line.
-  const int group = params.layer.conv_weight ? params.layer.group.value() : 1;
+  // The V heads that share a history must all read it before one of them writes it.
+  const int group = gpu.require_cluster(params.layer.conv_weight ? params.layer.group.value() : 1);
   const int64_t heads = int64_t{params.offsets.sequences} * params.layer.heads;
   const auto fits = [&](int bits) {
     const int cluster_size = group << bits;
-    return cluster_size <= kMaxStepCluster &&
+    return cluster_size <= std::min(kMaxStepCluster, gpu.largest_cluster) &&
            heads << bits <= usable_multiprocessors(gpu, cluster_size);
   };
   int bits = 0;

@@ -21,7 +21,7 @@ struct StepRequest {
   int first_column;  // Of its history.
   int source;
   int conv_slot;
-  bool is_padding;
+  bool is_skipped;  // It is padding, or one of its values is bad.
 };
 
 struct DeltaStepParams {
@@ -44,8 +44,10 @@ struct DeltaStepParams {
     const int64_t first_slot = slots[index * max_tokens];
     const int start = offset(index);
     const int length = std::max(offset(index + 1) - start, 0);
-    const int last_kept =
-        accepted ? static_cast<int>(std::clamp<int64_t>(accepted[index], 1, max_tokens)) - 1 : 0;
+    const int64_t kept = accepted ? accepted[index] : 1;
+    const int last_kept = static_cast<int>(std::clamp<int64_t>(kept, 1, max_tokens)) - 1;
+    const bool is_bad = kept != last_kept + 1 || length > max_tokens ||
+                        (offsets.cu_seqlens && offsets.is_bad(index));
     const int source =
         last_kept == 0 ? slot_in_pool(first_slot, layer.states.slots) : slot(index, last_kept);
     const int conv_slot = layer.conv_slot(index, first_slot);
@@ -54,7 +56,7 @@ struct DeltaStepParams {
             .first_column = last_kept,
             .source = source,
             .conv_slot = conv_slot,
-            .is_padding = source < 0 || conv_slot < 0 || length > max_tokens || length == 0};
+            .is_skipped = source < 0 || conv_slot < 0 || length == 0 || is_bad};
   }
 };
 

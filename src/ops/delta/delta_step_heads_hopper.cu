@@ -12,6 +12,7 @@
 #include "device/tma_hopper.cuh"
 #include "ops/delta/delta_step.h"
 #include "ops/delta/padding.cuh"
+#include "ops/delta/step/audit_request.cuh"
 #include "ops/delta/step/state_tile.cuh"
 #include "ops/delta/step/token_inputs.cuh"
 
@@ -20,6 +21,8 @@ namespace {
 
 constexpr int kInputWarps = 2 * kDeltaHeadSize / kWarpSize;
 constexpr int kStateWarps = kDeltaHeadSize / 16;  // Of a head.
+constexpr int kAuditWarp = 4;  // It stores no history, and no output of up to four tokens.
+constexpr auto kRules = delta_rules("delta_step");
 
 __device__ void wait_for_turn(const Stagger& stagger) {
   if (block_index() >= stagger.group_size.value() && block_index() < stagger.blocks)
@@ -63,7 +66,8 @@ __device__ void advance(StateTile<State>& state, const DeltaParams& layer, Token
   if (lane_index() >= 4) return;
 #pragma unroll
   for (int i = 0; i < 4; ++i)
-    token.streams[kValue].values[state.first_value() + i] = round_to<T>(output[i] * query_scale);
+    token.streams[kValue].values[state.first_value() + i] =
+        layer.round_readout<T>(output[i] * query_scale);
 }
 
 // A warp takes a token. Each lane's four outputs are in the cluster's block `owner`.
@@ -90,8 +94,9 @@ __device__ void store_output(const DeltaParams& layer, const TokenInputs& token,
 // Two blocks that do not share their values must fit a multiprocessor.
 template <typename T, typename State, int kTokens>
 // NOLINTNEXTLINE(clang-diagnostic-unknown-attributes): __launch_bounds__ gives longer code.
-__global__ void __maxnreg__(128) delta_step_heads(Divisor heads, DeltaStepPlan plan,
-                                                  const __grid_constant__ DeltaStepParams params) {
+__global__ void __maxnreg__(128)
+    delta_step_heads(Divisor heads, DeltaStepPlan plan,
+                     const __grid_constant__ DeltaStepParams params, BadValueLog log) {
   __shared__ std::array<TokenInputs, kTokens> tokens;
   __shared__ Histories<T, kTokens> histories;
   const DeltaParams& layer = params.layer;
@@ -104,8 +109,10 @@ __global__ void __maxnreg__(128) delta_step_heads(Divisor heads, DeltaStepPlan p
     return;
   }
   const StepRequest request = params.request(index);
-  if (request.is_padding) {
-    zero_outputs<T>(layer, head, request.start, request.start + request.length);
+  if (request.is_skipped) {
+    const bool is_padding = audit_values(params, log, index);
+    fill_outputs<T>(layer, head, request.start, request.start + request.length,
+                    is_padding ? 0 : NAN);
     return;
   }
 
@@ -154,6 +161,7 @@ __global__ void __maxnreg__(128) delta_step_heads(Divisor heads, DeltaStepPlan p
   }
   start_publishing();
   if (holds_state) store_state(last);  // Any earlier, and the barrier would wait for it.
+  if (warp == kAuditWarp && split == 0) audit_live_request(params, log, request, index, head);
   finish_publishing();
   const int stream = kInputWarps - 1 - warp;
   if (split == 0 && stream >= 0 && stream < kConvInputs)
@@ -180,8 +188,8 @@ void delta_step_cuda(const DeltaStepParams& params, const DeltaStepPlan& plan, v
     with_constant<1, kMaxStepTokens>(
         params.max_tokens == 1 ? 1 : kMaxStepTokens, [&]<int kTokens>() {
           const auto run = [&]<typename State>() {
-            launch<delta_step_heads<T, State, kTokens>>(shape, stream, Divisor(heads), plan,
-                                                        params);
+            launch<delta_step_heads<T, State, kTokens>>(shape, stream, Divisor(heads), plan, params,
+                                                        BadValueLog(kRules));
           };
           params.layer.states.dtype == ONEPASS_FLOAT32 ? run.template operator()<float>()
                                                        : run.template operator()<BFloat16>();

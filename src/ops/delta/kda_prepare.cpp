@@ -19,7 +19,7 @@ class KdaPrepare {
     const Tensor states = call.required("conv_states", args.conv_states, Access::kWrite);
     cu_seqlens_ = call.required("cu_seqlens", args.cu_seqlens);
     slots_ = call.required("slots", args.slots);
-    const Tensor has_history = call.required("has_history", args.has_history);
+    has_history_ = call.required("has_history", args.has_history);
     dst_slots_ = call.optional("dst_slots", args.dst_slots);
     if (!dst_slots_) dst_slots_ = slots_;
     const Tensor q = call.required("q", args.q, Access::kWrite);
@@ -36,7 +36,7 @@ class KdaPrepare {
     check_sequence_count(sequences, heads);
     cu_seqlens_.expect_index_dtype().expect_shape({sequences + 1});
     dst_slots_.expect_index_dtype().expect_shape({sequences});
-    has_history.expect_dtype({ONEPASS_BOOL, ONEPASS_INT32, ONEPASS_INT64})
+    has_history_.expect_dtype({ONEPASS_BOOL, ONEPASS_INT32, ONEPASS_INT64})
         .expect_shape({sequences});
 
     const int qk_heads = q.expect_shape({tokens, kAny, kDeltaHeadSize}).count(1);
@@ -54,7 +54,7 @@ class KdaPrepare {
                .offsets = {cu_seqlens_.integers(), tokens, sequences},
                .slots = slots_.integers(),
                .dst_slots = dst_slots_.integers(),
-               .has_history = has_history.integers(),
+               .has_history = has_history_.integers(),
                .q = q.strided(),
                .k = k.strided(),
                .v = v.strided(),
@@ -79,15 +79,17 @@ class KdaPrepare {
     checker.expect_between(dst_slots_, -1, params_.slot_count - 1);
     const std::vector<int64_t> sources = checker.read(slots_);
     const std::vector<int64_t> destinations = checker.read(dst_slots_);
+    const std::vector<int64_t> has_history = checker.read(has_history_);
     const auto is_idle = [&](int i) {
-      return sources[i] < 0 || (offsets[i] == offsets[i + 1] && sources[i] == destinations[i]);
+      const bool stores = destinations[i] >= 0 && destinations[i] != sources[i];
+      return sources[i] < 0 || (offsets[i] == offsets[i + 1] && !stores);
     };
     SlotWriters writers;
     for (int i = 0; i < params_.offsets.sequences; ++i) {
       if (!is_idle(i)) writers.write(dst_slots_, i, destinations[i]);
     }
     for (int i = 0; i < params_.offsets.sequences; ++i) {
-      if (!is_idle(i)) writers.read(slots_, i, sources[i]);
+      if (!is_idle(i) && has_history[i] > 0) writers.read(slots_, i, sources[i]);
     }
   }
 
@@ -106,6 +108,7 @@ class KdaPrepare {
   Tensor cu_seqlens_;
   Tensor slots_;
   Tensor dst_slots_;
+  Tensor has_history_;
   bool aligned_ = false;
 };
 

@@ -12,7 +12,7 @@ namespace onepass {
 struct ConvSequence {
   int start;
   int length;
-  int source;       // -1 for padding.
+  int source;       // -1 for padding, or if one of its values is bad.
   int destination;  // -1 if the history is not stored.
   bool has_history;
 };
@@ -39,7 +39,7 @@ struct KdaPrepareParams {
   [[nodiscard]] ONEPASS_INLINE ConvSequence sequence(int index) const {
     const int start = offsets[index];
     const int length = std::max(offsets[index + 1] - start, 0);
-    const int source = slot_in_pool(slots[index], slot_count);
+    const int source = offsets.is_bad(index) ? -1 : slot_in_pool(slots[index], slot_count);
     const int destination = slot_in_pool(dst_slots[index], slot_count);
     const bool unchanged = source < 0 || (length == 0 && destination == source);
     return {.start = start,

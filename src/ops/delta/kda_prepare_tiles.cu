@@ -8,6 +8,7 @@
 
 #include "core/divisor.h"
 #include "device/launch.cuh"
+#include "ops/delta/audit.cuh"
 #include "ops/delta/conv_window.cuh"
 #include "ops/delta/kda_prepare.h"
 
@@ -17,6 +18,7 @@ namespace {
 constexpr int kThreads = kKdaHeadsPerBlock * kLanesPerHead;
 constexpr int kTile = kKdaTileTokens;
 constexpr int kBatch = 4;  // Tokens that are computed together.
+constexpr auto kRules = delta_rules("kda_prepare");
 
 // A thread's 8 channels.
 template <typename T, bool kAligned>
@@ -85,7 +87,8 @@ class Channels {
 // One bit for each token of a tile. The remaining tokens belong to a sequence start.
 struct TokenRoles {
   uint32_t computed;
-  uint32_t zeroed;
+  uint32_t filled;
+  uint32_t bad;  // Those that are filled with NaN, and not with zeros.
 };
 
 __device__ TokenRoles find_roles(const KdaPrepareParams& params, int first_token, int count) {
@@ -97,10 +100,14 @@ __device__ TokenRoles find_roles(const KdaPrepareParams& params, int first_token
     return offset <= token;
   });
   const bool in_tile = lane_index() < count;
-  const bool live = sequence >= 0 && sequence < params.offsets.sequences &&
-                    slot_in_pool(params.slots[sequence], params.slot_count) >= 0;
+  const bool in_sequence = sequence >= 0 && sequence < params.offsets.sequences;
+  const int64_t slot = in_sequence ? params.slots[sequence] : -1;
+  const bool bad =
+      slot < -1 || slot >= params.slot_count || (in_sequence && params.offsets.is_bad(sequence));
+  const bool live = slot >= 0 && !bad;
   return {.computed = ballot(in_tile && live && token - start >= kHistoryLength),
-          .zeroed = ballot(in_tile && !live)};
+          .filled = ballot(in_tile && !live),
+          .bad = ballot(bad)};
 }
 
 template <typename T, bool kAligned>
@@ -134,8 +141,11 @@ __device__ void run_tile(const KdaPrepareParams& params, Channels<T, kAligned>& 
         channels.store(first_token + offset + i, vectors[i]);
     }
   }
-  for (uint32_t rest = roles.zeroed; rest != 0;)
-    channels.store(first_token + pop_lowest_bit(rest), {});
+  for (uint32_t rest = roles.filled; rest != 0;) {
+    const int token = pop_lowest_bit(rest);
+    const uint32_t pair = (roles.bad >> token & 1) != 0 ? pack_pair<T>(NAN, NAN) : 0;
+    channels.store(first_token + token, {{pair, pair, pair, pair}});
+  }
 }
 
 template <typename T, bool kAligned>
@@ -176,15 +186,41 @@ __device__ void run_sequence_start(const KdaPrepareParams& params, Channels<T, k
   }
 }
 
+__device__ void audit_sequence(const KdaPrepareParams& params, BadValueLog log, int index, int part,
+                               int parts) {
+  const DeltaRule destinations = params.dst_slots.elements.data == params.slots.elements.data
+                                     ? DeltaRule::kSlots
+                                     : DeltaRule::kDstSlots;
+  DeltaAudit audit(log);
+  audit.expect_offsets(params.offsets, index);
+  audit.expect_slot(DeltaRule::kSlots, params.slots, index, params.slot_count);
+  audit.expect_slot(destinations, params.dst_slots, index, params.slot_count);
+
+  // A sequence's places are its source and its destination.
+  const auto named = [&](int place) -> NamedSlot {
+    return {(place % 2 == 0 ? params.slots : params.dst_slots)[place / 2], destinations, place / 2};
+  };
+  const auto clash = [&](int /*own*/, int place) {
+    if (place / 2 == index || params.sequence(index).destination < 0) return false;
+    const ConvSequence other = params.sequence(place / 2);
+    if (place % 2 == 1) return other.destination >= 0;
+    return other.source >= 0 && other.has_history && (other.length > 0 || other.destination >= 0);
+  };
+  audit.expect_unshared({2 * params.offsets.sequences, 2 * index + 1, 1, part, parts}, named,
+                        clash);
+}
+
 template <typename T, bool kAligned>
 __global__ void __launch_bounds__(kThreads, 4)
-    kda_prepare_tiles(const __grid_constant__ KdaPrepareParams params, Divisor head_blocks) {
+    kda_prepare_tiles(const __grid_constant__ KdaPrepareParams params, Divisor head_blocks,
+                      BadValueLog log) {
   follow_previous_launch();
   const auto [job, head_block] = head_blocks.divide(block_index());
   Channels<T, kAligned> channels(params, head_block);
   // Sequence starts wait on longer chains of loads, so they go first.
   if (job < params.offsets.sequences) {
     run_sequence_start(params, channels, params.sequence(job));
+    if (warp_index() == 0) audit_sequence(params, log, job, head_block, head_blocks.value());
   } else {
     run_tile(params, channels, (job - params.offsets.sequences) * kTile);
   }
@@ -198,7 +234,8 @@ void kda_prepare_cuda(const KdaPrepareParams& params, const KdaPreparePlan& plan
       .threads = kThreads};
   with_activation_type(params.dtype, [&]<typename T>() {
     with_constant<false, true>(plan.aligned, [&]<bool kAligned>() {
-      launch<kda_prepare_tiles<T, kAligned>>(shape, stream, params, Divisor(plan.head_blocks));
+      launch<kda_prepare_tiles<T, kAligned>>(shape, stream, params, Divisor(plan.head_blocks),
+                                             BadValueLog(kRules));
     });
   });
 }

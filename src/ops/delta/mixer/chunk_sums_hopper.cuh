@@ -32,7 +32,7 @@ __device__ void store_squares(ChunkFactors& factors, int stream) {
   if (row / 2 != lane_index() % 4) return;
 #pragma unroll
   for (int run = 0; run < 2 * kBlocks; ++run) {
-    factors.squares[stream][run * kRunTokens + row] =
+    factors.tokens.squares[stream][run * kRunTokens + row] =
         row % 2 == 0 ? runs[run][run % 2 * 2] : runs[run][run % 2 * 2 + 1];
   }
 }
@@ -59,6 +59,16 @@ __device__ inline RunDecays sum_runs(const Panel& decays) {
     }
   }
   return sums;
+}
+
+// Stores the panel's part of the whole chunk's decay.
+__device__ inline void store_decay(ChunkFactors& factors, int panel, const RunDecays& runs) {
+  const auto& [upper, lower] = runs;
+  const auto of = [&](int e) {
+    return exp2_approx(upper[e] + upper[e + 2] + lower[e] + lower[e + 2]);
+  };
+  const int place = panel * kPanelChannels + ChunkFactors::decay_place(2 * lane_index());
+  *reinterpret_cast<float2*>(&factors.decay[place]) = {of(0), of(1)};
 }
 
 }  // namespace onepass

@@ -77,7 +77,7 @@ __device__ void for_each_sequence(const DeltaMixerParams& params, const Share& s
   int position = turns.first * kChunkTokens;
   for (int index = share.first_sequence; index < share.end_sequence; ++index) {
     const MixerSequence sequence = params.sequence(index);
-    if (sequence.is_padding()) continue;
+    if (sequence.is_skipped()) continue;
     if (position < sequence.length) {
       body(Chunk{sequence, position, step});
       position += round_up(sequence.length - position, step);

@@ -10,6 +10,7 @@
 #include "device/reals.cuh"
 #include "ops/delta/mixer/chunk_solve_hopper.cuh"
 #include "ops/delta/mixer/panel_decay_hopper.cuh"
+#include "ops/delta/mixer/panel_levels_hopper.cuh"
 #include "ops/delta/mixer/pipeline_hopper.cuh"
 
 namespace onepass {
@@ -63,12 +64,18 @@ __device__ inline void clear_above_diagonal(LowerTriangle& matrix) {
   }
 }
 
-__device__ inline void store_triangle(Panel& panel, int first_column, const LowerTriangle& matrix) {
-  const auto store = [&](int row, int column, const Block& block) {
+template <typename T>
+__device__ void store_triangle(Panel& panel, int first_column, const LowerTriangle& matrix,
+                               float factor = 1) {
+  const auto store = [&](int row, int column, Block block) {
+    for_each_pair(block, [&](float& left, float& right, int, int) {
+      left *= factor;
+      right *= factor;
+    });
     store_fragment_a(
         shared_address(&panel) +
             blocks_down<kChunkTokens>(row * kBlockTokens, first_column + column * kBlockTokens),
-        to_fragment_a<BFloat16>(block[0], block[1]));
+        to_fragment_a<T>(block[0], block[1]));
   };
   store(0, 0, matrix.diagonal[0]);
   store(0, 1, {});
@@ -87,50 +94,106 @@ __device__ inline void send_factors(const ChunkFactors& factors, const Share& sh
   }
 }
 
-template <typename T>
+// One warp of a team.
+template <typename T, MixerRange kRange>
+class FactorWarp {
+ public:
+  __device__ FactorWarp(const DeltaParams& layer, int team, int panel)
+      : layer_(layer), team_(team), panel_(panel), scratch_(team, panel) {}
+
+  [[nodiscard]] __device__ bool solves() const { return panel_ == 0; }
+
+  // Sends for the lane's token's beta, if this warp needs it.
+  __device__ void load_beta(const Chunk& chunk, int head) {
+    raw_beta_ = {};
+    if (kRange == MixerRange::kAny || solves())
+      raw_beta_.load(layer_.beta.at(min(chunk.token(lane_index()), chunk.last_token()), head));
+  }
+
+  __device__ void make_factors(ChunkFactors& factors, const Chunk& chunk) {
+    store_squares<T>(factors, solves() ? kKey : kQuery);
+    const RunDecays runs = sum_runs(factors.panels[panel_].written_keys);
+    store_decay(factors, panel_, runs);
+    const bool moderate = !kIsScaled<T> && (kRange == MixerRange::kBounded || is_moderate(runs));
+    if (moderate) make_scales(scratch_.as<ScaleTable>(), runs);
+    sync_team<kPanels>(team_);
+    const TokenScales<T> scales(layer_, factors);
+    if constexpr (kRange == MixerRange::kAny) {
+      if (leave_raw(factors, scales, beta(chunk))) return;
+    }
+
+    TokenProducts products = moderate ? PanelDecay(factors, panel_, scales.by_run(),
+                                                   scratch_.as<ScaleTable>(), triangle_)
+                                            .apply()
+                                      : PanelLevels<T>(factors, panel_, scales.by_run()).apply();
+    solves() ? scratch_.offer(products.queries) : scratch_.offer(products.keys);
+    sync_team<kPanels>(team_);
+    if (solves()) {
+      scratch_.add_offer(products.keys);
+      const LowerTriangle solve =
+          solve_chunk(products.keys, scales.strength(beta(chunk)), scratch_.as<SolveScratch>());
+      // The scaled keys' strength is 1 / c^2 of the true one.
+      store_triangle<T>(factors.triangles, 0, solve, kIsScaled<T> ? kGain * kGain * kGain : 1);
+    } else {
+      scratch_.add_offer(products.queries);
+      clear_above_diagonal(products.queries);
+      store_triangle<T>(factors.triangles, kChunkTokens, products.queries);
+    }
+  }
+
+ private:
+  // Up to here, repeated keys cost the factors under 4% in bfloat16. The margin above 1 is for
+  // keys that the caller normalised and then rounded.
+  static constexpr float kLargestCorrection = 1.25F;
+
+  [[nodiscard]] __device__ float beta(const Chunk& chunk) const {
+    const float beta = layer_.write_strength(raw_beta_.value(layer_.beta.first.dtype));
+    return chunk.tokens_from(lane_index()) > 0 ? beta : 0;
+  }
+
+  // Tells the scan how to take the chunk, and returns whether that is token by token. Both warps
+  // come to the same answer.
+  __device__ bool leave_raw(ChunkFactors& factors, const TokenScales<T>& scales, float beta) const {
+    const bool is_raw = any_lane(scales.correction(beta) > kLargestCorrection);
+    if (solves() && lane_index() == 0) {
+      factors.range = scales.range();
+      factors.is_raw = is_raw;
+    }
+    if (solves() && is_raw) {
+      factors.tokens.scales[kQuery][lane_index()] = scales.of(kQuery);
+      factors.tokens.scales[kKey][lane_index()] = scales.of(kKey);
+      factors.tokens.strengths[lane_index()] = scales.strength(beta);
+    }
+    return is_raw;
+  }
+
+  const DeltaParams& layer_;
+  int team_;
+  int panel_;
+  TeamScratch scratch_;
+  FragmentA triangle_ = summing_triangle();
+  StoredReal<T> raw_beta_;
+};
+
+template <typename T, MixerRange kRange>
 __device__ void run_factor_warp(const DeltaMixerParams& params, const Share& share, int preparer,
                                 int team, int panel) {
-  const DeltaParams& layer = params.layer;
   PreparerMemory& memory = preparer_memory();
   const Turns turns{preparer + team * share.preparers, kFactorTeams * share.preparers};
-  const bool solves = panel == 0;
-  const FragmentA triangle = summing_triangle();
-  TeamScratch scratch(team, panel);
+  FactorWarp<T, kRange> warp(params.layer, team, panel);
   RingCursor ring(kPreparerSlots, team, kFactorTeams);
   RingCursor theirs(kScannerSlots, turns.first % kScannerSlots, turns.stride % kScannerSlots);
   for_each_sequence(params, share, turns, [&](Chunk chunk) {
     for (; chunk.exists(); chunk = chunk.next(), ring.advance(), theirs.advance()) {
-      StoredReal<T> raw_beta;
-      if (solves)
-        raw_beta.load(
-            layer.beta.at(min(chunk.token(lane_index()), chunk.last_token()), share.head));
+      warp.load_beta(chunk, share.head);
       ChunkFactors& factors = memory.slots[ring.slot()];
       RingBarriers(memory.filled).wait(ring);
-      store_squares<T>(factors, solves ? kKey : kQuery);
-      make_scales(scratch.as<ScaleTable>(), factors, panel);
-      sync_team<kPanels>(team);
-      TokenProducts products =
-          PanelDecay<T>(layer, factors, panel, scratch.as<ScaleTable>(), triangle).apply();
-
-      solves ? scratch.offer(products.queries) : scratch.offer(products.keys);
-      sync_team<kPanels>(team);
-      if (solves) {
-        scratch.add_offer(products.keys);
-        const float beta = layer.write_strength(raw_beta.value(layer.beta.first.dtype));
-        store_triangle(factors.triangles, 0,
-                       solve_chunk(products.keys, chunk.tokens_from(lane_index()) > 0 ? beta : 0,
-                                   scratch.as<SolveScratch>()));
-        fence_async_proxy();
-        RingBarriers(memory.wanted).arrive_as_warp(ring);
-        RingBarriers(memory.wanted).wait(ring);
-        if (elect_one()) send_factors(factors, share, theirs.slot());
-      } else {
-        scratch.add_offer(products.queries);
-        clear_above_diagonal(products.queries);
-        store_triangle(factors.triangles, kChunkTokens, products.queries);
-        fence_async_proxy();
-        RingBarriers(memory.wanted).arrive_as_warp(ring);
-      }
+      warp.make_factors(factors, chunk);
+      fence_async_proxy();
+      RingBarriers(memory.wanted).arrive_as_warp(ring);
+      if (!warp.solves()) continue;
+      RingBarriers(memory.wanted).wait(ring);
+      if (elect_one()) send_factors(factors, share, theirs.slot());
     }
   });
 }

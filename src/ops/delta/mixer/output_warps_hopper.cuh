@@ -20,6 +20,21 @@ class OutputTile {
 
   using Vectors = std::array<std::array<uint4, kRows>, kPanels>;
 
+  struct Outputs {
+    Vectors vectors;
+    std::array<uint4, kPanels> units;  // Only for float16; see range.cuh.
+
+    [[nodiscard]] __device__ Floats unpacked(int panel, int row) const {
+      Floats values = unpack(to_vector<T>(vectors[panel][row]));
+      if constexpr (kIsScaled<T>) {
+        const Floats factors = unpack(to_vector<BFloat16>(units[panel]));
+#pragma unroll
+        for (int c = 0; c < kVectorSize; ++c) values[c] *= factors[c];
+      }
+      return values;
+    }
+  };
+
   // An absent norm has weights of 1, and absent gates a sigmoid of exactly 1.
   __device__ OutputTile(const DeltaParams& layer, int head, int warp)
       : z_(layer.z.at<const T>(0, head), layer.z.strides[0], channel()),
@@ -59,24 +74,30 @@ class OutputTile {
                 lane_index() / kRows % kPanels * kPanelBytes);
   }
 
-  [[nodiscard]] __device__ Vectors load_outputs(const ScannerMemory::Slot& slot,
+  [[nodiscard]] __device__ Outputs load_outputs(const ScannerMemory::Slot& slot,
                                                 int scanners) const {
     const SharedAddress start =
         shared_address(&slot.values) + swizzled_offset<kChunkTokens>(first_row_, channel());
-    Vectors outputs;
+    Outputs outputs{};
 #pragma unroll
     for (int i = 0; i < kPanels * kRows; ++i) {
       const int panel = i / kRows;
       const int row = i % kRows;
-      outputs[panel][row] = ClusterAddress(start, panel * (scanners - 1))
-                                .load_words(panel * sizeof(Panel) + row * kRunTokens * 128);
+      outputs.vectors[panel][row] = ClusterAddress(start, panel * (scanners - 1))
+                                        .load_words(panel * sizeof(Panel) + row * kRunTokens * 128);
+    }
+#pragma unroll
+    for (int panel = 0; kIsScaled<T> && panel < kPanels; ++panel) {
+      outputs.units[panel] =
+          ClusterAddress(shared_address(&slot.output_units[channel()]), panel * (scanners - 1))
+              .load_words(panel * kPanelBytes);
     }
     return outputs;
   }
 
   // At the steady pace, it also sends for the next chunk's gates.
   template <Pace kPace>
-  __device__ void finish(const DeltaParams& layer, const Chunk& chunk, const Vectors& outputs,
+  __device__ void finish(const DeltaParams& layer, const Chunk& chunk, const Outputs& outputs,
                          bool silu) {
 #pragma unroll
     for (int row = 0; row < kRows; ++row) {
@@ -84,7 +105,7 @@ class OutputTile {
       float squares = 0;
 #pragma unroll
       for (int panel = 0; panel < kPanels; ++panel) {
-        values[panel] = unpack(to_vector<T>(outputs[panel][row]));
+        values[panel] = outputs.unpacked(panel, row);
         squares = sum_of_squares(values[panel], squares);
       }
       const float inverse_rms = layer.norm.inverse_rms(sum_lanes<kLanesPerRow>(squares));

@@ -3,7 +3,7 @@
 // The products between tokens need 2^(G_i - G_j) as one factor for each side, and over a chunk
 // those would overflow. So each block of 16 tokens is scaled about its own middle. That is rounded
 // to an integer, so that exact powers of two lead from one block to the other and to the chunk's
-// start.
+// start. That needs bfloat16's range, and even so it serves only moderate decays.
 #pragma once
 
 #include <array>
@@ -12,6 +12,7 @@
 #include "ops/delta/mixer/chunk_solve_hopper.cuh"
 #include "ops/delta/mixer/chunk_sums_hopper.cuh"
 #include "ops/delta/mixer/pipeline_hopper.cuh"
+#include "ops/delta/mixer/token_scales.cuh"
 
 namespace onepass {
 
@@ -32,11 +33,18 @@ struct ScaleTable {
   std::array<ByPair<Ends>, kBlocks> ends;
 };
 
-// Also stores the panel's part of the decay. A lane takes a pair of channels.
-__device__ inline void make_scales(ScaleTable& table, ChunkFactors& factors, int panel) {
+// Whether a panel's decays are moderate. NaN counts as such, and passes through.
+__device__ inline bool is_moderate(const RunDecays& runs) {
+  float strongest = 0;
+#pragma unroll
+  for (int e = 0; e < 4 * kBlocks; ++e) strongest = fminf(strongest, runs[e / 4][e % 4]);
+  return !any_lane(strongest < kStrongestModerateRun);
+}
+
+// A lane takes a pair of channels.
+__device__ inline void make_scales(ScaleTable& table, const RunDecays& runs) {
   struct Scales {
     std::array<float, kBlocks> offset, to_end, to_start, bridge;
-    float decay;
   };
   const auto of_channel = [](float a, float b, float c, float d) -> Scales {
     const float between = a + b;
@@ -46,17 +54,12 @@ __device__ inline void make_scales(ScaleTable& table, ChunkFactors& factors, int
     return {.offset = {-first, between - second},
             .to_end = {exp2_approx(end - first), exp2_approx(end - second)},
             .to_start = {exp2_approx(first), exp2_approx(second)},
-            .bridge = {exp2_approx(rintf(between) - first), exp2_approx(second - rintf(between))},
-            .decay = exp2_approx(end)};
+            .bridge = {exp2_approx(rintf(between) - first), exp2_approx(second - rintf(between))}};
   };
 
-  const int channel = 2 * lane_index();
-  const auto [upper, lower] = sum_runs(factors.panels[panel].written_keys);
+  const auto& [upper, lower] = runs;
   const Scales low = of_channel(upper[0], upper[2], lower[0], lower[2]);
   const Scales high = of_channel(upper[1], upper[3], lower[1], lower[3]);
-  *reinterpret_cast<float2*>(
-      &factors.decay[panel * kPanelChannels + ChunkFactors::decay_place(channel)]) = {low.decay,
-                                                                                      high.decay};
 #pragma unroll
   for (int i = 0; i < kBlocks; ++i) {
     table.offsets[i][lane_index()] = {
@@ -111,25 +114,39 @@ struct TokenProducts {
   LowerTriangle queries{};
 };
 
-// Goes through a panel in tiles of one block by 16 channels.
-template <typename T>
+// A panel's tiles of one block by 16 channels.
+class PanelTiles {
+ public:
+  __device__ PanelTiles(const ChunkFactors& factors, int panel)
+      : first_(shared_address(&factors.panels[panel]) + blocks_down<kChunkTokens>(0, 0)) {}
+
+  [[nodiscard]] __device__ SharedAddress keys(int step, int block) const {
+    return place(offsetof(Channels, keys), step, block);
+  }
+
+  [[nodiscard]] __device__ SharedAddress queries(int step, int block) const {
+    return place(offsetof(Channels, queries), step, block);
+  }
+
+  [[nodiscard]] __device__ SharedAddress written_keys(int step, int block) const {
+    return place(offsetof(Channels, written_keys), step, block);
+  }
+
+ private:
+  using Channels = ChunkFactors::Channels;
+
+  [[nodiscard]] __device__ SharedAddress place(size_t matrix, int step, int block) const {
+    return (first_ ^ step * 32) + static_cast<uint32_t>(matrix) + block * kBlockTokens * 128;
+  }
+
+  SharedAddress first_;
+};
+
 class PanelDecay {
  public:
-  __device__ PanelDecay(const DeltaParams& layer, const ChunkFactors& factors, int panel,
+  __device__ PanelDecay(const ChunkFactors& factors, int panel, const RunScales& scales,
                         const ScaleTable& table, const FragmentA& triangle)
-      : table_(table),
-        first_(shared_address(&factors.panels[panel]) + blocks_down<kChunkTokens>(0, 0)),
-        triangle_(triangle) {
-#pragma unroll
-    for (const int stream : {kQuery, kKey}) {
-      const float sum = factors.squares[stream][lane_index()];
-      const float own = (layer.normalize ? rsqrt_approx(sum + kL2NormEps) : 1.0F) *
-                        (stream == kQuery ? layer.scale : 1.0F);
-#pragma unroll
-      for (int run = 0; run < 2 * kBlocks; ++run)
-        norms_[stream][run] = from_lane(own, run * kRunTokens + lane_index() / 4);
-    }
-  }
+      : table_(table), tiles_(factors, panel), triangle_(triangle), scales_(scales) {}
 
   __device__ TokenProducts apply() const {
     TokenProducts products;
@@ -152,31 +169,24 @@ class PanelDecay {
   }
 
  private:
-  using Channels = ChunkFactors::Channels;
-
   struct Tile {
     FragmentA keys;
     FragmentA queries;
     std::array<ScaleTable::Ends, 2> ends;  // For its left and right halves.
   };
 
-  [[nodiscard]] __device__ SharedAddress place(size_t matrix, int step, int block) const {
-    return (first_ ^ step * 32) + static_cast<uint32_t>(matrix) + block * kBlockTokens * 128;
-  }
-
   __device__ static int pair(int step, int half) { return step * 8 + half * 4 + lane_index() % 4; }
 
   [[nodiscard]] __device__ Tile load_tile(int step, int block) const {
     const auto& ends = table_.ends[block];
-    return {.keys = load_fragment_a(place(offsetof(Channels, keys), step, block)),
-            .queries = load_fragment_a(place(offsetof(Channels, queries), step, block)),
+    return {.keys = load_fragment_a(tiles_.keys(step, block)),
+            .queries = load_fragment_a(tiles_.queries(step, block)),
             .ends = {ends[pair(step, 0)], ends[pair(step, 1)]}};
   }
 
   // G - middle.
   [[nodiscard]] __device__ Floats exponents(int step, int block) const {
-    const FragmentA decays =
-        load_fragment_a_transposed(place(offsetof(Channels, written_keys), step, block));
+    const FragmentA decays = load_fragment_a_transposed(tiles_.written_keys(step, block));
     Floats all;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -192,8 +202,8 @@ class PanelDecay {
   __device__ FragmentA finish_tile(TokenProducts& products, const Tile& tile,
                                    const Floats& exponents, int step, int block,
                                    const FragmentA& bridged) const {
-    Floats key = unpack(Vector<T>{tile.keys});
-    Floats query = unpack(Vector<T>{tile.queries});
+    Floats key = unpack(Vector<BFloat16>{tile.keys});
+    Floats query = unpack(Vector<BFloat16>{tile.queries});
     Floats inverse_key;
     Floats written_key;
     const Powers powers(exponents);
@@ -202,11 +212,11 @@ class PanelDecay {
       const int run = 2 * block + e / 2 % 2;
       const float decay = powers.direct[e];
       const float2 to_end = tile.ends[e / 4].to_end;
-      key[e] *= norms_[kKey][run];
+      key[e] *= scales_[kKey][run];
       inverse_key[e] = key[e] * powers.inverse[e];
       written_key[e] = inverse_key[e] * (e % 2 == 0 ? to_end.x : to_end.y);
       key[e] *= decay;
-      query[e] = query[e] * norms_[kQuery][run] * decay;
+      query[e] = query[e] * scales_[kQuery][run] * decay;
     }
     FragmentA own_keys = pack<BFloat16>(key).words;
     FragmentA own_queries = pack<BFloat16>(query).words;
@@ -225,17 +235,16 @@ class PanelDecay {
       own_keys[i] = multiply_pair<BFloat16>(own_keys[i], tile.ends[i / 2].to_start);
       own_queries[i] = multiply_pair<BFloat16>(own_queries[i], tile.ends[i / 2].to_start);
     }
-    store_fragment_a(place(offsetof(Channels, written_keys), step, block),
-                     pack<BFloat16>(written_key).words);
-    store_fragment_a(place(offsetof(Channels, keys), step, block), own_keys);
-    store_fragment_a(place(offsetof(Channels, queries), step, block), own_queries);
+    store_fragment_a(tiles_.written_keys(step, block), pack<BFloat16>(written_key).words);
+    store_fragment_a(tiles_.keys(step, block), own_keys);
+    store_fragment_a(tiles_.queries(step, block), own_queries);
     return inverse_keys;
   }
 
   const ScaleTable& table_;
-  SharedAddress first_;
+  PanelTiles tiles_;
   FragmentA triangle_;
-  std::array<std::array<float, 2 * kBlocks>, 2> norms_;  // Of the lane's token in each run.
+  RunScales scales_;
 };
 
 }  // namespace onepass

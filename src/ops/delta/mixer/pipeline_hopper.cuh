@@ -10,20 +10,21 @@
 #include "device/swizzle.cuh"
 #include "device/wgmma_hopper.cuh"
 #include "ops/delta/mixer/chunks.cuh"
+#include "ops/delta/mixer/range.cuh"
 
 namespace onepass {
 
-// Log decays are in base 2. Over a run, the strongest spans 2^112, which leaves float room for the
-// keys themselves.
-inline constexpr float kStrongestDecay = -14;
+// Log decays are in base 2. They travel as float16 times this, which resolves the weakest to 2^-32.
+inline constexpr float kDecayScale = 256;
 
-// They travel as float16 times this, which keeps the weakest out of the denormals.
-inline constexpr float kDecayScale = 1024;
+// The strongest that float16 then holds. Its factor is 0 in float32, as that of any stronger one.
+inline constexpr float kStrongestDecay = -255;
 
 // 16-bit, swizzled, with a row for each token.
 using Panel = std::array<std::byte, size_t{kChunkTokens} * kPanelChannels * 2>;
 using ChannelFloats = std::array<float, kDeltaHeadSize>;
 using TokenFloats = std::array<float, kChunkTokens>;
+using ChunkOperands = std::array<FragmentA, kBlocks>;  // With a column for each token.
 
 // What one chunk of one head contributes that does not depend on the state, made in place from the
 // inputs. G is the running sum of the log decay, and G_end its total over the chunk.
@@ -34,12 +35,20 @@ struct alignas(128) ChunkFactors {
     Panel written_keys;  // k * 2^(G_end - G); at first, the log decays.
   };
 
+  struct Tokens {
+    std::array<TokenFloats, 2> squares;  // Of q and k.
+    std::array<TokenFloats, 2> scales;   // Of q and k. These and the next are for scan_tokens.
+    TokenFloats strengths;
+  };
+
   std::array<Channels, kPanels> panels;
   union {
-    std::array<TokenFloats, 2> squares;  // Of q and k.
-    Panel triangles;                     // `solve` beside `mix`.
+    Tokens tokens;
+    Panel triangles;  // `solve` beside `mix`.
   };
   ChannelFloats decay;  // 2^G_end
+  ChunkRange range;
+  bool is_raw;  // The panels stay as they were at first, for scan_tokens.
 
   // Within 16 keys, the four that a lane of an accumulator holds are stored together.
   __device__ static int decay_place(int key) {
@@ -70,6 +79,18 @@ struct ScannerMemory {
   struct alignas(1024) Slot {
     std::array<Panel, kPanels> values;  // The output replaces them.
     ChunkFactors factors;
+    std::array<BFloat16, kDeltaHeadSize> output_units;  // Powers of two; see range.cuh.
+
+    // A warp's 16 values of one block, transposed.
+    [[nodiscard]] __device__ SharedAddress value_tile(int first_value, int block) const {
+      return shared_address(&values) + blocks_across<kChunkTokens>(0, first_value) +
+             block * kBlockTokens * 128;
+    }
+
+    [[nodiscard]] __device__ ChunkOperands load_values(int first_value) const {
+      return {load_fragment_a_transposed(value_tile(first_value, 0)),
+              load_fragment_a_transposed(value_tile(first_value, 1))};
+    }
   };
 
   std::array<Slot, kScannerSlots> slots;
@@ -77,6 +98,9 @@ struct ScannerMemory {
   std::array<uint64_t, kScannerSlots> scanned;  // The output is in, here and in the other scanner.
   std::array<uint64_t, kScannerSlots> stored;   // The output warps are done with it.
 };
+
+static_assert(sizeof(PreparerMemory) <= kMaxSharedBytes &&
+              sizeof(ScannerMemory) <= kMaxSharedBytes);
 
 __device__ inline PreparerMemory& preparer_memory() { return *dynamic_shared<PreparerMemory>(); }
 __device__ inline ScannerMemory& scanner_memory() { return *dynamic_shared<ScannerMemory>(); }

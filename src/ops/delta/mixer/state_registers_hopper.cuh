@@ -6,6 +6,7 @@
 #include <span>
 
 #include "ops/delta/mixer/pipeline_hopper.cuh"
+#include "ops/delta/state_rounding.h"
 
 namespace onepass {
 
@@ -21,12 +22,40 @@ class StateRegisters {
       : pool_(pool), head_(head), first_value_(first_value) {}
 
   __device__ void load(int slot) {
-    for_each_element(slot, [](float& own, const auto& stored) { own = to_float(stored); });
+    const auto widen = [](float& own, const auto& stored, int, int) { own = to_float(stored); };
+    if (pool_.dtype == ONEPASS_FLOAT32) {
+      for_each_element<float>(slot, widen);
+    } else {
+      for_each_element<BFloat16>(slot, widen);
+    }
   }
 
   __device__ void store(int slot) {
-    for_each_element(
-        slot, []<typename State>(float own, State& stored) { stored = from_float<State>(own); });
+    if (pool_.dtype == ONEPASS_FLOAT32) {
+      for_each_element<float>(slot, [](float own, float& stored, int, int) { stored = own; });
+      return;
+    }
+    uint32_t checksum = 0;
+#pragma unroll
+    for (int e = 0; e < kDeltaHeadSize / 2; ++e) checksum += bits_of(tiles[e / 4][e % 4]);
+    const StateRounding round(sum_warp(static_cast<int>(checksum)));
+    for_each_element<BFloat16>(slot, [&](float own, BFloat16& stored, int key, int value) {
+      stored = round(own, key, value);
+    });
+  }
+
+  // Of the thread's part of its two rows.
+  [[nodiscard]] __device__ std::array<float, 2> largest_by_row() const {
+    FragmentC largest{};
+#pragma unroll
+    for (int e = 0; e < kDeltaHeadSize / 2; ++e)
+      largest[e % 4] = fmaxf(largest[e % 4], fabsf(tiles[e / 4][e % 4]));
+    return {fmaxf(largest[0], largest[1]), fmaxf(largest[2], largest[3])};
+  }
+
+  __device__ void scale_rows(const std::array<float, 2>& factors) {
+#pragma unroll
+    for (int e = 0; e < kDeltaHeadSize / 2; ++e) tiles[e / 4][e % 4] *= factors[e % 4 / 2];
   }
 
   // The keys of one panel.
@@ -49,25 +78,22 @@ class StateRegisters {
   }
 
  private:
-  template <typename Body>
+  // Calls body(the thread's element, the pool's, key, value).
+  template <typename State, typename Body>
   __device__ void for_each_element(int slot, Body body) {
-    const auto visit = [&]<typename State>() {
-      // NOLINTNEXTLINE(misc-const-correctness): a store writes through it.
-      auto* corner =
-          pool_.at<State>(slot, head_, lane_index() % 4 * 2, first_value_ + lane_index() / 4);
-      const int64_t key_stride = pool_.keys.strides[2];
+    const int lane = late_lane_index();
+    const int key = lane % 4 * 2;
+    const int value = first_value_ + lane / 4;
+    // NOLINTNEXTLINE(misc-const-correctness): a store writes through it.
+    auto* corner = pool_.at<State>(slot, head_, key, value);
+    const int64_t key_stride = pool_.keys.strides[2];
 #pragma unroll
-      for (FragmentC& tile : tiles) {
+    for (int tile = 0; tile < kDeltaHeadSize / 8; ++tile, corner += 8 * key_stride) {
 #pragma unroll
-        for (int e = 0; e < 4; ++e)
-          body(tile[e], corner[e % 2 * key_stride + e / 2 * (8 * pool_.value_stride)]);
-        corner += 8 * key_stride;
+      for (int e = 0; e < 4; ++e) {
+        body(tiles[tile][e], corner[e % 2 * key_stride + e / 2 * (8 * pool_.value_stride)],
+             key + tile * 8 + e % 2, value + e / 2 * 8);
       }
-    };
-    if (pool_.dtype == ONEPASS_FLOAT32) {
-      visit.template operator()<float>();
-    } else {
-      visit.template operator()<BFloat16>();
     }
   }
 

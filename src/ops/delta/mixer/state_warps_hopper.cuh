@@ -11,6 +11,8 @@
 #include <span>
 
 #include "ops/delta/mixer/pipeline_hopper.cuh"
+#include "ops/delta/mixer/row_scales_hopper.cuh"
+#include "ops/delta/mixer/scan_tokens_hopper.cuh"
 #include "ops/delta/mixer/state_registers_hopper.cuh"
 
 namespace onepass {
@@ -48,12 +50,11 @@ class Receipts {
   RingCursor turn_;
 };
 
-using ChunkOperands = std::array<FragmentA, kBlocks>;  // With a column for each token.
-
 // Multiplies the state by the keys and by the queries, whose panels follow each other, and decays
 // it. It takes one panel at a time, for want of registers.
-__device__ inline void read_state(Accumulator<2 * kChunkTokens>& reads, StateRegisters& state,
-                                  const ChunkFactors& factors, Receipts& receipts) {
+template <typename T>
+__device__ void read_state(Accumulator<2 * kChunkTokens>& reads, StateRegisters& state,
+                           const ChunkFactors& factors, Receipts& receipts) {
   using Channels = ChunkFactors::Channels;
   const SharedTiles tiles(shared_address(&factors));
 #pragma unroll
@@ -62,11 +63,11 @@ __device__ inline void read_state(Accumulator<2 * kChunkTokens>& reads, StateReg
         tiles.at<SumOver::kColumns>(panel * sizeof(Channels) + offsetof(Channels, keys));
     const auto decays = StateRegisters::load_decays(factors.decay, panel);
     if (panel > 0) wgmma_wait<0>(std::span(reads));
-    const auto old_state = to_operands<BFloat16>(state.panel(panel));
+    const auto old_state = to_operands<T>(state.panel(panel));
     wgmma_fence();
 #pragma unroll
     for (int step = 0; step < kPanelSteps; ++step)
-      wgmma(std::span(reads), old_state[step], keys, step, panel + step > 0);
+      wgmma<T>(std::span(reads), old_state[step], keys, step, panel + step > 0);
     wgmma_commit();
     state.decay(panel, decays);
     if (panel == 0) receipts.acknowledge_next();
@@ -75,60 +76,63 @@ __device__ inline void read_state(Accumulator<2 * kChunkTokens>& reads, StateReg
 
 // Starts a product that sums over the chunk's tokens, which are the steps of `right` from `first`
 // on.
-template <size_t kTiles, SumOver kSumOver>
+template <typename T, size_t kTiles, SumOver kSumOver>
 __device__ void start_product(std::array<FragmentC, kTiles>& result, const ChunkOperands& left,
                               SharedOperand<kSumOver> right, int first, bool accumulate) {
 #pragma unroll
   for (int block = 0; block < kBlocks; ++block)
-    wgmma(std::span(result), left[block], right, first + block, accumulate || block > 0);
+    wgmma<T>(std::span(result), left[block], right, first + block, accumulate || block > 0);
   wgmma_commit();
 }
 
-// Replaces the warp's values by their output. The state's update is in flight on entry and on
-// return.
 template <typename T>
-__device__ void scan_chunk(StateRegisters& state, ScannerMemory::Slot& slot, int first_value,
-                           Receipts& receipts) {
+__device__ ChunkOperands to_scaled_operands(Accumulator<kChunkTokens> result, float factor) {
+#pragma unroll
+  for (int e = 0; e < kChunkTokens / 2; ++e) result[e / 4][e % 4] *= factor;
+  return to_operands<T>(std::span(result));
+}
+
+// Replaces the warp's values by their output. The state's update is in flight on return.
+template <typename T>
+__device__ void scan_chunk(StateRegisters& state, const RowScales<T>& rows,
+                           ScannerMemory::Slot& slot, int first_value, Receipts& receipts) {
   using Channels = ChunkFactors::Channels;
   const SharedTiles tiles(shared_address(&slot.factors));
   const auto triangles = tiles.at<SumOver::kColumns>(offsetof(ChunkFactors, triangles));
   const auto written_keys =
       tiles.at<SumOver::kRows>(offsetof(Channels, written_keys), sizeof(Channels));
-  const auto own_values = [&](int block) {
-    return shared_address(&slot.values) + blocks_across<kChunkTokens>(0, first_value) +
-           block * kBlockTokens * 128;
-  };
 
   Accumulator<2 * kChunkTokens> reads;
-  wgmma_wait<0>(std::span(state.tiles));
-  read_state(reads, state, slot.factors, receipts);
-  const ChunkOperands values{load_fragment_a_transposed(own_values(0)),
-                             load_fragment_a_transposed(own_values(1))};
+  read_state<T>(reads, state, slot.factors, receipts);
+  const ChunkOperands values = slot.load_values(first_value);
   wgmma_wait<0>(std::span(reads));
 
   ChunkOperands errors;
 #pragma unroll
   for (int block = 0; block < kBlocks; ++block) {
-    Floats differences = unpack(Vector<T>{values[block]});
+    Floats all = unpack(Vector<T>{values[block]});
 #pragma unroll
-    for (int e = 0; e < kVectorSize; ++e) differences[e] -= reads[2 * block + e / 4][e % 4];
-    errors[block] = pack<BFloat16>(differences).words;
+    for (int e = 0; e < kVectorSize; ++e) {
+      all[e] = (rows.value(all[e], e / 2 % 2) - reads[2 * block + e / 4][e % 4]) *
+               RowScales<T>::kErrorScale;
+    }
+    errors[block] = pack<T>(all).words;
   }
   Accumulator<kChunkTokens> solved;
   wgmma_fence();
-  start_product(solved, errors, triangles, 0, false);
+  start_product<T>(solved, errors, triangles, 0, false);
   wgmma_wait<0>(std::span(solved));
 
-  const ChunkOperands updates = to_operands<BFloat16>(std::span(solved));
+  const ChunkOperands updates = to_scaled_operands<T>(solved, RowScales<T>::kUpdateScale);
   auto output = detach(std::span(reads).template last<kChunkTokens / 8>());
   wgmma_fence();
-  start_product(output, updates, triangles, kBlocks, true);
-  start_product(state.tiles, updates, written_keys, 0, true);
+  start_product<T>(output, updates, triangles, kBlocks, true);
+  start_product<T>(state.tiles, updates, written_keys, 0, true);
   wgmma_wait<1>(std::span(output));
-  const ChunkOperands rounded = to_operands<T>(std::span(output));
+  const ChunkOperands rounded = to_scaled_operands<T>(output, RowScales<T>::kOutputScale);
 #pragma unroll
   for (int block = 0; block < kBlocks; ++block)
-    store_fragment_a_transposed(own_values(block), rounded[block]);
+    store_fragment_a_transposed(slot.value_tile(first_value, block), rounded[block]);
 }
 
 // Stores the state in the slots that want it after `tokens` tokens: any checkpoints', of which the
@@ -148,7 +152,7 @@ __device__ inline void store_state(StateRegisters& state, const DeltaMixerParams
   }
 }
 
-template <typename T>
+template <typename T, MixerRange kRange>
 __device__ void run_state_warp(const DeltaMixerParams& params, const Share& share,
                                int first_value) {
   ScannerMemory& memory = scanner_memory();
@@ -156,26 +160,47 @@ __device__ void run_state_warp(const DeltaMixerParams& params, const Share& shar
   RingCursor ring(kScannerSlots, 0, 1);
   for (int index = share.first_sequence; index < share.end_sequence; ++index) {
     const MixerSequence sequence = params.sequence(index);
-    if (sequence.is_padding() || sequence.length == 0) continue;
+    if (sequence.is_skipped() || sequence.length == 0) continue;
     StateRegisters state(params.layer.states, share.head, first_value);
     if (sequence.has_history) state.load(sequence.slot);
     pin(std::span(state.tiles));
-    for (int tokens = 0; tokens < sequence.length;) {
-      const int stop = params.checkpoints > 0 ? min(tokens + kCheckpointTokens, sequence.length)
-                                              : sequence.length;
+    RowScales<T> rows;
+    int tokens = 0;
+    const auto finish_chunk = [&] {
+      release_shared_memory();
+      __syncwarp();
+      // Two scanners take turns at the output.
+      RemoteBarrier(RingBarriers(memory.scanned)[ring.slot()], ring.slot() & (share.scanners - 1))
+          .arrive_if(lane_index() == 0);
+      ring.advance();
+      tokens += kChunkTokens;
+    };
+    while (tokens < sequence.length) {
+      const int stop = params.checkpoints > 0
+                           ? min(round_up(tokens + 1, kCheckpointTokens), sequence.length)
+                           : sequence.length;
+      // Whatever else changes the state stays out of this loop, or the compiler would serialise its
+      // products.
       do {
         RingBarriers(memory.filled).wait(ring);
-        scan_chunk<T>(state, memory.slots[ring.slot()], first_value, receipts);
-        release_shared_memory();
-        __syncwarp();
-        // Two scanners take turns at the output.
-        RemoteBarrier(RingBarriers(memory.scanned)[ring.slot()], ring.slot() & (share.scanners - 1))
-            .arrive_if(lane_index() == 0);
-        ring.advance();
-        tokens += kChunkTokens;
+        ScannerMemory::Slot& slot = memory.slots[ring.slot()];
+        if (kRange == MixerRange::kAny && any_lane(slot.factors.is_raw)) break;
+        wgmma_wait<0>(std::span(state.tiles));
+        rows.fit(state, slot, first_value);
+        scan_chunk<T>(state, rows, slot, first_value, receipts);
+        finish_chunk();
       } while (tokens < stop);
       wgmma_wait<0>(std::span(state.tiles));
-      store_state(state, params, index, sequence, tokens);
+      if (kRange == MixerRange::kAny && tokens < stop) {
+        ScannerMemory::Slot& slot = memory.slots[ring.slot()];
+        receipts.acknowledge_next();
+        rows.fit(state, slot, first_value);
+        scan_tokens<T>(state, rows, slot, first_value);
+        finish_chunk();
+      }
+      rows.remove(state);
+      pin(std::span(state.tiles));
+      if (tokens >= stop) store_state(state, params, index, sequence, tokens);
     }
   }
 }

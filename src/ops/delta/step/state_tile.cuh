@@ -2,7 +2,9 @@
 #pragma once
 
 #include <array>
+#include <type_traits>
 
+#include "ops/delta/state_rounding.h"
 #include "ops/delta/step/token_inputs.cuh"
 
 namespace onepass {
@@ -18,17 +20,29 @@ class StateTile {
   [[nodiscard]] __device__ int first_value() const { return first_value_; }
 
   __device__ void load(const StatePool& pool, int slot, int head) {
-    for_each_quad(pool, slot, head,
-                  [](const State* stored, float& a, float& b, float& c, float& d) {
-                    const Quad quad = load_quad(stored);
-                    a = quad[0], b = quad[1], c = quad[2], d = quad[3];
-                  });
+    for_each_quad(pool, slot, head, [&](const State* stored, auto place) {
+      const Quad quad = load_quad(stored);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) at(place(i)) = quad[i];
+    });
   }
 
   __device__ void store(const StatePool& pool, int slot, int head) {
-    for_each_quad(pool, slot, head, [](State* stored, float a, float b, float c, float d) {
-      store_streaming(stored, Quad{a, b, c, d});
-    });
+    if constexpr (std::is_same_v<State, float>) {
+      for_each_quad(pool, slot, head, [&](float* stored, auto place) {
+        store_streaming(stored, Quad{at(place(0)), at(place(1)), at(place(2)), at(place(3))});
+      });
+    } else {
+      const StateRounding round(checksum());
+      for_each_quad(pool, slot, head, [&](BFloat16* stored, auto place) {
+        const auto bits = [&](int i) -> uint32_t {
+          const Place own = place(i);
+          return round(at(own), first_key(own.block) + own.key, first_value_ + own.value).bits;
+        };
+        __stcs(reinterpret_cast<uint2*>(stored),
+               uint2{bits(0) | bits(1) << 16, bits(2) | bits(3) << 16});
+      });
+    }
   }
 
   __device__ void decay(const Row& factors) {
@@ -53,6 +67,21 @@ class StateTile {
   }
 
  private:
+  struct Place {
+    int block;
+    int key;
+    int value;
+  };
+
+  __device__ float& at(Place place) { return blocks_[place.block][place.key][place.value]; }
+
+  __device__ uint32_t checksum() {
+    uint32_t sum = 0;
+#pragma unroll
+    for (int i = 0; i < 64; ++i) sum += bits_of(at({i / 16, i / 4 % 4, i % 4}));
+    return sum_warp(static_cast<int>(sum));
+  }
+
   __device__ static int first_key(int block) { return block * 32 + lane_index() / 4 * 4; }
 
   // Calls body(element, the row's entry for its key, its value).
@@ -66,7 +95,8 @@ class StateTile {
     }
   }
 
-  // Calls body(address, four elements) for each run of four that is contiguous in the pool.
+  // Calls body(address, the Place of its ith element) for each run of four that is contiguous in
+  // the pool.
   template <typename Body>
   __device__ void for_each_quad(const StatePool& pool, int slot, int head, Body body) {
     // NOLINTNEXTLINE(misc-const-correctness): a store writes through it.
@@ -74,16 +104,14 @@ class StateTile {
     if (pool.value_stride == 1) {
 #pragma unroll
       for (int i = 0; i < 16; ++i) {
-        Quad& row = blocks_[i / 4][i % 4];
-        body(corner + (i / 4 * 32 + i % 4) * pool.keys.strides[2], row[0], row[1], row[2], row[3]);
+        body(corner + (i / 4 * 32 + i % 4) * pool.keys.strides[2],
+             [i](int value) { return Place{i / 4, i % 4, value}; });
       }
     } else {
 #pragma unroll
       for (int i = 0; i < 16; ++i) {
-        auto& block = blocks_[i % 4];
-        const int value = i / 4;
-        body(corner + value * pool.value_stride + i % 4 * 32, block[0][value], block[1][value],
-             block[2][value], block[3][value]);
+        body(corner + i / 4 * pool.value_stride + i % 4 * 32,
+             [i](int key) { return Place{i % 4, key, i / 4}; });
       }
     }
   }
