@@ -33,7 +33,8 @@ class Trial {
         on_gpu_(input.flag("cuda")),
         seed_(input.byte()),
         call_(input) {
-    stand_in().machine.devices[0].multiprocessors = 16 + input.byte() % 129;
+    stand_in().machine.devices[0].multiprocessors = 1 + input.byte() % 144;
+    onepass_set_gpu_limits(0, input.one_of({0, 1, 2, 4}));
     stand_in().largest_cluster = input.one_of({Gpu::kLargestCluster, Gpu::kPortableCluster});
     const int mutations = input.one_of({0, 1, 0, 1, 2, 3, 6});
     op_.write(call_);
@@ -74,7 +75,7 @@ class Trial {
 
     const Outcome outcome = run_with(needs);
     if (outcome.status != ONEPASS_OK) {
-      require(kChecksValues && outcome.message.find("]: expected") != std::string::npos,
+      require((on_cpu || kChecksValues) && outcome.message.find("]: expected") != std::string::npos,
               "the run accepts what the query does, unless it names a bad element");
       check_refusal(outcome);
       return;

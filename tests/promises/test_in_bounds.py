@@ -1,14 +1,16 @@
-"""Promise 4: a bad length, slot or index stays within the tensors, and has a documented result."""
+"""Promises 4 and 8: a bad length, slot or index stays within the tensors, and is never silent."""
 
 import multiprocessing
 import os
 from concurrent.futures import ProcessPoolExecutor
 
 import pytest
-import torch
 
-from support import cuda_only_cases
+import onepass
+from support import cuda_only
 from support.bad_values import WITH_INDICES, bad_values, verdicts
+from support.compare import bits
+from support.reports import reported
 from support.samples import LONG, SMALL, op_of, sample
 from support.tensors import guarded
 from support.unread import without_poison
@@ -23,43 +25,49 @@ def widely_guarded(tensor):
     return guarded(tensor, guard=256 * (tensor.stride(0) // 128 + 1))
 
 
-def buffer_of(tensor):
-    return tensor.new_empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())
+def misleading(bad, valid, before):
+    """Return the written arguments that have a plausible value which the valid call has not."""
+    flags = {}
+    for name in bad.tensors.keys() & {*bad.outputs, *bad.updates}:
+        got, right = bad[name], valid[name]
+        good = bits(got) == bits(right)
+        if name in bad.updates or bad.op is onepass.swiglu_quant:  # These may be left alone.
+            good |= bits(got) == bits(before[name])
+        if got.is_floating_point():  # A request's sums may take another order.
+            got, right = got.float(), right.float()
+            tolerance = 0.05 * (right.abs() + right.nan_to_num(0, 0, 0).square().mean().sqrt())
+            good |= got.isnan() | ((got - right).abs() <= tolerance)
+        elif name in bad.outputs:
+            good |= (got == -2) | ((got & 0xFF) == 0xFF) & (name == "scales")
+        flags[name] = good.all()
+    return [name for name, good in flags.items() if not good]
 
 
-def differences(call, other):
-    """Return the arguments whose bytes differ, guards included. This waits for the GPU once."""
-    names = list(call.tensors)
-    flags = torch.stack([(buffer_of(call[name]) != buffer_of(other[name])).any() for name in names])
-    return [name for name, differs in zip(names, flags.tolist(), strict=True) if differs]
-
-
-@cuda_only_cases("name", with_indices(SMALL), with_indices(LONG))
-def test_bad_values_act_as_documented_and_leave_the_guards_alone(device, name):
+@cuda_only
+@pytest.mark.parametrize("name", with_indices(SMALL + LONG))
+def test_a_gpu_reports_bad_values_and_leaves_the_guards_alone(device, name):
     """Only the guards hold poison, so a read of them shows in the results."""
     call = without_poison(sample(name, device))
     valid = call.clone().run()
-
-    def with_values(argument, values):
-        return call.replace(**{argument: values.to(device)}).map(widely_guarded)
-
-    equivalents = {}
     for case in bad_values(name, call):
-        bad = with_values(case.argument, case.values)
-        if case.equivalent is None:
+        bad = call.replace(**{case.argument: case.values.to(device)}).map(widely_guarded)
+        with reported(device, f"{op_of(name)} .* of {case.argument}, "):
             bad.run_guarded()
-            continue
-        key = (case.argument, case.equivalent.numpy().tobytes())
-        if key not in equivalents:
-            equivalents[key] = with_values(case.argument, case.equivalent)
-            equivalents[key].run_guarded()
-        expected = equivalents[key].replace(**{case.argument: widely_guarded(bad[case.argument])})
-        assert differences(bad.run(), expected) == [], case.label
+        # Other offsets give the rows to other requests, so the valid call says nothing of them.
+        if case.argument != "cu_seqlens":
+            assert misleading(bad, valid, call) == [], case.label
     call.run().assert_same_bits(valid)  # The counters are still in order.
 
 
+def test_the_cpu_accepts_the_samples_and_names_each_bad_value():
+    found = verdicts("cpu")
+    assert found
+    assert {case: verdict for case, verdict in found.items() if verdict != "named"} == {}
+
+
+@cuda_only
 @pytest.mark.heavy
-def test_onepass_check_accepts_the_samples_and_names_each_bad_value(device):
+def test_onepass_check_makes_a_gpu_do_the_same(device):
     """The library reads the variable only once, so this needs another process."""
     spawn = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(1, spawn, os.putenv, ("ONEPASS_CHECK", "1")) as process:

@@ -1,4 +1,4 @@
-"""Bad lengths, offsets, slots and indices for any sample, and the values that they must act as."""
+"""Bad lengths, offsets, slots and indices for any sample."""
 
 import re
 from typing import NamedTuple
@@ -18,21 +18,14 @@ class Domain(NamedTuple):
 
     least: int
     most: int
-    otherwise: int | None = None  # What any other acts as, unless it is clamped.
-    is_checked: bool = True  # By ONEPASS_CHECK=1.
-
-    def in_place_of(self, value):
-        return min(max(value, self.least), self.most) if self.otherwise is None else self.otherwise
 
 
 def _slots(count):
-    return Domain(-1, count - 1, otherwise=-1)
+    return Domain(-1, count - 1)
 
 
-def _mtp(call, argument):
-    return {"positions": Domain(0, len(call["embeddings"]), otherwise=1, is_checked=False)}[
-        argument
-    ]
+def _mtp(_call, argument):
+    return {"positions": None}[argument]
 
 
 def _swiglu(call, argument):
@@ -46,9 +39,9 @@ def _delta(call, argument):
         return _slots(len(call["states" if in_states else "conv_states"]))
     return {
         "cu_seqlens": Domain(0, tokens),
-        "has_history": Domain(0, 1, is_checked=False),
+        "has_history": None,
         "accepted": Domain(1, call["slots"].shape[-1]),
-        "checkpoint_tokens": Domain(0, tokens, otherwise=0, is_checked=False),
+        "checkpoint_tokens": Domain(-1, tokens),
     }[argument]
 
 
@@ -57,7 +50,7 @@ def _gqa(call, argument):
     if argument == "positions":
         return Domain(0, len(call["cos"]) - 1)
     return {
-        "seq_lens": Domain(-1, capacity, otherwise=-1),
+        "seq_lens": Domain(0, capacity),
         "q_lens": Domain(0, tokens),
         "first_slots": Domain(0, capacity),
         "cu_seqlens": Domain(0, tokens),
@@ -87,11 +80,11 @@ def _select(call, argument):
         return _slots(len(call["recent"]))
     if argument == "row_offsets":  # From either end on, every index is outside the table.
         rows = call["row_table"].shape[1] * call["row_page_size"]
-        return Domain(-longest, rows, is_checked=False)
+        return Domain(-longest, rows)
     if argument == "row_table":
-        return Domain(-1, INT32_MAX // call["row_page_size"], otherwise=-1, is_checked=False)
+        return Domain(-1, INT32_MAX // call["row_page_size"])
     return {
-        "seq_lens": Domain(-1, longest, otherwise=-1),
+        "seq_lens": Domain(0, longest),
         "cu_seqlens": Domain(0, len(call.get("q", call.get("keys")))),
         "page_table": _slots(len(call["cache"])),
     }[argument]
@@ -112,7 +105,7 @@ _DOMAINS = {
     "select_append": _select,
 }
 WITH_INDICES = frozenset(_DOMAINS)
-"""The operations that take index tensors."""
+"""The operations that take index tensors. A domain of None allows any value."""
 
 
 def index_arguments(call):
@@ -128,8 +121,7 @@ class BadValues(NamedTuple):
     label: str
     argument: str
     values: torch.Tensor
-    equivalent: torch.Tensor | None  # None if the results are unspecified.
-    is_checked: bool
+    is_bad: torch.Tensor | None  # By element, unless the fault lies between elements.
 
 
 def _places(argument, good, is_high):
@@ -148,15 +140,14 @@ def _out_of_range(argument, good, domain):
         places = _places(argument, good, value > domain.most)
         dtype = torch.int32 if int32.min <= value <= int32.max else torch.int64
         values = torch.where(places, value + shift, good).to(dtype)
-        equivalent = good.masked_fill(places, domain.in_place_of(value)).int()
         label = f"{argument} {'+=' if shift is good else '='} {value}"
-        yield BadValues(label, argument, values, equivalent, domain.is_checked)
+        yield BadValues(label, argument, values, places)
 
 
 def _decreasing(good, tokens):
     is_odd = torch.arange(len(good)) % 2
     for values in (good.flip(0), tokens * is_odd, INT32_MAX * (1 - 2 * is_odd)):
-        yield BadValues(f"cu_seqlens = {values.tolist()}", "cu_seqlens", values.int(), None, True)
+        yield BadValues(f"cu_seqlens = {values.tolist()}", "cu_seqlens", values.int(), None)
 
 
 def bad_values(name, call):
@@ -165,7 +156,8 @@ def bad_values(name, call):
     with torch.device("cpu"):
         for argument in index_arguments(call):
             good, domain = call[argument].cpu().long(), _DOMAINS[op_of(name)](call, argument)
-            cases += _out_of_range(argument, good, domain)
+            if domain is not None:
+                cases += _out_of_range(argument, good, domain)
             if argument == "cu_seqlens":
                 cases += _decreasing(good, domain.most)
     return cases
@@ -178,7 +170,7 @@ def _verdict(name, call, case, device):
         pattern = rf"{op_of(name)}: {case.argument}\[(.+?)\]: expected .+, got (-?\d+)"
         if named := re.match(pattern, str(error)):
             element = tuple(map(int, named[1].split(",")))
-            is_bad = case.equivalent is None or case.values[element] != case.equivalent[element]
+            is_bad = case.is_bad is None or case.is_bad[element]
             if is_bad and case.values[element] == int(named[2]):
                 return "named"
         return str(error)
@@ -186,15 +178,14 @@ def _verdict(name, call, case, device):
 
 
 def verdicts(device):
-    """Return, by case, "named" or what happened instead. This is for a process of its own."""
+    """Return, by case, "named" or what happened instead, in calls that check their values."""
     found = {}
     for name in SMALL:
         torch.manual_seed(0)
         call = sample(name, "cpu").map(lambda tensor: moved(tensor, device))
         before = call.run().clone()
         for case in bad_values(name, call):
-            if case.is_checked:
-                found[f"{name}: {case.label}"] = _verdict(name, call, case, device)
+            found[f"{name}: {case.label}"] = _verdict(name, call, case, device)
         if set(found.values()) == {"named"}:  # A call that was accepted has written its results.
             call.assert_same_bits(before)
     return found

@@ -12,6 +12,7 @@ from pathlib import Path
 import torch
 
 from support.bad_values import bad_values
+from support.reports import reported
 from support.sanitizer_log import FINISHED, STARTED
 from support.tensors import moved
 from support.variants import variant
@@ -46,7 +47,8 @@ def main(tool, device, claims, *names):
         _run(call, name, device)
         for case in bad_values(name, built) if tool == "memcheck" else ():
             bad = call.replace(**{case.argument: moved(case.values, device)})
-            _run(bad, f"{name} with {case.label}", device)
+            with reported(device, case.argument):
+                _run(bad, f"{name} with {case.label}", device)
         print(FINISHED, name, f"{time.monotonic() - began:.1f}", flush=True)
 
 

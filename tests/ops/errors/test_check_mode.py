@@ -1,4 +1,4 @@
-"""ONEPASS_CHECK=1 names the first bad length, slot or index."""
+"""The CPU, and a GPU with ONEPASS_CHECK=1, name the first bad length, slot or index."""
 
 import multiprocessing
 import os
