@@ -123,6 +123,18 @@ TEST(Balance, CutsIntoNoMorePiecesThanItHas) {
   }
 }
 
+// A decode block stops adding up lengths there, and must decide as those that read them all do.
+TEST(Balance, KnowsFromWhichTotalALengthIsNotCut) {
+  for (const int pieces : {2, 66, 528}) {
+    const Balance balance{.pieces = pieces, .shortest_share = 8, .most_shares = 64};
+    for (const int length : {16, 17, 1024, 4097, 1 << 30}) {
+      const int64_t total = balance.total_that_spares(length);
+      EXPECT_EQ(balance.shares(length, balance.share_length(total)), 1);
+      EXPECT_EQ(balance.shares(length, balance.share_length(total - 1)), 2);
+    }
+  }
+}
+
 TEST(Balance, CutsOnlyTheLongRequestOfADecodeBatch) {
   const Balance balance = Problem{.batch = 64, .capacity = 32768}.plan().decode.balance;
   EXPECT_EQ(balance.shares(32768, balance.share_length(int64_t{64} * 32768)), 1);

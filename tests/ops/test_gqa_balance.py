@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+import onepass
 from support import cuda_only
 from support.gqa import check_gqa, gqa_call
 from support.gqa_paths import LARGE, SMALL, on_backends, shaped_call
@@ -22,6 +23,7 @@ SKEWED = {
     "decode-several-row-tiles": {"lengths": SEVERAL, "tokens": 4, "heads": (7, 1)},
     "decode-barely": {"lengths": [1024, 1023, 1025, 2047, *[9] * 96], "heads": (4, 4)},
     "decode-equal": {"lengths": [4000] * 12, "heads": (8, 2)},
+    "decode-among-long": {"lengths": [*[1100] * 45, 6000, 0, 1100], "heads": (4, 4)},
     "decode-packed-1-of-64": {"lengths": ONE_OF_64, "counts": [1] * 64, "max_tokens": 1},
     "prefill-1-of-64": {"lengths": ONE_OF_64, "tokens": 20, "heads": (8, 2)},
     "prefill-several": {"lengths": SEVERAL, "tokens": 40, "heads": (4, 1)},
@@ -85,3 +87,27 @@ def test_shares_start_at_the_first_slot(shape):
 def test_counters_are_ready_for_the_next_call(tokens):
     for lengths in ([20000, 5, 9, 1], [3, 9000, 20000, 0], [50] * 4, [20000, 5, 9, 1]):
         check_gqa(gqa_call(torch.float16, lengths, tokens=tokens, capacity=20000))
+
+
+@cuda_only
+@pytest.mark.heavy
+@pytest.mark.parametrize("empty_part", [0, 0.5])
+def test_decode_time_is_linear_in_the_batch(empty_part):
+    """Both timings are of the same work, so that others on the GPU slow them alike."""
+    batch = 16384
+    cache = torch.randn(16, 8, 64, 64, dtype=torch.float16)
+    q = torch.randn(batch, 1, 8, 64, dtype=torch.float16)
+    lengths = 1024 * (torch.arange(batch) >= empty_part * batch)
+    table = torch.arange(16).repeat(batch, 1)
+
+    def milliseconds(calls):
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        start.record()
+        for part in zip(q.chunk(calls), lengths.chunk(calls), table.chunk(calls), strict=True):
+            onepass.gqa(part[0], None, None, cache, cache, part[1], page_table=part[2])
+        end.record()
+        end.synchronize()
+        return start.elapsed_time(end)
+
+    whole, in_parts = (min(milliseconds(calls) for _ in range(5)) for calls in (1, 16))
+    assert whole < 2 * in_parts

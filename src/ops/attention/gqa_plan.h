@@ -31,6 +31,11 @@ struct Balance {
     return static_cast<int>(std::clamp<uint64_t>(even, shortest_share, INT32_MAX));
   }
 
+  // From this total on, a piece of work of `length` is not cut, whatever else the total holds.
+  [[nodiscard]] ONEPASS_INLINE int64_t total_that_spares(int length) const {
+    return int64_t{length / 2} * pieces + 1;
+  }
+
   [[nodiscard]] ONEPASS_INLINE int shares(int length, int share_length) const {
     return length / 2 < share_length ? 1 : std::min(length / share_length, most_shares);
   }
@@ -45,6 +50,10 @@ struct DecodePlan {
   SplitPlan split;
   Balance balance;
   Divisor request_blocks;
+
+  [[nodiscard]] ONEPASS_INLINE int share_blocks() const {
+    return split.blocks + (balance.pieces - 1) * request_blocks.value();
+  }
 };
 
 // An item of the prefill kernel is `rows` query rows of one KV head, which take their keys in
@@ -99,6 +108,7 @@ void gqa_prefill_cuda(const GqaParams& params, const PrefillPlan& plan,
                       const onepass_context& context);
 void gqa_prefill_coded_cuda(const GqaParams& params, const PrefillPlan& plan,
                             const onepass_context& context);
+void gqa_audit_cuda(const GqaParams& params, void* stream);
 void gqa_decode_cuda(const GqaParams& params, const DecodePlan& plan,
                      const onepass_context& context);
 void gqa_decode_coded_cuda(const GqaParams& params, const DecodePlan& plan,

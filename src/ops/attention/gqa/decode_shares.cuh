@@ -1,6 +1,7 @@
 // Which share of which request a block of the decode kernel takes. See gqa_plan.h.
 //
-// Every warp works this out from the lengths, so there is no planning launch and no barrier.
+// Every warp works this out from the lengths, so there is no planning launch and no barrier. Most
+// read only enough of them to know that their request is not cut.
 #pragma once
 
 #include "ops/attention/gqa_plan.h"
@@ -41,7 +42,8 @@ class DecodeShares {
     };
     if (balance.pieces == 1 || stays_whole(balance.shortest_share))
       return DecodeShare::whole(request.batch);
-    const int length = share_length();
+    const int64_t enough = plan_.split.clusters == 1 ? balance.total_that_spares(keys) : INT64_MAX;
+    const int length = share_length(request.batch, enough);
     if (stays_whole(length)) return DecodeShare::whole(request.batch);
     return find(length,
                 [&](int batch, int /*earlier*/) { return batch == request.batch ? 0 : -1; });
@@ -49,7 +51,7 @@ class DecodeShares {
 
   // The later shares of all requests are numbered in order.
   [[nodiscard]] __device__ DecodeShare later(int number) const {
-    return find(share_length(), [&](int /*batch*/, int earlier) {
+    return find(share_length(0, INT64_MAX), [&](int /*batch*/, int earlier) {
       return number >= earlier ? number - earlier + 1 : -1;
     });
   }
@@ -59,12 +61,19 @@ class DecodeShares {
     return params_.visible(params_.request(batch)).size();
   }
 
-  [[nodiscard]] __device__ int share_length() const {
+  // Stops once the total is `enough`, with a result that may be too low. The sum goes round from
+  // `start`, the request's own place, so that a run of short requests is not read by all the
+  // others.
+  [[nodiscard]] __device__ int share_length(int start, int64_t enough) const {
+    const int requests = params_.attention.batch;
     int64_t total = 0;
 #pragma unroll 1
-    for (int batch = lane_index(); batch < params_.attention.batch; batch += kWarpSize)
-      total += keys_of(batch);
-    return plan_.balance.share_length(sum_warp(total));
+    for (int first = 0; first < requests && any_lane(total < enough); first += kWarpSize) {
+      const int distance = first + lane_index();
+      const int batch = start + distance - (distance < requests - start ? 0 : requests);
+      total += sum_warp(int64_t{distance < requests ? keys_of(batch) : 0});
+    }
+    return plan_.balance.share_length(total);
   }
 
   // share_in(batch, the later shares of earlier requests) names a share that the request may have.
