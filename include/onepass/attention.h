@@ -31,13 +31,21 @@ extern "C" {
  *   max(first_slots[b], p + 1 - window) <= j < min(L, p + 1 + lookahead)
  *
  * n is min(L, S), unless `q_lens` or `cu_seqlens` gives it. Tokens from n on are padding: they
- * append nothing and give zeros. So is the whole request if L is negative, or exceeds the capacity,
- * the bias's columns or (without `positions`) the rotary table. A token whose slot is below 0 or
- * the request's first appends nothing.
+ * append nothing and give zeros. So is a whole request with L = 0. A token whose slot is before the
+ * request's first appends nothing.
  *
- * A slot that one request appends to may not be seen or written by another in the same call.
- * How a request's keys are split over the GPU, and so its last bits, can depend on the lengths of
- * the others. */
+ * These are bad values (see core.h), unless the request has no tokens:
+ *   - an L that is negative, or exceeds the capacity, the bias's columns or (without `positions`)
+ *     the rotary table
+ *   - 0 < L < n, if tokens in slots below 0 would be appended, or rotated by those slots to see
+ *     later keys. Otherwise there may be more queries than keys.
+ *   - two requests that append to one page, or to a cache that both lie in, and see a slot of it
+ *     in common; or two tokens with one place. On CUDA this is reported, but gives no NaN. Requests
+ *     with L = 1 are exempt, so that padding may lie in one spare page.
+ *
+ * A request may see a page that only another appends to. On CUDA it is sure to find the new tokens
+ * there only if S, or a packed batch's T and max_tokens, exceed 16. How a request's keys are split
+ * over the GPU, and so its last bits, can depend on the lengths of the others. */
 typedef struct onepass_gqa_args {
   size_t struct_size;
 
@@ -53,25 +61,30 @@ typedef struct onepass_gqa_args {
   onepass_tensor k_cache;
   onepass_tensor v_cache;
 
-  onepass_tensor seq_lens;    /* Index tensor [B]. If it and k are absent, L is the capacity. */
-  onepass_tensor q_lens;      /* Optional index tensor [B]: n, clamped to [0, S]. */
-  onepass_tensor first_slots; /* Optional index tensor [B], to hide left padding. */
+  onepass_tensor seq_lens; /* Index tensor [B]. If it and k are absent, L is the capacity. */
+  onepass_tensor q_lens;   /* Optional index tensor [B]: n, up to the request's tokens. */
 
-  /* Optional index tensor [B + 1]: where each request starts in q, clamped to [0, T]. Tokens
-   * outside all requests are padding. If it decreases, the results are unspecified. */
+  /* Optional index tensor [B], to hide left padding. It has the range of L, and is at most L in a
+   * cache that all requests lie in. */
+  onepass_tensor first_slots;
+
+  /* Optional index tensor [B + 1]: where each request starts in q, from 0 to T and never
+   * decreasing. Tokens outside all requests are padding. */
   onepass_tensor cu_seqlens;
 
   /* Optional index tensor [B, pages per request]. Slot j is row j % page size of the page in column
-   * j / page size. An entry that is not a page reads as zeros, and drops what is stored to it. */
+   * j / page size. Entries for slots that no token sees may be anything. */
   onepass_tensor page_table;
 
   /* Optional pair [B, Hkv, up to capacity, D] in the cache's type, without a page table. The cache
-   * is first set to these, followed by zeros. They may also be the very same views as the cache. */
+   * is first set to these, followed by zeros. They may also be the very same views as the cache.
+   * They must hold every slot before L that the call does not append to. */
   onepass_tensor past_k;
   onepass_tensor past_v;
 
   /* Optional float32, for an 8-bit cache: one value, [Hkv, 1] or [Hkv, D]; 1 if absent. x is stored
-   * as x / scale, rounded to nearest even and saturated, or as 0 if the scale is. Attention reads
+   * as x / scale, rounded to nearest even and saturated, or as 0 if the scale is. In e4m3, an x
+   * that is not finite becomes NaN; int8 has none, and takes NaN as 0. Attention reads
    * code * scale, for the new tokens too. CUDA moves a k_scale that varies by channel onto the
    * queries, and rounds those again. */
   onepass_tensor k_scale;
@@ -88,8 +101,8 @@ typedef struct onepass_gqa_args {
   onepass_tensor cos;
   onepass_tensor sin;
 
-  /* Optional index tensor [B, S], with the tables: each token's table row in place of p. Either is
-   * clamped to the table. */
+  /* Optional index tensor [B, S], with the tables: each token's table row in place of p. That of a
+   * token that sees no key may be anything. */
   onepass_tensor positions;
 
   /* Optional [B, H, S, columns] or [H, T, columns], in q's type or float32, with a contiguous last
@@ -107,8 +120,8 @@ typedef struct onepass_gqa_args {
   float softcap; /* 0 stands for none. On CUDA, tanh may be off by 1e-5. */
   float norm_eps;
 
-  /* Optional, with `cu_seqlens`: a request that has more of q's tokens than this is padding. It
-   * lets a packed batch of decodes take the kernel that is quickest for them. */
+  /* Optional, with `cu_seqlens`: the most of q's tokens that a request may have. It lets a packed
+   * batch of decodes take the kernel that is quickest for them. */
   int32_t max_tokens;
 
   int32_t window;        /* 0 stands for all. */

@@ -7,9 +7,9 @@ import torch
 
 from support.compare import assert_equal
 from support.gqa import CACHES, NO_ROPE, check_gqa, gqa_call
-from support.gqa_paths import each_kernel, each_path, shaped_call
+from support.gqa_paths import each_kernel, each_path, most_tokens, shaped_call
 from support.gqa_reference import assert_outputs
-from support.tensors import INT32_MAX, guarded, ints, spread
+from support.tensors import guarded, ints, spread
 
 pytestmark = pytest.mark.usefixtures("default_device")
 
@@ -62,28 +62,6 @@ def test_pages_before_the_window_are_not_followed(shape, page_size, window):
     check_gqa(shaped_call(FP16, shape, page_size=page_size, window=window))
 
 
-@each_path
-@both_fetches
-@pytest.mark.parametrize("codes", [None, "e4m3"])
-@pytest.mark.parametrize("index_type", [torch.int32, torch.int64], ids=["i32", "i64"])
-def test_entries_that_are_not_pages_read_as_zeros(shape, page_size, codes, index_type):
-    call = shaped_call(FP16, shape, page_size=page_size, codes=codes, with_log_sum_exp=True)
-    table = call["page_table"].to(index_type)
-    invalid = [-1, len(call["k_cache"]), INT32_MAX, torch.iinfo(index_type).min]
-    invalid = ints(invalid + [2**32, -(2**32) + 1] * (index_type == torch.int64), index_type)
-    invalid = invalid[torch.randint(len(invalid), table.shape)]
-    check_gqa(call.replace(page_table=table.where(torch.rand(table.shape) < 0.6, invalid)))
-
-
-@both_kernels
-@pytest.mark.parametrize("page_size", [50, 64])
-def test_only_page_of_a_request_may_be_missing(tokens, page_size):
-    call = gqa_call(FP16, [45, 50, 3], tokens=tokens, page_size=page_size)
-    call["page_table"][1:, 0] = ints([-1, len(call["k_cache"])])
-    check_gqa(call)
-    assert_equal(call["out"][1:], 0)
-
-
 @both_kernels
 @both_fetches
 def test_requests_may_share_the_pages_of_a_prefix(tokens, page_size):
@@ -101,12 +79,12 @@ def test_page_table_may_be_strided(shape, page_size):
 
 
 @each_path
-@pytest.mark.parametrize("spare", [-9, 0, 21], ids=["short", "exact", "long"])
+@pytest.mark.parametrize("spare", [0, 30], ids=["exact", "long"])
 @pytest.mark.parametrize("codes", [None, "int8"])
 def test_separate_past(shape, spare, codes):
-    """A past that is shorter than a request's leaves zeros for it to see."""
-    longest = max(shape["lengths"])
-    options = {"capacity": longest + 21, "past_capacity": longest + spare, "codes": codes}
+    past = max(length - n for length, n in zip(shape["lengths"], most_tokens(shape), strict=True))
+    capacity = max(shape["lengths"]) + 30
+    options = {"capacity": capacity, "past_capacity": past + spare, "codes": codes}
     check_gqa(shaped_call(FP16, shape, **options))
 
 
@@ -114,15 +92,19 @@ def test_separate_past(shape, spare, codes):
 @pytest.mark.parametrize(
     "options",
     [
-        {"past_capacity": 0},
         {"reads_only": True},
         {"token_major": True, "head_size": 512},
         {"codes": "e4m3", "head_size": 24},
     ],
-    ids=["empty", "read", "NHD-512", "e4m3-24"],
+    ids=["read", "NHD-512", "e4m3-24"],
 )
 def test_other_separate_pasts(shape, options):
     check_gqa(shaped_call(FP16, shape, **{"past_capacity": max(shape["lengths"])} | options))
+
+
+@both_kernels
+def test_empty_past(tokens):
+    check_gqa(gqa_call(FP16, [tokens, 2, 0], tokens=tokens, capacity=50, past_capacity=0))
 
 
 def test_past_is_copied_without_new_tokens():

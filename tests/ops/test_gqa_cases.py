@@ -7,7 +7,7 @@ import onepass
 from support import cuda_only
 from support.compare import assert_equal, assert_rows_close, assert_same_bits
 from support.gqa import CACHES, NO_ROPE, check_gqa, gqa_call, packed
-from support.tensors import INT32_MAX, ints, poisoned, spread
+from support.tensors import ints, poisoned, spread
 
 pytestmark = pytest.mark.usefixtures("default_device")
 
@@ -31,7 +31,7 @@ def assert_means(call, means):
     as_packed = as_packed.replace(
         **{name: as_packed[name].flatten(0, 1) for name in ("q", "k", "v", "out")},
         cu_seqlens=packed([tokens] * batch)["cu_seqlens"],
-        q_lens=lengths,
+        q_lens=lengths.clamp(max=tokens),
     )
     for each in (call, as_packed):
         check_gqa(each)
@@ -83,10 +83,9 @@ def test_each_request_appends_at_its_own_length(dtype, past_capacity):
 
 
 # https://github.com/microsoft/onnxruntime/pull/29240
-@pytest.mark.parametrize("length", [-1, -5, 8, INT32_MAX, -INT32_MAX - 1])
-def test_length_out_of_range_is_padding(length):
+def test_seqlens_k_of_minus_1_is_padding():
     call = counting_call(torch.float16, [4, 4])
-    assert_means(call.replace(seq_lens=ints([length, 3]), length_offset=1), [[0], [2.5]])
+    assert_means(call.replace(seq_lens=ints([-1, 3]), length_offset=1), [[0], [2.5]])
 
 
 # https://github.com/microsoft/onnxruntime/pull/31641

@@ -111,15 +111,25 @@ def test_every_number_gets_its_code(dtype, tokens, codes, scale):
 @pytest.mark.parametrize(
     ("codes", "expected"),
     [
-        ("int8", [0, 2, -2, 17, 19, 127, -128, 0]),
+        ("int8", [0, 2, -2, 17, 19, 127, -128, -128]),
         ("e4m3", [0.5, 1.5, -2.5, 16, 20, 448, -448, math.nan]),
     ],
 )
 def test_ties_go_to_even_and_the_ends_saturate(dtype, tokens, codes, expected):
-    numbers = torch.tensor([0.5, 1.5, -2.5, 17, 19, 1000, -math.inf, math.nan])
+    numbers = torch.tensor([0.5, 1.5, -2.5, 17, 19, 1000, -1000, -math.inf])
     call = appending(dtype, 2 * numbers.repeat(16 * tokens), codes, tokens, scale=2).run()
     for name in ("k_cache", "v_cache"):
         assert_equal(call[name].float().view(-1, 8), expected, name)
+
+
+@both_kernels
+@pytest.mark.parametrize("name", "kv")
+def test_infinity_appended_to_e4m3_gives_nan(dtype, tokens, name):
+    call = gqa_call(dtype, [60, 70], tokens=tokens, heads=(2, 2), codes="e4m3", **NO_ROPE)
+    call[name][1, 0, 0, 5] = math.inf
+    out = call.run()["out"]
+    assert out[1, :, 0, 5].isnan().all()
+    assert out[0].isfinite().all()
 
 
 @both_kernels

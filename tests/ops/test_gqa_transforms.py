@@ -5,9 +5,10 @@ import torch
 
 from support import cuda_only
 from support.compare import assert_same_bits
-from support.gqa import NO_ROPE, check_gqa, gqa_call, rotary_tables
+from support.gqa import NO_ROPE, check_gqa, extremes, gqa_call, rotary_tables
+from support.gqa_layout import unused_positions
 from support.gqa_paths import each_kernel, each_path, shaped_call
-from support.tensors import guarded, ints
+from support.tensors import guarded
 
 pytestmark = pytest.mark.usefixtures("default_device")
 
@@ -53,13 +54,22 @@ def test_both_backends_cache_the_same_bits(dtype, batch, tokens, interleaved, co
 @each_kernel
 @pytest.mark.parametrize("index_type", [torch.int32, torch.int64], ids=["i32", "i64"])
 @pytest.mark.parametrize("reads_only", [False, True], ids=["append", "read"])
-def test_positions_choose_table_rows_and_are_clamped(shape, index_type, reads_only):
+def test_positions_choose_table_rows(shape, index_type, reads_only):
     tables = rotary_tables(10, 64, FP16)  # Shorter than the requests, which positions allow.
     call = shaped_call(FP16, shape, reads_only=reads_only).replace(**tables)
-    extremes = torch.iinfo(index_type)
-    rows = ints([*range(-1, 11), extremes.min, extremes.max], index_type)
-    positions = rows[torch.randint(len(rows), call["q"].shape[:-2])]
-    positions.view(-1)[:2] = rows[-2:]
+    positions = torch.randint(10, call["q"].shape[:-2], dtype=index_type)
+    check_gqa(call.replace(positions=positions))
+
+
+@each_kernel
+@pytest.mark.parametrize("lookahead", [0, 2, None])
+@pytest.mark.parametrize("garbage", extremes(torch.int64))
+def test_token_that_sees_no_key_may_have_any_position(shape, lookahead, garbage):
+    first_slots = (torch.tensor(shape["lengths"]) - torch.arange(len(shape["lengths"]))).clamp(0)
+    call = shaped_call(FP16, shape, first_slots=first_slots, lookahead=lookahead)
+    is_unused = unused_positions(call)
+    assert is_unused.any()
+    positions = torch.randint(len(call["cos"]), is_unused.shape).masked_fill(is_unused, garbage)
     check_gqa(call.replace(positions=positions))
 
 

@@ -34,7 +34,8 @@ OWN_INPUTS = {
     "hyper_connection": ("streams", "update", "post", "comb"),
 }
 
-# The arguments in which -1 makes padding, and the results of that. Nothing else may change.
+# The arguments that make padding, as an index of -1 or a count of 0, and the results of that.
+# Nothing else may change.
 PADDING = {
     "swiglu": (["counts"], {}),
     "kda_prepare": (["slots"], {"q": 0, "k": 0, "v": 0}),
@@ -103,7 +104,7 @@ def test_padding_changes_no_state_and_gets_defined_outputs(device, name):
     call = sample(name, device)
     arguments, results = PADDING[op_of(name)]
     for argument in arguments:
-        call[argument].fill_(-1)
+        call[argument].fill_(-1 if argument.endswith(("slots", "indices")) else 0)
     before = call.run_guarded()
     for argument, tensor in call.tensors.items():
         if argument in results:

@@ -14,14 +14,15 @@ from properties.backends import on_cpu
 from properties.draw import Case
 from support.compare import assert_same_bits
 from support.gqa import NO_ROPE, check_gqa, gqa_call, packed, rotary_tables
+from support.gqa_layout import unused_positions
 from support.gqa_reference import assert_caches
-from support.tensors import INT32_MAX, ints
+from support.tensors import ints
 
 _TANH_ERROR = 1e-5
 _INDICES = ("seq_lens", "q_lens", "cu_seqlens", "first_slots", "page_table", "positions")
 
 
-def _draw_shape(draw, is_paged):
+def _draw_shape(draw, is_paged, allows_few_keys):
     """Up to 32 rows take the decode kernel. Either kernel cuts a long request among short ones."""
     kv_heads, group = draw.pick(1, 1, 2, 3), draw.pick(1, 2, 3, 4, 7, 8, 12, 16, 33)
     size = draw.pick(64, 128, 256, 512, draw.size(256, step=8), draw.size(128, step=8))
@@ -33,6 +34,9 @@ def _draw_shape(draw, is_paged):
     if draw.chance(0.7):
         lengths = [length + count - 1 for length, count in zip(lengths, counts, strict=True)]
     requests = [(max(length, 0), count) for length, count in zip(lengths, counts, strict=True)]
+    if not allows_few_keys:
+        requests = [(length and max(length, count), count) for length, count in requests]
+    lengths = [length for length, _ in requests]
     draw.shuffle(requests)
 
     layout = draw.pick("padded", "padded", "q_lens", "packed")
@@ -47,11 +51,11 @@ def _draw_shape(draw, is_paged):
 def _draw_batch(draw, layout, tokens, counts):
     if layout == "packed":
         options = packed(counts, padding=(draw.pick(0, 3), draw.pick(0, 9)))
-        return options | {"max_tokens": draw.pick(None, tokens, tokens, max(tokens - 1, 1))}
+        return options | {"max_tokens": draw.pick(None, tokens, tokens, tokens + 1)}
     return {"tokens": tokens, "q_lens": ints(counts) if layout == "q_lens" else None}
 
 
-def _draw_cache(draw, lengths, is_paged, reads_only):
+def _draw_cache(draw, lengths, counts, is_paged, reads_only):
     """Return the lengths, which a shared cache lays end to end, and the cache's options."""
     options = {
         "token_major": draw.chance(),
@@ -59,7 +63,7 @@ def _draw_cache(draw, lengths, is_paged, reads_only):
         "scales": draw.pick("tensor", "head", "channel", "channel", None),
     }
     if not is_paged and draw.chance(0.1):
-        *starts, _ = ends = list(itertools.accumulate(lengths, initial=0))
+        *starts, _ = ends = list(itertools.accumulate(lengths, initial=max(counts)))
         lengths, options = ends[1:], options | {"pool": 1, "first_slots": ints(starts)}
     elif draw.chance(0.25):
         options["first_slots"] = ints([draw.randint(0, length) for length in lengths])
@@ -67,8 +71,11 @@ def _draw_cache(draw, lengths, is_paged, reads_only):
     if is_paged:
         options["page_size"] = draw.pick(1, 7, 8, 24, 16, 16, 48, 64, 256)
     elif draw.chance(0.3):
-        options["past_capacity"] = draw.randint(0, options["capacity"])
-    elif reads_only and draw.chance(0.3):
+        pasts = [
+            length - count * (not reads_only) for length, count in zip(lengths, counts, strict=True)
+        ]
+        options["past_capacity"] = draw.pick(max(0, *pasts), options["capacity"])
+    elif reads_only and options["capacity"] >= max(counts) and draw.chance(0.3):
         options["seq_lens"] = None
     return lengths, options
 
@@ -78,12 +85,13 @@ def draw_call(draw, *, discount=1):
     dtype, is_paged, reads_only = draw.dtype(), draw.chance(), draw.chance(0.2)
 
     def shape():
-        cost, shape = _draw_shape(draw, is_paged)
+        cost, shape = _draw_shape(draw, is_paged, allows_few_keys=reads_only)
         return cost / discount, shape
 
     requests, layout, tokens, heads, size = draw.affordable(shape)
     lengths, counts = (list(each) for each in zip(*requests, strict=True))
-    lengths, options = _draw_cache(draw, lengths, is_paged, reads_only)
+    counts = [tokens] * len(counts) if layout == "padded" else counts
+    lengths, options = _draw_cache(draw, lengths, counts, is_paged, reads_only)
     options |= _draw_batch(draw, layout, tokens, counts) | {
         "heads": heads,
         "head_size": size,
@@ -108,15 +116,16 @@ def draw_call(draw, *, discount=1):
         options |= NO_ROPE
     else:
         options |= rotary_tables(capacity, 16 * draw.randint(1, size // 16), draw.real(dtype))
-        if draw.chance(0.3):
-            options["positions"] = draw.spoil_(torch.randint(capacity, token_axes), -1, capacity)
+        has_few_keys = any(0 < length < n for length, n in zip(lengths, counts, strict=True))
+        if draw.chance(0.3) or (has_few_keys and layout != "padded" and options["lookahead"] != 0):
+            options["positions"] = torch.randint(capacity, token_axes)
 
     call = gqa_call(dtype, lengths, **options)
-    draw.spoil_(call.get("page_table"), -1, len(call["k_cache"]))
+    if call.get("positions") is not None:
+        call["positions"].masked_fill_(unused_positions(call), draw.pick(-1, capacity))
     if call["seq_lens"] is not None:
         offset = draw.pick(0, 0, 1, tokens)
-        seq_lens = draw.spoil_(call["seq_lens"] - offset, -1 - offset, INT32_MAX)
-        call = call.replace(seq_lens=seq_lens, length_offset=offset)
+        call = call.replace(seq_lens=call["seq_lens"] - offset, length_offset=offset)
     call = draw.spaced(call, ("q", "k", "v", "out", "cos", "sin"), alignment=16)
     return draw.index_types(draw.spaced(call, ("bias", "log_sum_exp")), *_INDICES)
 

@@ -28,6 +28,13 @@ def packed(counts, padding=(0, 0)):
     return {"tokens": sum(counts) + sum(padding), "cu_seqlens": offsets}
 
 
+def extremes(index_type):
+    """Return integers that are no valid index, though some are if cut to 32 bits."""
+    limits = torch.iinfo(index_type)
+    wrapping = [2**32 + 4, -(2**32) + 4] if index_type == torch.int64 else []
+    return [-1, limits.min, limits.max, *wrapping]
+
+
 def _poisoned_cache(pages, heads, rows, size, dtype, token_major):
     pitch = size + -size % (16 // dtype.itemsize)
     strides = (pitch, heads * pitch) if token_major else (rows * pitch, pitch)
@@ -84,10 +91,10 @@ def _fill(call, values):
         call[name].flatten(0, -3)[tokens] = heads(name, slots, call[name].shape[-2:])
 
     batch, slots = requests.seen_slots(with_new=call["k"] is None)
-    pages, rows, exists = places(call, batch, slots)
+    pages, rows = places(call, batch, slots)
     for name in "kv":
         cache = call.get(f"past_{name}", call[f"{name}_cache"])
-        held = exists & (rows < cache.shape[2])
+        held = rows < cache.shape[2]  # Some calls are built to be refused.
         old = heads(name, slots[held], cache.shape[1::2])
         old = encode(old, cache.dtype, call.get(f"{name}_scale"))
         bits(cache)[pages[held], :, rows[held]] = bits(old)

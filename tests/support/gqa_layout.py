@@ -1,4 +1,4 @@
-"""Where the requests of a gqa call have their tokens and slots, whatever its indices hold."""
+"""Where the requests of a gqa call have their tokens and slots, if its values are valid."""
 
 from typing import NamedTuple
 
@@ -39,35 +39,20 @@ def capacity_of(call):
     return call["k_cache"].shape[2] * (1 if table is None else table.shape[1])
 
 
-def _longest(call):
-    limits = [capacity_of(call)]
-    if call.get("bias") is not None:
-        limits.append(call["bias"].shape[-1])
-    if call.get("cos") is not None and call.get("positions") is None:
-        limits.append(len(call["cos"]))
-    return min(limits)
-
-
 def requests_of(call):
     tokens, is_packed = call["q"].shape[-3], call.get("cu_seqlens") is not None
-    if is_packed:
-        offsets = call["cu_seqlens"].long().clamp(0, tokens)
-    else:
-        offsets = tokens * torch.arange(len(call["q"]) + 1)
-    spans = offsets.diff().clamp(min=0)
+    offsets = call["cu_seqlens"].long() if is_packed else tokens * torch.arange(len(call["q"]) + 1)
+    spans = offsets.diff()
 
     def given(name, default):
-        if call.get(name) is None:
-            return torch.zeros_like(spans) + default
-        return call[name].long().clamp(-_FAR, _FAR)
+        return torch.zeros_like(spans) + default if call.get(name) is None else call[name].long()
 
     lengths = given("seq_lens", capacity_of(call)) + call.get("length_offset", 0)
-    is_valid = (lengths >= 0) & (lengths <= _longest(call))
-    is_valid &= spans <= (call.get("max_tokens") or tokens)
-    counts = given("q_lens", spans if is_packed else lengths).clamp(min=0).minimum(spans) * is_valid
+    counts = given("q_lens", spans if is_packed else lengths.minimum(spans)) * (lengths != 0)
     ends = lengths * (counts > 0)
     pasts = ends - counts
-    begins = given("first_slots", 0).clamp(min=0).maximum(pasts + 1 - (call.get("window") or _FAR))
+    first_slots = given("first_slots", 0) * (counts > 0)
+    begins = first_slots.maximum(pasts + 1 - (call.get("window") or _FAR))
     return Requests(offsets[:-1], counts, pasts, begins, ends)
 
 
@@ -81,10 +66,18 @@ def visibility(call, own_slots, slots):
 
 
 def places(call, batch, slots):
-    """Return the page and the row of some slots, and whether that page exists."""
+    """Return the page and the row of some slots."""
     pages, _, page_size, _ = call["k_cache"].shape
     if call.get("page_table") is None:
-        return batch.clamp(max=pages - 1), slots, torch.ones_like(slots, dtype=torch.bool)
-    entries = call["page_table"][batch, slots // page_size].long()
-    exists = (entries >= 0) & (entries < pages)
-    return entries * exists, slots % page_size, exists
+        return batch.clamp(max=pages - 1), slots
+    return call["page_table"][batch, slots // page_size].long(), slots % page_size
+
+
+def unused_positions(call):
+    """Return a mask like ``positions`` of the tokens that see no key."""
+    requests, lookahead = requests_of(call), call.get("lookahead", 0)
+    batch, tokens, slots = requests.tokens()
+    ends = requests.ends[batch].minimum(slots + 1 + (_FAR if lookahead is None else lookahead))
+    is_unused = torch.ones(call["q"].shape[:-2], dtype=torch.bool)
+    is_unused.view(-1)[tokens] = ends <= requests.begins[batch]
+    return is_unused

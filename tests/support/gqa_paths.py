@@ -47,6 +47,11 @@ each_kernel = on_backends(SMALL, _PACKED_DECODE)
 each_path = on_backends(SMALL, _PACKED_DECODE | LARGE)
 
 
+def most_tokens(shape):
+    """Return each request's new tokens, unless the call has ``q_lens``."""
+    return shape.get("counts", [min(length, shape.get("tokens", 1)) for length in shape["lengths"]])
+
+
 def shaped_call(dtype, shape, **options):
     """Return a call of some shape, which is packed if it has the ``counts`` of new tokens."""
     shape = dict(shape)

@@ -17,9 +17,10 @@ def encode(x, cache_type, scale=None):
     """Return what a cache holds for the heads ``x``."""
     if cache_type.itemsize > 1:
         return x.to(cache_type)
+    is_finite = x.isfinite()
     x = x.float() if scale is None else (x.float() / scale).where(scale != 0, 0)
     if cache_type == E4M3:
-        return x.clamp(-448, 448).to(E4M3)
+        return x.clamp(-448, 448).where(is_finite, math.nan).to(E4M3)
     return x.nan_to_num(0).round().clamp(-128, 127).to(torch.int8)
 
 
@@ -45,7 +46,7 @@ def _transformed(call, name, tokens, slots):
         x, radius = rounded(x, _NORM_ERROR * x.abs())
     if call.get("cos") is not None:
         rows = slots if call.get("positions") is None else call["positions"].flatten()[tokens]
-        rows = rows.long().clamp(0, len(call["cos"]) - 1)
+        rows = rows.long().clamp(0, len(call["cos"]) - 1)  # For tokens that see no key.
         cos, sin = (call[table][rows, None].double() for table in ("cos", "sin"))
         (a, b), (a_radius, b_radius) = _halves(x, call), _halves(radius, call)
         a_error, b_error = a_radius + _FEW_ULPS * a.abs(), b_radius + _FEW_ULPS * b.abs()
@@ -74,9 +75,10 @@ def assert_caches(call, before):
     """Judge every slot of both caches, given a copy of the call from before it ran."""
     requests = requests_of(call)
     batch, tokens, slots = requests.tokens()
-    pages, rows, exists = places(call, batch, slots.clamp(min=0))
-    is_stored = exists & (slots >= requests.begins[batch])
-    pages, rows, tokens, slots = (each[is_stored] for each in (pages, rows, tokens, slots))
+    batch, tokens, slots = (
+        each[slots >= requests.begins[batch]] for each in (batch, tokens, slots)
+    )
+    pages, rows = places(call, batch, slots)
     for name in "kv":
         cache, expected = call[f"{name}_cache"], before[f"{name}_cache"].clone()
         if (past := before.get(f"past_{name}")) is not None:
@@ -89,10 +91,10 @@ def assert_caches(call, before):
 
 def read_cache(call, name, batch, slots):
     """Return the keys or values ``[slots, Hkv, D]`` that some slots stand for."""
-    pages, rows, exists = places(call, batch, slots)
+    pages, rows = places(call, batch, slots)
     cache, scale = call[f"{name}_cache"], call.get(f"{name}_scale")
     heads = bits(cache)[pages, :, rows].view(cache.dtype).double()
-    return (heads if scale is None else heads * scale).where(exists[:, None, None], 0)
+    return heads if scale is None else heads * scale
 
 
 def _scores(call, q, radius, k, bias):

@@ -6,6 +6,7 @@
 #include "core/overlap.h"
 #include "onepass/attention.h"
 #include "ops/attention/gqa_plan.h"
+#include "ops/attention/gqa_values.h"
 #include "ops/entry.h"
 
 namespace onepass {
@@ -100,19 +101,25 @@ class Gqa {
   void run_cpu() const { gqa_cpu(params_); }
 
   void check_values(const ValueChecker& checker) const {
-    const int64_t offset = params_.length_offset;
-    checker.expect_between(seq_lens_, -offset, params_.max_length - offset);
-    checker.expect_between(q_lens_, 0, params_.attention.queries);
-    checker.expect_between(first_slots_, 0, params_.max_length);
+    if (params_.attention.empty()) return;
     checker.read_offsets(cu_seqlens_, params_.offsets.tokens, params_.attention.queries);
-    checker.expect_between(positions_, 0, params_.rotary.rows - 1);
-    check_pages(checker);
+    GqaParams host = params_;
+    std::array<std::vector<int64_t>, 6> copies;
+    host.seq_lens = checker.host_view(seq_lens_, copies[0]);
+    host.q_lens = checker.host_view(q_lens_, copies[1]);
+    host.first_slots = checker.host_view(first_slots_, copies[2]);
+    host.offsets.cu_seqlens = checker.host_view(cu_seqlens_, copies[3]);
+    host.positions = checker.host_view(positions_, copies[4]);
+    host.cache.page_table = checker.host_view(page_table_, copies[5]);
+    refuse_bad_values(host);
   }
 
   [[nodiscard]] GqaPlan plan(const Gpu& gpu) const { return plan_gqa(params_, gpu); }
 
   void run_cuda(const GqaPlan& plan, const onepass_context& context) const {
-    gqa_cuda(params_, plan, context);
+    GqaParams params = params_;
+    params.log = BadValueLog(gqa_rules());
+    gqa_cuda(params, plan, context);
   }
 
  private:
@@ -177,7 +184,7 @@ class Gqa {
                                    attention.batch, static_cast<bool>(first_slots_));
     attention.kv_heads = k_cache.count(1);
     attention.group = check_group(q_.count(-2), attention.kv_heads, "k_cache");
-    params_.max_length = params_.cache.capacity;
+    params_.max_length = params_.max_past = params_.cache.capacity;
 
     expect_pair(k, v);
     for (const Tensor& each : {k, v}) {
@@ -212,6 +219,10 @@ class Gqa {
                     .v = v.byte_strided(),
                     .capacity = k.count(2),
                     .is_separate = !is_shared && !cache.empty()};
+
+    // The zeros that follow the past are no keys.
+    params_.max_past = k.count(2);
+    if (!params_.has.new_keys) limit_lengths(k, k.count(2), " slots");
   }
 
   void check_transforms(const onepass_gqa_args& args, Call& call) {
@@ -281,29 +292,6 @@ class Gqa {
     params_.bias = axes_.view(view);
     params_.bias_dtype = bias.dtype();
     limit_lengths(bias, bias.count(-1), " columns");
-  }
-
-  // Engines leave anything in the entries beyond a request's length, and before its window.
-  void check_pages(const ValueChecker& checker) const {
-    const KvCache& cache = params_.cache;
-    const std::vector<int64_t> pages = checker.read(page_table_);
-    if (pages.empty()) return;
-    GqaParams host = params_;
-    std::array<std::vector<int64_t>, 4> copies;
-    host.seq_lens = checker.host_view(seq_lens_, copies[0]);
-    host.q_lens = checker.host_view(q_lens_, copies[1]);
-    host.first_slots = checker.host_view(first_slots_, copies[2]);
-    host.offsets.cu_seqlens = checker.host_view(cu_seqlens_, copies[3]);
-    const int size = cache.page_size.value();
-    for (int batch = 0; batch < params_.attention.batch; ++batch) {
-      const SlotRange slots = host.visible(host.request(batch));
-      for (int slot = slots.begin; slot < slots.end; slot = round_up(slot + 1, size)) {
-        const int64_t page = pages[batch * cache.pages_per_request + slot / size];
-        if (page >= 0 && page < cache.pages) continue;
-        reject(concat("page_table[", batch, ", ", slot / size, "]"),
-               concat("0 to ", cache.pages - 1), page);
-      }
-    }
   }
 
   Tensor q_;

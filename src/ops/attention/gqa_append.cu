@@ -27,14 +27,11 @@ __global__ void __launch_bounds__(kThreads)
   key.load(params, {params.k.at<const T>(padded_batch, place, kv_head)});
   value.load(params, {params.v.at<const T>(padded_batch, place, kv_head)});
 
-  const auto starts_by_here = [&, place = place](int i) { return params.offsets[i] <= place; };
-  const GqaRequest request = params.request_or_end(
-      params.has.packed ? params.offsets.find_last(starts_by_here) : padded_batch);
-  const int token = place - request.offset;
+  const auto [request, token] = params.token_at(padded_batch, place);
   CachePlace slot;
   if (head < heads && request.appends(token)) {
     key.load_angles(params.rotary, {params.table_row(request, token)});
-    slot = params.cache.place(request.batch, request.past + token);
+    slot = params.destination(request, token);
   }
   if (params.k_norm_weight) key.normalize(params, params.k_norm_weight);
   if (!slot) return;

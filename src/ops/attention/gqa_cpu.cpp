@@ -68,7 +68,8 @@ template <typename T>
 void rotate(std::span<float> head, const GqaParams& params, const TokenHeads& where) {
   const RotaryTables& tables = params.rotary;
   if (!tables) return;
-  const int row = params.table_row(where.request, where.token);
+  const int64_t row = params.has.positions ? params.position(where.request, where.token).value
+                                           : where.request.past + where.token;
   for (int pair = 0; pair < tables.pairs; ++pair) {
     const int first = tables.interleaved ? 2 * pair : pair;
     const int second = first + (tables.interleaved ? 1 : tables.pairs);
@@ -81,15 +82,14 @@ void rotate(std::span<float> head, const GqaParams& params, const TokenHeads& wh
 template <typename T>
 void store_row(const KvCache& cache, Operand operand, CachePlace place, int kv_head,
                std::span<const T> head) {
-  std::byte* row = cache.row(operand, place, kv_head);
-  if (row == nullptr) return;
+  auto* row = cache.of(operand).at<std::byte>(place.page, kv_head, place.row);
   if (!cache.is_coded()) {
     std::ranges::copy(std::as_bytes(head), row);
     return;
   }
   for (size_t channel = 0; channel < head.size(); ++channel) {
-    const float value =
-        unscaled(to_float(head[channel]), cache.scales_of(operand).at(kv_head, channel));
+    const float value = unscaled(to_float(head[channel]),
+                                 cache.scales_of(operand).at(kv_head, channel), cache.dtype);
     row[channel] = std::byte{cache.dtype == ONEPASS_INT8 ? to_int8(value) : to_e4m3(value)};
   }
 }
@@ -97,8 +97,7 @@ void store_row(const KvCache& cache, Operand operand, CachePlace place, int kv_h
 template <typename T>
 void load_row(const KvCache& cache, Operand operand, CachePlace place, int kv_head,
               std::span<float> head) {
-  const std::byte* row = cache.row(operand, place, kv_head);
-  if (row == nullptr) return;
+  const auto* row = cache.of(operand).at<const std::byte>(place.page, kv_head, place.row);
   if (!cache.is_coded()) {
     std::ranges::transform(std::span(reinterpret_cast<const T*>(row), head.size()), head.begin(),
                            [](T value) { return to_float(value); });
@@ -148,7 +147,7 @@ void attend_to_cache(const GqaParams& params, const TokenHeads& where) {
   std::vector<std::vector<float>> queries = load_queries<T>(attention, where.in_tensors());
   for (std::vector<float>& query : queries) {
     normalize<T>(query, params.norm, params.q_norm_weight);
-    if (token < request.tokens) rotate<T>(query, params, where);
+    if (slots.size() > 0) rotate<T>(query, params, where);
   }
   std::vector<std::vector<float>> scores = score_keys(attention, queries, keys);
   for (int i = 0; i < attention.group; ++i) {

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "ops/attention/gqa_values.h"
+
 namespace onepass {
 namespace {
 
@@ -122,6 +124,7 @@ void gqa_cuda(const GqaParams& params, const GqaPlan& plan, const onepass_contex
   } else {
     if (params.has.new_keys) gqa_append_cuda(params, context.stream);
     (coded ? gqa_prefill_coded_cuda : gqa_prefill_cuda)(params, plan.prefill, context);
+    if (params.has_tables() || may_collide(params)) gqa_audit_cuda(params, context.stream);
   }
 }
 #endif

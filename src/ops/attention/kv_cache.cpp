@@ -53,7 +53,8 @@ KvCache check_kv_cache(const KvCacheArguments& arguments, const Tensor& q, int b
           .pages_per_request = pages_per_request,
           .page_size = Divisor(std::max(k.count(2), 1)),
           .k_scale = check_scales(k_scale, k),
-          .v_scale = check_scales(v_scale, v)};
+          .v_scale = check_scales(v_scale, v),
+          .is_shared = is_shared && !page_table && batch > 1};
 }
 
 }  // namespace onepass

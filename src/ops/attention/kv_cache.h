@@ -2,8 +2,10 @@
 #pragma once
 
 #include <algorithm>
+#include <cmath>
 #include <cstddef>
 #include <cstdint>
+#include <limits>
 
 #include "core/tensor.h"
 #include "core/views.h"
@@ -24,8 +26,13 @@ struct ChannelScales {
   }
 };
 
-// The number that stands for `value` in an 8-bit cache, before it is rounded.
-ONEPASS_INLINE float unscaled(float value, float scale) { return scale != 0 ? value / scale : 0; }
+// The number that stands for `value` in an 8-bit cache, before it is rounded and saturated. The
+// largest e4m3 number would pass for a real one, so what is not finite takes that type's NaN.
+ONEPASS_INLINE float unscaled(float value, float scale, onepass_dtype cache_type) {
+  if (cache_type == ONEPASS_FLOAT8_E4M3 && !(std::fabs(value) < kInfinity))
+    return std::numeric_limits<float>::quiet_NaN();
+  return scale != 0 ? value / scale : 0;
+}
 
 struct SlotRange {
   int begin;
@@ -57,6 +64,10 @@ struct KvCache {
   Divisor page_size;
   ChannelScales k_scale;
   ChannelScales v_scale;
+  bool is_shared;  // One page holds several requests, without a table.
+
+  // The rows of all pages.
+  [[nodiscard]] int64_t rows() const { return int64_t{pages} * page_size.value(); }
 
   [[nodiscard]] ONEPASS_INLINE bool is_coded() const {
     return dtype == ONEPASS_FLOAT8_E4M3 || dtype == ONEPASS_INT8;
@@ -74,11 +85,15 @@ struct KvCache {
     return {std::min(batch, pages - 1), slot};
   }
 
+  [[nodiscard]] ONEPASS_INLINE int64_t entry(int batch, int column) const {
+    return page_table.at(batch * pages_per_request + column, batch);
+  }
+
   // `slot` is below the capacity.
   [[nodiscard]] ONEPASS_INLINE CachePlace place(int batch, int slot) const {
     if (!page_table) return unpaged_place(batch, slot);
     const auto [column, row] = page_size.divide(slot);
-    const int64_t page = page_table.at(batch * pages_per_request + column, batch);
+    const int64_t page = entry(batch, column);
     return {page >= 0 && page < pages ? static_cast<int>(page) : CachePlace::kNoPage, row};
   }
 

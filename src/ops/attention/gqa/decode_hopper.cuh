@@ -6,12 +6,23 @@
 
 #include <type_traits>
 
+#include "ops/attention/gqa/audit.cuh"
 #include "ops/attention/gqa/coded_rows.cuh"
 #include "ops/attention/gqa/decode_keys_hopper.cuh"
 #include "ops/attention/gqa/head_chunk.cuh"
 #include "ops/attention/gqa/variants.h"
 
 namespace onepass {
+
+// A row format whose block can make all of its item's results NaN. Every merge passes a sum on,
+// even that of a block with no keys.
+template <typename Format>
+struct SpoilableRows : Format {
+  __device__ void spoil() {
+#pragma unroll
+    for (auto& softmax : this->softmax_) softmax.sum = {kBadResult, kBadResult};
+  }
+};
 
 // One chunk of a row that a block brings into shared memory. The rows are its queries and then, in
 // the block that has the tile of new tokens, each new key and value in turn.
@@ -44,9 +55,7 @@ class StagedChunk {
     const T* new_row = is_value() ? value : key;
     chunk_.load(params_, {is_query() ? query : new_row});
     chunk_.load_angles(params_.rotary, {params_.table_row(request_, token_)});
-    if (is_query()) return;
-    place_ = request_.appends(token_) ? params_.cache.place(request_.batch, request_.past + token_)
-                                      : CachePlace{};
+    if (!is_query()) place_ = params_.destination(request_, token_);
   }
 
   __device__ void transform_and_store(float score_factor) {
@@ -121,16 +130,19 @@ __device__ void pad_beyond_items(const GqaParams& params, const GqaRequest& requ
 #pragma unroll 1
   for (int i = warp_index(); i < leading + end - first; i += kFewRowsWarps) {
     const int token = i < leading ? i : first + i - leading;
+    const bool is_own = i >= leading && token < request.offset + request.span;
 #pragma unroll 1
-    for (int head = kv_head * attention.group; head < (kv_head + 1) * attention.group; ++head) {
-      T* out = attention.out.at<T>(0, token, head);
-#pragma unroll 1
-      for (int channel = lane_index() * kVectorSize; channel < attention.sizes.value;
-           channel += kWarpSize * kVectorSize)
-        store_vector(out + channel, Vector<T>{});
-      if (params.has.log_sum_exp) *params.log_sum_exp.at<float>(0, token, head) = -kInfinity;
-    }
+    for (int head = kv_head * attention.group; head < (kv_head + 1) * attention.group; ++head)
+      fill_results<T>(params, 0, token, head, /*is_bad=*/is_own);
   }
+}
+
+// The blocks after those of all shares look for collisions.
+__device__ inline void watch_for_collisions(const GqaParams& params, int block) {
+  const int queries = params.attention.queries;
+  CollisionWatch::run(params, block, params.attention.batch * queries, [&](int index) {
+    return GqaToken{params.request(index / queries), index % queries};
+  });
 }
 
 template <typename T, int kSize, int kFragments, bool kCoded>
@@ -139,7 +151,8 @@ __global__ void __launch_bounds__(kFewRowsThreads, 2)
                const __grid_constant__ GqaParams params, const __grid_constant__ CacheMaps maps) {
   using Format = std::conditional_t<kCoded, CodedRows<T, kSize, kFragments>,
                                     PlainRows<T, kSize, kSize, kFragments>>;
-  using Core = FewRowsAttention<T, kSize, kSize, kFragments, Format>;
+  using Core = FewRowsAttention<T, kSize, kSize, kFragments, SpoilableRows<Format>>;
+  static_assert(Core::layout_of(false).queries_offset() >= CollisionWatch::kSharedBytes);
   follow_previous_launch();
   const SplitPlan& split = plan.split;
   const DecodeShares shares(params, plan);
@@ -148,6 +161,8 @@ __global__ void __launch_bounds__(kFewRowsThreads, 2)
   const bool is_first_share = place < params.attention.batch;
   DecodeShare share = DecodeShare::whole(place);
   if (!is_first_share) [[unlikely]] {
+    if (block_index() >= plan.share_blocks())
+      return watch_for_collisions(params, block_index() - plan.share_blocks());
     share = shares.later(place - params.attention.batch);
     if (share.batch == DecodeShare::kNoRequest) return;
   }
@@ -172,13 +187,18 @@ __global__ void __launch_bounds__(kFewRowsThreads, 2)
   keys.fetch_first_tiles(core);
   keys.prepare_masks(core);
 
+  // The item's blocks share this search, while their first tiles are on their way.
+  const Searcher searcher{item.split * kFewRowsThreads + thread_index(),
+                          share.shares * split.splits.value() * kFewRowsThreads};
+  const bool is_bad = !is_sound(params, request, searcher, ReportBadValue{params.log});
+
   const float factor = kCoded ? score_factor(params, item.kv_head) : 1;
   if constexpr (kCoded) core.format().set_coding(params.cache.dtype, factor);
   for (int first = 0; staged.has_round(first); first += kFewRowsThreads) {
     if (first > 0) staged.load(first);
     staged.transform_and_store(factor);
   }
-  __syncthreads();
+  if (any_thread(is_bad)) core.format().spoil();
   core.take_queries();
   core.attend(keys);
   core.merge(scratch, share.meeting(plan, item.index),
@@ -193,8 +213,9 @@ template <bool kCoded>
 void launch_gqa_decode(const GqaParams& params, const DecodePlan& plan,
                        const onepass_context& context) {
   const CacheMaps maps = CacheMaps::of(params, kTileKeys);
+  const int64_t watchers = CollisionWatch::blocks(params);
   const LaunchShape shape{
-      .blocks = plan.split.blocks + int64_t{plan.balance.pieces - 1} * plan.request_blocks.value(),
+      .blocks = plan.share_blocks() + round_up<int64_t>(watchers, plan.split.cluster_size.value()),
       .threads = kFewRowsThreads,
       .cluster_size = plan.split.cluster_size.value(),
       .shared_bytes = plan.split.shared_bytes};

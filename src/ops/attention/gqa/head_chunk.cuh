@@ -216,7 +216,8 @@ class HeadChunks {
 #pragma unroll
     for (int i = 0; i < kVectorSize; ++i) divisors[i] = scales.at(kv_head, channel + i);
 #pragma unroll
-    for (int i = 0; i < kVectorSize; ++i) values[i] = unscaled(values[i], divisors[i]);
+    for (int i = 0; i < kVectorSize; ++i)
+      values[i] = unscaled(values[i], divisors[i], params.cache.dtype);
     const auto pair = [&](int i) -> uint32_t {
       if (params.cache.dtype == ONEPASS_INT8)
         return to_int8(values[i]) | to_int8(values[i + 1]) << 8;

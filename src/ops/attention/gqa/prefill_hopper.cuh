@@ -5,6 +5,7 @@
 #pragma once
 
 #include "device/launch.cuh"
+#include "ops/attention/gqa/audit.cuh"
 #include "ops/attention/gqa/prefill_keys_hopper.cuh"
 #include "ops/attention/gqa/prefill_merge_hopper.cuh"
 #include "ops/attention/gqa/prefill_products_hopper.cuh"
@@ -120,6 +121,20 @@ __device__ void load_items(const PrefillSchedule<Variant>& schedule, TileLoader<
   wait_for_all_copies();
 }
 
+// A bad request has no items. The row warps see to it while they wait for their first.
+template <typename T>
+__device__ void spoil_bad_requests(const GqaParams& params, const PrefillPlan& plan, int warp) {
+  const int requests = params.attention.batch;
+#pragma unroll 1
+  for (int first = (block_index() * kRowWarps + warp) * kWarpSize; first < requests;
+       first += plan.blocks * kRowWarps * kWarpSize) {
+    const int own = first + lane_index();
+    uint32_t bad =
+        ballot(own < requests && params.request(own, ReportBadValue{params.log}).is_bad());
+    while (bad != 0) spoil_results<T>(params, params.request(first + pop_lowest_bit(bad)), 0, 1);
+  }
+}
+
 template <typename Variant>
 __global__ void __launch_bounds__(kPrefillThreads, 1)
     gqa_prefill(const __grid_constant__ PrefillPlan plan, MergeScratch scratch,
@@ -137,6 +152,7 @@ __global__ void __launch_bounds__(kPrefillThreads, 1)
   const int warp = uniform_warp_index();
   if (warp < kRowWarps) {
     grow_registers_to<kRowRegisters>();
+    spoil_bad_requests<typename Variant::T>(params, plan, warp);
     RowWarp<Variant> rows(params, plan, scratch, warp);
     Memory::for_each_item([&](const PrefillItem& item, const RingCursor&) { rows.run(item); });
   } else {

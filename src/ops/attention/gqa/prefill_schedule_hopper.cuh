@@ -73,8 +73,9 @@ class PrefillSchedule {
     if (index >= requests()) return {};
     const GqaRequest request = params_.request_or_end(params_.has.packed ? index - 1 : index);
     const int keys = min(params_.visible(request).size(), plan_.item_keys);
+    const int tokens = request.is_bad() ? 0 : request.span;
     return {.request = request,
-            .row_tiles = tiles_of(request.span * params_.attention.group, Memory::kRows),
+            .row_tiles = tiles_of(tokens * params_.attention.group, Memory::kRows),
             .steps = tiles_of(keys, Memory::kKeys)};
   }
 
