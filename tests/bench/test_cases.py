@@ -23,6 +23,10 @@ GPU_ONLY_PEERS |= {"SGLang", delta_layer.VLLM, delta_layer.VLLM_RECURRENCE}
 SMALL_DELTA_CASES = [
     replace(CASES["delta-mixer/h64-ragged"], heads=(2, 2), lengths=(70, 3, 19)),
     replace(CASES["delta-mixer/gdn-h64-t8192"], heads=(1, 4), lengths=(9,)),
+    *(
+        replace(CASES[f"delta-range/{path}"], heads=(1, 1), lengths=(9,))
+        for path in ("strong", "float16", "overshoot")
+    ),
     replace(CASES["delta-step/h8-b32"], lengths=(1, 1, 1)),
     replace(CASES["delta-verify/h64-b32-n4"], heads=(2, 2), lengths=(4, 4, 4)),
 ]

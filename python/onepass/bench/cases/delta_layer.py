@@ -4,9 +4,9 @@ import functools
 import itertools
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import SimpleNamespace
-from typing import ClassVar, Literal, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -171,6 +171,48 @@ class DeltaMixer(_LayerCase):
         (out, *state), layer = results, inputs.layer
         normed = rms_norm(out, (HEAD_SIZE,), layer.norm_weight, layer.norm_eps)
         return normed * inputs.z.sigmoid(), *state
+
+
+@dataclass(frozen=True)
+class DeltaRange(DeltaMixer):
+    """:func:`onepass.delta_mixer` on inputs that take its slower paths in every chunk."""
+
+    path: Literal["strong", "float16", "overshoot"] = "strong"
+
+    family = "delta-range"
+    work = (
+        "`delta-mixer/h64-t8192-softplus` on the [slower paths](delta.md#numerical-range). "
+        "`strong` has a `dt_bias` of N(8, 1), `float16` has that type, and `overshoot` has betas "
+        "from 0 to 2."
+    )
+    absent_peers: ClassVar = {}
+
+    @override
+    def inputs(self, sampler: Sampler) -> _Inputs:
+        inputs = super().inputs(sampler)
+        layer = inputs.layer
+        if self.path == "strong":
+            assert layer.dt_bias is not None
+            return inputs._replace(layer=replace(layer, dt_bias=layer.dt_bias + 12))
+        if self.path == "overshoot":
+            layer = replace(layer, activate_beta=False)
+            return inputs._replace(beta=2 * inputs.beta.sigmoid(), layer=layer)
+        return inputs._replace(
+            layer=replace(layer, **_as_float16(vars(layer))), **_as_float16(inputs._asdict())
+        )
+
+    @override
+    def peers(self) -> Mapping[str, Implementation[_Inputs]]:
+        return {}
+
+
+def _as_float16(fields: Mapping[str, object]) -> dict[str, Any]:
+    """Convert the bfloat16 tensors among ``fields``."""
+    return {
+        name: value.half()
+        for name, value in fields.items()
+        if isinstance(value, Tensor) and value.dtype == torch.bfloat16
+    }
 
 
 @dataclass(frozen=True)
@@ -406,6 +448,9 @@ CASES = (
     DeltaMixer("h8-t8192", (8, 8), (8192,)),
     DeltaMixer("h64-t8192-softplus", (64, 64), (8192,), "softplus"),
     DeltaMixer("gdn-h64-t8192", (16, 64), (8192,), "gdn"),
+    DeltaRange("strong", (64, 64), (8192,), "softplus", "strong"),
+    DeltaRange("float16", (64, 64), (8192,), "softplus", "float16"),
+    DeltaRange("overshoot", (64, 64), (8192,), "softplus", "overshoot"),
     DeltaStep("h64-b1", (64, 64), (1,)),
     DeltaStep("h64-b32", (64, 64), (1,) * 32),
     DeltaStep("h64-b128", (64, 64), (1,) * 128),
