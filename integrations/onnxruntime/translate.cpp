@@ -39,10 +39,6 @@ bool borrows_cache(const Step& step) {
   return step.inputs[kKey] != nullptr && count_of(step.inputs[kKey]) == 0;
 }
 
-int64_t past_capacity(const Step& step) {
-  return step.inputs[kPastKey] == nullptr ? 0 : shape_of(step.inputs[kPastKey])[2];
-}
-
 bool has_separate_keys_that_fit(const Attributes& attributes, const Step& step) {
   const Shape expected = {step.batch, borrows_cache(step) ? 0 : step.tokens,
                           attributes.kv_heads * step.head_size};
@@ -76,7 +72,8 @@ const char* find_cache_obstacle(const Variant& variant, const Attributes& attrib
     return "key and value do not match query";
   }
   if (borrows_cache(step) && in[kPastKey] == nullptr) return "there are no keys";
-  if (past_capacity(step) + (borrows_cache(step) ? 0 : step.tokens) < step.total_length) {
+  const int64_t past = in[kPastKey] == nullptr ? 0 : shape_of(in[kPastKey])[2];
+  if (past + (borrows_cache(step) ? 0 : step.tokens) < step.total_length) {
     return "the past is too short for total_sequence_length";
   }
   const bool has_present = step.outputs[kPresentKey] != nullptr;
@@ -100,19 +97,6 @@ bool all_within(Ort::ConstValue value, int64_t first, int64_t end) {
                              [&](T each) { return first <= each && each < end; });
 }
 
-// The tokens before a request's chunk must exist, and the past must hold them.
-bool chunks_follow_the_past(const Step& step) {
-  const auto& in = step.inputs;
-  if (count_of(in[kQuerySeqlens]) != count_of(in[kSeqlensK])) return false;
-  const auto* last_slots = in[kSeqlensK].GetTensorData<int32_t>();
-  const auto* counts = in[kQuerySeqlens].GetTensorData<int32_t>();
-  for (int64_t i = 0; i < count_of(in[kSeqlensK]); ++i) {
-    const int64_t before = int64_t{last_slots[i]} + 1 - counts[i];
-    if (before < 0 || before > past_capacity(step)) return false;
-  }
-  return true;
-}
-
 // The CPU provider reports lengths that mean something else to onepass, such as right padding.
 const char* find_cpu_obstacle(const Attributes& attributes, const Step& step) {
   const auto& in = step.inputs;
@@ -120,9 +104,6 @@ const char* find_cpu_obstacle(const Attributes& attributes, const Step& step) {
   const bool may_be_padded = is_first_prompt || in[kQuerySeqlens] != nullptr;
   if (!all_within<int32_t>(in[kSeqlensK], may_be_padded ? 0 : step.tokens - 1, step.total_length)) {
     return "seqlens_k is out of range";
-  }
-  if (in[kQuerySeqlens] != nullptr && !chunks_follow_the_past(step)) {
-    return "query_seqlens is out of range";
   }
   if (!attributes.rotary || in[kPositionIds] == nullptr) return nullptr;
   if (is_first_prompt) return "the CPU provider counts on from a first prompt's first position_ids";
