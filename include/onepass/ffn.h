@@ -22,7 +22,8 @@ typedef struct onepass_swiglu_args {
   onepass_tensor up;      /* Optional [..., I]. */
 
   /* Optional index tensor [E], for inputs of shape [E, M, ...]: only the first counts[e] rows of
-   * expert e are read or written. A count is clamped to [0, M]. */
+   * expert e are read or written. A count is from 0 to M; on CUDA, a bad one makes all
+   * M rows NaN. */
   onepass_tensor counts;
 
   onepass_tensor out;    /* [..., I], in the input's type; e4m3 with `scales`. With `up`, it may be

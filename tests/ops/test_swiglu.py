@@ -8,6 +8,7 @@ import torch
 import onepass
 from support import cuda_only
 from support.compare import assert_equal, assert_rounded, assert_same_bits, bits
+from support.culprits import runs_and_names
 from support.ffn import activation, check_swiglu, swiglu_call
 from support.fp8 import quantized
 from support.tensors import INT32_MAX, ints, pitched
@@ -88,21 +89,16 @@ def test_alignment(name, gap, offset):
     check_swiglu(call.replace(**{name: pitched(call[name], gap, offset)}))
 
 
-@pytest.mark.parametrize("form", ["16-bit", "row_major", "tma_aligned", "packed"])
-@pytest.mark.parametrize(
-    ("counts", "index_type"),
-    [
-        ([0, 1, 9, 10], torch.int32),
-        ([-1, 11, INT32_MAX, -INT32_MAX - 1], torch.int32),
-        ([2**32, 3, 1 - 2**32, 2**63 - 1], torch.int64),
-    ],
-    ids=["valid", "clamped", "int64"],
-)
-def test_only_counted_rows_are_touched(dtype, counts, index_type, form):
+every_form = pytest.mark.parametrize("form", ["16-bit", "row_major", "tma_aligned", "packed"])
+
+
+@every_form
+@pytest.mark.parametrize("index_type", [torch.int32, torch.int64], ids=str)
+def test_only_counted_rows_are_touched(dtype, index_type, form):
     full = swiglu_call(dtype, (4, 10, 640), limit=10.0)
     if form != "16-bit":
         full = quantized(full, form)
-    masked = full.clone().replace(counts=ints(counts, index_type))
+    masked = full.clone().replace(counts=ints([0, 1, 9, 10], index_type))
     unused = torch.arange(10) >= masked["counts"][:, None]
     masked["gate_up"][unused] = math.nan
     before = masked.run_guarded()
@@ -110,3 +106,20 @@ def test_only_counted_rows_are_touched(dtype, counts, index_type, form):
     for name in full.outputs:
         expected = torch.where(unused[..., None], bits(before[name]), bits(full[name]))
         assert_same_bits(bits(masked[name]), expected, name)
+
+
+@every_form
+@pytest.mark.parametrize("count", [-1, 11, INT32_MAX, 2**32 + 3, -(2**63)])
+def test_a_bad_count_gives_nan_for_its_expert_alone(form, count):
+    call = swiglu_call(torch.bfloat16, (3, 10, 640), counts=ints([4, 10, 10], torch.int64))
+    if form != "16-bit":
+        call = quantized(call, form)
+    for name in call.outputs:
+        bits(call[name]).zero_()  # Poison would pass for NaN.
+    expected = call.clone()
+    expected["gate_up"][1] = math.nan
+    call["counts"][1] = count
+    if runs_and_names(call, "counts", 1):
+        expected.run()
+        for name in call.outputs:
+            assert_same_bits(call[name], expected[name], name, any_nan=True)

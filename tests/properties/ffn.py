@@ -76,7 +76,7 @@ def swiglu(draw):
             call = call.replace(out=call["gate_up"])
     counts = None
     if has_counts:
-        counts = draw.spoil_(ints(torch.randint(shape[1] + 1, shape[:1])), -1, shape[1] + 1)
+        counts = draw.spoil_(ints(torch.randint(shape[1] + 1, shape[:1])), 0, shape[1])
 
     def check(call):
         before, whole = call.clone(), call.clone().replace(counts=None)

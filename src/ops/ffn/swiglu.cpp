@@ -10,6 +10,8 @@
 namespace onepass {
 namespace {
 
+constexpr std::array kRules{ValueRule{"swiglu", "counts", "from 0 to the rows of an expert"}};
+
 Rows second_half(const Tensor& gate_up) {
   Rows rows = gate_up.rows();
   if (gate_up.empty()) return rows;
@@ -54,7 +56,7 @@ class SwigluOp {
   void run_cpu() const { swiglu_cpu(params_); }
 
   void check_values(const ValueChecker& checker) const {
-    checker.expect_between(counts_, 0, params_.rows_per_expert);
+    if (!empty()) checker.expect_between(counts_, 0, params_.rows_per_expert);
   }
 
   [[nodiscard]] SwigluPlan plan(const Gpu& gpu) const {
@@ -75,7 +77,9 @@ class SwigluOp {
   }
 
   void run_cuda(const SwigluPlan& plan, const onepass_context& context) const {
-    swiglu_cuda(params_, plan, context.stream);
+    SwigluParams params = params_;
+    if (params.counts) params.log = BadValueLog(kRules);
+    swiglu_cuda(params, plan, context.stream);
   }
 
  private:

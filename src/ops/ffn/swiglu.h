@@ -1,13 +1,16 @@
 // The checked form of swiglu, and its backends.
 #pragma once
 
-#include <algorithm>
+#include <cstdint>
 
 #include "core/views.h"
+#include "device/bad_value_log.h"
 #include "ops/row_output.h"
 #include "ops/swiglu_steps.h"
 
 namespace onepass {
+
+enum class SwigluRule : uint8_t { kCount };
 
 // Rows come in `experts` blocks of `rows_per_expert`. Without counts there is one block.
 struct SwigluParams {
@@ -20,10 +23,10 @@ struct SwigluParams {
   int experts;
   int rows_per_expert;
   onepass_dtype dtype;
+  BadValueLog log;
 
-  [[nodiscard]] ONEPASS_INLINE int live_rows(int expert) const {
-    if (!counts) return rows_per_expert;
-    return static_cast<int>(std::clamp<int64_t>(counts[expert], 0, rows_per_expert));
+  [[nodiscard]] ONEPASS_INLINE int64_t live_rows(int expert) const {
+    return counts ? counts[expert] : rows_per_expert;
   }
 };
 

@@ -1,4 +1,6 @@
 // swiglu. An expert's groups of 128 outputs are numbered row by row, and 16 lanes take each.
+#include <cmath>
+
 #include "core/divisor.h"
 #include "device/group_share.cuh"
 #include "device/launch.cuh"
@@ -12,6 +14,17 @@ template <bool kAligned>
 using Share = GroupShare<1, kAligned>;
 
 static_assert(kSwigluGroupsPerBlock * Share<true>::kLanes == kSwigluThreads);
+
+template <bool kOneStride, typename T, bool kAligned>
+__device__ void store_group(const SwigluParams& params, const Share<kAligned>& share, int row,
+                            const Floats& values, const Vector<T>& rounded) {
+  const auto& [out, scales] = params.out;
+  if (scales) {
+    share.template quantize<kOneStride>({values}, out, scales, row);
+  } else {
+    share.store(out.row<T, kOneStride>(row), {rounded});
+  }
+}
 
 template <typename T, bool kAligned, bool kInPairs, bool kOneStride>
 __device__ void swiglu_group(const SwigluParams& params, int row, int group) {
@@ -29,12 +42,14 @@ __device__ void swiglu_group(const SwigluParams& params, int row, int group) {
     values = swiglu_in_float(gate, up, params.steps);
     rounded = pack<T>(values);
   }
-  const auto& [out, scales] = params.out;
-  if (scales) {
-    share.template quantize<kOneStride>({values}, out, scales, row);
-  } else {
-    share.store(out.row<T, kOneStride>(row), {rounded});
-  }
+  store_group<kOneStride>(params, share, row, values, rounded);
+}
+
+template <typename T, bool kAligned>
+__device__ void store_nan_group(const SwigluParams& params, int row, int group) {
+  Floats values;
+  values.fill(NAN);
+  store_group<false>(params, Share<kAligned>(group, params.width), row, values, pack<T>(values));
 }
 
 // A small call is as slow as one thread's instructions, so the usual case gets the fewest. What
@@ -55,12 +70,24 @@ __global__ void __launch_bounds__(kSwigluThreads)
                    Divisor blocks_per_expert) {
   follow_previous_launch();
   const auto [expert, block] = blocks_per_expert.divide(block_index());
-  const int live_groups = params.live_rows(expert) * groups_per_row.value();
-  for (int64_t index = block * kSwigluGroupsPerBlock + thread_index() / Share<kAligned>::kLanes;
-       index < live_groups; index += blocks_per_expert.value() * kSwigluGroupsPerBlock) {
-    const auto [row, group] = groups_per_row.divide(static_cast<int>(index));
-    swiglu_group<T, kAligned, false, false>(params, expert * params.rows_per_expert + row, group);
+  const auto for_each_group = [&, expert = expert, block = block](int rows, auto body) {
+    const int groups = rows * groups_per_row.value();
+    for (int64_t index = block * kSwigluGroupsPerBlock + thread_index() / Share<kAligned>::kLanes;
+         index < groups; index += blocks_per_expert.value() * kSwigluGroupsPerBlock) {
+      const auto [row, group] = groups_per_row.divide(static_cast<int>(index));
+      body(expert * params.rows_per_expert + row, group);
+    }
+  };
+  const int64_t count = params.live_rows(expert);
+  if (count < 0 || count > params.rows_per_expert) [[unlikely]] {
+    if (block == 0 && thread_index() == 0) params.log.report(SwigluRule::kCount, expert, count);
+    for_each_group(params.rows_per_expert,
+                   [&](int row, int group) { store_nan_group<T, kAligned>(params, row, group); });
+    return;
   }
+  for_each_group(static_cast<int>(count), [&](int row, int group) {
+    swiglu_group<T, kAligned, false, false>(params, row, group);
+  });
 }
 
 }  // namespace
