@@ -1,7 +1,11 @@
 /* Choosing the keys that sparse attention reads.
  *
- * A selection is exact, and has one answer: NaN counts as -inf, -0 equals 0, and of equal scores
- * the one with the lower index wins. It is listed by ascending index, and then padded with -1.
+ * A selection is exact, and has one answer: -0 equals 0, and of equal scores the one with the lower
+ * index wins. It is listed by ascending index, and then padded with -1.
+ *
+ * Where a float result would be NaN, a list holds -2, which is a bad index for
+ * onepass_sparse_attention. So it is throughout if there are more than k candidates and one of
+ * their scores is NaN, and on CUDA wherever it depends on a bad value.
  */
 #ifndef ONEPASS_SELECT_H_
 #define ONEPASS_SELECT_H_
@@ -23,8 +27,8 @@ typedef struct onepass_top_k_args {
    * ONEPASS_MAX_CANDIDATES. */
   onepass_tensor scores;
 
-  /* Optional index tensors [R], clamped to [0, N]: the range's first column, and the one past its
-   * last. Without them it starts at 0 and ends at N. */
+  /* Optional index tensors [R], from 0 to N: the range's first column, and the one past its last.
+   * Without them it starts at 0 and ends at N. One that ends before it starts is empty. */
   onepass_tensor starts;
   onepass_tensor ends;
 
@@ -46,11 +50,10 @@ ONEPASS_API onepass_status onepass_top_k(const onepass_top_k_args* args,
  *   score of pool j = sum over heads h of weights[h] * max(q[h] . key[j], 0)
  *
  * The sums are float32, so scores that nearly tie can fall either way, but a token's selection does
- * not depend on the rest of the batch. A positive factor on all weights moves only such ties. Keys
- * are finite: the rank of any other is unspecified.
+ * not depend on the rest of the batch. A positive factor on all weights moves only such ties.
  *
- * A token with p < 0 is padding, and selects nothing. So is one outside all requests, and each
- * token of a request whose length is negative or has more pools than its cache holds. */
+ * A token with p < 0 is padding, and selects nothing. So is one outside all requests. For a
+ * request with tokens, a length is bad if it is negative or has more pools than the cache holds. */
 typedef struct onepass_select_keys_args {
   size_t struct_size;
 
@@ -68,22 +71,24 @@ typedef struct onepass_select_keys_args {
    * with rows like q's. A request has room for at most ONEPASS_MAX_CANDIDATES keys. */
   onepass_tensor cache;
 
-  /* For an e4m3 cache: float32, shaped like its first two axes, with any strides. A key is its
-   * codes times its scale, which is not negative. */
+  /* For an e4m3 cache: float32, shaped like its first two axes, with any strides. As in DeepGEMM,
+   * a key's scale multiplies the score of its codes. */
   onepass_tensor cache_scales;
 
   /* Optional index tensor [B, pages per request]. Key j is row j % page size of the page in column
-   * j / page size. An entry that is not a page reads as zeros. */
+   * j / page size. Only the entries of keys that are read must be pages, and a token with at most k
+   * pools reads none. */
   onepass_tensor page_table;
 
   onepass_tensor seq_lens; /* Index tensor [B]. */
 
-  /* Optional index tensor [B + 1]: where each request starts in q, clamped to [0, T]. If it
-   * decreases, the results are unspecified. */
+  /* Optional index tensor [B + 1]: where each request starts in q, from 0 to T and never
+   * decreasing. */
   onepass_tensor cu_seqlens;
 
   /* These two optional index tensors turn each index i into a row of the attention's cache, in this
-   * order. A result below 0 or above INT32_MAX, or from outside the table, is listed as -1.
+   * order. They are bad if a selected index falls outside the table, or gets no row from 0 to
+   * INT32_MAX.
    *
    *   [B]           i + row_offsets[b]
    *   [B, columns]  row_table[b, i / row_page_size] * row_page_size + i % row_page_size */
@@ -127,9 +132,9 @@ ONEPASS_API onepass_status onepass_select_keys(const onepass_select_keys_args* a
  *   key = R(sum of x_t * softmax over t of (gates[t] + position_bias[t])), quantised for an e4m3
  * cache
  *
- * Positions and padding are as in onepass_select_keys. Padding stores nothing, nor does a key whose
- * entry in the page table is not a page. A key's bits do not depend on how its tokens were divided
- * over calls. No two requests may write to the same key, or name the same slot. */
+ * Positions and padding are as in onepass_select_keys. Padding stores nothing, and only the pages
+ * of the keys that are stored are looked up. A key's bits do not depend on how its tokens were
+ * divided over calls. Requests may share only pages that none of them writes. */
 typedef struct onepass_select_append_args {
   size_t struct_size;
 
@@ -158,8 +163,8 @@ typedef struct onepass_select_append_args {
    * drafts. */
   onepass_tensor recent;
 
-  /* Optional index tensor [B]: each request's slot in `recent`, in place of b. A request without a
-   * valid one, such as -1, is padding. */
+  /* Optional index tensor [B]: each request's slot in `recent`, in place of b. A request with -1 is
+   * padding. No two others may have the same. */
   onepass_tensor slots;
 
   int32_t pool_size; /* As in onepass_select_keys_args. */

@@ -119,8 +119,8 @@ FAULTS = {
     "top_k": Fault(
         "leaves the last column of a range out of the contest",
         "select/top_k_rows.cu",
-        "+ range.start, range.count, params.k,",
-        "+ range.start, range.count - (range.count > params.k ? 1 : 0), params.k,",
+        "range.count, params.k, store)",
+        "range.count - (range.count > params.k ? 1 : 0), params.k, store)",
         _cases("top_k"),
     ),
     "select_keys": Fault(

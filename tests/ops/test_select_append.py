@@ -6,6 +6,8 @@ import torch
 import onepass
 from support import cuda_only_cases
 from support.compare import assert_same_bits
+from support.culprits import runs_and_names
+from support.reports import reported
 from support.select_cache import KEY_SIZE, Writer
 from support.tensors import INT32_MAX, assert_guards_intact, guarded, ints, pitched, poisoned
 
@@ -125,30 +127,64 @@ def test_deep_gemms_packed_cache():
 
 
 @pytest.mark.parametrize("page_size", [None, 2])
-def test_a_bad_length_or_slot_makes_padding(page_size):
+@pytest.mark.parametrize(
+    ("argument", "value"),
+    [
+        *(("seq_lens", length) for length in (28, -1, 2**32 + 8, -(2**63))),
+        *(("slots", slot) for slot in (-2, 5, 2**32 + 1, INT32_MAX)),
+    ],
+)
+def test_a_bad_length_or_slot_is_reported_and_stores_nothing(page_size, argument, value):
     """The cache has room for 6 pools, and so for a tail after them."""
-    lengths = [27, 28, -1, -(2**63), 2**63 - 1, 2**32 + 8, 27, 27, 27, 27]
-    writer = Writer(BF16, [27] * 10, codes=True, capacity=6, page_size=page_size)
-    writer.args["slots"] = ints([0, 1, 2, 3, 4, 5, -1, 12, 2**32 + 6, INT32_MAX], torch.int64)
-    call = writer.call([27] * 10, 27)
-    before = call.replace(seq_lens=ints(lengths, torch.int64)).run_guarded()
-    writer.check([27] + [0] * 9)
-    assert_same_bits(call["recent"][1:], before["recent"][1:])
+    writer = Writer(BF16, [27] * 3, codes=True, capacity=6, page_size=page_size)
+    writer.args["slots"] = ints([0, 1, 2], torch.int64)
+    call = writer.call([27] * 3, 27)
+    before = call.clone()
+    call[argument][1] = value
+    if runs_and_names(call, argument, 1):
+        writer.check([27, 0, 27])
+        assert_same_bits(call["recent"][1], before["recent"][1])
 
 
 @both_caches
-def test_an_entry_that_is_not_a_page_stores_nothing(codes):
-    writer = Writer(BF16, [48], codes=codes, page_size=2)
-    table = writer.args["page_table"] = writer.args["page_table"].long()
-    table[0, 1:5] = ints([-1, len(writer.args["cache"]), 2**32, -(2**63)], torch.int64)
-    writer.append([48], 48)
-    writer.check([48])
+@pytest.mark.parametrize("page", [-1, 13, 2**32, -(2**63)])
+def test_a_bad_page_is_reported_and_the_other_keys_are_stored(codes, page):
+    writer = Writer(BF16, [48], codes=codes, page_size=2, pages=13)
+    writer.args["page_table"] = writer.args["page_table"].long()
+    writer.args["page_table"][0, 3] = page
+    if runs_and_names(writer.call([48], 48), "page_table", 0, 3):
+        writer.check([48])
 
 
-def test_bad_cu_seqlens_stay_in_bounds():
+@pytest.mark.parametrize(
+    ("starts", "element", "lengths"),
+    [([-5, 20, 40], 0, [0, 20]), ([0, 20, INT32_MAX], 2, [20, 0]), ([0, 20, 19], 2, [20, 0])],
+)
+def test_a_bad_offset_is_reported_and_its_request_stores_nothing(starts, element, lengths):
     writer = Writer(BF16, [20, 20], page_size=2)
-    call = writer.call([20, 20], [20, 20])
-    call.replace(cu_seqlens=ints([-5, 20, INT32_MAX])).run_guarded()
-    writer.check([20, 20])
-    for starts in ([40, 20, 0], [0, 40, 10]):
-        call.replace(cu_seqlens=ints(starts)).run_guarded()
+    call = writer.call([20, 20], [20, 20]).replace(cu_seqlens=ints(starts))
+    if runs_and_names(call, "cu_seqlens", element):
+        writer.check(lengths)
+
+
+@cuda_only_cases("case", [(2, 1)], [(300, 1), (3, 40_000)])
+def test_a_slot_that_two_requests_have_is_reported(device, case):
+    batch, slot = case
+    call = Writer(BF16, [2] * batch).call([2] * batch, 2)
+    slots = torch.arange(batch) + 2
+    slots[0] = slots[-1] = slot
+    recent = poisoned(batch + slot + 2, 3, 2, KEY_SIZE, dtype=BF16)
+    with reported(device, "slots.* a slot that"):
+        call.replace(slots=slots, recent=recent).run_guarded()
+
+
+def test_values_that_are_never_used_may_be_anything():
+    """Three kinds of padding follow a request that stores only its third pool."""
+    writer = Writer(BF16, [15, 0, 0, 0], page_size=1)
+    writer.append([9, 0, 0, 0], 9)
+    call = writer.call([15, 0, 0, 0], [6, 0, 2, 2]).map(guarded)
+    call["seq_lens"][1:3] = -9
+    call["slots"][1:] = ints([99, -1, int(call["slots"][0])])
+    call["page_table"][0, :2] = call["page_table"][0, 3:] = call["page_table"][1:] = -1
+    writer.args["cache"] = call.run()["cache"]
+    writer.check([15, 0, 0, 0])

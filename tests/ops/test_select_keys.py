@@ -3,16 +3,19 @@
 On CUDA, groups of 12, 6 or 3 queries meet tiles of 64 keys, and blocks share those tiles evenly.
 """
 
+import math
+
 import pytest
 import torch
 
 import onepass
 from support import cuda_only, cuda_only_cases
 from support.compare import assert_equal, assert_rows_close, assert_same_bits, bits
+from support.culprits import runs_and_names
 from support.graphs import MIB
 from support.select_cache import KEY_SIZE, store_keys
 from support.select_keys import TYPES, check_select, check_select_by_score, select_call
-from support.tensors import INT32_MAX, guarded, ints, pitched, poisoned
+from support.tensors import INT32_MAX, guarded, ints, pitched, poison_, poisoned
 
 pytestmark = pytest.mark.usefixtures("default_device")
 
@@ -177,37 +180,70 @@ def test_deep_gemms_packed_cache(shape):
     check_select(call.replace(cache=cache, cache_scales=scales))
 
 
-@pytest.mark.parametrize("index_type", [torch.int32, torch.int64])
+def assert_bad_lists(call, valid, tokens):
+    """Require bad lists for these tokens, and the results of the call ``valid`` for all others."""
+    check_select(valid)
+    valid["indices"][tokens], valid["counts"][tokens] = -2, valid["indices"].shape[-1]
+    for name in ("indices", "counts"):
+        assert_same_bits(call[name], valid[name], name)
+
+
+@pytest.mark.parametrize("k", [8, 24])
 @pytest.mark.parametrize("page_size", [None, 8])
-def test_a_bad_length_makes_padding(page_size, index_type):
+def test_a_bad_length_gives_bad_lists(page_size, k):
     """The cache has room for 24 pools, and so for a tail after them."""
-    limits = torch.iinfo(index_type)
-    lengths = [99, 100, -1, limits.min, limits.max, INT32_MAX, 96, 0]
-    lengths += [2**32 + 50] if index_type == torch.int64 else []
-    call = select_call("fp8", [99] * len(lengths), 3, capacity=24, page_size=page_size, **TAIL)
-    check_select(call.replace(seq_lens=ints(lengths, index_type)))
-    assert (call["counts"][:, -1] > 0).nonzero().flatten().tolist() == [0, 6]
+    valid = select_call("fp8", [99, 99, 0], 3, k=k, capacity=24, page_size=page_size, **TAIL)
+    for length in (100, -1, INT32_MAX, 2**32 + 50, -(2**63)):
+        call = valid.clone().replace(seq_lens=ints([99, length, 0], torch.int64))
+        if runs_and_names(call, "seq_lens", 1):
+            assert_bad_lists(call, valid, 1)
 
 
 @both_widths
 @pytest.mark.parametrize("page_size", [5, 64])
-def test_an_entry_that_is_not_a_page_reads_as_zeros(types, page_size):
-    call = select_call(types, [6 * page_size] * 2, 3, page_size=page_size, k=3 * page_size)
-    table = call["page_table"].long()
-    table[0, 1:5] = ints([-1, len(call["cache"]), 2**32, -(2**63)], torch.int64)
-    table[1, ::5] = INT32_MAX
-    check_select(call.replace(page_table=table))
+def test_a_bad_page_gives_bad_lists_to_the_tokens_that_see_it(types, page_size):
+    valid = select_call(types, [5 * page_size + 2] * 2, 4, page_size=page_size)
+    for page in (-1, len(valid["cache"]), 2**32, -(2**63)):
+        call = valid.clone().replace(page_table=valid["page_table"].long())
+        call["page_table"][1, 5] = page
+        if runs_and_names(call, "page_table", 1, 5):
+            assert_bad_lists(call, valid, (1, slice(2, None)))
 
 
-def test_cu_seqlens_are_clamped():
-    call = select_call("bf16", [50, 60, 70], [4, 5, 6])
-    check_select(call.replace(cu_seqlens=ints([-7, 4, 9, INT32_MAX])))
+def test_values_that_are_never_used_may_be_anything():
+    """Request 0 has no choice to make, and request 1 no token."""
+    call = select_call("bf16", [8, 40, 20], [2, 0, 3], page_size=4)
+    expected = call.clone().run()
+    call["seq_lens"][1] = call["page_table"][:2] = call["page_table"][2, 5:] = -7
+    assert_same_bits(call.run()["indices"], expected["indices"])
 
 
-def test_decreasing_cu_seqlens_stay_in_bounds():
+@pytest.mark.parametrize(
+    ("element", "offset", "tokens"), [(0, -7, slice(4)), (3, 16, slice(9, None))]
+)
+def test_an_offset_outside_the_tokens_gives_bad_lists(element, offset, tokens):
+    valid = select_call("bf16", [50, 60, 70], [4, 5, 6])
+    call = valid.clone()
+    call["cu_seqlens"][element] = offset
+    if runs_and_names(call, "cu_seqlens", element):
+        assert_bad_lists(call, valid, tokens)
+
+
+def test_offsets_that_decrease_are_reported():
     call = select_call("fp8", [50, 60, 70, 80], [20, 5, 6, 9], page_size=16)
-    for starts in ([0, 40, 0, 40, 0], [40, 30, 20, 10, 0], [0, 30, 10, 35, 40]):
-        call.replace(cu_seqlens=ints(starts)).run_guarded()
+    for starts, element in (([0, 40, 0, 40, 40], 2), ([40, 30, 30, 30, 30], 1)):
+        runs_and_names(call.replace(cu_seqlens=ints(starts)), "cu_seqlens", element)
+
+
+@every_type
+def test_nan_in_a_score_gives_a_bad_list(types):
+    valid = select_call(types, [100] * 3, 4, **TAIL)
+    call = valid.clone()
+    poison_(call["cache"][0, 24])  # Only the last token sees this key.
+    poison_(call["q"][1, 1, 2])
+    call["weights"][2, 0, 3] = math.nan
+    call.run_guarded()
+    assert_bad_lists(call, valid, ([0, 1, 2], [3, 1, 0]))
 
 
 @pytest.mark.parametrize("listing", ["pools", "tokens_and_tail"])
@@ -221,13 +257,36 @@ def test_indices_become_rows(listing, row_page_size):
     check_select(call.replace(row_offsets=ints([0, 33, 5])))
 
 
-def test_an_index_without_a_row_is_listed_as_minus_one():
-    call = select_call("bf16", [40] * 6, 2, k=10, **TAIL)
-    offsets = ints([-20, INT32_MAX - 20, 2**32, 2**63 - 1, -(2**63), 20], torch.int64)
-    check_select(call.replace(row_offsets=offsets))
-    table = ints([3, -1, 2**28 - 1, 2**28, 2**61, -(2**63)], torch.int64).repeat(6, 1)
-    check_select(call.replace(row_table=table, row_page_size=8))
-    check_select(call.replace(row_table=table[:, :3], row_page_size=8, row_offsets=offsets))
+@pytest.mark.parametrize("offset", [-20, INT32_MAX - 20, 2**32, 2**63 - 1, -(2**63)])
+def test_an_offset_that_leaves_an_index_no_row(offset):
+    call = select_call("bf16", [42] * 2, 1, k=10, **TAIL)
+    call = call.replace(row_offsets=ints([5, offset], torch.int64))
+    if runs_and_names(call, "row_offsets", 1):
+        rows = [row if 0 <= row <= INT32_MAX else -2 for row in range(offset, offset + 42)]
+        assert_equal(call["indices"][:, 0], [[*range(5, 47), -1], [*rows, -1]])
+
+
+@pytest.mark.parametrize("page", [-1, 2**28, 2**61, -(2**63)])
+def test_a_bad_entry_of_the_row_table(page):
+    table = ints([[0, 1, 2], [0, page, 2**28 - 1]], torch.int64)
+    call = select_call("bf16", [18] * 2, 1, k=18, row_table=table, row_page_size=8)
+    if runs_and_names(call, "row_table", 1, 1):
+        rows = [*range(8), *[-2] * 8, 2**31 - 8, 2**31 - 7]
+        assert_equal(call["indices"][:, 0], [[*range(18)], rows])
+
+
+def test_a_row_table_that_is_too_narrow():
+    call = select_call("bf16", [8, 9], 1, k=9, row_table=ints([[0], [0]]), row_page_size=8)
+    if runs_and_names(call, "seq_lens", 1):
+        assert_equal(call["indices"][:, 0], [[*range(8), -1], [*range(8), -2]])
+
+
+def test_entries_of_the_row_table_that_no_chosen_key_follows_may_be_anything():
+    call = select_call("bf16", [50], 1)
+    chosen = call.clone().run()["indices"].flatten()
+    table = torch.full((1, 50), -1)
+    table[0, chosen] = 7
+    assert_equal(call.replace(row_table=table, row_page_size=1).run()["indices"], 7)
 
 
 def test_the_lists_feed_sparse_attention():

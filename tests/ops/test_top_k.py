@@ -10,16 +10,17 @@ import torch
 
 import onepass
 from support import cuda_only, cuda_only_cases
-from support.compare import assert_equal, assert_same_bits
+from support.compare import assert_equal, assert_same_bits, bits
+from support.culprits import runs_and_names
 from support.tensors import INT32_MAX, ints, pitched
-from support.top_k import best_columns, check_top_k, in_range, top_k_call
+from support.top_k import assert_top_k, best_columns, check_top_k, in_range, top_k_call
 
 pytestmark = pytest.mark.usefixtures("default_device")
 
 SCORE_TYPES = pytest.mark.parametrize(
     "score_type", [torch.float32, torch.bfloat16, torch.float16], ids=["fp32", "bf16", "fp16"]
 )
-SPECIAL = [math.nan, -math.nan, math.inf, -math.inf, 0.0, -0.0, 1e-45, -1e-45, 3e38, -3e38]
+SPECIAL = [math.inf, -math.inf, 0.0, -0.0, 1e-45, -1e-45, 3e38, -3e38]
 
 
 def drawn_from(values, shape):
@@ -33,7 +34,7 @@ def with_bits(low, high, shape):
 DISTRIBUTIONS = {
     "normal": torch.randn,
     "negative": lambda shape: -1e5 - 1e5 * torch.rand(shape),
-    "any bits": lambda shape: with_bits(-(2**31), 2**31, shape),
+    "any bits": lambda shape: with_bits(-(2**31), 2**31, shape).nan_to_num(-math.inf),
     "low bits": lambda shape: with_bits(0x3F800000, 0x3F800000 + 700, shape),
     "middle bits": lambda shape: with_bits(0x3F800000, 0x3F800000 + 2**18, shape),
     "one outlier": lambda shape: (1 + torch.rand(shape) / 1024).index_fill(
@@ -44,7 +45,7 @@ DISTRIBUTIONS = {
     "few values": lambda shape: drawn_from([-1.0, 0.5, 0.5000001, 2.0], shape),
     "mostly zero": lambda shape: (torch.randn(shape) - 3).relu(),
     "signed zeros": lambda shape: drawn_from([0.0, -0.0], shape),
-    "nan and -inf": lambda shape: drawn_from([math.nan, -math.nan, -math.inf], shape),
+    "-inf": lambda shape: torch.full(shape, -math.inf),
     "special": lambda shape: drawn_from(SPECIAL, shape),
     "rising": lambda shape: torch.randn(shape).sort().values,
     "falling": lambda shape: torch.randn(shape).sort(descending=True).values,
@@ -61,7 +62,7 @@ def test_the_reference_is_a_stable_sort():
     ranges = random_ranges(20, 30)
     lists = best_columns(scores, in_range(scores, **ranges), 7)
     for row, start, end, actual in zip(scores.tolist(), *ranges.values(), lists, strict=True):
-        costs = [math.inf if math.isnan(score) else -score for score in row]
+        costs = [-score for score in row]
         best = sorted(sorted(range(start, end), key=costs.__getitem__)[:7])
         assert actual.tolist() == best + [-1] * (7 - len(best))
 
@@ -109,6 +110,7 @@ def test_the_longest_rows(distribution):
 @pytest.mark.parametrize("score_type", [torch.bfloat16, torch.float16], ids=["bf16", "fp16"])
 def test_every_16_bit_value(score_type):
     scores = (torch.randperm(2**16) - 2**15).short().view(score_type)[None]
+    scores = scores.masked_fill(scores.isnan(), -math.inf)
     positive = int((scores > 0).sum())
     for k in (1, 300, positive + 1, 2**16 - 5):  # The third splits the two zeros.
         check_top_k(top_k_call(scores, k))
@@ -132,14 +134,36 @@ def test_short_ranges_at_every_alignment(columns):
     check_top_k(top_k_call(scores, 4, starts=starts, ends=starts + sizes))
 
 
-@pytest.mark.parametrize("index_type", [torch.int32, torch.int64])
+@SCORE_TYPES
+@cuda_only_cases("shape", [(8, 700)], [(300, 9001), (8, 150_001)])
+def test_nan_among_the_candidates_gives_a_bad_list(shape, score_type):
+    scores = torch.randn(shape).to(score_type)
+    scores[0, 1], scores[1, -1], scores[2, shape[1] // 2] = math.nan, -math.nan, math.nan
+    bits(scores)[3, 77] = bits(torch.tensor(-math.inf, dtype=score_type)) + 1
+    scores[4:6], scores[6, 0], scores[7, ::2] = math.nan, math.nan, math.inf
+    starts, ends = ints([1] * shape[0]), ints([shape[1]] * shape[0])
+    ends[5] = 21  # With no choice to make, the scores do not matter.
+    call = top_k_call(scores, 20, starts=starts, ends=ends)
+    check_top_k(call.replace(scores=scores))
+    assert_equal((call["indices"][:8] == -2).all(1), [1, 1, 1, 1, 1, 0, 0, 0])
+
+
+def test_a_range_that_ends_before_it_starts_is_empty():
+    """So it is for the padding to the left of a causal prompt."""
+    call = top_k_call(torch.randn(2, 50), 8, starts=ints([20, 50]), ends=ints([3, 0]))
+    assert_equal(call.run()["indices"], -1)
+
+
+@pytest.mark.parametrize("argument", ["starts", "ends"])
 @cuda_only_cases("columns", [50], [50_000])
-def test_bad_ranges_are_clamped(columns, index_type):
-    limits = torch.iinfo(index_type)
-    bounds = [limits.min, -1, 0, 20, columns, columns + 1, INT32_MAX, limits.max]
-    bounds += [2**32 + 5] if index_type == torch.int64 else []
-    starts, ends = torch.cartesian_prod(*[ints(bounds, index_type)] * 2).T
-    check_top_k(top_k_call(torch.randn(len(starts), columns), 8, starts=starts, ends=ends))
+def test_a_bad_bound_gives_a_bad_list(columns, argument):
+    for value in (-1, columns + 1, INT32_MAX, 2**32 + 5, -(2**63)):
+        call = top_k_call(torch.randn(3, columns), 8, **random_ranges(3, columns))
+        call = call.replace(**{argument: call[argument].long()})
+        call[argument][1] = value
+        if runs_and_names(call, argument, 1):
+            assert_equal(call["indices"][1], -2)
+            assert_top_k(call.map(lambda tensor: tensor[::2]))
 
 
 def test_rows_without_columns_list_nothing():

@@ -21,7 +21,7 @@ from support.select_keys import (
     check_select_by_score,
     select_call,
 )
-from support.tensors import INT32_MAX, guarded
+from support.tensors import guarded
 from support.top_k import check_top_k, top_k_call
 
 _SCORE_TYPES = (torch.float32, torch.float32, torch.float16, torch.bfloat16)
@@ -57,8 +57,8 @@ def top_k(draw):
 
     rows, columns = draw.affordable(shape)
     ranges = {
-        "starts": draw.sometimes(torch.randint(-1, columns // 2 + 1, (rows,))),
-        "ends": draw.sometimes(torch.randint(columns // 3, columns + 2, (rows,))),
+        "starts": draw.sometimes(torch.randint(columns // 2 + 1, (rows,))),
+        "ends": draw.sometimes(torch.randint(columns // 3, columns + 1, (rows,))),
     }
     scores, k = _draw_scores(draw, (rows, columns)), draw.size(columns + 2)
     call = draw.spaced(top_k_call(scores, k, **ranges), ("scores", "indices"))
@@ -75,11 +75,11 @@ def _total(tokens, batch):
 
 
 def _draw_row_mapping(draw, batch, longest):
-    options = given(row_offsets=draw.sometimes(torch.randint(-3, 50, (batch,))))
+    options = given(row_offsets=draw.sometimes(torch.randint(50, (batch,))))
     if draw.chance(0.3):
         size = draw.pick(1, 7, 64)
-        table = torch.randint(10**6, (batch, longest // size + draw.pick(1, 9)))
-        options |= {"row_table": draw.spoil_(table, -1, INT32_MAX), "row_page_size": size}
+        table = torch.randint(10**6, (batch, (longest + 50) // size + draw.pick(1, 9)))
+        options |= {"row_table": draw.spoil_(table, 0, 2**31 // size - 1), "row_page_size": size}
     return options
 
 
@@ -129,8 +129,7 @@ def select_keys(draw):
     if types.endswith("-fp8"):
         options |= given(amax_floor=draw.sometimes(3.0), ue8m0=is_exact or draw.chance())
     call = select_call(types, lengths, tokens, exact=is_exact, **options)
-    draw.spoil_(call["page_table"], -1, len(call["cache"]))
-    draw.spoil_(call["seq_lens"], -1, INT32_MAX)
+    draw.spoil_(call["seq_lens"], 0)
     call = draw.spaced(call, ("q", "cache"), alignment=16)
     call = draw.spaced(call, ("weights", "indices", "cache_scales"))
     call = draw.index_types(call, *_BATCH_INDICES, "row_offsets", "row_table")

@@ -77,14 +77,13 @@ def new_tokens(batch, tokens, margins=(0, 0)):
 
 def requests_of(args, leading):
     """Yield each request that is not padding: its number, its rows, and their positions."""
-    total = math.prod(leading)
     if args.get("cu_seqlens") is None:
         starts = [request * leading[1] for request in range(leading[0] + 1)]
     else:
-        starts = args["cu_seqlens"].clamp(0, total).tolist()
+        starts = args["cu_seqlens"].tolist()
     for request, length in enumerate(args["seq_lens"].tolist()):
         count = min(starts[request + 1] - starts[request], length)
-        if count > 0 and length // args.get("pool_size", 1) <= capacity_of(args):
+        if count > 0:
             end = starts[request + 1]
             yield request, slice(end - count, end), torch.arange(length - count, length)
 

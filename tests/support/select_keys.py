@@ -16,7 +16,7 @@ from support.select_cache import (
     requests_of,
     store_keys,
 )
-from support.tensors import INT32_MAX, ints, poisoned
+from support.tensors import ints, poisoned
 from support.top_k import assert_best_within, best_columns
 
 TYPES = {
@@ -122,15 +122,14 @@ def _expanded(call, pools, positions):
 
 
 def _mapped(call, request, indices):
-    """Return each index's row of the attention's cache, or -1."""
-    rows, good = indices, indices >= 0
+    """Return each index's row of the attention's cache, and keep the padding."""
+    rows, listed = indices, indices >= 0
     if call.get("row_offsets") is not None:
-        rows = rows + call["row_offsets"][request].long().clamp(-(2**61), 2**61)
+        rows = rows + call["row_offsets"][request].long()
     if call.get("row_table") is not None:
-        size, table = call["row_page_size"], call["row_table"][request].long().clamp(-1, 2**31)
-        good &= (rows >= 0) & (rows < len(table) * size)
-        rows = table[(rows // size).where(good, 0)] * size + rows % size
-    return rows.where(good & (rows >= 0) & (rows <= INT32_MAX), -1)
+        size, table = call["row_page_size"], call["row_table"][request].long()
+        rows = table[(rows // size).where(listed, 0)] * size + rows % size
+    return rows.where(listed, -1)
 
 
 def check_select(call):

@@ -23,7 +23,7 @@ def in_range(scores, starts=None, ends=None):
 
 
 def top_k_call(scores, k, *, starts=None, ends=None, offset=0):
-    """Return a call on a copy of ``scores``. Outside the ranges it has +inf: NaN would lose."""
+    """Return a call on a copy of ``scores``. Outside the ranges it has +inf, which would win."""
     scores = scores.where(in_range(scores, starts, ends), math.inf)
     args = {"scores": guarded(scores, offset=offset), "k": k, "starts": starts, "ends": ends}
     indices = poisoned(len(scores), k, dtype=torch.int32)
@@ -33,6 +33,7 @@ def top_k_call(scores, k, *, starts=None, ends=None, offset=0):
 def best_columns(scores, inside, k):
     """Return the one right answer as int64 ``[R, k]``, by counting from the k-th highest score."""
     scores = scores.double()
+    has_nan = (inside & scores.isnan()).any(1) & (inside.sum(1) > k)
     scores = scores.where(inside & ~scores.isnan(), -math.inf)
     chosen = torch.zeros_like(inside)
     if taken := min(k, scores.shape[1]):
@@ -42,13 +43,17 @@ def best_columns(scores, inside, k):
     rows, columns = chosen.nonzero(as_tuple=True)
     lists = rows.new_full((len(scores), k), -1)
     lists[rows, chosen.cumsum(1)[rows, columns] - 1] = columns
-    return lists
+    return lists.masked_fill(has_nan[:, None], -2)
+
+
+def assert_top_k(call):
+    inside = in_range(call["scores"], call["starts"], call["ends"])
+    assert_same_bits(call["indices"], best_columns(call["scores"], inside, call["k"]).int())
 
 
 def check_top_k(call):
     call.run_guarded()
-    inside = in_range(call["scores"], call["starts"], call["ends"])
-    assert_same_bits(call["indices"], best_columns(call["scores"], inside, call["k"]).int())
+    assert_top_k(call)
 
 
 def listed(lists, columns):

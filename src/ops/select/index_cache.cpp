@@ -77,20 +77,40 @@ Rows IndexedBatch::by_token(const Tensor& tensor) const {
   return tensor.collapse_first(static_cast<int>(token_axes_.size()));
 }
 
-void IndexedBatch::check_values(const ValueChecker& checker) const {
-  checker.expect_between(seq_lens_, 0, requests_.max_length);
-  checker.read_offsets(cu_seqlens_, requests_.tokens());
-  if (!page_table_) return;
-
+std::vector<Request> IndexedBatch::read_requests(const ValueChecker& checker,
+                                                 std::span<const int64_t> slots) const {
+  if (requests_.tokens() == 0 || requests_.count() == 0) return {};
+  const std::vector<int64_t> offsets = checker.read_offsets(cu_seqlens_, requests_.tokens());
   const std::vector<int64_t> lengths = checker.read(seq_lens_);
+  const auto start = [&](int index) {
+    return cu_seqlens_ ? static_cast<int>(offsets[index]) : requests_.start(index);
+  };
+  std::vector<Request> requests;
+  for (int index = 0; index < requests_.count(); ++index) {
+    if (start(index) == start(index + 1) || (!slots.empty() && slots[index] == -1)) continue;
+    const int64_t length = lengths[index];
+    if (length < 0 || length > requests_.max_length)
+      reject(concat("seq_lens[", index, "]"), concat("0 to ", requests_.max_length), length);
+    if (length > 0)
+      requests.push_back({index, start(index), start(index + 1), static_cast<int>(length)});
+  }
+  return requests;
+}
+
+void IndexedBatch::check_pages(const ValueChecker& checker, std::span<const Request> requests,
+                               const std::function<int(const Request&)>& first_pool) const {
+  if (!page_table_) return;
   const std::vector<int64_t> pages = checker.read(page_table_);
-  for (int request = 0; request < requests_.count(); ++request) {
-    const int pools = requests_.pools_at(static_cast<int>(lengths[request]) - 1);
-    for (int column = 0; column < ceil_div(pools, cache_.table.page_size.value()); ++column) {
-      const int64_t page = pages[request * cache_.table.columns + column];
+  const int page_size = cache_.table.page_size.value();
+  for (const Request& request : requests) {
+    const int first = first_pool(request);
+    const int end = requests_.pools_at(request.length - 1);
+    if (first == end) continue;
+    for (int column = first / page_size; column < ceil_div(end, page_size); ++column) {
+      const int64_t page = pages[request.index * cache_.table.columns + column];
       if (page >= 0 && page < cache_.pages) continue;
-      reject(concat("page_table[", request, ", ", column, "]"), concat("0 to ", cache_.pages - 1),
-             page);
+      reject(concat("page_table[", request.index, ", ", column, "]"),
+             concat("0 to ", cache_.pages - 1), page);
     }
   }
 }

@@ -1,13 +1,17 @@
 // The indexer's cache and the requests of a batch, as select_keys and select_append see them.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <functional>
+#include <span>
 #include <vector>
 
 #include "core/call.h"
 #include "core/views.h"
 #include "ops/packed_offsets.h"
+#include "ops/select/select_rules.h"
 #include "ops/value_checker.h"
 
 namespace onepass {
@@ -30,6 +34,11 @@ struct PageTable {
   [[nodiscard]] ONEPASS_INLINE Place find(int request, int index) const {
     const auto [column, row] = page_size.divide(index);
     return {column < columns ? pages.at(request * columns + column, request) : -1, row};
+  }
+
+  // The entry that find() reads, in row-major order.
+  [[nodiscard]] ONEPASS_INLINE int element_of(int request, int index) const {
+    return request * columns + page_size.divide(index).quotient;
   }
 };
 
@@ -56,6 +65,13 @@ struct IndexCache {
     if (page < 0 || page >= pages) return {};
     return {keys.at<std::byte>(page, row), is_fp8() ? scales.at<float>(page, row) : nullptr};
   }
+
+#ifdef __CUDACC__
+  // For a pool that has no key.
+  __device__ void report_page(int request, int pool, const BadValueLog& log) const {
+    log.report(SelectRule::kPage, table.element_of(request, pool), table.find(request, pool).page);
+  }
+#endif
 };
 
 // The call's tokens from `start` up to `end` are a request's newest.
@@ -63,10 +79,17 @@ struct Request {
   int index;
   int start;
   int end;
-  int length;  // 0 if it is padding.
+  int length;  // 0 if it is padding, and -1 if that or an offset is bad.
+
+  [[nodiscard]] ONEPASS_INLINE bool is_bad() const { return length < 0; }
+  [[nodiscard]] ONEPASS_INLINE bool has_tokens() const { return end > start; }
 
   // Negative for padding.
   [[nodiscard]] ONEPASS_INLINE int position(int token) const { return length - (end - token); }
+
+  [[nodiscard]] ONEPASS_INLINE int first_new_position() const {
+    return std::max(position(start), 0);
+  }
 };
 
 struct Requests {
@@ -83,11 +106,27 @@ struct Requests {
     return offsets.cu_seqlens ? offsets[index] : index * tokens_each.value();
   }
 
+  [[nodiscard]] ONEPASS_INLINE bool has_bad_offsets(int index) const {
+    return offsets.cu_seqlens && offsets.is_bad(index);
+  }
+
   ONEPASS_INLINE Request operator[](int index) const {
     const int64_t length = seq_lens.at(index);
-    return {index, start(index), start(index + 1),
-            length >= 0 && length <= max_length ? static_cast<int>(length) : 0};
+    const bool is_bad = has_bad_offsets(index) || length < 0 || length > max_length;
+    return {index, start(index), start(index + 1), is_bad ? -1 : static_cast<int>(length)};
   }
+
+#ifdef __CUDACC__
+  // For a bad request. Its length counts only if it has tokens and `is_padding` is false.
+  __device__ void report(const Request& request, bool is_padding, const BadValueLog& log) const {
+    if (has_bad_offsets(request.index)) {
+      const int element = offsets.culprit(request.index);
+      log.report(SelectRule::kOffset, element, offsets.cu_seqlens.at(element));
+    } else if (request.has_tokens() && !is_padding) {
+      log.report(SelectRule::kLength, request.index, seq_lens.at(request.index));
+    }
+  }
+#endif
 
   [[nodiscard]] ONEPASS_INLINE Request of_token(int token) const {
     if (!offsets.cu_seqlens) return (*this)[tokens_each.divide(token).quotient];
@@ -125,7 +164,14 @@ class IndexedBatch {
   // A tensor of such a shape, by token.
   [[nodiscard]] Rows by_token(const Tensor& tensor) const;
 
-  void check_values(const ValueChecker& checker) const;
+  // Checks the offsets and lengths, and returns the requests that have tokens and are not padding,
+  // as a slot of -1 makes them.
+  [[nodiscard]] std::vector<Request> read_requests(const ValueChecker& checker,
+                                                   std::span<const int64_t> slots = {}) const;
+
+  // Checks the table's entries for each request's pools from first_pool(request) on.
+  void check_pages(const ValueChecker& checker, std::span<const Request> requests,
+                   const std::function<int(const Request&)>& first_pool) const;
 
  private:
   void check_requests(const Tensor& tokens, int inner_axes, int pool_size);

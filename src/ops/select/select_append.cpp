@@ -1,5 +1,7 @@
 #include "ops/select/select_append.h"
 
+#include <span>
+#include <string>
 #include <unordered_map>
 #include <variant>
 #include <vector>
@@ -12,6 +14,7 @@ namespace onepass {
 namespace {
 
 constexpr int64_t kAny = Tensor::kAny;
+constexpr auto kRules = select_rules("select_append");
 
 class SelectAppend {
  public:
@@ -29,16 +32,12 @@ class SelectAppend {
   }
 
   void check_values(const ValueChecker& checker) const {
-    batch_.check_values(checker);
-    checker.expect_between(slots_, -1, params_.slot_count - 1);
     const std::vector<int64_t> slots = checker.read(slots_);
-    std::unordered_map<int64_t, size_t> owners;
-    for (size_t request = 0; request < slots.size(); ++request) {
-      const auto [owner, is_first] = owners.emplace(slots[request], request);
-      if (is_first || slots[request] == -1) continue;
-      reject(concat("slots[", request, "]"),
-             concat("a slot that request ", owner->second, " does not have"), slots[request]);
-    }
+    const std::vector<Request> requests = batch_.read_requests(checker, slots);
+    if (slots_) check_slots(requests, slots);
+    batch_.check_pages(checker, requests, [&](const Request& request) {
+      return params_.requests.pools_at(request.first_new_position() - 1);
+    });
   }
 
   [[nodiscard]] bool empty() const { return params_.requests.tokens() == 0; }
@@ -47,7 +46,9 @@ class SelectAppend {
   [[nodiscard]] static std::monostate plan(const Gpu& /*gpu*/) { return {}; }
 
   void run_cuda(std::monostate /*plan*/, const onepass_context& context) const {
-    select_append_cuda(params_, context.stream);
+    SelectAppendParams params = params_;
+    params.log = BadValueLog(kRules);
+    select_append_cuda(params, context.stream);
   }
 
  private:
@@ -92,6 +93,19 @@ class SelectAppend {
     params_.recent = recent.strided();
     params_.slot_count = recent ? recent.count(0) : requests;
     params_.places = recent ? recent.count(1) : 0;
+  }
+
+  void check_slots(std::span<const Request> requests, std::span<const int64_t> slots) const {
+    std::unordered_map<int64_t, int> owners;
+    for (const Request& request : requests) {
+      const int64_t slot = slots[request.index];
+      const std::string name = concat("slots[", request.index, "]");
+      if (slot < 0 || slot >= params_.slot_count)
+        reject(name, concat("-1 to ", params_.slot_count - 1), slot);
+      const auto [owner, is_first] = owners.emplace(slot, request.index);
+      if (!is_first && params_.places > 0)
+        reject(name, concat("a slot that request ", owner->second, " does not have"), slot);
+    }
   }
 
   [[nodiscard]] int pool_size() const { return params_.requests.pool_size.value(); }

@@ -19,10 +19,6 @@ struct KeyAndGate {
 // A request with its slot of `recent`.
 struct AppendingRequest : Request {
   int slot;
-
-  [[nodiscard]] ONEPASS_INLINE int first_new_position() const {
-    return std::max(position(start), 0);
-  }
 };
 
 struct SelectAppendParams {
@@ -40,10 +36,16 @@ struct SelectAppendParams {
   float eps;
   onepass_dtype dtype;
   onepass_fp8_options fp8;
+  BadValueLog log;
 
+  [[nodiscard]] ONEPASS_INLINE int64_t slot_of(int request) const {
+    return slots ? slots.at(request) : request;
+  }
+
+  // Padding and bad requests come back with a length of 0.
   [[nodiscard]] ONEPASS_INLINE AppendingRequest with_slot(const Request& request) const {
-    if (request.length == 0 || request.end <= request.start) return {};
-    const int64_t slot = slots ? slots.at(request.index) : request.index;
+    if (request.length <= 0 || !request.has_tokens()) return {};
+    const int64_t slot = slot_of(request.index);
     if (slot < 0 || slot >= slot_count) return {};
     return {request, static_cast<int>(slot)};
   }

@@ -48,7 +48,6 @@ void append_request(const SelectAppendParams& params, const AppendingRequest& re
   const int end = params.requests.pools_at(request.length - 1);
   for (int pool = params.requests.pools_at(request.first_new_position() - 1); pool < end; ++pool) {
     const auto [channels, scale] = params.cache.key(request.index, pool);
-    if (channels == nullptr) continue;
     const std::vector<float> key = pooled_key<T>(params, request, pool);
     if (scale != nullptr) {
       *scale = quantize_index_row(key, params.fp8, reinterpret_cast<uint8_t*>(channels));

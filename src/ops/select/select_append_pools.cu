@@ -2,6 +2,7 @@
 //
 // One warp for each request completes the pool that began in an earlier call, and then updates the
 // recent tokens: so nothing else reads those. One for each token takes the pool that starts there.
+// A block before those looks for a slot that two requests have.
 #include <array>
 
 #include "device/fp8_codes.cuh"
@@ -14,6 +15,8 @@ namespace onepass {
 namespace {
 
 constexpr int kWarps = 4;
+constexpr int kThreads = kWarps * kWarpSize;
+constexpr int kSlotsPerBlock = 1 << 15;
 constexpr int kLaneChannels = kIndexChannels / kWarpSize;
 
 using Channels = std::array<float, kLaneChannels>;
@@ -75,7 +78,10 @@ __device__ void complete_pool(const SelectAppendParams& params, const AppendingR
     for (int i = 0; i < kLaneChannels; ++i)
       channels[i].add(round_to<T>(x[i]), logits[i] + position_bias[i]);
   }
-  if (stored.channels == nullptr) return;
+  if (stored.channels == nullptr) [[unlikely]] {
+    if (lane_index() == 0) params.cache.report_page(request.index, pool, params.log);
+    return;
+  }
   store_key<T>(stored,
                {channels[0].mean(), channels[1].mean(), channels[2].mean(), channels[3].mean()},
                params.fp8);
@@ -95,19 +101,53 @@ __device__ void keep_recent(const SelectAppendParams& params, const AppendingReq
   }
 }
 
+// For a request that appends nothing, and so is either padding or bad.
+__device__ void report_if_bad(const SelectAppendParams& params, const Request& request) {
+  const int64_t slot = params.slot_of(request.index);
+  if (request.is_bad()) {
+    params.requests.report(request, /*is_padding=*/slot == -1, params.log);
+  } else if (request.length > 0 && request.has_tokens() && slot != -1) {
+    params.log.report(SelectRule::kSlot, request.index, slot);
+  }
+}
+
+// Takes the slots from `first_slot` on that a bitmap in shared memory has room for.
+__device__ void report_shared_slots(const SelectAppendParams& params, int first_slot) {
+  __shared__ std::array<uint32_t, kSlotsPerBlock / 32> taken;
+  for (int i = thread_index(); i < kSlotsPerBlock / 32; i += kThreads) taken[i] = 0;
+  __syncthreads();
+#pragma unroll 1
+  for (int index = thread_index(); index < params.requests.count(); index += kThreads) {
+    const AppendingRequest request = params.with_slot(params.requests[index]);
+    const int place = request.slot - first_slot;
+    if (request.length == 0 || place < 0 || place >= kSlotsPerBlock) continue;
+    const uint32_t bit = 1U << place % 32;
+    if ((atomicOr(&taken[place / 32], bit) & bit) != 0)
+      params.log.report(SelectRule::kSharedSlot, index, request.slot);
+  }
+}
+
 template <typename T>
-__global__ void __launch_bounds__(kWarps* kWarpSize)
-    select_append_pools(const __grid_constant__ SelectAppendParams params) {
+__global__ void __launch_bounds__(kThreads)
+    select_append_pools(const __grid_constant__ SelectAppendParams params, int checking_blocks) {
   follow_previous_launch();
+  if (block_index() < checking_blocks) {
+    report_shared_slots(params, block_index() * kSlotsPerBlock);
+    return;
+  }
   const Requests& requests = params.requests;
-  const int64_t warp = int64_t{block_index()} * kWarps + warp_index();
+  const int64_t warp = int64_t{block_index() - checking_blocks} * kWarps + warp_index();
   if (warp >= int64_t{requests.count()} + requests.tokens()) return;
   const auto token = static_cast<int>(warp - requests.count());
   const bool has_request = token < 0;
-  const AppendingRequest request =
-      params.with_slot(has_request ? requests[static_cast<int>(warp)] : requests.of_token(token));
+  const Request given = has_request ? requests[static_cast<int>(warp)] : requests.of_token(token);
+  const AppendingRequest request = params.with_slot(given);
+  if (request.length == 0) {
+    if (has_request && lane_index() == 0) report_if_bad(params, given);
+    return;
+  }
   const int position = has_request ? request.first_new_position() : request.position(token);
-  if (request.length == 0 || position < 0) return;
+  if (position < 0) return;
 
   const auto [pool, member] = requests.pool_size.divide(position);
   if (has_request == (member > 0) && pool < requests.pools_at(request.length - 1))
@@ -119,10 +159,12 @@ __global__ void __launch_bounds__(kWarps* kWarpSize)
 
 void select_append_cuda(const SelectAppendParams& params, void* stream) {
   const int64_t warps = int64_t{params.requests.count()} + params.requests.tokens();
+  const bool may_share_slots = params.slots && params.places > 0 && params.requests.count() > 1;
+  const int checking_blocks = may_share_slots ? ceil_div(params.slot_count, kSlotsPerBlock) : 0;
+  const LaunchShape shape{.blocks = checking_blocks + ceil_div<int64_t>(warps, kWarps),
+                          .threads = kThreads};
   with_activation_type(params.dtype, [&]<typename T>() {
-    launch<select_append_pools<T>>(
-        {.blocks = ceil_div<int64_t>(warps, kWarps), .threads = kWarps * kWarpSize}, stream,
-        params);
+    launch<select_append_pools<T>>(shape, stream, params, checking_blocks);
   });
 }
 

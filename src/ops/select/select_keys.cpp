@@ -10,6 +10,8 @@
 namespace onepass {
 namespace {
 
+constexpr auto kRules = select_rules("select_keys");
+
 class SelectKeys {
  public:
   SelectKeys(const onepass_select_keys_args& args, Call& call)
@@ -21,7 +23,13 @@ class SelectKeys {
     check_row_mapping(args, call);
   }
 
-  void check_values(const ValueChecker& checker) const { batch_.check_values(checker); }
+  // Which entries of row_table count depends on the scores, so the backends check those.
+  void check_values(const ValueChecker& checker) const {
+    batch_.check_pages(checker, batch_.read_requests(checker), [&](const Request& request) {
+      const int pools = params_.requests.pools_at(request.length - 1);
+      return pools > params_.k ? 0 : pools;  // With no choice to make, no key is read.
+    });
+  }
 
   [[nodiscard]] bool empty() const { return params_.requests.tokens() == 0; }
   void run_cpu() const { select_keys_cpu(params_); }
@@ -29,14 +37,16 @@ class SelectKeys {
   [[nodiscard]] SelectKeysPlan plan(const Gpu& gpu) const { return plan_select_keys(params_, gpu); }
 
   void run_cuda(const SelectKeysPlan& plan, const onepass_context& context) const {
-    const int tokens = params_.requests.tokens();
+    SelectKeysParams params = params_;
+    params.log = BadValueLog(kRules);
+    const int tokens = params.requests.tokens();
     for (int first = 0; first < tokens; first += plan.chunk_tokens) {
       const ScoreChunk chunk{.scores = static_cast<float*>(context.workspace),
                              .pitch = plan.pitch,
                              .first_token = first,
                              .end_token = first + std::min(plan.chunk_tokens, tokens - first)};
-      if (plan.pitch > 0) score_keys_cuda(params_, plan, chunk, context.stream);
-      list_keys_cuda(params_, plan, chunk, context.stream);
+      if (plan.pitch > 0) score_keys_cuda(params, plan, chunk, context.stream);
+      list_keys_cuda(params, plan, chunk, context.stream);
     }
   }
 

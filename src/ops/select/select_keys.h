@@ -30,6 +30,7 @@ struct SelectKeysParams {
   onepass_dtype q_dtype;
   onepass_dtype weight_dtype;
   onepass_fp8_options fp8;
+  BadValueLog log;
 
   [[nodiscard]] ONEPASS_INLINE const std::byte* head(int token, int index) const {
     return q.row<const std::byte>(token) + index * head_stride;
@@ -42,59 +43,60 @@ struct SelectKeysParams {
   }
 };
 
-// One token's row of the result. Its *entries* are those of the selected pools, then the rest.
+// One token's row of the result: the entries of the selected pools, then the tail, then padding.
 class SelectedList {
  public:
-  ONEPASS_INLINE SelectedList(const SelectKeysParams& params, int token)
-      : params_(&params), token_(token) {
+  // The value that leaves an index without a row.
+  struct Culprit {
+    SelectRule rule;
+    int element;
+    int64_t value;
+  };
+
+  ONEPASS_INLINE SelectedList(const SelectKeysParams& params, int token) : params_(&params) {
     const Request request = params.requests.of_token(token);
     const int seen = std::max(request.position(token) + 1, 0);
     const auto [pools, tail] = params.requests.pool_size.divide(seen);
     request_ = request.index;
-    candidates_ = pools;
+    candidates_ = request.is_bad() ? -1 : pools;
     tail_ = params.lists_tail ? tail : 0;
     if (params.row_offsets && seen > 0) offset_ = params.row_offsets.at(request_);
   }
 
   [[nodiscard]] ONEPASS_INLINE int request() const { return request_; }
-  [[nodiscard]] ONEPASS_INLINE int candidates() const { return candidates_; }
+  [[nodiscard]] ONEPASS_INLINE int candidates() const { return candidates_; }  // -1 if it is bad.
+  [[nodiscard]] ONEPASS_INLINE int tail() const { return tail_; }
 
-  // Each of `threads` stores its share. pool(i) is the selected pool `first + i`, for i below
-  // `count`.
-  template <typename Pool>
-  ONEPASS_INLINE void store(int first, int count, Pool pool, int thread, int threads) const {
-    const int each = params_->pool_entries.value();
-    int32_t* entries = params_->indices.row<int32_t>(token_) + first * each;
-    for (int entry = thread; entry < count * each; entry += threads) {
-      const auto [i, member] = params_->pool_entries.divide(entry);
-      entries[entry] = to_row(pool(i) * each + member);
+  // kBadIndex if there is none.
+  [[nodiscard]] ONEPASS_INLINE int32_t row_of(int index) const {
+    uint64_t row = shifted(index);
+    if (params_->row_table && row <= INT32_MAX) {
+      const auto [page, place] = params_->row_table.find(request_, static_cast<int>(row));
+      if (static_cast<uint64_t>(page) > INT32_MAX) return kBadIndex;
+      row = page * params_->row_table.page_size.value() + place;
     }
+    return row <= INT32_MAX ? static_cast<int32_t>(row) : kBadIndex;
   }
 
-  // The tail, the padding and the count.
-  ONEPASS_INLINE void store_rest(int thread, int threads) const {
-    const int each = params_->pool_entries.value();
-    const int first = std::min(candidates_, params_->k) * each;
-    int32_t* entries = params_->indices.row<int32_t>(token_) + first;
-    for (int entry = thread; entry < params_->width - first; entry += threads)
-      entries[entry] = entry < tail_ ? to_row(candidates_ * each + entry) : -1;
-    if (params_->counts && thread == 0) *params_->counts.row<int32_t>(token_) = first + tail_;
+  [[nodiscard]] ONEPASS_INLINE Culprit culprit(int index) const {
+    const PageTable& table = params_->row_table;
+    const int64_t covered = table ? int64_t{table.columns} * table.page_size.value() : 0;
+    if (shifted(index) <= INT32_MAX && static_cast<int>(shifted(index)) < covered) {
+      const auto place = static_cast<int>(shifted(index));
+      return {SelectRule::kRowPage, table.element_of(request_, place),
+              table.find(request_, place).page};
+    }
+    if (offset_ != 0) return {SelectRule::kRowOffset, request_, offset_};
+    return {SelectRule::kLengthWithoutRows, request_, params_->requests.seq_lens.at(request_)};
   }
 
  private:
-  [[nodiscard]] ONEPASS_INLINE int32_t to_row(int index) const {
-    // In unsigned arithmetic, a negative result is too high as well.
-    uint64_t row = static_cast<uint64_t>(offset_) + index;
-    if (params_->row_table && row <= INT32_MAX) {
-      const auto [page, place] = params_->row_table.find(request_, static_cast<int>(row));
-      if (static_cast<uint64_t>(page) > INT32_MAX) return -1;
-      row = page * params_->row_table.page_size.value() + place;
-    }
-    return row <= INT32_MAX ? static_cast<int32_t>(row) : -1;
+  // In unsigned arithmetic, a negative result is too high as well.
+  [[nodiscard]] ONEPASS_INLINE uint64_t shifted(int index) const {
+    return static_cast<uint64_t>(offset_) + index;
   }
 
   const SelectKeysParams* params_;
-  int token_;
   int request_;
   int candidates_;
   int tail_;

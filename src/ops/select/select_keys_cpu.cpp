@@ -1,7 +1,10 @@
 // The definition of select_keys.
+#include <algorithm>
 #include <array>
+#include <string>
 #include <vector>
 
+#include "core/error.h"
 #include "ops/select/index_rows_cpu.h"
 #include "ops/select/select_keys.h"
 
@@ -22,14 +25,14 @@ Head read_head(const SelectKeysParams& params, int token, int index) {
 }
 
 float score(const std::vector<Head>& heads, const StoredKey& stored, onepass_dtype dtype) {
-  const std::vector<float> key = stored.channels != nullptr ? read_index_row(stored.channels, dtype)
-                                                            : std::vector<float>(kIndexChannels);
+  const std::vector<float> key = read_index_row(stored.channels, dtype);
   float sum = 0;
   for (const Head& head : heads) sum += head.weight * max_or_nan(dot(head.q, key), 0);
   return stored.scale != nullptr ? sum * *stored.scale : sum;
 }
 
-void select_for_token(const SelectKeysParams& params, int token) {
+// Returns the list before its padding, and before its indices become rows.
+std::vector<int32_t> select_for_token(const SelectKeysParams& params, int token) {
   const SelectedList list(params, token);
   std::vector<float> scores(list.candidates());
   if (list.candidates() > params.k) {
@@ -39,15 +42,49 @@ void select_for_token(const SelectKeysParams& params, int token) {
     for (int pool = 0; pool < list.candidates(); ++pool)
       scores[pool] = score(heads, params.cache.key(list.request(), pool), params.cache.dtype);
   }
-  const std::vector<int> best = best_places(scores, params.k);
-  list.store(0, static_cast<int>(best.size()), [&](int i) { return best[i]; }, 0, 1);
-  list.store_rest(0, 1);
+  std::vector<int32_t> indices;
+  const auto best = best_places(scores, params.k);
+  if (!best) {
+    indices.assign(params.width, kBadIndex);
+    return indices;
+  }
+  const int each = params.pool_entries.value();
+  for (const int pool : *best) {
+    for (int member = 0; member < each; ++member) indices.push_back(pool * each + member);
+  }
+  for (int i = 0; i < list.tail(); ++i) indices.push_back(list.candidates() * each + i);
+  return indices;
+}
+
+int32_t checked_row(const SelectKeysParams& params, const SelectedList& list, int32_t index) {
+  if (const int32_t row = list.row_of(index); row != kBadIndex) return row;
+  const auto [rule, element, value] = list.culprit(index);
+  const ValueRule broken = select_rules("select_keys").at(static_cast<size_t>(rule));
+  const int columns = params.row_table.columns;
+  const std::string place = rule == SelectRule::kRowPage
+                                ? concat(element / columns, ", ", element % columns)
+                                : concat(element);
+  reject(concat(broken.argument, "[", place, "]"), broken.expected, value);
 }
 
 }  // namespace
 
+// No list is stored before all have their rows, so that a refusal leaves the results alone.
 void select_keys_cpu(const SelectKeysParams& params) {
-  parallel_for(params.requests.tokens(), [&](int token) { select_for_token(params, token); });
+  const int tokens = params.requests.tokens();
+  std::vector<std::vector<int32_t>> lists(tokens);
+  parallel_for(tokens, [&](int token) { lists[token] = select_for_token(params, token); });
+  for (int token = 0; token < tokens; ++token) {
+    const SelectedList list(params, token);
+    for (int32_t& entry : lists[token]) {
+      if (entry != kBadIndex) entry = checked_row(params, list, entry);
+    }
+  }
+  parallel_for(tokens, [&](int token) {
+    auto* entries = params.indices.row<int32_t>(token);
+    std::fill(std::ranges::copy(lists[token], entries).out, entries + params.width, -1);
+    if (params.counts) *params.counts.row<int32_t>(token) = static_cast<int>(lists[token].size());
+  });
 }
 
 }  // namespace onepass

@@ -6,6 +6,7 @@
 #include <array>
 #include <bit>
 #include <cstddef>
+#include <cstdint>
 
 #include "device/async_copy.cuh"
 #include "device/launch.cuh"
@@ -45,9 +46,25 @@ struct ScoreGrid {
   int lane_bits;
 };
 
+// It stands in for the keys and scales of a bad page, so that no token that sees one gets a list.
+// Set bits are NaN in every format. Nothing writes it, but StoredKey has no constant form.
+alignas(16) __device__ std::array<uint32_t, kIndexChannels / 2> nan_key = [] {
+  std::array<uint32_t, kIndexChannels / 2> words{};
+  words.fill(UINT32_MAX);
+  return words;
+}();
+
+__device__ StoredKey find_key(const SelectKeysParams& params, int request, int pool) {
+  const StoredKey key = params.cache.key(request, pool);
+  if (key.channels != nullptr) [[likely]]
+    return key;
+  params.cache.report_page(request, pool, params.log);
+  return {reinterpret_cast<std::byte*>(&nan_key), reinterpret_cast<float*>(&nan_key)};
+}
+
 // Each lane looks up two keys, and then the lanes of a row copy it together.
 template <typename Memory>
-__device__ void copy_tile(const IndexCache& cache, const ScoreGroup& group, int tile,
+__device__ void copy_tile(const SelectKeysParams& params, const ScoreGroup& group, int tile,
                           const RingCursor& ring) {
   constexpr int kRowLanes = Memory::kRowBytes / 16;
   Memory& memory = Memory::get();
@@ -55,7 +72,7 @@ __device__ void copy_tile(const IndexCache& cache, const ScoreGroup& group, int 
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const int pool = tile * kTileKeys + half * kWarpSize + lane_index();
-    keys[half] = pool < group.keys ? cache.key(group.request, pool) : StoredKey{};
+    keys[half] = pool < group.keys ? find_key(params, group.request, pool) : StoredKey{};
   }
   RingBarriers(memory.emptied).wait_for_previous(ring);
   const int vector = lane_index() % kRowLanes;
@@ -78,14 +95,14 @@ __device__ void copy_tile(const IndexCache& cache, const ScoreGroup& group, int 
 }
 
 template <typename Memory>
-__device__ void copy_keys(const IndexCache& cache, const ScoreGroups& groups, int warp) {
+__device__ void copy_keys(const SelectKeysParams& params, const ScoreGroups& groups, int warp) {
   RingCursor ring(Memory::kStages, warp, kWarpgroupWarps);
   int skipped = warp;
   Memory::get().schedule.for_each_group(groups, [&](const ScoreGroup& group, int first, int end) {
     int tile = first + skipped;
 #pragma unroll 1
     for (; tile < end; tile += kWarpgroupWarps, ring.advance())
-      copy_tile<Memory>(cache, group, tile, ring);
+      copy_tile<Memory>(params, group, tile, ring);
     skipped = tile - end;
   });
   wait_for_all_copies();
@@ -208,7 +225,7 @@ __global__ void __launch_bounds__(kThreads, 1)
     });
   } else {
     shrink_registers_to<80>();
-    copy_keys<Memory>(params.cache, grid.groups, warp - kScoringWarps);
+    copy_keys<Memory>(params, grid.groups, warp - kScoringWarps);
   }
 }
 

@@ -1,5 +1,7 @@
 #include "ops/select/top_k.h"
 
+#include <algorithm>
+#include <array>
 #include <bit>
 
 #include "device/packing.h"
@@ -8,6 +10,11 @@
 
 namespace onepass {
 namespace {
+
+constexpr auto kRules = std::to_array<ValueRule>({
+    {"top_k", "starts", "from 0 to the width of scores"},
+    {"top_k", "ends", "from 0 to the width of scores"},
+});
 
 class TopK {
  public:
@@ -42,6 +49,7 @@ class TopK {
   }
 
   void check_values(const ValueChecker& checker) const {
+    if (empty()) return;
     for (const Tensor& bound : {starts_, ends_}) checker.expect_between(bound, 0, params_.columns);
   }
 
@@ -53,7 +61,9 @@ class TopK {
   }
 
   void run_cuda(const TopKPlan& plan, const onepass_context& context) const {
-    top_k_cuda(params_, plan, context.stream);
+    TopKParams params = params_;
+    params.log = BadValueLog(kRules);
+    top_k_cuda(params, plan, context.stream);
   }
 
  private:

@@ -1,27 +1,26 @@
 // What every selection shares, and the checked form of top_k.
 #pragma once
 
-#include <algorithm>
-#include <cmath>
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <vector>
 
 #include "core/views.h"
+#include "device/bad_value_log.h"
 #include "device/runtime.h"
+#include "math/elementary.h"
 #include "math/rounding.h"
+#include "ops/bad_index.h"
 
 namespace onepass {
 
 inline constexpr uint32_t kZeroGrade = 0x80000000;
 
-// A score as an integer of the same order. NaN has the grade of -inf, and -0 that of 0.
+// A score as an integer of the same order, in which -0 equals 0. On the GPU the maximum turns every
+// NaN into the one whose grade is the highest of all. The CPU grades none.
 ONEPASS_INLINE uint32_t grade_of(float score) {
-#ifdef __CUDA_ARCH__
-  const uint32_t bits = bits_of(fmaxf(score, -kInfinity));
-#else
-  const uint32_t bits = bits_of(std::isnan(score) ? -kInfinity : score);  // fmax keeps some NaNs.
-#endif
+  const uint32_t bits = bits_of(max_or_nan(score, -kInfinity));
   return bits >= kZeroGrade ? -bits : bits + kZeroGrade;
 }
 
@@ -30,8 +29,9 @@ ONEPASS_INLINE float score_of(uint32_t grade) {
   return float_of(grade >= kZeroGrade ? grade - kZeroGrade : -grade);
 }
 
-// The definition of a selection: the places of the best k scores, ascending.
-std::vector<int> best_places(std::span<const float> scores, int k);
+// The definition of a selection: the places of the best k scores, ascending. There is none if it
+// has to choose and a score is NaN.
+std::optional<std::vector<int>> best_places(std::span<const float> scores, int k);
 
 // A cluster takes a row, and each of its blocks a run of *words*, which are 32 scores each.
 struct TopKPlan {
@@ -48,10 +48,7 @@ struct TopKPlan {
 
 TopKPlan plan_top_k(int rows, int columns, const Gpu& gpu);
 
-struct ColumnRange {
-  int start;
-  int count;
-};
+enum class TopKRule : uint8_t { kStart, kEnd };
 
 struct TopKParams {
   Rows scores;
@@ -62,14 +59,10 @@ struct TopKParams {
   int columns;
   int k;
   onepass_dtype dtype;
+  BadValueLog log;
 
-  [[nodiscard]] ONEPASS_INLINE ColumnRange range(int row) const {
-    const auto start =
-        static_cast<int>(std::clamp<int64_t>(starts ? starts.at(row) : 0, 0, columns));
-    const auto end =
-        static_cast<int>(std::clamp<int64_t>(ends ? ends.at(row) : columns, start, columns));
-    return {start, end - start};
-  }
+  [[nodiscard]] ONEPASS_INLINE int64_t start(int row) const { return starts ? starts.at(row) : 0; }
+  [[nodiscard]] ONEPASS_INLINE int64_t end(int row) const { return ends ? ends.at(row) : columns; }
 };
 
 void top_k_cpu(const TopKParams& params);

@@ -1,5 +1,6 @@
 // The definition of top_k.
 #include <algorithm>
+#include <cmath>
 #include <numeric>
 #include <utility>
 #include <vector>
@@ -9,10 +10,11 @@
 
 namespace onepass {
 
-std::vector<int> best_places(std::span<const float> scores, int k) {
+std::optional<std::vector<int>> best_places(std::span<const float> scores, int k) {
   std::vector<int> places(scores.size());
   std::iota(places.begin(), places.end(), 0);
   if (k >= std::ssize(places)) return places;
+  if (std::ranges::any_of(scores, [](float score) { return std::isnan(score); })) return {};
   const auto standing = [&](int place) { return std::pair(~grade_of(scores[place]), place); };
   std::ranges::nth_element(places, places.begin() + k, {}, standing);
   places.resize(k);
@@ -22,15 +24,16 @@ std::vector<int> best_places(std::span<const float> scores, int k) {
 
 void top_k_cpu(const TopKParams& params) {
   parallel_for(params.rows, [&](int row) {
-    const ColumnRange range = params.range(row);
+    const auto start = static_cast<int>(params.start(row));
+    const int count = std::max(static_cast<int>(params.end(row)) - start, 0);
     std::vector<float> scores;
     with_real_type(params.dtype, [&]<typename T>() {
-      scores = widen(params.scores.row<const T>(row) + range.start, range.count);
+      scores = widen(params.scores.row<const T>(row) + start, count);
     });
-    const std::vector<int> best = best_places(scores, params.k);
+    const auto best = best_places(scores, params.k);
     auto* indices = params.indices.row<int32_t>(row);
-    for (int i = 0; i < params.k; ++i)
-      indices[i] = i < std::ssize(best) ? range.start + best[i] : -1;
+    std::fill_n(indices, params.k, best ? -1 : kBadIndex);
+    if (best) std::ranges::transform(*best, indices, [&](int place) { return start + place; });
   });
 }
 

@@ -4,6 +4,9 @@
 // that is a small part of the row, usually at once, a pass marks two bitmaps: the scores above the
 // bucket have won, and those in it contend. Further digits only need the contenders. Any tie among
 // those that remain goes by their places. No list is kept, so none can overflow.
+//
+// NaN alone falls in the first histogram's top bin. That bin is left out, so a row with NaN shows
+// in a total that falls short, which every block of the cluster has anyway.
 #pragma once
 
 #include <array>
@@ -59,7 +62,7 @@ class TopKSelection {
     end_word_ = min(first_word_ + share, part.words());
   }
 
-  // Returns how many of the row's remaining contenders win.
+  // Returns how many of the row's remaining contenders win, or -1 if it holds NaN.
   __device__ __forceinline__ int find(int count, int k) {
     constexpr int kSparse = 16;  // Scores to a contender, from which on it pays to skip the others.
     clear_bins();
@@ -69,7 +72,7 @@ class TopKSelection {
     bool is_marked = false;
 #pragma unroll 1
     while (true) {
-      bucket = narrow(bucket);
+      if (!narrow(bucket)) return -1;
       if (is_marked) {
         judge_contenders(bucket);
       } else if (bucket.is_settled() || bucket.count <= count / kSparse) {
@@ -142,20 +145,22 @@ class TopKSelection {
     });
   }
 
-  // Finds the next digit from the bins of all blocks, and leaves them cleared.
-  [[nodiscard]] __device__ __forceinline__ Bucket narrow(const Bucket& bucket) const {
+  // Finds the next digit from the bins of all blocks, and leaves them cleared. Fails on NaN.
+  [[nodiscard]] __device__ __forceinline__ bool narrow(Bucket& bucket) const {
     TopKMemory& memory = TopKMemory::get();
+    const bool is_first_digit = bucket.open_bits == 32;
     __syncthreads();
     std::array<int, kGroupBins> bins{};
     if (own_group() >= 0)
       add_bins(bins, load_shared_words<uint4>(own_bins()),
                load_shared_words<uint4>(own_bins() + 16));
+    if (is_first_digit && own_group() == kBinGroups - 1) bins.back() = 0;
     int in_group = 0;
 #pragma unroll
     for (const int count : bins) in_group += count;
     if (is_shared()) in_group = add_across_blocks(in_group);
 
-    int above = block_prefix_sum(in_group, memory.scans[0].data()).before;
+    auto [above, total] = block_prefix_sum(in_group, memory.scans[0].data());
     if (above < bucket.needed && bucket.needed <= above + in_group) {
       if (is_shared()) bins = bins_across_blocks();
       int digit = kGroupBins - 1;
@@ -174,7 +179,9 @@ class TopKSelection {
     if (is_shared()) finish_cluster_reads(), wait_for_cluster_reads();
     clear_bins();
     __syncthreads();
-    return memory.bucket;
+    if (is_first_digit && total < bucket.count) return false;
+    bucket = memory.bucket;
+    return true;
   }
 
   __device__ static void add_bins(std::array<int, kGroupBins>& bins, uint4 low, uint4 high) {
@@ -295,17 +302,21 @@ class TopKSelection {
   int end_word_;
 };
 
-// All threads of the cluster call this. See TopKSelection::list for `store`.
+// All threads of the cluster call this. See TopKSelection::list for `store`. If it has to choose
+// and a score is NaN, it stores nothing, and the cluster's first block gets false.
 template <typename T, typename Store>
-__device__ __forceinline__ void select_top_k(const T* scores, int count, int k, Store store) {
+__device__ __forceinline__ bool select_top_k(const T* scores, int count, int k, Store store) {
   if (count <= k) {
     if (cluster_rank() == 0) store(0, count, [](int i) { return i; });
-    return;
+    return true;
   }
   const RowPart<T> part(scores, count);
-  if (part.words() <= 0) return;
+  if (part.words() <= 0) return true;
   TopKSelection<T> selection(part);
-  selection.list(selection.find(count, k), store);
+  const int needed = selection.find(count, k);
+  if (needed < 0) return false;
+  selection.list(needed, store);
+  return true;
 }
 
 inline LaunchShape top_k_launch_shape(const TopKPlan& plan, int rows) {
