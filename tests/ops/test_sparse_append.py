@@ -5,10 +5,11 @@ import math
 import pytest
 import torch
 
-from support import cuda_only
+from support import cuda_only, cuda_only_cases
 from support.compare import assert_equal, assert_same_bits
+from support.culprits import runs_and_names
 from support.sparse import assert_sparse, random_lists, sparse_call
-from support.sparse_cache import FP8_FORMATS, append_call, check_append, read_rows
+from support.sparse_cache import FP8_FORMATS, append_call, assert_appended, check_append, read_rows
 from support.tensors import INT32_MAX, guarded, ints, pitched, spread
 
 pytestmark = pytest.mark.usefixtures("default_device")
@@ -75,10 +76,35 @@ def test_stored_rows_are_close_to_the_given_ones(row_format):
 
 @every_format
 @pytest.mark.parametrize("slot_type", [torch.int32, torch.int64], ids=str)
-def test_slots_outside_the_cache_are_skipped(row_format, slot_type):
-    beyond = 2**32 + 5 if slot_type == torch.int64 else INT32_MAX
-    slots = ints([-1, 63, 64, -1, 0, beyond, -beyond, -2], slot_type)
-    check_append(append_call(BF16, slots, row_format))
+def test_padding_is_skipped(row_format, slot_type):
+    check_append(append_call(BF16, ints([-1, 63, -1, -1, 0], slot_type), row_format))
+
+
+@every_format
+@pytest.mark.parametrize("slot", [-2, 64, INT32_MAX, 2**32 + 5, -(2**63)])
+def test_a_slot_outside_the_cache_is_reported(row_format, slot):
+    call = append_call(BF16, ints([-1, 63, 7, 9, 0, slot, 2], torch.int64), row_format)
+    before = call.clone()
+    if runs_and_names(call, "slots", 5):
+        assert_appended(call, before["cache"])
+
+
+def test_a_cache_without_rows_takes_only_padding():
+    call = append_call(BF16, ints([-1, -1]), pages=(0, 16)).run()
+    runs_and_names(call.replace(slots=ints([-1, 0])), "slots", 1)
+
+
+@every_format
+@cuda_only_cases("tokens", [2, 70], [1024, 1025, 8192, 20_000])
+def test_the_last_token_that_names_a_slot_wins(row_format, tokens):
+    """Engines point all padding at one row. Here others are named twice too, from far apart."""
+    slots = torch.randint(-1, tokens, (tokens,)) * (torch.rand(tokens) < 0.8)
+    slots[0] = slots[-1] = tokens
+    check_append(append_call(BF16, slots, row_format, pages=(tokens // 16 + 1, 16)))
+
+
+def test_the_last_token_wins_all_of_a_wide_row():
+    check_append(append_call(BF16, torch.randint(4, (50,)), heads=3, width=2056))
 
 
 @every_format

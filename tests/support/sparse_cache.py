@@ -117,11 +117,15 @@ def append_call(
     return Call(onepass.sparse_append, args | options, outputs=(), updates=("cache",))
 
 
-def check_append(call):
-    """Run a call, and require the bytes that torch gives, in every row of the cache."""
-    expected = call.run_guarded()["cache"]
+def assert_appended(call, expected):
+    """Require the bytes that torch gives, in every row. ``expected`` is the cache as it was."""
     rows, slots = call["rows"], call["slots"].long()
     rows = rows if rows.dim() == 3 else rows[:, None]
-    stored = (slots >= 0) & (slots < row_count(expected))
+    last_writers = {slot: token for token, slot in enumerate(slots.tolist())}
+    stored = [token for slot, token in last_writers.items() if 0 <= slot < row_count(expected)]
     write_rows(expected, slots[stored], rows[stored], call["row_format"], call.get("ue8m0", False))
     assert_same_bits(call["cache"], expected, "cache")
+
+
+def check_append(call):
+    assert_appended(call, call.run_guarded()["cache"])

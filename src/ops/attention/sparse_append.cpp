@@ -1,8 +1,7 @@
 #include "ops/attention/sparse_append.h"
 
 #include <algorithm>
-#include <unordered_map>
-#include <vector>
+#include <array>
 
 #include "onepass/attention.h"
 #include "ops/entry.h"
@@ -11,6 +10,8 @@ namespace onepass {
 namespace {
 
 constexpr int64_t kAny = Tensor::kAny;
+
+constexpr std::array kRules{ValueRule{"sparse_append", "slots", "-1 or a row of cache"}};
 
 class SparseAppend {
  public:
@@ -44,20 +45,12 @@ class SparseAppend {
                .width = width,
                .format = format,
                .ue8m0 = args.ue8m0 || format == ONEPASS_ROWS_FP8_584};
-    empty_ = rows.empty() || cache.empty();
+    empty_ = rows.empty();
     aligned_ = all_rows_aligned({rows});
   }
 
   void check_values(const ValueChecker& checker) const {
-    checker.expect_between(slots_, -1, params_.cache.count - 1);
-    const std::vector<int64_t> slots = checker.read(slots_);
-    std::unordered_map<int64_t, size_t> writers;
-    for (size_t token = 0; token < slots.size(); ++token) {
-      const auto [writer, is_first] = writers.emplace(slots[token], token);
-      if (is_first || slots[token] == -1) continue;
-      reject(concat("slots[", token, "]"),
-             concat("a slot that token ", writer->second, " does not write"), slots[token]);
-    }
+    if (!empty_) checker.expect_between(slots_, -1, params_.cache.count - 1);
   }
 
   [[nodiscard]] bool empty() const { return empty_; }
@@ -66,7 +59,9 @@ class SparseAppend {
   [[nodiscard]] SparseAppendPlan plan(const Gpu& /*gpu*/) const { return {.aligned = aligned_}; }
 
   void run_cuda(const SparseAppendPlan& plan, const onepass_context& context) const {
-    sparse_append_cuda(params_, plan, context.stream);
+    SparseAppendParams params = params_;
+    params.log = BadValueLog(kRules);
+    sparse_append_cuda(params, plan, context.stream);
   }
 
  private:

@@ -1,11 +1,16 @@
 // The checked form of sparse_append, and its backends.
 #pragma once
 
+#include <cstdint>
+
 #include "core/divisor.h"
 #include "core/views.h"
+#include "device/bad_value_log.h"
 #include "ops/attention/row_formats.h"
 
 namespace onepass {
+
+enum class SparseAppendRule : uint8_t { kSlot };
 
 struct SparseAppendParams {
   Integers slots;
@@ -16,13 +21,13 @@ struct SparseAppendParams {
   int width;
   onepass_row_format format;
   bool ue8m0;
+  BadValueLog log;
 };
 
 struct SparseAppendPlan {
   bool aligned;  // Whether the new rows can be read 16 bytes at a time.
 };
 
-// A plain row is copied by one block, with 8 channels to a thread.
 inline constexpr int kMaxAppendWidth = 8192;
 
 void sparse_append_cpu(const SparseAppendParams& params);

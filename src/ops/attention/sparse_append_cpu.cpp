@@ -2,6 +2,7 @@
 #include <cmath>
 #include <cstddef>
 #include <cstring>
+#include <unordered_map>
 #include <vector>
 
 #include "math/fp8.h"
@@ -47,9 +48,11 @@ void encode_row(const SparseAppendParams& params, int token, int slot) {
 }  // namespace
 
 void sparse_append_cpu(const SparseAppendParams& params) {
+  std::unordered_map<int64_t, int> last_writers;
+  for (int token = 0; token < params.tokens; ++token) last_writers[params.slots[token]] = token;
   parallel_for(params.tokens, [&](int token) {
     const int64_t slot = params.slots[token];
-    if (!params.cache.contains(slot)) return;
+    if (slot == -1 || last_writers.at(slot) != token) return;
     const auto store = params.format == ONEPASS_ROWS_PLAIN ? copy_row : encode_row;
     store(params, token, static_cast<int>(slot));
   });

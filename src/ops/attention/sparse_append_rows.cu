@@ -1,5 +1,6 @@
-// sparse_append. A block copies a plain row, and a warp encodes an FP8 one. Both load the row
+// sparse_append. A warp copies a piece of a plain row, or encodes an FP8 one. Both load the row
 // without waiting for its slot, which leaves one trip to memory before the stores.
+#include <algorithm>
 #include <array>
 #include <cstddef>
 
@@ -7,6 +8,7 @@
 #include "device/vector.cuh"
 #include "device/warp.cuh"
 #include "math/fp8.h"
+#include "ops/attention/last_writers.cuh"
 #include "ops/attention/sparse_append.h"
 
 namespace onepass {
@@ -15,21 +17,38 @@ namespace {
 // So many codes make one 16-byte store.
 constexpr int kLaneChannels = 2 * kVectorSize;
 constexpr int kWarpChannels = kWarpSize * kLaneChannels;
-constexpr int kEncodeWarps = 4;
+constexpr int kMostThreads = TokenRun::kMostWarps * kWarpSize;
 
-// Moves bits, so it serves float16 too.
+constexpr int kPieceVectors = 3;  // For a lane, so that a latent row is one piece.
+constexpr int kPieceChannels = kPieceVectors * kWarpSize * kVectorSize;
+
+// Moves bits, so it serves float16 too. `pieces` are those of one head.
 template <bool kAligned>
-__global__ void __launch_bounds__(kMaxAppendWidth / kVectorSize)
-    copy_rows(const __grid_constant__ SparseAppendParams params) {
+__global__ void __launch_bounds__(kMostThreads, 1)
+    copy_rows(const __grid_constant__ SparseAppendParams params, TokenRun run, Divisor pieces) {
   follow_previous_launch();
-  const auto [token, head] = params.kv_heads.divide(block_index());
-  const int channel = thread_index() * kVectorSize;
-  const int64_t slot = params.slots[token];
-  const auto vector = load_vector<kAligned>(params.rows.at<const BFloat16>(token, head) + channel);
+  const auto [block_and_head, piece] = pieces.divide(block_index());
+  const auto [block, head] = params.kv_heads.divide(block_and_head);
+  const auto channel = [piece](int i) {
+    return piece * kPieceChannels + (i * kWarpSize + lane_index()) * kVectorSize;
+  };
+  const LastWriters writers(params, run, block);
+  const auto* source = params.rows.at<const BFloat16>(min(writers.own_token(), run.end - 1), head);
+  std::array<Vector<BFloat16>, kPieceVectors> vectors{};
+#pragma unroll
+  for (int i = 0; i < kPieceVectors; ++i) {
+    if (channel(i) < params.width) vectors[i] = load_vector<kAligned>(source + channel(i));
+  }
   issue_loads_now();
-  if (!params.cache.contains(slot)) return;
-  std::byte* row = params.cache.body(static_cast<int>(slot)) + head * params.cache.head_stride;
-  store_vector(reinterpret_cast<BFloat16*>(row) + channel, vector);
+
+  const int slot = writers.own_slot();
+  if (slot < 0) return;
+  std::byte* row = params.cache.body(slot) + head * params.cache.head_stride;
+#pragma unroll
+  for (int i = 0; i < kPieceVectors; ++i) {
+    if (channel(i) < params.width)
+      store_vector(reinterpret_cast<BFloat16*>(row) + channel(i), vectors[i]);
+  }
 }
 
 // Of the group that kLanes adjacent lanes hold.
@@ -56,13 +75,12 @@ __device__ uint4 encode(const std::array<Floats, 2>& values, float scale) {
 }
 
 template <onepass_row_format kFormat, bool kAligned>
-__global__ void __launch_bounds__(kEncodeWarps* kWarpSize)
-    encode_rows(const __grid_constant__ SparseAppendParams params) {
+__global__ void __launch_bounds__(kMostThreads, 1)
+    encode_rows(const __grid_constant__ SparseAppendParams params, TokenRun run) {
   constexpr Fp8Layout kLayout = fp8_layout(kFormat);
   constexpr int kGroupLanes = kLayout.group_channels / kLaneChannels;
   follow_previous_launch();
-  const int token = block_index() * kEncodeWarps + warp_index();
-  if (token >= params.tokens) return;
+  const LastWriters writers(params, run, block_index());
 
   // The bfloat16 channels are either the last lanes' own, or a tail beyond the warp's.
   const int channel = lane_index() * kLaneChannels;
@@ -70,18 +88,18 @@ __global__ void __launch_bounds__(kEncodeWarps* kWarpSize)
   const bool is_coded = channel < kLayout.coded_channels;
   const bool has_tail = tail_channel < kLayout.channels();
 
-  const int64_t slot = params.slots[token];
-  const auto* row = params.rows.at<const BFloat16>(token, 0);
+  const auto* row = params.rows.at<const BFloat16>(min(writers.own_token(), run.end - 1), 0);
   const auto low = load_vector<kAligned>(row + channel);
   const auto high = load_vector<kAligned>(row + channel + kVectorSize);
   const auto tail = has_tail ? load_vector<kAligned>(row + tail_channel) : Vector<BFloat16>{};
   issue_loads_now();
 
+  const int slot = writers.own_slot();
+  if (slot < 0) return;
   const std::array values{unpack(low), unpack(high)};
   const float scale = group_scale<kGroupLanes>(values, params.ue8m0);
-  if (!params.cache.contains(slot)) return;
 
-  std::byte* body = params.cache.body(static_cast<int>(slot));
+  std::byte* body = params.cache.body(slot);
   const auto store_plain = [&](int first, const Vector<BFloat16>& vector) {
     auto* plain = reinterpret_cast<BFloat16*>(body + kLayout.plain_offset);
     store_vector(plain + (first - kLayout.coded_channels), vector);
@@ -95,7 +113,7 @@ __global__ void __launch_bounds__(kEncodeWarps* kWarpSize)
   if (has_tail) store_plain(tail_channel, tail);
 
   if (lane_index() % kGroupLanes != 0) return;
-  std::byte* scales = params.cache.scales(static_cast<int>(slot), kLayout);
+  std::byte* scales = params.cache.scales(slot, kLayout);
   const int group = lane_index() / kGroupLanes;
   if constexpr (kLayout.scales_apart) {
     scales[group] = is_coded ? std::byte{to_e8m0(scale)} : std::byte{0};
@@ -104,24 +122,29 @@ __global__ void __launch_bounds__(kEncodeWarps* kWarpSize)
   }
 }
 
+template <bool kAligned>
+void append_run(const SparseAppendParams& params, TokenRun run, void* stream) {
+  LaunchShape shape{.blocks = run.blocks(), .threads = dim3(run.warps_per_block() * kWarpSize)};
+  if (params.format == ONEPASS_ROWS_PLAIN) {
+    const int pieces = ceil_div(params.width, kPieceChannels);
+    shape.blocks *= int64_t{params.kv_heads.value()} * pieces;
+    launch<copy_rows<kAligned>>(shape, stream, params, run, Divisor(pieces));
+    return;
+  }
+  with_constant<ONEPASS_ROWS_FP8_656, ONEPASS_ROWS_FP8_584, ONEPASS_ROWS_FP8_528>(
+      params.format, [&]<onepass_row_format kFormat>() {
+        launch<encode_rows<kFormat, kAligned>>(shape, stream, params, run);
+      });
+}
+
 }  // namespace
 
 void sparse_append_cuda(const SparseAppendParams& params, const SparseAppendPlan& plan,
                         void* stream) {
-  with_constant<false, true>(plan.aligned, [&]<bool kAligned>() {
-    if (params.format == ONEPASS_ROWS_PLAIN) {
-      const LaunchShape shape{.blocks = int64_t{params.tokens} * params.kv_heads.value(),
-                              .threads = static_cast<unsigned>(params.width / kVectorSize)};
-      launch<copy_rows<kAligned>>(shape, stream, params);
-      return;
-    }
-    const LaunchShape shape{.blocks = ceil_div(params.tokens, kEncodeWarps),
-                            .threads = kEncodeWarps * kWarpSize};
-    with_constant<ONEPASS_ROWS_FP8_656, ONEPASS_ROWS_FP8_584, ONEPASS_ROWS_FP8_528>(
-        params.format, [&]<onepass_row_format kFormat>() {
-          launch<encode_rows<kFormat, kAligned>>(shape, stream, params);
-        });
-  });
+  for (int first = 0; first < params.tokens; first += TokenRun::kMostTokens) {
+    const TokenRun run{first, std::min(first + TokenRun::kMostTokens, params.tokens)};
+    (plan.aligned ? append_run<true> : append_run<false>)(params, run, stream);
+  }
 }
 
 }  // namespace onepass
