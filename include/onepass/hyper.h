@@ -32,7 +32,7 @@ extern "C" {
  *
  * A token's bits depend on that token alone, and are the same whether the halves share a call or
  * not. On CUDA, `weight` enters the product as the sum of two 16-bit values; with float16 streams,
- * it must lie within that type's range.
+ * one beyond that type's range makes the results that depend on it NaN.
  *
  * D is a multiple of 8, up to 8192. Activations are float16 or bfloat16. Every tensor's rows are
  * contiguous, and except for `bias` and `scale` they start at multiples of 16 bytes. */

@@ -215,3 +215,14 @@ def test_a_stack_replays_in_a_graph():
     assert results[0] is streams
     for actual, eager in zip(results, expected, strict=True):
         assert_same_bits(actual, eager)
+
+
+@cuda_only
+@pytest.mark.parametrize("tokens", [9, 1100])
+def test_a_weight_beyond_the_range_of_float16_streams_gives_nan(tokens):
+    """As an infinity it would only saturate a sigmoid."""
+    call = hyper_call(torch.float16, (tokens, 264))
+    weight = call["weight"].float()
+    weight[0, 5] = 1e5
+    call = call.replace(weight=weight, out=torch.zeros_like(call["out"]))
+    assert call.run()["out"].isnan().all()
