@@ -137,7 +137,7 @@ ONEPASS_API onepass_status onepass_gqa(const onepass_gqa_args* args,
 
 /* How a cache stores a row. The FP8 formats are for sparse_attention. They are named for their
  * bytes a row, hold one KV head, and go with bfloat16 queries. A value is its e4m3 code times its
- * group's scale, which is positive. */
+ * group's scale. */
 typedef enum onepass_row_format {
   /* Dk elements of the queries' type. */
   ONEPASS_ROWS_PLAIN = 0,
@@ -153,12 +153,13 @@ typedef enum onepass_row_format {
   ONEPASS_ROWS_Q8_0 = 4,
 } onepass_row_format;
 
-/* Attention under an additive mask, reading only the keys and values that the mask shows. A key is
- * visible where the mask is finite. Dk / Dv is 64, 96, 128, 256 or 512 for both, 128 / 96 or
- * 576 / 512. The order of a query's sums, and so its last bits, can depend on its neighbours.
+/* Attention under an additive mask, reading only the keys and values that the mask shows. Only -inf
+ * hides a key; NaN or +inf makes its query's result NaN. Dk / Dv is 64, 96, 128, 256 or 512 for
+ * both, 128 / 96 or 576 / 512. The order of a query's sums, and so its last bits, can depend on its
+ * neighbours.
  *
  * `q` and `out` have the type of the cache's values, or are both float32. Then `q` is first rounded
- * to that type, and `out` is not. */
+ * to that type, and `out` is not. A value beyond that type's range becomes NaN. */
 typedef struct onepass_masked_attention_args {
   size_t struct_size;
   onepass_tensor q; /* [B, Sq, H, Dk] */
@@ -184,9 +185,10 @@ ONEPASS_API onepass_status onepass_masked_attention_query(const onepass_masked_a
 ONEPASS_API onepass_status onepass_masked_attention(const onepass_masked_attention_args* args,
                                                     const onepass_context* context);
 
-/* Lists, for each run of `group` mask rows, the columns that are finite in any of them. A list is
- * ascending and padded with -1. If it overflows, it keeps its lowest columns and its count exceeds
- * the capacity. */
+/* Lists, for each run of `group` mask rows, the columns that any of them shows, by an entry other
+ * than -inf. A list is ascending and padded with -1. If it overflows, its count exceeds the
+ * capacity, and its lowest columns are followed by a last entry of -2, which is a bad index for
+ * onepass_sparse_attention. */
 typedef struct onepass_mask_to_indices_args {
   size_t struct_size;
   onepass_tensor mask;    /* [Sq, Skv], float16, bfloat16 or float32; contiguous last axis. */
@@ -209,15 +211,15 @@ typedef struct onepass_key_list {
    * may also come without pages, as [rows, Hkv, Dk or bytes], but with Hkv = 1 if Dk >= 512. */
   onepass_tensor k;
 
-  /* int32 [T, K], with a contiguous last axis, in any order. An entry that is not a row of the
-   * cache, such as -1, is skipped; one that is repeated counts each time. */
+  /* int32 [T, K], with a contiguous last axis, in any order. An entry is a row of the cache, which
+   * counts each time that it is listed, or -1, which is skipped. */
   onepass_tensor indices;
 
   /* Optional [pages, P, Hkv, Dv] with k's strides, for plain rows. Without it, a value is the first
    * Dv elements of its key. */
   onepass_tensor v;
 
-  /* Optional index tensor [T], clamped to [0, K]. Entries from there on are never followed. */
+  /* Optional index tensor [T], from 0 to K. Entries from there on may hold anything. */
   onepass_tensor lengths;
 } onepass_key_list;
 
@@ -225,7 +227,9 @@ typedef struct onepass_key_list {
  * steps alike. Head h reads KV head h / (H / Hkv). Dk / Dv is 512 / 512, 576 / 512 or 256 / 256.
  *
  * A query with no rows gets zeros. Rows that a query does not list never enter its sums, but the
- * order of those, and so its last bits, can depend on its neighbours. */
+ * order of those, and so its last bits, can depend on its neighbours.
+ *
+ * On CUDA, a query with a bad index or length gets NaN, in both statistics too. */
 typedef struct onepass_sparse_attention_args {
   size_t struct_size;
   onepass_tensor q; /* [T, H, Dk], with rows that start at multiples of 16 bytes. */
@@ -268,8 +272,8 @@ typedef struct onepass_sparse_append_args {
 
   onepass_tensor cache; /* Like onepass_key_list's k. Updated in place. */
 
-  /* Index tensor [T]: the cache row for each token. One that is not a row of the cache, such as -1,
-   * is skipped. If two tokens name one row, its contents are unspecified. */
+  /* Index tensor [T]: the cache row for each token. A token with -1 is skipped. If several name
+   * one row, as padding may, the last of them is stored. */
   onepass_tensor slots;
 
   int32_t row_format; /* An onepass_row_format. */

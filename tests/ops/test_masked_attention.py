@@ -6,7 +6,13 @@ import pytest
 import torch
 
 from support import cuda_only
-from support.attention import additive, check_masked, masked_call, random_mask
+from support.attention import (
+    additive,
+    check_masked,
+    check_nan_for_queries,
+    masked_call,
+    random_mask,
+)
 from support.compare import assert_equal, assert_rounded, assert_same_bits
 from support.tensors import pitched
 
@@ -98,9 +104,12 @@ def test_every_visible_key_counts_once(shape):
 
 
 @pytest.mark.parametrize("mask_type", MASK_TYPES, ids=str)
-def test_nan_and_both_infinities_hide_a_key(mask_type):
-    entries = torch.tensor([0.5, -0.0, math.nan, -math.nan, math.inf, -math.inf], dtype=mask_type)
-    check_masked(masked_call(torch.float16, entries[torch.randint(6, (2, 3, 500))]))
+def test_nan_or_plus_infinity_in_the_mask_gives_nan(mask_type):
+    mask = random_mask(1, 6, 2003, density=0.1, dtype=mask_type)
+    mask[0, 4] = -math.inf
+    mask[0, 0, 0], mask[0, 2, -1], mask[0, 3, 700] = math.nan, -math.nan, math.inf
+    mask[0, 4, 9] = math.inf
+    check_nan_for_queries(masked_call(torch.float16, mask, softcap=30.0), [0, 2, 3, 4])
 
 
 @splits

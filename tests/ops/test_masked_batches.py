@@ -6,7 +6,14 @@ import pytest
 import torch
 
 from support import cuda_only
-from support.attention import additive, assert_masked, check_masked, masked_call, random_mask
+from support.attention import (
+    additive,
+    assert_masked,
+    check_masked,
+    check_nan_for_queries,
+    masked_call,
+    random_mask,
+)
 from support.compare import assert_equal
 
 pytestmark = pytest.mark.usefixtures("default_device")
@@ -95,11 +102,10 @@ def test_batch_with_one_mask_or_its_own(model, shape, masks):
 
 @pytest.mark.parametrize("model", ["h8", "h64"])
 @pytest.mark.parametrize("mask_type", [torch.float16, BF16, torch.float32], ids=str)
-def test_unaligned_masks_hidden_by_nan_and_infinities(model, shape, mask_type):
-    mask = overlapping_mask(*shape, dtype=mask_type)
-    hiding = torch.tensor([math.nan, math.inf, -math.inf], dtype=mask_type)
-    mask = mask.where(mask.isfinite(), hiding[torch.randint(3, mask.shape)])
-    check_masked(model_call(model, mask[..., 3:-2]))
+def test_nan_or_plus_infinity_in_an_unaligned_mask(model, shape, mask_type):
+    mask = overlapping_mask(*shape, dtype=mask_type)[..., 3:-2]
+    mask[0, 1, 0], mask[0, 5, -1] = math.nan, math.inf
+    check_nan_for_queries(model_call(model, mask), [1, 5])
 
 
 @some_models

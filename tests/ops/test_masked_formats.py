@@ -1,10 +1,13 @@
 """masked_attention on llama.cpp's formats: float32 queries and results, and q8_0 caches."""
 
+import math
+
 import pytest
 import torch
 
+from support import cuda_only_cases
 from support.attention import additive, assert_masked, masked_call, random_mask, to_q8_0
-from support.compare import assert_same_bits
+from support.compare import assert_equal, assert_same_bits
 from support.tensors import poisoned
 
 pytestmark = pytest.mark.usefixtures("default_device")
@@ -51,6 +54,19 @@ def test_float32_queries_of_a_batch(device, dtype, heads, head_sizes, is_split):
     visible[:, 1] = False
     call = masked_call(dtype, additive(visible), heads=heads, head_sizes=head_sizes)
     check_wide(call if head_sizes[1] == 256 else call.replace(v=call["k"][..., :512]))
+
+
+@cuda_only_cases("queries", [3], [300])
+@pytest.mark.parametrize("softcap", [None, 30.0])
+def test_a_float32_query_beyond_the_caches_range_gives_nan(queries, softcap):
+    """As an infinity it would make every score -inf, or the cap."""
+    mask = random_mask(1, queries, 200, density=0.9)
+    call = masked_call(torch.float16, mask, heads=(64, 1), head_sizes=(512, 512), softcap=softcap)
+    call["k"][..., 7] = -1
+    call = widened(call.replace(v=call["k"]))
+    expected = call.run_allocating()["out"]
+    call["q"][0, 1, 2, 7], expected[0, 1, 2] = 1e5, math.nan
+    assert_equal(call.run()["out"], expected)
 
 
 def coded(call, *, v_in_k=False):

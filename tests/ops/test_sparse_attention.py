@@ -7,6 +7,7 @@ import torch
 
 from support import cuda_only
 from support.compare import assert_equal, assert_same_bits
+from support.culprits import runs_and_names
 from support.launches import launches
 from support.sparse import (
     LAYOUTS,
@@ -26,6 +27,7 @@ from support.tensors import INT32_MAX, guarded, ints, pitched, poisoned, spread
 pytestmark = pytest.mark.usefixtures("default_device")
 
 BF16 = torch.bfloat16
+NO_ROWS = [-2, 1024, INT32_MAX, -INT32_MAX - 1]  # Of the usual cache.
 
 every_layout = pytest.mark.parametrize("layout", LAYOUTS)
 fp8_layouts = pytest.mark.parametrize("layout", FP8_FORMATS)
@@ -151,15 +153,66 @@ def test_within_the_tolerances_of_flash_mla(layout, heads, width):
 
 @every_layout
 @few_and_many_heads
-def test_entries_that_are_no_rows_are_skipped(layout, heads, shape):
+@pytest.mark.parametrize("skip_outside", [False, True])
+def test_padding_is_skipped(layout, heads, shape, skip_outside):
     lists = random_lists(*shape)
-    strays = ints([-1, -1, -1, -2, 1024, 1025, 2**20, INT32_MAX, -INT32_MAX - 1])
+    strays = ints([-1, -1, -1, *(NO_ROWS if skip_outside else [])])
     lists = lists.where(torch.rand(shape) < 0.6, strays[torch.randint(len(strays), shape)])
     lists[0, :-1] = -1
     lists[1, :64] = -1
     lists[2, 16 : shape[1] - 5] = -1
     lists[3, 3:] = -1
-    check_sparse(sparse_call(BF16, lists, layout, heads=heads))
+    check_sparse(sparse_call(BF16, lists, layout, heads=heads).replace(skip_outside=skip_outside))
+
+
+def check_bad_query(call, argument, query, *place):
+    """Require the value to be named, NaN for its query, and the right results for all others."""
+    if runs_and_names(call, argument, query, *place):
+        for name in ("out", *call.updates):
+            assert_equal(call[name][query], math.nan, name)
+        others = torch.arange(len(call["q"])) != query
+        by_query = [name for name in call.tensors if not name.endswith(("k", "v", "sinks"))]
+        assert_sparse(call.replace(**{name: call[name][others] for name in by_query}))
+
+
+def with_two_lists(layout, heads, shape):
+    queries, width = shape
+    extra = key_list(BF16, random_lists(queries, 37), layout, lengths=ints([37] * queries))
+    lengths = torch.full((queries,), width)
+    call = sparse_call(
+        BF16, random_lists(*shape), layout, heads=heads, lengths=lengths, extra=extra
+    )
+    return call.replace(sinks=torch.randn(heads[0]))
+
+
+@some_layouts
+@few_and_many_heads
+@pytest.mark.parametrize("argument", ["indices", "extra_indices"])
+def test_a_bad_index_gives_nan_for_its_query_alone(layout, heads, shape, argument):
+    call = with_two_lists(layout, heads, shape)
+    width = call[argument].shape[1]
+    for place, value in zip((0, width - 1, width // 2, 17), NO_ROWS, strict=True):
+        bad = call.clone()
+        bad[argument][2, place] = value
+        check_bad_query(bad, argument, 2, place)
+
+
+@few_and_many_heads
+def test_a_bad_index_in_a_list_without_rows(heads, shape):
+    lists = random_lists(*shape)
+    lists[1], lists[1, -3] = -1, -2
+    check_bad_query(sparse_call(BF16, lists, heads=heads), "indices", 1, shape[1] - 3)
+
+
+@some_layouts
+@few_and_many_heads
+@pytest.mark.parametrize("prefix", ["", "extra_"])
+def test_a_bad_length_gives_nan_for_its_query_alone(layout, heads, shape, prefix):
+    call = with_two_lists(layout, heads, shape)
+    for value in (-1, call[f"{prefix}indices"].shape[1] + 1, 2**32 + 1):
+        lengths = call[f"{prefix}lengths"].long().index_fill(0, torch.tensor(3), value)
+        bad = call.clone().replace(**{f"{prefix}lengths": lengths}, skip_outside=value > 0)
+        check_bad_query(bad, f"{prefix}lengths", 3)
 
 
 @some_layouts
@@ -176,11 +229,11 @@ def test_a_repeated_row_counts_each_time(layout, heads, shape):
 @pytest.mark.parametrize("length_type", [torch.int32, torch.int64], ids=str)
 def test_rows_beyond_a_length_are_never_followed(layout, heads, shape, length_type):
     queries, width = shape
-    limits = torch.iinfo(length_type)
     lengths = torch.randint(width + 1, (queries,), dtype=length_type)
-    lengths[:3] = ints([limits.min, limits.max, 1], length_type)
+    lengths[:3] = ints([0, width, 1], length_type)
     within = torch.arange(width) < lengths[:, None]
     lists = random_lists(*shape, capacity=512) + 512 * ~within  # The upper half stays NaN.
+    lists[:, ::3] += 1024 * ~within[:, ::3]  # Nor are entries that are no rows an error there.
     check_sparse(sparse_call(BF16, lists.int(), layout, heads=heads, lengths=lengths))
 
 
@@ -200,7 +253,8 @@ def test_queries_with_no_rows_give_zeros(layout, heads, shape, with_sinks):
 @some_layouts
 @few_and_many_heads
 def test_cache_without_rows(layout, heads):
-    check_sparse(sparse_call(BF16, random_lists(QUERIES, 70), layout, heads=heads, capacity=0))
+    call = sparse_call(BF16, random_lists(QUERIES, 70), layout, heads=heads, capacity=0)
+    check_sparse(call.replace(skip_outside=True))
 
 
 @pytest.mark.parametrize("layout", ["512", *FP8_FORMATS])
@@ -267,7 +321,7 @@ def test_extra_list_shares_the_softmax(layout, heads, shape):
     window = random_lists(queries, 128, 600)
     cache = {"capacity": 512, "page_size": 256, "lengths": window_lengths}
     call = sparse_call(BF16, window, layout, heads=heads, extra=extra, **cache)
-    check_sparse(call.replace(sinks=torch.randn(heads[0])))
+    check_sparse(call.replace(sinks=torch.randn(heads[0]), skip_outside=True))
 
 
 @few_and_many_heads
@@ -377,6 +431,27 @@ def test_scales_differ_by_2_to_the_40_between_rows(layout, heads, shape):
     check_sparse(call)
 
 
+@pytest.mark.parametrize("layout", ["fp8_656", "fp8_528"])
+@few_and_many_heads
+def test_scales_may_be_zero_or_negative(layout, heads):
+    call = sparse_call(BF16, random_lists(QUERIES, 133), layout, heads=heads)
+    scales = call["k"][..., 512:528].view(torch.float32)
+    scales *= torch.randint(-1, 2, scales.shape)
+    check_sparse(call)
+
+
+@few_and_many_heads
+def test_a_score_of_nan_shows_in_both_statistics(heads, shape):
+    lists = random_lists(*shape, capacity=1000)
+    lists[1, 5] = 1023
+    rows = torch.randn(1024, 1, 512)
+    rows[1023] = math.nan
+    call = sparse_call(BF16, lists, heads=heads, rows=rows)
+    check_sparse(call, spoiled=[1])
+    for name in call.updates:
+        assert_equal(call[name][1], math.nan, name)
+
+
 @pytest.fixture
 def prefill(device):
     """Lists for hundreds of neighbouring queries, and the capacity that they need."""
@@ -448,7 +523,21 @@ def test_overlapping_lists_with_holes_lengths_and_a_window(prefill, layout):
     window[40] = -1
     extra = key_list(BF16, window, layout, page_size=256)
     call = sparse_call(BF16, lists, layout, capacity=capacity, lengths=lengths, extra=extra)
-    check_sparse(call.replace(sinks=torch.randn(8)))
+    check_sparse(call.replace(sinks=torch.randn(8), skip_outside=True))
+
+
+@pytest.mark.parametrize(("layout", "heads"), [("512", 8), ("fp8_656", 32)])
+def test_a_bad_value_among_overlapping_lists(prefill, layout, heads):
+    """The last group is short, so its union also takes in the query before the last three."""
+    lists, capacity = prefill
+    lengths = ints([lists.shape[1]] * len(lists))
+    call = sparse_call(BF16, lists, layout, heads=(heads, 1), capacity=capacity, lengths=lengths)
+    for query in (77, len(lists) - 4, len(lists) - 1):
+        bad = call.clone()
+        bad["indices"][query, 9] = capacity
+        check_bad_query(bad, "indices", query, 9)
+    call["lengths"][78] += 1
+    check_bad_query(call, "lengths", 78)
 
 
 def test_overlapping_lists_in_float16(prefill):
@@ -509,7 +598,8 @@ def test_last_of_almost_2_to_the_31_rows(heads):
     pages = 2**25 - 1
     lists = call["indices"] + (pages - 1) * 64
     lists[:, 0] = INT32_MAX
-    assert_sparse(call.replace(k=call["k"].expand(pages, -1, -1, -1), indices=lists).run())
+    call = call.replace(k=call["k"].expand(pages, -1, -1, -1), indices=lists, skip_outside=True)
+    assert_sparse(call.run())
 
 
 @cuda_only

@@ -58,7 +58,6 @@ def _draw_mask(draw, shape, density, *, overlaps=False):
     else:
         visible = torch.rand(shape) < density
     mask = additive(visible) + draw.pick(0, 1) * torch.randn(shape)
-    mask.masked_fill_(~visible, draw.pick(-math.inf, -math.inf, math.inf, math.nan))
     return mask.to(draw.pick(torch.float16, torch.float16, torch.bfloat16, torch.float32))
 
 
@@ -145,15 +144,16 @@ def _draw_gaps(draw, layout):
     }
 
 
-def _draw_list(draw, layout, queries, width, overlaps):
+def _draw_list(draw, layout, queries, width, overlaps, skip_outside):
     rows = 2 * width + queries if overlaps else draw.size(min(2 * queries * width + 1, 1500))
     capacity, page_size = _draw_pages(draw, rows)
     indices = (overlapping_lists if overlaps else random_lists)(queries, width, capacity)
     options = {"capacity": capacity, "page_size": page_size, **_draw_gaps(draw, layout)}
-    options["indices"] = draw.spoil_(indices, -1, -1, capacity, INT32_MAX, -INT32_MAX - 1)
+    outside = (capacity, INT32_MAX, -INT32_MAX - 1) if skip_outside else ()
+    options["indices"] = draw.spoil_(indices, -1, -1, *outside)
     if draw.chance(0.35):
         least = width - width // 8 if overlaps else 0
-        options["lengths"] = draw.spoil_(torch.randint(least, width + 1, (queries,)), -1, width + 1)
+        options["lengths"] = draw.spoil_(torch.randint(least, width + 1, (queries,)), 0, width)
     return options
 
 
@@ -179,13 +179,13 @@ def sparse_attention(draw):
     queries, width, heads = draw.affordable(shape)
     separate_v = not is_fp8 and draw.chance(0.3 if size == 256 or not queries_share else 0)
     shared = {"layout": layout, "separate_v": separate_v, "ue8m0": ue8m0}
-    extra = None
+    extra, skip_outside = None, draw.chance()
     if width > 1 and draw.chance(0.3):
         extra_width = draw.size(width - 1)
         width -= extra_width
-        own = _draw_list(draw, layout, queries, extra_width, queries_share)
+        own = _draw_list(draw, layout, queries, extra_width, queries_share, skip_outside)
         extra = key_list(dtype, kv_heads=heads[1], **shared, **own)
-    own = _draw_list(draw, layout, queries, width, queries_share)
+    own = _draw_list(draw, layout, queries, width, queries_share, skip_outside)
     call = sparse_call(dtype, heads=heads, extra=extra, **shared, **own)
     if own["page_size"] == 1 and layout != "fp8_584" and (heads[1] == 1 or size == 256):
         call = call.replace(**{name: call[name][:, 0] for name in "kv" if name in call.tensors})
@@ -193,6 +193,7 @@ def sparse_attention(draw):
         **{name: None for name in call.updates if draw.chance(0.4)},
         **given(scale=draw.sometimes(0.02, -0.1, 0.2)),
         sinks=draw.sometimes(2 * torch.randn(heads[0]).to(draw.real(dtype))),
+        skip_outside=skip_outside,
     )
     call = draw.spaced(call, ("q", "out"), alignment=16)
     call = draw.spaced(call, ("indices", "extra_indices", *call.updates))
@@ -217,7 +218,7 @@ def sparse_append(draw):
     tokens, heads, width, capacity, page_size = draw.affordable(shape)
     call = append_call(
         torch.bfloat16 if row_format else draw.dtype(),
-        draw.spoil_(torch.randperm(capacity)[:tokens], -1, capacity, INT32_MAX),
+        draw.spoil_(torch.randperm(capacity)[:tokens], -1, 0, capacity - 1),
         row_format,
         pages=(capacity // page_size, page_size),
         heads=heads,

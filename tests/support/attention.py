@@ -14,7 +14,7 @@ def _assert_attention(call, q, k, v, mask):
     """Judge ``call``'s output, given ``[B, tokens, heads, D]`` operands and an additive mask."""
     seen = mask.isfinite().flatten(0, 1).any(0)
     q, k, v = (t.double().nan_to_num(0) for t in (q, k[:, seen], v[:, seen]))
-    mask = mask[:, None, None, :, seen].double().nan_to_num(-math.inf, -math.inf, -math.inf)
+    mask = mask[:, None, None, :, seen].double()
     q = q.unflatten(2, (k.shape[2], -1))
 
     scores = call.get("scale", q.shape[-1] ** -0.5) * torch.einsum("bihgd,bjhd->bhgij", q, k)
@@ -59,7 +59,7 @@ def masked_call(dtype, mask, *, batch=None, heads=(4, 2), head_sizes=(64, 64), *
     (q_heads, kv_heads), (k_size, v_size) = heads, head_sizes
     batch = batch or len(mask)
     _, queries, keys = mask.shape
-    seen = mask.isfinite().any(1).expand(batch, keys)
+    seen = (mask != -math.inf).any(1).expand(batch, keys)
 
     def cache(size):
         rows = torch.full((batch, keys, kv_heads, size), math.nan, dtype=dtype)
@@ -86,6 +86,14 @@ def check_masked(call):
     assert_masked(call)
 
 
+def check_nan_for_queries(call, queries):
+    """Require NaN for these queries of each request, and the right results for all others."""
+    call.run_guarded()
+    assert_equal(call["out"][:, queries], math.nan)
+    others = [query for query in range(call["q"].shape[1]) if query not in queries]
+    assert_masked(call.replace(**{name: call[name][:, others] for name in ("q", "mask", "out")}))
+
+
 def indices_call(mask, capacity, group=1):
     lists = math.ceil(len(mask) / group)
     args = {
@@ -103,11 +111,12 @@ def check_indices(call):
     (lists, capacity), group = call["indices"].shape, call["group"]
     queries, keys = call["mask"].shape
     visible = torch.zeros(lists * group, keys, dtype=torch.bool)
-    visible[:queries] = call["mask"].isfinite()
+    visible[:queries] = call["mask"] != -math.inf
     visible = visible.unflatten(0, (lists, group)).any(1)
     ranks = visible.cumsum(1) - 1
     rows, columns = (visible & (ranks < capacity)).nonzero(as_tuple=True)
     expected = torch.full((lists, capacity), -1)
     expected[rows, ranks[rows, columns]] = columns
+    expected[visible.sum(1) > capacity, -1:] = -2
     assert_equal(call["indices"], expected, "indices")
     assert_equal(call["counts"], visible.sum(1), "counts")

@@ -8,6 +8,7 @@
 
 #include <array>
 #include <cfloat>
+#include <cmath>
 
 #include "ops/attention/float16_scale.cuh"
 #include "ops/attention/fp8_tile.cuh"
@@ -104,6 +105,12 @@ class Fp8Rows {
         });
       }
     }
+  }
+
+  // Makes the result of every query NaN.
+  __device__ void poison() {
+#pragma unroll
+    for (Sums& sums : sums_) sums.softmax.sum = {NAN, NAN};
   }
 
   __device__ void finish() {

@@ -5,11 +5,10 @@
 // after item, so that one's output leaves while the next one's queries and keys arrive.
 //
 // An item's *source* has keys at the places from 0 on:
-//   int count(scratch)             of the places; the gather warpgroup calls it together
-//   auto seek(place, bool wanted)  starts the loads that identify a key
-//   auto find(sought)              has the member `key`, and starts any loads that need it
-//   FoundKey finish(found)
-//   FoundRow locate(key)           with no body for kNoKey
+//   int count(scratch)             of the places, or kBadCount; the gather warpgroup calls it
+//   together auto seek(place, bool wanted)  starts the loads that identify a key auto find(sought)
+//   has the member `key`, and starts any loads that need it FoundKey finish(found) FoundRow
+//   locate(key)           with no body for kNoKey
 #pragma once
 
 #include "device/launch.cuh"
@@ -20,6 +19,9 @@
 namespace onepass {
 
 inline constexpr int kManyRowsThreads = kManyRowsWarps * kWarpSize;
+
+// From a source that has met a bad value. The item's results are then NaN.
+inline constexpr int kBadCount = -1;
 
 // Query is the type of q and out.
 template <typename T, int kKeySize, onepass_row_format kFormat, bool kShares,
@@ -89,10 +91,11 @@ class ManyRowsAttention {
       auto source = source_of(item, rows);  // NOLINT(misc-const-correctness): count may change it.
 
       // A split with no keys takes one tile that hides them all.
-      const int all = ceil_div(source.count(Memory::get().scratch), Memory::kKeys);
+      const int count = source.count(Memory::get().scratch);
+      const int all = ceil_div(count, Memory::kKeys);
       const int each = max(plan.splits.divide(all + plan.splits.value() - 1).quotient, 1);
       const int tiles = max(min(each, all - item.split * each), 1);
-      post.send({block, tiles});
+      post.send({block, tiles, count == kBadCount});
       // Sorted lists sweep the cache. Each wave starts at the end that the last one left in L2.
       const bool backwards = block / plan.launched_blocks % 2 != 0;
       gatherer.run(source, item.split * each, tiles, backwards);
@@ -115,7 +118,7 @@ class ManyRowsAttention {
     TileScorer<T, Query, Memory> scorer(warp);
     Post post;
     for (PostedItem next = post.receive(); next.tiles > 0; next = post.receive())
-      scorer.run(items_.rows(items_.at(next.block)), next.tiles, items_.are_split(), report);
+      scorer.run(items_.rows(items_.at(next.block)), next, items_.are_split(), report);
   }
 
   template <typename Report>

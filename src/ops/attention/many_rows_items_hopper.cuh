@@ -96,7 +96,7 @@ class ItemPost {
     Memory& memory = Memory::get();
     RingBarriers(memory.posted).wait(ring_);
     const PostedItem& slot = memory.items[ring_.slot()];
-    const PostedItem item{uniform(slot.block), uniform(slot.tiles)};
+    const PostedItem item{uniform(slot.block), uniform(slot.tiles), slot.is_bad};
     RingBarriers(memory.taken).arrive_as_warp(ring_);
     ring_.advance();
     return item;

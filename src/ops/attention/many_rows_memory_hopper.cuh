@@ -33,6 +33,7 @@ struct alignas(16) SourceScratch {
 struct PostedItem {
   int block;  // Of the plan.
   int tiles;
+  bool is_bad;
 };
 
 // Queries and keys are made of swizzled panels.

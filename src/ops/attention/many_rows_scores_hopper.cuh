@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <cmath>
 #include <span>
 #include <type_traits>
 
@@ -10,6 +11,7 @@
 #include "math/activations.h"
 #include "ops/attention/many_rows_items_hopper.cuh"
 #include "ops/attention/online_softmax.cuh"
+#include "ops/attention/wide_query.cuh"
 
 namespace onepass {
 
@@ -20,7 +22,7 @@ class TileScorer {
 
   // For an item of one split, it also calls report(query, head, highest score, sum) for each row.
   template <typename Report>
-  __device__ void run(const ItemRows& rows, int tiles, bool is_split, Report report) {
+  __device__ void run(const ItemRows& rows, PostedItem item, bool is_split, Report report) {
     sync_team<kWarpgroupWarps>(kScoreWarpgroup);  // No product reads the previous queries any more.
     if constexpr (std::is_same_v<Query, T>) {
       copy_queries(rows);
@@ -33,7 +35,8 @@ class TileScorer {
     sync_team<kWarpgroupWarps>(kScoreWarpgroup);
 
     Softmax softmax;
-    for (int tile = 0; tile < tiles; ++tile) weigh_tile(rows.params, softmax, tile > 0);
+    if (item.is_bad) softmax.sum = {NAN, NAN};
+    for (int tile = 0; tile < item.tiles; ++tile) weigh_tile(rows.params, softmax, tile > 0);
 
     const std::array<float, 2> factors = softmax.finish();
     const int half = lane_index() % 2;
@@ -98,7 +101,7 @@ class TileScorer {
       for (int i = 0; i < kVectors; ++i) {
         store_shared(shared_address(&Memory::get().queries) +
                          swizzled_offset<kManyRows>(row, first + 2 * i * kVectorSize),
-                     pack<T>(unpack(vectors[i])));
+                     round_query<T>(vectors[i]));
       }
     }
   }

@@ -40,7 +40,7 @@ __global__ void __launch_bounds__(kQueryThreads)
   for (int i = 0; i < kQueryBatch; ++i) {
     const int byte = first + i * kQueryThreads;
     if (byte < bitmap.row_bytes())
-      bitmap.row(row)[byte] = static_cast<uint8_t>(finite_bits(vectors[i], mask.dtype));
+      bitmap.row(row)[byte] = static_cast<uint8_t>(visible_bits(vectors[i], mask.dtype));
   }
 }
 
@@ -78,7 +78,7 @@ class UnionScan {
     int each = 0;
 #pragma unroll
     for (const MaskVector& vector : vectors) {
-      const uint32_t bits = finite_bits(vector, params_.mask.dtype);
+      const uint32_t bits = visible_bits(vector, params_.mask.dtype);
       any |= bits;
       each += __popc(bits);
     }

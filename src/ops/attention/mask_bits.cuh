@@ -1,6 +1,10 @@
-// Finds the finite entries of a mask, 8 columns at a time and without converting them.
+// Finds the entries of a mask that show their keys, 8 columns at a time and without converting
+// them.
+//
+// Only -inf hides a key. NaN and +inf are added like any other entry, and make the result NaN.
 #pragma once
 
+#include <array>
 #include <cstdint>
 
 #include "core/views.h"
@@ -8,23 +12,30 @@
 
 namespace onepass {
 
-// The top 16 bits of 8 entries, which hold their exponents whatever the type.
+// The top 16 bits of 8 entries, whatever the type. Of float32 values, only some signalling NaNs,
+// which no arithmetic produces, share those of -inf.
 using MaskVector = Vector<Float16>;
 
-// Columns past a row's end read as NaN.
-__device__ inline MaskVector hidden_vector() {
-  return {{UINT32_MAX, UINT32_MAX, UINT32_MAX, UINT32_MAX}};
+// Two entries of -inf.
+__device__ inline uint32_t hidden_pair(onepass_dtype dtype) {
+  return dtype == ONEPASS_FLOAT16 ? 0xFC00FC00 : 0xFF80FF80;
+}
+
+// What the columns past a row's end read as.
+__device__ inline MaskVector hidden_vector(onepass_dtype dtype) {
+  const uint32_t pair = hidden_pair(dtype);
+  return {{pair, pair, pair, pair}};
 }
 
 // For a 16-bit row that is made of whole, aligned vectors. `column` is a multiple of 8.
-__device__ inline MaskVector load_whole_mask_vector(const void* row, int column, int width) {
-  return column < width ? stream_vector(static_cast<const Float16*>(row) + column)
-                        : hidden_vector();
+__device__ inline MaskVector load_whole_mask_vector(Reals row, int column, int width) {
+  return column < width ? stream_vector(static_cast<const Float16*>(row.data) + column)
+                        : hidden_vector(row.dtype);
 }
 
 // For any row.
 __device__ inline MaskVector load_mask_vector(Reals row, int column, int width) {
-  if (column >= width) return hidden_vector();
+  if (column >= width) return hidden_vector(row.dtype);
   const bool wide = row.dtype == ONEPASS_FLOAT32;
   if (column + kVectorSize <= width && reinterpret_cast<uintptr_t>(row.data) % 16 == 0) [[likely]] {
     if (!wide) return load_vector(static_cast<const Float16*>(row.data) + column);
@@ -35,41 +46,37 @@ __device__ inline MaskVector load_mask_vector(Reals row, int column, int width) 
   MaskVector vector;
   const auto* halves = static_cast<const uint16_t*>(row.from(column).data);
   const auto top = [&](int i) -> uint32_t {
-    return column + i < width ? halves[wide ? 2 * i + 1 : i] : UINT16_MAX;
+    return column + i < width ? halves[wide ? 2 * i + 1 : i] : hidden_pair(row.dtype) >> 16;
   };
 #pragma unroll
   for (int i = 0; i < 4; ++i) vector.words[i] = top(2 * i) | top(2 * i + 1) << 16;
   return vector;
 }
 
-// Which of 8 columns are finite in any of the vectors added.
-class FiniteColumns {
+// Which of 8 columns are visible in any of the vectors added.
+class VisibleBits {
  public:
   __device__ void add(const MaskVector& vector, onepass_dtype dtype) {
-    // Adding one to an exponent carries into the sign's place only if the exponent is all ones.
-    const uint32_t exponents = dtype == ONEPASS_FLOAT16 ? 0x7C007C00 : 0x7F807F80;
-    const uint32_t ones = kSigns - exponents;
 #pragma unroll
-    for (int i = 0; i < 4; ++i) hidden_[i] &= (vector.words[i] & exponents) + ones;
+    for (int i = 0; i < 4; ++i) differences_[i] |= vector.words[i] ^ hidden_pair(dtype);
   }
 
   // Bit i is column i.
   [[nodiscard]] __device__ uint32_t bits() const {
-    // The multiplication gathers the top bits of four bytes into the top four bits.
+    const auto flags = [&](int i) { return __vminu2(differences_[i], 0x00010001); };
+    // The multiplication gathers the low bits of four bytes into the top byte.
     const auto four = [&](int i) {
-      return (~__byte_perm(hidden_[i], hidden_[i + 1], 0x7531) & 0x80808080) * 0x00204081 >> 28;
+      return __byte_perm(flags(i), flags(i + 1), 0x6420) * 0x01020408 >> 24;
     };
     return four(0) | four(2) << 4;
   }
 
  private:
-  static constexpr uint32_t kSigns = 0x80008000;
-
-  std::array<uint32_t, 4> hidden_{kSigns, kSigns, kSigns, kSigns};
+  std::array<uint32_t, 4> differences_{};  // From -inf.
 };
 
-__device__ inline uint32_t finite_bits(const MaskVector& vector, onepass_dtype dtype) {
-  FiniteColumns columns;
+__device__ inline uint32_t visible_bits(const MaskVector& vector, onepass_dtype dtype) {
+  VisibleBits columns;
   columns.add(vector, dtype);
   return columns.bits();
 }

@@ -1,8 +1,8 @@
 // The definition of mask_to_indices.
 #include <algorithm>
-#include <cmath>
 
 #include "ops/attention/mask_to_indices.h"
+#include "ops/bad_index.h"
 #include "ops/cpu_rows.h"
 
 namespace onepass {
@@ -18,12 +18,13 @@ void mask_to_indices_cpu(const MaskToIndicesParams& params) {
     for (int column = 0; column < params.columns; ++column) {
       bool visible = false;
       for (int row = first_row; row < end_row; ++row) {
-        visible |= std::isfinite(load_real(params.mask, row * params.mask_stride + column));
+        visible |= load_real(params.mask, row * params.mask_stride + column) != -kInfinity;
       }
       if (!visible) continue;
       if (count < params.capacity) indices[count] = column;
       ++count;
     }
+    if (count > params.capacity && params.capacity > 0) indices[params.capacity - 1] = kBadIndex;
     *params.counts.at<int32_t>(list, 0) = count;
   });
 }

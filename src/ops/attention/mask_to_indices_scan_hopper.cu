@@ -7,6 +7,7 @@
 #include "device/warp.cuh"
 #include "ops/attention/mask_bits.cuh"
 #include "ops/attention/mask_to_indices.h"
+#include "ops/bad_index.h"
 
 namespace onepass {
 namespace {
@@ -23,8 +24,8 @@ struct LoadBatch {
                                     int end) {
     const int64_t offset = row * params.mask_stride;
     if constexpr (kWholeVectors) {
-      return load_whole_mask_vector(static_cast<const Float16*>(params.mask.data) + offset, column,
-                                    end);
+      return load_whole_mask_vector(
+          {static_cast<const Float16*>(params.mask.data) + offset, params.mask.dtype}, column, end);
     } else {
       return load_mask_vector(params.mask.from(offset), column, end);
     }
@@ -42,7 +43,7 @@ __device__ void fill_bitmap(Bitmap& bitmap, const MaskToIndicesParams& params, i
   const int vectors = slice / kVectorSize;
 
   for (int first = thread_index(); first < vectors; first += kVectors * block_size()) {
-    std::array<FiniteColumns, kVectors> finite;
+    std::array<VisibleBits, kVectors> visible;
     int row = first_row;
     do {
       std::array<MaskVector, size_t{kRows} * kVectors> loaded;
@@ -54,13 +55,13 @@ __device__ void fill_bitmap(Bitmap& bitmap, const MaskToIndicesParams& params, i
       }
 #pragma unroll
       for (int i = 0; i < kRows * kVectors; ++i)
-        finite[i / kRows].add(loaded[i], params.mask.dtype);
+        visible[i / kRows].add(loaded[i], params.mask.dtype);
       row += kRows;
     } while (kRows > 1 && row < end_row);
 #pragma unroll
     for (int i = 0; i < kVectors; ++i) {
       const int vector = first + i * block_size();
-      if (vector < vectors) reinterpret_cast<uint8_t*>(bitmap.data())[vector] = finite[i].bits();
+      if (vector < vectors) reinterpret_cast<uint8_t*>(bitmap.data())[vector] = visible[i].bits();
     }
   }
 }
@@ -92,6 +93,7 @@ __global__ void __launch_bounds__(kMaxScanThreads, Batch::kRows > 1 ? 1 : 2)
   const int end_word = min(first_word + plan.words_per_thread, plan.slice / 32);
 
   int count = 0;
+  bool wrote_last_entry = false;
   for (int pass = 0; pass < params.columns; pass += cluster_size * plan.slice) {
     const int first_column = pass + rank * plan.slice;
     fill_bitmap<Batch>(bitmap, params, list, first_column, plan.slice);
@@ -104,6 +106,7 @@ __global__ void __launch_bounds__(kMaxScanThreads, Batch::kRows > 1 ? 1 : 2)
     const PrefixSum in_cluster = cluster_prefix_sum(in_block.total, rank, cluster_size);
 
     int place = count + in_cluster.before + in_block.before;
+    wrote_last_entry |= place < params.capacity && place + found >= params.capacity;
 #pragma unroll 1
     for (int word = first_word; word < end_word; ++word) {
       for (uint32_t bits = bitmap[word]; bits != 0 && place < params.capacity; ++place) {
@@ -114,6 +117,9 @@ __global__ void __launch_bounds__(kMaxScanThreads, Batch::kRows > 1 ? 1 : 2)
     wait_for_cluster_reads();
     __syncthreads();
   }
+
+  // The same thread overwrites it, so the two stores cannot race.
+  if (wrote_last_entry && count > params.capacity) indices[params.capacity - 1] = kBadIndex;
 
   const int cluster_thread = rank * block_size() + thread_index();
 #pragma unroll 1

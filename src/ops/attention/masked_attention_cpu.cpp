@@ -1,6 +1,8 @@
 // The definition of masked_attention.
+#include <algorithm>
 #include <cmath>
 #include <deque>
+#include <type_traits>
 #include <vector>
 
 #include "ops/attention/attention_cpu.h"
@@ -35,13 +37,18 @@ void attend_under_mask(const MaskedAttentionParams& params, HeadGroup where) {
   std::vector<VisibleKey<T>> keys;
   for (int column = 0; column < params.columns; ++column) {
     const float bias = load_real(mask, column);
-    if (!std::isfinite(bias)) continue;
+    if (bias == -kInfinity) continue;
     keys.push_back({.key = row(params.k, column, attention.sizes.key),
                     .value = row(params.v, column, attention.sizes.value),
                     .bias = bias});
   }
   auto queries = load_queries<Query>(attention, where);
-  for (std::vector<float>& query : queries) round_all<T>(query);
+  if constexpr (!std::is_same_v<Query, T>) {
+    for (std::vector<float>& query : queries) {
+      round_all<T>(query);
+      std::ranges::replace_if(query, [](float value) { return std::isinf(value); }, NAN);
+    }
+  }
   weigh_values<Query>(attention, where, score_keys(attention, queries, keys), keys);
 }
 

@@ -35,8 +35,8 @@ class MaskScan {
   __device__ int fill(Queue& queue) {
     int count = 0;
     while (!done()) {
-      uint32_t bits = finite_bits(vectors_[0], row_.dtype) | finite_bits(vectors_[1], row_.dtype)
-                                                                 << kVectorSize;
+      uint32_t bits = visible_bits(vectors_[0], row_.dtype) | visible_bits(vectors_[1], row_.dtype)
+                                                                  << kVectorSize;
       const PrefixSum found = block_prefix_sum(__popc(bits), queue.scan_scratch.data());
       if (count + found.total > Queue::kCapacity) break;
 

@@ -57,7 +57,7 @@ class VisibleColumns {
       key.biases[i] = dtype == ONEPASS_BFLOAT16 ? to_float(BFloat16{stored.stored().bits})
                                                 : stored.value(dtype);
       if (!kShares) key.viewers = UINT32_MAX;
-      if (kShares && fabsf(key.biases[i]) < kInfinity) key.viewers |= 1U << own_row_group(i);
+      if (kShares && key.biases[i] != -kInfinity) key.viewers |= 1U << own_row_group(i);
     }
     if (found.key == kNoKey) key.viewers = 0;
     return key;

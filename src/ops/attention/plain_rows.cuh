@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <cmath>
 
 #include "ops/attention/key_tile.cuh"
 #include "ops/attention/online_softmax.cuh"
@@ -47,6 +48,12 @@ class PlainRows {
   __device__ void absorb(const Scores& scores, const Values& values) {
 #pragma unroll
     for (int i = 0; i < kFragments; ++i) softmax_[i].template absorb<T>(scores[i], values);
+  }
+
+  // Makes the result of every query NaN.
+  __device__ void poison() {
+#pragma unroll
+    for (auto& softmax : softmax_) softmax.sum = {NAN, NAN};
   }
 
   __device__ void finish() {

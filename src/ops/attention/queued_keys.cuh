@@ -8,6 +8,7 @@
 #pragma once
 
 #include "ops/attention/few_rows.cuh"
+#include "ops/attention/wide_query.cuh"
 
 namespace onepass {
 
@@ -85,7 +86,7 @@ __device__ void stage_wide_queries(const Core& core) {
 #pragma unroll
   for (int i = 0; i < kVectors; ++i) {
     if (channel(i) < kKeySize)
-      store_shared(core.staged_query(row, channel(i)), pack<T>(unpack(vectors[i])));
+      store_shared(core.staged_query(row, channel(i)), round_query<T>(vectors[i]));
   }
 }
 

@@ -1,5 +1,6 @@
 #include "ops/attention/sparse_attention.h"
 
+#include <array>
 #include <vector>
 
 #include "onepass/attention.h"
@@ -10,6 +11,13 @@ namespace onepass {
 namespace {
 
 constexpr int64_t kAny = Tensor::kAny;
+
+constexpr auto kRules = std::to_array<ValueRule>({
+    {"sparse_attention", "indices", "-1 or a row of k"},
+    {"sparse_attention", "extra_indices", "-1 or a row of extra_k"},
+    {"sparse_attention", "lengths", "from 0 to the width of indices"},
+    {"sparse_attention", "extra_lengths", "from 0 to the width of extra_indices"},
+});
 
 struct ListTensors {
   Tensor k;
@@ -72,7 +80,6 @@ Strided as_one_batch(const Tensor& tensor) {
 
 // Entries beyond a list's length may hold anything.
 void check_entries(const ListTensors& tensors, const KeyList& list, const ValueChecker& checker) {
-  checker.expect_between(tensors.lengths, 0, list.width);
   const std::vector<int64_t> lengths = checker.read(tensors.lengths);
   const std::vector<int64_t> entries = checker.read(tensors.indices);
   for (int64_t i = 0; i < std::ssize(entries); ++i) {
@@ -133,7 +140,8 @@ class SparseAttention {
                .lists = {check_list(keys, rows, attention)},
                .log_sum_exp = log_sum_exp.strided(),
                .max_scores = max_scores.strided(),
-               .format = format};
+               .format = format,
+               .skip_outside = args.skip_outside};
     if (extra.k) {
       if (keys.v && !extra.v) reject("extra_v", "a tensor, as v is given", "none");
       if (!keys.v && extra.v) reject("extra_v", "none, as v is not given", "a tensor");
@@ -147,8 +155,11 @@ class SparseAttention {
   }
 
   void check_values(const ValueChecker& checker) const {
-    check_entries(lists_[0], params_.lists[0], checker);
-    check_entries(lists_[1], params_.lists[1], checker);
+    if (empty()) return;
+    for (size_t i = 0; i < lists_.size(); ++i) {
+      checker.expect_between(lists_[i].lengths, 0, params_.lists[i].width);
+      if (!params_.skip_outside) check_entries(lists_[i], params_.lists[i], checker);
+    }
   }
 
   [[nodiscard]] bool empty() const { return params_.attention.empty(); }
@@ -159,7 +170,9 @@ class SparseAttention {
   }
 
   void run_cuda(const SparsePlan& plan, const onepass_context& context) const {
-    sparse_attention_cuda(params_, plan, context);
+    SparseAttentionParams params = params_;
+    params.log = BadValueLog(kRules);
+    sparse_attention_cuda(params, plan, context);
   }
 
  private:

@@ -1,11 +1,11 @@
 // The checked form of sparse_attention, and its CPU backend.
 #pragma once
 
-#include <algorithm>
 #include <array>
 #include <cstdint>
 
 #include "core/views.h"
+#include "device/bad_value_log.h"
 #include "ops/attention/attention.h"
 #include "ops/attention/row_formats.h"
 
@@ -24,10 +24,15 @@ struct KeyList {
     return indices + query * index_stride;
   }
 
+  // -1 for a bad one.
   [[nodiscard]] ONEPASS_INLINE int length_of(int query) const {
-    return lengths ? static_cast<int>(std::clamp<int64_t>(lengths[query], 0, width)) : width;
+    if (!lengths) return width;
+    const int64_t length = lengths[query];
+    return length >= 0 && length <= width ? static_cast<int>(length) : -1;
   }
 };
+
+enum class SparseRule : uint8_t { kIndex, kExtraIndex, kLength, kExtraLength };
 
 struct SparseAttentionParams {
   AttentionParams attention;  // With a batch of 1.
@@ -36,6 +41,8 @@ struct SparseAttentionParams {
   Strided max_scores;
   onepass_row_format format;
   bool values_in_keys;
+  bool skip_outside;
+  BadValueLog log;
 };
 
 void sparse_attention_cpu(const SparseAttentionParams& params);

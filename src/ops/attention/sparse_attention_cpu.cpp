@@ -43,10 +43,10 @@ std::vector<float> decode_row(const PagedRows& rows, int row, const Fp8Layout& l
 
 void store_statistics(const SparseAttentionParams& params, int query, int head,
                       std::span<const float> scores) {
+  const float total = log_sum_exp(scores);
+  if (params.log_sum_exp.data != nullptr) *params.log_sum_exp.at<float>(query, head) = total;
   if (params.max_scores.data != nullptr)
-    *params.max_scores.at<float>(query, head) = highest(scores);
-  if (params.log_sum_exp.data != nullptr)
-    *params.log_sum_exp.at<float>(query, head) = log_sum_exp(scores);
+    *params.max_scores.at<float>(query, head) = std::isnan(total) ? total : highest(scores);
 }
 
 template <typename T, typename Element>

@@ -1,8 +1,10 @@
 // sparse_attention on the few-rows core.
 //
 // A query's two lists count as one, which is dealt to the splits a tile at a time. Each split drops
-// the entries that are not rows as it queues the others, so padding costs next to nothing.
+// the padding as it queues the rows, so that costs next to nothing. A split that meets a bad value
+// stops, and its sum of NaN reaches the whole result through the merge.
 #include <array>
+#include <climits>
 #include <type_traits>
 
 #include "ops/attention/fp8_rows.cuh"
@@ -32,15 +34,22 @@ class ListScan {
 
   [[nodiscard]] __device__ bool done() const { return round_start_ >= entries_.width(); }
 
+  // It is the same in all of the block's threads.
+  [[nodiscard]] __device__ bool met_bad_value() const {
+    return round_start_ == kStopped || entries_.has_bad_length();
+  }
+
   __device__ int fill(Queue& queue) {
     int count = 0;
     while (!done() && count + kRoundEntries <= Queue::kCapacity) {
       std::array<int, kEach> keys;
       int own = 0;
+      bool has_bad_index = false;
 #pragma unroll
       for (int i = 0; i < kEach; ++i) {
         keys[i] = entries_.key(round_start_ + thread_offset_ + i, indices_[i]);
         own += keys[i] != kNoKey ? 1 : 0;
+        has_bad_index |= entries_.is_bad(round_start_ + thread_offset_ + i, indices_[i]);
       }
       round_start_ += round_stride_;
       if (!done()) load_round();
@@ -51,7 +60,7 @@ class ListScan {
         if (key != kNoKey) enqueue(queue, place++, key);
       }
       count += found.total;
-      __syncthreads();
+      if (any_thread(has_bad_index)) round_start_ = kStopped;
     }
     // The last tile is filled up with the first row. It is hidden there, and listed anyway.
     if (const int place = count + thread_index(); place < round_up(count, kTileKeys)) {
@@ -84,6 +93,7 @@ class ListScan {
   static constexpr int kEach = 4;
   static constexpr int kThreadsPerTile = kTileKeys / kEach;
   static constexpr int kRoundEntries = kFewRowsThreads * kEach;
+  static constexpr int kStopped = INT_MAX;  // As a round's start, where it needs no register.
 
   [[nodiscard]] __device__ bool has_companions() const {
     return kFormat == ONEPASS_ROWS_PLAIN ? !params_.values_in_keys
@@ -139,7 +149,10 @@ __global__ void __launch_bounds__(kFewRowsThreads, resident_blocks(kFragments, k
             !kPlain || plan.values_in_keys);
   stage_queries<kKeySize>(core);
   attend_to_scan(core, scan);
+  const bool is_bad = scan.met_bad_value();
+  if (is_bad) core.format().poison();
   core.finish(scratch, StoreStatistics{params});
+  if (is_bad && warp_index() == 0) report_bad_value(params, item.key_set);
 }
 
 }  // namespace

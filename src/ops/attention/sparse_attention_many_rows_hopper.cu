@@ -35,7 +35,7 @@ class OwnKeys : public CacheRows<kFormat> {
   };
 
   __device__ OwnKeys(const SparseAttentionParams& params, int query, int kv_head)
-      : CacheRows<kFormat>{params, kv_head}, entries_(params, query) {}
+      : CacheRows<kFormat>{params, kv_head}, entries_(params, query), query_(query) {}
 
   __device__ int count(SourceScratch& scratch) {
     constexpr int kBatch = 8;
@@ -44,6 +44,7 @@ class OwnKeys : public CacheRows<kFormat> {
     const int first_width = this->params.lists[0].width;
     int first_end = 0;
     int second_end = first_width;
+    bool is_bad = entries_.has_bad_length();
     for (int first = thread; first < entries_.width(); first += kBatch * kWarpgroupSize) {
       std::array<int, kBatch> indices;
 #pragma unroll
@@ -54,11 +55,16 @@ class OwnKeys : public CacheRows<kFormat> {
         const int end = entries_.key(place, indices[i]) != kNoKey ? place + 1 : 0;
         first_end = max(first_end, place < first_width ? end : 0);
         second_end = max(second_end, end);
+        is_bad |= entries_.is_bad(place, indices[i]);
       }
     }
     scratch.values[thread / kWarpSize * 2] = max_warp(first_end);
     scratch.values[thread / kWarpSize * 2 + 1] = max_warp(second_end);
-    sync_team<kWarpgroupWarps>(kGatherWarpgroup);
+    if (any_in_team<kWarpgroupWarps>(kGatherWarpgroup, is_bad)) [[unlikely]] {
+      if (thread < kWarpSize) report_bad_value(this->params, query_);
+      __syncwarp();
+      return kBadCount;
+    }
     const int* ends = &scratch.values[lane_index() % kWarpgroupWarps * 2];
     first_count_ = max_warp(ends[0]);
     return first_count_ + max_warp(ends[1]) - first_width;
@@ -76,6 +82,7 @@ class OwnKeys : public CacheRows<kFormat> {
 
  private:
   SparseEntries entries_;
+  int query_;
   int first_count_ = 0;
 };
 

@@ -7,6 +7,7 @@
 #include <climits>
 
 #include "device/vector.cuh"
+#include "device/warp.cuh"
 #include "math/elementary.h"
 #include "ops/attention/sparse_attention.h"
 
@@ -19,6 +20,7 @@ class SparseEntries {
  public:
   __device__ SparseEntries(const SparseAttentionParams& params, int query)
       : lists_(params.lists),
+        skip_outside_(params.skip_outside),
         indices_{lists_[0].indices_of(query), lists_[1].indices_of(query) - lists_[0].width},
         ends_{lists_[0].length_of(query), lists_[0].width + lists_[1].length_of(query)} {}
 
@@ -39,15 +41,57 @@ class SparseEntries {
     return place < ends_[1] && lists_[1].rows.contains(index) ? index | INT_MIN : kNoKey;
   }
 
+  // It selects rather than branches, as every entry passes here on the way to the first fetch.
+  [[nodiscard]] __device__ bool is_bad(int place, int index) const {
+    const auto own = [&](int first, int extra) { return is_extra(place) ? extra : first; };
+    const bool counts = place < own(ends_[0], ends_[1]);
+    const uint32_t rows = own(lists_[0].rows.count, lists_[1].rows.count);
+    const bool is_outside = static_cast<uint32_t>(index) + 1 > rows;  // -1 wraps to 0.
+    return counts && is_outside && !skip_outside_;
+  }
+
+  [[nodiscard]] __device__ bool has_bad_length() const {
+    return ends_[0] < 0 || ends_[1] < lists_[0].width;
+  }
+
+  [[nodiscard]] __device__ bool is_extra(int place) const { return place >= lists_[0].width; }
+
  private:
   [[nodiscard]] __device__ const int32_t* address(int place) const {
     return (place < lists_[0].width ? indices_[0] : indices_[1]) + place;
   }
 
   const std::array<KeyList, 2>& lists_;
+  bool skip_outside_;
   std::array<const int32_t*, 2> indices_;
   std::array<int, 2> ends_;
 };
+
+// The scans only notice that a query has a bad value, which keeps them short. One warp then calls
+// this to find it again.
+__device__ inline void report_bad_value(const SparseAttentionParams& params, int query) {
+  const SparseEntries entries(params, query);
+  if (entries.has_bad_length()) {
+    const bool is_extra = params.lists[0].length_of(query) >= 0;
+    if (lane_index() == 0) {
+      params.log.report(is_extra ? SparseRule::kExtraLength : SparseRule::kLength, query,
+                        params.lists[is_extra ? 1 : 0].lengths.at(query));
+    }
+    return;
+  }
+#pragma unroll 1
+  for (int place = lane_index(); place < entries.width(); place += kWarpSize) {
+    const int index = entries.load(place);
+    if (!entries.is_bad(place, index)) continue;
+    const int first_width = params.lists[0].width;
+    const bool is_extra = entries.is_extra(place);
+    const int64_t element = is_extra ? int64_t{query} * params.lists[1].width + place - first_width
+                                     : int64_t{query} * first_width + place;
+    params.log.report(is_extra ? SparseRule::kExtraIndex : SparseRule::kIndex,
+                      static_cast<int>(element), index);
+    return;
+  }
+}
 
 struct StoreStatistics {
   const SparseAttentionParams& params;
@@ -55,7 +99,9 @@ struct StoreStatistics {
   __device__ void operator()(int query, int head, float max, float sum) const {
     if (params.log_sum_exp.data != nullptr)
       *params.log_sum_exp.at<float>(query, head) = max + log_approx(sum);
-    if (params.max_scores.data != nullptr) *params.max_scores.at<float>(query, head) = max;
+    // A running maximum passes over NaN, but the sum keeps it.
+    if (params.max_scores.data != nullptr)
+      *params.max_scores.at<float>(query, head) = isnan(sum) ? sum : max;
   }
 };
 

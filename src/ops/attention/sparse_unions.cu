@@ -143,11 +143,18 @@ class EntryRounds {
 
   [[nodiscard]] __device__ bool done() const { return start_ >= entries_.width(); }
 
+  // Among the entries that this thread has taken.
+  [[nodiscard]] __device__ bool met_bad_value() const {
+    return exists_ && (has_bad_index_ || entries_.has_bad_length());
+  }
+
   __device__ Keys next() {
     Keys keys;
 #pragma unroll
-    for (int i = 0; i < kKeysEach; ++i)
+    for (int i = 0; i < kKeysEach; ++i) {
       keys[i] = exists_ ? entries_.key(place(i), indices_[i]) : kNoKey;
+      has_bad_index_ |= entries_.is_bad(place(i), indices_[i]);
+    }
     start_ += kKeysEach * threads_;
     load();
     return keys;
@@ -167,6 +174,7 @@ class EntryRounds {
   SparseEntries entries_;
   int threads_;
   int start_ = 0;
+  bool has_bad_index_ = false;
   std::array<int, kKeysEach> indices_;
 };
 
@@ -222,21 +230,24 @@ __device__ int find_union(const SparseAttentionParams& params, const QueryGroups
   const uint32_t viewers = member < 0 ? 0 : ((1U << row_groups) - 1) << member * row_groups;
   bool repeats = false;  // A mask cannot count a key twice.
   int listed = 0;
-  for (EntryRounds again = own_rounds(); !again.done();) {
+  EntryRounds again = own_rounds();
+  while (!again.done()) {
     const Keys keys = again.next();
     repeats |= table.add_viewers(keys, viewers);
 #pragma unroll
     for (const uint32_t key : keys) listed += key != kNone ? 1 : 0;
   }
   listed = block_prefix_sum(listed, scratch.data()).total;
-  if (any_thread(repeats) || size > groups.longest_union(listed)) return GroupState::kNotShared;
+  // A bad value is left to the kernels for single queries, which report it.
+  if (any_thread(repeats || again.met_bad_value()) || size > groups.longest_union(listed))
+    return GroupState::kNotShared;
 
   const int64_t first = int64_t{block_index()} * unions.capacity;
   table.store(unions.keys + first, unions.viewers + first, scratch.data());
   return size;
 }
 
-__global__ void __launch_bounds__(kThreads, 2)
+__global__ void __launch_bounds__(kThreads, 3)
     sparse_unions(const __grid_constant__ SparseAttentionParams params,
                   const __grid_constant__ QueryGroups groups, ListUnions unions) {
   follow_previous_launch();
