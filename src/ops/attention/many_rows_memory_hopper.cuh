@@ -29,11 +29,11 @@ struct alignas(16) SourceScratch {
   std::array<int, kWarpgroupWarps> by_warp;
 };
 
-// The last post has no tiles.
-struct PostedItem {
+// The last post has no tiles. It is one store: the gather warps have no register for a second.
+struct alignas(8) PostedItem {
   int block;  // Of the plan.
-  int tiles;
-  bool is_bad;
+  int tiles : 31;
+  bool is_bad : 1;
 };
 
 // Queries and keys are made of swizzled panels.

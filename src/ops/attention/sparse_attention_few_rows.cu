@@ -2,9 +2,8 @@
 //
 // A query's two lists count as one, which is dealt to the splits a tile at a time. Each split drops
 // the padding as it queues the rows, so that costs next to nothing. A split that meets a bad value
-// stops, and its sum of NaN reaches the whole result through the merge.
+// ends with a sum of NaN, which reaches the whole result through the merge.
 #include <array>
-#include <climits>
 #include <type_traits>
 
 #include "ops/attention/fp8_rows.cuh"
@@ -36,7 +35,7 @@ class ListScan {
 
   // It is the same in all of the block's threads.
   [[nodiscard]] __device__ bool met_bad_value() const {
-    return round_start_ == kStopped || entries_.has_bad_length();
+    return met_bad_index_ || entries_.has_bad_length();
   }
 
   __device__ int fill(Queue& queue) {
@@ -60,7 +59,7 @@ class ListScan {
         if (key != kNoKey) enqueue(queue, place++, key);
       }
       count += found.total;
-      if (any_thread(has_bad_index)) round_start_ = kStopped;
+      met_bad_index_ |= any_thread(has_bad_index);
     }
     // The last tile is filled up with the first row. It is hidden there, and listed anyway.
     if (const int place = count + thread_index(); place < round_up(count, kTileKeys)) {
@@ -93,7 +92,6 @@ class ListScan {
   static constexpr int kEach = 4;
   static constexpr int kThreadsPerTile = kTileKeys / kEach;
   static constexpr int kRoundEntries = kFewRowsThreads * kEach;
-  static constexpr int kStopped = INT_MAX;  // As a round's start, where it needs no register.
 
   [[nodiscard]] __device__ bool has_companions() const {
     return kFormat == ONEPASS_ROWS_PLAIN ? !params_.values_in_keys
@@ -121,6 +119,7 @@ class ListScan {
   int round_start_;
   int thread_offset_;
   int round_stride_;
+  bool met_bad_index_ = false;
   std::array<int, kEach> indices_;
 };
 
