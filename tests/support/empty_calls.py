@@ -46,7 +46,7 @@ EMPTY = {
     "sparse_attention-queries": lambda: sparse_call(BF16, random_lists(0, 8)),
     "sparse_attention-heads": lambda: sparse_call(BF16, random_lists(2, 8), heads=(0, 1)),
     "sparse_append-tokens": lambda: append_call(BF16, ints([]), "fp8_584"),
-    "sparse_append-pages": lambda: append_call(BF16, ints([0, -1]), pages=(0, 16)),
+    "sparse_append-pages": lambda: append_call(BF16, ints([-1, -1]), pages=(0, 16)),
     "top_k-rows": lambda: top_k_call(torch.empty(0, 8), 4),
     "top_k-k": lambda: top_k_call(torch.ones(2, 8), 0),
     "select_keys-requests": lambda: select_call("fp8", []),
