@@ -113,11 +113,3 @@ def test_a_reset_cache_starts_afresh(kind):
     run_steps(model, ids.flip(1), [11, 1], mask=left_padding(ids, [0, 3]), cache=cache)
     cache.reset()
     assert torch.equal(run_steps(model, ids, [1, 10, 1], cache=cache), expected)
-
-
-def test_the_cache_remembers_the_padding():
-    model, ids = patched(tiny_glm()), random_ids(2, 12)
-    mask = left_padding(ids, [0, 3])
-    cache = model(ids[:, :11], attention_mask=mask[:, :11], use_cache=True).past_key_values
-    actual = model(ids[:, 11:], past_key_values=cache)[0]
-    assert torch.equal(actual, run_steps(model, ids, [11, 1], mask=mask)[:, 11:])

@@ -119,12 +119,20 @@ def test_decode_compiles_as_one_graph(family):
     assert torch.equal(compiled(ids[:, 8:], past_key_values=cache).logits, expected)
 
 
+def test_a_dynamic_cache_passes_between_eager_and_compiled_steps():
+    model, ids = patched(tiny_llama()), random_ids(1, 10)
+    cache = model(ids[:, :8]).past_key_values
+    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
+    steps = [m(ids[:, [i]], past_key_values=cache).logits for m, i in ((compiled, 8), (model, 9))]
+    assert torch.equal(torch.cat(steps, dim=1), run_steps(model, ids, [8, 1, 1])[:, 8:])
+
+
 def test_decode_does_not_move_the_cache():
-    model, ids = patched(tiny_llama()), random_ids(2, 8)
+    model, ids = patched(tiny_llama()), random_ids(2, 32)
     cache = model(ids).past_key_values
     before = cache.layers[0].keys
-    run_steps(model, ids, 1, cache=cache)
-    assert cache.layers[0].keys.shape == (2, 2, 16, 64)
+    run_steps(model, ids[:, :8], 1, cache=cache)
+    assert cache.layers[0].keys.shape == (2, 2, 40, 64)
     assert cache.layers[0].keys.data_ptr() == before.data_ptr()
 
 

@@ -31,7 +31,7 @@ def test_report():
         "    2 x model.layers.*.post_attention_layernorm  rms_norm",
         "    1 x model.norm                               rms_norm",
         "Left alone:",
-        "    2 x model.layers.*.mlp  its activation is gelu, not SiLU",
+        "    2 x model.layers.*.mlp  its act_fn (GELUActivation) is not a plain SiLU",
     ]
 
 
@@ -130,7 +130,7 @@ def test_sparse_layers_are_patched_all_or_none():
     attention = model.layers[1].self_attn
     attention.kv_b_proj = nn.Sequential(attention.kv_b_proj)
     skipped = onepass.patch(model).skipped
-    assert "kv_b_proj is not a plain" in skipped["layers.1.self_attn"]
+    assert "kv_b_proj (Sequential) is not a plain" in skipped["layers.1.self_attn"]
     assert "another layer" in skipped["layers.2.self_attn"]
 
 

@@ -2,10 +2,9 @@
 
 import pytest
 import torch
-from torch import nn
 from transformers import StaticCache
 
-from models.families import dense_and_sparse, tiny, tiny_glm, tiny_llama
+from models.families import dense_and_sparse, tiny_llama
 from models.harness import patched, random_ids
 
 
@@ -41,22 +40,3 @@ def test_refuses_to_overfill_a_static_cache(build):
     model(ids, past_key_values=cache)
     with pytest.raises(RuntimeError, match="static cache is full"):
         model(ids[:, :1], past_key_values=cache)
-
-
-@pytest.mark.parametrize("family", ["llama", "qwen3"])
-def test_refuses_a_flash_implementation_chosen_after_patching(family):
-    model, starts = patched(tiny(family)), torch.tensor([0, 3, 8], dtype=torch.int32)
-    model.config._attn_implementation = "flash_attention_2"
-    with pytest.raises(RuntimeError, match=r"changed since patching: .*flash_attention_2"):
-        model(random_ids(1, 8), cu_seq_lens_q=starts, cu_seq_lens_k=starts)
-
-
-@pytest.mark.parametrize(
-    ("layer", "child"), [(0, "conv1d"), (0, "forget_gate"), (0, "o_norm"), (1, "kv_b_proj")]
-)
-def test_refuses_a_wrapper_added_to_a_weight_that_it_reads_directly(layer, child):
-    model = patched(tiny_glm())
-    attention = model.layers[layer].self_attn
-    setattr(attention, child, nn.Sequential(getattr(attention, child)))
-    with pytest.raises(RuntimeError, match=f"{child} is not a plain"):
-        model(random_ids(1, 8))

@@ -72,6 +72,7 @@ def test_a_hook_that_steers_in_place_takes_effect(build, target):
 
 @dense_and_sparse
 @pytest.mark.parametrize("scope", ["layer", "process"])
+@pytest.mark.filterwarnings("ignore:.*running transformers' attention")
 def test_a_hook_sees_a_layers_input_intact(build, scope):
     def run(model):
         layer, seen = model.base_model.layers[1], []

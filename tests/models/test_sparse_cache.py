@@ -34,8 +34,7 @@ def test_a_row_takes_its_padding_and_its_indexers_state_along(family, method, ar
         assert new.tensors.keys() == old.tensors.keys()
         for name, tensor in old.tensors.items():
             assert_same_bits(new.tensors[name], tensor[rows], name)
-    # With no mask, only the cache knows the padding.
-    actual = run_steps(model, ids[rows, 42:], 1, cache=cache)
+    actual = run_steps(model, ids[rows, 42:], 1, mask=mask[rows], cache=cache, start=42)
     expected = run_steps(model, ids[rows], [42] + [1] * 6, mask=mask[rows])
     # PyTorch's products may round otherwise in another batch, which can flip a token's selection.
     assert row_errors(actual, expected[:, 42:].float()).median() < 0.02
@@ -54,20 +53,33 @@ def test_cropping_is_refused_and_changes_nothing():
 
 @pytest.mark.parametrize("family", SPARSE)
 @pytest.mark.parametrize("later", [None, [0, 0], [1, 8]], ids=["none", "ones", "fewer"])
-def test_cached_padding_stays_hidden_and_uncounted(family, later):
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_sparse_layers_refuse_to_show_cached_padding(family, later, side):
     model, ids = patched(tiny(family)), random_ids(2, 20)
-    mask, cache = left_padding(ids, [3, 10]), DynamicCache(config=model.config)
-    run_steps(model, ids[:, :10], 10, mask=mask, cache=cache)
+    mask, cache = left_padding(ids[:, :10], [3, 10]), DynamicCache(config=model.config)
+    run_steps(model, ids[:, :10], 10, mask=mask if side == "left" else mask.flip(1), cache=cache)
     later = None if later is None else left_padding(ids, later)
-    actual = run_steps(model, ids[:, 10:], 10, mask=later, cache=cache, start=10)
-    assert torch.equal(actual, run_steps(model, ids, 10, mask=mask)[:, 10:])
+    with pytest.raises(ValueError, match="shows padding"):
+        run_steps(model, ids[:, 10:], 10, mask=later, cache=cache, start=10)
+    assert cache.get_seq_length() == 10
+
+
+def test_no_mask_is_needed_once_the_padded_rows_are_gone():
+    model, ids = patched(tiny("deepseek_v4")), random_ids(2, 11)
+    cache = DynamicCache(config=model.config)
+    run_steps(model, ids[:, :10], 10, mask=left_padding(ids, [0, 4]), cache=cache)
+    cache.batch_select_indices(torch.tensor([0]))
+    actual = run_steps(model, ids[:1, 10:], 1, cache=cache)
+    assert row_errors(actual, run_steps(model, ids[:1], [10, 1])[:, 10:].float()).max() < 0.02
 
 
 @pytest.mark.parametrize("family", SPARSE)
 def test_sparse_layers_refuse_a_gap_in_the_mask(family):
-    mask = torch.tensor([[1, 1, 0, 1]])
+    model, mask = patched(tiny(family)), torch.tensor([[1, 1, 0, 1]])
+    cache, ids = DynamicCache(config=model.config), random_ids(1, 4)
     with pytest.raises(ValueError, match="one run of ones"):
-        patched(tiny(family))(random_ids(1, 4), attention_mask=mask)
+        model(ids, attention_mask=mask, past_key_values=cache)
+    assert torch.equal(run_steps(model, ids, 4, cache=cache), run_steps(model, ids, 4))
 
 
 @pytest.mark.parametrize("family", SPARSE)

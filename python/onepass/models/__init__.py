@@ -1,7 +1,8 @@
 """Runs transformers models on onepass. Importing this package does not import transformers.
 
-``patching`` walks a model and ``adapter`` says what a family must provide. Each family has one
-module, named as in transformers. The other modules are the parts that families share.
+``patching`` applies what ``planning`` chooses and ``self_check`` confirms, and ``adapter`` says
+what a family must provide. Each family has one module, named as in transformers. The other modules
+are the parts that families share.
 """
 
 from onepass.models.decoder import GraphDecoder

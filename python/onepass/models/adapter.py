@@ -1,5 +1,6 @@
 """The contract between :func:`onepass.patch` and a model family."""
 
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -7,9 +8,10 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from onepass.models.children import child_at, is_stock, with_children
+from onepass.models.children import Kind, child_at, has_hooks, is_plain, with_children
 from onepass.models.padding import Padding
 from onepass.models.projections import export_apart, project
+from onepass.models.step import STEP_KEY
 
 
 class FusedModule(nn.Module):
@@ -22,16 +24,14 @@ class FusedModule(nn.Module):
         op: What the report names.
         parts: The children and parameters that ``forward`` knows of, those of absorbed children
             included. Any other means that transformers now computes something else.
-        absorbed: Children whose work the op does. They are never called.
+        absorbed: Children whose work the op does, and what each must be. They are never called.
         merged: Linear children with one input, whose products :meth:`project` makes in one call.
-        all_or_none: Instances pass each other results that the stock class cannot read.
     """
 
     op: ClassVar[str]
     parts: ClassVar[str]
-    absorbed: ClassVar[tuple[str, ...]] = ()
+    absorbed: ClassVar[Mapping[str, Kind]] = {}
     merged: ClassVar[tuple[str, ...]] = ()
-    all_or_none: ClassVar[bool] = False
 
     if TYPE_CHECKING:  # The other attributes are the stock class's.
 
@@ -39,22 +39,30 @@ class FusedModule(nn.Module):
 
     @classmethod
     def obstacle(cls, module: Any) -> str | None:
-        """Return why the ops cannot serve this stock module, or None if they can."""
+        """Return why the ops cannot take this module's sizes, or None if they can."""
         raise NotImplementedError
+
+    @classmethod
+    def difference(cls, module: Any) -> str | None:
+        """Return why the op would not compute what this module now does, or None if it would.
+
+        This is asked when patching and again for each call, which then runs the stock code.
+        """
+        return cls.changed_child(module)
 
     @classmethod
     def changed_child(cls, module: nn.Module) -> str | None:
         """Return why an absorbed child's weights cannot stand in for a call of it."""
-        for name in cls.absorbed:
-            child = child_at(module, name)
-            if child is not None and not is_stock(child):
-                return f"its {name} is not a plain transformers module"
+        family = stock_class(cls).__module__
+        for name, kind in cls.absorbed.items():
+            if (child := child_at(module, name)) is None:
+                continue
+            if not is_plain(child, kind, family):
+                expected = kind if isinstance(kind, str) else kind[0].__name__
+                return f"its {name} ({type(child).__name__}) is not a plain {expected}"
+            if has_hooks(child):
+                return f"its {name} has a hook"
         return None
-
-    def require_unchanged(self) -> None:
-        """Raise if an absorbed child has changed since patching, as by a LoRA adapter."""
-        if change := self.changed_child(self):
-            raise RuntimeError(f"{self.op}: the module has changed since patching: {change}")
 
     def require_inference(self, *inputs: Tensor | None) -> None:
         """Raise in training. The ops have no backward pass, so gradients would stop here unseen."""
@@ -87,21 +95,50 @@ class FusedModule(nn.Module):
 class FusedAttention(FusedModule):
     """Attention that can take its step's :class:`Padding` in place of transformers' mask.
 
+    The backbone builds one mask for many layers, so it decides for all of them: they run fused if
+    it hands them a step, and otherwise run the stock code.
+
     Attributes:
         needs_padding: It has no other way: it cannot read a mask.
     """
 
     needs_padding: ClassVar[bool] = False
 
+    @classmethod
+    def difference(cls, module: Any) -> str | None:
+        # The others describe packed sequences and unusual padding by something other than a mask.
+        if (implementation := module.config._attn_implementation) not in ("sdpa", "eager"):
+            return f"its attn_implementation is {implementation!r}, not 'sdpa' or 'eager'"
+        return cls.changed_child(module) if module.is_causal else "its is_causal is False"
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if STEP_KEY not in kwargs:
+            return super().forward(*args, **kwargs)
+        if change := self.changed_child(self):
+            raise RuntimeError(f"{self.op}: the module changed during a forward pass: {change}")
+        self.refuse_attention_weights(kwargs)
+        return self.run(*args, **kwargs)
+
+    def run(self, *args: Any, **kwargs: Any) -> Any:
+        """Do with the ops what the stock ``forward`` does."""
+        raise NotImplementedError
+
     def serves(self, cache: Any) -> bool:
         """Return whether it can do without the mask when it has this cache."""
         raise NotImplementedError
 
-    def admit(self, inputs: Tensor, cache: Any, padding: Padding, kwargs: dict[str, Any]) -> None:
+    def admit(
+        self, inputs: Tensor, cache: Any, padding: Padding | None, kwargs: dict[str, Any]
+    ) -> None:
         """Check the backbone's arguments and fill in defaults, before a step changes the cache.
 
         Only the first attention layer is asked.
         """
+
+    def give_way(self, cache: Any, reason: str) -> None:  # noqa: ARG002
+        """Say that the next pass will run the stock code, or raise if that cannot use the cache."""
+        if not torch.compiler.is_compiling():
+            warnings.warn(f"{self.op}: running transformers' attention: {reason}", stacklevel=1)
 
     def refuse_attention_weights(self, kwargs: Mapping[str, Any]) -> None:
         """Raise if the caller asked for the attention weights, which a fused op never stores."""
@@ -117,13 +154,14 @@ class Adapter:
         backbone: The class whose ``forward`` runs the layers and hands them its keyword arguments.
         fused: The classes that take the place of stock ones.
         unfused: Classes that do real work and have no op, with what the report says of them.
-        masks_by_type: The backbone takes a mask for each type of layer, as a dictionary.
+        mask_type: The type of the backbone's only mask. With None it takes a dictionary, which has
+            a mask for each of ``config.layer_types``.
     """
 
-    backbone: type[nn.Module]
+    backbone: Any
     fused: Sequence[type[FusedModule]]
     unfused: Mapping[type[nn.Module], str] = field(default_factory=dict)
-    masks_by_type: bool = True
+    mask_type: str | None = None
 
 
 def stock_class(fused: type[FusedModule]) -> type[nn.Module]:

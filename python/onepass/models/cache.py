@@ -1,9 +1,11 @@
 """Lets the ops update transformers' own cache layers in place.
 
 A dynamic layer's ``keys`` and ``values`` become the filled part of larger buffers. The layer keeps
-its class, so cropping, reordering and copying work as they always did.
+its class, so cropping, reordering and copying work as they always did. A buffer starts as zeros:
+memory that is merely allocated still holds earlier requests.
 """
 
+import weakref
 from typing import Any, NamedTuple
 
 import torch
@@ -20,7 +22,6 @@ from transformers.cache_utils import (
 
 CONV_SIZE = 4
 _BUFFER = "onepass_buffer"
-_MIN_SPARE_TOKENS = 256
 
 
 class Slots(NamedTuple):
@@ -57,8 +58,11 @@ def writable_layer(cache: Cache | None, index: int) -> Any:
 
 
 def with_spare(tokens: int) -> int:
-    """Return the capacity for a cache that has outgrown its last."""
-    return tokens + max(tokens // 4, _MIN_SPARE_TOKENS)
+    """Return the capacity for a cache that has outgrown its last.
+
+    A fixed share bounds both the unused memory and the copying, at about five copies a token.
+    """
+    return tokens + tokens // 4
 
 
 def is_writable(tensor: Tensor) -> bool:
@@ -67,21 +71,17 @@ def is_writable(tensor: Tensor) -> bool:
 
 
 def require_room(length: Tensor, capacity: int) -> None:
-    """Have the device check a static cache's length. The ops take an overflow for padding."""
+    """Have the device check a static cache's length."""
     torch._assert_async(length <= capacity, "past_key_values: the static cache is full")
 
 
-def reserve(layer: Any, keys: Tensor, values: Tensor, *, padded: bool = False) -> Slots:
-    """Lengthen ``layer`` by unwritten slots for these ``[B, H, S, D]``.
-
-    If the batch is ``padded``, some slots will stay unwritten. Those get zeros, since stock
-    attention multiplies even the values that it hides.
-    """
+def reserve(layer: Any, keys: Tensor, values: Tensor) -> Slots:
+    """Lengthen ``layer`` by slots for these ``[B, H, S, D]``, which the caller must write."""
     if not layer.is_initialized:
         layer.lazy_initialization(keys, values)
     tokens = keys.shape[2]
     if type(layer) is StaticLayer:
-        _require_shape(layer.keys, keys)
+        _require_shape(layer.keys, keys, layer.keys.shape[2])
         return Slots(layer.keys, layer.values, layer.cumulative_length.add_(tokens))
     held = layer.keys.shape[2] if layer.keys.dim() == 4 else 0
     kept = total = held + tokens
@@ -91,8 +91,8 @@ def reserve(layer: Any, keys: Tensor, values: Tensor, *, padded: bool = False) -
         layer.cumulative_length += tokens
         if not layer.record_past:
             kept = min(total, layer.sliding_window - 1)
-    all_keys, layer.keys = _lengthen(layer.keys, held, keys, kept, padded)
-    all_values, layer.values = _lengthen(layer.values, held, values, kept, padded)
+    all_keys, layer.keys = _lengthen(layer.keys, held, keys, kept)
+    all_values, layer.values = _lengthen(layer.values, held, values, kept)
     return Slots(all_keys, all_values, total, dropped)
 
 
@@ -111,8 +111,8 @@ def append(cache: Cache | None, index: int, keys: Tensor, values: Tensor) -> tup
     return slots.keys, slots.values
 
 
-def _require_shape(past: Tensor, new: Tensor) -> None:
-    expected = (*new.shape[:2], past.shape[2], new.shape[3])
+def _require_shape(past: Tensor, new: Tensor, held: int) -> None:
+    expected = (*new.shape[:2], held, new.shape[3])
     if past.shape != expected:
         raise ValueError(
             f"past_key_values: expected shape {list(expected)}, got {list(past.shape)}; "
@@ -120,26 +120,58 @@ def _require_shape(past: Tensor, new: Tensor) -> None:
         )
 
 
-def _lengthen(
-    past: Tensor, held: int, new: Tensor, kept: int, padded: bool
-) -> tuple[Tensor, Tensor]:
+def _lengthen(past: Tensor, held: int, new: Tensor, kept: int) -> tuple[Tensor, Tensor]:
     """Return ``past`` with slots for ``new``, and the last ``kept`` of all those slots."""
     batch, heads, tokens, width = new.shape
     if held:
-        _require_shape(past, new)
+        _require_shape(past, new, held)
     total = held + tokens
+    is_eager = not torch.compiler.is_compiling()  # A compiled step cannot hand on spare slots.
     # The newest view owns the spare slots. A tensor that was cropped, reordered or already
     # lengthened by a second cache has none, so nothing that others can see is ever overwritten.
-    buffer: Tensor | None = vars(past).pop(_BUFFER, None)
-    if buffer is None or buffer.shape[2] < total or not is_writable(buffer):
-        allocate = new.new_zeros if padded else new.new_empty
-        buffer = allocate((batch, heads, with_spare(total), width))
+    buffer: Tensor | None = vars(past).pop(_BUFFER, None) if is_eager else None
+    if buffer is None or not _can_extend(buffer, past, total):
+        # A prompt far longer than its window gets no spare slots, so the next step lets it go.
+        capacity = max(total, with_spare(kept)) if is_eager else total
+        buffer = new.new_zeros((batch, heads, capacity, width))
         if held:
             buffer[:, :, :held] = past
     rest = buffer if kept == total else buffer[:, :, total - kept :]
-    view = rest[:, :, :kept]
-    setattr(view, _BUFFER, rest)
-    return (view if kept == total else buffer[:, :, :total]), view
+    view = _owner(rest, kept) if is_eager else rest
+    return (view if kept == total else buffer.narrow(2, 0, total)), view
+
+
+def _can_extend(buffer: Tensor, past: Tensor, total: int) -> bool:
+    """Return whether there is room, and no assignment to ``past.data`` has moved it elsewhere."""
+    is_in_place = buffer.data_ptr() == past.data_ptr() and buffer.stride() == past.stride()
+    return is_in_place and buffer.shape[2] >= total and is_writable(buffer)
+
+
+def _owner(buffer: Tensor, filled: int) -> Tensor:
+    """Return a view of the buffer's filled slots, which owns the others.
+
+    PyTorch saves and copies a view with all of its storage, where a shallow copy of the cache may
+    since have put another request's tokens. This view gives only what it shows. It is no subclass,
+    since compiled code refuses those.
+    """
+    view = buffer.narrow(2, 0, filled)
+    itself = weakref.proxy(view)  # A cycle would keep the buffer until the next collection.
+
+    def clone(_memo: object = None) -> Any:
+        return itself.clone()
+
+    def reduce(protocol: int) -> Any:
+        return clone().__reduce_ex__(protocol)
+
+    vars(view).update({_BUFFER: buffer, "__deepcopy__": clone, "__reduce_ex__": reduce})
+    return view
+
+
+def has_plain_states(cache: Cache | None, index: int) -> bool:
+    """Return whether :func:`delta_states` may write a layer's states without asking the cache."""
+    if cache is None:
+        return True
+    return is_plain_cache(cache) and type(cache.layers[index]) is LinearAttentionLayer
 
 
 def delta_states(

@@ -1,4 +1,4 @@
-"""Whether a child module may be bypassed: other libraries wrap, replace and hook them."""
+"""Whether a module may be bypassed: other libraries wrap, replace and hook them."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -6,16 +6,17 @@ from typing import Any
 from torch import nn
 from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
 
-_TORCH_CLASSES = (nn.Linear, nn.Conv1d, nn.LayerNorm)
+Kind = str | tuple[type[nn.Module], ...]
+"""What a module must be: one of these classes, or one of its family whose name ends so."""
 
 
-def child_at(module: nn.Module, path: str) -> nn.Module | None:
-    """Return the descendant with this dotted name, or None if there is none."""
-    child = module
+def child_at(module: nn.Module, path: str) -> Any:
+    """Return what has this dotted name, or None. A user may have put a function there."""
+    child: Any = module
     for name in path.split("."):
-        if (found := child._modules.get(name)) is None:
+        if not isinstance(child, nn.Module):
             return None
-        child = found
+        child = child.__dict__.get(name, child._modules.get(name))
     return child
 
 
@@ -25,17 +26,43 @@ def with_children(module: nn.Module, paths: Iterable[str]) -> list[nn.Module]:
     return [module, *(child for child in children if child is not None)]
 
 
-def is_stock(module: nn.Module) -> bool:
-    """Return whether calling it runs only the code that transformers gave it."""
-    kind = type(module)
-    known = kind in _TORCH_CLASSES or kind.__module__.startswith("transformers.models.")
-    return known and "forward" not in module.__dict__
+def stock_type(module: object) -> type:
+    """Return the class that a module has when it is not patched."""
+    own = type(module)
+    return own.__bases__[-1] if own.__module__.startswith("onepass.models.") else own
+
+
+def is_plain(module: object, kind: Kind, family: str = "") -> bool:
+    """Return whether it is of this kind, and has its class's ``forward``.
+
+    Args:
+        module: What a model calls, patched or not.
+        kind: A subclass does not count.
+        family: The name of transformers' Python module that defines the family's classes.
+    """
+    own = stock_type(module)
+    if isinstance(kind, str):
+        is_of_kind = own.__module__ == family and own.__name__.endswith(kind)
+    else:
+        is_of_kind = own in kind
+    return is_of_kind and "forward" not in module.__dict__
+
+
+def has_global_hooks() -> bool:
+    """Return whether a hook is registered for every module of the process."""
+    return bool(_global_forward_hooks or _global_forward_pre_hooks)
 
 
 def has_hooks(module: nn.Module) -> bool:
     """Return whether a hook may read or change what goes into it or comes out."""
-    own = len(module._forward_hooks) + len(module._forward_pre_hooks)
-    return own + len(_global_forward_hooks) + len(_global_forward_pre_hooks) > 0
+    return bool(module._forward_hooks or module._forward_pre_hooks) or has_global_hooks()
+
+
+def is_plain_linear(layer: Any) -> bool:
+    """Return whether a call of it is one product with its weight, which nothing else sees."""
+    if type(layer) is not nn.Linear or "forward" in layer.__dict__ or has_hooks(layer):
+        return False
+    return type(layer._parameters.get("weight")) is nn.Parameter and "bias" in layer._parameters
 
 
 def epsilon(norm: Any) -> float:

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -14,15 +14,14 @@ from onepass.models.adapter import Adapter, FusedModule
 from onepass.models.children import epsilon
 from onepass.models.hyper import FusedHyperLayer, streams_obstacle
 from onepass.models.layers import FusedExperts, FusedMLP, FusedRMSNorm
-from onepass.models.padding import Padding, require_all
+from onepass.models.padding import Padding, has_read_mask, require_all
 from onepass.models.sparse import (
     FusedSparseAttention,
-    has_read_mask,
     indexer_obstacle,
     page_starts,
     row_obstacle,
 )
-from onepass.models.sparse_cache import Extent, SparseLayer, sparse_layer
+from onepass.models.sparse_cache import Extent, SparseLayer
 from onepass.models.step import Step
 from onepass.norm import rms_norm
 from onepass.select import KEY_SIZE, select_keys
@@ -38,11 +37,9 @@ class FusedDeepseekExperts(FusedExperts, stock.DeepseekV4Experts): ...
 
 
 class FusedDeepseekDecoderLayer(FusedHyperLayer, stock.DeepseekV4DecoderLayer):
-    def forward(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
-        if args or not self.is_fusable():
-            return super().forward(hidden_states, *args, **kwargs)
+    def run(self, hidden_states: Tensor, carry: Any, step: Step, kwargs: dict[str, Any]) -> Any:
         mlp = functools.partial(self.mlp, input_ids=kwargs.pop("input_ids", None))
-        return self.run_sublayers(hidden_states, mlp, kwargs)[0]
+        return self.run_sublayers(hidden_states, carry, step, mlp, kwargs)[0]
 
 
 class FusedDeepseekHyperHead(FusedModule, stock.DeepseekV4HyperHead):
@@ -50,12 +47,15 @@ class FusedDeepseekHyperHead(FusedModule, stock.DeepseekV4HyperHead):
 
     op = "hyper_connection"
     parts = "input_norm hc_fn hc_base hc_scale"
+    absorbed: ClassVar = {"input_norm": "UnweightedRMSNorm"}
 
     @classmethod
     def obstacle(cls, module: Any) -> str | None:
         return streams_obstacle(module.hc_mult, module.hc_fn.shape[1] // STREAMS)
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor) -> Any:
+        if self.difference(self):
+            return super().forward(x)
         weights = {"weight": self.hc_fn, "bias": self.hc_base, "scale": self.hc_scale}
         self.require_inference(x, *weights.values())
         read = HyperRead(**weights, mix_eps=self.eps, streams_eps=epsilon(self.input_norm))
@@ -72,7 +72,12 @@ class FusedDeepseekAttention(FusedSparseAttention, stock.DeepseekV4Attention):
         "q_a_proj q_a_norm q_b_proj q_b_norm kv_proj kv_norm o_a_proj o_b_proj sinks "
         "compressor gate_proj position_bias rotary_emb indexer scorer weights_proj"
     )
-    absorbed = ("q_b_norm", "compressor", "compressor.indexer", "compressor.indexer.scorer")
+    absorbed: ClassVar = {
+        "q_b_norm": "UnweightedRMSNorm",
+        "compressor": "Compressor",
+        "compressor.indexer": "Indexer",
+        "compressor.indexer.scorer": "IndexerScorer",
+    }
     merged = ("q_a_proj", "kv_proj")
 
     @classmethod
@@ -83,10 +88,10 @@ class FusedDeepseekAttention(FusedSparseAttention, stock.DeepseekV4Attention):
             return obstacle
         return row_obstacle(module.head_dim)
 
-    def admit(self, inputs: Tensor, cache: Any, padding: Padding, kwargs: dict[str, Any]) -> None:
+    def settle_positions(
+        self, inputs: Tensor, layer: SparseLayer, padding: Padding, kwargs: dict[str, Any]
+    ) -> None:
         """Entries rotate by their distance from a row's first token, so queries must do so too."""
-        super().admit(inputs, cache, padding, kwargs)
-        layer = sparse_layer(cache, self.layer_idx)
         slots = torch.arange(inputs.shape[1], device=inputs.device)[None] + layer.length
         first = layer.first_slots(padding)
         positions = slots if first is None else slots - first[:, None]
@@ -103,11 +108,11 @@ class FusedDeepseekAttention(FusedSparseAttention, stock.DeepseekV4Attention):
             has_waited=has_read_mask(kwargs),
         )
 
-    def forward(
+    def run(
         self,
         hidden_states: Tensor,
         position_embeddings: dict[str, tuple[Tensor, Tensor]],
-        position_ids: Tensor | None = None,  # noqa: ARG002
+        position_ids: Tensor,
         attention_mask: Any = None,  # noqa: ARG002
         past_key_values: Any = None,
         **kwargs: Any,
@@ -120,13 +125,13 @@ class FusedDeepseekAttention(FusedSparseAttention, stock.DeepseekV4Attention):
         self.require_inference(q, kv, self.sinks)
 
         ones = step.once("ones", x.new_ones, self.head_dim)
-        q = self._rotate(rms_norm(q, ones, epsilon(self.q_b_norm)), cos, sin)
+        q = self._rotate_(rms_norm(q, ones, epsilon(self.q_b_norm)), cos, sin)
         kv = self._rotate(kv[:, :, None], cos, sin)[:, :, 0]
-        window = layer.slide("window", kv, self.sliding_window - 1)
+        window = layer.slide("window", kv, self.config.sliding_window - 1)
         rows = step.once("window", _window_rows, window, extent)
         entries = None
         if self.compressor is not None:
-            entries = self._list_entries(x, q_latent, (cos, sin), layer, step, extent)
+            entries = self._list_entries(x, q_latent, position_ids, layer, step, extent)
         out = sparse_attention(
             *(q.flatten(0, 1), window[:, :, None], rows),
             extra_keys=entries,
@@ -134,11 +139,15 @@ class FusedDeepseekAttention(FusedSparseAttention, stock.DeepseekV4Attention):
             scale=self.scaling,
         )
         # A row is both key and value, so the result has the keys' rotation, which this undoes.
-        out = self._rotate(out.view(q.shape), cos, -sin)
+        out = self._rotate_(out.view(q.shape), cos, -sin)
         groups = self.o_a_proj(out.view(*x.shape[:2], self.config.o_groups, -1))
         return self.o_b_proj(groups.flatten(2)), None
 
     def _rotate(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        """Rotate a copy of a child's result, which a hook may have kept."""
+        return self._rotate_(x.clone(), cos, sin)
+
+    def _rotate_(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         """Rotate the last channels of ``[B, S, H, D]``, in place."""
         channels = x[..., -self.config.qk_rope_head_dim :]
         channels.copy_(stock.apply_rotary_pos_emb(channels, cos, sin, unsqueeze_dim=2))
@@ -148,7 +157,7 @@ class FusedDeepseekAttention(FusedSparseAttention, stock.DeepseekV4Attention):
         self,
         x: Tensor,
         q_latent: Tensor,
-        rotation: tuple[Tensor, Tensor],
+        positions: Tensor,
         layer: SparseLayer,
         step: Step,
         extent: Extent,
@@ -159,6 +168,7 @@ class FusedDeepseekAttention(FusedSparseAttention, stock.DeepseekV4Attention):
             rows, counts = step.once(("entries", rate), _complete_entries, entries, extent, rate)
         else:
             keys = self._compress(indexer, "keys", x, layer, step, extent)
+            rotation = indexer.rotary_emb(x, position_ids=positions, layer_type="compress")
             q = self._rotate(indexer.q_b_proj(q_latent).unflatten(-1, (-1, KEY_SIZE)), *rotation)
             counts = x.new_empty(x.shape[:2], dtype=torch.int32)
             rows = select_keys(

@@ -3,20 +3,19 @@
 from typing import Any, ClassVar, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from onepass.delta import HEAD_SIZE, DeltaLayer, delta_mixer, delta_step
 from onepass.models.adapter import FusedModule
-from onepass.models.cache import CONV_SIZE, delta_states
+from onepass.models.cache import CONV_SIZE, delta_states, has_plain_states
 from onepass.models.children import epsilon
-from onepass.models.layers import silu_obstacle
 from onepass.models.step import cache_of, step_of
 
 _MAX_VALUE_HEADS_PER_KEY = 8
 
 
 class Projected(NamedTuple):
-    """A step's raw projections, each with its tokens first and its heads in one axis or two."""
+    """A step's raw projections, each ``[B, S, ...]`` with its heads in one axis or two."""
 
     q: Tensor
     k: Tensor
@@ -32,7 +31,7 @@ class FusedDeltaRule(FusedModule):
     op = "delta_mixer"
 
     def projected(self, x: Tensor) -> Projected:
-        """Project ``x`` ``[T, D]``. ``gate`` has the shape that the ops take."""
+        """Project ``x`` ``[B, S, D]``. ``gate`` ends in the axes that the ops take."""
         raise NotImplementedError
 
     def weights(self) -> DeltaLayer:
@@ -43,19 +42,33 @@ class FusedDeltaRule(FusedModule):
         """Apply the output projection."""
         raise NotImplementedError
 
-    def forward(
+    @classmethod
+    def difference(cls, module: Any) -> str | None:
+        if module.activation not in ("silu", "swish"):
+            return f"its activation is {module.activation}, not SiLU"
+        return cls.changed_child(module)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        cache = cache_of(kwargs, args[1] if len(args) > 1 else kwargs.get("cache_params"))
+        if self.difference(self) or not has_plain_states(cache, self.layer_idx):
+            return super().forward(*args, **kwargs)
+        return self.run(*args, **kwargs)
+
+    def run(
         self,
         hidden_states: Tensor,
         cache_params: Any = None,
         attention_mask: Tensor | None = None,
         **kwargs: Any,
     ) -> Tensor:
-        self.require_unchanged()
+        """Do with the ops what the stock ``forward`` does."""
         if kwargs.get("cu_seq_lens_q") is not None or kwargs.get("seq_idx") is not None:
             raise ValueError(f"{self.op}: a patched model takes no packed sequences")
         x = hidden_states if attention_mask is None else hidden_states * attention_mask[..., None]
         batch, tokens = x.shape[:2]
-        raw, layer = self.projected(x.to(hidden_states.dtype).flatten(0, 1)), self.weights()
+        # The projections get the shapes that they get in stock, since a hook may index them.
+        raw = Projected(*(part.flatten(0, 1) for part in self.projected(x.to(hidden_states.dtype))))
+        layer = self.weights()
         self.require_inference(
             *raw, layer.conv_weight, layer.a_log, layer.dt_bias, layer.norm_weight
         )
@@ -63,13 +76,12 @@ class FusedDeltaRule(FusedModule):
 
         cache, values = cache_of(kwargs, cache_params), v.unflatten(0, (batch, tokens))
         states, history, warm = delta_states(cache, self.layer_idx, values, self.conv_dim)
-        step = step_of(kwargs)
-        slots = step.once("requests", _requests, x)
+        slots = step_of(kwargs).once("requests", _requests, x)
         inputs = (q, k, v, raw.gate, raw.beta, layer, states)
         if warm and tokens == 1:
             mixed = delta_step(*inputs, slots, z=z, conv_states=history)
         else:
-            offsets, has_history = step.once(("sequences", warm), _sequences, x, warm)
+            offsets, has_history = _sequences(x, warm)
             mixed = delta_mixer(*inputs, offsets, slots, has_history, z=z, conv_states=history)
         return self.output(mixed.view(batch, tokens, v.shape[1] * HEAD_SIZE))
 
@@ -81,7 +93,11 @@ class FusedKda(FusedDeltaRule):
         "q_proj k_proj v_proj b_proj g_a_proj g_b_proj o_proj conv1d o_norm weight "
         "forget_gate f_a_proj f_b_proj dt_bias A_log"
     )
-    absorbed = ("conv1d", "forget_gate", "o_norm")
+    absorbed: ClassVar = {
+        "conv1d": (nn.Conv1d,),
+        "forget_gate": "ForgetGate",
+        "o_norm": "RMSNormGated",
+    }
     merged = ("q_proj", "k_proj", "v_proj", "forget_gate.f_a_proj", "g_a_proj", "b_proj")
 
     @classmethod
@@ -90,7 +106,7 @@ class FusedKda(FusedDeltaRule):
 
     def projected(self, x: Tensor) -> Projected:
         q, k, v, decay, z, beta = self.project(x)
-        gate = _by_head(self.forget_gate.f_b_proj(decay))
+        gate = self.forget_gate.f_b_proj(decay).unflatten(2, (-1, HEAD_SIZE))
         return Projected(q, k, v, gate, beta, self.g_b_proj(z))
 
     def weights(self) -> DeltaLayer:
@@ -105,7 +121,7 @@ class FusedGatedDeltaNet(FusedDeltaRule):
     """Gated DeltaNet, which has a decay for each head, with Qwen3.5's projections."""
 
     parts = "in_proj_qkv in_proj_z in_proj_b in_proj_a out_proj conv1d norm weight dt_bias A_log"
-    absorbed = ("conv1d", "norm")
+    absorbed: ClassVar = {"conv1d": (nn.Conv1d,), "norm": "RMSNormGated"}
     merged: ClassVar[tuple[str, ...]] = ("in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a")
 
     @classmethod
@@ -132,7 +148,7 @@ def _obstacle(module: Any, head_size: int) -> str | None:
         return f"its head size is {head_size}, not {HEAD_SIZE}"
     if module.conv_kernel_size != CONV_SIZE:
         return f"its convolution has {module.conv_kernel_size} taps, not {CONV_SIZE}"
-    return silu_obstacle(module.activation)
+    return None
 
 
 def _weights(convolution: Any, decay: Any, norm: Any) -> DeltaLayer:

@@ -1,6 +1,6 @@
 """GLM-5.3 Flash: KDA layers, sparse attention over a shared latent, and hyper-connections."""
 
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -9,6 +9,7 @@ from transformers.models.glm5_next import modeling_glm5_next as stock
 
 from onepass.attention import sparse_append, sparse_attention
 from onepass.models.adapter import Adapter
+from onepass.models.children import is_plain_linear
 from onepass.models.delta import FusedKda
 from onepass.models.hyper import FusedHyperLayer
 from onepass.models.layers import FusedExperts, FusedGatedRMSNorm, FusedMLP, FusedRMSNorm
@@ -37,15 +38,13 @@ class FusedGlmLinearAttention(FusedKda, stock.Glm5NextTextLinearAttention): ...
 
 
 class FusedGlmDecoderLayer(FusedHyperLayer, stock.Glm5NextTextDecoderLayer):
-    def forward(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
-        if args or not self.is_fusable():
-            return super().forward(hidden_states, *args, **kwargs)
-        streams, others = self.run_sublayers(hidden_states, self.mlp, kwargs)
+    def run(self, hidden_states: Tensor, carry: Any, step: Step, kwargs: dict[str, Any]) -> Any:
+        streams, others = self.run_sublayers(hidden_states, carry, step, self.mlp, kwargs)
         return streams, others[-1] if others else None
 
 
 class Selection(NamedTuple):
-    """Each token's rows of the latent cache ``[T, W]``, and how many they are ``[T]``."""
+    """Each token's rows of the latent cache ``[B, S, W]``, and how many they are ``[B, S]``."""
 
     rows: Tensor
     counts: Tensor
@@ -63,19 +62,28 @@ class FusedGlmAttention(FusedSparseAttention, stock.Glm5NextTextAttention):
         "indexer wq_b wk k_norm bias weights_proj "
         "index_kpool_compress_ape index_kpool_compress_gate"
     )
-    absorbed = ("kv_b_proj", "indexer", "indexer.k_norm")
+    absorbed: ClassVar = {
+        "kv_b_proj": (nn.Linear,),
+        "indexer": "Indexer",
+        "indexer.k_norm": (nn.LayerNorm,),
+    }
     merged = ("q_a_proj", "kv_a_proj_with_mqa", "indexer.wk", "indexer.weights_proj")
 
     @classmethod
     def obstacle(cls, module: Any) -> str | None:
-        if type(module.kv_b_proj.weight) is not nn.Parameter or module.kv_b_proj.bias is not None:
-            return "its kv_b_proj is not a plain matrix"
         config = module.config
         return row_obstacle(module.kv_lora_rank) or indexer_obstacle(
             config.index_head_dim, config.index_n_heads, config.index_kpool
         )
 
-    def forward(
+    @classmethod
+    def difference(cls, module: Any) -> str | None:
+        if difference := super().difference(module):
+            return difference
+        is_matrix = is_plain_linear(module.kv_b_proj) and module.kv_b_proj.bias is None
+        return None if is_matrix else "its kv_b_proj is not a plain matrix"
+
+    def run(
         self,
         hidden_states: Tensor,
         attention_mask: Tensor | None = None,  # noqa: ARG002
@@ -100,10 +108,14 @@ class FusedGlmAttention(FusedSparseAttention, stock.Glm5NextTextAttention):
         else:
             raise ValueError("prev_topk_indices: a layer with no indexer needs an earlier layer's")
 
-        runs = (tensor.split(_QUERY_RUN) for tensor in (q_latent.flatten(0, 1), *selection))
+        # A hook or a wrapper on either projection must see all tokens at once, as it does in stock.
+        run = tokens = x.shape[1]
+        if len(x) * tokens > _QUERY_RUN and all(map(is_plain_linear, (self.q_b_proj, self.o_proj))):
+            run = max(_QUERY_RUN // len(x), 1)
+        runs = (tensor.split(run, dim=1) for tensor in (q_latent, *selection))
         results = [self._attend(pages, *run) for run in zip(*runs, strict=True)]
-        output = results[0] if len(results) == 1 else torch.cat(results)
-        return output.view(x.shape), None, selection if self.next_skip_topk else None
+        output = results[0] if len(results) == 1 else torch.cat(results, dim=1)
+        return output, None, selection if self.next_skip_topk else None
 
     def _select(
         self,
@@ -138,15 +150,21 @@ class FusedGlmAttention(FusedSparseAttention, stock.Glm5NextTextAttention):
             row_offsets=first_rows,
             counts=counts,
         )
-        return Selection(rows.flatten(0, 1), counts.flatten())
+        return Selection(rows, counts)
 
     def _attend(self, pages: Tensor, q_latent: Tensor, rows: Tensor, counts: Tensor) -> Tensor:
         expansion = self.kv_b_proj.weight.unflatten(0, (self.num_heads, -1))
         to_key, to_value = expansion.split_with_sizes((self.qk_nope_head_dim, self.v_head_dim), 1)
-        q = _per_head(self.q_b_proj(q_latent).unflatten(1, (self.num_heads, -1)), to_key)
+        q = _per_head(
+            self.q_b_proj(q_latent).flatten(0, 1).unflatten(1, (self.num_heads, -1)), to_key
+        )
         self.require_inference(q)
-        out = sparse_attention(q, pages, rows, lengths=counts, scale=self.scaling)
-        output: Tensor = self.o_proj(_per_head(out, to_value.mT).flatten(1))
+        out = sparse_attention(
+            q, pages, rows.flatten(0, 1), lengths=counts.flatten(), scale=self.scaling
+        )
+        output: Tensor = self.o_proj(
+            _per_head(out, to_value.mT).flatten(1).unflatten(0, counts.shape)
+        )
         return output
 
 

@@ -37,17 +37,10 @@ class FusedGqa(FusedAttention):
         fraction = module.config.rope_parameters.get("partial_rotary_factor", 1.0)
         if (rotated := int(module.head_dim * fraction)) % _ROTARY_MULTIPLE:
             return f"it rotates {rotated} channels, not a multiple of {_ROTARY_MULTIPLE}"
-        # The others describe packed sequences and unusual padding by something other than a mask.
-        if (implementation := module.config._attn_implementation) not in ("sdpa", "eager"):
-            return f"its attn_implementation is {implementation!r}, not 'sdpa' or 'eager'"
         return None
 
     def serves(self, cache: Any) -> bool:
         return cache is None or writable_layer(cache, self.layer_idx) is not None
-
-    def window(self) -> int | None:
-        """Return how many keys a token sees, if that is limited."""
-        return self.__dict__.get("sliding_window")
 
     def norm_arguments(self) -> dict[str, Any]:
         """Return the arguments with which ``gqa`` does what :meth:`normalize` does."""
@@ -57,7 +50,7 @@ class FusedGqa(FusedAttention):
         """Apply the family's norms to the heads of q and k."""
         return q, k
 
-    def forward(
+    def run(
         self,
         hidden_states: Tensor,
         position_embeddings: Rotation,
@@ -65,7 +58,7 @@ class FusedGqa(FusedAttention):
         past_key_values: Any = None,
         **kwargs: Any,
     ) -> tuple[Tensor, None]:
-        q, k, v = (x.unflatten(-1, (-1, self.head_dim)) for x in self.project(hidden_states))
+        q, k, v = (torch.unflatten(x, -1, (-1, self.head_dim)) for x in self.project(hidden_states))
         out = self.attend(q, k, v, position_embeddings, attention_mask, past_key_values, kwargs)
         return self.o_proj(out.flatten(2)), None
 
@@ -81,22 +74,19 @@ class FusedGqa(FusedAttention):
         /,
     ) -> Tensor:
         """Return attention like ``q`` ``[B, S, H, D]``, from the raw projections."""
-        self.require_unchanged()
-        self.refuse_attention_weights(kwargs)
         step, cache = step_of(kwargs), cache_of(kwargs, cache)
-        step.once("config", self._require_no_obstacle)
-        layer = writable_layer(cache, self.layer_idx)
+        layer, window = writable_layer(cache, self.layer_idx), step.windows.get(self.layer_idx)
         if step.padding is None or layer is None:
             q, k = (_rotate(x, rotation) for x in self.normalize(q, k))
             caches = append(cache, self.layer_idx, k.transpose(1, 2), v.transpose(1, 2))
             k, v = (heads.transpose(1, 2) for heads in caches)
             # Layers of one type share their mask.
-            key = ("mask", self.window(), k.shape[1])
+            key = ("mask", window, k.shape[1])
             mask = step.once(key, self._additive_mask, mask, q, k.shape[1], kwargs)
             return masked_attention(q, k, v, mask, scale=self.scaling)
 
         norms, first_slots = self.norm_arguments(), step.padding.first_slots
-        slots = reserve(layer, k.transpose(1, 2), v.transpose(1, 2), padded=first_slots is not None)
+        slots = reserve(layer, k.transpose(1, 2), v.transpose(1, 2))
         return gqa(
             q,
             k,
@@ -107,13 +97,8 @@ class FusedGqa(FusedAttention):
             **step.once("rotation", _rotary_arguments, rotation, len(q)),
             **norms,
             scale=self.scaling,
-            window=self.window(),
+            window=window,
         )
-
-    def _require_no_obstacle(self) -> None:
-        """Raise if the config has changed since patching, as by ``set_attn_implementation``."""
-        if obstacle := self.obstacle(self):
-            raise RuntimeError(f"{self.op}: the module has changed since patching: {obstacle}")
 
     def _additive_mask(
         self, mask: Tensor | None, q: Tensor, length: int, kwargs: Mapping[str, Any]
@@ -140,8 +125,15 @@ class FusedNormedGqa(FusedGqa):
     """The same with an RMSNorm of each head of q and k, as Qwen3 has it."""
 
     parts = f"{FusedGqa.parts} q_norm k_norm weight"
-    absorbed = ("q_norm", "k_norm")
+    absorbed = dict.fromkeys(("q_norm", "k_norm"), "RMSNorm")
     unit_offset: ClassVar[bool] = False
+
+    @classmethod
+    def difference(cls, module: Any) -> str | None:
+        if difference := super().difference(module):
+            return difference
+        is_alike = epsilon(module._modules["q_norm"]) == epsilon(module._modules["k_norm"])
+        return None if is_alike else "its q_norm and k_norm have different epsilons"
 
     def norm_arguments(self) -> dict[str, Any]:
         q_weight, k_weight = self.q_norm.weight, self.k_norm.weight
@@ -171,12 +163,16 @@ class FusedGatedGqa(FusedNormedGqa):
 
 
 def _extent(step: Step, slots: Slots, first_slots: Tensor | None) -> dict[str, Any]:
-    """Return each request's last and first slot, made once for all layers that hold as many."""
+    """Return each request's last and first slot, made once for all layers that hold as many.
+
+    A step has padding only if all layers have seen the same tokens.
+    """
 
     def build() -> dict[str, Any]:
         batch, _, capacity, _ = slots.keys.shape
         if isinstance(slots.length, Tensor):
-            require_room(slots.length, capacity)
+            if not slots.length.is_cuda:  # On a GPU the op reports it, and the process lives on.
+                require_room(slots.length, capacity)
             lengths = slots.length.repeat(batch)
         else:
             lengths = slots.keys.new_full((batch,), slots.length, dtype=torch.long)

@@ -1,7 +1,7 @@
 """Decoder layers with four residual streams, as GLM-5.3 Flash and DeepSeek V4 have them."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 from torch import Tensor
 
@@ -9,7 +9,7 @@ from onepass.hyper import STREAMS, HyperRead, hyper_connection
 from onepass.models.children import epsilon
 from onepass.models.layers import width_obstacle
 from onepass.models.residual import FusedDecoderLayer
-from onepass.models.step import step_of
+from onepass.models.step import Step
 
 _MAX_WIDTH = 8192
 
@@ -29,18 +29,25 @@ class FusedHyperLayer(FusedDecoderLayer):
         "self_attn mlp input_layernorm post_attention_layernorm weight "
         "attn_hc ffn_hc input_norm fn base scale"
     )
-    absorbed = ("input_layernorm", "post_attention_layernorm", "attn_hc", "ffn_hc")
+    absorbed: ClassVar = {
+        **dict.fromkeys(("input_layernorm", "post_attention_layernorm"), "RMSNorm"),
+        **dict.fromkeys(("attn_hc", "ffn_hc"), "HyperConnection"),
+        **dict.fromkeys(("attn_hc.input_norm", "ffn_hc.input_norm"), "UnweightedRMSNorm"),
+    }
 
     @classmethod
     def obstacle(cls, module: Any) -> str | None:
         return streams_obstacle(module.attn_hc.hc_mult, module.input_layernorm.weight.numel())
 
     def run_sublayers(
-        self, streams: Tensor, feed_forward: Callable[[Tensor], Tensor], kwargs: dict[str, Any]
+        self,
+        streams: Tensor,
+        carry: Any,
+        step: Step,
+        feed_forward: Callable[[Tensor], Tensor],
+        kwargs: dict[str, Any],
     ) -> tuple[Tensor, tuple[Any, ...]]:
         """Return the new streams, and what the mixer returned beside its result."""
-        step = step_of(kwargs)
-        carry = self.take_carry(step, streams)
         is_ours = carry is not None
         streams, x, mix = carry or hyper_connection(streams, read=self.first_read(streams))
         update, *others = self.mix_tokens(x, kwargs)

@@ -2,7 +2,8 @@
 
 from typing import Any, ClassVar
 
-from torch import Tensor
+from torch import Tensor, nn
+from transformers.activations import SiLUActivation
 
 from onepass.ffn import swiglu
 from onepass.models.adapter import FusedModule
@@ -11,11 +12,7 @@ from onepass.norm import rms_norm
 
 _WIDTH_MULTIPLE = 8
 _MAX_NORM_WIDTH = 16384
-
-
-def silu_obstacle(activation: str) -> str | None:
-    """Return why an activation, by its name in transformers, is not ours."""
-    return None if activation in ("silu", "swish") else f"its activation is {activation}, not SiLU"
+_SILU = {"act_fn": (nn.SiLU, SiLUActivation)}
 
 
 def width_obstacle(width: int, largest: int | None = None) -> str | None:
@@ -70,16 +67,18 @@ class FusedMLP(FusedModule):
 
     op = "swiglu"
     parts = "gate_proj up_proj down_proj act_fn"
+    absorbed = _SILU
     merged = ("gate_proj", "up_proj")
 
     @classmethod
     def obstacle(cls, module: Any) -> str | None:
-        return silu_obstacle(module.config.hidden_act) or width_obstacle(module.intermediate_size)
+        return width_obstacle(module.intermediate_size)
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor) -> Any:
+        if self.difference(self):
+            return super().forward(x)
         gate, up = self.project(x)
-        output: Tensor = self.down_proj(swiglu(gate, up=up, limit=_limit(self)))
-        return output
+        return self.down_proj(swiglu(gate, up=up, limit=_limit(self)))
 
 
 class FusedExperts(FusedModule):
@@ -87,12 +86,15 @@ class FusedExperts(FusedModule):
 
     op = "swiglu"
     parts = "gate_up_proj down_proj act_fn"
+    absorbed = _SILU
 
     @classmethod
     def obstacle(cls, module: Any) -> str | None:
-        return silu_obstacle(module.config.hidden_act) or width_obstacle(module.intermediate_dim)
+        return width_obstacle(module.intermediate_dim)
 
-    def _apply_gate(self, gate_up: Tensor) -> Tensor:
+    def _apply_gate(self, gate_up: Tensor) -> Any:
+        if self.difference(self):
+            return super()._apply_gate(gate_up)  # type: ignore[misc]
         self.require_inference(gate_up)
         return swiglu(gate_up, limit=_limit(self))
 

@@ -23,5 +23,5 @@ class FusedLlamaDecoderLayer(FusedResidualLayer, stock.LlamaDecoderLayer): ...
 ADAPTER = Adapter(
     backbone=stock.LlamaModel,
     fused=(FusedLlamaRMSNorm, FusedLlamaMLP, FusedLlamaAttention, FusedLlamaDecoderLayer),
-    masks_by_type=False,
+    mask_type="full_attention",
 )

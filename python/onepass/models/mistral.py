@@ -14,10 +14,7 @@ class FusedMistralRMSNorm(FusedRMSNorm, stock.MistralRMSNorm): ...
 class FusedMistralMLP(FusedMLP, stock.MistralMLP): ...
 
 
-class FusedMistralAttention(FusedGqa, stock.MistralAttention):
-    def window(self) -> int | None:
-        window: int | None = self.config.sliding_window
-        return window
+class FusedMistralAttention(FusedGqa, stock.MistralAttention): ...
 
 
 class FusedMistralDecoderLayer(FusedResidualLayer, stock.MistralDecoderLayer): ...
@@ -26,5 +23,5 @@ class FusedMistralDecoderLayer(FusedResidualLayer, stock.MistralDecoderLayer): .
 ADAPTER = Adapter(
     backbone=stock.MistralModel,
     fused=(FusedMistralRMSNorm, FusedMistralMLP, FusedMistralAttention, FusedMistralDecoderLayer),
-    masks_by_type=False,
+    mask_type="sliding_attention",
 )

@@ -1,5 +1,6 @@
 """Reads a batch's padding from its attention mask, so that no layer needs a dense mask."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -25,7 +26,9 @@ class Padding(NamedTuple):
     end_slots: Tensor | None = None
 
 
-def read_padding(mask: Tensor, tokens: int, cache: Any, *, required: bool) -> Padding | None:
+def read_padding(
+    mask: Tensor, tokens: int, past: int | Tensor, *, required: bool
+) -> Padding | None:
     """Return the padding of a mask ``[B, past + tokens]``, or None if it hides anything else.
 
     Like transformers' own look at a mask, this waits for the device. A compiler or a graph capture
@@ -34,19 +37,27 @@ def read_padding(mask: Tensor, tokens: int, cache: Any, *, required: bool) -> Pa
     can_wait = _can_wait(mask)
     if not (can_wait or required):
         return None
-    if can_wait and mask.all():
+    length = past + tokens
+    is_whole = length <= mask.shape[1]  # transformers hides the keys beyond a mask's end.
+    if can_wait and mask.all() and is_whole:
         return Padding()
     visible = mask.bool()
     runs = visible[:, 0] + (visible[:, 1:] > visible[:, :-1]).sum(1)
-    past = 0 if cache is None else cache.get_seq_length()
-    is_padding = (runs <= 1).all() & (past + tokens <= mask.shape[1])
+    is_padding = (runs <= 1).all() & is_whole
     if not can_wait:
         torch._assert_async(is_padding, "attention_mask: expected one run of ones in each row")
     elif not is_padding:
         return None
     first_slots = (visible.cumsum(1) == 0).sum(1)
     end_slots = first_slots + visible.sum(1)
+    # A mask may go on beyond this step, but the ops take no slot that lies beyond the length.
+    first_slots = first_slots.clamp(max=length)
     return Padding(first_slots, visible[:, -tokens:] if tokens > 1 else None, end_slots)
+
+
+def has_read_mask(kwargs: Mapping[str, Any]) -> bool:
+    """Return whether the backbone's padding comes from a tensor, whose reading waits if it can."""
+    return isinstance(kwargs.get("attention_mask"), Tensor)
 
 
 def require_all(valid: Tensor, message: str, *, has_waited: bool) -> None:

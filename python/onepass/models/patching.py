@@ -3,18 +3,19 @@
 import functools
 import importlib
 import warnings
-from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from onepass._native import cuda_problem
-from onepass.models.adapter import Adapter, FusedModule, stock_class
-from onepass.models.children import with_children
-from onepass.models.layout import layout_error, require_known_arguments, require_known_parts
+from onepass.models.adapter import Adapter, FusedModule
+from onepass.models.backbone import StepHook, masks_for_generate, step_hooks
+from onepass.models.children import stock_type, with_children
+from onepass.models.code import Code
+from onepass.models.layout import layout_error
+from onepass.models.planning import Plan, backbones, make_plan
 from onepass.models.projections import merge, reallocate, separate
 from onepass.models.report import PatchReport
-from onepass.models.step import StepHook, masks_for_generate, step_hooks
+from onepass.models.self_check import self_check
 
 # Each name is a package in transformers.models, and a module here that defines ADAPTER.
 FAMILIES = (
@@ -24,14 +25,14 @@ FAMILIES = (
 _MAKE_MASKS = "create_masks_for_generate"
 _ALIGNMENT = 16
 
-_Plan = dict[nn.Module, type[FusedModule]]
-
 
 def patch(model: nn.Module) -> PatchReport:
     """Make a transformers model run on onepass, in place, for inference.
 
     Call it once the model has its final device and type. The weights' values and other models are
-    untouched, and a second call is harmless. It warns if it could replace nothing.
+    untouched. A module that has been changed or hooked in a way that an op would miss is left
+    alone, as is each kind that disagrees with its op in a short self-check. A second call judges
+    the model anew. It warns if it could replace nothing.
 
     Returns:
         What was replaced, and what was left alone and why. Print it.
@@ -40,14 +41,20 @@ def patch(model: nn.Module) -> PatchReport:
         RuntimeError: The model's classes have a layout that onepass does not know.
     """
     _require_module("patch", model)
-    report, plan = PatchReport(), _Plan()
+    report, plan = PatchReport(), Plan()
     try:
         adapters = _find_adapters(model)
         for adapter in adapters:
-            plan |= _plan(adapter, model, report)
+            family_plan, family_report = _checked_plan(adapter, model)
+            plan |= family_plan
+            report.replaced.update(family_report.replaced)
+            report.skipped.update(family_report.skipped)
     except (AttributeError, ImportError) as error:
         raise layout_error(error) from error
 
+    for module in model.modules():
+        if module not in plan:
+            _restore(module)
     for module, fused in plan.items():
         module.__class__ = fused
         if isinstance(module, FusedModule):
@@ -69,9 +76,7 @@ def unpatch(model: nn.Module) -> None:
     """Undo :func:`patch`, in place. A model that is not patched stays as it is."""
     _require_module("unpatch", model)
     for module in model.modules():
-        if isinstance(module, FusedModule):
-            separate(module.projections())
-            module.__class__ = stock_class(type(module))  # type: ignore[assignment]
+        _restore(module)
         for key in step_hooks(module):
             del module._forward_pre_hooks[key], module._forward_pre_hooks_with_kwargs[key]
         if getattr(vars(module).get(_MAKE_MASKS), "func", None) is masks_for_generate:
@@ -84,6 +89,33 @@ def _require_module(function: str, model: object) -> None:
         raise TypeError(
             f"{function}: model: expected a torch.nn.Module, got {type(model).__name__}"
         )
+
+
+def _find_adapters(model: nn.Module) -> list[Adapter]:
+    sources = {base.__module__ for module in model.modules() for base in type(module).__mro__}
+    return [
+        importlib.import_module(f"onepass.models.{family}").ADAPTER
+        for family in FAMILIES
+        if f"transformers.models.{family}.modeling_{family}" in sources
+    ]
+
+
+def _checked_plan(adapter: Adapter, model: nn.Module) -> tuple[Plan, PatchReport]:
+    plan, report = make_plan(adapter, model, {})
+    if not plan:
+        return plan, report
+    configs = [backbone.config for backbone in backbones(adapter, model)]
+    failures: dict[type[FusedModule], str] = {}
+    # A part of a model may hold no config, so it is checked under the family's defaults.
+    for config in configs or [adapter.backbone.config_class()]:
+        failures |= self_check(adapter, config)
+    return make_plan(adapter, model, failures) if failures else (plan, report)
+
+
+def _restore(module: nn.Module) -> None:
+    if isinstance(module, FusedModule):
+        separate(module.projections())
+        module.__class__ = stock_type(module)
 
 
 def _align_weights(module: FusedModule) -> None:
@@ -100,91 +132,17 @@ def _release_moved_weights() -> None:
         torch.cuda.empty_cache()
 
 
-def _find_adapters(model: nn.Module) -> list[Adapter]:
-    sources = {base.__module__ for module in model.modules() for base in type(module).__mro__}
-    return [
-        importlib.import_module(f"onepass.models.{family}").ADAPTER
-        for family in FAMILIES
-        if f"transformers.models.{family}.modeling_{family}" in sources
-    ]
-
-
-def _plan(adapter: Adapter, model: nn.Module, report: PatchReport) -> _Plan:
-    """Choose each module's class and fill in the report, without changing anything."""
-    for stock in (adapter.backbone, *map(stock_class, adapter.fused)):
-        require_known_arguments(stock)
-    candidates, obstacles = _survey(adapter, model)
-    plan, absorbed = _Plan(), dict[nn.Module, str]()
-    for name, module in model.named_modules():  # Parents come before their children.
-        fused = candidates.get(module)
-        if module in absorbed:
-            report.replaced[name] = absorbed[module]
-        elif reason := obstacles.get(module) or adapter.unfused.get(type(module)):
-            report.skipped[name] = reason
-        elif fused is not None:
-            if type(module) is not fused:
-                require_known_parts(module, fused)
-            plan[module], report.replaced[name] = fused, fused.op
-            absorbed |= dict.fromkeys(with_children(module, fused.absorbed)[1:], fused.op)
-    return plan
-
-
-def _survey(adapter: Adapter, model: nn.Module) -> tuple[_Plan, dict[nn.Module, str]]:
-    """Return the fused class for each module that has one, and why some cannot take it."""
-    # A backbone's embeddings have the type of its activations. Other weights may be in float32.
-    embeddings = {
-        module: backbone.embed_tokens.weight
-        for backbone in _backbones(adapter, model)
-        for module in backbone.modules()
-    }
-    candidates, obstacles = _Plan(), {}
-    for module in model.modules():
-        for fused in adapter.fused:
-            if isinstance(module, stock_class(fused)):
-                candidates[module] = fused
-                if obstacle := _obstacle(module, fused, embeddings.get(module)):
-                    obstacles[module] = obstacle
-    blocked = {candidates[module] for module in obstacles if candidates[module].all_or_none}
-    for module, fused in candidates.items():
-        if fused in blocked:
-            obstacles.setdefault(module, "another layer of its kind was left alone")
-    return candidates, obstacles
-
-
-def _obstacle(module: nn.Module, fused: type[FusedModule], embeddings: Tensor | None) -> str | None:
-    stock = stock_class(fused)
-    if type(module) is fused:
-        return None
-    if type(module) is not stock:
-        return f"{type(module).__name__} may not compute what {stock.__name__} does"
-    if "forward" in vars(module):
-        return "another library has replaced its forward"
-    weight = next(module.parameters())
-    dtype = weight.dtype if embeddings is None else embeddings.dtype
-    if dtype not in (torch.bfloat16, torch.float16):
-        return f"its weights are {dtype}, not bfloat16 or float16"
-    if weight.device.type not in ("cpu", "cuda"):
-        return f"its weights are on {weight.device}, not on the CPU or CUDA"
-    if weight.is_cuda and (problem := cuda_problem(weight.device.index)):
-        return problem
-    if fused.all_or_none and embeddings is None:
-        return "it can be patched only with its model"
-    return fused.changed_child(module) or fused.obstacle(module)
-
-
-def _backbones(adapter: Adapter, model: nn.Module) -> list[Any]:
-    return [module for module in model.modules() if isinstance(module, adapter.backbone)]
-
-
 def _install_hooks(adapter: Adapter, model: nn.Module) -> None:
     from transformers.masking_utils import create_masks_for_generate
 
-    for backbone in _backbones(adapter, model):
-        if not any(isinstance(module, FusedModule) for module in backbone.modules()):
-            continue
-        if not step_hooks(backbone):
+    for backbone in backbones(adapter, model):
+        is_patched = any(isinstance(module, FusedModule) for module in backbone.modules())
+        if is_patched and not step_hooks(backbone):
             backbone.register_forward_pre_hook(StepHook(adapter), with_kwargs=True)
-        for owner in model.modules():
+        for key, hook in step_hooks(backbone).items():
+            backbone._forward_pre_hooks.move_to_end(key)
+            hook.code = Code(adapter.backbone.__module__)
+        for owner in model.modules() if is_patched else ():
             generates = hasattr(type(owner), "generate") and _MAKE_MASKS not in vars(owner)
             if generates and backbone in owner.modules():
                 stock = getattr(owner, _MAKE_MASKS, create_masks_for_generate)

@@ -11,14 +11,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from onepass.models.children import has_hooks, is_stock
+from onepass.models.children import is_plain_linear
 
 _WIDTH_MULTIPLE = 8  # Keeps each layer's part of a row at a multiple of 16 bytes.
 
 
 def merge(layers: Sequence[Any]) -> None:
     """Lay the weights end to end, and the biases, if one product can then serve all the layers."""
-    if len(layers) < 2 or not all(map(_is_plain, layers)):
+    if len(layers) < 2 or not all(map(is_plain_linear, layers)):
         return
     weights = [layer.weight for layer in layers]
     biases = [layer.bias for layer in layers if layer.bias is not None]
@@ -51,13 +51,14 @@ def project(layers: Sequence[Any], x: Tensor) -> Sequence[Tensor]:
     """Return each layer's result: slices of one product, if they are still merged."""
     # The compiler cannot trace addresses, and autograd must see which weights need a gradient.
     opaque = torch.compiler.is_compiling() or torch.is_grad_enabled()
-    if not opaque and all(map(_is_plain, layers)):
-        weights = [layer.weight for layer in layers]
-        biases = [bias for layer in layers if (bias := layer.bias) is not None]
+    if not opaque and all(map(is_plain_linear, layers)):
+        # Reading them as attributes would take longer than the rest of this function.
+        weights = [layer._parameters["weight"] for layer in layers]
+        biases = [bias for layer in layers if (bias := layer._parameters["bias"]) is not None]
         weight = _joined(weights)
         bias = _joined(biases) if len(biases) == len(layers) else None
         if weight is not None and (bias is not None or not biases):
-            return F.linear(x, weight, bias).split_with_sizes([*map(len, weights)], dim=-1)
+            return F.linear(x, weight, bias).split_with_sizes([w.shape[0] for w in weights], -1)
     return [layer(x) for layer in layers]
 
 
@@ -69,11 +70,6 @@ def export_apart(state: MutableMapping[str, Tensor], layer_names: Iterable[str])
     for key in (f"{name}.{kind}" for name in layer_names for kind in ("weight", "bias")):
         if type(state.get(key)) is Tensor and _is_part_of_a_buffer(state[key]):
             state[key] = torch.from_dlpack(state[key])  # type: ignore[attr-defined]
-
-
-def _is_plain(layer: nn.Module) -> bool:
-    is_linear = type(layer) is nn.Linear and type(layer.weight) is nn.Parameter
-    return is_linear and is_stock(layer) and not has_hooks(layer)
 
 
 def _is_part_of_a_buffer(tensor: Tensor) -> bool:

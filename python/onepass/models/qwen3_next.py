@@ -28,12 +28,12 @@ class FusedQwen3NextGatedDeltaNet(FusedGatedDeltaNet, stock.Qwen3NextGatedDeltaN
     merged = ("in_proj_qkvz", "in_proj_ba")
 
     def projected(self, x: Tensor) -> Projected:
-        qkvz, ba = (part.unflatten(1, (self.num_k_heads, -1)) for part in self.project(x))
+        qkvz, ba = (part.unflatten(2, (self.num_k_heads, -1)) for part in self.project(x))
         keys, values = self.head_k_dim, self.value_dim // self.num_k_heads
-        q, k, v, z = qkvz.split_with_sizes((keys, keys, values, values), dim=2)
-        beta, gate = ba.chunk(2, dim=2)
+        q, k, v, z = qkvz.split_with_sizes((keys, keys, values, values), dim=3)
+        beta, gate = ba.chunk(2, dim=3)
         # No one stride leads from a value head to the next, so these four are copied.
-        return Projected(q, k, v.flatten(1), gate.flatten(1), beta.flatten(1), z.flatten(1))
+        return Projected(q, k, v.flatten(2), gate.flatten(2), beta.flatten(2), z.flatten(2))
 
 
 class FusedQwen3NextAttention(FusedGatedGqa, stock.Qwen3NextAttention): ...

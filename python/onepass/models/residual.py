@@ -9,9 +9,10 @@ from typing import Any, ClassVar
 from torch import Tensor
 
 from onepass.models.adapter import FusedModule
-from onepass.models.children import epsilon, has_hooks, is_stock
+from onepass.models.children import epsilon, has_hooks
 from onepass.models.layers import FusedRMSNorm, with_dense_rows
-from onepass.models.step import LINEAR, Step, step_of
+from onepass.models.route import is_linear, mixer_of
+from onepass.models.step import Step, step_of
 from onepass.norm import rms_norm
 
 _ATTENTION_ONLY = ("position_embeddings", "position_ids", "prev_topk_indices")
@@ -20,38 +21,50 @@ _ATTENTION_ONLY = ("position_embeddings", "position_ids", "prev_topk_indices")
 class FusedDecoderLayer(FusedModule):
     """What the layers with one residual stream and with four have in common."""
 
-    def is_fusable(self) -> bool:
-        """Return False if an absorbed child must be called after all. Stock code then runs."""
-        children: list[Any] = [self._modules[name] for name in self.absorbed]
-        return all(is_stock(child) and not has_hooks(child) for child in children)
+    @classmethod
+    def difference(cls, module: Any) -> str | None:
+        # Families differ in which arguments they pass by position, and a pre-hook sees only those.
+        if mixer_of(module)._forward_pre_hooks:
+            return "its attention has a pre-hook"
+        return cls.changed_child(module)
 
-    def mixer(self) -> Any:
-        """Return the sublayer that mixes tokens."""
-        return self.linear_attn if "linear_attn" in self._modules else self.self_attn
+    def forward(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
+        step = step_of(kwargs)
+        carry, step.carry = step.carry, None
+        if carry is not None and carry[0] is not hidden_states:
+            carry = None
+        # A layer that leaves a carry has just checked its successor.
+        if args or (carry is None and self.difference(self)):
+            return super().forward(hidden_states, *args, **kwargs)
+        return self.run(hidden_states, carry, step, kwargs)
+
+    def run(self, hidden_states: Tensor, carry: Any, step: Step, kwargs: dict[str, Any]) -> Any:
+        """Do with the ops what the stock ``forward`` does.
+
+        Args:
+            hidden_states: The layer's input.
+            carry: What the last layer prepared from that very input, which is then ours alone.
+            step: The forward pass.
+            kwargs: The layer's other arguments.
+        """
+        raise NotImplementedError
 
     def mix_tokens(self, x: Tensor, kwargs: dict[str, Any]) -> tuple[Any, ...]:
         """Call the mixer, stock or fused, with those of a layer's arguments that it takes."""
-        if self.__dict__.get("block_type") != LINEAR:
-            return tuple(self.mixer()(hidden_states=x, **kwargs))
+        if not is_linear(self):
+            return tuple(mixer_of(self)(hidden_states=x, **kwargs))
         kwargs = {name: value for name, value in kwargs.items() if name not in _ATTENTION_ONLY}
         if "past_key_values" in kwargs:
             kwargs["cache_params"] = kwargs.pop("past_key_values")
-        return (self.mixer()(hidden_states=x, **kwargs),)
+        return (mixer_of(self)(hidden_states=x, **kwargs),)
 
     def successor(self, step: Step) -> Any:
         """Return the next layer, if it alone will see this one's output, and may overwrite it."""
-        index = getattr(self.mixer(), "layer_idx", len(step.layers))
-        if index + 1 >= len(step.layers) or step.layers[index] is not self:
+        following = step.successors.get(mixer_of(self).layer_idx) if step.successors else None
+        if following is None or type(following) is not type(self):
             return None
-        following: Any = step.layers[index + 1]
-        is_direct = type(following) is type(self) and "forward" not in following.__dict__
         is_private = not (has_hooks(self) or has_hooks(following))
-        return following if is_direct and is_private and following.is_fusable() else None
-
-    def take_carry(self, step: Step, hidden_states: Tensor) -> Any:
-        """Return what the last layer prepared from this very input, which is then ours alone."""
-        carry, step.carry = step.carry, None
-        return carry if carry is not None and carry[0] is hidden_states else None
+        return following if is_private and not self.difference(following) else None
 
 
 class FusedResidualLayer(FusedDecoderLayer):
@@ -59,18 +72,15 @@ class FusedResidualLayer(FusedDecoderLayer):
 
     op = "rms_norm"
     parts = "self_attn linear_attn mlp input_layernorm post_attention_layernorm weight"
-    absorbed = ("input_layernorm", "post_attention_layernorm")
+    absorbed = dict.fromkeys(("input_layernorm", "post_attention_layernorm"), "RMSNorm")
     unit_offset: ClassVar[bool] = False
 
     @classmethod
     def obstacle(cls, module: Any) -> str | None:
         return FusedRMSNorm.obstacle(module.input_layernorm)
 
-    def forward(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
-        if args or not self.is_fusable():
-            return super().forward(hidden_states, *args, **kwargs)
-        step = step_of(kwargs)
-        if carry := self.take_carry(step, hidden_states):
+    def run(self, hidden_states: Tensor, carry: Any, step: Step, kwargs: dict[str, Any]) -> Any:
+        if carry is not None:
             residual, x = carry
         else:
             residual = with_dense_rows(hidden_states).clone()

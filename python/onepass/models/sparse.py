@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from onepass.models.adapter import FusedAttention
-from onepass.models.padding import Padding
+from onepass.models.padding import Padding, has_read_mask
 from onepass.models.sparse_cache import Extent, SparseLayer, sparse_layer
 from onepass.models.step import Step, cache_of, step_of
 from onepass.select import KEY_SIZE, MAX_POOL_SIZE
@@ -20,37 +20,44 @@ class FusedSparseAttention(FusedAttention):
     """Attention over listed rows of a :class:`SparseLayer`."""
 
     op = "sparse_attention"
-    all_or_none = True
     needs_padding = True
 
     def serves(self, cache: Any) -> bool:  # noqa: ARG002
         return True  # A mask would not help: `sparse_layer` refuses the caches that it cannot use.
 
-    def admit(self, inputs: Tensor, cache: Any, padding: Padding, kwargs: dict[str, Any]) -> None:
+    def admit(
+        self, inputs: Tensor, cache: Any, padding: Padding | None, kwargs: dict[str, Any]
+    ) -> None:
+        if padding is None or kwargs.get("cu_seq_lens_q") is not None:
+            raise ValueError(
+                f"{self.op}: attention_mask: expected none, or [batch, all tokens] with one run of "
+                "ones in each row. Patched sparse attention is causal, takes no packed sequences, "
+                "and needs all layers of the cache to have one length"
+            )
         layer = sparse_layer(cache, self.layer_idx)
-        layer.require_cached_visible(inputs, padding, has_waited=has_read_mask(kwargs))
+        layer.require_same_padding(inputs, padding, has_waited=has_read_mask(kwargs))
+        self.settle_positions(inputs, layer, padding, kwargs)
+
+    def settle_positions(
+        self, inputs: Tensor, layer: SparseLayer, padding: Padding, kwargs: dict[str, Any]
+    ) -> None:
+        """Check or fill in the backbone's ``position_ids``, if the family has a use for them."""
+
+    def give_way(self, cache: Any, reason: str) -> None:
+        if any(isinstance(layer, SparseLayer) for layer in getattr(cache, "layers", ())):
+            raise RuntimeError(
+                f"{self.op}: transformers' attention must run, but cannot continue from this "
+                f"cache: {reason}"
+            )
+        super().give_way(cache, reason)
 
     def begin(
         self, x: Tensor, cache: Any, kwargs: Mapping[str, Any]
     ) -> tuple[Step, SparseLayer, Extent]:
         """Check a call, and count its tokens in the cache."""
-        self.require_unchanged()
         self.require_inference(x)
-        self.refuse_attention_weights(kwargs)
-        step = step_of(kwargs)
-        if step.padding is None or kwargs.get("cu_seq_lens_q") is not None:
-            raise ValueError(
-                f"{self.op}: attention_mask: expected none, or [batch, all tokens] with one run of "
-                "ones in each row. Patched sparse attention is causal, takes no packed sequences, "
-                "and runs only inside its model"
-            )
-        layer = sparse_layer(cache_of(kwargs, cache), self.layer_idx)
+        step, layer = step_of(kwargs), sparse_layer(cache_of(kwargs, cache), self.layer_idx)
         return step, layer, layer.advance(x, step)
-
-
-def has_read_mask(kwargs: Mapping[str, Any]) -> bool:
-    """Return whether the backbone's padding came from a tensor, whose reading waits if it can."""
-    return isinstance(kwargs.get("attention_mask"), Tensor)
 
 
 def row_obstacle(size: int) -> str | None:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from transformers.cache_utils import Cache, CacheLayerMixin, StaticLayer
 
@@ -40,20 +41,34 @@ class SparseLayer(CacheLayerMixin):
         self.capacity = capacity
         self.is_compileable = capacity is not None
         self.length: Any = 0
+        self.has_padding = False
         self.tensors: dict[str, Tensor] = {}
 
-    def require_cached_visible(self, x: Tensor, padding: Padding, *, has_waited: bool) -> None:
-        """Raise if ``padding`` hides a cached token from one of ``x`` ``[B, S, ...]``."""
+    def require_same_padding(self, x: Tensor, padding: Padding, *, has_waited: bool) -> None:
+        """Raise unless ``x`` ``[B, S, ...]`` sees just the cached tokens that were not padding.
+
+        A row's pools were formed without its padding, so a later mask cannot move the boundary.
+        """
         self._require_batch(len(x))
-        first, asked = self.tensors.get("first_slots"), padding.first_slots
-        if first is not None and asked is not None:
-            sees_nothing = asked >= self.length + x.shape[1]
-            require_all(
-                (asked <= first) | (first >= self.length) | sees_nothing,
-                "attention_mask: hides tokens that are already cached, which patched sparse "
-                "attention cannot do; start a new cache",
-                has_waited=has_waited,
-            )
+        if "first_slots" not in self.tensors:
+            return
+        first, hidden = self.tensors["first_slots"], self.tensors["hidden"]
+        if padding.first_slots is not None:
+            asked = padding.first_slots.clamp(max=self.length)
+            valid = (asked == first) & (asked == hidden)
+            valid |= _count_visible(padding, self.length, x.shape[1]) == 0
+        elif (
+            self.has_padding
+        ):  # The mask was forgotten, or the padded rows have since been dropped.
+            valid, has_waited = hidden == 0, True
+        else:
+            return
+        require_all(
+            valid,
+            "attention_mask: shows padding or hides tokens that are already cached, which patched "
+            "sparse attention cannot do; extend the earlier mask, or start a new cache",
+            has_waited=has_waited,
+        )
 
     def first_slots(self, padding: Padding) -> Tensor | None:
         """Return the next step's ``Extent.first_slots``, or None for zeros. Nothing changes."""
@@ -82,7 +97,10 @@ class SparseLayer(CacheLayerMixin):
     def _extent(self, x: Tensor, step: Step) -> Extent:
         past = self.length - x.shape[1]
         first = self.fixed("first_slots", x, dtype=torch.long)
+        hidden = self.fixed("hidden", x, dtype=torch.long)  # How many cached tokens are padding.
         if step.padding is not None and step.padding.first_slots is not None:
+            self.has_padding = True
+            hidden += x.shape[1] - _count_visible(step.padding, past, x.shape[1])
             first.copy_(_settled(first, step.padding.first_slots, past))
         return Extent(torch.arange(x.shape[1], device=x.device) + past, first, self.length - first)
 
@@ -100,17 +118,23 @@ class SparseLayer(CacheLayerMixin):
         count = -(-self.length // every)
         old = self.tensors.get(name)
         if old is None or old.shape[1] < count:
-            self.tensors[name] = x.new_empty(len(x), -(-with_spare(self.length) // every), width)
+            self.tensors[name] = x.new_zeros(len(x), -(-with_spare(self.length) // every), width)
             if old is not None:
                 self.tensors[name][:, : old.shape[1]] = old
         return self.tensors[name][:, :count]
 
     def slide(self, name: str, new: Tensor, kept: int) -> Tensor:
         """Return ``new`` ``[B, S, D]`` after the ``kept`` rows before it, and keep the last."""
-        tail = self.fixed(name, new, kept, new.shape[2])
-        joined = torch.cat([tail, new], dim=1)
-        tail.copy_(joined[:, new.shape[1] :])
-        return joined
+        if self.capacity is not None:
+            tail = self.fixed(name, new, kept, new.shape[2])
+            joined = torch.cat([tail, new], dim=1)
+            tail.copy_(joined[:, new.shape[1] :])
+            return joined
+        # Zeros stand for the rows before the first token, and a short prompt does not store them.
+        joined = torch.cat([self.tensors.get(name, new[:, :0]), new], dim=1)
+        self.tensors[name] = joined[:, max(joined.shape[1] - kept, 0) :].clone()
+        missing = kept + new.shape[1] - joined.shape[1]
+        return F.pad(joined, (0, 0, missing, 0)) if missing else joined
 
     def _pinned(self, tensor: Tensor) -> Tensor:
         """Tell the compiler's CUDA graphs that they need not copy a static cache's tensor."""
@@ -131,6 +155,7 @@ class SparseLayer(CacheLayerMixin):
 
     def reset(self) -> None:
         self.length *= 0
+        self.has_padding = False
         if self.capacity is None:
             self.tensors = {}
         for tensor in self.tensors.values():
@@ -156,6 +181,16 @@ class SparseLayer(CacheLayerMixin):
         raise ValueError("past_key_values: only a patched model can continue from this cache")
 
     lazy_initialization = update
+
+
+def _count_visible(padding: Padding, past: Any, tokens: int) -> Tensor:
+    """Return how many of each row's new tokens are not padding, in a step that has some."""
+    assert padding.first_slots is not None
+    end = past + tokens
+    if padding.end_slots is not None:
+        end = padding.end_slots.clamp(max=end)
+    count: Tensor = end - padding.first_slots.clamp(min=past)
+    return count.clamp(min=0)
 
 
 def _settled(first: Tensor, asked: Tensor, past: Any) -> Tensor:

@@ -1,0 +1,89 @@
+"""Chooses which of a model's modules take a fused class, without changing any."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from onepass._native import cuda_problem
+from onepass.models.adapter import Adapter, FusedAttention, FusedModule, stock_class
+from onepass.models.children import has_global_hooks, stock_type, with_children
+from onepass.models.layout import require_known_arguments, require_known_parts
+from onepass.models.report import PatchReport
+from onepass.models.route import route_obstacle
+
+Plan = dict[nn.Module, type[FusedModule]]
+Failures = Mapping[type[FusedModule], str]
+"""The fused classes that have failed the self-check, with what the report says of them."""
+
+
+def make_plan(adapter: Adapter, model: nn.Module, failures: Failures) -> tuple[Plan, PatchReport]:
+    """Choose each module's class, whatever an earlier patch chose."""
+    for stock in (adapter.backbone, *map(stock_class, adapter.fused)):
+        require_known_arguments(stock)
+    candidates, obstacles = _survey(adapter, model, failures)
+    plan, report, absorbed = Plan(), PatchReport(), dict[nn.Module, str]()
+    for name, module in model.named_modules():  # Parents come before their children.
+        fused = candidates.get(module)
+        if module in absorbed:
+            report.replaced[name] = absorbed[module]
+        elif reason := obstacles.get(module) or adapter.unfused.get(type(module)):
+            report.skipped[name] = reason
+        elif fused is not None:
+            require_known_parts(module, fused)
+            plan[module], report.replaced[name] = fused, fused.op
+            absorbed |= dict.fromkeys(with_children(module, fused.absorbed)[1:], fused.op)
+    return plan, report
+
+
+def backbones(adapter: Adapter, model: nn.Module) -> list[Any]:
+    """Return the model's modules that run this family's layers."""
+    return [module for module in model.modules() if isinstance(module, adapter.backbone)]
+
+
+def _survey(
+    adapter: Adapter, model: nn.Module, failures: Failures
+) -> tuple[Plan, dict[nn.Module, str]]:
+    """Return the fused class for each module that has one, and why some cannot take it."""
+    routes = {backbone: route_obstacle(adapter, backbone) for backbone in backbones(adapter, model)}
+    owners = {module: backbone for backbone in routes for module in backbone.modules()}
+    candidates, obstacles = Plan(), {}
+    for module in model.modules():
+        for fused in adapter.fused:
+            if isinstance(module, stock_class(fused)):
+                candidates[module], backbone = fused, owners.get(module)
+                # The embeddings have the type of the activations. Other weights may be in float32.
+                embeddings = None if backbone is None else backbone.embed_tokens.weight
+                obstacle = _obstacle(module, fused, embeddings) or failures.get(fused)
+                if not obstacle and issubclass(fused, FusedAttention):
+                    obstacle = routes.get(backbone, "it can be patched only with its model")
+                if obstacle:
+                    obstacles[module] = obstacle
+    # A stock attention layer needs the mask and the index lists that fused ones do not make.
+    attention = [x for x, fused in candidates.items() if issubclass(fused, FusedAttention)]
+    blocked = {owners.get(module) for module in attention if module in obstacles}
+    for module in attention:
+        if owners.get(module) in blocked:
+            obstacles.setdefault(module, "another layer of its kind was left alone")
+    return candidates, obstacles
+
+
+def _obstacle(module: nn.Module, fused: type[FusedModule], embeddings: Tensor | None) -> str | None:
+    stock = stock_class(fused)
+    if stock_type(module) is not stock:
+        return f"{type(module).__name__} may not compute what {stock.__name__} does"
+    for name, value in vars(module).items():
+        if callable(value) and callable(getattr(stock, name, None)):
+            return f"another library has replaced its {name}"
+    if has_global_hooks():
+        return "a hook is registered for all modules"
+    weight = next(module.parameters())
+    dtype = weight.dtype if embeddings is None else embeddings.dtype
+    if dtype not in (torch.bfloat16, torch.float16):
+        return f"its weights are {dtype}, not bfloat16 or float16"
+    if weight.device.type not in ("cpu", "cuda"):
+        return f"its weights are on {weight.device}, not on the CPU or CUDA"
+    if weight.is_cuda and (problem := cuda_problem(weight.device.index)):
+        return problem
+    return fused.difference(module) or fused.obstacle(module)
