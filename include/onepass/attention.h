@@ -186,9 +186,8 @@ ONEPASS_API onepass_status onepass_masked_attention(const onepass_masked_attenti
                                                     const onepass_context* context);
 
 /* Lists, for each run of `group` mask rows, the columns that any of them shows, by an entry other
- * than -inf. A list is ascending and padded with -1. If it overflows, its count exceeds the
- * capacity, and its lowest columns are followed by a last entry of -2, which is a bad index for
- * onepass_sparse_attention. */
+ * than -inf. A list is ascending and padded with -1. If it overflows, it keeps its lowest
+ * columns and its count exceeds the capacity. */
 typedef struct onepass_mask_to_indices_args {
   size_t struct_size;
   onepass_tensor mask;    /* [Sq, Skv], float16, bfloat16 or float32; contiguous last axis. */

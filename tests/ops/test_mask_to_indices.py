@@ -19,7 +19,7 @@ mask_types = pytest.mark.parametrize(
 def test_lists_are_sorted_padded_and_truly_counted():
     visible = torch.tensor([[0, 1, 0, 0, 0], [1, 1, 0, 1, 1], [0, 0, 0, 0, 0]], dtype=torch.bool)
     call = indices_call(additive(visible), capacity=3).run()
-    assert_equal(call["indices"], [[1, -1, -1], [0, 1, -2], [-1, -1, -1]])
+    assert_equal(call["indices"], [[1, -1, -1], [0, 1, 3], [-1, -1, -1]])
     assert_equal(call["counts"], [1, 4, 0])
 
 
@@ -39,7 +39,7 @@ def test_union_of_each_group(queries, group, keys):
 
 @pytest.mark.parametrize("density", [0, 0.5, 1])
 @pytest.mark.parametrize("capacity", [0, 1, 2048, 20000, 20001, 30000])
-def test_a_list_that_overflows_ends_in_a_bad_index(capacity, density):
+def test_overflow_keeps_the_lowest_columns(capacity, density):
     check_indices(indices_call(random_mask(3, 20001, density=density), capacity))
 
 
@@ -55,12 +55,6 @@ def test_all_but_minus_infinity_is_listed(mask_type):
     entries = [limits.min, limits.max, -0.0, math.nan, -math.nan, math.inf, -math.inf]
     mask = torch.tensor(entries, dtype=mask_type)[torch.randint(len(entries), (4, 999))]
     check_indices(indices_call(mask, capacity=999))
-
-
-def test_an_overflow_shows_long_after_the_list_is_full():
-    mask = torch.full((2, 2**21), -math.inf)
-    mask[:, :5] = mask[1, -1] = 0
-    assert_equal(indices_call(mask, capacity=5).run()["indices"][:, -1], [4, -2])
 
 
 @mask_types

@@ -117,6 +117,5 @@ def check_indices(call):
     rows, columns = (visible & (ranks < capacity)).nonzero(as_tuple=True)
     expected = torch.full((lists, capacity), -1)
     expected[rows, ranks[rows, columns]] = columns
-    expected[visible.sum(1) > capacity, -1:] = -2
     assert_equal(call["indices"], expected, "indices")
     assert_equal(call["counts"], visible.sum(1), "counts")

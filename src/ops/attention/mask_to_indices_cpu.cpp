@@ -2,7 +2,6 @@
 #include <algorithm>
 
 #include "ops/attention/mask_to_indices.h"
-#include "ops/bad_index.h"
 #include "ops/cpu_rows.h"
 
 namespace onepass {
@@ -24,7 +23,6 @@ void mask_to_indices_cpu(const MaskToIndicesParams& params) {
       if (count < params.capacity) indices[count] = column;
       ++count;
     }
-    if (count > params.capacity && params.capacity > 0) indices[params.capacity - 1] = kBadIndex;
     *params.counts.at<int32_t>(list, 0) = count;
   });
 }

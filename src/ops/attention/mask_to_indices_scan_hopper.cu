@@ -7,7 +7,6 @@
 #include "device/warp.cuh"
 #include "ops/attention/mask_bits.cuh"
 #include "ops/attention/mask_to_indices.h"
-#include "ops/bad_index.h"
 
 namespace onepass {
 namespace {
@@ -93,7 +92,6 @@ __global__ void __launch_bounds__(kMaxScanThreads, Batch::kRows > 1 ? 1 : 2)
   const int end_word = min(first_word + plan.words_per_thread, plan.slice / 32);
 
   int count = 0;
-  bool wrote_last_entry = false;
   for (int pass = 0; pass < params.columns; pass += cluster_size * plan.slice) {
     const int first_column = pass + rank * plan.slice;
     fill_bitmap<Batch>(bitmap, params, list, first_column, plan.slice);
@@ -106,7 +104,6 @@ __global__ void __launch_bounds__(kMaxScanThreads, Batch::kRows > 1 ? 1 : 2)
     const PrefixSum in_cluster = cluster_prefix_sum(in_block.total, rank, cluster_size);
 
     int place = count + in_cluster.before + in_block.before;
-    wrote_last_entry |= place < params.capacity && place + found >= params.capacity;
 #pragma unroll 1
     for (int word = first_word; word < end_word; ++word) {
       for (uint32_t bits = bitmap[word]; bits != 0 && place < params.capacity; ++place) {
@@ -117,9 +114,6 @@ __global__ void __launch_bounds__(kMaxScanThreads, Batch::kRows > 1 ? 1 : 2)
     wait_for_cluster_reads();
     __syncthreads();
   }
-
-  // The same thread overwrites it, so the two stores cannot race.
-  if (wrote_last_entry && count > params.capacity) indices[params.capacity - 1] = kBadIndex;
 
   const int cluster_thread = rank * block_size() + thread_index();
 #pragma unroll 1

@@ -14,16 +14,6 @@
 
 namespace onepass {
 
-// A row format whose block can make all of its item's results NaN. Every merge passes a sum on,
-// even that of a block with no keys.
-template <typename Format>
-struct SpoilableRows : Format {
-  __device__ void spoil() {
-#pragma unroll
-    for (auto& softmax : this->softmax_) softmax.sum = {kBadResult, kBadResult};
-  }
-};
-
 // One chunk of a row that a block brings into shared memory. The rows are its queries and then, in
 // the block that has the tile of new tokens, each new key and value in turn.
 template <typename T, int kSize, typename Core>
@@ -151,7 +141,7 @@ __global__ void __launch_bounds__(kFewRowsThreads, 2)
                const __grid_constant__ GqaParams params, const __grid_constant__ CacheMaps maps) {
   using Format = std::conditional_t<kCoded, CodedRows<T, kSize, kFragments>,
                                     PlainRows<T, kSize, kSize, kFragments>>;
-  using Core = FewRowsAttention<T, kSize, kSize, kFragments, SpoilableRows<Format>>;
+  using Core = FewRowsAttention<T, kSize, kSize, kFragments, Format>;
   static_assert(Core::layout_of(false).queries_offset() >= CollisionWatch::kSharedBytes);
   follow_previous_launch();
   const SplitPlan& split = plan.split;
@@ -198,7 +188,7 @@ __global__ void __launch_bounds__(kFewRowsThreads, 2)
     if (first > 0) staged.load(first);
     staged.transform_and_store(factor);
   }
-  if (any_thread(is_bad)) core.format().spoil();
+  if (any_thread(is_bad)) core.format().poison();
   core.take_queries();
   core.attend(keys);
   core.merge(scratch, share.meeting(plan, item.index),
