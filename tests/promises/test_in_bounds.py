@@ -51,7 +51,9 @@ def test_a_gpu_reports_bad_values_and_leaves_the_guards_alone(device, name):
     valid = call.clone().run()
     for case in bad_values(name, call):
         bad = call.replace(**{case.argument: case.values.to(device)}).map(widely_guarded)
-        with reported(device, f"{op_of(name)} .* of {case.argument}, "):
+        # Offsets that decrease can also leave a request more tokens than its length.
+        blamed = r"\w+" if case.is_bad is None else case.argument
+        with reported(device, f"{op_of(name)} .* of {blamed}, "):
             bad.run_guarded()
         # Other offsets give the rows to other requests, so the valid call says nothing of them.
         if case.argument != "cu_seqlens":

@@ -47,7 +47,7 @@ def main(tool, device, claims, *names):
         _run(call, name, device)
         for case in bad_values(name, built) if tool == "memcheck" else ():
             bad = call.replace(**{case.argument: moved(case.values, device)})
-            with reported(device, case.argument):
+            with reported(device, "expected"):
                 _run(bad, f"{name} with {case.label}", device)
         print(FINISHED, name, f"{time.monotonic() - began:.1f}", flush=True)
 

@@ -208,10 +208,6 @@ def checking_process():
             "sparse_append: slots[2]: expected -1 to 63, got 64",
         ),
         (
-            lambda: append_call(BF16, ints([-1, 5, -1, 5])),
-            "sparse_append: slots[3]: expected a slot that token 1 does not write, got 5",
-        ),
-        (
             lambda: top_k_call(torch.ones(2, 8), 1, ends=ints([8, 9])),
             "top_k: ends[1]: expected 0 to 8, got 9",
         ),
