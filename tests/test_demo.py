@@ -58,6 +58,9 @@ def test_a_wrong_op_fails_it(factor, llama, monkeypatch, capsys):
     swiglu = layers.swiglu
     monkeypatch.setattr(layers, "swiglu", lambda *args, **kwargs: factor * swiglu(*args, **kwargs))
     assert cli.main(["demo", llama]) == 1
+    assert "FAILED: the self-check found swiglu" in capsys.readouterr().out
+    monkeypatch.setattr("onepass.models.patching.self_check", lambda *_: {})
+    assert cli.main(["demo", llama]) == 1
     assert "FAILED: onepass disagrees with stock on generate" in capsys.readouterr().out
 
 

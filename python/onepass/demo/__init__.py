@@ -7,7 +7,7 @@ import torch
 
 from onepass._native import cuda_problem
 from onepass.demo import ops
-from onepass.demo.measure import Comparison, say
+from onepass.demo.measure import Comparison, SelfCheckError, say
 from onepass.info import describe_backend
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -31,7 +31,11 @@ def run(args: argparse.Namespace) -> int:
         print("The CPU backend is each op's plain definition: expect agreement, not speed.")
 
     with torch.no_grad():
-        comparisons, skipped = _compare_models(args.model or DEFAULT_MODEL, args.prompt, device)
+        try:
+            comparisons, skipped = _compare_models(args.model or DEFAULT_MODEL, args.prompt, device)
+        except SelfCheckError as error:
+            print(f"\nFAILED: {error}.")
+            return 1
         print("\n[3/3] Three ops that those models do not use", flush=True)
         comparisons += ops.compare(device)
 

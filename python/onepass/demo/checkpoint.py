@@ -12,7 +12,7 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from onepass.demo import graph
-from onepass.demo.measure import Comparison, Timed, difference, say, show, timed
+from onepass.demo.measure import Comparison, Timed, difference, say, show, show_report, timed
 from onepass.models import patch
 from onepass.models.step import cache_keyword
 
@@ -36,7 +36,7 @@ def compare(name: str, prompt: str, device: torch.device) -> list[Comparison]:
 
     with warnings.catch_warnings(action="ignore"):  # The report says the same.
         report = patch(model)
-    say(report)
+    show_report(report)
     if not report.replaced:
         raise UnavailableError("nothing was replaced, so there is nothing to compare.")
     patched = _generate("patched", model, tokenizer, inputs)

@@ -7,7 +7,7 @@ from torch import Tensor
 from transformers import AutoModel, Glm5NextTextConfig
 
 from onepass.demo import graph
-from onepass.demo.measure import Comparison, Timed, difference, say, show, timed
+from onepass.demo.measure import Comparison, Timed, difference, say, show, show_report, timed
 from onepass.models import patch
 from onepass.models.step import cache_keyword
 
@@ -46,7 +46,7 @@ def compare(device: torch.device) -> list[Comparison]:
         model = AutoModel.from_config(config, dtype=torch.bfloat16).eval()
     ids = torch.randint(1, config.vocab_size, (1, PROMPT_TOKENS + DECODE_STEPS), device=device)
     stock = _measure("stock", model, ids)
-    say(patch(model))
+    show_report(patch(model))
     patched = _measure("patched", model, ids)
 
     def row(name: str, expected: Timed[Tensor], actual: Timed[Tensor], steps: int) -> Comparison:

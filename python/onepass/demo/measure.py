@@ -9,6 +9,7 @@ from typing import Generic, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
+from onepass.models import PatchReport
 from onepass.runtime import check_bad_values
 
 _T = TypeVar("_T")
@@ -35,6 +36,18 @@ class Comparison:
     def agrees(self) -> bool:
         """Whether the results are close enough. NaN is not."""
         return self.difference <= self.tolerance
+
+
+class SelfCheckError(Exception):
+    """``patch`` left a module alone because an op disagreed with it."""
+
+
+def show_report(report: PatchReport) -> None:
+    """Print what was patched. Without this check, a broken op would only look slow."""
+    say(report)
+    for reason in report.skipped.values():
+        if reason.startswith("the self-check"):
+            raise SelfCheckError(reason)
 
 
 def timed(work: Callable[[], _T], device: torch.device) -> Timed[_T]:
