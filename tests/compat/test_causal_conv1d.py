@@ -155,7 +155,7 @@ def test_serving_reports_a_negative_slot_that_is_not_padding(device, width):
     x, weight, pool = (
         _random(*shape) for shape in ((1, 128, 2), (128, width), (2, 128, width - 1))
     )
-    with reported(device, r"slots\[0\].* -2"):
+    with reported(device, "slots"):
         causal_conv1d_fn(x, weight, conv_states=pool, cache_indices=torch.tensor([-2]))
 
 

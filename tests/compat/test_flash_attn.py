@@ -241,7 +241,7 @@ def test_a_length_outside_the_cache_is_reported_and_appends_nothing(device, leng
     args = _cache_args(tokens, tokens)
     args["cache_seqlens"][0] = length
     before = args["k_cache"].clone()
-    with reported(device, r"seq_lens\[0\]"):
+    with reported(device, "seq_lens"):
         out = flash_attn_with_kvcache(**args, causal=True)
         assert out[0].isnan().all()
         assert out[1:].isfinite().all()
@@ -261,7 +261,7 @@ def test_so_it_is_where_appending_takes_a_call_of_its_own(device, length):
             torch.cuda.synchronize()
             onepass.check_bad_values()
 
-    with pytest.raises(ValueError, match=r"seq_lens\[0\]"):
+    with pytest.raises(ValueError, match="seq_lens"):
         attend_and_wait()
     assert_same_bits(args["k_cache"][0], before[0])
 

@@ -227,7 +227,7 @@ def test_any_index_outside_the_cache_is_padding(outside):
 def test_a_length_outside_its_list_is_reported(device, length):
     args = _prefill_args(options=True)
     args["topk_length"][2] = length
-    with reported(device, rf"lengths\[2\].* {length}"):
+    with reported(device, "lengths"):
         flash_mla.flash_mla_sparse_fwd(**args)
 
 

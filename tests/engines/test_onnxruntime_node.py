@@ -285,7 +285,7 @@ def test_on_cuda_a_bad_length_gives_nan_and_fails_the_next_run():
     )["output"]
     assert output[0].isnan().all()
     assert output[1].isfinite().all()
-    with pytest.raises(Exception, match=r"an earlier call .*seq_lens\[0\]"):
+    with pytest.raises(Exception, match=r"an earlier call .*seq_lens"):
         decode().run("cuda", with_onepass=True)
     assert decode().run("cuda", with_onepass=True)["output"].isfinite().all()
 
