@@ -87,3 +87,11 @@ def default_device(device):
     """Run the test on each backend, with every new tensor on that backend's device."""
     with torch.device(device):
         yield
+
+
+@pytest.fixture
+def fresh_compiler():
+    """Trace anew. The compiler's caches of graphs would not notice a change in our Python code."""
+    torch.compiler.reset()
+    with torch._inductor.config.patch(fx_graph_cache=False):
+        yield

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import onepass
-from onepass._native import run_op
+from onepass._native import call_kernel
 
 HUGE = 2**40
 MATRIX = torch.zeros(2, 8)
@@ -55,13 +55,15 @@ def test_an_error_gives_the_python_name_where_that_differs(call, ending):
     ("message", "kind"),
     [
         ("gqa: seq_lens[1]: expected 0 to 256, got 300", ValueError),
-        ("gqa: could not launch a kernel: out of memory", RuntimeError),
+        ("gqa: could not launch a kernel: out of memory", torch.OutOfMemoryError),
+        ("onepass: could not allocate a workspace of 64 bytes on cpu", torch.OutOfMemoryError),
+        ("gqa: could not launch a kernel: unspecified launch failure", RuntimeError),
     ],
 )
-def test_a_refusal_is_a_value_error_whatever_torch_makes_of_it(message, kind):
+def test_an_error_has_its_own_type_whatever_torch_makes_of_it(message, kind):
     def op():
         raise RuntimeError(message)
 
     with pytest.raises(kind) as error:
-        run_op(op)
-    assert str(error.value) == message
+        call_kernel(op, ())
+    assert (error.type, str(error.value)) == (kind, message)

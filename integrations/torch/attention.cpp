@@ -81,8 +81,8 @@ std::string gqa_schema(const std::string& name, const std::string& caches) {
          " Tensor? page_table, Tensor? past_k, Tensor? past_v, Tensor? k_scale, Tensor? v_scale,"
          " Tensor? q_norm_weight, Tensor? k_norm_weight, Tensor? cos, Tensor? sin,"
          " Tensor? positions, Tensor? bias, Tensor? sinks, Tensor(c!) out, Tensor(d!)? log_sum_exp,"
-         " float? scale, float? softcap, float norm_eps, int? max_tokens, int? window,"
-         " int lookahead, int length_offset, bool interleaved, bool smooth_softmax) -> ()";
+         " float? scale, float? softcap, float norm_eps, SymInt? max_tokens, SymInt? window,"
+         " SymInt lookahead, SymInt length_offset, bool interleaved, bool smooth_softmax) -> ()";
 }
 
 void masked_attention(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& mask,
@@ -176,7 +176,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(onepass, library) {
       "masked_attention(Tensor q, Tensor k, Tensor v, Tensor mask, Tensor? sinks, Tensor(a!) out,"
       " float scale, float? softcap, str? row_format=None) -> ()");
   library.def(
-      "mask_to_indices(Tensor mask, Tensor(a!) indices, Tensor(b!) counts, int group) -> ()");
+      "mask_to_indices(Tensor mask, Tensor(a!) indices, Tensor(b!) counts, SymInt group) -> ()");
   library.def(
       "sparse_attention(Tensor q, Tensor k, Tensor indices, Tensor? v, Tensor? lengths,"
       " Tensor? extra_k, Tensor? extra_indices, Tensor? extra_v, Tensor? extra_lengths,"

@@ -142,9 +142,12 @@ OptionalTensor OpCall::provide_scratch(const onepass_needs& needs, onepass_devic
   const auto size = static_cast<int64_t>(needs.workspace_bytes);
   const int64_t stride = 1;
   AtenTensorHandle handle = nullptr;
-  TORCH_ERROR_CODE_CHECK(aoti_torch_empty_strided(1, &size, &stride, aoti_torch_dtype_uint8(),
-                                                  aoti_torch_device_type_cuda(), device.index,
-                                                  &handle));
+  if (aoti_torch_empty_strided(1, &size, &stride, aoti_torch_dtype_uint8(),
+                               aoti_torch_device_type_cuda(), device.index, &handle) != 0) {
+    // The stable ABI drops the allocator's exception. Python reads this message to recover it.
+    throw std::runtime_error("onepass: could not allocate a workspace of " + std::to_string(size) +
+                             " bytes on cuda:" + std::to_string(device.index));
+  }
   Tensor workspace(handle);
   context.workspace = workspace.data_ptr();
   context.workspace_bytes = needs.workspace_bytes;

@@ -102,12 +102,12 @@ STABLE_TORCH_LIBRARY_FRAGMENT(onepass, library) {
   library.def(
       "select_keys(Tensor q, Tensor weights, Tensor cache, Tensor? cache_scales,"
       " Tensor? page_table, Tensor seq_lens, Tensor? cu_seqlens, Tensor? row_offsets,"
-      " Tensor? row_table, Tensor(a!) indices, Tensor(b!)? counts, int k, int pool_size,"
-      " str listing, int? row_page_size, bool ue8m0, float? amax_floor) -> ()");
+      " Tensor? row_table, Tensor(a!) indices, Tensor(b!)? counts, SymInt k, SymInt pool_size,"
+      " str listing, SymInt? row_page_size, bool ue8m0, float? amax_floor) -> ()");
   library.def(
       "select_append(Tensor keys, Tensor? gates, Tensor? position_bias, Tensor? norm_weight,"
       " Tensor? norm_bias, Tensor(a!) cache, Tensor(b!)? cache_scales, Tensor? page_table,"
-      " Tensor seq_lens, Tensor? cu_seqlens, Tensor(c!)? recent, Tensor? slots, int pool_size,"
+      " Tensor seq_lens, Tensor? cu_seqlens, Tensor(c!)? recent, Tensor? slots, SymInt pool_size,"
       " float norm_eps, bool ue8m0, float? amax_floor) -> ()");
 }
 

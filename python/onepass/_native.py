@@ -3,13 +3,14 @@
 import ctypes
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import torch
 
 CUDA_BACKEND = 1
 _REFUSAL = re.compile(r"\w+: [^:]+: expected ")
+_NO_WORKSPACE = re.compile(r"onepass: could not allocate a workspace of (\d+) bytes on (\S+)")
 
 
 class Device(ctypes.Structure):
@@ -35,20 +36,22 @@ for _function in (c_api.onepass_version, c_api.onepass_source_hash, c_api.onepas
     _function.restype = ctypes.c_char_p
 c_api.onepass_dependent_launch.restype = ctypes.c_bool
 
-ops = torch.ops.onepass
 __version__: str = c_api.onepass_version().decode()
 
 
-def run_op(op: Callable[..., None], *arguments: object) -> None:
-    """Call one of ``ops``, and raise ValueError if it refuses its arguments.
-
-    The binding throws std::invalid_argument, which newer releases of torch make a RuntimeError.
-    """
+def call_kernel(kernel: Callable[..., None], arguments: Sequence[object]) -> None:
+    """Call an operator of the binding, and give its errors the types that torch's ABI loses."""
     try:
-        op(*arguments)
+        kernel(*arguments)
     except RuntimeError as error:
-        if _REFUSAL.match(str(error)):
-            raise ValueError(str(error)) from None
+        message = str(error)
+        if _REFUSAL.match(message):
+            raise ValueError(message) from None
+        if request := _NO_WORKSPACE.match(message):
+            # Asking again raises the allocator's own error, which knows the cause.
+            torch.empty(int(request[1]), dtype=torch.uint8, device=request[2])
+        if request or message.endswith("out of memory"):
+            raise torch.OutOfMemoryError(message) from None
         raise
 
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from onepass._checks import MAX_AXIS_SIZE, require_range, require_rank, row_width
-from onepass._native import ops, run_op
+from onepass._operators import ops, run_op
 
 RowFormat = Literal["fp8_656", "fp8_584", "fp8_528"]
 """The FP8 layouts of a sparse cache, named for their bytes a row."""
@@ -75,8 +75,9 @@ def gqa(
 
     A request of length ``L`` keeps its ``n`` new tokens in the slots from ``L - n``. ``n`` is
     ``min(L, S)``, unless ``q_lens`` or ``cu_seqlens`` gives it. Tokens from ``n`` on are padding:
-    they append nothing and give zeros. So is the whole request if ``L`` is negative, or exceeds the
-    cache, the bias's columns or, without ``positions``, the rotary table.
+    they append nothing and give zeros. So is a whole request of length 0. Any other ``L`` must hold
+    the tokens that are appended, and fit the cache, the bias's columns and, without ``positions``,
+    the rotary table. The CPU refuses a bad value; a GPU gives its request NaN, and reports it.
 
     Args:
         q: ``[B, S, H, D]``, with ``D`` a multiple of 8 up to 256, or 512. See :func:`split_qkv` for
@@ -86,8 +87,8 @@ def gqa(
         v: Like ``k``.
         k_cache: ``[B, Hkv, capacity, D]`` or ``[pages, Hkv, page size, D]``, updated in place, in
             ``q``'s type, float8_e4m3fn or int8, with rows at multiples of 16 bytes. If it has slots
-            before heads, pass ``cache.transpose(1, 2)``. No request may see or write a slot that
-            another appends to in the same call.
+            before heads, pass ``cache.transpose(1, 2)``. Requests may share the pages that none of
+            them appends to.
         v_cache: Like ``k_cache``.
         seq_lens: Integers ``[B]``: each request's length, the new tokens included. Without ``k``,
             it is the capacity by default.
@@ -96,12 +97,13 @@ def gqa(
         q_lens: Integers ``[B]``: each request's new tokens, up to ``S``.
         cu_seqlens: Integers ``[B + 1]``: where each request starts in a packed batch. The axes
             ``[B, S]`` of every tensor are then one axis ``[T]``.
-        max_tokens: With ``cu_seqlens``, a request with more rows of ``q`` is padding. Pass
-            it to let a batch of decodes take the kernel that is quickest for them.
+        max_tokens: With ``cu_seqlens``, the most rows of ``q`` that a request may have. Pass it to
+            let a batch of decodes take the kernel that is quickest for them.
         first_slots: Integers ``[B]``: slots before these are neither seen nor written. They still
             count in ``seq_lens``. The cache's ``B`` may then be 1, for all requests to lie in.
-        page_table: Integers ``[B, pages per request]``. An entry that is not a page reads as zeros.
-        past_k: ``[B, Hkv, up to capacity, D]``. ``k_cache`` is first set to this, and then zeros.
+        page_table: Integers ``[B, pages per request]``. Entries that no token sees may be anything.
+        past_k: ``[B, Hkv, up to capacity, D]``, which holds each request's past. ``k_cache`` is
+            first set to this, and then zeros.
         past_v: The same for ``v_cache``.
         k_scale: float32, one value, ``[Hkv, 1]`` or ``[Hkv, D]``. An 8-bit cache holds
             ``k / k_scale``.
@@ -159,11 +161,11 @@ def masked_attention(
 
     Args:
         q: ``[B, Sq, H, Dk]``, in the type of the cache's values. Or it is float32, and is first
-            rounded to that type; the result is then float32 too.
+            rounded to that type, beyond whose range it gives NaN; the result is then float32 too.
         k: ``[B, Skv, Hkv, Dk]``, with ``Hkv`` any divisor of ``H``.
         v: ``[B, Skv, Hkv, Dv]``. If it is ``k[..., :Dv]``, each row is read once.
-        mask: float16, bfloat16 or float32 ``[B or 1, Sq, Skv]``. A finite entry is added to its
-            score; any other hides the key. Hide with ``-inf``: the type's minimum is finite.
+        mask: float16, bfloat16 or float32 ``[B or 1, Sq, Skv]``. An entry is added to its score.
+            Only ``-inf`` hides a key: the type's minimum is finite, and NaN or ``+inf`` gives NaN.
         scale: Multiplies the scores.
         softcap: Replace each score ``x`` by ``softcap * tanh(x / softcap)`` before adding the mask.
         sinks: ``[H]``, in ``q``'s type or float32: one more logit per head, with no value.
@@ -183,7 +185,7 @@ def masked_attention(
 def mask_to_indices(
     mask: Tensor, capacity: int, *, group: int = 1, out: tuple[Tensor, Tensor] | None = None
 ) -> tuple[Tensor, Tensor]:
-    """List the finite columns of a mask, and count them.
+    """List the columns of a mask that are not ``-inf``, and count them.
 
     Args:
         mask: float16, bfloat16 or float32 ``[Sq, Skv]``.
@@ -193,7 +195,7 @@ def mask_to_indices(
 
     Returns:
         int32 indices ``[ceil(Sq / group), capacity]``, ascending and padded with -1, and int32
-        counts. A list that overflows keeps its lowest columns, and its count exceeds ``capacity``.
+        counts. A list that overflows ends in -2, and its count exceeds ``capacity``.
     """
     require_rank("mask_to_indices", "mask", mask, 2)
     if group < 1:
@@ -254,7 +256,7 @@ def sparse_attention(
         scale: Multiplies the scores.
         v: Like ``k`` and with its strides, but ``Dv`` wide. Without it, a value is the first
             ``min(Dk, 512)`` channels of its key.
-        lengths: Integers ``[T]``: how many entries of each list count.
+        lengths: Integers ``[T]``: how many entries of each list count, from 0 to ``K``.
         row_format: The cache holds FP8 rows, as uint8 or float8_e4m3fn ``[pages, P, 1, bytes]``,
             and ``q`` is bfloat16. ``"fp8_656"`` has ``Dk = 576``; ``"fp8_584"`` and ``"fp8_528"``
             have 512. A page of ``"fp8_584"`` is contiguous, and that format needs the page axis.
@@ -291,8 +293,8 @@ def sparse_append(
     Args:
         rows: ``[T, Hkv, D]``, or ``[T, D]`` for one head, with any row stride.
         cache: Like ``k`` of :func:`sparse_attention`, updated in place.
-        slots: Integers ``[T]``: the cache row for each token, each at most once. One that is not a
-            row of the cache, such as -1, is skipped.
+        slots: Integers ``[T]``: the cache row for each token, or -1 to skip it. Of several tokens
+            that name one row, the last is stored.
         row_format: The cache's FP8 layout; ``rows`` is then bfloat16. A group's scale is
             ``max(amax, 1e-10) / 448``, and a group with NaN or an infinity becomes NaN throughout.
         ue8m0: Round scales up to powers of two, as ``"fp8_584"`` always does.

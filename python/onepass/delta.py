@@ -6,7 +6,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from onepass._checks import require_rank
-from onepass._native import ops, run_op
+from onepass._operators import ops, run_op
 from onepass.norm import GateActivation
 
 HEAD_SIZE = 128
@@ -117,8 +117,8 @@ class Checkpoints(NamedTuple):
     """Where :func:`delta_mixer` also stores the state and history, for prefix caching.
 
     Attributes:
-        tokens: Integers ``[N, M]``: after how many of each sequence's tokens in this call. An entry
-            that is not a positive multiple of 64 within the sequence, such as -1, is ignored.
+        tokens: Integers ``[N, M]``: after how many of each sequence's tokens in this call. That is
+            a multiple of 64 within the sequence, or -1 or 0 for an unused entry.
         slots: Integers ``[N, M]``: the slot for each entry.
         conv_slots: Integers ``[N, M]``, required if the convolution's pool has its own slots.
     """
@@ -207,7 +207,7 @@ def delta_step(
     """Decode one token a request, or verify up to 8, in one launch, and return ``[T, Hv, 128]``.
 
     With a float32 pool, verifying ``n`` tokens gives the bits of ``n`` single steps. A request
-    whose slot is -1, or that has more than ``M`` tokens, gives zeros and touches no state.
+    whose slot is -1 gives zeros and touches no state.
 
     Args:
         q: As in :func:`delta_mixer`.
@@ -224,7 +224,7 @@ def delta_step(
             and then this step's.
         conv_slots: Integers ``[N]``: each request's place in ``conv_states``, if not its first
             slot.
-        cu_seqlens: Integers ``[N + 1]``, if not every request has ``M`` tokens.
+        cu_seqlens: Integers ``[N + 1]``, if some request has fewer than ``M`` tokens.
         accepted: Integers ``[N]``: how many tokens of the previous step were kept, from 1, which is
             the default and right after a prefill. The step resumes from ``slots[r, accepted - 1]``.
         out: Where to write.

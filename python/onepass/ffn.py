@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from onepass._checks import require_rank, row_width
-from onepass._native import ops, run_op
-from onepass.fp8 import Quantized, ScaleLayout, empty_quantized
+from onepass._operators import ops, run_op
+from onepass.fp8 import Quantized, ScaleLayout, new_quantized
 
 _ACTIVATION_TYPES = (torch.float16, torch.bfloat16)
 
@@ -37,11 +37,13 @@ def swiglu(
         up_plus_one: Add 1 to ``up`` after the clamp, in float32, as gpt-oss does.
         round_activation: Round the activated gate to the input type, as separate kernels would.
         counts: Integers ``[E]``, for an input ``[E, M, 2 I]``. Only the first ``counts[e]`` rows of
-            expert ``e`` are read or written; the others stay as they are, or uninitialised.
+            expert ``e``, from 0 to ``M``, are read or written. The others are zeros, or stay as
+            they are in ``out``.
         out: Where to write. With ``up``, it may be ``gate_up`` itself.
     """
     if out is None:
-        out = gate_up.new_empty(_output_shape("swiglu", gate_up, up))
+        allocate = gate_up.new_empty if counts is None else gate_up.new_zeros
+        out = allocate(_output_shape("swiglu", gate_up, up))
     run_op(ops.swiglu, gate_up, up, counts, out, None, limit, alpha, up_plus_one, round_activation)
     return out
 
@@ -82,7 +84,7 @@ def swiglu_quant(
     """
     if out is None:
         shape = _output_shape("swiglu_quant", gate_up, up)
-        out = empty_quantized(shape, gate_up.device, scale_layout=scale_layout)
+        out = new_quantized(shape, gate_up.device, scale_layout, zeroed=counts is not None)
     codes, scales = out
     activation = (limit, alpha, up_plus_one, round_activation, round_product)
     run_op(ops.swiglu, gate_up, up, counts, codes, scales, *activation, ue8m0, amax_floor)
@@ -141,7 +143,7 @@ def fp8_gate_up(
     if out is None:
         require_rank(op, "gate_up[0]", weight, 2)
         width = weight.shape[0] // 2 if up is None else weight.shape[0]
-        out = empty_quantized((*values.shape[:-1], width), values.device, scale_layout=scale_layout)
+        out = new_quantized((*values.shape[:-1], width), values.device, scale_layout)
     codes, scales = _pair(op, "out", out)
     weights = (weight, weight_scales, up_weight, up_scales)
     activation = (limit, alpha, up_plus_one, round_activation, round_product, ue8m0, amax_floor)

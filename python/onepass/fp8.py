@@ -28,30 +28,39 @@ Quantized = tuple[Tensor, Tensor]
 def empty_quantized(
     shape: Sequence[int], device: torch.device | str, *, scale_layout: ScaleLayout = "row_major"
 ) -> Quantized:
-    """Allocate e4m3 codes of ``shape`` and their scales, for use as ``out=``."""
+    """Allocate e4m3 codes of ``shape`` and their scales, for use as ``out=``. Both hold zeros."""
+    return new_quantized(shape, device, scale_layout, zeroed=True)
+
+
+def new_quantized(
+    shape: Sequence[int], device: torch.device | str, layout: ScaleLayout, *, zeroed: bool = False
+) -> Quantized:
+    """Allocate the result of an operation, which must write every element unless it is zeroed."""
     *leading, width = shape
     groups = width // GROUP_SIZE
-    codes = torch.empty(tuple(shape), dtype=torch.float8_e4m3fn, device=device)
-    if scale_layout == "row_major":
-        return codes, torch.empty((*leading, groups), dtype=torch.float32, device=device)
-    if scale_layout not in ("column_major", "tma_aligned", "packed"):
+    allocate = torch.zeros if zeroed else torch.empty
+    codes = allocate(tuple(shape), dtype=torch.float8_e4m3fn, device=device)
+    if layout == "row_major":
+        return codes, allocate((*leading, groups), dtype=torch.float32, device=device)
+    if layout not in ("column_major", "tma_aligned", "packed"):
         raise ValueError(
             "scale_layout: expected 'row_major', 'column_major', 'tma_aligned' or 'packed', "
-            f"got {scale_layout!r}"
+            f"got {layout!r}"
         )
     if not leading:
         raise ValueError(
-            f"scale_layout: expected at least 2 axes for {scale_layout!r}, got shape {list(shape)}"
+            f"scale_layout: expected at least 2 axes for {layout!r}, got shape {list(shape)}"
         )
 
-    packed = scale_layout == "packed"
-    columns = -(-groups // _EXPONENTS_PER_WORD) if packed else groups
-    multiple = 1 if scale_layout == "column_major" else _TMA_ROW_MULTIPLE
-    pitch = -(-leading[-1] // multiple) * multiple
-    strides = [1, pitch]
-    matrix_stride = columns * pitch
-    for size in reversed(leading[:-1]):
-        strides.insert(0, matrix_stride)
-        matrix_stride *= size
+    *matrices, rows = leading
+    packed = layout == "packed"
+    columns = (groups + _EXPONENTS_PER_WORD - 1) // _EXPONENTS_PER_WORD if packed else groups
+    pitch = rows
+    if layout != "column_major":
+        pitch = (rows + _TMA_ROW_MULTIPLE - 1) // _TMA_ROW_MULTIPLE * _TMA_ROW_MULTIPLE
+        # No kernel writes the padding, and torch.save would show it. Compiled code does not ask
+        # whether there is any, so that it serves every number of rows.
+        if torch.compiler.is_compiling() or pitch > rows:
+            allocate = torch.zeros
     dtype = torch.int32 if packed else torch.float32
-    return codes, torch.empty_strided((*leading, columns), strides, dtype=dtype, device=device)
+    return codes, allocate((*matrices, columns, pitch), dtype=dtype, device=device)[..., :rows].mT

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from onepass._checks import row_width
-from onepass._native import ops, run_op
+from onepass._operators import ops, run_op
 
 STREAMS = 4
 _MIXING_ROWS = (2 + STREAMS) * STREAMS

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from onepass._checks import require_rank, row_width
-from onepass._native import ops, run_op
-from onepass.fp8 import Quantized, ScaleLayout, empty_quantized
+from onepass._operators import ops, run_op
+from onepass.fp8 import Quantized, ScaleLayout, new_quantized
 
 GateActivation = Literal["silu", "sigmoid"]
 
@@ -68,7 +68,7 @@ def rms_norm_quant(
     """
     if out is None:
         row_width("rms_norm_quant", "x", x)
-        out = empty_quantized(x.shape, x.device, scale_layout=scale_layout)
+        out = new_quantized(x.shape, x.device, scale_layout)
     codes, scales = out
     options = (eps, gate_activation, unit_offset, ue8m0, amax_floor)
     run_op(ops.rms_norm, x, weight, residual, gate, codes, scales, *options)
@@ -158,7 +158,7 @@ def mtp_project(
     gains = (embedding_weight, hidden_weight, final_weight)
     run_op(op, embeddings, hidden, *gains, positions, weight, out, normed, eps, unit_offset)
     if normed is not None:
-        _multiply_into(out, normed, weight.detach())
+        _multiply_into(out, normed, weight)
     return out
 
 
@@ -166,5 +166,5 @@ def _multiply_into(out: Tensor, x: Tensor, weight: Tensor) -> None:
     rows, out_rows = x.flatten(0, -2), out.view(-1, out.shape[-1])
     if torch.compiler.is_compiling():  # The compiler cannot trace a strided `out=`.
         out_rows.copy_(rows @ weight.T)
-    else:
-        torch.mm(rows, weight.T, out=out_rows)
+    else:  # Autograd refuses `out=`, and already counts `out` as the operation's result.
+        torch.mm(rows.detach(), weight.detach().T, out=out_rows.detach())

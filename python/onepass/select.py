@@ -1,7 +1,11 @@
 """Choosing the keys that sparse attention reads.
 
-A selection is exact, and has one answer: NaN counts as ``-inf``, -0 equals 0, and of equal scores
-the one with the lower index wins. It is listed by ascending index, and then padded with -1.
+A selection is exact, and has one answer: -0 equals 0, and of equal scores the one with the lower
+index wins. It is listed by ascending index, and then padded with -1.
+
+Where a float result would be NaN, a list holds -2, which is a bad index for ``sparse_attention``.
+So it does throughout if there are more than ``k`` candidates and one of their scores is NaN, and on
+a GPU wherever it depends on a bad value.
 """
 
 from typing import Literal
@@ -10,7 +14,7 @@ import torch
 from torch import Tensor
 
 from onepass._checks import MAX_AXIS_SIZE, require_range, require_rank
-from onepass._native import ops, run_op
+from onepass._operators import ops, run_op
 
 Listing = Literal["pools", "tokens", "tokens_and_tail"]
 
@@ -36,7 +40,7 @@ def top_k(
     Args:
         scores: float32, float16 or bfloat16 ``[R, N]``, with ``N`` up to 2²². Rows may be strided.
         k: The length of each list.
-        starts: Integers ``[R]``, clamped to ``[0, N]``: the first column of each row's range.
+        starts: Integers ``[R]``, from 0 to ``N``: the first column of each row's range.
         ends: The same for the column past its last.
         out: Where to write.
     """
@@ -84,8 +88,8 @@ def select_keys(
     the batch.
 
     A request's ``n`` new tokens are the last of its ``seq_lens``. Those before position 0 are
-    padding, and select nothing. So are tokens outside all requests, and all tokens of a request
-    whose length is negative or has more pools than its cache holds.
+    padding, and select nothing. So are tokens outside all requests. The length of a request with
+    tokens is not negative, and has no more pools than its cache holds.
 
     Args:
         q: ``[B, S, H, 128]``, with 1 to 128 heads, in the cache's type. If that is float8_e4m3fn,
@@ -95,8 +99,8 @@ def select_keys(
             with room for up to 2²² keys a request. See :func:`select_append`.
         seq_lens: Integers ``[B]``: each request's tokens, the new ones included.
         k: The most pools that a token selects, from 1 to 2²².
-        cache_scales: For an FP8 cache: float32 like its first two axes, and not negative.
-        page_table: Integers ``[B, pages per request]``. An entry that is not a page reads as zeros.
+        cache_scales: For an FP8 cache: float32 like its first two axes.
+        page_table: Integers ``[B, pages per request]``. Unread entries may be anything.
         cu_seqlens: Integers ``[B + 1]``: where each request starts in a packed batch. The axes
             ``[B, S]`` of every tensor are then one axis ``[T]``.
         pool_size: From 1 to 128.
@@ -106,7 +110,7 @@ def select_keys(
             to ``pool_size - 1`` newest tokens that are in no complete pool, as in GLM-5.3 Flash.
         row_offsets: Integers ``[B]``, added to each index of a request.
         row_table: Integers ``[B, columns]``: the page table of the attention's cache. It then turns
-            each index into a row of that cache. One that gives no row from 0 to 2³¹ - 1 becomes -1.
+            each index into a row of that cache, which must be from 0 to 2³¹ - 1.
         row_page_size: That cache's rows a page.
         ue8m0: When quantising ``q``, round each scale up to a power of two.
         amax_floor: When quantising ``q``, as in :func:`onepass.swiglu_quant`.
@@ -157,14 +161,14 @@ def select_append(
 
     Each channel of a pool's key is the mean over its tokens, weighted by the softmax of
     ``gates + position_bias``. Its bits do not depend on how the tokens were divided over calls.
-    Padding stores nothing. No two requests may write to the same key, or name the same slot.
+    Padding stores nothing. Requests may share only pages that none of them writes.
 
     Args:
         keys: float16 or bfloat16 ``[B, S, 128]``, which may be a slice of a projection.
         cache: As in :func:`select_keys`, in ``keys``' type or float8_e4m3fn. Updated in place.
         seq_lens: As in :func:`select_keys`.
         cache_scales: As in :func:`select_keys`. Updated in place.
-        page_table: As in :func:`select_keys`. An entry that is not a page stores nothing.
+        page_table: As in :func:`select_keys`. Only the pages of the stored keys are looked up.
         cu_seqlens: As in :func:`select_keys`.
         norm_weight: ``[128]``, in ``keys``' type or float32, for a LayerNorm of each token's key.
         norm_bias: That norm's bias.
@@ -176,7 +180,7 @@ def select_append(
             a later call, and needs no clearing. ``L`` is at least ``pool_size - 1``, plus the most
             tokens that a request may take back by coming with a lower length.
         slots: Integers ``[B]``: each request's place in ``recent``, if not its place in the batch.
-            A request without a valid one, such as -1, is padding.
+            A request with -1 is padding, and no two others may have the same.
         ue8m0: For an FP8 cache, round each scale up to a power of two.
         amax_floor: For an FP8 cache, as in :func:`onepass.swiglu_quant`.
     """

@@ -1,12 +1,13 @@
-"""How the workspace of the attention operations grows with their shapes."""
+"""How the workspace of the attention operations grows, and what happens if it does not fit."""
 
 import pytest
+import torch
 
 from support import cuda_only
 from support.attention import masked_call, random_mask
 from support.gqa import gqa_call, packed
 from support.graphs import MIB
-from support.samples import BF16
+from support.samples import BF16, sample
 
 
 @cuda_only
@@ -58,3 +59,27 @@ def test_gqa_workspace_is_at_most_linear_in_the_new_tokens(is_packed):
         return gqa_call(BF16, [2**15], heads=(8, 2), head_size=128, **shape).run().peak_bytes()
 
     assert workspace(2**15) <= 8 * workspace(2**12) + MIB
+
+
+@cuda_only
+@pytest.mark.heavy
+@pytest.mark.parametrize("is_compiled", [False, True], ids=["eager", "compiled"])
+def test_no_room_for_a_workspace_is_out_of_memory(device, is_compiled):
+    """Engines catch this error and go on, so nothing may have been written."""
+    call = sample("gqa-long", device)
+    before, expected = call.clone(), call.clone()
+    assert expected.peak_bytes() > 0
+    run = torch.compile(call.run, fullgraph=True) if is_compiled else call.run
+    run()
+    call.copy_(before)
+    torch.cuda.synchronize()
+    stream = torch.cuda.Stream(priority=-1)  # No other test has left free blocks on this one.
+    torch.cuda.empty_cache()
+    torch.cuda.set_per_process_memory_fraction(0.0)
+    try:
+        with torch.cuda.stream(stream), pytest.raises(torch.OutOfMemoryError):
+            run()
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    call.assert_same_bits(before)
+    run().assert_same_bits(expected)

@@ -1,0 +1,73 @@
+"""Calls the binding's operators so that autograd and the compiler know what they did.
+
+torch's stable ABI registers kernels and nothing else. The dispatcher could run the rest from
+Python, but that would double the host time of a call, so only traced code goes that way.
+"""
+
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch.autograd.graph import increment_version
+
+from onepass import _autograd, _functionalize
+from onepass._native import call_kernel
+
+_library = torch.library.Library("onepass", "FRAGMENT")
+
+
+class Operator:
+    """One of the binding's operators, all of which write to their arguments and return nothing.
+
+    Attributes:
+        traced: An operator that does :meth:`run`, to stand for it in a graph.
+    """
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._kernel = getattr(torch.ops.onepass, name).default
+        schema = self._kernel._schema
+        self._written = [at for at, argument in enumerate(schema.arguments) if argument.is_write]
+        _library.impl(name, self._run_on_meta, "Meta")
+        _functionalize.register(self._kernel, self._written)
+        traced = _library.define(str(schema).replace("onepass::", "traced_", 1))
+        _library.impl(traced, self._run_traced, "CompositeImplicitAutograd")
+        self.traced = getattr(torch.ops.onepass, traced).default
+
+    def run(self, arguments: tuple[Any, ...]) -> None:
+        """Run the kernel, and tell autograd what it wrote."""
+        written = [tensor for at in self._written if (tensor := arguments[at]) is not None]
+        if _autograd.is_recording(arguments):
+            with _autograd.without_derivative(self._name, arguments, written):
+                call_kernel(self._kernel, arguments)
+        else:
+            call_kernel(self._kernel, arguments)
+        increment_version(written)
+
+    def _run_traced(self, *arguments: object) -> None:
+        self.run(arguments)
+
+    def _run_on_meta(self, *arguments: object) -> None:
+        """One meta tensor sends a call here, where a real result would stay unwritten."""
+        for field, argument in zip(self._kernel._schema.arguments, arguments, strict=False):
+            if isinstance(argument, torch.Tensor) and not argument.is_meta:
+                raise ValueError(
+                    f"{self._name}: {field.name}: expected a meta tensor like another argument, "
+                    f"got one on {argument.device}"
+                )
+
+
+_names = [
+    name.removeprefix("onepass::")
+    for name in torch._C._dispatch_get_all_op_names()
+    if name.startswith("onepass::") and torch._C._dispatch_has_kernel_for_dispatch_key(name, "CPU")
+]
+ops = SimpleNamespace(**{name: Operator(name) for name in _names})
+
+
+def run_op(op: Operator, *arguments: object) -> None:
+    """Call one of ``ops``."""
+    if torch.compiler.is_compiling():
+        op.traced(*arguments)
+    else:
+        op.run(arguments)
