@@ -99,7 +99,7 @@ def test_parameters_need_no_detaching(tokens):
     names = [name for name in call.tensors if name.endswith("weight")]
     parameters = {name: torch.nn.Parameter(call[name]) for name in names}
     out = call.replace(**parameters).run_allocating()["out"]
-    assert not out.requires_grad
+    assert out.requires_grad
     assert_same_bits(out, call.run()["out"])
 
 

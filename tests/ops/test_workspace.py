@@ -1,4 +1,4 @@
-"""How the workspace of the attention operations grows, and what happens if it does not fit."""
+"""How a workspace grows, and what happens if it does not fit."""
 
 import pytest
 import torch
@@ -66,7 +66,7 @@ def test_gqa_workspace_is_at_most_linear_in_the_new_tokens(is_packed):
 @pytest.mark.parametrize("is_compiled", [False, True], ids=["eager", "compiled"])
 def test_no_room_for_a_workspace_is_out_of_memory(device, is_compiled):
     """Engines catch this error and go on, so nothing may have been written."""
-    call = sample("gqa-long", device)
+    call = sample("fp8_ffn", device)
     before, expected = call.clone(), call.clone()
     assert expected.peak_bytes() > 0
     run = torch.compile(call.run, fullgraph=True) if is_compiled else call.run

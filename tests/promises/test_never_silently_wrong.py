@@ -9,6 +9,7 @@ from torch._inductor.utils import run_and_get_code
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode
 
+import onepass
 from support.compare import assert_same_bits
 from support.samples import SMALL, sample
 
@@ -103,6 +104,18 @@ def test_a_result_holds_nothing_of_what_its_memory_held(device, name):
             results.append(copy.run_allocating())
     for output in call.outputs:
         assert_same_bits(*(storage_bytes(result[output]) for result in results), output)
+
+
+def test_what_no_kernel_writes_is_zero(device):
+    experts = torch.ones(2, 3, 256, dtype=torch.bfloat16, device=device)
+    counts = torch.zeros(2, dtype=torch.int32, device=device)
+    with UsedMemory(0x11):
+        results = (
+            onepass.swiglu(experts, counts=counts),
+            *onepass.swiglu_quant(experts, counts=counts),
+            *onepass.empty_quantized((3, 128), device, scale_layout="tma_aligned"),
+        )
+    assert not any(storage_bytes(result).any() for result in results)
 
 
 @each_sample
