@@ -195,7 +195,7 @@ def mask_to_indices(
 
     Returns:
         int32 indices ``[ceil(Sq / group), capacity]``, ascending and padded with -1, and int32
-        counts. A list that overflows ends in -2, and its count exceeds ``capacity``.
+        counts. A list that overflows keeps its lowest columns, and its count exceeds ``capacity``.
     """
     require_rank("mask_to_indices", "mask", mask, 2)
     if group < 1:
