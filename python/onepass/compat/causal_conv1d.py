@@ -9,7 +9,6 @@ from types import EllipsisType
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from onepass._checks import require_rank
@@ -250,8 +249,8 @@ def _run_fewer_taps(
     # The copy has all of the pool's slots, so that kda_prepare checks the caller's own. Only those
     # in use are filled.
     copy = pool.new_empty((*pool.shape[:2], _HISTORY))
-    doubled = _gather(pool, slots).repeat_interleave(2, 2)
-    _scatter(copy, slots, F.pad(doubled, (_HISTORY - 2 * columns, 0)))
+    repeated = _gather(pool, slots).repeat_interleave(_HISTORY + 1 - columns, 2)
+    _scatter(copy, slots, repeated[..., -_HISTORY:])
     twice = x.repeat_interleave(2, 0)
     taps = _Filter(shared, taps.bias, taps.silu)
     out = _run_four_taps(twice, taps, copy, 2 * offsets.long(), slots, has_history)

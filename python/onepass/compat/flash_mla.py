@@ -171,7 +171,7 @@ def flash_mla_with_kvcache(
         log_sum_exp=lse.flatten(0, 1),
         skip_outside=True,
     )
-    return out.unflatten(0, q.shape[:2]), flip_empty(lse).mT
+    return out.view(*q.shape[:3], _VALUE_SIZE), flip_empty(lse).mT
 
 
 def _require_sizes(op: str, q: Tensor, name: str, value_size: int) -> None:
