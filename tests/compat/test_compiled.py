@@ -91,7 +91,7 @@ CALLS = {
 @pytest.mark.parametrize(("function", "build"), CALLS.values(), ids=CALLS)
 def test_one_graph_serves_every_length(function, build):
     compiled = torch.compile(function, backend="aot_eager", fullgraph=True, dynamic=True)
-    compiled(*build(29))
+    compiled(*build(30))
     for length in range(17, 29):
         args = build(length)
         copies = [each.clone() if torch.is_tensor(each) else each for each in args]
