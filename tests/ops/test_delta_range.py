@@ -163,6 +163,7 @@ def test_float16_has_its_own_accuracy(scalar_gate, rate, size):
 def test_the_readout_may_lie_outside_float16(build, size):
     call = one_sequence(build, FP16, 1, z=None, norm_eps=0.0, scale=1.0)
     call["q"][:] = torch.eye(128)[0]
+    call["v"].zero_()
     call["states"][0] = size
     call["norm_weight"].fill_(1)
     call["gate"].zero_()

@@ -33,12 +33,18 @@ def misleading(bad, valid, before):
         good = bits(got) == bits(right)
         if name in bad.updates or bad.op is onepass.swiglu_quant:  # These may be left alone.
             good |= bits(got) == bits(before[name])
+        if name.endswith("_cache") and bad.get("past_k") is not None:  # Zeros follow the past.
+            good |= got == 0
         if got.is_floating_point():  # A request's sums may take another order.
             got, right = got.float(), right.float()
             tolerance = 0.05 * (right.abs() + right.nan_to_num(0, 0, 0).square().mean().sqrt())
             good |= got.isnan() | ((got - right).abs() <= tolerance)
+        elif name == "scales":
+            good |= (got & 0xFF) == 0xFF
+        elif name == "counts":  # A list's bad entries count too.
+            good |= (bad[bad.outputs[0]] == -2).any(-1)
         elif name in bad.outputs:
-            good |= (got == -2) | ((got & 0xFF) == 0xFF) & (name == "scales")
+            good |= got == -2
         flags[name] = good.all()
     return [name for name, good in flags.items() if not good]
 

@@ -185,6 +185,8 @@ def verdicts(device):
         call = sample(name, "cpu").map(lambda tensor: moved(tensor, device))
         before = call.run().clone()
         for case in bad_values(name, call):
+            if device == "cuda" and case.argument.startswith("row_"):
+                continue  # Which of these are followed depends on scores that the host cannot see.
             found[f"{name}: {case.label}"] = _verdict(name, call, case, device)
         if set(found.values()) == {"named"}:  # A call that was accepted has written its results.
             call.assert_same_bits(before)

@@ -61,7 +61,7 @@ def checking_process():
             "gqa: seq_lens[1]: expected 0 to 7, got 8",
         ),
         (
-            lambda: small_gqa(tokens=3, q_lens=ints([3, 4])),
+            lambda: small_gqa(tokens=3).replace(q_lens=ints([3, 4])),
             "gqa: q_lens[1]: expected 0 to 3, got 4",
         ),
         (
@@ -69,7 +69,7 @@ def checking_process():
             "gqa: first_slots[1]: expected 0 to 8, got -1",
         ),
         (
-            lambda: small_gqa(tokens=5, cu_seqlens=ints([0, 2, 6])),
+            lambda: small_gqa(**packed([2, 3])).replace(cu_seqlens=ints([0, 2, 6])),
             "gqa: cu_seqlens[2]: expected 0 to 5, got 6",
         ),
         (

@@ -91,6 +91,9 @@ class InputWarp {
   __device__ Chunk take_chunk(const Chunk& chunk, DecayForm form) {
     const InputTile& tile = job_.tile;
     const Chunk next = chunk.next();
+    // No load may cross this wait. Any later, it would hold the inputs and the results in registers
+    // together, and some would spill.
+    job_.emptied.wait_for_previous(job_.ring);
     const PackedRun rows = conv_.template compute<kPace>(layer_, chunk, inputs_);
     if (kPace == Pace::kSteady) inputs_ = conv_.template load<kPace>(next);
     // The lanes of a run spread over its rows, and over both halves of each.
@@ -99,7 +102,6 @@ class InputWarp {
     if (job_.stream == kQuery) gates_.prefetch(later);
 
     const SharedAddress panel = job_.panel + job_.ring.slot() * job_.slot_bytes;
-    job_.emptied.wait_for_previous(job_.ring);
     tile.store(panel, rows, conv_.first_row());
     if (prepares()) {
       ChunkFactors& factors = preparer_memory().slots[job_.ring.slot()];

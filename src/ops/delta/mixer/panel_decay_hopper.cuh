@@ -150,8 +150,10 @@ class PanelDecay {
 
   __device__ TokenProducts apply() const {
     TokenProducts products;
+    // If it could see the start, the compiler would peel the first step, and the preparer's loops
+    // would outgrow the instruction cache.
 #pragma unroll 1
-    for (int step = 0; step < kPanelSteps; ++step) {
+    for (int step = opaque(0); step < kPanelSteps; ++step) {
       const Floats first = exponents(step, 0);
       const Floats second = exponents(step, 1);
       const Tile upper = load_tile(step, 0);

@@ -19,6 +19,7 @@ __device__ void scan_tokens(StateRegisters& state, const RowScales<T>& rows,
                             ScannerMemory::Slot& slot, int first_value) {
   using Channels = ChunkFactors::Channels;
   constexpr int kTiles = kDeltaHeadSize / 8;
+  const int lane = late_lane_index();
   const ChunkFactors& factors = slot.factors;
 #pragma unroll 1
   for (int token = 0; token < kChunkTokens; ++token) {
@@ -26,12 +27,12 @@ __device__ void scan_tokens(StateRegisters& state, const RowScales<T>& rows,
     const auto load_pair = [&]<typename Stored>(size_t matrix, int tile) {
       const SharedAddress panel = shared_address(&factors.panels[tile * 8 / kPanelChannels]);
       const uint32_t word =
-          load_shared_word(panel + static_cast<uint32_t>(matrix) + lane_index() % 4 * 4 +
+          load_shared_word(panel + static_cast<uint32_t>(matrix) + lane % 4 * 4 +
                            swizzled_offset<kChunkTokens>(token, tile * 8 % kPanelChannels));
       return unpack_quad<Stored>({word, 0});
     };
     const auto value_of = [&](int row) -> T& {
-      const int value = first_value + row * 8 + lane_index() / 4;
+      const int value = first_value + row * 8 + lane / 4;
       return reinterpret_cast<T*>(
           &slot.values)[swizzled_offset<kChunkTokens>(token, value) / 2 + value % kVectorSize];
     };
@@ -73,7 +74,7 @@ __device__ void scan_tokens(StateRegisters& state, const RowScales<T>& rows,
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       const float output = sum_lanes<4>(outputs[row]) * query_scale;
-      if (lane_index() % 4 == 0) value_of(row) = from_float<T>(output);
+      if (lane % 4 == 0) value_of(row) = from_float<T>(output);
     }
   }
 }
