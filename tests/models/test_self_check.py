@@ -1,11 +1,13 @@
 """``patch`` notices new arithmetic in transformers' classes, and nothing else."""
 
+import copy
+import functools
 import importlib
 import sys
 
 import pytest
 import torch
-from transformers import LlamaModel
+from transformers import AttentionInterface, LlamaModel
 from transformers.integrations import hub_kernels
 from transformers.models.llama import modeling_llama
 
@@ -66,6 +68,45 @@ def test_an_option_that_only_this_config_sets(monkeypatch):
     monkeypatch.setattr(modeling_llama.LlamaMLP, "forward", forward)
     assert _failed(onepass.patch(narrowed(tiny_llama()))) == set()
     assert _failed(onepass.patch(narrowed(tiny_llama(multipliers=[1, 0.5])))) == {"mlp"}
+
+
+@pytest.mark.parametrize(
+    "changed", ["model", "model.layers.0", "model.layers.0.self_attn", "model.layers.0.mlp"]
+)
+def test_a_forward_that_differs_only_in_long_prompts_is_left_alone(changed, monkeypatch):
+    model, ids = tiny_llama(), random_ids(1, 48)
+    owner = type(model.get_submodule(changed))
+    stock = owner.forward
+
+    @functools.wraps(stock)
+    def forward(self, *args, **kwargs):
+        x = next(x for x in (*args, *kwargs.values()) if isinstance(x, torch.Tensor))
+        if x.shape[1] <= 32:
+            return stock(self, *args, **kwargs)
+        if owner is modeling_llama.LlamaMLP:
+            return -stock(self, x)
+        near = torch.ones(1, 1, 48, 48, dtype=torch.bool).tril().triu(-3)
+        return stock(self, *args, **kwargs | {"attention_mask": near})
+
+    monkeypatch.setattr(owner, "forward", forward)
+    name = "model.layers.0.mlp" if owner is modeling_llama.LlamaMLP else "model.layers.0.self_attn"
+    assert f"replaced {owner.__name__}.forward" in onepass.patch(narrowed(model)).skipped[name]
+    assert check_patched(model, lambda m: m(ids, use_cache=False)[0])
+
+
+@pytest.mark.parametrize("name", ["sdpa", "eager"])
+def test_an_attention_function_that_is_registered_after_patching_runs(name, monkeypatch):
+    def sharper(module, q, *args, **kwargs):
+        return modeling_llama.eager_attention_forward(module, 3 * q, *args, **kwargs)
+
+    stock, ids = narrowed(tiny_llama(attn_implementation=name)), random_ids(1, 8)
+    model = copy.deepcopy(stock)
+    assert not onepass.patch(model).skipped
+    monkeypatch.setitem(AttentionInterface._global_mapping, name, sharper)
+    with pytest.warns(UserWarning, match="replaced transformers' attention function"):
+        actual = model(ids).logits.float()
+    expected = stock(ids).logits.float()
+    assert (actual - expected).norm() < 0.05 * expected.norm()
 
 
 def test_a_backbone_that_builds_another_mask(monkeypatch):

@@ -4,6 +4,9 @@ import importlib
 import inspect
 from typing import Any
 
+# transformers decorates its own methods with functions of the other two.
+_STOCK_PACKAGES = ("transformers", "torch", "kernels")
+
 
 class Code:
     """The functions of a family's Python module, and the methods of its classes, as they are now.
@@ -34,3 +37,13 @@ class Code:
             if getattr(owner, name) is not function:
                 return f"{owner.__name__}.{name}"
         return None
+
+
+def has_foreign_forward(kind: Any) -> bool:
+    """Return whether a class's ``forward``, or its wrapper, is another library's.
+
+    A function's globals tell where it was written, since a wrapper copies its ``__module__``.
+    """
+    functions = (kind.forward, inspect.unwrap(kind.forward))
+    homes = (getattr(function, "__globals__", {}).get("__name__", "") for function in functions)
+    return any(home.partition(".")[0] not in _STOCK_PACKAGES for home in homes)

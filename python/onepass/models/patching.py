@@ -12,7 +12,7 @@ from onepass.models.backbone import StepHook, masks_for_generate, step_hooks
 from onepass.models.children import stock_type, with_children
 from onepass.models.code import Code
 from onepass.models.layout import layout_error
-from onepass.models.planning import Plan, backbones, make_plan
+from onepass.models.planning import Plan, backbones, foreign_code, make_plan
 from onepass.models.projections import merge, reallocate, separate
 from onepass.models.report import PatchReport
 from onepass.models.self_check import self_check
@@ -105,7 +105,7 @@ def _checked_plan(adapter: Adapter, model: nn.Module) -> tuple[Plan, PatchReport
     if not plan:
         return plan, report
     configs = [backbone.config for backbone in backbones(adapter, model)]
-    failures: dict[type[FusedModule], str] = {}
+    failures = dict(foreign_code(adapter, model))
     # A part of a model may hold no config, so it is checked under the family's defaults.
     for config in configs or [adapter.backbone.config_class()]:
         failures |= self_check(adapter, config)

@@ -9,13 +9,14 @@ from torch import Tensor, nn
 from onepass._native import cuda_problem
 from onepass.models.adapter import Adapter, FusedAttention, FusedModule, stock_class
 from onepass.models.children import has_global_hooks, stock_type, with_children
+from onepass.models.code import has_foreign_forward
 from onepass.models.layout import require_known_arguments, require_known_parts
 from onepass.models.report import PatchReport
 from onepass.models.route import route_obstacle
 
 Plan = dict[nn.Module, type[FusedModule]]
 Failures = Mapping[type[FusedModule], str]
-"""The fused classes that have failed the self-check, with what the report says of them."""
+"""The fused classes that no module may take, with what the report says of them."""
 
 
 def make_plan(adapter: Adapter, model: nn.Module, failures: Failures) -> tuple[Plan, PatchReport]:
@@ -40,6 +41,26 @@ def make_plan(adapter: Adapter, model: nn.Module, failures: Failures) -> tuple[P
 def backbones(adapter: Adapter, model: nn.Module) -> list[Any]:
     """Return the model's modules that run this family's layers."""
     return [module for module in model.modules() if isinstance(module, adapter.backbone)]
+
+
+def foreign_code(adapter: Adapter, model: nn.Module) -> Failures:
+    """Return the fused classes that would bypass a ``forward`` that was put in a stock class.
+
+    The self-check cannot clear such code, which may differ only in long prompts or in some layers.
+    """
+    # A backbone or a layer with other code may also give its attention another mask.
+    route = [x for backbone in backbones(adapter, model) for x in (backbone, *backbone.layers)]
+    failures = {}
+    for fused in adapter.fused:
+        modules = [x for x in model.modules() if stock_type(x) is stock_class(fused)]
+        bypassed = [x for module in modules for x in with_children(module, fused.absorbed)]
+        if issubclass(fused, FusedAttention):
+            bypassed += route
+        for kind in dict.fromkeys(stock_type(x) for x in bypassed if isinstance(x, nn.Module)):
+            # A class that is not transformers' own is an obstacle to its instances alone.
+            if kind.__module__ == adapter.backbone.__module__ and has_foreign_forward(kind):
+                failures[fused] = f"another library has replaced {kind.__name__}.forward"
+    return failures
 
 
 def _survey(

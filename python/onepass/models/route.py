@@ -40,6 +40,8 @@ def route_obstacle(adapter: Adapter, backbone: Any) -> str | None:
         return "a hook is registered for all modules"
     if backbone._forward_hooks_with_kwargs:
         return "a hook on its model can read the mask"
+    if _has_foreign_attention(backbone.config):
+        return "another library has replaced transformers' attention function"
     rotary = backbone._modules.get("rotary_emb")
     if rotary is not None and (
         not is_plain(rotary, "RotaryEmbedding", family) or has_hooks(rotary)
@@ -61,6 +63,18 @@ def route_obstacle(adapter: Adapter, backbone: Any) -> str | None:
     ):
         return "its model's layers are not in the order of config.layer_types"
     return None
+
+
+def _has_foreign_attention(config: Any) -> bool:
+    """Return whether other code is registered under the name ``sdpa`` or ``eager``, and in use."""
+    from transformers.integrations.sdpa_attention import sdpa_attention_forward
+    from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+    if (name := config._attn_implementation) not in ("sdpa", "eager"):
+        return False
+    # Each family has its own eager function, which it passes as the default.
+    default = sdpa_attention_forward
+    return ALL_ATTENTION_FUNCTIONS.get_interface(name, default) is not default
 
 
 def _hook_sees_mask(module: nn.Module) -> bool:
