@@ -91,17 +91,16 @@ class InputWarp {
   __device__ Chunk take_chunk(const Chunk& chunk, DecayForm form) {
     const InputTile& tile = job_.tile;
     const Chunk next = chunk.next();
-    // No load may cross this wait. Any later, it would hold the inputs and the results in registers
-    // together, and some would spill.
-    job_.emptied.wait_for_previous(job_.ring);
-    const PackedRun rows = conv_.template compute<kPace>(layer_, chunk, inputs_);
-    if (kPace == Pace::kSteady) inputs_ = conv_.template load<kPace>(next);
     // The lanes of a run spread over its rows, and over both halves of each.
     const int later = next.later_token(layer_, conv_.first_row() + lane_index() % kRunTokens);
     conv_.prefetch(later);
     if (job_.stream == kQuery) gates_.prefetch(later);
 
+    // The compiler moves no load past a prefetch or a wait, and other orders than this one spill.
+    const PackedRun rows = conv_.template compute<kPace>(layer_, chunk, inputs_);
+    if (kPace == Pace::kSteady) inputs_ = conv_.template load<kPace>(next);
     const SharedAddress panel = job_.panel + job_.ring.slot() * job_.slot_bytes;
+    job_.emptied.wait_for_previous(job_.ring);
     tile.store(panel, rows, conv_.first_row());
     if (prepares()) {
       ChunkFactors& factors = preparer_memory().slots[job_.ring.slot()];

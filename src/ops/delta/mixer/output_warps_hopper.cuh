@@ -99,6 +99,7 @@ class OutputTile {
   template <Pace kPace>
   __device__ void finish(const DeltaParams& layer, const Chunk& chunk, const Outputs& outputs,
                          bool silu) {
+    std::array<Vector<T>, size_t{kRows} * kPanels> results;
 #pragma unroll
     for (int row = 0; row < kRows; ++row) {
       std::array<Floats, kPanels> values;
@@ -118,11 +119,15 @@ class OutputTile {
           const float gate = weighted_[panel][c].of_exponent(z[c] * -kLog2E);
           values[panel][c] *= factor * (silu ? z[c] * gate : gate);
         }
-        out_.template store<kPace>(pack<T>(values[panel]), chunk, first_row_ + row * kRunTokens,
-                                   panel * kPanelBytes);
+        results[row * kPanels + panel] = pack<T>(values[panel]);
       }
     }
-    if (kPace == Pace::kSteady) load_gates<kPace>(layer, chunk.next());
+    if (kPace == Pace::kSteady) load_gates<kPace>(layer, chunk.next());  // No load passes a store.
+#pragma unroll
+    for (int i = 0; i < kRows * kPanels; ++i) {
+      out_.template store<kPace>(results[i], chunk, first_row_ + i / kPanels * kRunTokens,
+                                 i % kPanels * kPanelBytes);
+    }
   }
 
  private:
