@@ -43,9 +43,9 @@ extern "C" {
  *     in common; or two tokens with one place. On CUDA this is reported, but gives no NaN. Requests
  *     with L = 1 are exempt, so that padding may lie in one spare page.
  *
- * A request may see a page that only another appends to. On CUDA it is sure to find the new tokens
- * there only if S, or a packed batch's T and max_tokens, exceed 16. How a request's keys are split
- * over the GPU, and so its last bits, can depend on the lengths of the others. */
+ * A request must not see a page that only another appends to, unless S, or a packed batch's T and
+ * max_tokens, exceed 16; no backend detects that. How a request's keys are split over the GPU, and
+ * so its last bits, can depend on the lengths of the others. */
 typedef struct onepass_gqa_args {
   size_t struct_size;
 

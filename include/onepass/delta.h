@@ -108,7 +108,7 @@ typedef struct onepass_delta_tensors {
 
   /* [slots, Hv, 128 keys, 128 values], float32 or bfloat16. Updated in place. Either of the last
    * two axes may be the contiguous one; all other strides are multiples of 16 bytes. Rounding to
-   * bfloat16 is stochastic, so that small changes add up, with noise from the state's own bits. */
+   * bfloat16 is stochastic, so that small changes add up, and yet reproducible. */
   onepass_tensor states;
 
   /* With `conv_weight`: [slots, C, columns] in the activation type, with any strides. */

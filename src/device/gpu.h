@@ -6,7 +6,6 @@ namespace onepass {
 // The part of a GPU that a call may use: what its stream has, within onepass_set_gpu_limits. Sizes
 // of clusters are powers of two, and count blocks that each fill a multiprocessor.
 struct Gpu {
-  static constexpr int kPortableCluster = 8;  // What every whole Hopper GPU has room for.
   static constexpr int kLargestCluster = 16;
 
   int multiprocessors;  // As few as 1.

@@ -35,7 +35,7 @@ class Trial {
         call_(input) {
     stand_in().machine.devices[0].multiprocessors = 1 + input.byte() % 144;
     onepass_set_gpu_limits(0, input.one_of({0, 1, 2, 4}));
-    stand_in().largest_cluster = input.one_of({Gpu::kLargestCluster, Gpu::kPortableCluster});
+    stand_in().largest_cluster = input.one_of({Gpu::kLargestCluster, 8});
     const int mutations = input.one_of({0, 1, 0, 1, 2, 3, 6});
     op_.write(call_);
     call_.move_to({.backend = on_gpu_ ? ONEPASS_CUDA : ONEPASS_CPU});

@@ -76,6 +76,16 @@ def test_a_checkpoint_that_cannot_be_stored(device, count):
     assert call["states"][2].isnan().all()
 
 
+def test_a_bad_offset_before_empty_padding(device):
+    call = mixer_call(BF16, [10, 30, 0], heads=(1, 64))
+    before = call.clone()
+    call["cu_seqlens"][2] = 999
+    with reported(device, "cu_seqlens"):
+        call.run_guarded()
+    assert call["out"][10:].isnan().all()
+    assert_same_bits(call["states"][call["slots"][1:]], before["states"][call["slots"][1:]])
+
+
 def test_a_request_with_too_many_tokens(device):
     call = step_call(BF16, [2, 4, 3], width=3)
     call["out"].zero_()

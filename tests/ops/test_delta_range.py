@@ -157,6 +157,22 @@ def test_float16_has_its_own_accuracy(scalar_gate, rate, size):
     assert relative_error(call["states"][0], exact.states[0]).item() < 1e-3
 
 
+def test_one_long_key_that_is_not_written():
+    call = one_sequence(mixer_call, FP16, 64, normalize_qk=False, **NO_NORM)
+    call["k"][5] *= 300
+    call["beta"].fill_(0.7)[5] = 0
+    check_layer(call)
+
+
+def test_small_float16_writes_after_a_huge_state_has_decayed():
+    call = one_sequence(mixer_call, FP16, 32, scale=64.0, **NO_NORM)
+    call["q"].copy_(call["k"])
+    call["states"][0] = 1e6
+    call["gate"][0] = -30
+    call["beta"].fill_(0.0025)
+    assert max(worst_errors(call)) < 0.05
+
+
 # https://github.com/vllm-project/vllm/pull/54146
 @both_ops
 @pytest.mark.parametrize("size", [1e-9, 1e6, 1e12])
@@ -187,6 +203,20 @@ def test_small_changes_add_up_in_a_bfloat16_pool(build):
     state, exact = call["states"][0].double(), 100 / math.e
     assert state.mean().item() == pytest.approx(exact, rel=0.005)
     assert (state - exact).square().mean().sqrt().item() < 0.12 * exact
+
+
+@both_ops
+@pytest.mark.heavy
+def test_small_changes_add_up_in_one_element_of_a_bfloat16_pool(build):
+    call = one_sequence(build, BF16, 1, heads=(1, 1), state_type=BF16)
+    call["states"][0] = 0
+    call["states"][0, 0, 5, 7] = 100
+    call["gate"].fill_(-1e-3)
+    call["beta"].zero_()
+    for _ in range(1000):
+        call["q"].normal_()
+        call.run()
+    assert call["states"][0, 0, 5, 7].item() == pytest.approx(100 / math.e, rel=0.35)
 
 
 @both_ops

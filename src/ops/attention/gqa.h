@@ -147,10 +147,7 @@ struct GqaParams {
     if (has.packed || has.q_lens || has.first_slots) {
       if (has.first_slots) first_slot = first_slots.at(batch);
       if (has.packed) request = packed_tokens(batch, on_bad);
-      if (has.q_lens && !request.is_bad()) {
-        const GqaValue count{GqaRule::kQueryCounts, batch, q_lens.at(batch), 0, request.span};
-        request.tokens = count.passes(on_bad) ? static_cast<int>(count.value) : GqaRequest::kBad;
-      }
+      if (has.q_lens && !request.is_bad()) request.tokens = given_count(request, on_bad);
       if (request.tokens <= 0) return request;
       if (has_counts() && needs_slots()) shortest = request.tokens;
     }
@@ -264,6 +261,13 @@ struct GqaParams {
             .offset = offset,
             .span = span,
             .tokens = is_valid ? span : GqaRequest::kBad};
+  }
+
+  template <typename OnBad>
+  [[nodiscard]] ONEPASS_INLINE int given_count(const GqaRequest& request, OnBad on_bad) const {
+    const GqaValue count{GqaRule::kQueryCounts, request.batch, q_lens.at(request.batch), 0,
+                         request.span};
+    return count.passes(on_bad) ? static_cast<int>(count.value) : GqaRequest::kBad;
   }
 
   [[nodiscard]] ONEPASS_INLINE bool has_counts() const { return has.packed || has.q_lens; }

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <string>
+#include <tuple>
 #include <vector>
 
 #include "core/error.h"
@@ -47,7 +48,9 @@ void refuse_collisions(const GqaParams& params) {
       if (rows.begin < rows.end) claims.push_back({rows, at});
     }
   }
-  std::ranges::stable_sort(claims, {}, [](const Claim& claim) { return claim.rows.begin; });
+  std::ranges::sort(claims, {}, [](const Claim& claim) {
+    return std::tuple(claim.rows.begin, claim.by.request.batch, claim.by.token);
+  });
   for (size_t i = 1; i < claims.size(); ++i) {
     if (claims[i].rows.begin < claims[i - 1].rows.end)
       refuse(params, collision(params, claims[i].by));

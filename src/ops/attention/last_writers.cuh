@@ -48,7 +48,7 @@ class LastWriters {
 
   // Returns the slot that the warp must store its row in, or -1. The whole block calls this once.
   [[nodiscard]] __device__ int own_slot() const {
-    __shared__ Table table;
+    __shared__ Table table;  // NOLINT(bugprone-dynamic-static-initializers): it has none.
 #pragma unroll 1
     for (int place = thread_index(); place < kPlaces; place += block_size())
       table[place] = {.slot = kFree, .last_token = 0};

@@ -5,10 +5,11 @@
 // after item, so that one's output leaves while the next one's queries and keys arrive.
 //
 // An item's *source* has keys at the places from 0 on:
-//   int count(scratch)             of the places, or kBadCount; the gather warpgroup calls it
-//   together auto seek(place, bool wanted)  starts the loads that identify a key auto find(sought)
-//   has the member `key`, and starts any loads that need it FoundKey finish(found) FoundRow
-//   locate(key)           with no body for kNoKey
+//   int count(scratch)             of the places, or kBadCount; a whole warpgroup calls it
+//   auto seek(place, bool wanted)  starts the loads that identify a key
+//   auto find(sought)              has the member `key`, and starts any loads that need it
+//   FoundKey finish(found)
+//   FoundRow locate(key)           with no body for kNoKey
 #pragma once
 
 #include "device/launch.cuh"

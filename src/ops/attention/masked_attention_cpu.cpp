@@ -42,6 +42,7 @@ void attend_under_mask(const MaskedAttentionParams& params, HeadGroup where) {
                     .value = row(params.v, column, attention.sizes.value),
                     .bias = bias});
   }
+  // NOLINTNEXTLINE(misc-const-correctness): wide queries are rounded in place.
   auto queries = load_queries<Query>(attention, where);
   if constexpr (!std::is_same_v<Query, T>) {
     for (std::vector<float>& query : queries) {

@@ -14,6 +14,7 @@ template <typename T>
 __device__ Vector<T> round_query(const Vector<float>& query) {
   Vector<T> rounded = pack<T>(unpack(query));
 #pragma unroll
+  // NOLINTNEXTLINE(misc-const-correctness): the instruction writes it.
   for (uint32_t& pair : rounded.words) {
     if constexpr (std::is_same_v<T, Float16>) {
       asm("fma.rn.f16x2 %0, %0, %1, %0;" : "+r"(pair) : "r"(0));

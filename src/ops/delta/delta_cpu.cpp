@@ -2,6 +2,8 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <functional>
+#include <numeric>
 #include <span>
 #include <type_traits>
 #include <vector>
@@ -47,7 +49,8 @@ class Recurrence {
 
   void store_state(int slot) const {
     if (slot < 0) return;
-    std::array<uint32_t, kSize / kStripValues> checksums{};
+    std::array<uint32_t, kSize / kStripValues> checksums;
+    checksums.fill(query_checksum_);
     for (const HeadRow& row : state_) {
       for (int value = 0; value < kSize; ++value)
         checksums[value / kStripValues] += bits_of(row[value]);
@@ -87,6 +90,7 @@ class Recurrence {
     const HeadRow q = normalized(convolved(kQuery, t));
     const HeadRow k = normalized(convolved(kKey, t));
     HeadRow update = convolved(kValue, t);
+    query_checksum_ = std::transform_reduce(q.begin(), q.end(), 0U, std::plus(), bits_of);
 
     const float rate = layer_.decay_rate(head_);
     for (int key = 0; key < kSize; ++key) {
@@ -156,6 +160,7 @@ class Recurrence {
   const DeltaParams& layer_;
   int head_;
   int first_token_;
+  uint32_t query_checksum_ = 0;
   std::vector<HeadRow> state_;  // [key][value]
   std::array<std::array<std::array<T, kSize>, kHistoryLength>, kConvInputs> history_{};
 };

@@ -38,13 +38,13 @@ __device__ int first_sequence(const PackedOffsets& offsets, int part, int parts)
   });
 }
 
-// Offsets that ascend can be out of range only at either end. Leaving those sequences out here
-// spares the stages a test for which they have no registers.
+// Offsets that ascend can be out of range only at either end, beyond which all sequences are empty.
+// Leaving those out here spares the stages a test for which they have no registers.
 __device__ void drop_bad_ends(Share& share, const PackedOffsets& offsets) {
-  while (share.first_sequence < share.end_sequence && offsets.is_bad(share.first_sequence))
-    ++share.first_sequence;
-  while (share.first_sequence < share.end_sequence && offsets.is_bad(share.end_sequence - 1))
-    --share.end_sequence;
+  const auto is_idle = [&](int i) { return offsets.is_bad(i) || offsets[i] == offsets[i + 1]; };
+  const auto is_left = [&] { return share.first_sequence < share.end_sequence; };
+  while (is_left() && is_idle(share.first_sequence)) ++share.first_sequence;
+  while (is_left() && is_idle(share.end_sequence - 1)) --share.end_sequence;
 }
 
 __device__ void initialize_barriers(bool scans, int scanners) {

@@ -1,7 +1,7 @@
 #include "ops/delta/delta_step.h"
 
 #include <algorithm>
-#include <span>
+#include <array>
 #include <vector>
 
 #include "device/packing.h"
@@ -53,38 +53,17 @@ class DeltaStep {
 
   void check_values(const ValueChecker& checker) const {
     const DeltaParams& layer = params_.layer;
-    const int max_tokens = params_.max_tokens;
-    const std::vector<int64_t> offsets =
-        checker.read_offsets(cu_seqlens_, layer.tokens, max_tokens);
+    checker.read_offsets(cu_seqlens_, layer.tokens, params_.max_tokens);
     checker.expect_between(slots_, -1, layer.states.slots - 1);
     checker.expect_between(layer_.conv_slots(), -1, layer.conv_slot_count - 1);
-    const std::vector<int64_t> slots = checker.read(slots_);
-    const std::vector<int64_t> conv_slots = checker.read(layer_.conv_slots());
-    const std::vector<int64_t> accepted = checker.read(accepted_);
-    const auto source_of = [&](int i) {
-      return slots[i * max_tokens + (accepted_ ? accepted[i] - 1 : 0)];
-    };
-    SlotWriters writers;
-    SlotWriters conv_writers;
-    std::vector<int> live;
-    for (int i = 0; i < params_.offsets.sequences; ++i) {
-      const int64_t length = cu_seqlens_ ? offsets[i + 1] - offsets[i] : max_tokens;
-      const int64_t conv_slot =
-          layer_.conv_slots() ? conv_slots[i] : slots[size_t{1} * i * max_tokens];
-      if (layer.conv_weight && conv_slot >= layer.conv_slot_count) {
-        reject(concat("slots[", i, "]"),
-               concat("a first slot within conv_states' ", layer.conv_slot_count), conv_slot);
-      }
-      const auto own = std::span(slots).subspan(size_t{1} * i * max_tokens, max_tokens);
-      if (length == 0 || std::ranges::max(own) < 0) continue;
-      if (accepted_ && (accepted[i] < 1 || accepted[i] > max_tokens))
-        reject(concat("accepted[", i, "]"), concat("1 to ", max_tokens), accepted[i]);
-      if (source_of(i) < 0 || (layer.conv_weight && conv_slot < 0)) continue;
-      live.push_back(i);
-      for (int token = 0; token < length; ++token) writers.write(slots_, i, own[token]);
-      if (layer_.conv_slots()) conv_writers.write(layer_.conv_slots(), i, conv_slot);
-    }
-    for (const int i : live) writers.read(slots_, i, source_of(i));
+    DeltaStepParams host = params_;
+    std::array<std::vector<int64_t>, 4> copies;
+    host.offsets.cu_seqlens = checker.host_view(cu_seqlens_, copies[0]);
+    host.slots = checker.host_view(slots_, copies[1]);
+    host.accepted = checker.host_view(accepted_, copies[2]);
+    host.layer.conv_slots = checker.host_view(layer_.conv_slots(), copies[3]);
+    for (int i = 0; i < host.offsets.sequences; ++i) check_request(host, i);
+    check_writers(host);
   }
 
   [[nodiscard]] DeltaStepPlan plan(const Gpu& gpu) const { return plan_delta_step(params_, gpu); }
@@ -94,6 +73,34 @@ class DeltaStep {
   }
 
  private:
+  static void check_request(const DeltaStepParams& host, int index) {
+    const DeltaParams& layer = host.layer;
+    const int64_t first_slot = host.slots[index * host.max_tokens];
+    if (layer.conv_weight && !layer.conv_slots && first_slot >= layer.conv_slot_count) {
+      reject(concat("slots[", index, "]"),
+             concat("a first slot within conv_states' ", layer.conv_slot_count), first_slot);
+    }
+    if (!host.uses_accepted(index)) return;
+    if (const int64_t kept = host.accepted[index]; kept < 1 || kept > host.max_tokens)
+      reject(concat("accepted[", index, "]"), concat("1 to ", host.max_tokens), kept);
+  }
+
+  void check_writers(const DeltaStepParams& host) const {
+    SlotWriters writers;
+    SlotWriters conv_writers;
+    for (int i = 0; i < host.offsets.sequences; ++i) {
+      const StepRequest request = host.request(i);
+      if (request.is_skipped) continue;
+      for (int token = 0; token < request.length; ++token)
+        writers.write(slots_, i, host.slot(i, token));
+      if (layer_.conv_slots()) conv_writers.write(layer_.conv_slots(), i, request.conv_slot);
+    }
+    for (int i = 0; i < host.offsets.sequences; ++i) {
+      const StepRequest request = host.request(i);
+      if (!request.is_skipped) writers.read(slots_, i, request.source);
+    }
+  }
+
   CheckedLayer layer_;
   Tensor slots_;
   Tensor cu_seqlens_;

@@ -40,6 +40,15 @@ struct DeltaStepParams {
     return slot_in_pool(slots[index * max_tokens + token], layer.states.slots);
   }
 
+  // Engines leave any count in a request that has no tokens or no slot.
+  [[nodiscard]] ONEPASS_INLINE bool uses_accepted(int index) const {
+    if (!accepted || offset(index + 1) <= offset(index)) return false;
+    for (int token = 0; token < max_tokens; ++token) {
+      if (slot(index, token) >= 0) return true;
+    }
+    return false;
+  }
+
   [[nodiscard]] ONEPASS_INLINE StepRequest request(int index) const {
     const int64_t first_slot = slots[index * max_tokens];
     const int start = offset(index);

@@ -110,9 +110,7 @@ __global__ void __maxnreg__(128)
   }
   const StepRequest request = params.request(index);
   if (request.is_skipped) {
-    const bool is_padding = audit_values(params, log, index);
-    fill_outputs<T>(layer, head, request.start, request.start + request.length,
-                    is_padding ? 0 : NAN);
+    skip_request<T>(params, log, request, index, head);
     return;
   }
 
@@ -149,7 +147,7 @@ __global__ void __maxnreg__(128)
       kTokens == 1 ? request.source : params.slot(index, min(lane_index(), request.length - 1));
   const auto store_state = [&](int t) {
     const int slot = kTokens == 1 ? own_slot : from_lane(own_slot, t);
-    if (slot >= 0) state.store(layer.states, slot, head);
+    if (slot >= 0) state.store(layer.states, slot, head, tokens[t]);
   };
   __syncthreads();
 

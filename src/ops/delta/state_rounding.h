@@ -2,7 +2,7 @@
 //
 // One step often changes a state by less than half an ulp, and rounding to nearest would undo every
 // such step. So the rounding is stochastic, which is right on average. Its noise comes from the
-// state itself, so the same call gives the same bits.
+// state and the token, so the same call gives the same bits.
 #pragma once
 
 #include <cmath>
@@ -18,8 +18,8 @@ inline constexpr int kStripValues = 16;
 
 class StateRounding {
  public:
-  // `checksum` is the wrapping sum of the float32 bits of a strip. With noise from its own bits
-  // alone, an element that once rounded back to where it was would do so for ever.
+  // `checksum` is the wrapping sum of the bits of a strip, and of some of the last token's query.
+  // Noise that never changed would keep an element that once rounded back there for ever.
   ONEPASS_INLINE explicit StateRounding(uint32_t checksum) : phase_(mix(mix(checksum))) {}
 
   ONEPASS_INLINE BFloat16 operator()(float state, int key, int value) const {

@@ -48,6 +48,7 @@ struct ScoreGrid {
 
 // It stands in for the keys and scales of a bad page, so that no token that sees one gets a list.
 // Set bits are NaN in every format. Nothing writes it, but StoredKey has no constant form.
+// NOLINTNEXTLINE(*-throwing-static-initialization,*-non-const-global-variables)
 alignas(16) __device__ std::array<uint32_t, kIndexChannels / 2> nan_key = [] {
   std::array<uint32_t, kIndexChannels / 2> words{};
   words.fill(UINT32_MAX);

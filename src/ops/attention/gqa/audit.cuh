@@ -73,8 +73,9 @@ class CollisionWatch {
       const auto watched = [&](int64_t row) {
         return static_cast<int>(std::clamp<int64_t>(row - block * kRows, 0, int64_t{kRows}));
       };
-      if (!claim(watched(rows.begin), watched(rows.end)))
-        return ReportBadValue{params.log}(collision(params, at));
+      if (claim(watched(rows.begin), watched(rows.end))) continue;
+      ReportBadValue{params.log}(collision(params, at));
+      return;
     }
   }
 

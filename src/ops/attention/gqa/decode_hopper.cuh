@@ -151,8 +151,10 @@ __global__ void __launch_bounds__(kFewRowsThreads, 2)
   const bool is_first_share = place < params.attention.batch;
   DecodeShare share = DecodeShare::whole(place);
   if (!is_first_share) [[unlikely]] {
-    if (block_index() >= plan.share_blocks())
-      return watch_for_collisions(params, block_index() - plan.share_blocks());
+    if (block_index() >= plan.share_blocks()) {
+      watch_for_collisions(params, block_index() - plan.share_blocks());
+      return;
+    }
     share = shares.later(place - params.attention.batch);
     if (share.batch == DecodeShare::kNoRequest) return;
   }

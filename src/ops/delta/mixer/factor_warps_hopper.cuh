@@ -106,7 +106,7 @@ class FactorWarp {
   // Sends for the lane's token's beta, if this warp needs it.
   __device__ void load_beta(const Chunk& chunk, int head) {
     raw_beta_ = {};
-    if (kRange == MixerRange::kAny || solves())
+    if (may_be_raw() || solves())
       raw_beta_.load(layer_.beta.at(min(chunk.token(lane_index()), chunk.last_token()), head));
   }
 
@@ -118,14 +118,14 @@ class FactorWarp {
     if (moderate) make_scales(scratch_.as<ScaleTable>(), runs);
     sync_team<kPanels>(team_);
     const TokenScales<T> scales(layer_, factors);
-    if constexpr (kRange == MixerRange::kAny) {
-      if (leave_raw(factors, scales, beta(chunk))) return;
-    }
+    const bool is_raw = may_be_raw() && needs_recurrence(scales, beta(chunk));
+    if (kRange == MixerRange::kAny && solves()) instruct_scan(factors, scales, chunk, is_raw);
+    if (is_raw) return;
 
     TokenProducts products = moderate ? PanelDecay(factors, panel_, scales.by_run(),
                                                    scratch_.as<ScaleTable>(), triangle_)
                                             .apply()
-                                      : PanelLevels<T>(factors, panel_, scales.by_run()).apply();
+                                      : PanelLevels<T>(factors, panel_, scales).apply();
     solves() ? scratch_.offer(products.queries) : scratch_.offer(products.keys);
     sync_team<kPanels>(team_);
     if (solves()) {
@@ -146,25 +146,34 @@ class FactorWarp {
   // keys that the caller normalised and then rounded.
   static constexpr float kLargestCorrection = 1.25F;
 
+  // In float16, beta * m^2 beyond this could overflow `solve` and the updates; see range.cuh.
+  static constexpr float kLargestStrength = 4 / (kGain * kGain);
+
   [[nodiscard]] __device__ float beta(const Chunk& chunk) const {
     const float beta = layer_.write_strength(raw_beta_.value(layer_.beta.first.dtype));
     return chunk.tokens_from(lane_index()) > 0 ? beta : 0;
   }
 
-  // Tells the scan how to take the chunk, and returns whether that is token by token. Both warps
-  // come to the same answer.
-  __device__ bool leave_raw(ChunkFactors& factors, const TokenScales<T>& scales, float beta) const {
-    const bool is_raw = any_lane(scales.correction(beta) > kLargestCorrection);
-    if (solves() && lane_index() == 0) {
-      factors.range = scales.range();
+  [[nodiscard]] __device__ bool may_be_raw() const {
+    return kRange == MixerRange::kAny && !(layer_.normalize && layer_.activate_beta);
+  }
+
+  // Both warps come to the same answer.
+  __device__ static bool needs_recurrence(const TokenScales<T>& scales, float beta) {
+    return any_lane(scales.correction(beta) > kLargestCorrection ||
+                    (kIsScaled<T> && fabsf(scales.strength(beta)) > kLargestStrength));
+  }
+
+  __device__ void instruct_scan(ChunkFactors& factors, const TokenScales<T>& scales,
+                                const Chunk& chunk, bool is_raw) const {
+    if (lane_index() == 0) {
+      if constexpr (kIsScaled<T>) factors.range = scales.range();
       factors.is_raw = is_raw;
     }
-    if (solves() && is_raw) {
-      factors.tokens.scales[kQuery][lane_index()] = scales.of(kQuery);
-      factors.tokens.scales[kKey][lane_index()] = scales.of(kKey);
-      factors.tokens.strengths[lane_index()] = scales.strength(beta);
-    }
-    return is_raw;
+    if (!is_raw) return;
+    factors.tokens.scales[kQuery][lane_index()] = scales.of(kQuery);
+    factors.tokens.scales[kKey][lane_index()] = scales.of(kKey);
+    factors.tokens.strengths[lane_index()] = scales.strength(beta(chunk));
   }
 
   const DeltaParams& layer_;

@@ -59,18 +59,14 @@ class LevelSums {
 template <typename T>
 class PanelLevels {
  public:
-  __device__ PanelLevels(const ChunkFactors& factors, int panel, const RunScales& scales)
+  __device__ PanelLevels(const ChunkFactors& factors, int panel, const TokenScales<T>& scales)
       : tiles_(factors, panel), scales_(scales) {}
 
   __device__ TokenProducts apply() {
     TokenProducts products;
 #pragma unroll 1
     for (int step = 0; step < kPanelSteps; ++step) {
-      const Tile upper = load_tile(step, 0);
-      multiply_within_block(upper, 0);
-      const Tile lower = load_tile(step, 1);
-      multiply_within_block(lower, 1);
-      finish_step(products, step, upper, lower);
+      take_lower_block(products, step, take_upper_block(step));
     }
 #pragma unroll
     for (int block = 0; block < kBlocks; ++block) {
@@ -93,14 +89,23 @@ class PanelLevels {
     FragmentA decays;
   };
 
+  // What the upper block leaves for the lower.
+  struct Earlier {
+    Floats keys;   // Decayed to the cut between the blocks.
+    Floats decay;  // Over the whole block.
+  };
+
   [[nodiscard]] __device__ Tile load_tile(int step, int block) const {
+    // Holding all runs' scales throughout would spill.
+    const auto key_scales = scales_.in_block(kKey, block);
+    const auto query_scales = scales_.in_block(kQuery, block);
     Tile tile{.keys = unpack(Vector<T>{load_fragment_a(tiles_.keys(step, block))}),
               .queries = unpack(Vector<T>{load_fragment_a(tiles_.queries(step, block))}),
               .decays = load_fragment_a_transposed(tiles_.written_keys(step, block))};
 #pragma unroll
     for (int e = 0; e < kVectorSize; ++e) {
-      tile.keys[e] *= scales_[kKey][2 * block + e / 2 % 2];
-      tile.queries[e] *= scales_[kQuery][2 * block + e / 2 % 2];
+      tile.keys[e] *= key_scales[e / 2 % 2];
+      tile.queries[e] *= query_scales[e / 2 % 2];
     }
     return tile;
   }
@@ -172,35 +177,39 @@ class PanelLevels {
     return whole;
   }
 
-  // Takes the level between the blocks, and stores the factors.
-  __device__ void finish_step(TokenProducts& products, int step, const Tile& upper,
-                              const Tile& lower) const {
-    const Floats into_upper = decay(upper, sums_.from_start());
-    const Floats into_lower = decay(lower, sums_.from_start());
-    const Floats earlier_keys = times(upper.keys, decay(upper, sums_.to_end()));
-    const Floats later_keys = times(lower.keys, into_lower);
-    const Floats later_queries = times(lower.queries, into_lower);
-    const FragmentA columns = operand(earlier_keys);
+  __device__ Earlier take_upper_block(int step) {
+    const Tile tile = load_tile(step, 0);
+    multiply_within_block(tile, 0);
+    const Floats from_start = decay(tile, sums_.from_start());
+    store_fragment_a(tiles_.keys(step, 0), operand(times(tile.keys, from_start)));
+    store_fragment_a(tiles_.queries(step, 0), operand(times(tile.queries, from_start)));
+    return {times(tile.keys, decay(tile, sums_.to_end())), whole_block(from_start)};
+  }
+
+  // Also takes the level between the blocks.
+  __device__ void take_lower_block(TokenProducts& products, int step, const Earlier& earlier) {
+    const Tile tile = load_tile(step, 1);
+    const Floats from_cut = decay(tile, sums_.from_start());
+    const Floats keys = times(tile.keys, from_cut);
+    const Floats queries = times(tile.queries, from_cut);
+    const FragmentA columns = operand(earlier.keys);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const FragmentB run{columns[half], columns[half + 2]};
-      mma<T>(products.keys.below[half], operand(later_keys), run);
-      mma<T>(products.queries.below[half], operand(later_queries), run);
+      mma<T>(products.keys.below[half], operand(keys), run);
+      mma<T>(products.queries.below[half], operand(queries), run);
     }
-
-    const Floats over_upper = whole_block(into_upper);
-    store_fragment_a(tiles_.keys(step, 0), operand(times(upper.keys, into_upper)));
-    store_fragment_a(tiles_.queries(step, 0), operand(times(upper.queries, into_upper)));
     store_fragment_a(tiles_.written_keys(step, 0),
-                     operand(times(earlier_keys, whole_block(into_lower))));
-    store_fragment_a(tiles_.keys(step, 1), operand(times(later_keys, over_upper)));
-    store_fragment_a(tiles_.queries(step, 1), operand(times(later_queries, over_upper)));
+                     operand(times(earlier.keys, whole_block(from_cut))));
+    store_fragment_a(tiles_.keys(step, 1), operand(times(keys, earlier.decay)));
+    store_fragment_a(tiles_.queries(step, 1), operand(times(queries, earlier.decay)));
     store_fragment_a(tiles_.written_keys(step, 1),
-                     operand(times(lower.keys, decay(lower, sums_.to_end()))));
+                     operand(times(tile.keys, decay(tile, sums_.to_end()))));
+    multiply_within_block(tile, 1);
   }
 
   PanelTiles tiles_;
-  RunScales scales_;
+  const TokenScales<T>& scales_;
   LevelSums sums_;
 
   // Two products of keys, and then two of queries, as multiply_runs gives them.

@@ -69,7 +69,8 @@ __device__ void scan_tokens(StateRegisters& state, const RowScales<T>& rows,
         outputs[e / 2] = fmaf(state.tiles[tile][e], query[e % 2], outputs[e / 2]);
       }
     }
-    const float query_scale = factors.tokens.scales[kQuery][token] * RowScales<T>::kOutputScale;
+    const float query_scale =
+        factors.tokens.scales[kQuery][token] * RowScales<T>::output_scale(Scan::kTokens);
     __syncwarp();  // The outputs replace the values that all lanes read.
 #pragma unroll
     for (int row = 0; row < 2; ++row) {

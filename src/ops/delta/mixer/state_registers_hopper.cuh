@@ -30,12 +30,13 @@ class StateRegisters {
     }
   }
 
-  __device__ void store(int slot) {
+  // `query` is the last token's, as it is stored.
+  __device__ void store(int slot, const uint16_t* query) {
     if (pool_.dtype == ONEPASS_FLOAT32) {
       for_each_element<float>(slot, [](float own, float& stored, int, int) { stored = own; });
       return;
     }
-    uint32_t checksum = 0;
+    uint32_t checksum = query[lane_index()];
 #pragma unroll
     for (int e = 0; e < kDeltaHeadSize / 2; ++e) checksum += bits_of(tiles[e / 4][e % 4]);
     const StateRounding round(sum_warp(static_cast<int>(checksum)));

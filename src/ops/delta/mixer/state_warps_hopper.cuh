@@ -129,7 +129,8 @@ __device__ void scan_chunk(StateRegisters& state, const RowScales<T>& rows,
   start_product<T>(output, updates, triangles, kBlocks, true);
   start_product<T>(state.tiles, updates, written_keys, 0, true);
   wgmma_wait<1>(std::span(output));
-  const ChunkOperands rounded = to_scaled_operands<T>(output, RowScales<T>::kOutputScale);
+  const ChunkOperands rounded =
+      to_scaled_operands<T>(output, RowScales<T>::output_scale(Scan::kFactors));
 #pragma unroll
   for (int block = 0; block < kBlocks; ++block)
     store_fragment_a_transposed(slot.value_tile(first_value, block), rounded[block]);
@@ -138,7 +139,9 @@ __device__ void scan_chunk(StateRegisters& state, const RowScales<T>& rows,
 // Stores the state in the slots that want it after `tokens` tokens: any checkpoints', of which the
 // lanes look at 32 at a time, and last the sequence's own.
 __device__ inline void store_state(StateRegisters& state, const DeltaMixerParams& params, int index,
-                                   const MixerSequence& sequence, int tokens) {
+                                   const MixerSequence& sequence, int head, int tokens) {
+  const auto* query = params.layer.inputs[kQuery].at<const uint16_t>(
+      sequence.start + min(tokens, sequence.length) - 1, params.layer.head_of(kQuery, head));
 #pragma unroll 1
   for (int first = 0; first <= params.checkpoints; first += kWarpSize) {
     const int entry = first + lane_index();
@@ -148,8 +151,15 @@ __device__ inline void store_state(StateRegisters& state, const DeltaMixerParams
       if (checkpoint.tokens == tokens) slot = checkpoint.slot;
     }
     for (uint32_t due = ballot(slot >= 0); due != 0;)
-      state.store(from_lane(slot, pop_lowest_bit(due)));
+      state.store(from_lane(slot, pop_lowest_bit(due)), query);
   }
+}
+
+// Where the state may next have to be stored.
+__device__ inline int next_stop(const DeltaMixerParams& params, const MixerSequence& sequence,
+                                int tokens) {
+  if (params.checkpoints == 0) return sequence.length;
+  return min(round_up(tokens + 1, kCheckpointTokens), sequence.length);
 }
 
 template <typename T, MixerRange kRange>
@@ -176,9 +186,7 @@ __device__ void run_state_warp(const DeltaMixerParams& params, const Share& shar
       tokens += kChunkTokens;
     };
     while (tokens < sequence.length) {
-      const int stop = params.checkpoints > 0
-                           ? min(round_up(tokens + 1, kCheckpointTokens), sequence.length)
-                           : sequence.length;
+      const int stop = next_stop(params, sequence, tokens);
       // Whatever else changes the state stays out of this loop, or the compiler would serialise its
       // products.
       do {
@@ -186,7 +194,7 @@ __device__ void run_state_warp(const DeltaMixerParams& params, const Share& shar
         ScannerMemory::Slot& slot = memory.slots[ring.slot()];
         if (kRange == MixerRange::kAny && any_lane(slot.factors.is_raw)) break;
         wgmma_wait<0>(std::span(state.tiles));
-        rows.fit(state, slot, first_value);
+        rows.template fit<Scan::kFactors>(state, slot, first_value);
         scan_chunk<T>(state, rows, slot, first_value, receipts);
         finish_chunk();
       } while (tokens < stop);
@@ -194,13 +202,13 @@ __device__ void run_state_warp(const DeltaMixerParams& params, const Share& shar
       if (kRange == MixerRange::kAny && tokens < stop) {
         ScannerMemory::Slot& slot = memory.slots[ring.slot()];
         receipts.acknowledge_next();
-        rows.fit(state, slot, first_value);
+        rows.template fit<Scan::kTokens>(state, slot, first_value);
         scan_tokens<T>(state, rows, slot, first_value);
         finish_chunk();
       }
       rows.remove(state);
       pin(std::span(state.tiles));
-      if (tokens >= stop) store_state(state, params, index, sequence, tokens);
+      if (tokens >= stop) store_state(state, params, index, sequence, share.head, tokens);
     }
   }
 }

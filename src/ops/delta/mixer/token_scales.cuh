@@ -49,6 +49,12 @@ class TokenScales {
     return strength(beta) * factors_[kKey] * factors_[kKey] * squares_[kKey];
   }
 
+  // Those of the lane's two tokens in a fragment of one block.
+  [[nodiscard]] __device__ std::array<float, 2> in_block(int stream, int block) const {
+    const int token = block * kBlockTokens + late_lane_index() / 4;
+    return {from_lane(factors_[stream], token), from_lane(factors_[stream], token + kRunTokens)};
+  }
+
   [[nodiscard]] __device__ RunScales by_run() const {
     RunScales scales;
 #pragma unroll

@@ -3,6 +3,7 @@
 
 #include "ops/delta/audit.cuh"
 #include "ops/delta/delta_step.h"
+#include "ops/delta/padding.cuh"
 
 namespace onepass {
 
@@ -12,22 +13,28 @@ __device__ inline bool audit_values(const DeltaStepParams& params, BadValueLog l
   const int first = index * params.max_tokens;
   DeltaAudit audit(log);
   if (params.offsets.cu_seqlens) audit.expect_offsets(params.offsets, index, params.max_tokens);
-  bool has_slot = false;
 #pragma unroll 1
-  for (int element = first; element < first + params.max_tokens; ++element) {
+  for (int element = first; element < first + params.max_tokens; ++element)
     audit.expect_slot(DeltaRule::kSlots, params.slots, element, layer.states.slots);
-    has_slot |= params.slots[element] >= 0;
-  }
   if (layer.conv_slots) {
     audit.expect_slot(DeltaRule::kConvSlots, layer.conv_slots, index, layer.conv_slot_count);
   } else if (layer.conv_weight) {
     audit.expect_slot(DeltaRule::kSlots, params.slots, first, layer.conv_slot_count);
   }
-  if (params.accepted && has_slot && params.offset(index + 1) > params.offset(index)) {
+  if (params.uses_accepted(index)) {
     const int64_t kept = params.accepted[index];
     audit.expect(kept >= 1 && kept <= params.max_tokens, DeltaRule::kAccepted, index, kept);
   }
   return audit.passed();
+}
+
+// Reports why a request is skipped, if it is not padding. The whole block calls this.
+template <typename T>
+__device__ void skip_request(const DeltaStepParams& params, BadValueLog log,
+                             const StepRequest& request, int index, int head) {
+  const bool is_padding = audit_values(params, log, index);
+  fill_outputs<T>(params.layer, head, request.start, request.start + request.length,
+                  is_padding ? 0 : NAN);
 }
 
 // For a request that runs. Its heads share the search for slots that other requests use too.

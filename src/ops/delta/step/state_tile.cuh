@@ -27,13 +27,13 @@ class StateTile {
     });
   }
 
-  __device__ void store(const StatePool& pool, int slot, int head) {
+  __device__ void store(const StatePool& pool, int slot, int head, const TokenInputs& token) {
     if constexpr (std::is_same_v<State, float>) {
       for_each_quad(pool, slot, head, [&](float* stored, auto place) {
         store_streaming(stored, Quad{at(place(0)), at(place(1)), at(place(2)), at(place(3))});
       });
     } else {
-      const StateRounding round(checksum());
+      const StateRounding round(checksum(token));
       for_each_quad(pool, slot, head, [&](BFloat16* stored, auto place) {
         const auto bits = [&](int i) -> uint32_t {
           const Place own = place(i);
@@ -75,8 +75,8 @@ class StateTile {
 
   __device__ float& at(Place place) { return blocks_[place.block][place.key][place.value]; }
 
-  __device__ uint32_t checksum() {
-    uint32_t sum = 0;
+  __device__ uint32_t checksum(const TokenInputs& token) {
+    uint32_t sum = bits_of(token.streams[kQuery].values[lane_index()]);
 #pragma unroll
     for (int i = 0; i < 64; ++i) sum += bits_of(at({i / 16, i / 4 % 4, i % 4}));
     return sum_warp(static_cast<int>(sum));
