@@ -30,11 +30,11 @@ class DecayFormula {
     }
     const float rate = exp_approx(a_log.value(layer.a_log.dtype));
     const bool bounded = layer.decay_form == DecayForm::kBounded;
-    rate_ = rate * (bounded ? -kLog2E : kUnit);
+    rate_ = rate * (bounded ? -kLog2E : -kDecayScale);
     bound_ = ScaledSigmoid(layer.lower_bound * kUnit);
 #pragma unroll
     for (int c = 0; c < kLaneChannels; ++c)
-      bias_[c] = bias[c].value(layer.dt_bias.dtype) * (bounded ? rate_ : 1.0F);
+      bias_[c] = bias[c].value(layer.dt_bias.dtype) * (bounded ? rate_ : kLog2E);
   }
 
   [[nodiscard]] __device__ PackedDecays apply(DecayForm form,
@@ -58,9 +58,20 @@ class DecayFormula {
     return max_pair<Float16>(pack_pair<Float16>(low, high), pack_pair<Float16>(kFloor, kFloor));
   }
 
+  // log2(1 + 2^x), to better than the float16 that stores it. Where 2^x is small, adding 1 would
+  // lose its digits, so a series takes over.
+  __device__ static float softplus2(float x) {
+    const float e = exp2_approx(-fabsf(x));
+    const float series = e * fmaf(e, -kLog2E / 2, kLog2E);
+    float logarithm;
+    asm("lg2.approx.ftz.f32 %0, %1;" : "=f"(logarithm) : "f"(1 + e));
+    return max_or_nan(x, 0) + (e < 0x1p-8F ? series : logarithm);
+  }
+
   [[nodiscard]] __device__ float activate(DecayForm form, float gate, float bias) const {
     if (form == DecayForm::kBounded) return bound_.of_exponent(fmaf(gate, rate_, bias));
-    return form == DecayForm::kSoftplus ? -rate_ * softplus_approx(gate + bias) : gate * kUnit;
+    return form == DecayForm::kSoftplus ? rate_ * softplus2(fmaf(gate, kLog2E, bias))
+                                        : gate * kUnit;
   }
 
   [[nodiscard]] __device__ PackedDecays map(DecayForm form,
