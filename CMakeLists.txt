@@ -48,8 +48,8 @@ add_custom_target(
 # in the place of onepass_runtime.
 file(GLOB_RECURSE host_sources CONFIGURE_DEPENDS src/core/*.cpp src/ops/*.cpp)
 add_library(
-  onepass_objects OBJECT ${host_sources} src/device/bad_value_log.cpp src/device/device_api.cpp
-                         src/device/diagnosis.cpp src/device/gpu.cpp)
+  onepass_objects OBJECT ${host_sources} src/runtime/bad_value_log.cpp src/runtime/device_api.cpp
+                         src/runtime/diagnosis.cpp src/runtime/gpu.cpp)
 add_library(onepass_runtime OBJECT)
 target_link_libraries(onepass_runtime PRIVATE onepass_objects)
 add_dependencies(onepass_objects onepass_build_info)
@@ -69,12 +69,12 @@ if(ONEPASS_CUDA)
   set(CMAKE_CUDA_ARCHITECTURES 90a-real)
   enable_language(CUDA)
   find_package(CUDAToolkit 13.0 REQUIRED)
-  file(GLOB_RECURSE kernel_sources CONFIGURE_DEPENDS src/device/*.cu src/ops/*.cu)
+  file(GLOB_RECURSE kernel_sources CONFIGURE_DEPENDS src/runtime/*.cu src/ops/*.cu)
   target_sources(
     onepass_objects
-    PRIVATE ${kernel_sources} src/device/cuda_check.cpp src/device/driver.cpp
-            src/device/occupancy.cpp src/device/stream_context.cpp src/device/tensor_map.cpp)
-  target_sources(onepass_runtime PRIVATE src/device/counter_pool.cpp src/device/runtime.cpp)
+    PRIVATE ${kernel_sources} src/runtime/cuda_check.cpp src/runtime/driver.cpp
+            src/runtime/occupancy.cpp src/runtime/stream_context.cpp src/runtime/tensor_map.cpp)
+  target_sources(onepass_runtime PRIVATE src/runtime/counter_pool.cpp src/runtime/runtime.cpp)
   set_target_properties(onepass_objects PROPERTIES CUDA_STANDARD 20 CUDA_ARCHITECTURES 90a-real
                                                    CUDA_VISIBILITY_PRESET hidden)
   target_compile_options(onepass_objects
@@ -84,7 +84,7 @@ if(ONEPASS_CUDA)
   target_link_libraries(onepass_objects PUBLIC CUDA::cudart_static ${CMAKE_DL_LIBS})
 else()
   message(NOTICE "onepass: no nvcc, or ONEPASS_CUDA is off: building the CPU backend alone")
-  target_sources(onepass_runtime PRIVATE src/device/runtime_absent.cpp)
+  target_sources(onepass_runtime PRIVATE src/runtime/runtime_absent.cpp)
 endif()
 
 add_library(onepass SHARED)

@@ -83,7 +83,7 @@ class Tensor {
   [[nodiscard]] Strided strided() const;
   [[nodiscard]] Strided byte_strided() const;
   [[nodiscard]] Integers integers() const;
-  [[nodiscard]] Reals reals() const { return {data(), dtype()}; }
+  [[nodiscard]] FloatArray float_array() const { return {data(), dtype()}; }
 
  private:
   static constexpr onepass_tensor kAbsent{};

@@ -72,14 +72,14 @@ struct Integers {
 };
 
 // Weights, tables or masks, whose floating-point type is chosen at run time. Rows are contiguous.
-struct Reals {
+struct FloatArray {
   const void* data;
   onepass_dtype dtype;
 
   ONEPASS_INLINE explicit operator bool() const { return data != nullptr; }
 
   // The elements from `index` on.
-  [[nodiscard]] ONEPASS_INLINE Reals from(int64_t index) const {
+  [[nodiscard]] ONEPASS_INLINE FloatArray from(int64_t index) const {
     return {static_cast<const char*>(data) + index * (dtype == ONEPASS_FLOAT32 ? 4 : 2), dtype};
   }
 };

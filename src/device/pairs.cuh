@@ -46,7 +46,7 @@ __device__ uint32_t clamp_magnitude_pair(uint32_t x, uint32_t limit) {
 }
 
 // Four e4m3 codes as two pairs of float16.
-__device__ inline uint2 widen_codes(uint32_t codes) {
+__device__ inline uint2 dequantize_e4m3(uint32_t codes) {
   uint2 pairs;
   asm("{ .reg .b16 low, high; mov.b32 {low, high}, %2;"
       " cvt.rn.f16x2.e4m3x2 %0, low; cvt.rn.f16x2.e4m3x2 %1, high; }"
@@ -56,7 +56,7 @@ __device__ inline uint2 widen_codes(uint32_t codes) {
 }
 
 // The same for four int8 codes, by way of 1152 + code, whose low byte is 128 + code.
-__device__ inline uint2 widen_integers(uint32_t codes) {
+__device__ inline uint2 dequantize_int8(uint32_t codes) {
   const auto pair = [biased = codes ^ 0x80808080](uint32_t selector) {
     uint32_t word;
     asm("sub.rn.f16x2 %0, %1, %2;"
@@ -69,7 +69,7 @@ __device__ inline uint2 widen_integers(uint32_t codes) {
 
 // Calls body(widen), where widen(word) gives four codes of an 8-bit `dtype` exactly, as pairs of T.
 template <typename T, typename Body>
-__device__ void with_widening(onepass_dtype dtype, Body body) {
+__device__ void with_dequantizer(onepass_dtype dtype, Body body) {
   const auto convert = [](uint2 halves) -> uint2 {
     if constexpr (std::is_same_v<T, Float16>) return halves;
     const Floats values = unpack(Vector<Float16>{{halves.x, halves.y, 0, 0}});
@@ -79,9 +79,9 @@ __device__ void with_widening(onepass_dtype dtype, Body body) {
     return {tops(0), tops(2)};
   };
   if (dtype == ONEPASS_INT8) {
-    body([=](uint32_t codes) { return convert(widen_integers(codes)); });
+    body([=](uint32_t codes) { return convert(dequantize_int8(codes)); });
   } else {
-    body([=](uint32_t codes) { return convert(widen_codes(codes)); });
+    body([=](uint32_t codes) { return convert(dequantize_e4m3(codes)); });
   }
 }
 

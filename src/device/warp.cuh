@@ -152,7 +152,7 @@ __device__ inline PrefixSum block_prefix_sum(int value, int* scratch) {
 
 // A barrier for the kWarps warps of the block that name the same `team`, which is below 15.
 template <int kWarps>
-__device__ void sync_team(int team) {
+__device__ void named_barrier_sync(int team) {
   if constexpr (kWarps == 1) {
     __syncwarp();
   } else {
@@ -161,19 +161,19 @@ __device__ void sync_team(int team) {
 }
 
 // The same for a number of warps that is known only at run time.
-__device__ inline void sync_team(int team, int warps) {
+__device__ inline void named_barrier_sync(int team, int warps) {
   asm volatile("bar.sync %0, %1;" ::"r"(team + 1), "r"(warps * kWarpSize) : "memory");
 }
 
 // Counts this warp in at such a barrier, without waiting there.
 template <int kWarps>
-__device__ void arrive_in_team(int team) {
+__device__ void named_barrier_arrive(int team) {
   asm volatile("bar.arrive %0, %1;" ::"r"(team + 1), "n"(kWarps * kWarpSize) : "memory");
 }
 
 // Also such a barrier.
 template <int kWarps>
-__device__ bool any_in_team(int team, bool condition) {
+__device__ bool named_barrier_any(int team, bool condition) {
   uint32_t any;
   asm volatile(
       "{ .reg .pred p; setp.ne.u32 p, %1, 0; bar.red.or.pred p, %2, %3, p; selp.u32 %0, 1, 0, p; }"

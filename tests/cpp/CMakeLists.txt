@@ -45,8 +45,8 @@ endif()
 
 # The runtime's own sources, on a fake of CUDA.
 if(ONEPASS_CUDA)
-  set(faked core/error core/settings device/bad_value_log device/counter_pool device/cuda_check
-            device/device_api device/diagnosis device/occupancy device/runtime device/stream_context)
+  set(faked core/error core/settings runtime/bad_value_log runtime/counter_pool runtime/cuda_check
+            runtime/device_api runtime/diagnosis runtime/occupancy runtime/runtime runtime/stream_context)
   list(TRANSFORM faked REPLACE ".+" "${PROJECT_SOURCE_DIR}/src/\\0.cpp")
   add_executable(onepass_context_tests contexts_test.cpp fake_cuda.cpp ${faked})
   target_include_directories(onepass_context_tests PRIVATE ${PROJECT_SOURCE_DIR}/include

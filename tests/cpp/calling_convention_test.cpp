@@ -5,7 +5,7 @@
 #include <limits>
 #include <thread>
 
-#include "ops/entry.h"
+#include "ops/common/entry.h"
 #include "support.h"
 
 namespace onepass {

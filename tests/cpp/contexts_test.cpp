@@ -3,11 +3,11 @@
 
 #include <set>
 
-#include "device/bad_value_log.h"
-#include "device/occupancy.h"
-#include "device/runtime.h"
 #include "fake_cuda.h"
 #include "onepass/core.h"
+#include "runtime/bad_value_log.h"
+#include "runtime/occupancy.h"
+#include "runtime/runtime.h"
 
 namespace onepass {
 namespace {

@@ -5,9 +5,9 @@
 #include <type_traits>
 #include <vector>
 
-#include "device/cluster_probe.h"
-#include "device/driver.h"
-#include "device/occupancy.h"
+#include "runtime/cluster_probe.h"
+#include "runtime/driver.h"
+#include "runtime/occupancy.h"
 
 namespace onepass {
 namespace {

@@ -1,5 +1,5 @@
 // What the few-rows kernel relies on in any plan, however the heuristics choose.
-#include "ops/attention/few_rows_plan.h"
+#include "ops/attention/few_rows/few_rows_plan.h"
 
 #include <gtest/gtest.h>
 
@@ -8,9 +8,9 @@
 #include <vector>
 
 #include "gpus.h"
-#include "ops/attention/gqa_plan.h"
-#include "ops/attention/masked_plan.h"
-#include "ops/attention/sparse_plan.h"
+#include "ops/attention/gqa/gqa_plan.h"
+#include "ops/attention/masked/masked_plan.h"
+#include "ops/attention/sparse/sparse_plan.h"
 
 namespace onepass {
 namespace {

@@ -1,5 +1,5 @@
 // What the kernels for masks and index lists rely on in any plan, however the heuristics choose.
-#include "ops/attention/gather_plan.h"
+#include "ops/attention/gather/gather_plan.h"
 
 #include <gtest/gtest.h>
 
@@ -7,9 +7,9 @@
 #include <functional>
 
 #include "gpus.h"
-#include "ops/attention/many_rows_plan.h"
-#include "ops/attention/masked_plan.h"
-#include "ops/attention/sparse_plan.h"
+#include "ops/attention/many_rows/many_rows_plan.h"
+#include "ops/attention/masked/masked_plan.h"
+#include "ops/attention/sparse/sparse_plan.h"
 
 namespace onepass {
 namespace {

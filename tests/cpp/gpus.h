@@ -4,7 +4,7 @@
 #include <array>
 #include <vector>
 
-#include "device/gpu.h"
+#include "runtime/gpu.h"
 
 namespace onepass {
 

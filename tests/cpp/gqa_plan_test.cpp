@@ -1,5 +1,5 @@
 // What gqa's kernels rely on in any plan, however the heuristics choose.
-#include "ops/attention/gqa_plan.h"
+#include "ops/attention/gqa/gqa_plan.h"
 
 #include <gtest/gtest.h>
 

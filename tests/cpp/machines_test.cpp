@@ -5,7 +5,7 @@
 #include "named_call.h"
 
 #ifdef ONEPASS_WITH_CUDA
-#include "device/cuda_check.h"
+#include "runtime/cuda_check.h"
 #endif
 
 namespace onepass {

@@ -75,7 +75,7 @@ void Draft::option(std::string_view name, int32_t& field, int64_t value) {
 
 void Draft::option(std::string_view name, float& field, float value) {
   field = value;
-  reals.push_back({name, &field});
+  float_array.push_back({name, &field});
 }
 
 void Draft::option(std::string_view name, bool& field, bool value) {
@@ -96,7 +96,7 @@ bool Draft::has_field(std::string_view name) const {
   const auto has = [name](const auto& fields) {
     return std::ranges::any_of(fields, [name](const auto& field) { return field.name == name; });
   };
-  return has(structs) || has(tensors) || has(integers) || has(reals) || has(flags);
+  return has(structs) || has(tensors) || has(integers) || has(float_array) || has(flags);
 }
 
 const void* Draft::copy_structs() {

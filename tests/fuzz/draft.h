@@ -118,7 +118,7 @@ class Draft {
   std::deque<StructField> structs;
   std::vector<TensorField> tensors;
   std::vector<Field<int32_t>> integers;
-  std::vector<Field<float>> reals;
+  std::vector<Field<float>> float_array;
   std::vector<Field<bool>> flags;
 
  private:

@@ -92,11 +92,11 @@ void change_integer(Draft& call, Input& input) {
 
 void change_real(Draft& call, Input& input) {
   using Limits = std::numeric_limits<float>;
-  if (call.reals.empty()) return;
+  if (call.float_array.empty()) return;
   const auto magnitude = input.one_of<float>(
       {0, 1, 1e-20F, Limits::denorm_min(), Limits::max(), Limits::infinity(), Limits::quiet_NaN()});
   const float value = input.byte() % 2 == 0 ? magnitude : -magnitude;
-  *input.element_of(call.reals).value = value;
+  *input.element_of(call.float_array).value = value;
 }
 
 void flip_flag(Draft& call, Input& input) {

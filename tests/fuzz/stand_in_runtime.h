@@ -2,8 +2,8 @@
 // without a GPU. Device memory is host memory, and any stream but the default is being captured.
 #pragma once
 
-#include "device/diagnosis.h"
-#include "device/runtime.h"
+#include "runtime/diagnosis.h"
+#include "runtime/runtime.h"
 
 namespace onepass {
 

@@ -6,9 +6,9 @@
 #include <cstdint>
 #include <string_view>
 
-#include "device/bad_value_log.h"
 #include "device/warp.cuh"
 #include "ops/delta/delta.h"
+#include "runtime/bad_value_log.h"
 
 namespace onepass {
 

@@ -4,7 +4,7 @@
 
 #include <array>
 
-#include "device/reals.cuh"
+#include "device/float_array.cuh"
 #include "device/vector.cuh"
 #include "device/warp.cuh"
 #include "math/activations.h"
@@ -18,10 +18,11 @@ template <typename T>
 class ConvWindow {
  public:
   template <bool kAligned>
-  __device__ void load_weights(Reals weight, Reals bias, int channel) {
-    const Reals taps = weight.from(int64_t{channel} * kConvWidth);
-    taps_ = load_reals<T, kAligned>(std::array{taps, taps.from(8), taps.from(16), taps.from(24)});
-    if (bias) bias_ = load_reals<T, kAligned>(std::array{bias.from(channel)})[0];
+  __device__ void load_weights(FloatArray weight, FloatArray bias, int channel) {
+    const FloatArray taps = weight.from(int64_t{channel} * kConvWidth);
+    taps_ = load_float_vectors<T, kAligned>(
+        std::array{taps, taps.from(8), taps.from(16), taps.from(24)});
+    if (bias) bias_ = load_float_vectors<T, kAligned>(std::array{bias.from(channel)})[0];
   }
 
   // Takes the next input without computing an output.

@@ -11,7 +11,7 @@
 #include "math/delta_gates.h"
 #include "math/rms.h"
 #include "math/rounding.h"
-#include "ops/packed_offsets.h"
+#include "ops/common/packed_offsets.h"
 
 namespace onepass {
 
@@ -33,21 +33,21 @@ ONEPASS_INLINE int slot_in_pool(int64_t slot, int count) {
 
 // One channel's convolution over input(0) to input(3), oldest first.
 template <typename Input>
-ONEPASS_INLINE float convolve(Reals weight, Reals bias, int channel, Input input) {
-  float sum = bias ? load_real(bias, channel) : 0.0F;
+ONEPASS_INLINE float convolve(FloatArray weight, FloatArray bias, int channel, Input input) {
+  float sum = bias ? load_float(bias, channel) : 0.0F;
   for (int tap = 0; tap < kConvWidth; ++tap) {
-    sum = std::fma(load_real(weight, int64_t{channel} * kConvWidth + tap), input(tap), sum);
+    sum = std::fma(load_float(weight, int64_t{channel} * kConvWidth + tap), input(tap), sum);
   }
   return sum;
 }
 
 // [token, head, channel] of a type chosen at run time.
-struct RealTensor {
-  Reals first;
+struct FloatTensor {
+  FloatArray first;
   int64_t token_stride;
   int64_t head_stride;
 
-  [[nodiscard]] ONEPASS_INLINE Reals at(uint32_t token, uint32_t head) const {
+  [[nodiscard]] ONEPASS_INLINE FloatArray at(uint32_t token, uint32_t head) const {
     return first.from(token * token_stride + head * head_stride);
   }
 };
@@ -67,18 +67,18 @@ struct StatePool {
 
 struct DeltaParams {
   std::array<Strided, kConvInputs> inputs;  // [token, head]
-  RealTensor gate;
-  RealTensor beta;
+  FloatTensor gate;
+  FloatTensor beta;
   Strided z;
   Strided out;
   StatePool states;
   Strided conv_states;  // [slot, channel, column]
   Integers conv_slots;
-  Reals conv_weight;
-  Reals conv_bias;
-  Reals a_log;
-  Reals dt_bias;
-  Reals norm_weight;
+  FloatArray conv_weight;
+  FloatArray conv_bias;
+  FloatArray a_log;
+  FloatArray dt_bias;
+  FloatArray norm_weight;
   RmsFormula norm;
   Divisor group;  // V heads for each Q/K head.
   int conv_slot_count;
@@ -115,7 +115,7 @@ struct DeltaParams {
   }
 
   [[nodiscard]] ONEPASS_INLINE float decay_rate(int head) const {
-    return a_log ? exp_approx(load_real(a_log, head)) : 1.0F;
+    return a_log ? exp_approx(load_float(a_log, head)) : 1.0F;
   }
 
   [[nodiscard]] ONEPASS_INLINE int decay_bias_index(int head, int channel) const {
@@ -123,11 +123,11 @@ struct DeltaParams {
   }
 
   [[nodiscard]] ONEPASS_INLINE float decay_bias(int head, int channel) const {
-    return dt_bias ? load_real(dt_bias, decay_bias_index(head, channel)) : 0.0F;
+    return dt_bias ? load_float(dt_bias, decay_bias_index(head, channel)) : 0.0F;
   }
 
   [[nodiscard]] ONEPASS_INLINE float raw_gate(int token, int head, int channel) const {
-    return load_real(gate.at(token, head), scalar_gate ? 0 : channel);
+    return load_float(gate.at(token, head), scalar_gate ? 0 : channel);
   }
 
   [[nodiscard]] ONEPASS_INLINE float write_strength(float raw_beta) const {

@@ -2,7 +2,7 @@
 
 #include "core/error.h"
 #include "core/formats.h"
-#include "ops/entry.h"
+#include "ops/common/entry.h"
 
 namespace onepass {
 namespace {
@@ -10,9 +10,10 @@ namespace {
 constexpr int64_t kAny = Tensor::kAny;
 constexpr int kMaxHeads = 1 << 16;
 
-RealTensor by_token_and_head(const Tensor& tensor) {
-  return {
-      .first = tensor.reals(), .token_stride = tensor.stride(0), .head_stride = tensor.stride(1)};
+FloatTensor by_token_and_head(const Tensor& tensor) {
+  return {.first = tensor.float_array(),
+          .token_stride = tensor.stride(0),
+          .head_stride = tensor.stride(1)};
 }
 
 StatePool check_states(const Tensor& states, int heads) {
@@ -138,11 +139,11 @@ CheckedLayer::CheckedLayer(const onepass_delta_layer* layer, const onepass_delta
              .states = check_states(states, heads),
              .conv_states = conv_states_.strided(),
              .conv_slots = conv_slots_.integers(),
-             .conv_weight = conv_weight_.reals(),
-             .conv_bias = conv_bias_.reals(),
-             .a_log = a_log.reals(),
-             .dt_bias = dt_bias.reals(),
-             .norm_weight = norm_weight.reals(),
+             .conv_weight = conv_weight_.float_array(),
+             .conv_bias = conv_bias_.float_array(),
+             .a_log = a_log.float_array(),
+             .dt_bias = dt_bias.float_array(),
+             .norm_weight = norm_weight.float_array(),
              .norm = {.width = kDeltaHeadSize,
                       .inverse_width = 1.0F / kDeltaHeadSize,
                       .eps = layer_.norm_eps,

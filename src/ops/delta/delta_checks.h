@@ -8,8 +8,8 @@
 
 #include "core/call.h"
 #include "onepass/delta.h"
+#include "ops/common/value_checker.h"
 #include "ops/delta/delta.h"
-#include "ops/value_checker.h"
 
 namespace onepass {
 

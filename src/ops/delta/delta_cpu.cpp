@@ -8,7 +8,7 @@
 #include <type_traits>
 #include <vector>
 
-#include "ops/cpu_rows.h"
+#include "ops/common/cpu_rows.h"
 #include "ops/delta/delta_mixer.h"
 #include "ops/delta/delta_step.h"
 #include "ops/delta/state_rounding.h"
@@ -99,7 +99,7 @@ class Recurrence {
       for (float& value : state_[key]) value *= decay;
       add_scaled(update, -k[key], state_[key]);
     }
-    const float beta = layer_.write_strength(load_real(layer_.beta.at(token, head_), 0));
+    const float beta = layer_.write_strength(load_float(layer_.beta.at(token, head_), 0));
     HeadRow out{};
     for (int key = 0; key < kSize; ++key) {
       add_scaled(state_[key], beta * k[key], update);
@@ -149,7 +149,7 @@ class Recurrence {
     if (layer_.norm_weight) {
       const float inverse_rms = layer_.norm.inverse_rms(dot(row, row));
       for (int i = 0; i < kSize; ++i) {
-        row[i] = layer_.norm.normalize(row[i], inverse_rms, load_real(layer_.norm_weight, i));
+        row[i] = layer_.norm.normalize(row[i], inverse_rms, load_float(layer_.norm_weight, i));
         if (layer_.z.data != nullptr)
           row[i] *= layer_.output_gate(to_float(layer_.z.at<const T>(token, head_)[i]));
       }

@@ -4,8 +4,8 @@
 #include <utility>
 #include <vector>
 
+#include "ops/common/entry.h"
 #include "ops/delta/delta_checks.h"
-#include "ops/entry.h"
 
 namespace onepass {
 namespace {

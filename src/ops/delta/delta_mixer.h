@@ -4,8 +4,8 @@
 #include <algorithm>
 #include <cstdint>
 
-#include "device/runtime.h"
 #include "ops/delta/delta.h"
+#include "runtime/runtime.h"
 
 namespace onepass {
 

@@ -4,9 +4,9 @@
 #include <array>
 #include <vector>
 
-#include "device/packing.h"
+#include "ops/common/entry.h"
 #include "ops/delta/delta_checks.h"
-#include "ops/entry.h"
+#include "runtime/packing.h"
 
 namespace onepass {
 namespace {

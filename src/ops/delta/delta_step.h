@@ -3,8 +3,8 @@
 
 #include <algorithm>
 
-#include "device/runtime.h"
 #include "ops/delta/delta.h"
+#include "runtime/runtime.h"
 
 namespace onepass {
 

@@ -2,8 +2,8 @@
 
 #include <vector>
 
+#include "ops/common/entry.h"
 #include "ops/delta/delta_checks.h"
-#include "ops/entry.h"
 
 namespace onepass {
 namespace {
@@ -48,8 +48,8 @@ class KdaPrepare {
     for (const Tensor& out : {q, k, v}) out.expect_dtype({x.dtype()}).expect_contiguous_rows();
 
     params_ = {.x = x.strided(),
-               .weight = weight.reals(),
-               .bias = bias.reals(),
+               .weight = weight.float_array(),
+               .bias = bias.float_array(),
                .conv_states = states.strided(),
                .offsets = {cu_seqlens_.integers(), tokens, sequences},
                .slots = slots_.integers(),

@@ -19,8 +19,8 @@ struct ConvSequence {
 
 struct KdaPrepareParams {
   Strided x;
-  Reals weight;
-  Reals bias;
+  FloatArray weight;
+  FloatArray bias;
   Strided conv_states;
   PackedOffsets offsets;
   Integers slots;

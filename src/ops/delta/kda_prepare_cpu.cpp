@@ -3,7 +3,7 @@
 #include <array>
 
 #include "math/activations.h"
-#include "ops/cpu_rows.h"
+#include "ops/common/cpu_rows.h"
 #include "ops/delta/kda_prepare.h"
 
 namespace onepass {

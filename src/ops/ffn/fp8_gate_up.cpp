@@ -1,5 +1,5 @@
 #include "onepass/ffn.h"
-#include "ops/entry.h"
+#include "ops/common/entry.h"
 #include "ops/ffn/gate_up_stage.h"
 
 namespace onepass {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "core/views.h"
-#include "ops/row_output.h"
+#include "ops/common/row_output.h"
 
 namespace onepass {
 

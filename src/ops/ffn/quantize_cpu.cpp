@@ -1,4 +1,4 @@
-#include "ops/cpu_rows.h"
+#include "ops/common/cpu_rows.h"
 #include "ops/ffn/quantize.h"
 
 namespace onepass {

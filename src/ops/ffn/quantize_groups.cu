@@ -1,6 +1,6 @@
 // Groups of 128 values are numbered row by row, and 8 lanes quantise each.
 #include "core/divisor.h"
-#include "device/group_share.cuh"
+#include "device/fp8_group.cuh"
 #include "device/launch.cuh"
 #include "ops/ffn/quantize.h"
 #include "ops/matmul/matmul_plan.h"
@@ -8,7 +8,7 @@
 namespace onepass {
 namespace {
 
-using Share = GroupShare<2, true>;
+using Share = Fp8GroupSlice<2, true>;
 
 constexpr int kThreads = 128;
 constexpr int kGroupsPerBlock = kThreads / Share::kLanes;

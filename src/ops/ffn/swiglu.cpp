@@ -5,7 +5,7 @@
 
 #include "core/formats.h"
 #include "onepass/ffn.h"
-#include "ops/entry.h"
+#include "ops/common/entry.h"
 
 namespace onepass {
 namespace {

@@ -4,9 +4,9 @@
 #include <cstdint>
 
 #include "core/views.h"
-#include "device/bad_value_log.h"
-#include "ops/row_output.h"
-#include "ops/swiglu_steps.h"
+#include "ops/common/row_output.h"
+#include "ops/common/swiglu_steps.h"
+#include "runtime/bad_value_log.h"
 
 namespace onepass {
 

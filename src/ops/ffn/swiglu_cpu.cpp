@@ -1,7 +1,7 @@
 // The definition of swiglu.
 #include <vector>
 
-#include "ops/cpu_rows.h"
+#include "ops/common/cpu_rows.h"
 #include "ops/ffn/swiglu.h"
 
 namespace onepass {

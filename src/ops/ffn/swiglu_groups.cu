@@ -2,16 +2,16 @@
 #include <cmath>
 
 #include "core/divisor.h"
-#include "device/group_share.cuh"
+#include "device/fp8_group.cuh"
 #include "device/launch.cuh"
+#include "ops/common/swiglu_steps.cuh"
 #include "ops/ffn/swiglu.h"
-#include "ops/swiglu_steps.cuh"
 
 namespace onepass {
 namespace {
 
 template <bool kAligned>
-using Share = GroupShare<1, kAligned>;
+using Share = Fp8GroupSlice<1, kAligned>;
 
 static_assert(kSwigluGroupsPerBlock * Share<true>::kLanes == kSwigluThreads);
 

@@ -4,7 +4,7 @@
 #include <bit>
 
 #include "onepass/hyper.h"
-#include "ops/entry.h"
+#include "ops/common/entry.h"
 
 namespace onepass {
 namespace {
@@ -77,7 +77,7 @@ class HyperConnection {
     if (!out_) expect_given_if(norm_weight, "norm_weight", false, "out");
     params_.out = check_activations(out_, {params_.tokens, params_.width});
     params_.norm_weight =
-        check_parameter(norm_weight, {params_.width}).expect_rows_aligned_to(16).reals();
+        check_parameter(norm_weight, {params_.width}).expect_rows_aligned_to(16).float_array();
     params_.out_norm = check_norm("norm_eps", args.norm_eps, params_.width);
   }
 
@@ -94,13 +94,14 @@ class HyperConnection {
       reject("weight", concat(kMixLogits, " or ", kStreams, " rows"), params_.logits);
     require_not_negative("mix_eps", args.mix_eps);
 
-    params_.projection = weight.reals();
+    params_.projection = weight.float_array();
     params_.projection_stride = weight ? weight.stride(0) : 0;
     params_.streams_norm = check_norm("streams_eps", args.streams_eps, kStreams * params_.width);
-    params_.mix = {.bias = check_parameter(bias, {params_.logits}).reals(),
-                   .scale = check_parameter(scale, {params_.logits == kMixLogits ? 3 : 1}).reals(),
-                   .eps = args.mix_eps,
-                   .sinkhorn_rounds = args.sinkhorn_rounds};
+    params_.mix = {
+        .bias = check_parameter(bias, {params_.logits}).float_array(),
+        .scale = check_parameter(scale, {params_.logits == kMixLogits ? 3 : 1}).float_array(),
+        .eps = args.mix_eps,
+        .sinkhorn_rounds = args.sinkhorn_rounds};
   }
 
   void check_next_weights(const onepass_hyper_connection_args& args, Call& call) {

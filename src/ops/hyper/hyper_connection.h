@@ -5,9 +5,9 @@
 #include <cstdint>
 
 #include "core/views.h"
-#include "device/runtime.h"
 #include "math/rms.h"
 #include "ops/hyper/mixing.h"
+#include "runtime/runtime.h"
 
 namespace onepass {
 
@@ -29,13 +29,13 @@ struct HyperParams {
   Strided out;
   WriteWeights weights;  // Absent without the write-back.
   WriteWeights next_weights;
-  Reals projection;
+  FloatArray projection;
   int64_t projection_stride;
   int logits;  // The projection's rows: 0, kStreams or kMixLogits.
   MixFormula mix;
   RmsFormula streams_norm;
   RmsFormula out_norm;
-  Reals norm_weight;
+  FloatArray norm_weight;
   int tokens;
   int width;
   onepass_dtype dtype;

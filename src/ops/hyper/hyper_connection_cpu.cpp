@@ -4,7 +4,7 @@
 #include <span>
 #include <vector>
 
-#include "ops/cpu_rows.h"
+#include "ops/common/cpu_rows.h"
 #include "ops/hyper/hyper_connection.h"
 
 namespace onepass {
@@ -77,7 +77,7 @@ void read(const HyperParams& params, const PerStream& pre, Streams& x, int token
   if (params.norm_weight) {
     const float inverse_rms = params.out_norm.inverse_rms(dot(h, h));
     for (int i = 0; i < params.width; ++i)
-      h[i] = params.out_norm.normalize(h[i], inverse_rms, load_real(params.norm_weight, i));
+      h[i] = params.out_norm.normalize(h[i], inverse_rms, load_float(params.norm_weight, i));
   }
   narrow(h, params.out.at<T>(token, 0));
 }
@@ -86,7 +86,7 @@ std::vector<float> widen_projection(const HyperParams& params) {
   std::vector<float> values;
   for (int row = 0; row < params.logits; ++row) {
     for (int i = 0; i < kStreams * params.width; ++i)
-      values.push_back(load_real(params.projection, row * params.projection_stride + i));
+      values.push_back(load_float(params.projection, row * params.projection_stride + i));
   }
   return values;
 }

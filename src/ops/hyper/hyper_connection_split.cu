@@ -7,8 +7,8 @@
 #include <array>
 
 #include "core/divisor.h"
+#include "device/float_array.cuh"
 #include "device/launch.cuh"
-#include "device/reals.cuh"
 #include "ops/hyper/projection.cuh"
 
 namespace onepass {
@@ -86,7 +86,7 @@ __host__ __device__ int column_threads(const HyperPlan& plan) {
 __device__ float sum_over_strips(const HyperPlan& plan, float own) {
   auto& squares = ReadMemory::get().strip_squares;
   if (thread_index() % kStripLanes == 0) squares[thread_index() / kStripLanes] = own;
-  sync_team(0, column_threads(plan) / kWarpSize);
+  named_barrier_sync(0, column_threads(plan) / kWarpSize);
   const float of_group = sum_in_order(plan.strips_of(lane_index()), [&](int strip) {
     return squares[lane_index() * plan.group_strips + strip];
   });
@@ -125,7 +125,7 @@ __global__ void __launch_bounds__(kMostReadThreads)
   follow_previous_launch();
 
   const auto x = spot.load_streams<T>(params.weights ? params.new_streams : params.streams);
-  RealVector<T> norm_weight;
+  StoredFloatVector<T> norm_weight;
   if (has_norm_weight) norm_weight.load(params.norm_weight.from(spot.column));
   const float logit = params.projection ? find_logit(params, plan, terms) : 0;
   if (thread_index() < column_threads(plan)) {

@@ -17,8 +17,8 @@ using PerStream = std::array<float, kStreams>;
 using StreamMatrix = std::array<PerStream, kStreams>;
 
 struct MixFormula {
-  Reals bias;
-  Reals scale;
+  FloatArray bias;
+  FloatArray scale;
   float eps;
   int sinkhorn_rounds;
 
@@ -33,7 +33,8 @@ struct MixFormula {
   };
 
   [[nodiscard]] ONEPASS_INLINE Affine affine(int index) const {
-    return {load_real(scale, index < 2 * kStreams ? index / kStreams : 2), load_real(bias, index)};
+    return {load_float(scale, index < 2 * kStreams ? index / kStreams : 2),
+            load_float(bias, index)};
   }
 
   [[nodiscard]] ONEPASS_INLINE float pre(float logit) const { return sigmoid_approx(logit) + eps; }

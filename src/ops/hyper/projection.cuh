@@ -7,8 +7,8 @@
 
 #include <array>
 
+#include "device/float_array.cuh"
 #include "device/mma.cuh"
-#include "device/reals.cuh"
 #include "ops/hyper/columns.cuh"
 
 namespace onepass {
@@ -46,10 +46,11 @@ class StripProjection {
   __device__ explicit StripProjection(SharedAddress memory)
       : memory_(memory + lane_index() * sizeof(FragmentA)) {}
 
-  __device__ static RealVector<T> load_piece(const HyperParams& params, int strip, int piece) {
+  __device__ static StoredFloatVector<T> load_piece(const HyperParams& params, int strip,
+                                                    int piece) {
     const int row = piece / kStreams * 8 + lane_index() / 4;
     const int column = Spot::column_in(strip);
-    RealVector<T> weights;
+    StoredFloatVector<T> weights;
     if (row < params.logits && column < params.width) {
       weights.load(params.projection.from(row * params.projection_stride +
                                           (piece % kStreams * params.width + column)));

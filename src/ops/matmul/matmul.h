@@ -6,9 +6,9 @@
 
 #include "core/tensor.h"
 #include "core/views.h"
+#include "ops/common/row_output.h"
+#include "ops/common/swiglu_steps.h"
 #include "ops/matmul/matmul_plan.h"
-#include "ops/row_output.h"
-#include "ops/swiglu_steps.h"
 
 namespace onepass {
 

@@ -4,7 +4,7 @@
 #include <span>
 #include <vector>
 
-#include "ops/cpu_rows.h"
+#include "ops/common/cpu_rows.h"
 #include "ops/matmul/matmul.h"
 
 namespace onepass {

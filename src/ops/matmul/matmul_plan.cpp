@@ -2,7 +2,7 @@
 
 #include <algorithm>
 #include <bit>
-#include "device/packing.h"
+#include "runtime/packing.h"
 
 namespace onepass {
 namespace {

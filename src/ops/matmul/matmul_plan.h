@@ -4,7 +4,7 @@
 #include <cstdint>
 
 #include "core/portable.h"
-#include "device/runtime.h"
+#include "runtime/runtime.h"
 
 namespace onepass {
 

@@ -1,5 +1,5 @@
 #include "onepass/norm.h"
-#include "ops/entry.h"
+#include "ops/common/entry.h"
 #include "ops/norm/mtp_inputs.h"
 
 namespace onepass {

@@ -12,7 +12,7 @@ __global__ void __launch_bounds__(kMaxNormThreads)
   const int row = own_row(static_cast<int>(blockIdx.x / 2));
   if (row >= params.rows) return;
   const auto share = own_share<kAligned>(params.formula.width);
-  const auto load_weight = [&](Reals weight) {
+  const auto load_weight = [&](FloatArray weight) {
     return share.load(static_cast<const Weight*>(weight.data));
   };
   const auto norm = [&](const StoredShare<T>& x, const StoredShare<Weight>& weight, int which) {

@@ -1,7 +1,7 @@
 #include <vector>
 
 #include "onepass/norm.h"
-#include "ops/entry.h"
+#include "ops/common/entry.h"
 #include "ops/matmul/matmul.h"
 #include "ops/norm/mtp_inputs.h"
 

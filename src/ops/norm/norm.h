@@ -4,7 +4,7 @@
 #include "core/tensor.h"
 #include "core/views.h"
 #include "math/rms.h"
-#include "ops/row_output.h"
+#include "ops/common/row_output.h"
 
 namespace onepass {
 
@@ -14,7 +14,7 @@ struct RmsNormParams {
   Rows x;
   Rows residual;
   Rows gate;
-  Reals weight;
+  FloatArray weight;
   RowOutput out;
   RmsFormula formula;
   int rows;
@@ -26,9 +26,9 @@ struct MtpNormParams {
   Rows embeddings;
   Rows hidden;
   Rows out;
-  Reals embedding_weight;
-  Reals hidden_weight;
-  Reals final_weight;
+  FloatArray embedding_weight;
+  FloatArray hidden_weight;
+  FloatArray final_weight;
   Integers positions;
   RmsFormula formula;
   int rows;

@@ -5,16 +5,16 @@
 
 #include "math/activations.h"
 #include "math/rounding.h"
-#include "ops/cpu_rows.h"
+#include "ops/common/cpu_rows.h"
 #include "ops/norm/norm.h"
 
 namespace onepass {
 namespace {
 
-void normalize(std::span<float> row, Reals weight, const RmsFormula& formula) {
+void normalize(std::span<float> row, FloatArray weight, const RmsFormula& formula) {
   const float inverse_rms = formula.inverse_rms(dot(row, row));
   for (int i = 0; i < formula.width; ++i) {
-    row[i] = formula.normalize(row[i], inverse_rms, load_real(weight, i));
+    row[i] = formula.normalize(row[i], inverse_rms, load_float(weight, i));
   }
 }
 

@@ -1,5 +1,5 @@
 #include "onepass/norm.h"
-#include "ops/entry.h"
+#include "ops/common/entry.h"
 #include "ops/norm/norm.h"
 
 namespace onepass {
@@ -30,7 +30,7 @@ class RmsNorm {
     params_ = {.x = x.rows(),
                .residual = residual.rows(),
                .gate = gate.rows(),
-               .weight = weight.reals(),
+               .weight = weight.float_array(),
                .out = check_row_output(out, scales, args.fp8, x, formula.width),
                .formula = formula,
                .rows = x.row_count(),

@@ -4,7 +4,7 @@
 
 #include <array>
 
-#include "device/group_share.cuh"
+#include "device/fp8_group.cuh"
 #include "device/launch.cuh"
 #include "math/rms.h"
 #include "ops/norm/norm.h"
@@ -14,7 +14,7 @@ namespace onepass {
 inline constexpr int kMaxNormThreads = kMaxNormWidth / (2 * kVectorSize);
 
 template <bool kAligned>
-using RowShare = GroupShare<2, kAligned>;
+using RowShare = Fp8GroupSlice<2, kAligned>;
 
 template <typename T>
 using StoredShare = RowShare<true>::Stored<T>;
@@ -71,7 +71,7 @@ __device__ StoredShare<T> pack_share(const ShareValues& values) {
 
 // Calls body<T, Weight, kAligned>().
 template <typename Body>
-void with_norm_variant(onepass_dtype dtype, Reals weight, const NormPlan& plan, Body body) {
+void with_norm_variant(onepass_dtype dtype, FloatArray weight, const NormPlan& plan, Body body) {
   with_activation_type(dtype, [&]<typename T>() {
     with_constant<false, true>(plan.aligned, [&]<bool kAligned>() {
       if (weight.dtype == ONEPASS_FLOAT32) {

@@ -10,9 +10,9 @@
 
 #include "core/call.h"
 #include "core/views.h"
-#include "ops/packed_offsets.h"
+#include "ops/common/packed_offsets.h"
+#include "ops/common/value_checker.h"
 #include "ops/select/select_rules.h"
-#include "ops/value_checker.h"
 
 namespace onepass {
 

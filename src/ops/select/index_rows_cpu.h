@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "math/fp8.h"
-#include "ops/cpu_rows.h"
+#include "ops/common/cpu_rows.h"
 #include "ops/select/index_cache.h"
 
 namespace onepass {
@@ -18,7 +18,7 @@ inline std::vector<float> read_index_row(const void* row, onepass_dtype dtype) {
   std::vector<float> values(kIndexChannels);
   for (int i = 0; i < kIndexChannels; ++i) {
     values[i] = dtype == ONEPASS_FLOAT8_E4M3 ? from_e4m3(static_cast<const uint8_t*>(row)[i])
-                                             : load_real({row, dtype}, i);
+                                             : load_float({row, dtype}, i);
   }
   return values;
 }

@@ -7,8 +7,8 @@
 #include <vector>
 
 #include "onepass/select.h"
-#include "ops/entry.h"
-#include "ops/row_output.h"
+#include "ops/common/entry.h"
+#include "ops/common/row_output.h"
 
 namespace onepass {
 namespace {
@@ -63,7 +63,7 @@ class SelectAppend {
       return tensor.expect_dtype({keys_.dtype(), ONEPASS_FLOAT32})
           .expect_shape(shape)
           .expect_contiguous()
-          .reals();
+          .float_array();
     };
     params_.position_bias =
         parameter("position_bias", args.position_bias, {pool_size(), kIndexChannels});

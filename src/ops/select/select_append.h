@@ -26,9 +26,9 @@ struct SelectAppendParams {
   IndexCache cache;
   Rows keys;
   Rows gates;
-  Reals position_bias;
-  Reals norm_weight;
-  Reals norm_bias;
+  FloatArray position_bias;
+  FloatArray norm_weight;
+  FloatArray norm_bias;
   Strided recent;  // [slot, place, key or gate]
   Integers slots;
   int slot_count;

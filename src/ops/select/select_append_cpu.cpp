@@ -16,8 +16,8 @@ void layer_norm(std::span<float> row, const SelectAppendParams& params) {
   for (float& value : row) value -= mean;
   const float inverse_deviation = rsqrt_approx(dot(row, row) / kIndexChannels + params.eps);
   for (int i = 0; i < kIndexChannels; ++i) {
-    row[i] = row[i] * inverse_deviation * load_real(params.norm_weight, i);
-    if (params.norm_bias) row[i] += load_real(params.norm_bias, i);
+    row[i] = row[i] * inverse_deviation * load_float(params.norm_weight, i);
+    if (params.norm_bias) row[i] += load_float(params.norm_bias, i);
   }
 }
 
@@ -33,7 +33,7 @@ std::vector<float> pooled_key(const SelectAppendParams& params, const AppendingR
     for (int i = 0; i < kIndexChannels; ++i) {
       float logit = gate != nullptr ? to_float(gate[i]) : 0;
       if (params.position_bias)
-        logit += load_real(params.position_bias, member * kIndexChannels + i);
+        logit += load_float(params.position_bias, member * kIndexChannels + i);
       channels.at(i).add(round_to<T>(x[i]), logit);
     }
   }

@@ -5,7 +5,7 @@
 // A block before those looks for a slot that two requests have.
 #include <array>
 
-#include "device/fp8_codes.cuh"
+#include "device/fp8_quantize.cuh"
 #include "device/launch.cuh"
 #include "device/warp.cuh"
 #include "ops/select/pooling.h"
@@ -23,11 +23,11 @@ using Channels = std::array<float, kLaneChannels>;
 
 __device__ int first_channel() { return lane_index() * kLaneChannels; }
 
-__device__ Channels load_parameter(Reals row, float fallback) {
+__device__ Channels load_parameter(FloatArray row, float fallback) {
   Channels values;
 #pragma unroll
   for (int i = 0; i < kLaneChannels; ++i)
-    values[i] = row ? load_real(row, first_channel() + i) : fallback;
+    values[i] = row ? load_float(row, first_channel() + i) : fallback;
   return values;
 }
 
@@ -54,7 +54,7 @@ __device__ void store_key(const StoredKey& stored, const Floats& key,
   const std::array<Floats, 1> values{unpack(rounded)};
   const float scale = fp8_scale(reduce_lanes<kWarpSize>(largest_magnitude(values), max_or_nan),
                                 fp8.amax_floor, fp8.ue8m0);
-  store_words(stored.channels + first_channel(), to_codes(values, scale, fp8.ue8m0)[0].x);
+  store_words(stored.channels + first_channel(), quantize_e4m3(values, scale, fp8.ue8m0)[0].x);
   if (lane_index() == 0) *stored.scale = scale;
 }
 
@@ -72,7 +72,8 @@ __device__ void complete_pool(const SelectAppendParams& params, const AppendingR
     Channels x = load_quad(key + first_channel());
     const Channels logits = gate != nullptr ? load_quad(gate + first_channel()) : Channels{};
     const Channels position_bias = load_parameter(
-        params.position_bias ? params.position_bias.from(member * kIndexChannels) : Reals{}, 0);
+        params.position_bias ? params.position_bias.from(member * kIndexChannels) : FloatArray{},
+        0);
     if (params.norm_weight) layer_norm(x, weight, bias, params.eps);
 #pragma unroll
     for (int i = 0; i < kLaneChannels; ++i)

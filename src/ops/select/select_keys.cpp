@@ -4,8 +4,8 @@
 
 #include "core/formats.h"
 #include "onepass/select.h"
-#include "ops/entry.h"
-#include "ops/row_output.h"
+#include "ops/common/entry.h"
+#include "ops/common/row_output.h"
 
 namespace onepass {
 namespace {

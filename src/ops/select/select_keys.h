@@ -39,7 +39,7 @@ struct SelectKeysParams {
   [[nodiscard]] ONEPASS_INLINE float weight(int token, int index) const {
     return weight_dtype == ONEPASS_FLOAT32
                ? weights.row<const float>(token)[index]
-               : load_real({weights.row<const uint16_t>(token), weight_dtype}, index);
+               : load_float({weights.row<const uint16_t>(token), weight_dtype}, index);
   }
 };
 

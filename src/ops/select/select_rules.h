@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <string_view>
 
-#include "device/bad_value_log.h"
+#include "runtime/bad_value_log.h"
 
 namespace onepass {
 

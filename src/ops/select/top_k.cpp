@@ -4,9 +4,9 @@
 #include <array>
 #include <bit>
 
-#include "device/packing.h"
 #include "onepass/select.h"
-#include "ops/entry.h"
+#include "ops/common/entry.h"
+#include "runtime/packing.h"
 
 namespace onepass {
 namespace {

@@ -7,11 +7,11 @@
 #include <vector>
 
 #include "core/views.h"
-#include "device/bad_value_log.h"
-#include "device/runtime.h"
 #include "math/elementary.h"
 #include "math/rounding.h"
-#include "ops/bad_index.h"
+#include "ops/common/bad_index.h"
+#include "runtime/bad_value_log.h"
+#include "runtime/runtime.h"
 
 namespace onepass {
 

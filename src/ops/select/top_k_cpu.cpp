@@ -5,7 +5,7 @@
 #include <utility>
 #include <vector>
 
-#include "ops/cpu_rows.h"
+#include "ops/common/cpu_rows.h"
 #include "ops/select/top_k.h"
 
 namespace onepass {

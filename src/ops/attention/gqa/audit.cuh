@@ -8,7 +8,7 @@
 #include "device/shared_memory.cuh"
 #include "device/vector.cuh"
 #include "device/warp.cuh"
-#include "ops/attention/gqa_values.h"
+#include "ops/attention/gqa/gqa_values.h"
 
 namespace onepass {
 

@@ -7,8 +7,8 @@
 #include <array>
 
 #include "device/pairs.cuh"
-#include "ops/attention/coded_fragments.cuh"
-#include "ops/attention/plain_rows.cuh"
+#include "ops/attention/common/coded_fragments.cuh"
+#include "ops/attention/few_rows/plain_rows.cuh"
 
 namespace onepass {
 
@@ -73,7 +73,7 @@ class CodedRows : public PlainRows<T, kSize, kSize, kFragments> {
   [[nodiscard]] __device__ Values load_steps(SharedAddress matrix, TwoSteps two_steps) const {
     const SharedAddress first = matrix + Tile::slice() * kPanelBytes + blocks_down<kTileKeys>(0, 0);
     Values steps;
-    with_widening<T>(dtype_, [&](auto widen) {
+    with_dequantizer<T>(dtype_, [&](auto widen) {
 #pragma unroll
       for (int step = 0; step < kSteps; step += 2) {
         const std::array<FragmentA, 2> both = two_steps(first ^ step * 16, widen);

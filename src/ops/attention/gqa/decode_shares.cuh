@@ -4,8 +4,8 @@
 // read only enough of them to know that their request is not cut.
 #pragma once
 
-#include "ops/attention/gqa_plan.h"
-#include "ops/attention/split_merge.cuh"
+#include "ops/attention/common/split_merge.cuh"
+#include "ops/attention/gqa/gqa_plan.h"
 
 namespace onepass {
 

@@ -3,13 +3,13 @@
 
 #include <cstddef>
 
+#include "device/float_array.cuh"
 #include "device/pairs.cuh"
-#include "device/reals.cuh"
 #include "device/vector.cuh"
 #include "device/warp.cuh"
 #include "math/rope.h"
-#include "ops/attention/float16_scale.cuh"
-#include "ops/attention/gqa.h"
+#include "ops/attention/common/float16_scale.cuh"
+#include "ops/attention/gqa/gqa.h"
 
 namespace onepass {
 
@@ -62,7 +62,7 @@ class HeadChunks {
   }
 
   // The whole warp calls this together, but its lanes' heads may differ in `weight`, or have none.
-  __device__ void normalize(const GqaParams& params, Reals weight) {
+  __device__ void normalize(const GqaParams& params, FloatArray weight) {
     std::array<float, kCount> inverse_rms;
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
@@ -73,7 +73,7 @@ class HeadChunks {
     if (!weight) return;
     Floats weights;
     for_each_in_head(params, [&](int i, int channel, Vector<T>& x) {
-      if (i == 0) weights = load_reals<T>(std::array{weight.from(channel)})[0];
+      if (i == 0) weights = load_float_vectors<T>(std::array{weight.from(channel)})[0];
       transform(x, [&](float value, int e) {
         return params.norm.normalize(value, inverse_rms[i], weights[e]);
       });
@@ -229,8 +229,8 @@ class HeadChunks {
   bool rotates_ = false;
   std::array<int, 2> channels_{};
   std::array<Chunk, kCount> vectors_{};
-  std::array<RealVector<T>, kCount> cos_;
-  std::array<RealVector<T>, kCount> sin_;
+  std::array<StoredFloatVector<T>, kCount> cos_;
+  std::array<StoredFloatVector<T>, kCount> sin_;
 };
 
 // Stores what HeadChunks::encode gives in a cache row, which may be null.

@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "ops/attention/gqa_plan.h"
+#include "ops/attention/gqa/gqa_plan.h"
 
 namespace onepass {
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "core/formats.h"
-#include "ops/attention/gqa_plan.h"
+#include "ops/attention/gqa/gqa_plan.h"
 
 namespace onepass {
 

@@ -5,9 +5,9 @@
 
 #include <cstdint>
 
-#include "device/panel.h"
 #include "device/warp.cuh"
 #include "ops/delta/delta_mixer.h"
+#include "runtime/panel.h"
 
 namespace onepass {
 

@@ -4,7 +4,7 @@
 
 #include <array>
 
-#include "device/reals.cuh"
+#include "device/float_array.cuh"
 #include "device/warp.cuh"
 #include "ops/delta/delta_step.h"
 
@@ -114,9 +114,9 @@ class ConvChannel {
     return round_to<T>(silu_approx(sum));
   }
 
-  std::array<StoredReal<T>, kHistoryLength + kTokens> inputs_;
-  std::array<StoredReal<T>, kConvWidth> taps_;
-  StoredReal<T> bias_;
+  std::array<StoredFloat<T>, kHistoryLength + kTokens> inputs_;
+  std::array<StoredFloat<T>, kConvWidth> taps_;
+  StoredFloat<T> bias_;
 };
 
 // One channel of the decay and of the output's gate, and the head's write strength.
@@ -157,12 +157,12 @@ class GateChannel {
   }
 
  private:
-  std::array<StoredReal<T>, kTokens> gates_;
-  std::array<StoredReal<T>, kTokens> z_;
-  StoredReal<T> beta_;
-  StoredReal<T> a_log_;
-  StoredReal<T> bias_;
-  StoredReal<T> weight_;
+  std::array<StoredFloat<T>, kTokens> gates_;
+  std::array<StoredFloat<T>, kTokens> z_;
+  StoredFloat<T> beta_;
+  StoredFloat<T> a_log_;
+  StoredFloat<T> bias_;
+  StoredFloat<T> weight_;
 };
 
 }  // namespace onepass

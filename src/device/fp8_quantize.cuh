@@ -1,0 +1,48 @@
+// The two steps of FP8 quantisation that a thread does on its own vectors.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+
+#include "device/vector.cuh"
+#include "math/fp8.h"
+
+namespace onepass {
+
+// NaN if there is one.
+template <size_t kVectors>
+__device__ float largest_magnitude(const std::array<Floats, kVectors>& values) {
+  std::array<float, 2> chains{};
+#pragma unroll
+  for (size_t i = 0; i < kVectors * kVectorSize; ++i)
+    chains[i % 2] = max_or_nan(chains[i % 2], fabsf(values[i / kVectorSize][i % kVectorSize]));
+  return max_or_nan(chains[0], chains[1]);
+}
+
+// e4m3(value / scale), four to a word.
+template <size_t kVectors>
+__device__ std::array<uint2, kVectors> quantize_e4m3(std::array<Floats, kVectors> values,
+                                                     float scale, bool is_power_of_two) {
+  const auto divide_by = [&](auto divide) {
+#pragma unroll
+    for (size_t i = 0; i < kVectors * kVectorSize; ++i)
+      values[i / kVectorSize][i % kVectorSize] = divide(values[i / kVectorSize][i % kVectorSize]);
+  };
+  if (is_power_of_two) [[likely]] {
+    divide_by([reciprocal = reciprocal_approx(scale)](float value) { return value * reciprocal; });
+  } else {
+    divide_by([scale, reciprocal = 1.0F / scale](float value) {
+      return divide_with_reciprocal(value, scale, reciprocal);
+    });
+  }
+  const auto word = [](const float* four) {
+    return to_e4m3_pair(four[0], four[1]) | uint32_t{to_e4m3_pair(four[2], four[3])} << 16;
+  };
+  std::array<uint2, kVectors> codes;
+#pragma unroll
+  for (size_t i = 0; i < kVectors; ++i) codes[i] = {word(values[i].data()), word(&values[i][4])};
+  return codes;
+}
+
+}  // namespace onepass

@@ -1,0 +1,244 @@
+// The few-rows core's key source for a cache.
+//
+// Tiles start at multiples of 16 slots, and are dealt to all the item's teams in turn, so the
+// splits stay even at any length. New tokens that this launch appends cannot be read from the
+// cache. They make one more tile, which the kernel writes straight into the ring of a last team.
+#pragma once
+
+#include <array>
+
+#include "device/float_array.cuh"
+#include "ops/attention/few_rows/few_rows_sm90.cuh"
+#include "ops/attention/gqa/cache_copies_sm90.cuh"
+#include "ops/attention/gqa/decode_shares.cuh"
+
+namespace onepass {
+
+template <typename T, typename Core>
+class CachedKeys {
+  using Tile = Core::Tile;
+
+ public:
+  // Does all that needs no length. If a team has several warps, the block must synchronise before
+  // the first fetch.
+  __device__ CachedKeys(const GqaParams& params, const CacheMaps& maps, const SplitPlan& plan,
+                        const ItemSplit& item, const Core& core, bool block_has_new_tile)
+      : params_(params),
+        maps_(maps),
+        item_(item),
+        first_byte_(Core::kTeamWarps == 1 ? 0
+                                          : uniform_warp_index() % Core::kTeamWarps * kSliceBytes),
+        barriers_(
+            shared_address(&core.template source_memory<TileBarriers>()[core.team() * kMaxStages])),
+        new_tiles_(block_has_new_tile && core.team() == Core::kTeams - 1 ? 1 : 0),
+        first_slot_((item.split * Core::kTeams + core.team()) * kTileKeys) {
+    if (!elect_one()) return;
+    if (first_byte_ == 0) {
+#pragma unroll
+      for (int stage = 0; stage < kMaxStages; ++stage)
+        barrier(stage).initialize(Core::kTeamWarps * (has_boxes() ? 1 : kWarpSize));
+      fence_barrier_initialization();
+    }
+    if (!has_boxes()) return;
+    // Without a window, the first tile is known already. A GPU with few blocks would otherwise sit
+    // idle while the length makes its trip from memory.
+    if (plan.splits.value() > 1 && params.window == params.max_length && !params.cache.page_table) {
+      for_each_box([&](Operand operand, int byte) {
+        tma_prefetch(maps[operand], {item.key_set, item.kv_head, first_slot_, byte / 2});
+      });
+    } else {
+      prefetch_tensor_map(maps[Operand::kKeys]);
+      prefetch_tensor_map(maps[Operand::kValues]);
+    }
+  }
+
+  __device__ void select(const GqaRequest& request, int shares, const SplitPlan& plan,
+                         const Core& core) {
+    request_ = request;
+    const int rows = min(request.tokens * params_.attention.group - item_.first_row, core.rows());
+    if (rows > 0) cached_ = params_.visible(request, core.query_of(0), core.query_of(rows - 1));
+    if (params_.has.new_keys) cached_.end = min(cached_.end, request.past);
+
+    constexpr int kRoundKeys = Core::kTeams * kTileKeys;
+    stride_ = shares * plan.splits.value() * kRoundKeys;
+    first_slot_ += cached_.begin & -kTileKeys;
+    const int rounds = ceil_div<unsigned>(max(cached_.end - first_slot_, 0), kRoundKeys);
+    steps_ = plan.splits.divide(rounds + plan.splits.value() - 1).quotient;
+    if (shares > 1) [[unlikely]]
+      steps_ = ceil_div<unsigned>(steps_, shares);
+    steps_ += new_tiles_;
+    first_slot_ -= new_tiles_ * stride_;
+  }
+
+  // Follows select(). The first fetches need not wait for it.
+  __device__ void prepare_masks(const Core& core) {
+#pragma unroll
+    for (int query = 0; query < kQueries; ++query) {
+      const int row = lane_query_row(query);
+      const SlotRange slots = params_.visible(request_, core.query_of(row));
+      seen_[query] = {slots.begin, row < core.rows() ? slots.size() : 0};
+    }
+  }
+
+  [[nodiscard]] __device__ int steps() const { return steps_; }
+
+  // Takes the place of the core's, which would be three copies of fetch().
+  __device__ void fetch_first_tiles(const Core& core) const {
+    if (!has_boxes() || params_.cache.page_table) {
+#pragma unroll 1
+      for (int step = 0; step < kMaxStages; ++step)
+        fetch({step, step, 0}, core.tile_of(core.team(), step));
+    } else if (elect_one()) {
+#pragma unroll
+      for (int step = 0; step < kMaxStages; ++step) {
+        if (step < steps_)
+          load_boxes({step, step, 0}, core.tile_of(core.team(), step),
+                     [&](int slot) { return params_.cache.unpaged_place(item_.key_set, slot); });
+      }
+    }
+  }
+
+  __device__ void fetch(const Turn& turn, const Tile& tile) const {
+    if (turn.step >= steps_) return;
+    if (!has_boxes()) [[unlikely]] {
+      if (turn.step >= new_tiles_) copy_rows(first_slot_ + turn.step * stride_, tile);
+      barrier(turn.stage).arrive_after_copies();
+    } else if (elect_one()) {
+      load_boxes(turn, tile, [&](int slot) { return params_.cache.place(item_.key_set, slot); });
+    }
+  }
+
+  __device__ void wait(const Turn& turn, const Tile& tile) const {
+    const auto [first, end] = slots_of(turn.step);
+    barrier(turn.stage).wait(turn.phase);
+    if (first >= cached_.begin && first + kTileKeys <= end && turn.step >= new_tiles_) [[likely]]
+      return;
+
+    // A hidden key's score is replaced, but its value is multiplied by zero, and it may be NaN.
+    const int row = lane_index() % kTileKeys;
+    if (first + row < cached_.begin || first + row >= end) {
+#pragma unroll
+      for (int byte = 0; byte < kSliceBytes; byte += 32) {
+        const int own = first_byte_ + byte + lane_index() / kTileKeys * 16;
+        store_shared(in_tile(tile, Operand::kValues, row, own), uint4{});
+      }
+    }
+    if (turn.step + kMaxStages < steps_) fence_async_proxy();
+    __syncwarp();
+  }
+
+  [[nodiscard]] __device__ auto mask(int step, int key) const {
+    return [this, slot = slot_of(step, key)](float score, int query) {
+      return seen_[query].holds(slot) ? score : -kInfinity;
+    };
+  }
+
+  template <typename Scores>
+  __device__ void add_bias(int step, Scores& scores, const Core& core) const {
+    if (!params_.has.bias) [[likely]]
+      return;
+    std::array<StoredFloat<T>, 2 * kQueries> biases;
+#pragma unroll
+    for (int query = 0; query < kQueries; ++query) {
+      const int row = lane_query_row(query);
+      const FloatArray bias = params_.bias_row(request_, core.query_of(row), core.head_of(row));
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const int slot = slot_of(step, lane_index() / 4 + half * 8);
+        if (seen_[query].holds(slot)) biases[query / 2 * 4 + half * 2 + query % 2].load(bias, slot);
+      }
+    }
+#pragma unroll
+    for (int e = 0; e < 2 * kQueries; ++e)
+      scores[e / 4][e % 4] += biases[e].value(params_.bias_dtype);
+  }
+
+  __device__ static SharedAddress in_tile(const Tile& tile, Operand operand, int row, int byte) {
+    return (operand == Operand::kKeys ? tile.keys : tile.values) + swizzled(row, byte / 16 * 8) +
+           byte % 16;
+  }
+
+ private:
+  static constexpr int kQueries = 2 * Core::kRows / kRowsPerFragment;  // Of a lane.
+  static constexpr int kSliceBytes = Tile::kSlice * (Core::kCoded ? 1 : 2);
+  static constexpr int kSlicePanels = ceil_div(kSliceBytes, 2 * kPanelChannels);
+  static_assert(kRunKeys == kTileKeys);
+
+  struct SeenSlots {
+    int begin;
+    int count;
+
+    // An earlier slot wraps around to a large distance.
+    [[nodiscard]] __device__ bool holds(int slot) const {
+      return static_cast<unsigned>(slot) - static_cast<unsigned>(begin) <
+             static_cast<unsigned>(count);
+    }
+  };
+
+  // The slot of a tile's first row, and the slot at which its rows stop being valid.
+  [[nodiscard]] __device__ SlotRange slots_of(int step) const {
+    if (step < new_tiles_) return {request_.past, request_.length()};
+    return {first_slot_ + step * stride_, cached_.end};
+  }
+
+  // No query sees the slot of an invalid row.
+  [[nodiscard]] __device__ int slot_of(int step, int key) const {
+    const auto [first, end] = slots_of(step);
+    return first + key < end ? first + key : INT32_MAX;
+  }
+
+  [[nodiscard]] __device__ bool has_boxes() const { return maps_.box_rows > 0; }
+
+  [[nodiscard]] __device__ Mbarrier barrier(int stage) const { return {barriers_ + stage * 8}; }
+
+  // Calls body(operand, first byte) for the boxes of the warp's slice.
+  template <typename Body>
+  __device__ void for_each_box(Body body) const {
+#pragma unroll
+    for (int box = 0; box < 2 * kSlicePanels; ++box)
+      body(box < kSlicePanels ? Operand::kKeys : Operand::kValues,
+           first_byte_ + box % kSlicePanels * 2 * kPanelChannels);
+  }
+
+  template <typename PlaceOf>
+  __device__ void load_boxes(const Turn& turn, const Tile& tile, PlaceOf place_of) const {
+    const bool is_new = turn.step < new_tiles_;
+    barrier(turn.stage).arrive_expecting(is_new ? 0 : 2 * kSlicePanels * kPanelBytes);
+    if (is_new) return;
+    const CachePlace place = place_of(first_slot_ + turn.step * stride_);
+    for_each_box([&](Operand operand, int byte) {
+      tma_load(in_tile(tile, operand, 0, byte), maps_[operand],
+               {place.page, item_.kv_head, place.row, byte / 2}, barrier(turn.stage));
+    });
+  }
+
+  __device__ void copy_rows(int first, const Tile& tile) const {
+    const KvCache& cache = params_.cache;
+    const CachePlace place = cache.place(item_.key_set, first + lane_index() % kTileKeys, cached_);
+    const RunVectors<kSliceBytes> vectors;
+#pragma unroll 1
+    for (int i = 0; i < 2; ++i) {
+      const auto operand = static_cast<Operand>(i);
+      const std::byte* own =
+          place ? cache.row(operand, place, item_.kv_head) + first_byte_ : nullptr;
+      vectors.copy(
+          [&](int row) { return pointer_from_lane(own, row); }, cache.row_bytes - first_byte_,
+          [&](int row, int byte) { return in_tile(tile, operand, row, first_byte_ + byte); });
+    }
+  }
+
+  const GqaParams& params_;
+  const CacheMaps& maps_;
+  const ItemSplit& item_;
+  int first_byte_;  // Of the warp's slice of a row.
+  SharedAddress barriers_;
+  int new_tiles_;   // 1 if the team's first step is the tile of new tokens.
+  int first_slot_;  // Where its step 0 would start.
+  int stride_ = 0;  // Slots from one of the team's cached tiles to the next.
+  int steps_ = 0;
+  GqaRequest request_{};
+  SlotRange cached_{};  // What any of the block's rows sees, and comes from the cache.
+  std::array<SeenSlots, kQueries> seen_{};
+};
+
+}  // namespace onepass

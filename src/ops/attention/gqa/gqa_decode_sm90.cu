@@ -1,0 +1,11 @@
+// The decode kernels for 16-bit caches.
+#include "ops/attention/gqa/decode_sm90.cuh"
+
+namespace onepass {
+
+void gqa_decode_cuda(const GqaParams& params, const DecodePlan& plan,
+                     const onepass_context& context) {
+  launch_gqa_decode</*kCoded=*/false>(params, plan, context);
+}
+
+}  // namespace onepass

@@ -1,0 +1,58 @@
+#include "ops/attention/masked/masked_plan.h"
+
+#include <algorithm>
+
+namespace onepass {
+namespace {
+
+// Fewer groups leave so much of the GPU idle that they lose to single queries even on a dense mask.
+// A single query pays for its scan as well as its keys.
+constexpr SharingTerms kSharingTerms{.least_items = 4, .key_cost_percent = 100};
+
+MaskBitmap bitmap_at(void* data, const MaskedAttentionParams& params) {
+  return {.data = static_cast<uint8_t*>(data),
+          .vectors = std::max(ceil_div(params.columns, MaskBitmap::kVectorColumns), 1)};
+}
+
+}  // namespace
+
+GatherPlan plan_masked_attention(const MaskedAttentionParams& params, const Gpu& gpu) {
+  const AttentionParams& attention = params.attention;
+  const AttentionWork work{.key_sets = attention.batch * attention.queries * attention.kv_heads,
+                           .rows_per_set = attention.group,
+                           .max_splits = std::max(params.columns / kMaskRun, 1),
+                           .source_bytes = sizeof(ColumnQueue),
+                           .values_in_keys = params.values_in_keys,
+                           .crowding = kGatherCrowding};
+  if (params.is_q8) return plan_few_rows_gather(attention, work, gpu);
+  GatherPlan plan = plan_gather(attention, work, kSharingTerms, gpu);
+
+  // The queries' rows of bits replace those of the groups.
+  const size_t rows =
+      std::max(plan.groups.count, plan.single.has_many_rows() ? query_bitmap_rows(params) : 0);
+  plan.workspace_bytes += rows * bitmap_at(nullptr, params).row_bytes();
+  return plan;
+}
+
+#ifdef ONEPASS_WITH_CUDA
+void masked_attention_cuda(const MaskedAttentionParams& params, const GatherPlan& plan,
+                           const onepass_context& context) {
+  const QueryGroups groups = plan.groups_in(context.workspace);
+  const MaskBitmap bitmap = bitmap_at(plan.own_part(context.workspace), params);
+  if (groups.count > 0) {
+    group_bitmaps_cuda(params, groups, bitmap, context.stream);
+    for (const GatherLaunch& launch : plan.shared.launches())
+      masked_attention_groups_cuda(params, launch, groups, bitmap, context);
+  }
+  if (plan.single.has_many_rows()) query_bitmaps_cuda(params, groups, bitmap, context.stream);
+  for (const GatherLaunch& launch : plan.single.launches()) {
+    if (launch.many_rows) {
+      masked_attention_many_rows_cuda(params, launch, groups, bitmap, context);
+    } else {
+      masked_attention_few_rows_cuda(params, launch, groups, context);
+    }
+  }
+}
+#endif
+
+}  // namespace onepass
