@@ -1,6 +1,7 @@
 // What plans know of a GPU, and the launches that it accepts.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 
 namespace onepass {
@@ -36,6 +37,14 @@ class Launch {
   explicit operator bool() const { return shape_.blocks > 0; }
   [[nodiscard]] const LaunchShape& shape() const { return shape_; }
   [[nodiscard]] bool may_start_early() const { return may_start_early_; }
+
+  // For a persistent kernel, whose planned grid is an upper bound. It keeps at least one cluster.
+  [[nodiscard]] Launch shrunk_to(int resident_clusters) const {
+    Launch shrunk = *this;
+    const int64_t resident_blocks = int64_t{std::max(resident_clusters, 1)} * shape_.cluster_size;
+    shrunk.shape_.blocks = std::min(shape_.blocks, resident_blocks);
+    return shrunk;
+  }
 
  private:
   friend struct Gpu;
