@@ -32,7 +32,7 @@ struct AttentionParams {
   float softcap;        // 0 for none.
   onepass_dtype dtype;  // Of the products' operands.
   bool smooth_softmax;
-  bool is_wide;  // q and out are float32.
+  bool is_fp32;  // q and out are float32.
 
   [[nodiscard]] ONEPASS_INLINE float sink(int head) const {
     if (sinks) return load_float(sinks, head);

@@ -60,7 +60,7 @@ inline float log_sum_exp(std::span<const float> scores) {
   return max + std::log(sum);
 }
 
-// Turns scores into weights, in place.
+// Turns scores into probabilities, in place.
 inline void softmax_with_sink(std::span<float> scores, float sink) {
   float max = std::max(sink, highest(scores));
   if (max == -kInfinity) max = 0;
@@ -90,18 +90,18 @@ std::vector<std::vector<float>> score_keys(const AttentionParams& params,
   return scores;
 }
 
-// Writes the group's outputs. `weights` arrive as scores.
+// Writes the group's outputs. It turns `scores` into probabilities on the way.
 template <typename T, typename Element>
-void weigh_values(const AttentionParams& params, HeadGroup where,
-                  std::vector<std::vector<float>> weights,
-                  const std::vector<VisibleKey<Element>>& keys) {
+void multiply_values(const AttentionParams& params, HeadGroup where,
+                     std::vector<std::vector<float>> scores,
+                     const std::vector<VisibleKey<Element>>& keys) {
   const int first_head = where.kv_head * params.group;
-  for (int i = 0; i < params.group; ++i) softmax_with_sink(weights[i], params.sink(first_head + i));
+  for (int i = 0; i < params.group; ++i) softmax_with_sink(scores[i], params.sink(first_head + i));
 
   std::vector outputs(params.group, std::vector<float>(params.sizes.value));
   for (size_t j = 0; j < keys.size(); ++j) {
     const std::vector<float> value = widen(keys[j].value, params.sizes.value);
-    for (int i = 0; i < params.group; ++i) add_scaled(outputs[i], weights[i][j], value);
+    for (int i = 0; i < params.group; ++i) add_scaled(outputs[i], scores[i][j], value);
   }
   for (int i = 0; i < params.group; ++i) {
     narrow(outputs[i], params.out.at<T>(where.batch, where.query, first_head + i));

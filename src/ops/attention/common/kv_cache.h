@@ -1,4 +1,5 @@
-// A checked cache of keys and values: where a request's slots lie, and how their rows are coded.
+// A checked cache of keys and values: where a request's slots lie, and how their rows are
+// quantised.
 #pragma once
 
 #include <algorithm>
@@ -15,7 +16,7 @@ namespace onepass {
 
 enum class Operand : uint8_t { kKeys, kValues };
 
-// What the codes of an 8-bit cache are multiplied by.
+// The dequantisation scales of an 8-bit cache.
 struct ChannelScales {
   const float* data;
   int64_t head_stride;
@@ -42,7 +43,7 @@ struct SlotRange {
   [[nodiscard]] ONEPASS_INLINE int size() const { return std::max(end - begin, 0); }
 };
 
-struct CachePlace {
+struct CacheLocation {
   static constexpr int kNoPage = -1;
 
   int page = kNoPage;
@@ -69,7 +70,7 @@ struct KvCache {
   // The rows of all pages.
   [[nodiscard]] int64_t rows() const { return int64_t{pages} * page_size.value(); }
 
-  [[nodiscard]] ONEPASS_INLINE bool is_coded() const {
+  [[nodiscard]] ONEPASS_INLINE bool is_quantized() const {
     return dtype == ONEPASS_FLOAT8_E4M3 || dtype == ONEPASS_INT8;
   }
 
@@ -81,7 +82,7 @@ struct KvCache {
     return operand == Operand::kKeys ? k_scale : v_scale;
   }
 
-  [[nodiscard]] ONEPASS_INLINE CachePlace unpaged_place(int batch, int slot) const {
+  [[nodiscard]] ONEPASS_INLINE CacheLocation locate_unpaged(int batch, int slot) const {
     return {std::min(batch, pages - 1), slot};
   }
 
@@ -90,19 +91,20 @@ struct KvCache {
   }
 
   // `slot` is below the capacity.
-  [[nodiscard]] ONEPASS_INLINE CachePlace place(int batch, int slot) const {
-    if (!page_table) return unpaged_place(batch, slot);
+  [[nodiscard]] ONEPASS_INLINE CacheLocation locate(int batch, int slot) const {
+    if (!page_table) return locate_unpaged(batch, slot);
     const auto [column, row] = page_size.divide(slot);
     const int64_t page = entry(batch, column);
-    return {page >= 0 && page < pages ? static_cast<int>(page) : CachePlace::kNoPage, row};
+    return {page >= 0 && page < pages ? static_cast<int>(page) : CacheLocation::kNoPage, row};
   }
 
-  [[nodiscard]] ONEPASS_INLINE CachePlace place(int batch, int slot, SlotRange valid) const {
-    return valid.holds(slot) ? place(batch, slot) : CachePlace{};
+  [[nodiscard]] ONEPASS_INLINE CacheLocation locate(int batch, int slot, SlotRange valid) const {
+    return valid.holds(slot) ? locate(batch, slot) : CacheLocation{};
   }
 
   // Null if there is no page.
-  [[nodiscard]] ONEPASS_INLINE std::byte* row(Operand operand, CachePlace at, int kv_head) const {
+  [[nodiscard]] ONEPASS_INLINE std::byte* row(Operand operand, CacheLocation at,
+                                              int kv_head) const {
     return at ? of(operand).at<std::byte>(at.page, kv_head, at.row) : nullptr;
   }
 };

@@ -14,7 +14,7 @@ namespace {
 constexpr int64_t kAny = Tensor::kAny;
 constexpr int kAlignment = 16;
 
-// Its 584 bytes a row are only a count: no row lies at that stride.
+// With scales at the end of the page, 584 bytes a row is only a count: no row lies at that stride.
 void check_whole_pages(const Tensor& cache) {
   if (cache.empty()) return;
   if (cache.size(1) > 1 && cache.stride(1) != cache.size(3)) {

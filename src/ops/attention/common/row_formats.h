@@ -11,22 +11,22 @@
 
 namespace onepass {
 
-// A row's *body* is its codes and its bfloat16 channels, which follow the coded ones.
+// A row's *body* is its FP8 channels and then its *plain* channels, which are bfloat16.
 struct Fp8Layout {
-  int coded_channels;
+  int fp8_channels;
   int group_channels;  // That share a scale.
   int plain_channels;
   int plain_offset;  // In bytes, from the start of the body.
   int body_bytes;
-  bool scales_apart;  // As e8m0 at the end of the page. Otherwise they are floats after the codes.
+  bool scales_apart;  // e8m0 at the end of the page, or else floats after the FP8 channels.
 
   static constexpr int kApartScaleBytes = 8;
 
   [[nodiscard]] ONEPASS_INLINE constexpr int channels() const {
-    return coded_channels + plain_channels;
+    return fp8_channels + plain_channels;
   }
   [[nodiscard]] ONEPASS_INLINE constexpr int groups() const {
-    return coded_channels / group_channels;
+    return fp8_channels / group_channels;
   }
   [[nodiscard]] ONEPASS_INLINE constexpr int row_bytes() const {
     return body_bytes + (scales_apart ? kApartScaleBytes : 0);
@@ -52,16 +52,16 @@ struct PagedRows {
   [[nodiscard]] ONEPASS_INLINE bool contains(int64_t row) const { return row >= 0 && row < count; }
 
   [[nodiscard]] ONEPASS_INLINE std::byte* body(int row) const {
-    const auto [page, place] = page_size.divide(row);
-    return data +
-           (static_cast<uint32_t>(page) * page_stride + static_cast<uint32_t>(place) * row_stride);
+    const auto [page, row_in_page] = page_size.divide(row);
+    return data + (static_cast<uint32_t>(page) * page_stride +
+                   static_cast<uint32_t>(row_in_page) * row_stride);
   }
 
   [[nodiscard]] ONEPASS_INLINE std::byte* scales(int row, const Fp8Layout& layout) const {
-    if (!layout.scales_apart) return body(row) + layout.coded_channels;
-    const auto [page, place] = page_size.divide(row);
+    if (!layout.scales_apart) return body(row) + layout.fp8_channels;
+    const auto [page, row_in_page] = page_size.divide(row);
     return data + (static_cast<uint32_t>(page) * page_stride + page_size.value() * row_stride +
-                   int64_t{place} * Fp8Layout::kApartScaleBytes);
+                   int64_t{row_in_page} * Fp8Layout::kApartScaleBytes);
   }
 };
 

@@ -1,5 +1,5 @@
-// What merging an item's splits takes on any GPU: where they meet, their partial results, and the
-// counters that tell the last to arrive. split_merge_sm90.cuh does the merge.
+// The parts of a split-KV merge that need no clusters: the partial results, their slots in the
+// workspace, and the counters that find the last split to arrive. See also split_merge_sm90.cuh.
 #pragma once
 
 #include <array>
@@ -9,22 +9,23 @@
 #include "core/formats.h"
 #include "device/vector.cuh"
 #include "onepass/core.h"
-#include "ops/attention/common/online_softmax.cuh"
+#include "ops/attention/common/softmax.cuh"
 #include "ops/attention/common/split_plan.h"
 
 namespace onepass {
 
-// What a block works on. Row r of a key set is head r % group of its query number r / group.
-struct ItemSplit {
+// A work tile, and the KV split of it that a block takes. Row r of a key set is head r % group of
+// the set's query number r / group.
+struct WorkTile {
   int index;
   int split;
-  int key_set;  // Counted apart from the KV head.
+  int key_set;  // The request, query or group; the KV head is not part of this number.
   int kv_head;
   int first_row;
 
   // Later row tiles go first: under a causal mask they have the most keys.
-  __device__ static ItemSplit of_block(const SplitPlan& plan, int rows_per_tile,
-                                       int block = block_index()) {
+  __device__ static WorkTile of_block(const SplitPlan& plan, int rows_per_tile,
+                                      int block = block_index()) {
     const auto [index, split] = plan.splits.divide(block);
     const auto [set_and_head, tile] = plan.row_tiles.divide(index);
     const auto [key_set, kv_head] = plan.kv_heads.divide(plan.first_key_set + set_and_head);
@@ -33,22 +34,22 @@ struct ItemSplit {
 };
 
 struct MergeScratch {
-  void* partials;      // [item][cluster]
-  uint32_t* counters;  // [item][rank in cluster]
+  void* partials;      // [work tile][cluster]
+  uint32_t* counters;  // [work tile][rank in cluster]
 
   static MergeScratch of(const onepass_context& context) {
     return {context.workspace, static_cast<uint32_t*>(context.counters)};
   }
 };
 
-// Where an item's clusters meet in the scratch memory, if it has several.
-struct Meeting {
+// Where in the MergeScratch a work tile's clusters merge, if it has several.
+struct MergeSlot {
   int clusters;
   int first_result;
-  int item;  // Names its counters.
+  int work_tile;  // Selects the counters.
 
-  __device__ static Meeting of(const SplitPlan& plan, const ItemSplit& item) {
-    return {plan.clusters, item.index * plan.clusters, item.index};
+  __device__ static MergeSlot of(const SplitPlan& plan, const WorkTile& work) {
+    return {plan.clusters, work.index * plan.clusters, work.index};
   }
 };
 
@@ -75,7 +76,7 @@ __device__ PartialQuad combine(const std::array<PartialQuad, kCount>& parts) {
   total.max = max_lanes<kLanes>(total.max);
 #pragma unroll
   for (const PartialQuad& part : parts) {
-    const float weight = softmax_weight(part.max, total.max);
+    const float weight = softmax_exp(part.max, total.max);
     total.sum = fmaf(weight, part.sum, total.sum);
 #pragma unroll
     for (int i = 0; i < 4; ++i) total.values[i] = fmaf(weight, part.values[i], total.values[i]);
@@ -86,9 +87,10 @@ __device__ PartialQuad combine(const std::array<PartialQuad, kCount>& parts) {
   return total;
 }
 
-// Counts in one of `expected` parties, after a barrier for the threads whose stores it stands for.
-// The last gets true, sees everyone's stores, and leaves the counter at zero.
-__device__ inline bool count_in(void* counter, uint32_t expected) {
+// Counts the arrival of one of `expected` parties. One thread calls it, after a barrier with the
+// threads whose stores it publishes. The last party gets true, sees every party's stores, and
+// leaves the counter at zero.
+__device__ inline bool arrives_last(void* counter, uint32_t expected) {
   uint32_t earlier;
   asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;"
                : "=r"(earlier)
@@ -98,14 +100,14 @@ __device__ inline bool count_in(void* counter, uint32_t expected) {
 }
 
 // The same for a whole block.
-__device__ inline bool arrive_last(void* counter, uint32_t expected) {
+__device__ inline bool block_arrives_last(void* counter, uint32_t expected) {
   __syncthreads();
-  return any_thread(thread_index() == 0 && count_in(counter, expected));
+  return any_thread(thread_index() == 0 && arrives_last(counter, expected));
 }
 
 // The inverse of the softmax's denominator, to which the sink is added exactly once, here.
 __device__ inline float normalizer(float max, float sum, float sink) {
-  return reciprocal_approx(sum + softmax_weight(sink, max));
+  return reciprocal_approx(sum + softmax_exp(sink, max));
 }
 
 template <typename T>

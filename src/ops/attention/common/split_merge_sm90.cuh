@@ -1,9 +1,9 @@
-// Merges the partial results of an item's teams and splits inside the launch that made them.
+// Merges the partial results of a work tile's KV splits, inside the launch that made them.
 //
-// The item's output is cut into quads of 4 channels, and each block of a cluster owns a run of
-// them. It merges those from its neighbours' shared memory. If the item has several clusters, the
-// owners of a run then meet in the workspace, and the last to arrive merges again. Parts are always
-// taken in the same order, so the result does not depend on who that is.
+// The output is cut into *quads* of 4 channels, and each block of a cluster owns a run of quads,
+// which it merges from distributed shared memory. If the work tile has several clusters, each owner
+// then stores its run in the workspace, and the last of that run's owners to arrive merges again.
+// Parts are always taken in the same order, so the bits do not depend on which block is last.
 #pragma once
 
 #include <algorithm>
@@ -12,31 +12,30 @@
 
 #include "device/cluster_sm90.cuh"
 #include "ops/attention/common/split_merge.cuh"
-#include "ops/attention/few_rows/few_rows_plan.h"
 
 namespace onepass {
 
 // Each block has left its partial results at the start of its shared memory, as [team][row].
+// The many-rows core has one team.
 template <int kValueSize, int kRows, int kTeams, int kThreads>
 class SplitMerge {
  public:
-  // Of those rows, in bytes.
-  static constexpr int kPitch = FewRowsLayout{.sizes = {kValueSize, kValueSize}}.partial_pitch();
+  static constexpr int kPitch = partial_pitch(kValueSize);
 
   // Only the first `rows` rows exist.
-  __device__ SplitMerge(const SplitPlan& plan, MergeScratch scratch, Meeting meeting, int split,
+  __device__ SplitMerge(const SplitPlan& plan, MergeScratch scratch, MergeSlot slot, int split,
                         int rows)
-      : plan_(plan), clusters_(meeting.clusters) {
+      : plan_(plan), clusters_(slot.clusters) {
     const auto [cluster, rank] = plan.cluster_size.divide(split);
     const int run = plan.cluster_size.divide(rows * kQuadsPerRow).quotient;
     cluster_ = cluster;
     first_ = rank * run;
     end_ = first_ + run;
-    results_ = static_cast<ClusterResult*>(scratch.partials) + meeting.first_result;
-    counter_ = scratch.counters + meeting.item * plan.cluster_size.value() + rank;
+    results_ = static_cast<ClusterResult*>(scratch.partials) + slot.first_result;
+    counter_ = scratch.counters + slot.work_tile * plan.cluster_size.value() + rank;
   }
 
-  // Calls finish(row, channel, total) for each quad, in exactly one thread of the item.
+  // Calls finish(row, channel, total) for each quad, in exactly one thread of the work tile.
   template <typename Finish>
   __device__ void run(Finish finish) const {
     const auto finish_quad = [&](unsigned quad, const PartialQuad& total) {
@@ -51,7 +50,7 @@ class SplitMerge {
       }
     });
     finish_cluster_reads();
-    if (clusters_ > 1 && arrive_last(counter_, clusters_)) merge_workspace(finish_quad);
+    if (clusters_ > 1 && block_arrives_last(counter_, clusters_)) merge_workspace(finish_quad);
     wait_for_cluster_reads();
   }
 
@@ -129,7 +128,7 @@ class SplitMerge {
     }
   }
 
-  // Items of many rows have long runs in few clusters, and the others the reverse.
+  // The many-rows core has long runs in few clusters, the few-rows core short runs in many.
   template <typename Store>
   __device__ void merge_workspace(Store store) const {
     constexpr bool kLongRuns = kRows > 2 * kRowsPerFragment;
@@ -163,7 +162,7 @@ class SplitMerge {
 
   const SplitPlan& plan_;
   int clusters_;
-  ClusterResult* results_;  // The item's.
+  ClusterResult* results_;  // The work tile's, one for each cluster.
   uint32_t* counter_;
   int cluster_;
   int first_;  // The block's run of quads.

@@ -1,12 +1,14 @@
-// How either attention core's work is cut into blocks.
+// How the work of either attention core is divided among thread blocks.
 //
-// An *item* is a tile of query rows that share their keys. Its keys are dealt to `splits` blocks,
-// which form one or more clusters. split_merge.cuh puts their results together.
+// A *work tile* is a tile of query rows that attend to the same keys. Those keys are divided into
+// *KV splits*, one for each block, and a work tile's blocks form one or more clusters.
+// split_merge_sm90.cuh merges their partial results.
 #pragma once
 
 #include <cstddef>
 
 #include "core/divisor.h"
+#include "core/portable.h"
 #include "onepass/attention.h"
 #include "runtime/panel.h"
 
@@ -15,8 +17,13 @@ namespace onepass {
 inline constexpr int kRowsPerFragment = 8;
 inline constexpr int kMaxClusterSize = 8;  // Larger clusters do not fit evenly on an H100.
 
-// Of a 576-wide latent row, the last 64 channels are position and no part of the value.
+// Of a 576-wide latent row, the last 64 channels are the rotary part of the key, and no part of the
+// value.
 inline constexpr int kMaxValueSize = 512;
+
+// The bytes of a row of a block's partial result in shared memory: its values in float32, then its
+// maximum and sum in 16 bytes of padding, which also spreads eight rows over all banks.
+ONEPASS_INLINE constexpr int partial_pitch(int value_size) { return 4 * value_size + 16; }
 
 // A cluster's result in the workspace: the rows' values, then a maximum and a sum for each eighth
 // of a row, which is the least that a block merges.
@@ -31,22 +38,23 @@ struct AttentionWork {
   int source_bytes;  // Shared memory that the few-rows core's key source needs.
   bool values_in_keys;
   onepass_row_format format = ONEPASS_ROWS_PLAIN;
-  bool coded = false;                 // Plain rows whose elements have 8 bits.
-  int crowding = 1;                   // The few-rows blocks to aim for on each multiprocessor.
-  bool fills_multiprocessor = false;  // No third block fits.
+  bool quantized = false;             // Plain rows whose elements have 8 bits.
+  int blocks_per_multiprocessor = 1;  // The occupancy that a few-rows plan aims for.
+  bool fills_multiprocessor = false;  // At most two blocks fit on a multiprocessor.
 };
 
+// A parameter of the kernels.
 struct SplitPlan {
-  int row_fragments;  // An item has 8 times this many rows.
-  int first_key_set;  // Earlier ones are another launch's.
-  Divisor row_tiles;  // Items per set of keys.
+  int row_fragments;  // A work tile has 8 times this many rows.
+  int first_key_set;  // Earlier sets belong to another launch.
+  Divisor row_tiles;  // Work tiles per set of keys.
   Divisor splits;
   Divisor cluster_size;
   Divisor kv_heads;
   Divisor group;
-  int clusters;  // Per item. Beyond one, results meet in the workspace.
+  int clusters;  // Per work tile. Several clusters merge through the workspace.
   int blocks;
-  int launched_blocks;  // Fewer if they stay, and take the rest in turn.
+  int launched_blocks;  // Fewer than `blocks` if the kernel is persistent.
 
   // The few-rows core's layout.
   int shared_bytes;

@@ -1,43 +1,45 @@
 #include "ops/attention/few_rows/few_rows_plan.h"
 
 #include <algorithm>
+
 #include "runtime/packing.h"
 
 namespace onepass {
 namespace {
 
-// So few items cannot fill the GPU with one cluster each.
-constexpr int kFewItems = 4;
-constexpr int kMaxClusters = 8;  // What one round of the second merge takes.
+// This many work tiles cannot fill the GPU with one cluster each.
+constexpr int kFewWorkTiles = 4;
+constexpr int kMaxClusters = 8;  // The merge through the workspace takes this many in one round.
 
-// The second merge costs as much as several tiles, so each split needs that many to gain from it.
-constexpr int kTilesWorthASecondMerge = 4;
+// The merge through the workspace costs as much as several key tiles, so each KV split needs that
+// many to gain from it.
+constexpr int kTilesWorthAWorkspaceMerge = 4;
 
 // Two fragments halve the traffic in keys. While the GPU has room to spare, one is quicker: the
 // work of a step and of the merge is spread over twice the blocks.
 int choose_row_fragments(const AttentionWork& work) {
-  const int64_t items_of_one =
+  const int64_t tiles_of_one =
       int64_t{work.key_sets} * ceil_div(work.rows_per_set, kRowsPerFragment);
-  return work.rows_per_set <= kRowsPerFragment || items_of_one <= kFewItems ? 1 : 2;
+  return work.rows_per_set <= kRowsPerFragment || tiles_of_one <= kFewWorkTiles ? 1 : 2;
 }
 
 // A block on every other multiprocessor already saturates memory.
-int choose_clusters(int items, int cluster_size, int max_splits, const Gpu& gpu) {
-  const int blocks = items * cluster_size;
+int choose_clusters(int work_tiles, int cluster_size, int max_splits, const Gpu& gpu) {
+  const int blocks = work_tiles * cluster_size;
   if (blocks >= gpu.multiprocessors / 2 - kMaxClusterSize) return 1;
   const int fitting = usable_multiprocessors(gpu, kMaxClusterSize) / blocks;
-  const int worthwhile = max_splits / (cluster_size * kTilesWorthASecondMerge);
+  const int worthwhile = max_splits / (cluster_size * kTilesWorthAWorkspaceMerge);
   return std::clamp(std::min(fitting, worthwhile), 1, kMaxClusters);
 }
 
 // FP8 rows are bound by instructions, and each warp of a team repeats its softmax. Smaller teams
-// have more to merge, though, and no registers for a second fragment. Splits that crowd the GPU are
-// bound by memory.
-bool prefers_wide_slices(const AttentionWork& work, int items, int splits, const Gpu& gpu) {
+// have more to merge, though, and no registers for a second fragment. KV splits that outnumber the
+// multiprocessors are bound by memory instead.
+bool prefers_wide_slices(const AttentionWork& work, int work_tiles, int splits, const Gpu& gpu) {
   constexpr int kLeastWork = 24;  // As a multiple of the least that a split may have.
   return work.format != ONEPASS_ROWS_PLAIN && work.rows_per_set <= kRowsPerFragment &&
          work.max_splits >= kLeastWork * splits &&
-         (splits == 1 || items * splits <= gpu.multiprocessors);
+         (splits == 1 || work_tiles * splits <= gpu.multiprocessors);
 }
 
 }  // namespace
@@ -46,15 +48,15 @@ SplitPlan plan_few_rows(const AttentionParams& params, const AttentionWork& work
   const int row_fragments = choose_row_fragments(work);
   const int rows = row_fragments * kRowsPerFragment;
   const int row_tiles = ceil_div(work.rows_per_set, rows);
-  const int items = work.key_sets * row_tiles;
+  const int work_tiles = work.key_sets * row_tiles;
 
-  const int most = std::min({work.crowding * gpu.multiprocessors / items, work.max_splits,
-                             kMaxClusterSize, gpu.largest_cluster});
+  const int most = std::min({work.blocks_per_multiprocessor * gpu.multiprocessors / work_tiles,
+                             work.max_splits, kMaxClusterSize, gpu.largest_cluster});
   int cluster_size = 1;
   while (2 * cluster_size <= most) cluster_size *= 2;
-  int clusters = choose_clusters(items, cluster_size, work.max_splits, gpu);
+  int clusters = choose_clusters(work_tiles, cluster_size, work.max_splits, gpu);
   if (work.fills_multiprocessor && cluster_size > 2 &&
-      items * cluster_size > 2 * usable_multiprocessors(gpu, cluster_size)) {
+      work_tiles * cluster_size > 2 * usable_multiprocessors(gpu, cluster_size)) {
     clusters *= cluster_size / 2;
     cluster_size = 2;
   }
@@ -64,10 +66,10 @@ SplitPlan plan_few_rows(const AttentionParams& params, const AttentionWork& work
       .rows = rows,
       .values_in_keys = work.values_in_keys,
       .format = work.format,
-      .wide_slices = prefers_wide_slices(work, items, clusters * cluster_size, gpu),
-      .coded = work.coded};
-  const int blocks = items * clusters * cluster_size;
-  const size_t merged_items = clusters > 1 ? items : 0;
+      .wide_slices = prefers_wide_slices(work, work_tiles, clusters * cluster_size, gpu),
+      .quantized = work.quantized};
+  const int blocks = work_tiles * clusters * cluster_size;
+  const size_t merged_tiles = clusters > 1 ? work_tiles : 0;
   return {.row_fragments = row_fragments,
           .row_tiles = Divisor(row_tiles),
           .splits = Divisor(clusters * cluster_size),
@@ -81,8 +83,16 @@ SplitPlan plan_few_rows(const AttentionParams& params, const AttentionWork& work
           .values_in_keys = work.values_in_keys,
           .wide_slices = layout.wide_slices,
           .workspace_bytes =
-              merged_items * clusters * cluster_result_bytes(layout.rows, params.sizes.value),
-          .counter_bytes = merged_items * cluster_size * sizeof(uint32_t)};
+              merged_tiles * clusters * cluster_result_bytes(layout.rows, params.sizes.value),
+          .counter_bytes = merged_tiles * cluster_size * sizeof(uint32_t)};
+}
+
+LaunchShape few_rows_shape(const SplitPlan& plan) {
+  return {.arch = Arch::kSm90,
+          .blocks = plan.blocks,
+          .threads = kFewRowsThreads,
+          .cluster_size = plan.cluster_size.value(),
+          .shared_bytes = plan.shared_bytes};
 }
 
 }  // namespace onepass

@@ -1,7 +1,7 @@
-// How the few-rows attention core (few_rows_sm90.cuh) is laid over the GPU.
+// The plan of the few-rows attention core (mainloop_sm90.cuh).
 //
-// Its items have 8 or 16 rows. A block has four warps in *teams*: a team takes 16 keys at a time,
-// and each of its warps takes one slice of their channels.
+// Its work tiles have 8 or 16 rows. A block's four warps form *teams* of one, two or four: a team
+// takes a tile of 16 keys at a time, and each of its warps takes one *slice* of their channels.
 #pragma once
 
 #include <algorithm>
@@ -10,7 +10,7 @@
 #include "ops/attention/common/attention.h"
 #include "ops/attention/common/row_formats.h"
 #include "ops/attention/common/split_plan.h"
-#include "runtime/runtime.h"
+#include "runtime/gpu.h"
 
 namespace onepass {
 
@@ -23,17 +23,17 @@ inline constexpr int kMaxSlice = kMaxValueSize / kFewRowsWarps;
 
 // A block's shared memory, in bytes:
 //
-//   [ a ring of tiles for each team | queries, later the teams' partial scores | key source ]
+//   [ each team's stages of tiles | queries, later the teams' partial scores | key source ]
 //
-// Once all keys are done, the partial results take its place. Their rows, and those of the queries,
-// end in 16 bytes of padding, which spreads eight consecutive rows over all banks.
+// In the epilogue, the partial results overwrite all of it. The queries' rows end in 16 bytes of
+// padding, which spreads eight consecutive rows over all banks.
 struct FewRowsLayout {
   HeadSizes sizes;
   int rows;
   bool values_in_keys;
   onepass_row_format format = ONEPASS_ROWS_PLAIN;
   bool wide_slices = false;  // Of twice kMaxSlice.
-  bool coded = false;
+  bool quantized = false;
 
   static constexpr int kPadding = 16;
 
@@ -48,7 +48,7 @@ struct FewRowsLayout {
   }
 
   [[nodiscard]] ONEPASS_INLINE constexpr int panel_bytes(int channels) const {
-    return ceil_div(channels, coded ? 2 * kPanelChannels : kPanelChannels) * kPanelBytes;
+    return ceil_div(channels, quantized ? 2 * kPanelChannels : kPanelChannels) * kPanelBytes;
   }
 
   // A tile is its keys and then, unless the keys hold them, its values.
@@ -56,7 +56,7 @@ struct FewRowsLayout {
     return values_in_keys ? 0 : panel_bytes(sizes.key);
   }
   [[nodiscard]] ONEPASS_INLINE constexpr int tile_bytes() const {
-    if (format != ONEPASS_ROWS_PLAIN) {  // See fp8_tile.cuh.
+    if (format != ONEPASS_ROWS_PLAIN) {  // See rows_fp8_block.cuh.
       const int plain_panels = fp8_layout(format).plain_channels / kPanelChannels;
       return kTileKeys * (kMaxValueSize + 16) + plain_panels * kPanelBytes;
     }
@@ -73,19 +73,16 @@ struct FewRowsLayout {
     return queries_offset() + rows * query_pitch();
   }
 
-  // A partial result's row is its values in float, then its maximum and sum in the padding.
-  [[nodiscard]] ONEPASS_INLINE constexpr int partial_pitch() const {
-    return 4 * sizes.value + kPadding;
-  }
-
   [[nodiscard]] constexpr int total_bytes(int source_bytes) const {
-    return std::max(source_offset() + source_bytes, teams() * rows * partial_pitch());
+    return std::max(source_offset() + source_bytes, teams() * rows * partial_pitch(sizes.value));
   }
 };
 
 // Scattered rows need this many blocks on a multiprocessor to keep enough of them in flight.
-inline constexpr int kGatherCrowding = 2;
+inline constexpr int kGatherBlocksPerMultiprocessor = 2;
 
 SplitPlan plan_few_rows(const AttentionParams& params, const AttentionWork& work, const Gpu& gpu);
+
+LaunchShape few_rows_shape(const SplitPlan& plan);
 
 }  // namespace onepass

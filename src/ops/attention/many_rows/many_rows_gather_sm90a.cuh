@@ -79,7 +79,7 @@ class WidenedRow {
 
   using Scales = std::conditional_t<kExponents, uint2, float4>;
 
-  static constexpr int kCodedPanels = kLayout.coded_channels / kPanelChannels;
+  static constexpr int kCodedPanels = kLayout.fp8_channels / kPanelChannels;
   static constexpr bool kHasPlain = kLayout.plain_channels > 0;
 
   [[nodiscard]] __device__ float scale(int panel) const {

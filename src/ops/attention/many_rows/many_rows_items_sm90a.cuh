@@ -49,11 +49,11 @@ struct ManyRowsItems {
   const SplitPlan& plan;
   const QueryGroups& groups;
 
-  [[nodiscard]] __device__ ItemSplit at(int block) const {
-    return ItemSplit::of_block(plan, kManyRows, block);
+  [[nodiscard]] __device__ WorkTile at(int block) const {
+    return WorkTile::of_block(plan, kManyRows, block);
   }
 
-  [[nodiscard]] __device__ ItemRows rows(const ItemSplit& item) const {
+  [[nodiscard]] __device__ ItemRows rows(const WorkTile& item) const {
     const auto [batch, place] =
         (kShares ? groups.groups_per_batch : groups.queries_per_batch).divide(item.key_set);
     const int query_bits = kShares ? groups.query_bits : 0;
@@ -65,14 +65,14 @@ struct ManyRowsItems {
             min(params.group - item.first_row, kManyRows)};
   }
 
-  [[nodiscard]] __device__ bool is_left_out(const ItemSplit& item) const {
+  [[nodiscard]] __device__ bool is_left_out(const WorkTile& item) const {
     if constexpr (kShares) return groups.states[item.key_set].union_size == GroupState::kNotShared;
     return groups.has_finished(rows(item).batch, rows(item).first_query);
   }
 
   [[nodiscard]] __device__ bool are_split() const { return plan.splits.value() > 1; }
 
-  __device__ void spoil(const ItemSplit& item) const { groups.states[item.key_set].spoiled = 1; }
+  __device__ void spoil(const WorkTile& item) const { groups.states[item.key_set].spoiled = 1; }
 };
 
 // The gather warpgroup tells the others which item comes next.

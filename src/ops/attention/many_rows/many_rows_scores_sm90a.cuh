@@ -9,8 +9,8 @@
 #include "device/async_copy.cuh"
 #include "device/swizzle.cuh"
 #include "math/activations.h"
-#include "ops/attention/common/online_softmax.cuh"
-#include "ops/attention/common/wide_query.cuh"
+#include "ops/attention/common/softmax.cuh"
+#include "ops/attention/common/round_query.cuh"
 #include "ops/attention/many_rows/many_rows_items_sm90a.cuh"
 
 namespace onepass {
@@ -129,7 +129,7 @@ class TileScorer {
       for_each(scores, [&](float& score, int row, int number) {
         score = (visible[row] >> number & 1) != 0 ? score : -kInfinity;
       });
-    const std::array<float, 2> shrinks = softmax.absorb(scores);
+    const std::array<float, 2> shrinks = softmax.update(scores);
     PipelineBarriers(memory.consumed)
         .wait(ring_.behind(2));  // That tile's weights had this buffer.
     store_weights(scores, shrinks);

@@ -85,7 +85,7 @@ class ManyRowsAttention {
     Post post;
     for (int block = block_index(); block < plan.blocks;
          block = claim_block<Memory>(plan, scratch_.counters)) {
-      const ItemSplit item = items_.at(block);
+      const WorkTile item = items_.at(block);
       if (items_.is_left_out(item)) continue;
       const ItemRows rows = items_.rows(item);
       prefetch_queries(rows);
@@ -128,7 +128,7 @@ class ManyRowsAttention {
     Post post;
     for (PostedItem next = post.receive(); next.tiles > 0; next = post.receive()) {
       sums.add_tiles(next.tiles);
-      const ItemSplit item = items_.at(next.block);
+      const WorkTile item = items_.at(next.block);
       if (kShares && !sums.are_finite()) items_.spoil(item);
       if (items_.are_split())
         return sums.merge(items_.rows(item), items_.plan, scratch_, item, report);

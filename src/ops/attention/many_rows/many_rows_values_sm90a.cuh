@@ -94,7 +94,7 @@ class ValueSums {
   // For an item of several, which is the block's only one. It overwrites the queries and the tiles.
   template <typename Report>
   __device__ void merge(const ItemRows& rows, const SplitPlan& plan, MergeScratch scratch,
-                        const ItemSplit& item, Report report) const {
+                        const WorkTile& item, Report report) const {
     constexpr int kValueSize = Memory::kValueSize;
     using Merge = SplitMerge<kValueSize, kManyRows, 1, kWarps * kWarpSize>;
     named_barrier_sync<kWarps>(kAllValuesTeam);
@@ -108,7 +108,7 @@ class ValueSums {
       if (warpgroup_ == 0 && lane_index() % 4 == 0)
         row[kValueSize / 2] = Memory::get().totals[own_row(half)];
     }
-    const Merge splits(plan, scratch, Meeting::of(plan, item), item.split, rows.end());
+    const Merge splits(plan, scratch, MergeSlot::of(plan, item), item.split, rows.end());
     splits.run([&](int row, int channel, const PartialQuad& total) {
       if (!rows.exists(row)) return;
       store_normalized(rows.in<Query>(rows.params.out, row) + channel, total, rows.sink(row));

@@ -56,13 +56,13 @@ class MaskedAttention {
       reject("row_format", "plain or q8_0 rows", args.row_format);
     q_.expect_shape({kAny, kAny, kAny, kAny});
     AttentionParams& attention = params_.attention;
-    attention.is_wide = q_.dtype() == ONEPASS_FLOAT32;
+    attention.is_fp32 = q_.dtype() == ONEPASS_FLOAT32;
     if (is_q8) {
       q_.expect_dtype({ONEPASS_FLOAT16, ONEPASS_FLOAT32});
       attention.dtype = ONEPASS_FLOAT16;
     } else {
       q_.expect_dtype({ONEPASS_FLOAT16, ONEPASS_BFLOAT16, ONEPASS_FLOAT32});
-      attention.dtype = (attention.is_wide ? k_ : q_).expect_activation_dtype().dtype();
+      attention.dtype = (attention.is_fp32 ? k_ : q_).expect_activation_dtype().dtype();
     }
     const int64_t width = is_q8 ? q_.size(3) / Q8Block::kChannels * kQ8Bytes : q_.size(3);
     k_.expect_shape({q_.size(0), kAny, kAny, width});

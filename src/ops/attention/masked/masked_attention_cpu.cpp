@@ -50,7 +50,7 @@ void attend_under_mask(const MaskedAttentionParams& params, HeadGroup where) {
       std::ranges::replace_if(query, [](float value) { return std::isinf(value); }, NAN);
     }
   }
-  weigh_values<Query>(attention, where, score_keys(attention, queries, keys), keys);
+  multiply_values<Query>(attention, where, score_keys(attention, queries, keys), keys);
 }
 
 }  // namespace
@@ -58,7 +58,7 @@ void attend_under_mask(const MaskedAttentionParams& params, HeadGroup where) {
 void masked_attention_cpu(const MaskedAttentionParams& params) {
   with_activation_type(params.attention.dtype, [&]<typename T>() {
     const auto attend =
-        params.attention.is_wide ? attend_under_mask<T, float> : attend_under_mask<T, T>;
+        params.attention.is_fp32 ? attend_under_mask<T, float> : attend_under_mask<T, T>;
     for_each_head_group(params.attention, [&](HeadGroup where) { attend(params, where); });
   });
 }

@@ -6,7 +6,7 @@
 #include <array>
 #include <type_traits>
 
-#include "ops/attention/few_rows/queued_keys_sm90.cuh"
+#include "ops/attention/few_rows/gathered_keys_sm90.cuh"
 #include "ops/attention/masked/mask_bits.cuh"
 #include "ops/attention/masked/masked_plan.h"
 #include "ops/attention/masked/q8_gather.cuh"
@@ -101,7 +101,7 @@ __global__ void __launch_bounds__(kFewRowsThreads, 2)
                               QueryGroups groups) {
   using Core = FewRowsAttention<T, kKeySize, kValueSize, kFragments>;
   follow_previous_launch();
-  const auto item = ItemSplit::of_block(plan, Core::kRows);
+  const auto item = WorkTile::of_block(plan, Core::kRows);
   const auto [batch, query] = groups.queries_per_batch.divide(item.key_set);
   if (groups.has_finished(batch, query)) return;
   const MaskScan scan(params.mask_row(batch, query), params.columns, item.split,
@@ -111,7 +111,7 @@ __global__ void __launch_bounds__(kFewRowsThreads, 2)
   MaskedKeys<Stored> keys{scan, params.k.at<const Stored>(batch, 0, item.kv_head),
                           params.v.at<const Stored>(batch, 0, item.kv_head), params.k.strides[1],
                           params.v.strides[1]};
-  params.attention.is_wide ? stage_wide_queries<T, kKeySize>(core) : stage_queries<kKeySize>(core);
+  params.attention.is_fp32 ? stage_fp32_queries<T, kKeySize>(core) : stage_queries<kKeySize>(core);
   attend_to_scan(core, keys);
   core.template finish</*kMayBeWide=*/true>(scratch);
 }

@@ -21,7 +21,7 @@ class VisibleColumns {
   };
 
   __device__ VisibleColumns(const MaskedAttentionParams& params, const MaskBitmap& bitmap,
-                            const ItemSplit& item, const ItemRows& rows)
+                            const WorkTile& item, const ItemRows& rows)
       : params_(params),
         rows_(rows),
         k_(params.k.at<const T>(rows.batch, 0, item.kv_head)),
@@ -89,7 +89,7 @@ __global__ void __launch_bounds__(kManyRowsThreads, 1)
                                const __grid_constant__ QueryGroups groups, MaskBitmap bitmap) {
   follow_previous_launch();
   MaskedCore<T, Query, kKeySize, kShares>(params.attention, plan, groups, scratch)
-      .run([&](const ItemSplit& item, const ItemRows& rows) {
+      .run([&](const WorkTile& item, const ItemRows& rows) {
         return VisibleColumns<T, kShares>(params, bitmap, item, rows);
       });
 }
@@ -103,7 +103,7 @@ void attend(const MaskedAttentionParams& params, const SplitPlan& plan, const Qu
                        MaskedCore<T, Query, kKeySize, kShares>>(plan, context, params, groups,
                                                                 bitmap);
     };
-    params.attention.is_wide ? run.template operator()<float>() : run.template operator()<T>();
+    params.attention.is_fp32 ? run.template operator()<float>() : run.template operator()<T>();
   });
 }
 

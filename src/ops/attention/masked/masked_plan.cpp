@@ -23,7 +23,7 @@ GatherPlan plan_masked_attention(const MaskedAttentionParams& params, const Gpu&
                            .max_splits = std::max(params.columns / kMaskRun, 1),
                            .source_bytes = sizeof(ColumnQueue),
                            .values_in_keys = params.values_in_keys,
-                           .crowding = kGatherCrowding};
+                           .blocks_per_multiprocessor = kGatherBlocksPerMultiprocessor};
   if (params.is_q8) return plan_few_rows_gather(attention, work, gpu);
   GatherPlan plan = plan_gather(attention, work, kSharingTerms, gpu);
 

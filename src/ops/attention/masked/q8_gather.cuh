@@ -4,7 +4,7 @@
 #include <array>
 #include <cstdint>
 
-#include "ops/attention/few_rows/key_tile.cuh"
+#include "ops/attention/few_rows/rows_16bit.cuh"
 #include "ops/attention/masked/q8_rows.h"
 
 namespace onepass {

@@ -23,7 +23,7 @@ void copy_row(const SparseAppendParams& params, int token, int slot) {
 void encode_row(const SparseAppendParams& params, int token, int slot) {
   const Fp8Layout layout = fp8_layout(params.format);
   const auto* row = params.rows.at<const BFloat16>(token, 0);
-  const std::vector<float> values = widen(row, layout.coded_channels);
+  const std::vector<float> values = widen(row, layout.fp8_channels);
   std::byte* body = params.cache.body(slot);
   std::byte* scales = params.cache.scales(slot, layout);
   if (layout.scales_apart) std::memset(scales, 0, Fp8Layout::kApartScaleBytes);
@@ -41,7 +41,7 @@ void encode_row(const SparseAppendParams& params, int token, int slot) {
       reinterpret_cast<float*>(scales)[group] = scale;
     }
   }
-  std::memcpy(body + layout.plain_offset, row + layout.coded_channels,
+  std::memcpy(body + layout.plain_offset, row + layout.fp8_channels,
               layout.plain_channels * sizeof(BFloat16));
 }
 

@@ -85,7 +85,7 @@ __global__ void __launch_bounds__(kMostThreads, 1)
   // The bfloat16 channels are either the last lanes' own, or a tail beyond the warp's.
   const int channel = lane_index() * kLaneChannels;
   const int tail_channel = kWarpChannels + lane_index() * kVectorSize;
-  const bool is_coded = channel < kLayout.coded_channels;
+  const bool is_quantized = channel < kLayout.fp8_channels;
   const bool has_tail = tail_channel < kLayout.channels();
 
   const auto* row = params.rows.at<const BFloat16>(min(writers.own_token(), run.end - 1), 0);
@@ -102,9 +102,9 @@ __global__ void __launch_bounds__(kMostThreads, 1)
   std::byte* body = params.cache.body(slot);
   const auto store_plain = [&](int first, const Vector<BFloat16>& vector) {
     auto* plain = reinterpret_cast<BFloat16*>(body + kLayout.plain_offset);
-    store_vector(plain + (first - kLayout.coded_channels), vector);
+    store_vector(plain + (first - kLayout.fp8_channels), vector);
   };
-  if (is_coded) {
+  if (is_quantized) {
     store_words(body + channel, encode(values, scale));
   } else {
     store_plain(channel, low);
@@ -116,7 +116,7 @@ __global__ void __launch_bounds__(kMostThreads, 1)
   std::byte* scales = params.cache.scales(slot, kLayout);
   const int group = lane_index() / kGroupLanes;
   if constexpr (kLayout.scales_apart) {
-    scales[group] = is_coded ? std::byte{to_e8m0(scale)} : std::byte{0};
+    scales[group] = is_quantized ? std::byte{to_e8m0(scale)} : std::byte{0};
   } else {
     reinterpret_cast<float*>(scales)[group] = scale;
   }

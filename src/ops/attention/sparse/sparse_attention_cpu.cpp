@@ -37,7 +37,7 @@ std::vector<float> decode_row(const PagedRows& rows, int row, const Fp8Layout& l
     }
   }
   const auto* plain = reinterpret_cast<const BFloat16*>(codes + layout.plain_offset);
-  std::ranges::copy(widen(plain, layout.plain_channels), values.begin() + layout.coded_channels);
+  std::ranges::copy(widen(plain, layout.plain_channels), values.begin() + layout.fp8_channels);
   return values;
 }
 
@@ -57,7 +57,7 @@ void attend_and_report(const SparseAttentionParams& params, HeadGroup where,
   for (int i = 0; i < attention.group; ++i) {
     store_statistics(params, where.query, where.kv_head * attention.group + i, scores[i]);
   }
-  weigh_values<T>(attention, where, std::move(scores), keys);
+  multiply_values<T>(attention, where, std::move(scores), keys);
 }
 
 template <typename T>

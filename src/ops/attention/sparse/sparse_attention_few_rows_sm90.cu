@@ -6,8 +6,8 @@
 #include <array>
 #include <type_traits>
 
-#include "ops/attention/few_rows/fp8_rows.cuh"
-#include "ops/attention/few_rows/queued_keys_sm90.cuh"
+#include "ops/attention/few_rows/rows_fp8_block.cuh"
+#include "ops/attention/few_rows/gathered_keys_sm90.cuh"
 #include "ops/attention/sparse/sparse_entries.cuh"
 #include "ops/attention/sparse/sparse_plan.h"
 
@@ -20,7 +20,7 @@ class ListScan {
  public:
   using Queue = RowQueue;
 
-  __device__ ListScan(const SparseAttentionParams& params, const ItemSplit& item, int splits)
+  __device__ ListScan(const SparseAttentionParams& params, const WorkTile& item, int splits)
       : params_(params),
         entries_(params, item.key_set),
         kv_head_(item.kv_head),
@@ -140,7 +140,7 @@ __global__ void __launch_bounds__(kFewRowsThreads, resident_blocks(kFragments, k
                                     Fp8Rows<kFormat, kFragments, kWideSlices ? 2 : 4>>;
   using Core = FewRowsAttention<T, kKeySize, kValueSize, kFragments, Format>;
   follow_previous_launch();
-  const auto item = ItemSplit::of_block(plan, Core::kRows);
+  const auto item = WorkTile::of_block(plan, Core::kRows);
   if (groups.has_finished(0, item.key_set)) return;
 
   ListScan<T, kFormat> scan(params, item, plan.splits.value());

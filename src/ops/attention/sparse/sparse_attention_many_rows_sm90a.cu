@@ -107,7 +107,7 @@ __global__ void __launch_bounds__(kManyRowsThreads, 1)
                                const __grid_constant__ SparseAttentionParams params,
                                const __grid_constant__ QueryGroups groups) {
   follow_previous_launch();
-  const auto source_of = [&](const ItemSplit& item, const ItemRows& rows) {
+  const auto source_of = [&](const WorkTile& item, const ItemRows& rows) {
     return OwnKeys<kFormat>(params, rows.first_query, item.kv_head);
   };
   Core(params.attention, plan, groups, scratch).run(source_of, StoreStatistics{params});
@@ -119,7 +119,7 @@ __global__ void __launch_bounds__(kManyRowsThreads, 1)
                             const __grid_constant__ SparseAttentionParams params,
                             const __grid_constant__ QueryGroups groups, ListUnions unions) {
   follow_previous_launch();
-  const auto source_of = [&](const ItemSplit& item, const ItemRows& /*rows*/) {
+  const auto source_of = [&](const WorkTile& item, const ItemRows& /*rows*/) {
     const int64_t first = int64_t{item.key_set} * unions.capacity;
     return UnionKeys<kFormat>{{params, item.kv_head},
                               unions.keys + first,

@@ -29,7 +29,7 @@ SparsePlan plan_sparse_attention(const SparseAttentionParams& params, const Gpu&
                            .source_bytes = RowQueue::bytes(companions),
                            .values_in_keys = params.values_in_keys,
                            .format = params.format,
-                           .crowding = kGatherCrowding};
+                           .blocks_per_multiprocessor = kGatherBlocksPerMultiprocessor};
   // Fewer queries are likely to be a decode batch, whose lists are unrelated.
   const SharingTerms terms{.least_items = gpu.multiprocessors / 2 - gpu.multiprocessors / 8,
                            .key_cost_percent = 70};

@@ -1,18 +1,18 @@
-// The few-rows core on scattered keys, for masks and index lists alike.
+// The few-rows core's key source for scattered keys, for masks and index lists alike.
 //
 // A *scan* finds a block's keys, and the block attends to them whenever its `Queue` is full:
 //   bool done()
 //   int fill(queue)                          queues what fits; the whole block calls it together
 //   void gather(tile, queue, first, count)   starts loading the warp's slice of a tile of them
-//   float bias(queue, place)
+//   float bias(queue, index)
 #pragma once
 
-#include "ops/attention/common/wide_query.cuh"
-#include "ops/attention/few_rows/few_rows_sm90.cuh"
+#include "ops/attention/common/round_query.cuh"
+#include "ops/attention/few_rows/mainloop_sm90.cuh"
 
 namespace onepass {
 
-// The key source: the queue, dealt to the block's teams a tile at a time.
+// The block's teams take the queue's tiles in turn. Each tile is one cp.async group.
 template <typename Scan, int kTeams, int kStages>
 struct QueuedKeys {
   const Scan& scan;
@@ -24,29 +24,29 @@ struct QueuedKeys {
     return not_negative(count + (kTeams - team) * kTileKeys - 1) / (kTeams * kTileKeys);
   }
 
-  [[nodiscard]] __device__ int place_of(int step, int key) const {
+  [[nodiscard]] __device__ int index_of(int step, int key) const {
     return (step * kTeams + team) * kTileKeys + key;
   }
 
   template <typename Tile>
-  __device__ void fetch(const Turn& turn, const Tile& tile) const {
-    if (turn.step < steps()) {
+  __device__ void fetch(const PipelineStep& state, const Tile& tile) const {
+    if (state.step < steps()) {
       __syncwarp();
-      scan.gather(tile, queue, place_of(turn.step, 0), count);
+      scan.gather(tile, queue, index_of(state.step, 0), count);
     }
     commit_copies();
   }
 
   template <typename Tile>
-  __device__ void wait(const Turn& /*turn*/, const Tile& /*tile*/) const {
+  __device__ void wait(const PipelineStep& /*state*/, const Tile& /*tile*/) const {
     wait_for_copies<kStages - 1>();
     __syncwarp();
   }
 
   [[nodiscard]] __device__ auto mask(int step, int key) const {
-    const int place = place_of(step, key);
-    const bool exists = place < count;
-    const float bias = exists ? scan.bias(queue, place) : -0.0F;
+    const int index = index_of(step, key);
+    const bool exists = index < count;
+    const float bias = exists ? scan.bias(queue, index) : -0.0F;
     return
         [exists, bias](float score, int /*query*/) { return exists ? score + bias : -kInfinity; };
   }
@@ -70,7 +70,7 @@ __device__ void stage_queries(const Core& core) {
 
 // The same for float32 queries, which pass through registers to be rounded.
 template <typename T, int kKeySize, typename Core>
-__device__ void stage_wide_queries(const Core& core) {
+__device__ void stage_fp32_queries(const Core& core) {
   constexpr int kThreadsPerRow = kFewRowsThreads / Core::kRows;
   constexpr int kVectors = ceil_div(kKeySize, kThreadsPerRow * kVectorSize);
   const int row = thread_index() / kThreadsPerRow;
@@ -90,7 +90,7 @@ __device__ void stage_wide_queries(const Core& core) {
   }
 }
 
-// Follows either of those.
+// Attends to all keys that the scan finds. Follows stage_queries or stage_fp32_queries.
 template <typename Core, typename Scan>
 __device__ void attend_to_scan(Core& core, Scan& scan) {
   auto& queue = core.template source_memory<typename Scan::Queue>();
@@ -103,7 +103,7 @@ __device__ void attend_to_scan(Core& core, Scan& scan) {
     if (first) {
       wait_for_copies<Core::kStages>();
       __syncthreads();
-      core.take_queries();
+      core.load_query_fragments();
     }
     core.attend(source);
   }

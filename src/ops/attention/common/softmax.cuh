@@ -1,4 +1,11 @@
-// A warp's running softmax over tiles of keys, which lie on the rows or the columns of its scores.
+// A warp's online softmax over tiles of keys. It turns scores S into probabilities P, which stay
+// unnormalised until the epilogue divides by their sum.
+//
+//   OnlineSoftmax  Follows the exact running maximum, and holds the output. For the few-rows core's
+//                  formats that have no scale for each key.
+//   LazySoftmax    Rescales only when the maximum has grown by a margin, and leaves the output to
+//                  its caller. For block-scaled FP8 rows, and for the many-rows core, whose output
+//                  is in other warps.
 #pragma once
 
 #include <array>
@@ -12,20 +19,20 @@
 namespace onepass {
 
 // exp(score - max), which is 0 rather than NaN while a row has seen nothing.
-__device__ inline float softmax_weight(float score, float max) {
+__device__ inline float softmax_exp(float score, float max) {
   return exp_approx(score - (max == -kInfinity ? 0.0F : max));
 }
 
-// The weights of 16 keys, on the rows, as the right operand of their product with the values.
+// P for 16 keys, which are on its rows, as the B operand of the product with the values.
 template <typename T>
-__device__ FragmentB weights_operand(const FragmentC& weights) {
-  return {transpose_block(pack_pair<T>(weights[0], weights[1])),
-          transpose_block(pack_pair<T>(weights[2], weights[3]))};
+__device__ FragmentB probabilities_operand(const FragmentC& probabilities) {
+  return {transpose_block(pack_pair<T>(probabilities[0], probabilities[1])),
+          transpose_block(pack_pair<T>(probabilities[2], probabilities[3]))};
 }
 
 // With queries on the columns, element e of a fragment belongs to the lane's query e % 2.
 template <size_t kTiles>
-__device__ void multiply_query(std::array<FragmentC, kTiles>& output, int query, float factor) {
+__device__ void rescale_query(std::array<FragmentC, kTiles>& output, int query, float factor) {
 #pragma unroll
   for (FragmentC& fragment : output) {
     fragment[query] *= factor;
@@ -41,22 +48,22 @@ struct OnlineSoftmax {
   std::array<float, 2> sum{};                   // Over this lane's keys, until finish().
   std::array<FragmentC, kValueSteps> output{};  // Channels on the rows, queries on the columns.
 
-  // Takes a tile's scores, -inf where hidden, and its values, with channels on the rows.
+  // Adds a tile to the output, given its scores (-inf where masked) and its transposed values.
   template <typename T>
-  __device__ void absorb(const FragmentC& scores,
+  __device__ void update(const FragmentC& scores,
                          const std::array<FragmentA, kValueSteps>& values) {
     const std::array<float, 2> highest{fmaxf(scores[0], scores[2]), fmaxf(scores[1], scores[3])};
     // After the first few tiles the maximum rarely moves.
     if (any_lane(highest[0] > max[0] || highest[1] > max[1])) {
       raise_max(highest);
     }
-    FragmentC weights;
+    FragmentC probabilities;
 #pragma unroll
     for (int e = 0; e < 4; ++e) {
-      weights[e] = softmax_weight(scores[e], max[e % 2]);
-      sum[e % 2] += weights[e];
+      probabilities[e] = softmax_exp(scores[e], max[e % 2]);
+      sum[e % 2] += probabilities[e];
     }
-    const FragmentB by_query = weights_operand<T>(weights);
+    const FragmentB by_query = probabilities_operand<T>(probabilities);
 #pragma unroll
     for (int step = 0; step < kValueSteps; ++step) mma<T>(output[step], values[step], by_query);
   }
@@ -71,20 +78,18 @@ struct OnlineSoftmax {
 #pragma unroll
     for (int query = 0; query < 2; ++query) {
       const float raised = max_lanes<kWarpSize, 4>(fmaxf(max[query], highest[query]));
-      const float shrink = softmax_weight(max[query], raised);
+      const float rescale = softmax_exp(max[query], raised);
       max[query] = raised;
-      sum[query] *= shrink;
-      multiply_query(output, query, shrink);
+      sum[query] *= rescale;
+      rescale_query(output, query, rescale);
     }
   }
 };
 
 enum class KeysOn : uint8_t { kRows, kColumns };
 
-// For a lane's two queries, whose output is kept elsewhere.
-//
-// Weights are relative to a *reference* that is raised only when a score passes it by a margin,
-// which nearly always spares the output its rescaling.
+// The state of a lane's two queries. Probabilities are relative to a stale maximum, which is raised
+// only when a score passes it by kMargin, so the output nearly never needs rescaling.
 template <KeysOn kKeysOn>
 class LazySoftmax {
  public:
@@ -94,34 +99,35 @@ class LazySoftmax {
   std::array<float, 2> max{-kInfinity, -kInfinity};
   std::array<float, 2> sum{};
 
-  // Turns scores, -inf where hidden, into weights. Returns the factors for the earlier output.
+  // Turns scores (-inf where masked) into P in place. Returns the factors by which the caller must
+  // rescale the output so far.
   template <size_t kTiles>
-  __device__ Factors absorb(std::array<FragmentC, kTiles>& scores) {
+  __device__ Factors update(std::array<FragmentC, kTiles>& scores) {
 #pragma unroll
     for (const FragmentC& tile : scores) {
       max = {fmaxf(max[0], fmaxf(tile[0], tile[kNextKey])),
              fmaxf(max[1], fmaxf(tile[3 - kNextKey], tile[3]))};
     }
-    Factors shrinks{1, 1};
-    if (any_lane(max[0] > reference_[0] + kMargin || max[1] > reference_[1] + kMargin))
-      shrinks = raise_references();
+    Factors rescales{1, 1};
+    if (any_lane(max[0] > stale_max_[0] + kMargin || max[1] > stale_max_[1] + kMargin))
+      rescales = raise_stale_max();
 #pragma unroll
     for (FragmentC& tile : scores) {
 #pragma unroll
       for (int e = 0; e < 4; ++e)
-        tile[e] = softmax_weight(tile[e], reference_[kKeysOn == KeysOn::kRows ? e % 2 : e / 2]);
+        tile[e] = softmax_exp(tile[e], stale_max_[kKeysOn == KeysOn::kRows ? e % 2 : e / 2]);
       sum = {sum[0] + (tile[0] + tile[kNextKey]), sum[1] + (tile[3 - kNextKey] + tile[3])};
     }
-    return shrinks;
+    return rescales;
   }
 
-  // Makes the sum relative to the highest score, and returns what does so for the output.
+  // Makes the sum relative to the true maximum, and returns the factors that do so for the output.
   __device__ Factors finish() {
     Factors factors;
 #pragma unroll
     for (int query = 0; query < 2; ++query) {
       max[query] = max_lanes<kHighLane, kLowLane>(max[query]);
-      factors[query] = softmax_weight(reference_[query], max[query]);
+      factors[query] = softmax_exp(stale_max_[query], max[query]);
       sum[query] = sum_lanes<kHighLane, kLowLane>(sum[query]) * factors[query];
     }
     return factors;
@@ -136,21 +142,21 @@ class LazySoftmax {
   static constexpr int kHighLane = kKeysOn == KeysOn::kRows ? kWarpSize : 4;
 
   // Each query decides for itself, so that its bits do not depend on the others.
-  __device__ Factors raise_references() {
-    Factors shrinks{1, 1};
+  __device__ Factors raise_stale_max() {
+    Factors rescales{1, 1};
 #pragma unroll
     for (int query = 0; query < 2; ++query) {
       const float highest = max_lanes<kHighLane, kLowLane>(max[query]);
-      if (highest > reference_[query] + kMargin) {
-        shrinks[query] = softmax_weight(reference_[query], highest);
-        reference_[query] = highest;
-        sum[query] *= shrinks[query];
+      if (highest > stale_max_[query] + kMargin) {
+        rescales[query] = softmax_exp(stale_max_[query], highest);
+        stale_max_[query] = highest;
+        sum[query] *= rescales[query];
       }
     }
-    return shrinks;
+    return rescales;
   }
 
-  std::array<float, 2> reference_{-kInfinity, -kInfinity};
+  std::array<float, 2> stale_max_{-kInfinity, -kInfinity};
 };
 
 }  // namespace onepass

@@ -1,29 +1,41 @@
-// Attention for a few query rows over many keys, where the time goes into fetching the keys.
-// few_rows_plan.h describes items, splits and teams.
+// The few-rows attention core: split-KV decoding with swapped operands. It computes S^T = K Q^T and
+// O^T = V^T P^T, so that keys take the 16-row side of an mma and as few as 8 query rows fill the
+// other. Its time goes into fetching keys. few_rows_plan.h describes teams and slices.
 //
-// Each warp streams its own slice of its team's tiles through a ring in shared memory, so the main
-// loop has no block-wide barrier. A team of several warps meets once a tile, to add up scores.
+// Each warp is its own producer and consumer: it streams its slice of its team's key tiles through
+// kStages stages of shared memory, so the main loop has no block-wide barrier.
 //
-// Keys come from a *source*, which gives one team:
-//   int steps()             the number of its tiles
-//   void fetch(turn, tile)  starts loading the warp's slice; also called for steps past the last
-//   void wait(turn, tile)   returns when the whole warp can read that slice
-//   auto mask(step, key)    a function (score, query) -> score, or -inf to hide the key
-//   void add_bias(step, scores, core)  optional; comes before that function
+//   Barrier               Arrives and waits        Count            When
+//   the source's own      each warp                see the source   a stage is full
+//   named, number `team`  the team's warps         kTeamWarps * 32  partial scores are stored
+//   __syncthreads         the block                128              queries are in registers
+//   __syncthreads         the block                128              the stages may be overwritten
+//   cluster, twice        the cluster's blocks     all threads      around the merge's remote reads
+//   workspace counter     a block of each cluster  clusters         nobody waits; the last merges
+//
+// A team of one warp skips the second and third. A warp refills only the slice that it has just
+// read itself, so no barrier says that a stage is empty.
+//
+// Keys come from a *source*, which serves one team:
+//   int steps()              the number of its tiles
+//   void fetch(state, tile)  starts loading the warp's slice; also called for steps past the last
+//   void wait(state, tile)   returns when the whole warp can read that slice
+//   auto mask(step, key)     a function (score, query) -> score, or -inf to hide the key
+//   void add_bias(step, scores, core)  optional; is applied before the mask
 // `query` counts the lane's own queries; lane_query_row() gives their rows.
 //
-// The products with a tile are those of a *row format*: plain_rows.cuh, fp8_rows.cuh or
-// gqa/coded_rows.cuh.
+// A *row format* has the products with a tile and the softmax state: rows_16bit.cuh, rows_8bit.cuh
+// or rows_fp8_block.cuh.
 #pragma once
 
 #include <algorithm>
 #include <array>
 
-#include "device/launch.cuh"
+#include "device/dependent_launch.cuh"
 #include "math/activations.h"
 #include "ops/attention/common/split_merge_sm90.cuh"
 #include "ops/attention/few_rows/few_rows_plan.h"
-#include "ops/attention/few_rows/plain_rows.cuh"
+#include "ops/attention/few_rows/rows_16bit.cuh"
 
 namespace onepass {
 
@@ -34,11 +46,11 @@ struct QueryRange {
   int count;
 };
 
-// A tile's place in the ring.
-struct Turn {
+// A key tile's position in its team's pipeline.
+struct PipelineStep {
   int step;
   int stage;
-  int phase;  // Flips with each lap.
+  int phase;  // Flips each time the stages wrap around.
 };
 
 __device__ inline int lane_query_row(int query) {
@@ -51,7 +63,7 @@ class FewRowsAttention {
  public:
   using Tile = Format::Tile;
   static constexpr int kRows = kFragments * kRowsPerFragment;
-  static constexpr bool kCoded = Format::kCoded;
+  static constexpr bool kQuantized = Format::kQuantized;
   static constexpr int kTeamWarps = Tile::kTeamWarps;
   static constexpr int kTeams = kFewRowsWarps / kTeamWarps;
 
@@ -61,34 +73,34 @@ class FewRowsAttention {
             values_in_keys,
             Format::kFormat,
             kTeamWarps * kMaxSlice < kValueSize,
-            kCoded};
+            kQuantized};
   }
   static constexpr int kStages = layout_of(false).stages();
 
   __device__ FewRowsAttention(const AttentionParams& params, const SplitPlan& plan,
-                              const ItemSplit& item, const QueryRange& range, bool values_in_keys)
+                              const WorkTile& work, const QueryRange& range, bool values_in_keys)
       : params_(params),
         plan_(plan),
-        item_(item),
+        work_(work),
         range_(range),
         layout_(layout_of(values_in_keys)),
         team_(kTeams == 1 ? 0 : uniform_warp_index() / kTeamWarps),
-        rows_(min(range.count * params.group - item.first_row, kRows)) {}
+        rows_(min(range.count * params.group - work.first_row, kRows)) {}
 
   [[nodiscard]] __device__ int team() const { return team_; }
 
   [[nodiscard]] __device__ Format& format() { return format_; }
 
-  // How many of the item's rows exist.
+  // How many of the work tile's rows exist.
   [[nodiscard]] __device__ int rows() const { return rows_; }
 
   // The row's query, counted from the range's first.
   [[nodiscard]] __device__ int query_of(int row) const {
-    return plan_.group.divide(item_.first_row + row).quotient;
+    return plan_.group.divide(work_.first_row + row).quotient;
   }
 
   [[nodiscard]] __device__ int head_of(int row) const {
-    return item_.kv_head * params_.group + plan_.group.divide(item_.first_row + row).remainder;
+    return work_.kv_head * params_.group + plan_.group.divide(work_.first_row + row).remainder;
   }
 
   template <typename Query = T>
@@ -96,7 +108,7 @@ class FewRowsAttention {
     return address_of<const Query>(params_.q, row);
   }
 
-  // Where take_queries expects a query. Rows that do not exist may hold anything.
+  // Where load_query_fragments expects a query. Rows that do not exist may hold anything.
   [[nodiscard]] __device__ SharedAddress staged_query(int row, int channel) const {
     return shared_address(dynamic_shared<char>(layout_.queries_offset())) +
            row * layout_.query_pitch() + channel * 2;
@@ -113,10 +125,12 @@ class FewRowsAttention {
     return *dynamic_shared<Memory>(layout_.source_offset());
   }
 
+  // ---- Prologue ---------------------------------------------------------------------------------
+
   // Moves the staged queries, which the whole block must be able to see, into registers.
-  __device__ void take_queries() {
-    format_.take_queries([&](int row, int channel) { return staged_query(row, channel); });
-    if constexpr (kTeamWarps > 1) __syncthreads();  // Partial scores take their place.
+  __device__ void load_query_fragments() {
+    format_.load_query_fragments([&](int row, int channel) { return staged_query(row, channel); });
+    if constexpr (kTeamWarps > 1) __syncthreads();  // Partial scores will overwrite them.
   }
 
   template <typename Source>
@@ -125,59 +139,70 @@ class FewRowsAttention {
     for (int step = 0; step < kStages; ++step) source.fetch({step, step, 0}, tile_of(team_, step));
   }
 
-  // Takes in all of the source's keys. Follows fetch_first_tiles.
+  // ---- Main loop --------------------------------------------------------------------------------
+
+  // Attends to all of the source's keys. Follows fetch_first_tiles.
   template <typename Source>
   __device__ void attend(const Source& source) {
-    for (Turn turn{}; turn.step < source.steps(); turn = after(turn)) {
-      const Tile tile = tile_of(team_, turn.stage);
-      const auto mask_top = source.mask(turn.step, lane_index() / 4);
-      const auto mask_bottom = source.mask(turn.step, lane_index() / 4 + 8);
-      source.wait(turn, tile);
+    for (PipelineStep state{}; state.step < source.steps(); state = after(state)) {
+      const Tile tile = tile_of(team_, state.stage);
+      const auto mask_top = source.mask(state.step, lane_index() / 4);
+      const auto mask_bottom = source.mask(state.step, lane_index() / 4 + 8);
+      source.wait(state, tile);
 
+      // S = Q K^T.
       Scores scores = format_.multiply_keys(tile);
       const auto values = format_.load_values(tile);
-      if constexpr (kTeamWarps > 1) add_team_scores(scores, turn.step);
+      if constexpr (kTeamWarps > 1) add_team_scores(scores, state.step);
+
+      // Scale, bias and mask.
       scale_scores(scores);
-      if constexpr (requires { source.add_bias(turn.step, scores, *this); })
-        source.add_bias(turn.step, scores, *this);
+      if constexpr (requires { source.add_bias(state.step, scores, *this); })
+        source.add_bias(state.step, scores, *this);
 #pragma unroll
       for (int i = 0; i < kFragments; ++i) {
         const FragmentC raw = scores[i];
         scores[i] = {mask_top(raw[0], 2 * i), mask_top(raw[1], 2 * i + 1),
                      mask_bottom(raw[2], 2 * i), mask_bottom(raw[3], 2 * i + 1)};
       }
-      format_.absorb(scores, values);
-      source.fetch({turn.step + kStages, turn.stage, turn.phase ^ 1}, tile);
+
+      // The softmax update and O += P V, after which the stage is free for a later tile.
+      format_.accumulate(scores, values);
+      source.fetch({state.step + kStages, state.stage, state.phase ^ 1}, tile);
     }
   }
 
-  // Merges with the item's other teams and splits. One thread of the item calls
+  // ---- Epilogue ---------------------------------------------------------------------------------
+
+  // Merges with the work tile's other teams and KV splits. One of its threads calls
   // store(row, channel, total) for each quad of the output.
   template <typename Store>
-  __device__ void merge(MergeScratch scratch, Meeting meeting, Store store) {
-    const SplitMerge<kValueSize, kRows, kTeams, kFewRowsThreads> splits(plan_, scratch, meeting,
-                                                                        item_.split, rows_);
+  __device__ void merge(MergeScratch scratch, MergeSlot slot, Store store) {
+    const SplitMerge<kValueSize, kRows, kTeams, kFewRowsThreads> splits(plan_, scratch, slot,
+                                                                        work_.split, rows_);
     format_.finish();
     __syncthreads();
     store_partials();
     splits.run(store);
   }
 
-  // Merges, and stores the output. For each row, one thread of the item also calls
-  // report(query, head, highest score, sum).
-  template <bool kMayBeWide = false, typename Report = IgnoreTotals>
+  // Merges, and stores the output. For each row, one thread of the work tile also calls
+  // report(query, head, maximum, sum).
+  template <bool kMayBeFp32 = false, typename Report = IgnoreTotals>
   __device__ void finish(MergeScratch scratch, Report report = {}) {
-    merge(scratch, Meeting::of(plan_, item_), [&](int row, int channel, const PartialQuad& total) {
-      const auto store = [&](auto* out) {
-        store_normalized(out + channel, total, params_.sink(head_of(row)));
-      };
-      if (kMayBeWide && params_.is_wide) {
-        store(address_of<float>(params_.out, row));
-      } else {
-        store(address_of<T>(params_.out, row));
-      }
-      if (channel == 0) report(range_.first + query_of(row), head_of(row), total.max, total.sum);
-    });
+    merge(scratch, MergeSlot::of(plan_, work_),
+          [&](int row, int channel, const PartialQuad& total) {
+            const auto store = [&](auto* out) {
+              store_normalized(out + channel, total, params_.sink(head_of(row)));
+            };
+            if (kMayBeFp32 && params_.is_fp32) {
+              store(address_of<float>(params_.out, row));
+            } else {
+              store(address_of<T>(params_.out, row));
+            }
+            if (channel == 0)
+              report(range_.first + query_of(row), head_of(row), total.max, total.sum);
+          });
   }
 
  private:
@@ -185,9 +210,9 @@ class FewRowsAttention {
 
   using Scores = std::array<FragmentC, kFragments>;
 
-  __device__ static Turn after(const Turn& turn) {
-    const bool laps = turn.stage + 1 == kStages;
-    return {turn.step + 1, laps ? 0 : turn.stage + 1, laps ? turn.phase ^ 1 : turn.phase};
+  __device__ static PipelineStep after(const PipelineStep& state) {
+    const bool wraps = state.stage + 1 == kStages;
+    return {state.step + 1, wraps ? 0 : state.stage + 1, wraps ? state.phase ^ 1 : state.phase};
   }
 
   template <typename Element>
@@ -195,6 +220,7 @@ class FewRowsAttention {
     return tensor.at<Element>(range_.batch, range_.first + query_of(row), head_of(row));
   }
 
+  // Sums the scores over the slices of a team's warps.
   // Steps alternate between two buffers, so one barrier a step is enough.
   __device__ void add_team_scores(Scores& scores, int step) const {
     using Buffer = std::array<std::array<std::array<float4, kWarpSize>, kFragments>, kFewRowsWarps>;
@@ -232,7 +258,7 @@ class FewRowsAttention {
   }
 
   __device__ void store_partials() const {
-    constexpr int kPitch = kLayout.partial_pitch();
+    constexpr int kPitch = partial_pitch(kValueSize);
 #pragma unroll
     for (int query = 0; query < 2 * kFragments; ++query) {
       const auto& softmax = format_.totals(query / 2);
@@ -247,7 +273,7 @@ class FewRowsAttention {
 
   const AttentionParams& params_;
   const SplitPlan& plan_;
-  ItemSplit item_;
+  WorkTile work_;
   QueryRange range_;
   FewRowsLayout layout_;
   int team_;
@@ -265,17 +291,6 @@ void with_few_rows_variant(const AttentionParams& params, const SplitPlan& plan,
       });
     });
   });
-}
-
-// The kernel takes the plan, the scratch memory, and then `arguments`.
-template <auto kKernel, typename... Arguments>
-void launch_few_rows(const SplitPlan& plan, const onepass_context& context,
-                     const Arguments&... arguments) {
-  const LaunchShape shape{.blocks = plan.blocks,
-                          .threads = kFewRowsThreads,
-                          .cluster_size = plan.cluster_size.value(),
-                          .shared_bytes = plan.shared_bytes};
-  launch<kKernel>(shape, context.stream, plan, MergeScratch::of(context), arguments...);
 }
 
 }  // namespace onepass
