@@ -7,8 +7,8 @@
 #include <array>
 
 #include "device/pairs.cuh"
-#include "ops/attention/common/coded_fragments.cuh"
-#include "ops/attention/few_rows/plain_rows.cuh"
+#include "ops/attention/common/dequantize.cuh"
+#include "ops/attention/few_rows/rows_16bit.cuh"
 
 namespace onepass {
 
@@ -17,7 +17,7 @@ class CodedRows : public PlainRows<T, kSize, kSize, kFragments> {
   using Plain = PlainRows<T, kSize, kSize, kFragments>;
 
  public:
-  static constexpr bool kCoded = true;
+  static constexpr bool kQuantized = true;
 
   using Tile = Plain::Tile;  // A warp's slice of it is one panel.
   using Scores = Plain::Scores;
@@ -29,7 +29,7 @@ class CodedRows : public PlainRows<T, kSize, kSize, kFragments> {
   }
 
   template <typename Staged>
-  __device__ void take_queries(Staged staged) {
+  __device__ void load_query_fragments(Staged staged) {
 #pragma unroll
     for (int i = 0; i < kFragments; ++i) {
 #pragma unroll
@@ -43,8 +43,9 @@ class CodedRows : public PlainRows<T, kSize, kSize, kFragments> {
   }
 
   [[nodiscard]] __device__ Scores multiply_keys(const Tile& tile) const {
-    const Values keys = load_steps(
-        tile.keys, [](SharedAddress rows, auto widen) { return coded_key_fragments(rows, widen); });
+    const Values keys = load_steps(tile.keys, [](SharedAddress rows, auto widen) {
+      return dequantize_key_fragments(rows, widen);
+    });
     Scores scores = this->multiply([&](int step) { return keys[step]; });
 #pragma unroll
     for (int e = 0; e < 4 * kFragments; ++e) scores[e / 4][e % 4] *= score_factor_;
@@ -53,7 +54,7 @@ class CodedRows : public PlainRows<T, kSize, kSize, kFragments> {
 
   [[nodiscard]] __device__ Values load_values(const Tile& tile) const {
     return load_steps(tile.values, [](SharedAddress rows, auto widen) {
-      return coded_value_fragments(rows, widen);
+      return dequantize_value_fragments(rows, widen);
     });
   }
 

@@ -8,7 +8,7 @@
 #include <array>
 
 #include "device/float_array.cuh"
-#include "ops/attention/few_rows/few_rows_sm90.cuh"
+#include "ops/attention/few_rows/mainloop_sm90.cuh"
 #include "ops/attention/gqa/cache_copies_sm90.cuh"
 #include "ops/attention/gqa/decode_shares.cuh"
 
@@ -22,7 +22,7 @@ class CachedKeys {
   // Does all that needs no length. If a team has several warps, the block must synchronise before
   // the first fetch.
   __device__ CachedKeys(const GqaParams& params, const CacheMaps& maps, const SplitPlan& plan,
-                        const ItemSplit& item, const Core& core, bool block_has_new_tile)
+                        const WorkTile& item, const Core& core, bool block_has_new_tile)
       : params_(params),
         maps_(maps),
         item_(item),
@@ -93,22 +93,22 @@ class CachedKeys {
       for (int step = 0; step < kMaxStages; ++step) {
         if (step < steps_)
           load_boxes({step, step, 0}, core.tile_of(core.team(), step),
-                     [&](int slot) { return params_.cache.unpaged_place(item_.key_set, slot); });
+                     [&](int slot) { return params_.cache.locate_unpaged(item_.key_set, slot); });
       }
     }
   }
 
-  __device__ void fetch(const Turn& turn, const Tile& tile) const {
+  __device__ void fetch(const PipelineStep& turn, const Tile& tile) const {
     if (turn.step >= steps_) return;
     if (!has_boxes()) [[unlikely]] {
       if (turn.step >= new_tiles_) copy_rows(first_slot_ + turn.step * stride_, tile);
       barrier(turn.stage).arrive_after_copies();
     } else if (elect_one()) {
-      load_boxes(turn, tile, [&](int slot) { return params_.cache.place(item_.key_set, slot); });
+      load_boxes(turn, tile, [&](int slot) { return params_.cache.locate(item_.key_set, slot); });
     }
   }
 
-  __device__ void wait(const Turn& turn, const Tile& tile) const {
+  __device__ void wait(const PipelineStep& turn, const Tile& tile) const {
     const auto [first, end] = slots_of(turn.step);
     barrier(turn.stage).wait(turn.phase);
     if (first >= cached_.begin && first + kTileKeys <= end && turn.step >= new_tiles_) [[likely]]
@@ -160,7 +160,7 @@ class CachedKeys {
 
  private:
   static constexpr int kQueries = 2 * Core::kRows / kRowsPerFragment;  // Of a lane.
-  static constexpr int kSliceBytes = Tile::kSlice * (Core::kCoded ? 1 : 2);
+  static constexpr int kSliceBytes = Tile::kSlice * (Core::kQuantized ? 1 : 2);
   static constexpr int kSlicePanels = ceil_div(kSliceBytes, 2 * kPanelChannels);
   static_assert(kRunKeys == kTileKeys);
 
@@ -201,11 +201,11 @@ class CachedKeys {
   }
 
   template <typename PlaceOf>
-  __device__ void load_boxes(const Turn& turn, const Tile& tile, PlaceOf place_of) const {
+  __device__ void load_boxes(const PipelineStep& turn, const Tile& tile, PlaceOf place_of) const {
     const bool is_new = turn.step < new_tiles_;
     barrier(turn.stage).arrive_expecting(is_new ? 0 : 2 * kSlicePanels * kPanelBytes);
     if (is_new) return;
-    const CachePlace place = place_of(first_slot_ + turn.step * stride_);
+    const CacheLocation place = place_of(first_slot_ + turn.step * stride_);
     for_each_box([&](Operand operand, int byte) {
       tma_load(in_tile(tile, operand, 0, byte), maps_[operand],
                {place.page, item_.kv_head, place.row, byte / 2}, barrier(turn.stage));
@@ -214,7 +214,8 @@ class CachedKeys {
 
   __device__ void copy_rows(int first, const Tile& tile) const {
     const KvCache& cache = params_.cache;
-    const CachePlace place = cache.place(item_.key_set, first + lane_index() % kTileKeys, cached_);
+    const CacheLocation place =
+        cache.locate(item_.key_set, first + lane_index() % kTileKeys, cached_);
     const RunVectors<kSliceBytes> vectors;
 #pragma unroll 1
     for (int i = 0; i < 2; ++i) {
@@ -229,7 +230,7 @@ class CachedKeys {
 
   const GqaParams& params_;
   const CacheMaps& maps_;
-  const ItemSplit& item_;
+  const WorkTile& item_;
   int first_byte_;  // Of the warp's slice of a row.
   SharedAddress barriers_;
   int new_tiles_;   // 1 if the team's first step is the tile of new tokens.

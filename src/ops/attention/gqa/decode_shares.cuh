@@ -20,12 +20,12 @@ struct DecodeShare {
   __device__ static DecodeShare whole(int batch) { return {batch, 0, 1, batch}; }
 
   // `item` is counted within the request.
-  [[nodiscard]] __device__ Meeting meeting(const DecodePlan& plan, int item) const {
+  [[nodiscard]] __device__ MergeSlot meeting(const DecodePlan& plan, int item) const {
     const SplitPlan& split = plan.split;
     const int first = earlier_results * split.kv_heads.value() * split.row_tiles.value();
     return {.clusters = shares * split.clusters,
             .first_result = (first + item * shares) * split.clusters,
-            .item = first + item};
+            .work_tile = first + item};
   }
 };
 

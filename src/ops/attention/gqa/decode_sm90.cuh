@@ -21,7 +21,7 @@ class StagedChunk {
  public:
   static constexpr int kPerRow = HeadChunks<T, kSize>::kLanes;
 
-  __device__ StagedChunk(const GqaParams& params, const ItemSplit& item, const Core& core,
+  __device__ StagedChunk(const GqaParams& params, const WorkTile& item, const Core& core,
                          const GqaRequest& request, bool has_new_tile)
       : params_(params),
         item_(item),
@@ -56,7 +56,7 @@ class StagedChunk {
     if (!exists()) return;
     chunk_.rotate(params_.rotary);
     if (is_query()) {
-      if constexpr (Core::kCoded) chunk_.take_key_scales(params_, item_.kv_head, score_factor);
+      if constexpr (Core::kQuantized) chunk_.take_key_scales(params_, item_.kv_head, score_factor);
       chunk_.for_each([&](int /*head*/, int channel, const Vector<T>& vector) {
         store_shared(core_.staged_query(row_, channel), vector);
       });
@@ -65,7 +65,7 @@ class StagedChunk {
     const Operand operand = is_value() ? Operand::kValues : Operand::kKeys;
     std::byte* cached = params_.cache.row(operand, place_, item_.kv_head);
     const auto tile = core_.tile_of(Core::kTeams - 1, 0);
-    chunk_.template encode<Core::kCoded>(
+    chunk_.template encode<Core::kQuantized>(
         params_, operand, item_.kv_head, [&](int byte, auto words) {
           store_shared(CachedKeys<T, Core>::in_tile(tile, operand, token_, byte),
                        place_ ? words : decltype(words){});
@@ -81,24 +81,24 @@ class StagedChunk {
   }
 
   const GqaParams& params_;
-  const ItemSplit& item_;
+  const WorkTile& item_;
   const Core& core_;
   const GqaRequest& request_;
   int rows_;
   HeadChunks<T, kSize> chunk_;
   int row_ = 0;
   int token_ = 0;
-  CachePlace place_;
+  CacheLocation place_;
 };
 
 template <typename T, typename Core>
-__device__ void store_decoded(const GqaParams& params, const Core& core, const ItemSplit& item,
+__device__ void store_decoded(const GqaParams& params, const Core& core, const WorkTile& item,
                               const GqaRequest& request, int row, int channel, PartialQuad total) {
   const AttentionParams& attention = params.attention;
   const int token = core.query_of(row);
   const int head = core.head_of(row);
   if (channel >= attention.sizes.value || token >= request.span) return;
-  if constexpr (Core::kCoded) {
+  if constexpr (Core::kQuantized) {
 #pragma unroll
     for (int i = 0; i < 4; ++i)
       total.values[i] *= params.cache.v_scale.at(item.kv_head, channel + i);
@@ -135,11 +135,11 @@ __device__ inline void watch_for_collisions(const GqaParams& params, int block) 
   });
 }
 
-template <typename T, int kSize, int kFragments, bool kCoded>
+template <typename T, int kSize, int kFragments, bool kQuantized>
 __global__ void __launch_bounds__(kFewRowsThreads, 2)
     gqa_decode(const __grid_constant__ DecodePlan plan, MergeScratch scratch,
                const __grid_constant__ GqaParams params, const __grid_constant__ CacheMaps maps) {
-  using Format = std::conditional_t<kCoded, CodedRows<T, kSize, kFragments>,
+  using Format = std::conditional_t<kQuantized, CodedRows<T, kSize, kFragments>,
                                     PlainRows<T, kSize, kSize, kFragments>>;
   using Core = FewRowsAttention<T, kSize, kSize, kFragments, Format>;
   static_assert(Core::layout_of(false).queries_offset() >= CollisionWatch::kSharedBytes);
@@ -159,7 +159,7 @@ __global__ void __launch_bounds__(kFewRowsThreads, 2)
     if (share.batch == DecodeShare::kNoRequest) return;
   }
   if (params.seq_lens) prefetch_to_l1(params.seq_lens.address(share.batch));
-  ItemSplit item = ItemSplit::of_block(split, Core::kRows, block);
+  WorkTile item = WorkTile::of_block(split, Core::kRows, block);
   item.key_set = share.batch;
   item.split += share.share * split.splits.value();
 
@@ -184,14 +184,14 @@ __global__ void __launch_bounds__(kFewRowsThreads, 2)
                           share.shares * split.splits.value() * kFewRowsThreads};
   const bool is_bad = !is_sound(params, request, searcher, ReportBadValue{params.log});
 
-  const float factor = kCoded ? score_factor(params, item.kv_head) : 1;
-  if constexpr (kCoded) core.format().set_coding(params.cache.dtype, factor);
+  const float factor = kQuantized ? score_factor(params, item.kv_head) : 1;
+  if constexpr (kQuantized) core.format().set_coding(params.cache.dtype, factor);
   for (int first = 0; staged.has_round(first); first += kFewRowsThreads) {
     if (first > 0) staged.load(first);
     staged.transform_and_store(factor);
   }
   if (any_thread(is_bad)) core.format().poison();
-  core.take_queries();
+  core.load_query_fragments();
   core.attend(keys);
   core.merge(scratch, share.meeting(plan, item.index),
              [&](int row, int channel, const PartialQuad& total) {
@@ -201,7 +201,7 @@ __global__ void __launch_bounds__(kFewRowsThreads, 2)
     pad_beyond_items<T>(params, request, item.kv_head);
 }
 
-template <bool kCoded>
+template <bool kQuantized>
 void launch_gqa_decode(const GqaParams& params, const DecodePlan& plan,
                        const onepass_context& context) {
   const CacheMaps maps = CacheMaps::of(params, kTileKeys);
@@ -213,8 +213,8 @@ void launch_gqa_decode(const GqaParams& params, const DecodePlan& plan,
       .shared_bytes = plan.split.shared_bytes};
   with_gqa_variant(params.attention, [&]<typename T, int kSize>() {
     with_constant<1, 2>(plan.split.row_fragments, [&]<int kFragments>() {
-      launch<gqa_decode<T, kSize, kFragments, kCoded>>(shape, context.stream, plan,
-                                                       MergeScratch::of(context), params, maps);
+      launch<gqa_decode<T, kSize, kFragments, kQuantized>>(shape, context.stream, plan,
+                                                           MergeScratch::of(context), params, maps);
     });
   });
 }

@@ -226,10 +226,11 @@ struct GqaParams {
   }
 
   // Where a token is appended: nowhere if it is padding, or has a bad position or page.
-  [[nodiscard]] ONEPASS_INLINE CachePlace destination(const GqaRequest& request, int token) const {
+  [[nodiscard]] ONEPASS_INLINE CacheLocation destination(const GqaRequest& request,
+                                                         int token) const {
     if (!request.appends(token) || (has.positions && !position(request, token).is_valid()))
       return {};
-    return cache.place(request.batch, request.past + token);
+    return cache.locate(request.batch, request.past + token);
   }
 
   // Whether a request has values that request() does not judge.

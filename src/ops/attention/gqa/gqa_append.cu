@@ -28,7 +28,7 @@ __global__ void __launch_bounds__(kThreads)
   value.load(params, {params.v.at<const T>(padded_batch, place, kv_head)});
 
   const auto [request, token] = params.token_at(padded_batch, place);
-  CachePlace slot;
+  CacheLocation slot;
   if (head < heads && request.appends(token)) {
     key.load_angles(params.rotary, {params.table_row(request, token)});
     slot = params.destination(request, token);
@@ -37,13 +37,13 @@ __global__ void __launch_bounds__(kThreads)
   if (!slot) return;
   key.rotate(params.rotary);
 
-  const auto append = [&, kv_head = kv_head]<bool kCoded>(const Chunk& chunk, Operand operand) {
+  const auto append = [&, kv_head = kv_head]<bool kQuantized>(const Chunk& chunk, Operand operand) {
     std::byte* cached = params.cache.row(operand, slot, kv_head);
-    chunk.template encode<kCoded>(params, operand, kv_head, [&](int byte, auto words) {
+    chunk.template encode<kQuantized>(params, operand, kv_head, [&](int byte, auto words) {
       store_in_row(params.cache, cached, byte, words);
     });
   };
-  if (params.cache.is_coded()) {
+  if (params.cache.is_quantized()) {
     append.template operator()<true>(key, Operand::kKeys);
     append.template operator()<true>(value, Operand::kValues);
   } else {

@@ -80,10 +80,10 @@ void rotate(std::span<float> head, const GqaParams& params, const TokenHeads& wh
 }
 
 template <typename T>
-void store_row(const KvCache& cache, Operand operand, CachePlace place, int kv_head,
+void store_row(const KvCache& cache, Operand operand, CacheLocation place, int kv_head,
                std::span<const T> head) {
   auto* row = cache.of(operand).at<std::byte>(place.page, kv_head, place.row);
-  if (!cache.is_coded()) {
+  if (!cache.is_quantized()) {
     std::ranges::copy(std::as_bytes(head), row);
     return;
   }
@@ -95,10 +95,10 @@ void store_row(const KvCache& cache, Operand operand, CachePlace place, int kv_h
 }
 
 template <typename T>
-void load_row(const KvCache& cache, Operand operand, CachePlace place, int kv_head,
+void load_row(const KvCache& cache, Operand operand, CacheLocation place, int kv_head,
               std::span<float> head) {
   const auto* row = cache.of(operand).at<const std::byte>(place.page, kv_head, place.row);
-  if (!cache.is_coded()) {
+  if (!cache.is_quantized()) {
     std::ranges::transform(std::span(reinterpret_cast<const T*>(row), head.size()), head.begin(),
                            [](T value) { return to_float(value); });
     return;
@@ -121,7 +121,7 @@ void append(const GqaParams& params, const TokenHeads& where) {
   std::vector<T> rounded(size);
   narrow(key, rounded.data());
 
-  const CachePlace place = params.cache.place(request.batch, request.past + token);
+  const CacheLocation place = params.cache.locate(request.batch, request.past + token);
   store_row<T>(params.cache, Operand::kKeys, place, kv_head, rounded);
   store_row<T>(params.cache, Operand::kValues, place, kv_head,
                {request.in<const T>(params.v, token, kv_head), rounded.size()});
@@ -138,7 +138,7 @@ void attend_to_cache(const GqaParams& params, const TokenHeads& where) {
   std::vector<VisibleKey<float>> keys;
   for (int slot = slots.begin; slot < slots.end; ++slot) {
     const std::span<float> both = std::span(rows).subspan(2 * size * keys.size(), 2 * size);
-    const CachePlace place = params.cache.place(request.batch, slot);
+    const CacheLocation place = params.cache.locate(request.batch, slot);
     load_row<T>(params.cache, Operand::kKeys, place, kv_head, both.first(size));
     load_row<T>(params.cache, Operand::kValues, place, kv_head, both.last(size));
     keys.push_back({.key = both.data(), .value = both.data() + size, .bias = 0});
@@ -157,7 +157,7 @@ void attend_to_cache(const GqaParams& params, const TokenHeads& where) {
     if (params.has.log_sum_exp)
       *request.in<float>(params.log_sum_exp, token, head) = log_sum_exp(scores[i]);
   }
-  weigh_values<T>(attention, where.in_tensors(), scores, keys);
+  multiply_values<T>(attention, where.in_tensors(), scores, keys);
 }
 
 }  // namespace

@@ -5,7 +5,7 @@ namespace onepass {
 
 void gqa_decode_coded_cuda(const GqaParams& params, const DecodePlan& plan,
                            const onepass_context& context) {
-  launch_gqa_decode</*kCoded=*/true>(params, plan, context);
+  launch_gqa_decode</*kQuantized=*/true>(params, plan, context);
 }
 
 }  // namespace onepass

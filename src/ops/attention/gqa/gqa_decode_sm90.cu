@@ -5,7 +5,7 @@ namespace onepass {
 
 void gqa_decode_cuda(const GqaParams& params, const DecodePlan& plan,
                      const onepass_context& context) {
-  launch_gqa_decode</*kCoded=*/false>(params, plan, context);
+  launch_gqa_decode</*kQuantized=*/false>(params, plan, context);
 }
 
 }  // namespace onepass

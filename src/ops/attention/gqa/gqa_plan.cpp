@@ -29,7 +29,7 @@ GqaPlan plan_decode(const GqaParams& params, const Gpu& gpu) {
   attention.sizes = {size, size};
   const int keys = params.most_visible(attention.queries);
   const int keys_per_round = FewRowsLayout{.sizes = attention.sizes}.teams() * kTileKeys;
-  const bool coded = params.cache.is_coded();
+  const bool coded = params.cache.is_quantized();
   // Widening gives a warp more to do for each byte than one block can hide.
   const SplitPlan split = plan_few_rows(attention,
                                         {.key_sets = attention.batch * attention.kv_heads,
@@ -37,8 +37,8 @@ GqaPlan plan_decode(const GqaParams& params, const Gpu& gpu) {
                                          .max_splits = std::max(ceil_div(keys, keys_per_round), 1),
                                          .source_bytes = sizeof(TileBarriers),
                                          .values_in_keys = false,
-                                         .coded = coded,
-                                         .crowding = coded ? 2 : 1,
+                                         .quantized = coded,
+                                         .blocks_per_multiprocessor = coded ? 2 : 1,
                                          .fills_multiprocessor = true},
                                         gpu);
 
@@ -118,7 +118,7 @@ GqaPlan plan_gqa(const GqaParams& params, const Gpu& gpu) {
 void gqa_cuda(const GqaParams& params, const GqaPlan& plan, const onepass_context& context) {
   if (params.past.is_separate) gqa_copy_past_cuda(params, context.stream);
   if (!has_queries(params)) return;
-  const bool coded = params.cache.is_coded();
+  const bool coded = params.cache.is_quantized();
   if (plan.decodes) {
     (coded ? gqa_decode_coded_cuda : gqa_decode_cuda)(params, plan.decode, context);
   } else {

@@ -5,7 +5,7 @@ namespace onepass {
 
 void gqa_prefill_coded_cuda(const GqaParams& params, const PrefillPlan& plan,
                             const onepass_context& context) {
-  launch_gqa_prefill</*kCoded=*/true>(params, plan, context);
+  launch_gqa_prefill</*kQuantized=*/true>(params, plan, context);
 }
 
 }  // namespace onepass

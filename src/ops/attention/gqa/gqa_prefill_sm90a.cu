@@ -5,7 +5,7 @@ namespace onepass {
 
 void gqa_prefill_cuda(const GqaParams& params, const PrefillPlan& plan,
                       const onepass_context& context) {
-  launch_gqa_prefill</*kCoded=*/false>(params, plan, context);
+  launch_gqa_prefill</*kQuantized=*/false>(params, plan, context);
 }
 
 }  // namespace onepass

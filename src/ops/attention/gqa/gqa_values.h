@@ -82,7 +82,7 @@ struct RowRange {
 // that all lie in one spare page, so those claim none.
 ONEPASS_INLINE RowRange claimed_rows(const GqaParams& params, const GqaToken& at) {
   const auto& [request, token] = at;
-  const CachePlace place = params.destination(request, token);
+  const CacheLocation place = params.destination(request, token);
   if (!place || request.length() == 1) return {};
   const int earlier =
       token > 0 ? 0 : std::min(request.past - params.visible(request).begin, place.row);

@@ -8,7 +8,7 @@
 #include "device/vector.cuh"
 #include "device/warp.cuh"
 #include "math/rope.h"
-#include "ops/attention/common/float16_scale.cuh"
+#include "ops/attention/common/dequantize.cuh"
 #include "ops/attention/gqa/gqa.h"
 
 namespace onepass {
@@ -127,12 +127,12 @@ class HeadChunks {
 
   // Calls store(byte, words) for each vector in the form that a cache row has, and for the zeros
   // that follow the head.
-  template <bool kCoded, typename Store>
+  template <bool kQuantized, typename Store>
   __device__ void encode(const GqaParams& params, Operand operand, int kv_head, Store store) const {
     static_assert(kCount == 1);
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      if constexpr (kCoded) {
+      if constexpr (kQuantized) {
         store(channels_[i], quantize(params, operand, kv_head, channels_[i], vectors_[0][i]));
       } else {
         const auto& words = vectors_[0][i].words;

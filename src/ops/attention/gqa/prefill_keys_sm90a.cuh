@@ -33,7 +33,7 @@ class TileLoader {
     const int last = uniform(item.first_key + (item.steps - 1) * Memory::kKeys) + first_row();
     const int first = last - begin * Memory::kKeys;
     const int stop = last - end * Memory::kKeys;
-    if constexpr (Variant::kCoded) {
+    if constexpr (Variant::kQuantized) {
       const SlotRange own{max(valid.begin, item.first_key), valid.end};
       stream_codes(item, first, stop, own, /*starts=*/begin == 0);
     } else {
@@ -62,8 +62,8 @@ class TileLoader {
 #pragma unroll
       for (int i = 0; i < kEach; ++i) {
         const int slot = first + i * kWarpSize + lane_index() % kPartKeys;
-        own_[i] =
-            cache.row(loader.operand(), cache.place(item.request.batch, slot, valid), item.kv_head);
+        own_[i] = cache.row(loader.operand(), cache.locate(item.request.batch, slot, valid),
+                            item.kv_head);
       }
     }
 
@@ -105,7 +105,7 @@ class TileLoader {
 #pragma unroll 1
         for (; first >= lowest; first -= Memory::kKeys, stage_.advance()) {
           expect_boxes();
-          load_boxes(params_.cache.unpaged_place(batch, first), kv_head, 0);
+          load_boxes(params_.cache.locate_unpaged(batch, first), kv_head, 0);
         }
       }
     }
@@ -132,7 +132,7 @@ class TileLoader {
   }
 
   // One for each panel, from the part's `row` on.
-  __device__ void load_boxes(CachePlace place, int kv_head, int row) const {
+  __device__ void load_boxes(CacheLocation place, int kv_head, int row) const {
     if (!elect_one()) return;
 #pragma unroll
     for (int panel = 0; panel < Memory::kPanels; ++panel)
@@ -142,7 +142,7 @@ class TileLoader {
 
   // Each lane finds the page of one run.
   __device__ void load_pages(int batch, int kv_head, int first) const {
-    const CachePlace own = params_.cache.place(batch, first + lane_index() % kRuns * kRunKeys);
+    const CacheLocation own = params_.cache.locate(batch, first + lane_index() % kRuns * kRunKeys);
     expect_boxes();
 #pragma unroll
     for (int run = 0; run < kRuns; ++run) {

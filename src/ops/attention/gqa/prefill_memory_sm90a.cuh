@@ -26,10 +26,10 @@ template <typename Activation, int kHeadSize, bool kHasCodes>
 struct PrefillVariant {
   using T = Activation;
   static constexpr int kSize = kHeadSize;
-  static constexpr bool kCoded = kHasCodes;
+  static constexpr bool kQuantized = kHasCodes;
 
   // The type of the products' operands. Codes widen to float16 in a quarter of the instructions.
-  using Element = std::conditional_t<kCoded, Float16, T>;
+  using Element = std::conditional_t<kQuantized, Float16, T>;
 };
 
 // Queries and tiles are swizzled matrices.
@@ -44,7 +44,7 @@ struct PrefillMemory {
   static constexpr int kKeyPanelBytes = kKeys * 128;
   static constexpr int kTileBytes = kPanels * kKeyPanelBytes;
   static constexpr int kTiles = std::min((224 * 1024 - kPanels * kQueryPanelBytes) / kTileBytes, 9);
-  static constexpr int kStages = (Variant::kCoded ? kTiles - 1 : kTiles) / 2;
+  static constexpr int kStages = (Variant::kQuantized ? kTiles - 1 : kTiles) / 2;
   static constexpr int kPostedItems = 4;
 
   using StageBarriers = std::array<std::array<uint64_t, kStages>, 2>;  // For each operand.

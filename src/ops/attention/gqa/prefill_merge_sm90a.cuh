@@ -29,7 +29,7 @@ class ShareMerge {
     if (has_rows) store(sums, softmax);
     named_barrier_sync<kWarpgroupWarps>(warpgroup_);
     const bool is_last = named_barrier_any<kWarpgroupWarps>(
-        warpgroup_, place() == 0 && count_in(counter_, item_.shares));
+        warpgroup_, place() == 0 && arrives_last(counter_, item_.shares));
     if (!any_lane(is_last) || !has_rows) return false;
 
     const int shares = uniform(item_.shares);

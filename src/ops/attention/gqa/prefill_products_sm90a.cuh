@@ -42,7 +42,7 @@ class ItemProducts {
   using Rules = ScoreRules<Variant>;
 
  public:
-  static constexpr bool kQueriesInRegisters = kSize <= 128 && !Variant::kCoded;
+  static constexpr bool kQueriesInRegisters = kSize <= 128 && !Variant::kQuantized;
 
   // The queries must be staged.
   __device__ ItemProducts(const Rows& rows, WarpgroupTurns turns, PipelineState& stage,

@@ -50,7 +50,7 @@ class PrefillSchedule {
     PrefillItem item{};
     if (any_lane(number - found.first_number < found.numbers) || search(number)) {
       item = describe(found, number - found.first_number);
-    } else if (lane_index() == 0 && count_in(&counters_->finished_blocks, plan_.blocks)) {
+    } else if (lane_index() == 0 && arrives_last(&counters_->finished_blocks, plan_.blocks)) {
       counters_->claimed = 0;
     }
     PipelineBarriers(memory.finished).wait_for_previous(ring);

@@ -143,7 +143,7 @@ __global__ void __launch_bounds__(kPrefillThreads, 1)
   using Memory = PrefillMemory<Variant>;
   static_assert(sizeof(Memory) <= kMaxSharedBytes);
   // A thread starts with 168 registers. Widening gets those that would hold the queries.
-  constexpr int kRowRegisters = Variant::kCoded && Variant::kSize <= 128 ? 208 : 224;
+  constexpr int kRowRegisters = Variant::kQuantized && Variant::kSize <= 128 ? 208 : 224;
   constexpr int kLoaderRegisters = 3 * 168 - 2 * kRowRegisters;
   // After the append pass, only the loaders wait.
   if (!params.has.new_keys) wait_for_previous_launch();
@@ -164,13 +164,13 @@ __global__ void __launch_bounds__(kPrefillThreads, 1)
   }
 }
 
-template <bool kCoded>
+template <bool kQuantized>
 void launch_gqa_prefill(const GqaParams& params, const PrefillPlan& plan,
                         const onepass_context& context) {
   with_gqa_variant(params.attention, [&]<typename T, int kSize>() {
-    using Variant = PrefillVariant<T, kSize, kCoded>;
-    const CacheMaps maps =
-        kCoded ? CacheMaps{.alignment = 1} : CacheMaps::of(params, TileLoader<Variant>::kPartKeys);
+    using Variant = PrefillVariant<T, kSize, kQuantized>;
+    const CacheMaps maps = kQuantized ? CacheMaps{.alignment = 1}
+                                      : CacheMaps::of(params, TileLoader<Variant>::kPartKeys);
     const LaunchShape shape{.blocks = plan.blocks,
                             .threads = kPrefillThreads,
                             .shared_bytes = sizeof(PrefillMemory<Variant>),
