@@ -12,20 +12,28 @@ import pytest
 import onepass
 
 ROOT = Path(__file__).parents[1]
-PAGES = ["README.md", *sorted(f"docs/{page.name}" for page in ROOT.glob("docs/*.md"))]
-WITH_EXAMPLES = ["README.md"]
-WITH_EXAMPLES += [f"docs/{name}.md" for name in ("ffn", "gqa", "hyper", "operations", "select")]
+
+
+def pages(*patterns):
+    return sorted(str(page.relative_to(ROOT)) for each in patterns for page in ROOT.glob(each))
+
+
+PAGES = pages("README.md", "CHANGELOG.md", "docs/**/*.md")
+
+# Each page's examples run from the given text on. The earlier ones download a model.
+WITH_EXAMPLES = dict.fromkeys(pages("README.md", "docs/operations.md", "docs/ops/*.md"), "")
+WITH_EXAMPLES["docs/transformers.md"] = "## Without a download"
 
 FENCE = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 RELATIVE_LINK = re.compile(r"\]\((?!\w+:)([^)#]*)#?([^)]*)\)")
 HEADING = re.compile(r"^#+ (.*)$", re.MULTILINE)
 
 
-def python_of(page):
+def python_of(name):
     """Join a page's Python blocks into one program, whose line numbers are the page's."""
-    text = page.read_text(encoding="utf-8")
+    text = (ROOT / name).read_text(encoding="utf-8")
     program = ""
-    for block in FENCE.finditer(text):
+    for block in FENCE.finditer(text, text.index(WITH_EXAMPLES[name])):
         if block[1] == "python":
             program += "\n" * (text.count("\n", 0, block.start(2)) - program.count("\n")) + block[2]
     return program
@@ -44,13 +52,13 @@ def anchors_of(page):
 @pytest.mark.parametrize("name", WITH_EXAMPLES)
 def test_the_examples_run(device, name):
     """They choose the default device themselves, so each page gets a process of its own."""
-    program = python_of(ROOT / name) + f"assert torch.get_default_device().type == {device!r}\n"
+    program = python_of(name) + f"assert torch.get_default_device().type == {device!r}\n"
     environment = os.environ | ({"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {})
     subprocess.run([sys.executable, "-"], input=program.encode(), env=environment, check=True)
 
 
 def test_every_public_function_has_an_example():
-    examples = "".join(python_of(ROOT / name) for name in WITH_EXAMPLES)
+    examples = "".join(python_of(name) for name in WITH_EXAMPLES)
     functions = {name for name in onepass.__all__ if inspect.isfunction(getattr(onepass, name))}
     # Its library is optional. tests/engines runs it as its page does.
     assert functions - set(re.findall(r"onepass\.(\w+)\(", examples)) == {"onnxruntime_library"}

@@ -181,7 +181,8 @@ class DeltaRange(DeltaMixer):
 
     family = "delta-range"
     work = (
-        "`delta-mixer/h64-t8192-softplus` on the [slower paths](delta.md#numerical-range). "
+        "`delta-mixer/h64-t8192-softplus` on the "
+        "[slower paths](kernels/delta.md#numerical-range). "
         "`strong` has a `dt_bias` of N(8, 1), `float16` has that type, and `overshoot` has betas "
         "from 0 to 2."
     )
