@@ -44,10 +44,10 @@ struct NamedSlot {
   int element;
 };
 
-// The *places* of a call are all that name a slot of one pool, sequence by sequence.
+// A call's *references* are all the elements that name a slot of one pool, sequence by sequence.
 struct SlotSearch {
-  int places;
-  int first;  // Of the places that this sequence may write.
+  int refs;
+  int first;  // Of the references through which this sequence may write.
   int count;
   int part;  // Of the sequence's warps, which share the search.
   int parts;
@@ -78,13 +78,13 @@ class DeltaAudit {
     expect(slot >= -1 && slot < pool_size, rule, element, slot);
   }
 
-  // Reports a slot that two places name, if clash(the sequence's place, the other) holds.
+  // Reports a slot that two references name, if clash(the sequence's reference, the other) holds.
   template <typename Named, typename Clash>
   __device__ void expect_unshared(const SlotSearch& search, Named named, Clash clash) const {
-    const int reach = min(search.places, kFarthestPlace);
+    const int reach = min(search.refs, kMaxComparedRefs);
 #pragma unroll 1
     for (int i = search.part * kWarpSize + lane_index(); i < reach; i += search.parts * kWarpSize) {
-      const int other = search.first + i - (search.first + i < search.places ? 0 : search.places);
+      const int other = search.first + i - (search.first + i < search.refs ? 0 : search.refs);
       const int64_t slot = named(other).slot;
 #pragma unroll 1
       for (int own = search.first; slot >= 0 && own < search.first + search.count; ++own) {
@@ -97,7 +97,7 @@ class DeltaAudit {
 
  private:
   // Comparing all pairs of a larger call would take quadratic time.
-  static constexpr int kFarthestPlace = 4096;
+  static constexpr int kMaxComparedRefs = 4096;
 
   BadValueLog log_;
   bool passed_ = true;

@@ -1,11 +1,10 @@
 #include "ops/delta/delta_mixer.h"
 
-#include <algorithm>
-#include <utility>
 #include <vector>
 
 #include "ops/common/entry.h"
 #include "ops/delta/delta_checks.h"
+#include "ops/delta/mixer/plan.h"
 
 namespace onepass {
 namespace {
@@ -69,14 +68,11 @@ class DeltaMixer {
     if (layer.conv_weight) check_writers(checker, offsets, conv_slots, conv_checkpoints);
   }
 
-  [[nodiscard]] DeltaMixerPlan plan(const Gpu& gpu) const {
-    return plan_delta_mixer(params_.layer.heads, params_.offsets.sequences, params_.layer.tokens,
-                            gpu);
-  }
+  [[nodiscard]] DeltaMixerPlan plan(const Gpu& gpu) const { return plan_delta_mixer(params_, gpu); }
 
   void run_cuda(const DeltaMixerPlan& plan, const onepass_context& context) const {
-    if (plan.shares > 0) delta_mixer_chunks_cuda(params_, plan, context.stream);
-    delta_mixer_histories_cuda(params_, context.stream);
+    if (plan.chunks) delta_mixer_chunks_cuda(params_, plan, context.stream);
+    delta_mixer_histories_cuda(params_, plan, context.stream);
   }
 
  private:
@@ -93,14 +89,15 @@ class DeltaMixer {
       const int64_t length = offsets[i + 1] - offsets[i];
       if (length == 0 || slots[i] < 0 || (!conv_slots.empty() && conv_slots[i] < 0)) continue;
       writers.write_once(own, i, own_slots[i]);
-      for (int place = i * params_.checkpoints; place < (i + 1) * params_.checkpoints; ++place) {
-        if (checkpoint_slots[place] < 0 || is_no_checkpoint(tokens[place])) continue;
-        if (!is_checkpoint(tokens[place], length)) {
-          reject(concat("checkpoint_tokens[", i, ", ", place % params_.checkpoints, "]"),
+      for (int element = i * params_.checkpoints; element < (i + 1) * params_.checkpoints;
+           ++element) {
+        if (checkpoint_slots[element] < 0 || is_no_checkpoint(tokens[element])) continue;
+        if (!is_checkpoint(tokens[element], length)) {
+          reject(concat("checkpoint_tokens[", i, ", ", element % params_.checkpoints, "]"),
                  concat("-1, or a multiple of ", kCheckpointTokens, " up to ", length),
-                 tokens[place]);
+                 tokens[element]);
         }
-        writers.write_once(checkpoints, i, checkpoint_slots[place]);
+        writers.write_once(checkpoints, i, checkpoint_slots[element]);
       }
     }
   }
@@ -115,32 +112,6 @@ class DeltaMixer {
 };
 
 }  // namespace
-
-DeltaMixerPlan plan_delta_mixer(int heads, int sequences, int tokens, const Gpu& gpu) {
-  // A wider cluster is faster on one sequence and does about as much for each of its blocks. But
-  // it lies within one group of multiprocessors, whose remainder can be a quarter of them.
-  DeltaMixerPlan plan{.scanners = 1, .preparers = 1};
-  int resident = gpu.multiprocessors / gpu.require_cluster(plan.scanners + plan.preparers);
-  for (const auto& [scanners, preparers] : {std::pair{1, 2}, {2, 2}, {2, 3}, {2, kMaxPreparers}}) {
-    const int fitting = gpu.multiprocessors * 3 / 4 / (scanners + preparers);
-    if (heads > fitting || scanners + preparers > gpu.largest_cluster) break;
-    plan = {.scanners = scanners, .preparers = preparers};
-    resident = fitting;
-  }
-
-  // Each share pays for filling the pipeline, so there are more than run at once only to even out a
-  // wave that is far from full.
-  constexpr int kWaves = 4;
-  constexpr int kShortestShare = 1024;
-  const int at_once = resident / heads;
-  const bool full = 10 * at_once * heads >= 9 * resident;
-  const int64_t work = tokens + kSequenceCost * sequences;
-  const int64_t more =
-      full ? 0 : std::min<int64_t>(kWaves * resident / heads, work / kShortestShare);
-  plan.shares = std::min(sequences, std::max({1, at_once, static_cast<int>(more)}));
-  return plan;
-}
-
 }  // namespace onepass
 
 onepass_status onepass_delta_mixer_query(const onepass_delta_mixer_args* args,

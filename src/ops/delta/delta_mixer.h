@@ -1,11 +1,10 @@
-// The checked form of delta_mixer, and its backends. docs/delta.md explains the algorithm.
+// The checked form of delta_mixer, and its CPU backend. mixer/plan.h leads to the kernels.
 #pragma once
 
 #include <algorithm>
 #include <cstdint>
 
 #include "ops/delta/delta.h"
-#include "runtime/runtime.h"
 
 namespace onepass {
 
@@ -59,36 +58,15 @@ struct DeltaMixerParams {
   }
 
   [[nodiscard]] ONEPASS_INLINE Checkpoint checkpoint(int index, int length, int entry) const {
-    const int place = index * checkpoints + entry;
-    const int64_t tokens = checkpoint_tokens[place];
+    const int element = index * checkpoints + entry;
+    const int64_t tokens = checkpoint_tokens[element];
     if (!is_checkpoint(tokens, length)) return {-1, -1, -1};
     return {.tokens = static_cast<int>(tokens),
-            .slot = slot_in_pool(checkpoint_slots[place], layer.states.slots),
-            .conv_slot = slot_in_pool(checkpoint_conv_slots[place], layer.conv_slot_count)};
+            .slot = slot_in_pool(checkpoint_slots[element], layer.states.slots),
+            .conv_slot = slot_in_pool(checkpoint_conv_slots[element], layer.conv_slot_count)};
   }
 };
 
-inline constexpr int kMaxPreparers = 4;
-
-// Loading and storing a state takes about as long as this many tokens.
-inline constexpr int64_t kSequenceCost = 128;
-
-// A cluster of thread blocks takes one head through a *share* of the sequences.
-struct DeltaMixerPlan {
-  int scanners;   // Blocks of a cluster that hold the state: 1, or 2 with half of the values each.
-  int preparers;  // Blocks of a cluster that take turns at making a chunk's factors.
-  int shares;
-};
-
-DeltaMixerPlan plan_delta_mixer(int heads, int sequences, int tokens, const Gpu& gpu);
-
 void delta_mixer_cpu(const DeltaMixerParams& params);
-
-// The outputs and states of the sequences.
-void delta_mixer_chunks_cuda(const DeltaMixerParams& params, const DeltaMixerPlan& plan,
-                             void* stream);
-
-// Afterwards: their convolution histories, the outputs of padding, and the report of bad values.
-void delta_mixer_histories_cuda(const DeltaMixerParams& params, void* stream);
 
 }  // namespace onepass

@@ -108,9 +108,7 @@ class DeltaStep {
   DeltaStepParams params_{};
 };
 
-}  // namespace
-
-DeltaStepPlan plan_delta_step(const DeltaStepParams& params, const Gpu& gpu) {
+StepSchedule schedule_step(const DeltaStepParams& params, const Gpu& gpu) {
   constexpr int kMaxSplitBits = 2;  // A quarter of a row is still a cache line.
   // The V heads that share a history must all read it before one of them writes it.
   const int group = gpu.require_cluster(params.layer.conv_weight ? params.layer.group.value() : 1);
@@ -123,7 +121,8 @@ DeltaStepPlan plan_delta_step(const DeltaStepParams& params, const Gpu& gpu) {
   int bits = 0;
   while (bits < kMaxSplitBits && fits(bits + 1)) ++bits;
 
-  // The later the last group starts, the more waves must follow for that to pay.
+  // The later the last group starts, the more waves must follow for the delay to pay. The cycles
+  // were tuned on an H100.
   const StatePool& pool = params.layer.states;
   const int resident = 2 * gpu.multiprocessors;
   const bool is_long = heads >= 4 * int64_t{resident};
@@ -134,6 +133,21 @@ DeltaStepPlan plan_delta_step(const DeltaStepParams& params, const Gpu& gpu) {
                       .group_size = Divisor(ceil_div(resident, is_long ? 8 : 2)),
                       .cycles = (is_long ? 360 : 1200) * element_bytes(pool.dtype)},
           .prefetches_whole = is_long && is_dense};
+}
+
+}  // namespace
+
+DeltaStepPlan plan_delta_step(const DeltaStepParams& params, const Gpu& gpu) {
+  const StepSchedule schedule = schedule_step(params, gpu);
+  const int bits = schedule.split_bits;
+  // With cu_seqlens there is one more row of blocks, for the tokens in no request.
+  const int rows = params.offsets.sequences + (params.offsets.cu_seqlens ? 1 : 0);
+  const int warps = kStepInputWarps + (bits > 0 ? kStepStateWarps >> bits : 0);
+  return {.schedule = schedule,
+          .launch = gpu.accept({.arch = Arch::kSm90,
+                                .blocks = int64_t{rows} * params.layer.heads << bits,
+                                .threads = warps * 32,
+                                .cluster_size = schedule.cluster_size})};
 }
 
 }  // namespace onepass

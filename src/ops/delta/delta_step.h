@@ -4,7 +4,7 @@
 #include <algorithm>
 
 #include "ops/delta/delta.h"
-#include "runtime/runtime.h"
+#include "runtime/gpu.h"
 
 namespace onepass {
 
@@ -13,6 +13,9 @@ inline constexpr int kMaxStepCluster = 8;
 
 // The V heads that share a history are in one cluster.
 inline constexpr int kMaxStepGroup = kMaxStepCluster;
+
+inline constexpr int kStepInputWarps = 8;  // Two threads for each channel of a head.
+inline constexpr int kStepStateWarps = kDeltaHeadSize / 16;  // Of a head, with 16 values each.
 
 // One request, with its device-side values made safe.
 struct StepRequest {
@@ -77,13 +80,19 @@ struct Stagger {
   int cycles;  // From one group to the next.
 };
 
-struct DeltaStepPlan {
+// The part of the plan that the kernel reads.
+struct StepSchedule {
   int split_bits;  // A head has 2^split_bits blocks.
   int cluster_size;
   Stagger stagger;
 
   // One request for a whole state takes longer than one for each line, but reaches memory in order.
   bool prefetches_whole;
+};
+
+struct DeltaStepPlan {
+  StepSchedule schedule;
+  Launch launch;
 };
 
 DeltaStepPlan plan_delta_step(const DeltaStepParams& params, const Gpu& gpu);

@@ -93,10 +93,13 @@ class KdaPrepare {
     }
   }
 
-  [[nodiscard]] KdaPreparePlan plan(const Gpu& /*gpu*/) const {
-    return {.tiles = ceil_div(params_.offsets.tokens, kKdaTileTokens),
-            .head_blocks = ceil_div(params_.heads, kKdaHeadsPerBlock),
-            .aligned = aligned_};
+  [[nodiscard]] KdaPreparePlan plan(const Gpu& gpu) const {
+    const int tiles = ceil_div(params_.offsets.tokens, kKdaTileTokens);
+    const int head_blocks = ceil_div(params_.heads, kKdaHeadsPerBlock);
+    const int64_t jobs = int64_t{params_.offsets.sequences} + tiles;
+    return {.kernel = aligned_ ? KdaPrepareKernel::kAligned : KdaPrepareKernel::kUnaligned,
+            .head_blocks = head_blocks,
+            .launch = gpu.accept({.blocks = jobs * head_blocks, .threads = kKdaThreads})};
   }
 
   void run_cuda(const KdaPreparePlan& plan, const onepass_context& context) const {

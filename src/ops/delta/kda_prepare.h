@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "ops/delta/delta.h"
+#include "runtime/gpu.h"
 
 namespace onepass {
 
@@ -63,14 +64,18 @@ struct KdaPrepareParams {
 };
 
 inline constexpr int kKdaHeadsPerBlock = 8;
+inline constexpr int kKdaThreads = 128;
 
 // Longer tiles would re-read fewer boundary rows from L2, but scatter the traffic to DRAM.
 inline constexpr int kKdaTileTokens = 8;
 
+// kAligned needs every row to be accessible in 16-byte vectors.
+enum class KdaPrepareKernel : uint8_t { kAligned, kUnaligned };
+
 struct KdaPreparePlan {
-  int tiles;
-  int head_blocks;
-  bool aligned;  // Every row can be accessed in 16-byte vectors.
+  KdaPrepareKernel kernel;
+  int head_blocks;  // For each tile, and for each sequence's start.
+  Launch launch;
 };
 
 void kda_prepare_cpu(const KdaPrepareParams& params);

@@ -1,40 +1,62 @@
-// How the mixer divides its work: a cluster's share of the sequences, and their chunks.
-//
-// The tokens of a chunk make two *blocks* of two *runs*, and the channels of a head two *panels*.
+// The mixer's scheduler: which sequences a cluster takes, which of their chunks a warp takes, and
+// where a chunk's rows are in global memory.
 #pragma once
 
+#include <algorithm>
+#include <array>
+#include <cstddef>
 #include <cstdint>
 
+#include "device/vector.cuh"
 #include "device/warp.cuh"
 #include "ops/delta/delta_mixer.h"
+#include "ops/delta/mixer/plan.h"
 #include "runtime/panel.h"
 
 namespace onepass {
 
-inline constexpr int kChunkTokens = 32;
-inline constexpr int kBlockTokens = 16;
-inline constexpr int kBlocks = kChunkTokens / kBlockTokens;
-inline constexpr int kRunTokens = kBlockTokens / 2;
-inline constexpr int kPanelSteps = kPanelChannels / 16;  // Of a product over its channels.
+// The channels of a head make two *panels*, each as wide as a swizzled row.
+inline constexpr int kPanelSteps = kPanelChannels / 16;  // The K steps over a panel.
 inline constexpr int kPanels = kDeltaHeadSize / kPanelChannels;
 
-// A cluster's blocks, scanners first, and its work.
-struct Share {
-  int scanners;
-  int preparers;
+// A cluster's shape and its work. Its recurrence blocks have the lowest ranks.
+struct WorkTile {
+  int recurrence_blocks;
+  int intra_chunk_blocks;
   int head;
   int first_sequence;
   int end_sequence;
 };
 
-// Which of a share's chunks a warp takes. They are numbered in order, skipping padding, and none
-// holds two sequences.
-struct Turns {
+// The first sequence of a batch split. Where there are more sequences than splits, the total work
+// is cut evenly, and each sequence goes to the split that contains its middle.
+__device__ inline int first_sequence(const PackedOffsets& offsets, int split, int splits) {
+  if (split == 0 || splits == offsets.sequences) return split;
+  if (split == splits) return offsets.sequences;
+  const auto work_before = [&](int i) { return offsets[i] + kSequenceCost * i; };
+  const int64_t boundary = 2 * work_before(offsets.sequences) * split;
+  return 1 + offsets.find_last([&](int i) {
+    return i < offsets.sequences && (work_before(i) + work_before(i + 1)) * splits < boundary;
+  });
+}
+
+// Offsets that ascend can be out of range only at either end, beyond which all sequences are empty.
+// Dropping those sequences here spares the main loops a test for which they have no registers.
+__device__ inline void drop_bad_ends(WorkTile& work, const PackedOffsets& offsets) {
+  const auto is_idle = [&](int i) { return offsets.is_bad(i) || offsets[i] == offsets[i + 1]; };
+  const auto is_left = [&] { return work.first_sequence < work.end_sequence; };
+  while (is_left() && is_idle(work.first_sequence)) ++work.first_sequence;
+  while (is_left() && is_idle(work.end_sequence - 1)) --work.end_sequence;
+}
+
+// Which of a work tile's chunks a warp takes. The chunks are numbered in order, skipping padding,
+// and none holds two sequences.
+struct ChunkSlice {
   int first;
   int stride;
 };
 
-// One chunk of a sequence, on the way through those that a warp takes.
+// One chunk of a sequence, as an iterator over the chunks that a warp takes.
 struct Chunk {
   MixerSequence sequence;
   int position;  // Of its first token, in the sequence.
@@ -55,7 +77,8 @@ struct Chunk {
     return opaque(sequence.start + position + row);
   }
 
-  // A token to prefetch: that at `row` two turns on, as if the sequence filled the batch.
+  // The token to prefetch: the one at `row` of the warp's next chunk but one, as if the sequence
+  // filled the batch.
   [[nodiscard]] __device__ int later_token(const DeltaParams& layer, int row) const {
     return min(token(row) + 2 * step, layer.tokens - 1);
   }
@@ -63,19 +86,13 @@ struct Chunk {
   [[nodiscard]] __device__ int last_token() const { return sequence.start + sequence.length - 1; }
 };
 
-// A stage's loop is compiled twice. With only four warps to a scheduler, each has to cover its own
-// latencies, which takes code without branches. So the *steady* form is for where the rows are
-// aligned, this chunk and the next are whole, and the layer has its usual options. The other takes
-// the rest.
-enum class Pace : uint8_t { kSteady, kAny };
-
 // Calls body(the warp's first chunk) for each sequence in which it has one.
 template <typename Body>
-__device__ void for_each_sequence(const DeltaMixerParams& params, const Share& share, Turns turns,
-                                  Body body) {
-  const int step = turns.stride * kChunkTokens;
-  int position = turns.first * kChunkTokens;
-  for (int index = share.first_sequence; index < share.end_sequence; ++index) {
+__device__ void for_each_sequence(const DeltaMixerParams& params, const WorkTile& work,
+                                  ChunkSlice slice, Body body) {
+  const int step = slice.stride * kChunkTokens;
+  int position = slice.first * kChunkTokens;
+  for (int index = work.first_sequence; index < work.end_sequence; ++index) {
     const MixerSequence sequence = params.sequence(index);
     if (sequence.is_skipped()) continue;
     if (position < sequence.length) {
@@ -85,5 +102,105 @@ __device__ void for_each_sequence(const DeltaMixerParams& params, const Share& s
     position -= round_up(sequence.length, kChunkTokens);
   }
 }
+
+// ---- A chunk's rows in global memory ------------------------------------------------------------
+
+// The producers' and the epilogue's loops are compiled twice. With only four warps to a warp
+// scheduler, each warp has to cover its own latencies, which takes code without branches. So the
+// fast path requires that the rows are aligned, this chunk and the next are whole, and the layer
+// has its usual options. The general path takes the rest.
+enum class Path : uint8_t { kFast, kGeneral };
+
+// One head's rows of a tensor, of which a lane takes a few adjacent channels. `Words` is uint2 or
+// uint4: the lane's channels of a row, as stored.
+template <typename T, typename Words>
+class TokenRows {
+ public:
+  // `channel` is aligned for Words if `first` is.
+  __device__ TokenRows(T* first, int64_t stride, int channel)
+      : first_(reinterpret_cast<uintptr_t>(first + channel)),
+        stride_(opaque(stride * sizeof(T))),
+        aligned_((reinterpret_cast<uintptr_t>(first) | stride_) % sizeof(Words) == 0) {}
+
+  [[nodiscard]] __device__ bool aligned() const { return aligned_; }
+
+  // Loads every `kStep`th of the chunk's rows from `first_row` on. Rows outside the sequence repeat
+  // its nearest one. Here and below, `bytes` moves along the row.
+  template <Path kPath, int kRows, int kStep = 1>
+  [[nodiscard]] __device__ std::array<Words, kRows> load(const Chunk& chunk, int first_row,
+                                                         int bytes = 0) const {
+    const int first = chunk.token(first_row);
+    const auto nearest = [&](int i) {
+      return at(min(max(first + i * kStep, chunk.sequence.start), chunk.last_token())) + bytes;
+    };
+    std::array<Words, kRows> rows;
+    if constexpr (kPath == Path::kFast) {
+      uintptr_t row = at(first);
+#pragma unroll
+      for (int i = 0; i < kRows; ++i, row += kStep * stride_)
+        rows[i] = stream_words(pointer<const Words>(row + bytes));
+    } else if (aligned_) {
+#pragma unroll
+      for (int i = 0; i < kRows; ++i) rows[i] = stream_words(pointer<const Words>(nearest(i)));
+    } else {
+      // A few rows at a time, shifted in from the end, since all at once would spill.
+      constexpr int kBatch = std::min<int>(kRows, 32 / sizeof(Words));
+#pragma unroll 1
+      for (int row = kRows - round_up(kRows, kBatch); row < kRows; row += kBatch) {
+#pragma unroll
+        for (int i = 0; i < kRows; ++i) {
+          const int fresh = i + kBatch - kRows;
+          rows[i] = fresh < 0 ? rows[i + kBatch] : gather(pointer<T>(nearest(row + fresh)), 1);
+        }
+      }
+    }
+    return rows;
+  }
+
+  __device__ void prefetch(int token, int bytes = 0) const {
+    prefetch_to_l2(pointer<T>(at(token) + bytes));
+  }
+
+  // Does nothing past the sequence's end.
+  template <Path kPath>
+  __device__ void store(const Vector<T>& vector, const Chunk& chunk, int row, int bytes) const {
+    T* destination = pointer<T>(at(chunk.sequence.start + chunk.position + row) + bytes);
+    if (kPath == Path::kGeneral && chunk.tokens_from(row) <= 0) return;
+    if (kPath == Path::kFast || aligned_) {
+      store_vector(destination, vector);
+    } else {
+      store_vector<false>(destination, vector);
+    }
+  }
+
+  // Packs elements that lie `stride` apart.
+  __device__ static Words gather(const T* source, int64_t stride) {
+    const auto word = [&](int i) {
+      if constexpr (sizeof(T) == sizeof(uint32_t)) {
+        return bits_of(source[i * stride]);
+      } else {
+        return source[2 * i * stride].bits | uint32_t{source[(2 * i + 1) * stride].bits} << 16;
+      }
+    };
+    if constexpr (sizeof(Words) == sizeof(uint2)) {
+      return {word(0), word(1)};
+    } else {
+      return {word(0), word(1), word(2), word(3)};
+    }
+  }
+
+ private:
+  // Addresses are integers: the compiler rearranges pointers until they spill.
+  [[nodiscard]] __device__ uintptr_t at(uint32_t token) const { return first_ + token * stride_; }
+
+  template <typename Element>
+  __device__ static Element* pointer(uintptr_t address) {
+    return reinterpret_cast<Element*>(address);  // NOLINT(performance-no-int-to-ptr)
+  }
+
+  uintptr_t first_;
+  uint64_t stride_;  // In bytes.
+  bool aligned_;
+};
 
 }  // namespace onepass

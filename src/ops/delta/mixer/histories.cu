@@ -6,13 +6,14 @@
 #include "device/launch.cuh"
 #include "ops/delta/audit.cuh"
 #include "ops/delta/delta_mixer.h"
+#include "ops/delta/mixer/plan.h"
 #include "ops/delta/padding.cuh"
 
 namespace onepass {
 namespace {
 
 constexpr int kChannelThreads = kConvInputs * kDeltaHeadSize;
-constexpr int kThreads = kChannelThreads + kWarpSize;  // The last warp looks for bad values.
+static_assert(kHistoryThreads == kChannelThreads + kWarpSize);
 constexpr auto kRules = delta_rules("delta_mixer");
 
 template <typename T>
@@ -88,17 +89,17 @@ struct PoolSlots {
 __device__ void audit_pool(DeltaAudit& audit, const DeltaMixerParams& params, const PoolSlots& pool,
                            int index, int head) {
   const int entries = params.checkpoints + 1;  // The sequence's own slot is the last.
-  const auto named = [&](int place) -> NamedSlot {
-    const int owner = place / entries;
-    if (place % entries == params.checkpoints) return {pool.own[owner], pool.own_rule, owner};
-    return {pool.checkpoints[place - owner], pool.checkpoint_rule, place - owner};
+  const auto named = [&](int ref) -> NamedSlot {
+    const int owner = ref / entries;
+    if (ref % entries == params.checkpoints) return {pool.own[owner], pool.own_rule, owner};
+    return {pool.checkpoints[ref - owner], pool.checkpoint_rule, ref - owner};
   };
-  const auto is_written = [&](int place) {
-    const int owner = place / entries;
+  const auto is_written = [&](int ref) {
+    const int owner = ref / entries;
     const MixerSequence sequence = params.sequence(owner);
     return !sequence.is_skipped() && sequence.length > 0 &&
-           (place % entries == params.checkpoints ||
-            is_checkpoint(params.checkpoint_tokens[place - owner], sequence.length));
+           (ref % entries == params.checkpoints ||
+            is_checkpoint(params.checkpoint_tokens[ref - owner], sequence.length));
   };
   audit.expect_unshared(
       {params.offsets.sequences * entries, index * entries, entries, head, params.layer.heads},
@@ -129,13 +130,13 @@ __device__ void audit_sequence(const DeltaMixerParams& params, BadValueLog log, 
               layer.states.slots},
              index, head);
   if (!layer.conv_weight) return;
-  const bool shares_checkpoints =
+  const bool is_one_table =
       params.checkpoint_conv_slots.elements.data == params.checkpoint_slots.elements.data;
   audit_pool(
       audit, params,
       {layer.conv_slots ? layer.conv_slots : params.slots,
        layer.conv_slots ? DeltaRule::kConvSlots : DeltaRule::kSlots, params.checkpoint_conv_slots,
-       shares_checkpoints ? DeltaRule::kCheckpointSlots : DeltaRule::kCheckpointConvSlots,
+       is_one_table ? DeltaRule::kCheckpointSlots : DeltaRule::kCheckpointConvSlots,
        layer.conv_slot_count},
       index, head);
 }
@@ -147,7 +148,8 @@ __device__ bool is_padding(const DeltaMixerParams& params, int index) {
          (params.slots[index] == -1 || (layer.conv_slots && layer.conv_slots[index] == -1));
 }
 
-// The main kernel finds its sequences by a search, which may then have missed any of them.
+// The main kernel finds its sequences by a search, which may miss any of them if the offsets
+// decrease.
 __device__ bool offsets_decrease(const PackedOffsets& offsets) {
   bool decrease = false;
   for (int i = thread_index(); i < offsets.sequences; i += block_size())
@@ -156,7 +158,7 @@ __device__ bool offsets_decrease(const PackedOffsets& offsets) {
 }
 
 template <typename T>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kHistoryThreads)
     delta_mixer_histories(const __grid_constant__ DeltaMixerParams params, Divisor heads,
                           BadValueLog log) {
   if (params.offsets.sequences == 0) wait_for_previous_launch();  // There was no main kernel.
@@ -181,14 +183,11 @@ __global__ void __launch_bounds__(kThreads)
 
 }  // namespace
 
-void delta_mixer_histories_cuda(const DeltaMixerParams& params, void* stream) {
-  // There is one more row of blocks, for the tokens in no sequence.
-  const int heads = params.layer.heads;
-  const LaunchShape shape{.blocks = (int64_t{params.offsets.sequences} + 1) * heads,
-                          .threads = kThreads,
-                          .overlaps_previous = params.offsets.sequences > 0};
+void delta_mixer_histories_cuda(const DeltaMixerParams& params, const DeltaMixerPlan& plan,
+                                void* stream) {
   with_activation_type(params.layer.dtype, [&]<typename T>() {
-    launch<delta_mixer_histories<T>>(shape, stream, params, Divisor(heads), BadValueLog(kRules));
+    launch<delta_mixer_histories<T>>(plan.histories, stream, params, Divisor(params.layer.heads),
+                                     BadValueLog(kRules));
   });
 }
 

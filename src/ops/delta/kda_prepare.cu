@@ -7,18 +7,78 @@
 #include <array>
 
 #include "core/divisor.h"
+#include "device/float_array.cuh"
 #include "device/launch.cuh"
+#include "device/vector.cuh"
+#include "device/warp.cuh"
+#include "math/activations.h"
 #include "ops/delta/audit.cuh"
-#include "ops/delta/conv_window.cuh"
 #include "ops/delta/kda_prepare.h"
 
 namespace onepass {
 namespace {
 
-constexpr int kThreads = kKdaHeadsPerBlock * kLanesPerHead;
+constexpr int kLanesPerHead = kDeltaHeadSize / kVectorSize;
+static_assert(kKdaThreads == kKdaHeadsPerBlock * kLanesPerHead);
+
 constexpr int kTile = kKdaTileTokens;
 constexpr int kBatch = 4;  // Tokens that are computed together.
 constexpr auto kRules = delta_rules("kda_prepare");
+
+// ---- Convolution, SiLU and norm -----------------------------------------------------------------
+
+// The causal convolution of 8 adjacent channels. Sixteen adjacent lanes hold a head.
+template <typename T>
+class ConvWindow {
+ public:
+  template <bool kAligned>
+  __device__ void load_weights(FloatArray weight, FloatArray bias, int channel) {
+    const FloatArray taps = weight.from(int64_t{channel} * kConvWidth);
+    taps_ = load_float_vectors<T, kAligned>(
+        std::array{taps, taps.from(8), taps.from(16), taps.from(24)});
+    if (bias) bias_ = load_float_vectors<T, kAligned>(std::array{bias.from(channel)})[0];
+  }
+
+  // Takes the next input without computing an output.
+  __device__ void push(const Floats& input) { window_ = {window_[1], window_[2], input}; }
+
+  // Takes the next input, and returns the convolution that ends with it.
+  __device__ Floats convolve(const Floats& input) {
+    Floats sums = bias_;
+#pragma unroll
+    for (int i = 0; i < kVectorSize; ++i) {
+#pragma unroll
+      for (int tap = 0; tap < kConvWidth; ++tap) {
+        const int index = i * kConvWidth + tap;
+        const float value = tap < kHistoryLength ? window_[tap][i] : input[i];
+        sums[i] = fmaf(taps_[index / kVectorSize][index % kVectorSize], value, sums[i]);
+      }
+    }
+    push(input);
+    return sums;
+  }
+
+ private:
+  std::array<Floats, kConvWidth> taps_;  // [channel][tap], as stored.
+  Floats bias_{};
+  std::array<Floats, kHistoryLength> window_{};
+};
+
+__device__ void apply_silu(Floats& values) {
+#pragma unroll
+  for (float& value : values) value = silu_approx(value);
+}
+
+// The whole warp calls this together.
+template <typename T>
+__device__ Vector<T> l2_normalize_head(const Vector<T>& rounded) {
+  Floats values = unpack(rounded);
+  const float inverse_norm =
+      rsqrt_approx(sum_lanes<kLanesPerHead>(sum_of_squares(values)) + kL2NormEps);
+#pragma unroll
+  for (float& value : values) value *= inverse_norm;
+  return pack<T>(values);
+}
 
 // A thread's 8 channels.
 template <typename T, bool kAligned>
@@ -84,6 +144,8 @@ class Channels {
   bool normalized_;
 };
 
+// ---- Tiles --------------------------------------------------------------------------------------
+
 // One bit for each token of a tile. The remaining tokens belong to a sequence start.
 struct TokenRoles {
   uint32_t computed;
@@ -148,6 +210,8 @@ __device__ void run_tile(const KdaPrepareParams& params, Channels<T, kAligned>& 
   }
 }
 
+// ---- Sequence starts ----------------------------------------------------------------------------
+
 template <typename T, bool kAligned>
 __device__ void run_sequence_start(const KdaPrepareParams& params, Channels<T, kAligned>& channels,
                                    const ConvSequence& sequence) {
@@ -196,22 +260,24 @@ __device__ void audit_sequence(const KdaPrepareParams& params, BadValueLog log, 
   audit.expect_slot(DeltaRule::kSlots, params.slots, index, params.slot_count);
   audit.expect_slot(destinations, params.dst_slots, index, params.slot_count);
 
-  // A sequence's places are its source and its destination.
-  const auto named = [&](int place) -> NamedSlot {
-    return {(place % 2 == 0 ? params.slots : params.dst_slots)[place / 2], destinations, place / 2};
+  // A sequence's references are its source and its destination.
+  const auto named = [&](int ref) -> NamedSlot {
+    return {(ref % 2 == 0 ? params.slots : params.dst_slots)[ref / 2], destinations, ref / 2};
   };
-  const auto clash = [&](int /*own*/, int place) {
-    if (place / 2 == index || params.sequence(index).destination < 0) return false;
-    const ConvSequence other = params.sequence(place / 2);
-    if (place % 2 == 1) return other.destination >= 0;
+  const auto clash = [&](int /*own*/, int ref) {
+    if (ref / 2 == index || params.sequence(index).destination < 0) return false;
+    const ConvSequence other = params.sequence(ref / 2);
+    if (ref % 2 == 1) return other.destination >= 0;
     return other.source >= 0 && other.has_history && (other.length > 0 || other.destination >= 0);
   };
   audit.expect_unshared({2 * params.offsets.sequences, 2 * index + 1, 1, part, parts}, named,
                         clash);
 }
 
+// ---- The kernel ---------------------------------------------------------------------------------
+
 template <typename T, bool kAligned>
-__global__ void __launch_bounds__(kThreads, 4)
+__global__ void __launch_bounds__(kKdaThreads, 4)
     kda_prepare_tiles(const __grid_constant__ KdaPrepareParams params, Divisor head_blocks,
                       BadValueLog log) {
   follow_previous_launch();
@@ -229,12 +295,9 @@ __global__ void __launch_bounds__(kThreads, 4)
 }  // namespace
 
 void kda_prepare_cuda(const KdaPrepareParams& params, const KdaPreparePlan& plan, void* stream) {
-  const LaunchShape shape{
-      .blocks = (int64_t{params.offsets.sequences} + plan.tiles) * plan.head_blocks,
-      .threads = kThreads};
   with_activation_type(params.dtype, [&]<typename T>() {
-    with_constant<false, true>(plan.aligned, [&]<bool kAligned>() {
-      launch<kda_prepare_tiles<T, kAligned>>(shape, stream, params, Divisor(plan.head_blocks),
+    with_constant<false, true>(plan.kernel == KdaPrepareKernel::kAligned, [&]<bool kAligned>() {
+      launch<kda_prepare_tiles<T, kAligned>>(plan.launch, stream, params, Divisor(plan.head_blocks),
                                              BadValueLog(kRules));
     });
   });

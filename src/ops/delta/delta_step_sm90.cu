@@ -1,0 +1,542 @@
+// delta_step. A block takes one V head of one request, with the state in registers. While the GPU
+// has room, a few blocks of a cluster split its values, as one multiprocessor moves a state too
+// slowly.
+//
+// The time goes into moving the state, so its load is issued first, and everything else is computed
+// while it is on its way, one channel to a thread. A block with only a part of the values has room
+// for separate warps to hold them, which then wait for nothing else.
+//
+// There are no mbarriers. Every thread of a request that runs arrives and waits at three barriers:
+//
+//   barrier   orders                                        before
+//   block     the tokens' inputs in shared memory           the recurrence
+//   cluster   the outputs, and the reads of old histories   the output norm, and the new histories
+//   cluster   the reads of other blocks' outputs            any block's exit
+#include <array>
+#include <cstdint>
+#include <type_traits>
+
+#include "device/cluster_sm90.cuh"
+#include "device/float_array.cuh"
+#include "device/launch.cuh"
+#include "device/tma_sm90.cuh"
+#include "device/warp.cuh"
+#include "ops/delta/audit.cuh"
+#include "ops/delta/delta_step.h"
+#include "ops/delta/padding.cuh"
+#include "ops/delta/state_rounding.h"
+
+namespace onepass {
+namespace {
+
+static_assert(kStepInputWarps * kWarpSize == 2 * kDeltaHeadSize);
+
+constexpr int kAuditWarp = 4;  // It stores no history, and no output of up to four tokens.
+constexpr auto kRules = delta_rules("delta_step");
+
+// ---- The inputs ---------------------------------------------------------------------------------
+//
+// These need no state: the convolutions, the gates and the new histories, a channel to a thread.
+
+// A row of 128 as a warp reads it, four to a lane.
+struct alignas(16) Row {
+  std::array<float, kDeltaHeadSize> values;
+
+  [[nodiscard]] __device__ Quad quad(int first) const { return load_quad(&values[first]); }
+};
+
+struct TokenInputs {
+  std::array<Row, kConvInputs> streams;  // Not yet normalised. The output later replaces the value.
+  Row decay;
+  Row output_scale;                         // The norm's weight times the gate.
+  alignas(16) std::array<Quad, 2> squares;  // Of q and k, by warp.
+  float beta;
+
+  [[nodiscard]] __device__ float inverse_norm(int stream) const {
+    const Quad& parts = squares[stream];
+    return rsqrt_approx((parts[0] + parts[1]) + (parts[2] + parts[3]) + kL2NormEps);
+  }
+};
+
+struct ChannelIndex {
+  StepRequest request;
+  int head;
+  int channel;
+};
+
+// The new convolution histories, which wait here until all who share the old ones have read them.
+template <typename T, int kTokens>
+struct Histories {
+  static constexpr int kColumns = kHistoryLength - 1 + kTokens;
+
+  std::array<std::array<std::array<T, kDeltaHeadSize>, kColumns>, kConvInputs> inputs;
+
+  // A warp takes a stream.
+  __device__ void store(const DeltaParams& layer, const StepRequest& request, int head,
+                        int stream) const {
+    if (!layer.conv_weight || !layer.owns_history(stream, head)) return;
+    const Strided& pool = layer.conv_states;
+    T* column =
+        pool.at<T>(request.conv_slot, layer.first_conv_channel(stream, head) + lane_index());
+#pragma unroll
+    for (int i = 0; i < kColumns; ++i, column += pool.strides[2]) {
+      if (kTokens > 1 && i >= kHistoryLength - 1 + request.length) break;
+#pragma unroll
+      for (int first = 0; first < kDeltaHeadSize; first += kWarpSize)
+        column[first * pool.strides[1]] = inputs[stream][i][first + lane_index()];
+    }
+  }
+};
+
+// One channel of q, k or v: its history, its new inputs and its convolution.
+template <typename T, int kTokens, int kStream>
+class ConvChannel {
+ public:
+  __device__ ConvChannel(const DeltaParams& layer, const ChannelIndex& where) {
+    const StepRequest& request = where.request;
+    const T* source =
+        layer.inputs[kStream].at<const T>(request.start, layer.head_of(kStream, where.head)) +
+        where.channel;
+#pragma unroll
+    for (int t = 0; t < kTokens; ++t) {
+      if (t < request.length)
+        inputs_[kHistoryLength + t].load(source + t * layer.inputs[kStream].strides[0]);
+    }
+    if (!layer.conv_weight) return;
+    const int channel = layer.first_conv_channel(kStream, where.head) + where.channel;
+    const T* history = layer.conv_states.at<const T>(request.conv_slot, channel);
+#pragma unroll
+    for (int i = 0; i < kHistoryLength; ++i)
+      inputs_[i].load(history + (request.first_column + i) * layer.conv_states.strides[2]);
+#pragma unroll
+    for (int tap = 0; tap < kConvWidth; ++tap)
+      taps_[tap].load(layer.conv_weight, channel * kConvWidth + tap);
+    if (layer.conv_bias) bias_.load(layer.conv_bias, channel);
+  }
+
+  __device__ void publish(const DeltaParams& layer, const ChannelIndex& where,
+                          std::array<TokenInputs, kTokens>& tokens,
+                          Histories<T, kTokens>& histories) const {
+#pragma unroll
+    for (int i = 1; i < kHistoryLength + kTokens; ++i)
+      histories.inputs[kStream][i - 1][where.channel] = inputs_[i].stored();
+#pragma unroll
+    for (int t = 0; t < kTokens; ++t) {
+      if (t >= where.request.length) break;
+      const float own = output(layer, t);
+      tokens[t].streams[kStream].values[where.channel] = own;
+      if constexpr (kStream != kValue) {
+        const float squares = sum_lanes<kWarpSize>(own * own);
+        if (lane_index() == 0) tokens[t].squares[kStream][where.channel / kWarpSize] = squares;
+      }
+    }
+  }
+
+ private:
+  [[nodiscard]] __device__ float output(const DeltaParams& layer, int t) const {
+    if (!layer.conv_weight) return inputs_[kHistoryLength + t].value();
+    float sum = bias_.value(layer.conv_bias.dtype);
+#pragma unroll
+    for (int tap = 0; tap < kConvWidth; ++tap)
+      sum = fmaf(taps_[tap].value(layer.conv_weight.dtype), inputs_[t + tap].value(), sum);
+    return round_to<T>(silu_approx(sum));
+  }
+
+  std::array<StoredFloat<T>, kHistoryLength + kTokens> inputs_;
+  std::array<StoredFloat<T>, kConvWidth> taps_;
+  StoredFloat<T> bias_;
+};
+
+// One channel of the decay and of the output's gate, and the head's write strength.
+template <typename T, int kTokens>
+class GateChannel {
+ public:
+  __device__ GateChannel(const DeltaParams& layer, const ChannelIndex& where) {
+    const int channel = layer.scalar_gate ? 0 : where.channel;
+#pragma unroll
+    for (int t = 0; t < kTokens; ++t) {
+      if (t >= where.request.length) break;
+      gates_[t].load(layer.gate.at(where.request.start + t, where.head), channel);
+      if (layer.z.data != nullptr)
+        z_[t].load(layer.z.at<const T>(where.request.start + t, where.head) + where.channel);
+    }
+    if (where.channel < where.request.length)
+      beta_.load(layer.beta.at(where.request.start + where.channel, where.head));
+    if (layer.a_log) a_log_.load(layer.a_log, where.head);
+    if (layer.dt_bias) bias_.load(layer.dt_bias, layer.decay_bias_index(where.head, channel));
+    if (layer.norm_weight) weight_.load(layer.norm_weight, where.channel);
+  }
+
+  __device__ void publish(const DeltaParams& layer, const ChannelIndex& where,
+                          std::array<TokenInputs, kTokens>& tokens) const {
+    const float rate = exp_approx(a_log_.value(layer.a_log.dtype));
+#pragma unroll
+    for (int t = 0; t < kTokens; ++t) {
+      if (t >= where.request.length) break;
+      const float u = gates_[t].value(layer.gate.first.dtype) + bias_.value(layer.dt_bias.dtype);
+      tokens[t].decay.values[where.channel] =
+          exp_approx(log_decay(layer.decay_form, u, rate, layer.lower_bound));
+      const float gate = layer.z.data != nullptr ? layer.output_gate(z_[t].value()) : 1.0F;
+      tokens[t].output_scale.values[where.channel] = weight_.value(layer.norm_weight.dtype) * gate;
+    }
+    if (where.channel < where.request.length) {
+      tokens[where.channel].beta = layer.write_strength(beta_.value(layer.beta.first.dtype));
+    }
+  }
+
+ private:
+  std::array<StoredFloat<T>, kTokens> gates_;
+  std::array<StoredFloat<T>, kTokens> z_;
+  StoredFloat<T> beta_;
+  StoredFloat<T> a_log_;
+  StoredFloat<T> bias_;
+  StoredFloat<T> weight_;
+};
+
+// ---- Bad values ---------------------------------------------------------------------------------
+//
+// A whole warp calls each of these functions.
+
+// Reports each of a request's own values that is out of range, and returns whether none is.
+__device__ bool audit_values(const DeltaStepParams& params, BadValueLog log, int index) {
+  const DeltaParams& layer = params.layer;
+  const int first = index * params.max_tokens;
+  DeltaAudit audit(log);
+  if (params.offsets.cu_seqlens) audit.expect_offsets(params.offsets, index, params.max_tokens);
+#pragma unroll 1
+  for (int element = first; element < first + params.max_tokens; ++element)
+    audit.expect_slot(DeltaRule::kSlots, params.slots, element, layer.states.slots);
+  if (layer.conv_slots) {
+    audit.expect_slot(DeltaRule::kConvSlots, layer.conv_slots, index, layer.conv_slot_count);
+  } else if (layer.conv_weight) {
+    audit.expect_slot(DeltaRule::kSlots, params.slots, first, layer.conv_slot_count);
+  }
+  if (params.uses_accepted(index)) {
+    const int64_t kept = params.accepted[index];
+    audit.expect(kept >= 1 && kept <= params.max_tokens, DeltaRule::kAccepted, index, kept);
+  }
+  return audit.passed();
+}
+
+// Reports why a request is skipped, if it is not padding. The whole block calls this.
+template <typename T>
+__device__ void skip_request(const DeltaStepParams& params, BadValueLog log,
+                             const StepRequest& request, int index, int head) {
+  const bool is_padding = audit_values(params, log, index);
+  fill_outputs<T>(params.layer, head, request.start, request.start + request.length,
+                  is_padding ? 0 : NAN);
+}
+
+// For a request that runs. Its heads share the search for slots that other requests use too.
+__device__ void audit_live_request(const DeltaStepParams& params, BadValueLog log,
+                                   const StepRequest& request, int index, int head) {
+  const int width = params.max_tokens;
+  const int requests = params.offsets.sequences;
+  if (head == 0 && width > 1) audit_values(params, log, index);  // A lone slot is its source.
+  if (requests == 1 || head * kWarpSize >= requests * width) return;
+
+  const DeltaParams& layer = params.layer;
+  const DeltaAudit audit(log);
+  audit.expect_unshared(
+      {requests * width, index * width, request.length, head, layer.heads},
+      [&](int ref) { return NamedSlot{params.slots[ref], DeltaRule::kSlots, ref}; },
+      [&](int /*own*/, int ref) {
+        const StepRequest other = params.request(ref / width);
+        const int token = ref % width;
+        return ref / width != index && !other.is_skipped &&
+               (token < other.length || token == other.first_column);
+      });
+  if (!layer.conv_slots) return;
+  audit.expect_unshared(
+      {requests, index, 1, head, layer.heads},
+      [&](int ref) { return NamedSlot{layer.conv_slots[ref], DeltaRule::kConvSlots, ref}; },
+      [&](int /*own*/, int ref) { return !params.request(ref).is_skipped; });
+}
+
+// ---- The state in registers ---------------------------------------------------------------------
+
+// A thread's part of a head's state: 4 values by 16 keys, so a warp has 16 values. The same
+// elements are in the same thread whichever axis is contiguous, and a value's 128 keys are in 8
+// lanes of one warp.
+template <typename State>
+class StateTile {
+ public:
+  // `warp` counts through all of the head's state warps.
+  __device__ explicit StateTile(int warp) : first_value_(warp * 16 + lane_index() % 4 * 4) {}
+
+  [[nodiscard]] __device__ int first_value() const { return first_value_; }
+
+  __device__ void load(const StatePool& pool, int slot, int head) {
+    for_each_quad(pool, slot, head, [&](const State* stored, auto element) {
+      const Quad quad = load_quad(stored);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) at(element(i)) = quad[i];
+    });
+  }
+
+  __device__ void store(const StatePool& pool, int slot, int head, const TokenInputs& token) {
+    if constexpr (std::is_same_v<State, float>) {
+      for_each_quad(pool, slot, head, [&](float* stored, auto element) {
+        store_streaming(stored,
+                        Quad{at(element(0)), at(element(1)), at(element(2)), at(element(3))});
+      });
+    } else {
+      const StateRounding round(checksum(token));
+      for_each_quad(pool, slot, head, [&](BFloat16* stored, auto element) {
+        const auto bits = [&](int i) -> uint32_t {
+          const Element own = element(i);
+          return round(at(own), first_key(own.block) + own.key, first_value_ + own.value).bits;
+        };
+        __stcs(reinterpret_cast<uint2*>(stored),
+               uint2{bits(0) | bits(1) << 16, bits(2) | bits(3) << 16});
+      });
+    }
+  }
+
+  __device__ void decay(const Row& factors) {
+    for_each_element(factors, [](float& state, float factor, int) { state *= factor; });
+  }
+
+  // The thread's four values of transpose(state) * vector.
+  __device__ Quad read(const Row& vector) {
+    Quad sums{};
+    for_each_element(vector, [&](float state, float weight, int value) {
+      sums[value] = fmaf(state, weight, sums[value]);
+    });
+#pragma unroll
+    for (float& sum : sums) sum = sum_lanes<kWarpSize, 4>(sum);
+    return sums;
+  }
+
+  __device__ void write(const Row& key, const Quad& update) {
+    for_each_element(key, [&](float& state, float weight, int value) {
+      state = fmaf(weight, update[value], state);
+    });
+  }
+
+ private:
+  struct Element {
+    int block;
+    int key;
+    int value;
+  };
+
+  __device__ float& at(Element element) {
+    return blocks_[element.block][element.key][element.value];
+  }
+
+  __device__ uint32_t checksum(const TokenInputs& token) {
+    uint32_t sum = bits_of(token.streams[kQuery].values[lane_index()]);
+#pragma unroll
+    for (int i = 0; i < 64; ++i) sum += bits_of(at({i / 16, i / 4 % 4, i % 4}));
+    return sum_warp(static_cast<int>(sum));
+  }
+
+  __device__ static int first_key(int block) { return block * 32 + lane_index() / 4 * 4; }
+
+  // Calls body(element, the row's entry for its key, its value).
+  template <typename Body>
+  __device__ void for_each_element(const Row& by_key, Body body) {
+#pragma unroll
+    for (int block = 0; block < 4; ++block) {
+      const Quad entries = by_key.quad(first_key(block));
+#pragma unroll
+      for (int i = 0; i < 16; ++i) body(blocks_[block][i / 4][i % 4], entries[i / 4], i % 4);
+    }
+  }
+
+  // Calls body(address, the Element of its ith element) for each run of four that is contiguous in
+  // the pool.
+  template <typename Body>
+  __device__ void for_each_quad(const StatePool& pool, int slot, int head, Body body) {
+    // NOLINTNEXTLINE(misc-const-correctness): a store writes through it.
+    auto* const corner = pool.at<State>(slot, head, first_key(0), first_value());
+    if (pool.value_stride == 1) {
+#pragma unroll
+      for (int i = 0; i < 16; ++i) {
+        body(corner + (i / 4 * 32 + i % 4) * pool.keys.strides[2],
+             [i](int value) { return Element{i / 4, i % 4, value}; });
+      }
+    } else {
+#pragma unroll
+      for (int i = 0; i < 16; ++i) {
+        body(corner + i / 4 * pool.value_stride + i % 4 * 32,
+             [i](int key) { return Element{i % 4, key, i / 4}; });
+      }
+    }
+  }
+
+  std::array<std::array<Quad, 4>, 4> blocks_;  // [block of keys][key][value]
+  int first_value_;
+};
+
+__device__ void wait_for_stagger(const Stagger& stagger) {
+  if (block_index() >= stagger.group_size.value() && block_index() < stagger.blocks)
+    pause(stagger.group_size.divide(block_index()).quotient * stagger.cycles);
+}
+
+// Prefetches a state into L2, whole or a cache line to a thread.
+template <typename State>
+__device__ void prefetch_state(const StatePool& pool, int slot, int head, bool whole) {
+  if (whole) {
+    if (thread_index() == 0) {
+      prefetch_bulk(pool.at<State>(slot, head, 0, 0),
+                    sizeof(State) * kDeltaHeadSize * kDeltaHeadSize, L2Policy::kEvictFirst);
+    }
+    return;
+  }
+  constexpr int kLine = 128 / sizeof(State);
+  const int row = thread_index() % kDeltaHeadSize;
+  const bool by_key = pool.value_stride == 1;
+  const auto* start = pool.at<const State>(slot, head, by_key ? row : 0, by_key ? 0 : row);
+#pragma unroll
+  for (int line = 0; line < kDeltaHeadSize; line += 2 * kLine)
+    prefetch_to_l2(start + line + thread_index() / kDeltaHeadSize * kLine);
+}
+
+// ---- The recurrence and the epilogue ------------------------------------------------------------
+
+// The norms of q and k are applied to the results, which are fewer.
+template <typename T, typename State>
+__device__ void advance(StateTile<State>& state, const DeltaParams& layer, TokenInputs& token) {
+  const float key_norm = layer.normalize ? token.inverse_norm(kKey) : 1.0F;
+  const float query_scale = (layer.normalize ? token.inverse_norm(kQuery) : 1.0F) * layer.scale;
+  Quad update = token.streams[kValue].quad(state.first_value());
+  state.decay(token.decay);
+  const Quad recalled = state.read(token.streams[kKey]);
+#pragma unroll
+  for (int i = 0; i < 4; ++i)
+    update[i] = token.beta * key_norm * fmaf(-key_norm, recalled[i], update[i]);
+  state.write(token.streams[kKey], update);
+
+  const Quad output = state.read(token.streams[kQuery]);
+  __syncwarp();  // The outputs replace the values that all lanes read.
+  if (lane_index() >= 4) return;
+#pragma unroll
+  for (int i = 0; i < 4; ++i)
+    token.streams[kValue].values[state.first_value() + i] =
+        layer.round_readout<T>(output[i] * query_scale);
+}
+
+// A warp takes a token. Each lane's four outputs are in the cluster's block `owner`.
+template <typename T>
+__device__ void store_output(const DeltaParams& layer, const TokenInputs& token, int owner,
+                             T* destination) {
+  const int first = lane_index() * 4;
+  const float4 output = ClusterAddress(shared_address(&token.streams[kValue]), owner)
+                            .load_float4(first * sizeof(float));
+  Quad values{output.x, output.y, output.z, output.w};
+  if (layer.norm_weight) {
+    float squares = 0;
+#pragma unroll
+    for (const float value : values) squares = fmaf(value, value, squares);
+    const float inverse_rms = layer.norm.inverse_rms(sum_lanes<kWarpSize>(squares));
+    const Quad scales = token.output_scale.quad(first);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) values[i] *= inverse_rms * scales[i];
+  }
+#pragma unroll
+  for (int i = 0; i < 4; ++i) destination[first + i] = from_float<T>(values[i]);
+}
+
+// ---- The kernel ---------------------------------------------------------------------------------
+
+// Two blocks that each hold a whole state must fit a multiprocessor.
+template <typename T, typename State, int kTokens>
+// NOLINTNEXTLINE(clang-diagnostic-unknown-attributes): __launch_bounds__ gives longer code.
+__global__ void __maxnreg__(128)
+    delta_step_heads(Divisor heads, StepSchedule schedule,
+                     const __grid_constant__ DeltaStepParams params, BadValueLog log) {
+  __shared__ std::array<TokenInputs, kTokens> tokens;
+  __shared__ Histories<T, kTokens> histories;
+  const DeltaParams& layer = params.layer;
+  const int split_bits = schedule.split_bits;
+  const auto [index, head] = heads.divide(block_index() >> split_bits);
+  const int split = block_index() & ((1 << split_bits) - 1);
+  wait_for_previous_launch();
+  if (index == params.offsets.sequences) {
+    zero_unused_outputs<T>(layer, head, params.offsets);
+    return;
+  }
+  const StepRequest request = params.request(index);
+  if (request.is_skipped) {
+    skip_request<T>(params, log, request, index, head);
+    return;
+  }
+
+  const int warp = uniform_warp_index();
+  const int state_warp = split_bits == 0 ? warp : warp - kStepInputWarps;
+  const bool holds_state = state_warp >= 0;
+  StateTile<State> state(split * (kStepStateWarps >> split_bits) + state_warp);
+  // The small loads go first, or they would queue behind the state's.
+  const auto request_state = [&] {
+    wait_for_stagger(schedule.stagger);
+    if (split_bits == 0)
+      prefetch_state<State>(layer.states, request.source, head, schedule.prefetches_whole);
+    issue_loads_now();
+  };
+
+  const ChannelIndex where{
+      .request = request, .head = head, .channel = thread_index() % kDeltaHeadSize};
+  if (warp < kStepInputWarps / 2) {
+    const ConvChannel<T, kTokens, kQuery> query(layer, where);
+    const ConvChannel<T, kTokens, kValue> value(layer, where);
+    request_state();
+    query.publish(layer, where, tokens, histories);
+    value.publish(layer, where, tokens, histories);
+  } else if (warp < kStepInputWarps) {
+    const ConvChannel<T, kTokens, kKey> key(layer, where);
+    const GateChannel<T, kTokens> gates(layer, where);
+    request_state();
+    key.publish(layer, where, tokens, histories);
+    gates.publish(layer, where, tokens);
+  }
+  if (holds_state) state.load(layer.states, request.source, head);
+  allow_next_launch();
+  const int own_slot =
+      kTokens == 1 ? request.source : params.slot(index, min(lane_index(), request.length - 1));
+  const auto store_state = [&](int t) {
+    const int slot = kTokens == 1 ? own_slot : from_lane(own_slot, t);
+    if (slot >= 0) state.store(layer.states, slot, head, tokens[t]);
+  };
+  __syncthreads();
+
+  const int last = kTokens == 1 ? 0 : request.length - 1;
+#pragma unroll 1
+  for (int t = 0; holds_state && t <= last; ++t) {
+    if (t > 0) store_state(t - 1);
+    advance<T>(state, layer, tokens[t]);
+  }
+  start_publishing();
+  if (holds_state) store_state(last);  // Any earlier, and the barrier would wait for it.
+  if (warp == kAuditWarp && split == 0) audit_live_request(params, log, request, index, head);
+  finish_publishing();
+  const int stream = kStepInputWarps - 1 - warp;
+  if (split == 0 && stream >= 0 && stream < kConvInputs)
+    histories.store(layer, request, head, stream);
+  if (split == 0 && warp < request.length) {
+    const int owner = cluster_rank() + (lane_index() << split_bits) / kWarpSize;
+    store_output(layer, tokens[warp], owner, layer.out.at<T>(request.start + warp, head));
+  }
+  finish_cluster_reads();
+  wait_for_cluster_reads();
+}
+
+}  // namespace
+
+void delta_step_cuda(const DeltaStepParams& params, const DeltaStepPlan& plan, void* stream) {
+  with_activation_type(params.layer.dtype, [&]<typename T>() {
+    with_constant<1, kMaxStepTokens>(
+        params.max_tokens == 1 ? 1 : kMaxStepTokens, [&]<int kTokens>() {
+          const auto run = [&]<typename State>() {
+            launch<delta_step_heads<T, State, kTokens>>(plan.launch, stream,
+                                                        Divisor(params.layer.heads), plan.schedule,
+                                                        params, BadValueLog(kRules));
+          };
+          params.layer.states.dtype == ONEPASS_FLOAT32 ? run.template operator()<float>()
+                                                       : run.template operator()<BFloat16>();
+        });
+  });
+}
+
+}  // namespace onepass

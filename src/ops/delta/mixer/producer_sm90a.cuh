@@ -1,0 +1,438 @@
+// The mixer's producer warps, which bring the inputs from global to shared memory. A warp convolves
+// one tile of q, k or v. The warps for q and k also activate the gates of one of the tile's runs.
+#pragma once
+
+#include <array>
+#include <cstdint>
+
+#include "device/float_array.cuh"
+#include "device/pairs.cuh"
+#include "ops/delta/mixer/config_sm90a.cuh"
+
+namespace onepass {
+
+inline constexpr int kLaneChannels = 4;  // A Quad.
+inline constexpr int kLanesPerRow = kPanelChannels / kLaneChannels;
+
+// How a warpgroup divides a chunk. A warp takes one subchunk of one panel, with a row to each half
+// of the warp and 4 channels to a lane.
+struct ProducerTile {
+  int subchunk;
+  int panel;
+
+  [[nodiscard]] __device__ static int half() { return lane_index() / kLanesPerRow; }
+
+  [[nodiscard]] __device__ int channel() const {
+    return panel * kPanelChannels + lane_index() % kLanesPerRow * kLaneChannels;
+  }
+
+  // A token past the sequence's end must change nothing.
+  template <size_t kRows>
+  __device__ static void clear_past_end(std::array<uint2, kRows>& rows, const Chunk& chunk,
+                                        int first_row) {
+    const int count = chunk.last_token() + 1 - chunk.token(first_row);
+#pragma unroll
+    for (int i = 0; i < kRows; ++i) {
+      if (i >= count) rows[i] = {};
+    }
+  }
+
+  // `first_row` is a multiple of kRows.
+  template <size_t kRows>
+  __device__ void store(SharedAddress panel, const std::array<uint2, kRows>& rows,
+                        int first_row) const {
+    const int column = channel() % kPanelChannels;
+    const SharedAddress start =
+        panel + swizzled_offset<kChunkTokens>(first_row, column) + column % kVectorSize * 2;
+#pragma unroll
+    for (int i = 0; i < kRows; ++i) store_shared((start ^ i * 16) + i * 128, rows[i]);
+  }
+};
+
+// ---- Convolution and SiLU -----------------------------------------------------------------------
+
+using PackedRun = std::array<uint2, kRunTokens>;
+
+// A lane takes one run, and loads the three rows before it too.
+template <typename T>
+class ConvTile {
+ public:
+  using Inputs = std::array<uint2, kHistoryLength + kRunTokens>;
+
+  __device__ ConvTile(const DeltaParams& layer, int stream, int head, ProducerTile tile)
+      : tile_(tile),
+        source_(layer.inputs[stream].at<const T>(0, layer.head_of(stream, head)),
+                layer.inputs[stream].strides[0], tile.channel()),
+        conv_channel_(layer.first_conv_channel(stream, head) + tile.channel()) {
+    if (!layer.conv_weight) return;
+    std::array<std::array<StoredFloat<T>, kConvWidth>, kLaneChannels> taps;
+    std::array<StoredFloat<T>, kLaneChannels> bias;
+#pragma unroll
+    for (int c = 0; c < kLaneChannels; ++c) {
+#pragma unroll
+      for (int tap = 0; tap < kConvWidth; ++tap)
+        taps[c][tap].load(layer.conv_weight, (conv_channel_ + c) * kConvWidth + tap);
+      if (layer.conv_bias) bias[c].load(layer.conv_bias, conv_channel_ + c);
+    }
+#pragma unroll
+    for (int c = 0; c < kLaneChannels; ++c) {
+#pragma unroll
+      for (int tap = 0; tap < kConvWidth; ++tap)
+        taps_[tap][c] = taps[c][tap].value(layer.conv_weight.dtype);
+      bias_[c] = bias[c].value(layer.conv_bias.dtype);
+    }
+  }
+
+  [[nodiscard]] __device__ int first_row() const {
+    return tile_.subchunk * kSubchunkTokens + ProducerTile::half() * kRunTokens;
+  }
+
+  [[nodiscard]] __device__ bool allows_fast_path(const DeltaParams& layer) const {
+    return layer.conv_weight && source_.aligned();
+  }
+
+  template <Path kPath>
+  [[nodiscard]] __device__ Inputs load(const Chunk& chunk) const {
+    return source_.template load<kPath, kHistoryLength + kRunTokens>(chunk,
+                                                                     first_row() - kHistoryLength);
+  }
+
+  __device__ void prefetch(int token) const { source_.prefetch(token); }
+
+  // The lane's run of the chunk.
+  template <Path kPath>
+  [[nodiscard]] __device__ PackedRun compute(const DeltaParams& layer, const Chunk& chunk,
+                                             const Inputs& inputs) const {
+    PackedRun outputs;
+#pragma unroll
+    for (int i = 0; i < kRunTokens; ++i) outputs[i] = inputs[kHistoryLength + i];
+    if (kPath == Path::kFast || layer.conv_weight) outputs = convolve(inputs);
+    if (kPath == Path::kGeneral) ProducerTile::clear_past_end(outputs, chunk, first_row());
+    return outputs;
+  }
+
+  // Puts the history before a sequence's first run.
+  __device__ void add_history(Inputs& inputs, const DeltaParams& layer, const Chunk& chunk) const {
+    if (!layer.conv_weight || chunk.position + first_row() > 0) return;
+    const MixerSequence& sequence = chunk.sequence;
+    std::array<uint2, kHistoryLength> history{};
+    if (sequence.has_history) {
+#pragma unroll
+      for (int i = 0; i < kHistoryLength; ++i) {
+        history[i] =
+            source_.gather(layer.conv_states.at<const T>(sequence.conv_slot, conv_channel_, i),
+                           layer.conv_states.strides[1]);
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < kHistoryLength; ++i) inputs[i] = history[i];
+  }
+
+ private:
+  [[nodiscard]] __device__ PackedRun convolve(const Inputs& inputs) const {
+    PackedRun outputs;
+#pragma unroll
+    for (int i = 0; i < kRunTokens; ++i) {
+      Quad sums = bias_;
+#pragma unroll
+      for (int tap = 0; tap < kConvWidth; ++tap) {
+        const Quad input = unpack_quad<T>(inputs[i + tap]);
+#pragma unroll
+        for (int c = 0; c < kLaneChannels; ++c) sums[c] = fmaf(taps_[tap][c], input[c], sums[c]);
+      }
+#pragma unroll
+      for (float& sum : sums) sum = silu_approx(sum);
+      outputs[i] = pack_quad<T>(sums);
+    }
+    return outputs;
+  }
+
+  ProducerTile tile_;
+  TokenRows<const T, uint2> source_;
+  int conv_channel_;
+  std::array<Quad, kConvWidth> taps_{};
+  Quad bias_{};
+};
+
+// ---- From gates to log decays -------------------------------------------------------------------
+
+// A warp takes one run of one panel, and a lane half of that run.
+inline constexpr int kGateRows = kRunTokens / 2;
+
+using PackedDecays = std::array<uint2, kGateRows>;
+
+// Turns a lane's gates into log decays as they are stored. It is log_decay(), with every constant
+// folded into an instruction that the form has anyway.
+template <typename T>
+class DecayFormula {
+ public:
+  __device__ DecayFormula(const DeltaParams& layer, int head, int channel) {
+    StoredFloat<T> a_log;
+    std::array<StoredFloat<T>, kLaneChannels> bias;
+    if (layer.a_log) a_log.load(layer.a_log, head);
+#pragma unroll
+    for (int c = 0; c < kLaneChannels; ++c) {
+      if (layer.dt_bias) bias[c].load(layer.dt_bias, layer.decay_bias_index(head, channel + c));
+    }
+    const float rate = exp_approx(a_log.value(layer.a_log.dtype));
+    const bool bounded = layer.decay_form == DecayForm::kBounded;
+    rate_ = rate * (bounded ? -kLog2E : -kDecayScale);
+    bound_ = ScaledSigmoid(layer.lower_bound * kUnit);
+#pragma unroll
+    for (int c = 0; c < kLaneChannels; ++c)
+      bias_[c] = bias[c].value(layer.dt_bias.dtype) * (bounded ? rate_ : kLog2E);
+  }
+
+  [[nodiscard]] __device__ PackedDecays apply(DecayForm form,
+                                              const std::array<Quad, kGateRows>& gates) const {
+    if (form == DecayForm::kBounded) return map(DecayForm::kBounded, gates);
+    return form == DecayForm::kSoftplus ? map(DecayForm::kSoftplus, gates)
+                                        : map(DecayForm::kActivated, gates);
+  }
+
+  // For a gate that all channels share: a pair of its decay.
+  [[nodiscard]] __device__ uint32_t apply(DecayForm form, float gate) const {
+    const float decay = activate(form, gate, bias_[0]);
+    return floored_pair(decay, decay);
+  }
+
+ private:
+  static constexpr float kUnit = kLog2E * kDecayScale;
+
+  __device__ static uint32_t floored_pair(float low, float high) {
+    constexpr float kFloor = kStrongestDecay * kDecayScale;
+    return max_pair<Float16>(pack_pair<Float16>(low, high), pack_pair<Float16>(kFloor, kFloor));
+  }
+
+  // log2(1 + 2^x), to better than the float16 that stores it. Where 2^x is small, adding 1 would
+  // lose its digits, so a series takes over.
+  __device__ static float softplus2(float x) {
+    const float e = exp2_approx(-fabsf(x));
+    const float series = e * fmaf(e, -kLog2E / 2, kLog2E);
+    float logarithm;
+    asm("lg2.approx.ftz.f32 %0, %1;" : "=f"(logarithm) : "f"(1 + e));
+    return max_or_nan(x, 0) + (e < 0x1p-8F ? series : logarithm);
+  }
+
+  [[nodiscard]] __device__ float activate(DecayForm form, float gate, float bias) const {
+    if (form == DecayForm::kBounded) return bound_.of_exponent(fmaf(gate, rate_, bias));
+    return form == DecayForm::kSoftplus ? rate_ * softplus2(fmaf(gate, kLog2E, bias))
+                                        : gate * kUnit;
+  }
+
+  [[nodiscard]] __device__ PackedDecays map(DecayForm form,
+                                            std::array<Quad, kGateRows> gates) const {
+    PackedDecays decays;
+#pragma unroll
+    for (int i = 0; i < kGateRows; ++i) {
+      Quad& row = gates[i];
+#pragma unroll
+      for (int c = 0; c < kLaneChannels; ++c) row[c] = activate(form, row[c], bias_[c]);
+      decays[i] = {floored_pair(row[0], row[1]), floored_pair(row[2], row[3])};
+    }
+    return decays;
+  }
+
+  Quad bias_;
+  float rate_;
+  ScaledSigmoid bound_;
+};
+
+// The two kinds of gate. load() issues the loads of the lane's rows from `first_row` on.
+
+template <typename T, typename Stored>
+class ChannelGates {
+ public:
+  __device__ ChannelGates(const DeltaParams& layer, int head, int channel)
+      : source_(static_cast<const Stored*>(layer.gate.at(0, head).data), layer.gate.token_stride,
+                channel) {}
+
+  [[nodiscard]] __device__ bool aligned() const { return source_.aligned(); }
+
+  template <Path kPath>
+  __device__ void load(const DeltaParams& /*layer*/, const Chunk& chunk, int first_row) {
+    rows_ = source_.template load<kPath, kGateRows>(chunk, first_row);
+  }
+
+  __device__ void prefetch(int token) const { source_.prefetch(token); }
+
+  [[nodiscard]] __device__ PackedDecays decays(const DeltaParams& /*layer*/, DecayForm form,
+                                               const DecayFormula<T>& formula) const {
+    std::array<Quad, kGateRows> gates;
+#pragma unroll
+    for (int i = 0; i < kGateRows; ++i) gates[i] = unpack_quad<Stored>(rows_[i]);
+    return formula.apply(form, gates);
+  }
+
+ private:
+  TokenRows<const Stored, StoredQuad<Stored>> source_;
+  std::array<StoredQuad<Stored>, kGateRows> rows_;
+};
+
+// Each lane activates one token's gate.
+template <typename T>
+class HeadGates {
+ public:
+  __device__ HeadGates(const DeltaParams& /*layer*/, int head, int /*channel*/) : head_(head) {}
+
+  [[nodiscard]] __device__ static bool aligned() { return true; }
+  __device__ static void prefetch(int /*token*/) {}
+
+  template <Path>
+  __device__ void load(const DeltaParams& layer, const Chunk& chunk, int first_row) {
+    gate_.load(layer.gate.at(
+        min(chunk.token(first_row + lane_index() % kGateRows), chunk.last_token()), head_));
+  }
+
+  [[nodiscard]] __device__ PackedDecays decays(const DeltaParams& layer, DecayForm form,
+                                               const DecayFormula<T>& formula) const {
+    const uint32_t own = formula.apply(form, gate_.value(layer.gate.first.dtype));
+    PackedDecays all;
+#pragma unroll
+    for (int i = 0; i < kGateRows; ++i)
+      all[i].x = all[i].y = __shfl_sync(kAllLanes, own, i, kGateRows);
+    return all;
+  }
+
+ private:
+  int head_;
+  StoredFloat<T> gate_;
+};
+
+// ---- The warp's loop ----------------------------------------------------------------------------
+
+// Where a warp's work comes from and goes to. It is data, so that q, k and v share their code: an
+// intra-chunk block and a recurrence block can share an instruction cache, which holds little more
+// than 32 KiB.
+struct ProducerJob {
+  int stream;
+  ProducerTile tile;
+  ChunkSlice slice;
+  PipelineState pipeline;
+  PipelineBarriers empty;
+  PipelineBarriers full;
+  int slot_bytes;
+  SharedAddress panel;  // In the first slot.
+};
+
+__device__ inline ProducerJob qk_producer_job(const WorkTile& work, int intra_chunk_rank,
+                                              int stream, int warp) {
+  const IntraChunkMemory& memory = intra_chunk_memory();
+  const ProducerTile tile{.subchunk = warp % kSubchunks, .panel = warp / kSubchunks};
+  const WyFactors::Channels& panels = memory.slots[0].panels[tile.panel];
+  return {.stream = stream,
+          .tile = tile,
+          .slice = {intra_chunk_rank, work.intra_chunk_blocks},
+          .pipeline = {kIntraChunkSlots, 0, 1},
+          .empty = PipelineBarriers(memory.empty),
+          .full = PipelineBarriers(memory.full),
+          .slot_bytes = sizeof(WyFactors),
+          .panel = stream == kKey ? shared_address(&panels.keys) : shared_address(&panels.queries)};
+}
+
+// Each of two recurrence blocks has one panel of v, so its warps take turns at the chunks.
+__device__ inline ProducerJob v_producer_job(const WorkTile& work, int rank, int warp) {
+  const RecurrenceMemory& memory = recurrence_memory();
+  const bool is_single = work.recurrence_blocks == 1;
+  const ProducerTile tile{.subchunk = warp % kSubchunks,
+                          .panel = is_single ? warp / kSubchunks : rank};
+  const ChunkSlice slice{is_single ? 0 : warp / kSubchunks, work.recurrence_blocks};
+  return {.stream = kValue,
+          .tile = tile,
+          .slice = slice,
+          .pipeline = {kRecurrenceSlots, slice.first, slice.stride},
+          .empty = PipelineBarriers(memory.empty),
+          .full = PipelineBarriers(memory.full),
+          .slot_bytes = sizeof(RecurrenceMemory::Slot),
+          .panel = shared_address(&memory.slots[0].values[tile.panel])};
+}
+
+template <typename T, typename Gates>
+class ProducerWarp {
+ public:
+  __device__ ProducerWarp(const DeltaParams& layer, int head, const ProducerJob& job)
+      : layer_(layer),
+        job_(job),
+        conv_(layer, job.stream, head, job.tile),
+        formula_(layer, head, job.tile.channel()),
+        gates_(layer, head, job.tile.channel()) {}
+
+  // Takes the warp's chunks of a sequence, from `chunk` on.
+  __device__ void take_sequence(Chunk chunk) {
+    do {
+      inputs_ = conv_.template load<Path::kGeneral>(chunk);
+      if (has_gates()) gates_.template load<Path::kGeneral>(layer_, chunk, gate_row());
+      conv_.add_history(inputs_, layer_, chunk);
+      if (conv_.allows_fast_path(layer_) && gates_.aligned()) {
+#pragma unroll
+        for (const DecayForm form : {DecayForm::kBounded, DecayForm::kSoftplus}) {
+          if (form != layer_.decay_form) continue;
+          while (chunk.next().is_whole()) chunk = take_chunk<Path::kFast>(chunk, form);
+        }
+      }
+      chunk = take_chunk<Path::kGeneral>(chunk, layer_.decay_form);
+    } while (chunk.exists());
+  }
+
+ private:
+  [[nodiscard]] __device__ bool has_gates() const { return job_.stream != kValue; }
+  [[nodiscard]] __device__ int gate_run() const { return 2 * job_.tile.subchunk + job_.stream % 2; }
+  [[nodiscard]] __device__ int gate_row() const {
+    return gate_run() * kRunTokens + ProducerTile::half() * kGateRows;
+  }
+
+  // Returns the next chunk. On the fast path, the load of each of its inputs is issued as soon as
+  // this chunk's input has left the registers.
+  template <Path kPath>
+  __device__ Chunk take_chunk(const Chunk& chunk, DecayForm form) {
+    const ProducerTile& tile = job_.tile;
+    const Chunk next = chunk.next();
+    // The lanes of a run spread over its rows, and over both halves of each.
+    const int later = next.later_token(layer_, conv_.first_row() + lane_index() % kRunTokens);
+    conv_.prefetch(later);
+    if (job_.stream == kQuery) gates_.prefetch(later);
+
+    // The compiler moves no load past a prefetch or a wait, and other orders than this one spill.
+    const PackedRun rows = conv_.template compute<kPath>(layer_, chunk, inputs_);
+    if (kPath == Path::kFast) inputs_ = conv_.template load<kPath>(next);
+    const SharedAddress panel = job_.panel + job_.pipeline.slot() * job_.slot_bytes;
+    job_.empty.wait_for_previous(job_.pipeline);
+    tile.store(panel, rows, conv_.first_row());
+    if (has_gates()) {
+      WyFactors& factors = intra_chunk_memory().slots[job_.pipeline.slot()];
+      PackedDecays decays = gates_.decays(layer_, form, formula_);
+      if (kPath == Path::kGeneral) ProducerTile::clear_past_end(decays, chunk, gate_row());
+      if (kPath == Path::kFast) gates_.template load<kPath>(layer_, next, gate_row());
+      tile.store(shared_address(&factors.panels[tile.panel].written_keys), decays, gate_row());
+    }
+    job_.full.arrive_as_warp(job_.pipeline);
+    job_.pipeline.advance();
+    return next;
+  }
+
+  const DeltaParams& layer_;
+  ProducerJob job_;
+  ConvTile<T> conv_;
+  DecayFormula<T> formula_;
+  Gates gates_;
+  ConvTile<T>::Inputs inputs_;
+};
+
+template <typename T>
+__device__ void run_producer_warp(const DeltaMixerParams& params, const WorkTile& work,
+                                  const ProducerJob& job) {
+  const auto run = [&]<typename Gates>() {
+    ProducerWarp<T, Gates> warp(params.layer, work.head, job);
+    for_each_sequence(params, work, job.slice,
+                      [&](const Chunk& first) { warp.take_sequence(first); });
+  };
+  if (params.layer.scalar_gate) {
+    run.template operator()<HeadGates<T>>();
+  } else if (params.layer.gate.first.dtype == ONEPASS_FLOAT32) {
+    run.template operator()<ChannelGates<T, float>>();
+  } else {
+    run.template operator()<ChannelGates<T, T>>();
+  }
+}
+
+}  // namespace onepass
