@@ -15,7 +15,7 @@ import torch
 import onepass
 from onepass._native import cuda_problem
 
-pytest.register_assert_rewrite("support")
+pytest.register_assert_rewrite("specs", "support")
 
 # transformers is a reference here through its plain PyTorch code. With these packages installed it
 # would run their kernels instead, which need a GPU and minutes of tuning.

@@ -5,7 +5,7 @@ import torch
 
 import onepass
 from support.norm import project_call
-from support.samples import BF16
+from support.tensors import BF16
 
 
 def randn(*shape):

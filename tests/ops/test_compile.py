@@ -9,8 +9,8 @@ from onepass.compat import flash_attn
 from support import cuda_only
 from support.compare import assert_same_bits
 from support.norm import project_call
-from support.samples import BF16, FULLY_WRITTEN, SMALL, sample
-from support.tensors import ints, pitched
+from support.samples import FULLY_WRITTEN, SMALL, sample
+from support.tensors import BF16, ints, pitched
 
 pytestmark = [pytest.mark.heavy, pytest.mark.usefixtures("fresh_compiler")]
 

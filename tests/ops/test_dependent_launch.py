@@ -17,8 +17,8 @@ import onepass
 from onepass import _native
 from support.compare import assert_same_bits
 from support.graphs import capture
-from support.samples import BF16, SAMPLES, SMALL, is_product_weight, sample
-from support.tensors import poison_
+from support.samples import SAMPLES, SMALL, sample, spec_of
+from support.tensors import BF16, poison_
 
 ROW_BYTES = 1024
 LATE_COPY = """
@@ -59,8 +59,8 @@ def copy_late(source, destination):
 class Race:
     """A call whose tensors lie in one arena of rows, which is filled just before it runs."""
 
-    def __init__(self, call):
-        tensors = {n: t for n, t in call.tensors.items() if not is_product_weight(call, n)}
+    def __init__(self, call, product_weights):
+        tensors = {n: t for n, t in call.tensors.items() if n not in product_weights}
         rows = [rows_spanned(tensor) for tensor in tensors.values()]
         self.arena = poison_(torch.empty(sum(rows), ROW_BYTES // BF16.itemsize, dtype=BF16))
         self.all_slots = torch.arange(sum(rows))
@@ -98,7 +98,7 @@ class Race:
 )
 def test_results_do_not_depend_on_the_switch(device, name):
     call = sample(name, device)
-    race = Race(call)
+    race = Race(call, spec_of(name).product_weights)
     onepass.set_dependent_launch(False)
     expected = race.outcome(race.enqueue)
     race.call.assert_same_bits(call.clone().run().run().run())

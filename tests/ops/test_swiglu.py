@@ -12,6 +12,7 @@ from support.culprits import runs_and_names
 from support.ffn import activation, check_swiglu, swiglu_call
 from support.fp8 import quantized
 from support.tensors import INT32_MAX, ints, pitched
+from support.used_memory import UsedMemory, storage_bytes
 
 pytestmark = pytest.mark.usefixtures("default_device")
 
@@ -123,3 +124,15 @@ def test_a_bad_count_gives_nan_for_its_expert_alone(form, count):
         expected.run()
         for name in call.outputs:
             assert_same_bits(call[name], expected[name], name, any_nan=True)
+
+
+def test_what_no_kernel_writes_is_zero(device):
+    experts = torch.ones(2, 3, 256, dtype=torch.bfloat16, device=device)
+    counts = torch.zeros(2, dtype=torch.int32, device=device)
+    with UsedMemory(0x11):
+        results = (
+            onepass.swiglu(experts, counts=counts),
+            *onepass.swiglu_quant(experts, counts=counts),
+            *onepass.empty_quantized((3, 128), device, scale_layout="tma_aligned"),
+        )
+    assert not any(storage_bytes(result).any() for result in results)

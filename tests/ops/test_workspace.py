@@ -7,7 +7,8 @@ from support import cuda_only
 from support.attention import masked_call, random_mask
 from support.gqa import gqa_call, packed
 from support.graphs import MIB
-from support.samples import BF16, sample
+from support.samples import sample
+from support.tensors import BF16
 
 
 @cuda_only

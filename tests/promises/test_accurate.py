@@ -2,11 +2,10 @@
 
 import pytest
 
-from support.references import CHECKERS
-from support.samples import every_sample, op_of, sample
+from support.samples import every_sample, sample, spec_of
 
 
 @every_sample
 @pytest.mark.usefixtures("default_device")
 def test_results_match_the_reference(device, name):
-    CHECKERS[op_of(name)](sample(name, device))
+    spec_of(name).check(sample(name, device))

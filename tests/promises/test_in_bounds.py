@@ -6,18 +6,17 @@ from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 
-import onepass
 from support import cuda_only
-from support.bad_values import WITH_INDICES, bad_values, verdicts
+from support.bad_values import bad_values, verdicts
 from support.compare import bits
 from support.reports import reported
-from support.samples import LONG, SMALL, op_of, sample
+from support.samples import LONG, SMALL, op_of, sample, spec_of
 from support.tensors import guarded
 from support.unread import without_poison
 
 
 def with_indices(names):
-    return [name for name in names if op_of(name) in WITH_INDICES]
+    return [name for name in names if spec_of(name).domain]
 
 
 def widely_guarded(tensor):
@@ -25,13 +24,13 @@ def widely_guarded(tensor):
     return guarded(tensor, guard=256 * (tensor.stride(0) // 128 + 1))
 
 
-def misleading(bad, valid, before):
+def misleading(bad, valid, before, *, is_partly_written):
     """Return the written arguments that have a plausible value which the valid call has not."""
     flags = {}
     for name in bad.tensors.keys() & {*bad.outputs, *bad.updates}:
         got, right = bad[name], valid[name]
         good = bits(got) == bits(right)
-        if name in bad.updates or bad.op is onepass.swiglu_quant:  # These may be left alone.
+        if name in bad.updates or is_partly_written:  # These may be left alone.
             good |= bits(got) == bits(before[name])
         if name.endswith("_cache") and bad.get("past_k") is not None:  # Zeros follow the past.
             good |= got == 0
@@ -55,6 +54,7 @@ def test_a_gpu_reports_bad_values_and_leaves_the_guards_alone(device, name):
     """Only the guards hold poison, so a read of them shows in the results."""
     call = without_poison(sample(name, device))
     valid = call.clone().run()
+    is_partly_written = name in spec_of(name).partly_written
     for case in bad_values(name, call):
         bad = call.replace(**{case.argument: case.values.to(device)}).map(widely_guarded)
         # Offsets that decrease can also leave a request more tokens than its length.
@@ -63,7 +63,8 @@ def test_a_gpu_reports_bad_values_and_leaves_the_guards_alone(device, name):
             bad.run_guarded()
         # Other offsets give the rows to other requests, so the valid call says nothing of them.
         if case.argument != "cu_seqlens":
-            assert misleading(bad, valid, call) == [], case.label
+            wrong = misleading(bad, valid, call, is_partly_written=is_partly_written)
+            assert wrong == [], case.label
     call.run().assert_same_bits(valid)  # The counters are still in order.
 
 

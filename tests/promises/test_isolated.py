@@ -1,57 +1,17 @@
 """Promise 3: what a call must not read has no effect, and padding changes no state."""
 
-import math
-
 import pytest
 import torch
 
+from specs import all_named
 from support import cuda_only
 from support.compare import assert_equal, assert_same_bits, bits
-from support.empty_calls import EMPTY
-from support.samples import SAMPLES, SMALL, every_sample, op_of, sample
+from support.samples import SAMPLES, SMALL, WITH_OUTPUTS, every_sample, sample, spec_of
 from support.tensors import poison_
 from support.unread import unread, without_poison
 
-_DELTA_INPUTS = ("q", "k", "v", "gate", "beta", "z")
-
-# The inputs whose first axis is that of the outputs.
-OWN_INPUTS = {
-    "rms_norm": ("x", "residual", "gate"),
-    "mtp_norm": ("embeddings", "hidden"),
-    "mtp_project": ("embeddings", "hidden"),
-    "swiglu": ("gate_up", "up"),
-    "fp8_gate_up": ("x", "x_scales"),
-    "fp8_ffn": ("x", "x_scales"),
-    "kda_prepare": ("x",),
-    "delta_mixer": _DELTA_INPUTS,
-    "delta_step": _DELTA_INPUTS,
-    "gqa": ("q", "k", "v"),
-    "masked_attention": ("q", "k", "v"),
-    "mask_to_indices": ("mask",),
-    "sparse_attention": ("q",),
-    "top_k": ("scores",),
-    "select_keys": ("q", "weights"),
-    "hyper_connection": ("streams", "update", "post", "comb"),
-}
-
-# The arguments that make padding, as an index of -1 or a count of 0, and the results of that.
-# Nothing else may change.
-PADDING = {
-    "swiglu": (["counts"], {}),
-    "kda_prepare": (["slots"], {"q": 0, "k": 0, "v": 0}),
-    "delta_mixer": (["slots"], {"out": 0}),
-    "delta_step": (["slots"], {"out": 0}),
-    "gqa": (["seq_lens"], {"out": 0, "log_sum_exp": -math.inf}),
-    "sparse_attention": (
-        ["indices", "extra_indices"],
-        {"out": 0, "log_sum_exp": -math.inf, "max_scores": -math.inf},
-    ),
-    "sparse_append": (["slots"], {}),
-    "top_k": (["ends"], {"indices": -1}),
-    "select_keys": (["seq_lens"], {"indices": -1, "counts": 0}),
-    "select_append": (["slots"], {}),
-}
-_NEVER_IDLE = ("swiglu", "swiglu-fp8", "gqa-past")  # They have no counts, or copy the past anyway.
+EMPTY = all_named("empty")
+WITH_PADDING = [n for n in SMALL if spec_of(n).padding and n not in spec_of(n).never_idle]
 
 
 @every_sample
@@ -82,7 +42,7 @@ def test_the_workspace_may_hold_anything(device, name):
         call.assert_same_bits(expected)
 
 
-@pytest.mark.parametrize("name", [name for name in SMALL if not op_of(name).endswith("_append")])
+@pytest.mark.parametrize("name", WITH_OUTPUTS)
 def test_a_request_of_nan_spoils_no_other(device, name):
     call = sample(name, device)
     start, end = 0, 1
@@ -90,7 +50,7 @@ def test_a_request_of_nan_spoils_no_other(device, name):
         longest = int(call["cu_seqlens"].diff().argmax())
         start, end = call["cu_seqlens"][longest : longest + 2].tolist()
     spoiled = call.clone()
-    for argument in call.tensors.keys() & OWN_INPUTS[op_of(name)]:
+    for argument in call.tensors.keys() & spec_of(name).own_inputs:
         poison_(spoiled[argument][start:end])
     call.run()
     spoiled.run_guarded()
@@ -99,10 +59,10 @@ def test_a_request_of_nan_spoils_no_other(device, name):
             assert_same_bits(spoiled[output][others], call[output][others], output)
 
 
-@pytest.mark.parametrize("name", [n for n in SMALL if op_of(n) in PADDING and n not in _NEVER_IDLE])
+@pytest.mark.parametrize("name", WITH_PADDING)
 def test_padding_changes_no_state_and_gets_defined_outputs(device, name):
     call = sample(name, device)
-    arguments, results = PADDING[op_of(name)]
+    arguments, results = spec_of(name).padding
     for argument in arguments:
         call[argument].fill_(-1 if argument.endswith(("slots", "indices")) else 0)
     before = call.run_guarded()

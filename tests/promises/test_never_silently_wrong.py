@@ -7,14 +7,12 @@ import pytest
 import torch
 from torch._inductor.utils import run_and_get_code
 from torch.autograd import forward_ad
-from torch.utils._python_dispatch import TorchDispatchMode
 
-import onepass
 from support.compare import assert_same_bits
-from support.samples import SMALL, sample
+from support.samples import SMALL, WITH_OUTPUTS, sample
+from support.used_memory import UsedMemory, storage_bytes
 
 each_sample = pytest.mark.parametrize("name", SMALL)
-ALLOCATING = [name for name in SMALL if "_append" not in name]
 _LAYERS = 3
 _ALIGNMENT = 256
 
@@ -32,10 +30,6 @@ def with_gradient(call):
     """Return the call with one input computed from a leaf that requires grad."""
     name = first_float_input(call)
     return call.replace(**{name: call[name].detach().requires_grad_().clone()})
-
-
-def storage_bytes(tensor):
-    return tensor.new_empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())
 
 
 @each_sample
@@ -79,21 +73,7 @@ def test_a_lazily_negated_input_counts_with_its_sign(name):
         assert_same_bits(call[argument], tensor, argument, any_nan=True)
 
 
-class UsedMemory(TorchDispatchMode):
-    """Makes uninitialised memory hold one byte throughout."""
-
-    def __init__(self, byte):
-        super().__init__()
-        self.byte = byte
-
-    def __torch_dispatch__(self, op, _types, args=(), kwargs=None):
-        result = op(*args, **(kwargs or {}))
-        if "empty" in op.__name__:
-            storage_bytes(result).fill_(self.byte)
-        return result
-
-
-@pytest.mark.parametrize("name", ALLOCATING)
+@pytest.mark.parametrize("name", WITH_OUTPUTS)
 def test_a_result_holds_nothing_of_what_its_memory_held(device, name):
     """That includes the gaps between its elements, which torch.save writes too."""
     call = sample(name, device)
@@ -106,23 +86,11 @@ def test_a_result_holds_nothing_of_what_its_memory_held(device, name):
         assert_same_bits(*(storage_bytes(result[output]) for result in results), output)
 
 
-def test_what_no_kernel_writes_is_zero(device):
-    experts = torch.ones(2, 3, 256, dtype=torch.bfloat16, device=device)
-    counts = torch.zeros(2, dtype=torch.int32, device=device)
-    with UsedMemory(0x11):
-        results = (
-            onepass.swiglu(experts, counts=counts),
-            *onepass.swiglu_quant(experts, counts=counts),
-            *onepass.empty_quantized((3, 128), device, scale_layout="tma_aligned"),
-        )
-    assert not any(storage_bytes(result).any() for result in results)
-
-
 @each_sample
 def test_meta_tensors_give_the_layouts_of_real_ones(name):
     call = sample(name, "cpu")
     meta = call.map(lambda tensor: tensor.to("meta")).run()
-    if name in ALLOCATING:
+    if name in WITH_OUTPUTS:
         meta, call = meta.run_allocating(), call.run_allocating()
     for output in call.outputs:
         assert meta[output].is_meta
@@ -202,7 +170,7 @@ def test_compiled_calls_write_to_views_where_eager_ones_do(device, are_made_insi
 @pytest.mark.usefixtures("fresh_compiler")
 def test_a_compiled_call_serves_any_number_of_tokens():
     """The compiler raises if it must fix the size of an axis that is marked as dynamic."""
-    calls = [sample(name, "cpu") for name in ALLOCATING]
+    calls = [sample(name, "cpu") for name in WITH_OUTPUTS]
     expected = [call.clone().run_allocating() for call in calls]
     for call in calls:
         torch._dynamo.mark_dynamic(call[first_float_input(call)], 0)

@@ -7,14 +7,14 @@ from support.samples import FULLY_WRITTEN, SMALL, every_sample, is_dense, sample
 from support.tensors import guarded, pitched, spread
 
 
-def with_gaps(call, argument, gap):
+def with_gaps(name, call, argument, gap):
     """Return an argument with poison between its rows or, if it has one axis, its indices."""
     tensor = call[argument]
     if tensor.dim() == 1:
         return tensor if tensor.is_floating_point() else guarded(tensor, strides=(3,))
     if call.get("row_format") == "fp8_584" and argument in ("k", "extra_k"):  # Pages are whole.
         return guarded(tensor, (tensor.stride(0) + gap, *tensor.stride()[1:]))
-    return tensor if is_dense(call, argument) else pitched(tensor, gap)
+    return tensor if is_dense(name, argument) else pitched(tensor, gap)
 
 
 @every_sample
@@ -23,7 +23,8 @@ def test_strided_tensors_are_used_in_place(device, name):
     call = sample(name, device)
     gaps = {argument: 16 * count for count, argument in enumerate(call.tensors, start=1)}
     strided = call.clone()
-    strided = strided.replace(**{arg: with_gaps(strided, arg, gap) for arg, gap in gaps.items()})
+    gapped = {arg: with_gaps(name, strided, arg, gap) for arg, gap in gaps.items()}
+    strided = strided.replace(**gapped)
     strided.run_guarded()
     strided.assert_same_bits(call.run())
     if device == "cuda":
@@ -38,7 +39,7 @@ def test_offsets_beyond_4_gib(device, name):
     call = sample(name, device)
     expected = call.clone().run()
     for argument, tensor in call.tensors.items():
-        for axis in range(0 if is_dense(call, argument) else tensor.dim() - 1):
+        for axis in range(0 if is_dense(name, argument) else tensor.dim() - 1):
             if tensor.shape[axis] == 1:
                 continue
             stride = 2**33 // tensor.element_size() // (tensor.shape[axis] - 1) // 16 * 16 + 16

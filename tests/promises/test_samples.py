@@ -1,4 +1,4 @@
-"""The samples, which enrol an operation in the tests of this folder, leave nothing out."""
+"""The specs, which enrol an operation in the shared tests, leave nothing out."""
 
 import re
 from pathlib import Path
@@ -6,11 +6,11 @@ from pathlib import Path
 import pytest
 import torch
 
+from specs import SPECS, all_named
 from support import cuda_only
-from support.bad_values import WITH_INDICES, index_arguments
-from support.empty_calls import EMPTY
+from support.bad_values import index_arguments
 from support.launches import defined_kernels, kernel_of, launches
-from support.samples import SAMPLES, SMALL, op_of, sample
+from support.samples import SAMPLES, SMALL, op_of, sample, spec_of
 
 HEADERS = Path(__file__).parents[2] / "include" / "onepass"
 
@@ -22,11 +22,21 @@ def layout(call):
     }
 
 
-@pytest.mark.parametrize("names", [SMALL, list(EMPTY)], ids=["small", "empty"])
-def test_every_operation_of_the_c_api_has_a_sample(names):
+def test_every_operation_of_the_c_api_has_a_spec():
     text = "".join(header.read_text(encoding="utf-8") for header in HEADERS.glob("*.h"))
-    operations = re.findall(r"onepass_status\s+onepass_(\w+)_query\(", text)
-    assert set(operations) == set(map(op_of, names))
+    assert set(re.findall(r"onepass_status\s+onepass_(\w+)_query\(", text)) == set(SPECS)
+
+
+@pytest.mark.parametrize("names", [SMALL, list(all_named("empty"))], ids=["small", "empty"])
+def test_every_operation_of_the_c_api_has_a_sample(names):
+    assert set(map(op_of, names)) == set(SPECS)
+
+
+def test_a_spec_names_its_calls_after_its_operation():
+    """Otherwise a call could take the place of another spec's, or be judged by that spec."""
+    for op, spec in SPECS.items():
+        names = (*spec.samples, *spec.empty, *spec.other_kernels, *spec.other_instances)
+        assert set(map(op_of, names)) == {op}
 
 
 @cuda_only
@@ -40,6 +50,6 @@ def test_a_sample_keeps_its_shapes_and_changes_its_indices(name):
     """Otherwise a graph's replays would show nothing new."""
     first, *others = (sample(name, "cpu") for _ in range(4))
     assert [layout(other) for other in others] == [layout(first)] * len(others)
-    assert op_of(name) in WITH_INDICES or not index_arguments(first)
+    assert spec_of(name).domain or not index_arguments(first)
     for argument in index_arguments(first):
         assert any(not torch.equal(other[argument], first[argument]) for other in others), argument

@@ -1,42 +1,23 @@
-"""The generator of every operation in the C API, and the case that a seed stands for."""
+"""The case that a name stands for, and how to repeat one that fails."""
+
+import contextlib
+import os
 
 import torch
 
-from properties import delta, ffn, gathers, gqa, hyper, norm, selection
-from properties.draw import Draw
-
-# Operations with more options and plans get more of the cases.
-_SHARES = {
-    norm.rms_norm: 2,
-    norm.mtp_norm: 1,
-    norm.mtp_project: 2,
-    ffn.swiglu: 2,
-    ffn.fp8_gate_up: 2,
-    ffn.fp8_ffn: 2,
-    delta.kda_prepare: 2,
-    delta.delta_mixer: 3,
-    delta.delta_step: 2,
-    gqa.gqa: 8,
-    gathers.masked_attention: 4,
-    gathers.mask_to_indices: 1,
-    gathers.sparse_attention: 4,
-    gathers.sparse_append: 1,
-    selection.top_k: 2,
-    selection.select_keys: 3,
-    selection.select_append: 2,
-    hyper.hyper_connection: 2,
-}
-GENERATORS = {generator.__name__: generator for generator in _SHARES}
+from specs import SPECS
+from support.draw import Draw
+from support.samples import spec_of
 
 
 def case_names(count):
     """Return at least this many names such as "gqa-7". A higher count only adds to them."""
-    rounds = -(-count // sum(_SHARES.values()))
+    rounds = -(-count // sum(spec.share for spec in SPECS.values()))
     return [
-        f"{generator.__name__}-{seed}"
+        f"{op}-{seed}"
         for done in range(rounds)
-        for generator, share in _SHARES.items()
-        for seed in range(done * share, (done + 1) * share)
+        for op, spec in SPECS.items()
+        for seed in range(done * spec.share, (done + 1) * spec.share)
     ]
 
 
@@ -48,7 +29,7 @@ def seeded(name):
 
 
 def draw_case(name):
-    return GENERATORS[name.partition("-")[0]](seeded(name))
+    return spec_of(name).generator(seeded(name))
 
 
 def describe(call):
@@ -61,3 +42,13 @@ def describe(call):
         return f"{arg.dtype} {list(arg.shape)}, strides {list(arg.stride())} {values}"
 
     return "\n".join(f"  {name}: {described(a)}" for name, a in call.args.items() if a is not None)
+
+
+@contextlib.contextmanager
+def explaining(call, request):
+    try:
+        yield
+    except Exception as error:
+        settings = "".join(f"{n}={v} " for n, v in os.environ.items() if n.startswith("ONEPASS_"))
+        error.add_note(f"To repeat: {settings}pytest '{request.node.nodeid}'\n{describe(call)}")
+        raise

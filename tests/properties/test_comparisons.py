@@ -5,15 +5,16 @@ import functools
 import pytest
 import torch
 
-from properties.agreement import assert_codes_alike, assert_rounded_alike, differs
-from properties.backends import on_cpu, run_on
-from properties.cases import GENERATORS, draw_case
+from properties.cases import draw_case
+from specs import SPECS
+from support.agreement import assert_codes_alike, assert_rounded_alike, differs
+from support.backends import on_cpu, run_on
 from support.compare import bits
 from support.fp8 import quantize
 from support.norm import norm_call
 
 _MOST_ELEMENTS = 400_000
-each_operation = pytest.mark.parametrize("operation", GENERATORS)
+each_operation = pytest.mark.parametrize("operation", SPECS)
 
 
 def small_cases(operation):

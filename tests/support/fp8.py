@@ -9,10 +9,11 @@ import torch.nn.functional as F
 import onepass
 from onepass.fp8 import GROUP_SIZE, empty_quantized
 from support.compare import assert_same_bits, bits
-from support.tensors import guarded, poison_
+from support.tensors import guarded, poison_, poisoned
 
 E4M3_MAX = 448
 _MANTISSA_BITS = 23
+_FP8_ARGUMENTS = ("scales", "scale_layout", "ue8m0")
 _FP8_FORMS = {onepass.rms_norm: onepass.rms_norm_quant, onepass.swiglu: onepass.swiglu_quant}
 
 
@@ -54,3 +55,15 @@ def check_quantized(call, y):
         scales = pack_exponents(scales)
     assert_same_bits(call["scales"], scales, "scales", any_nan=True)
     assert_same_bits(call["out"], codes, "codes", any_nan=True)
+
+
+def check_either_output(call, op, check, dtype):
+    """Judge an FP8 call by way of its 16-bit form, which is ``op``."""
+    if "scales" not in call.args:
+        check(call)
+        return
+    args = {name: arg for name, arg in call.clone().args.items() if name not in _FP8_ARGUMENTS}
+    args["out"] = poisoned(*call["out"].shape, dtype=dtype)
+    plain = dataclasses.replace(call, op=op, args=args, outputs=("out",))
+    check(plain)
+    check_quantized(call, plain["out"])

@@ -20,10 +20,9 @@ from support.compare import assert_same_bits
 from support.gqa import gqa_call
 from support.green_contexts import SCATTERED, checked, current, green_contexts, green_stream
 from support.hyper import hyper_call
-from support.references import CHECKERS
-from support.samples import BF16, SAMPLES, op_of
+from support.samples import SAMPLES, spec_of
 from support.select_keys import select_call
-from support.tensors import poison_
+from support.tensors import BF16, poison_
 from support.top_k import top_k_call
 
 KEYS = 2**17
@@ -70,7 +69,7 @@ def check_all(builders, stream):
     for name, build in builders.items():
         torch.manual_seed(0)
         try:
-            CHECKERS[op_of(name)](on_stream(build(), stream))
+            spec_of(name).check(on_stream(build(), stream))
             onepass.check_bad_values()
         except (AssertionError, RuntimeError, ValueError):
             failed.append(name)

@@ -7,6 +7,7 @@ import torch
 
 from support.compare import assert_same_bits, bits
 
+BF16, FP16 = torch.bfloat16, torch.float16
 INT32_MAX = 2**31 - 1
 _GUARD_ELEMENTS = 256
 

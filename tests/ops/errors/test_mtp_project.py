@@ -4,8 +4,7 @@ import pytest
 
 from support.norm import project_call
 from support.refusals import assert_names
-from support.samples import BF16
-from support.tensors import guarded, pitched
+from support.tensors import BF16, guarded, pitched
 
 
 @pytest.mark.usefixtures("default_device")

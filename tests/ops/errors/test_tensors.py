@@ -7,7 +7,8 @@ import torch
 
 from support import cuda_only
 from support.refusals import assert_names
-from support.samples import BF16, SMALL, sample
+from support.samples import SMALL, op_of, sample, spec_of
+from support.tensors import BF16
 
 every_sample = pytest.mark.parametrize("name", SMALL)
 
@@ -44,28 +45,13 @@ def test_wrong_rank(device, name):
 @every_sample
 def test_no_tensor_may_be_too_short(device, name):
     """Which of two tensors that disagree is at fault is open, so the message may name either."""
-    free_axes = {
-        "kda_prepare": [("conv_states", 0)],
-        "delta_mixer": [("conv_states", 0), ("states", 0)],
-        "delta_step": [("conv_states", 0), ("states", 0), ("slots", 1)],
-        "gqa": [("page_table", 1), ("bias", 3)],
-        "mask_to_indices": [("mask", 1)],
-        "sparse_attention": [
-            (prefix + argument, axis)
-            for prefix in ("", "extra_")
-            for argument, axis in (("k", 0), ("k", 1), ("indices", 1))
-        ],
-        "sparse_append": [("cache", 0), ("cache", 1)],
-        "top_k": [("scores", 1)],
-        "select_keys": [("cache", 1), ("page_table", 1), ("row_table", 1)],
-        "select_append": [("cache", 1), ("page_table", 1), ("recent", 0), ("recent", 1)],
-    }.get(name.partition("-")[0], [])
+    free_axes = spec_of(name).free_axes
     call = sample(name, device)
     for argument, tensor in call.tensors.items():
         for axis, size in enumerate(tensor.shape):
             if size > 1 and (argument, axis) not in free_axes:
                 message = call.replace(**{argument: tensor.narrow(axis, 0, size - 1)}).refusal()
-                assert re.fullmatch(rf"{name.partition('-')[0]}: \S+: expected .+, got .+", message)
+                assert re.fullmatch(rf"{op_of(name)}: \S+: expected .+, got .+", message)
 
 
 @cuda_only

@@ -3,6 +3,16 @@
 import pytest
 import torch
 
+from specs.delta_mixer import checkpointed, small_mixer
+from specs.delta_step import small_step
+from specs.fp8_ffn import small_ffn
+from specs.fp8_gate_up import small_gate_up
+from specs.gqa import small_gqa
+from specs.kda_prepare import small_kda
+from specs.masked_attention import small_masked
+from specs.select_append import small_append
+from specs.select_keys import small_select
+from specs.sparse_attention import small_extra, small_sparse
 from support.delta_layer import step_call
 from support.ffn import swiglu_call
 from support.fp8 import quantized
@@ -10,26 +20,9 @@ from support.fp8_ffn import gate_up_call
 from support.gqa import packed, rotary_tables
 from support.hyper import hyper_call
 from support.norm import norm_call
-from support.refusals import (
-    altered,
-    assert_names,
-    checkpointed,
-    codes,
-    small_append,
-    small_extra,
-    small_ffn,
-    small_gate_up,
-    small_gqa,
-    small_kda,
-    small_masked,
-    small_mixer,
-    small_select,
-    small_sparse,
-    small_step,
-)
-from support.samples import BF16
+from support.refusals import altered, assert_names, codes
 from support.sparse_cache import append_call
-from support.tensors import guarded, ints, pitched
+from support.tensors import BF16, guarded, ints, pitched
 from support.top_k import top_k_call
 
 

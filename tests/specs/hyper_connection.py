@@ -1,16 +1,24 @@
-"""Cases of hyper_connection."""
+"""What the shared tests know of hyper_connection."""
 
 import dataclasses
 import math
 
-from properties.agreement import assert_rounded_alike, assert_within, differs
-from properties.backends import on_cpu
-from properties.draw import Case
+import torch
+
+import onepass
+from support.agreement import assert_rounded_alike, assert_within, differs
+from support.backends import on_cpu
+from support.draw import Case
 from support.hyper import MIX_ERROR, check_hyper, hyper_call
+from support.spec import Incomplete, Spec
+from support.tensors import BF16, FP16
 
 _STRIP = 32
 _MOST_SPLIT_STRIPS = 2**15  # A call with more takes the persistent kernel.
 _WRITE_BACK = ("update", "post", "comb", "new_streams")
+
+
+# Random calls
 
 
 def _read_of(call, streams):
@@ -36,7 +44,7 @@ def _compare(call, run):
         assert_within(actual["out"], expected["out"], 10 * MIX_ERROR * typical, "out", steps)
 
 
-def hyper_connection(draw):
+def _draw_case(draw):
     dtype, read = draw.dtype(), draw.pick("layer", "layer", "layer", "learned", "mean", None)
 
     def shape():
@@ -59,3 +67,67 @@ def hyper_connection(draw):
     by_stream = ("streams", "new_streams", "comb", "next_comb")
     call = draw.spaced(call, by_stream, alignment=16, axes=(-3,))
     return Case(call.in_place() if draw.chance(0.3) else call, check_hyper, _compare)
+
+
+SPEC = Spec(
+    samples={
+        "hyper_connection": lambda: hyper_call(BF16, (9, 264)),
+        "hyper_connection-write_back": lambda: hyper_call(BF16, (9, 264), read=None),
+        "hyper_connection-collapse": lambda: hyper_call(
+            BF16, (9, 264), write=False, read="learned"
+        ),
+        "hyper_connection-long": lambda: hyper_call(BF16, (1100, 1024)),
+    },
+    check=check_hyper,
+    empty={"hyper_connection": lambda: hyper_call(BF16, (0, 64))},
+    generator=_draw_case,
+    share=2,
+    other_kernels={"hyper_connection-tiles": lambda: hyper_call(BF16, (257, 4096))},
+    other_instances={
+        "hyper_connection-fp16": lambda: hyper_call(FP16, (3, 4096), weight_type=FP16)
+    },
+    own_inputs=("streams", "update", "post", "comb"),
+    bad_options=[
+        ("hyper_connection", "mix_eps", -1),
+        ("hyper_connection", "streams_eps", math.nan),
+        ("hyper_connection", "norm_eps", math.inf),
+        ("hyper_connection", "sinkhorn_rounds", 0),
+        ("hyper_connection", "sinkhorn_rounds", 1001),
+    ],
+    incomplete=[
+        Incomplete("hyper_connection", ("update",), "post", "update"),
+        Incomplete("hyper_connection", ("comb",), "comb", "update"),
+        Incomplete("hyper_connection", ("weight",), "bias", "weight"),
+        Incomplete("hyper_connection", ("scale",), "scale", "weight"),
+        Incomplete("hyper_connection", ("next_comb",), "next_comb", "24 rows"),
+    ],
+    unallocatable=[
+        (
+            lambda: onepass.hyper_connection(
+                torch.ones(4, 8), in_place=True, out=(torch.ones(4, 8), None, None)
+            ),
+            ("hyper_connection", "out[0]", "in_place"),
+        ),
+    ],
+    product_weights=("weight",),
+    aligned={
+        "hyper_connection": (
+            "streams",
+            "update",
+            "post",
+            "comb",
+            "weight",
+            "new_streams",
+            "out",
+            "next_comb",
+        )
+    },
+    misalignment=2,
+    overlaps=[
+        ("hyper_connection", "new_streams", "streams"),
+        ("hyper_connection", "out", "update"),
+        ("hyper_connection", "out", "streams"),
+        ("hyper_connection", "next_post", "comb"),
+        ("hyper_connection", "next_comb", "weight"),
+    ],
+)

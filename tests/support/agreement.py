@@ -3,7 +3,7 @@
 import torch
 
 from onepass.fp8 import GROUP_SIZE
-from properties.backends import on_cpu
+from support.backends import on_cpu
 from support.compare import FLOAT32_ERROR, assert_same_bits, bits
 
 # Two errors of FLOAT32_ERROR tip at most this share of the roundings to float16.

@@ -1,0 +1,95 @@
+"""What the shared tests know of sparse_append."""
+
+import math
+from functools import partial
+
+import torch
+
+from specs.sparse_attention import draw_gaps, draw_pages
+from support.agreement import compare_bits
+from support.draw import Case, given
+from support.refusals import unaligned
+from support.sparse_cache import FP8_FORMATS, append_call, check_append, row_count
+from support.spec import Padding, Spec, slots_of
+from support.tensors import BF16, guarded, ints
+
+# Samples and variants
+
+
+def _sparse_append(row_format=None, **options):
+    call = append_call(BF16, torch.randperm(65)[:9] - 1, row_format, **options)
+    return call.replace(cache=guarded(call["cache"].view(torch.uint8))) if row_format else call
+
+
+def _unaligned_rows(row_format):
+    return unaligned(append_call(BF16, ints([63, 0, -1]), row_format), "rows")
+
+
+# Bad input
+
+
+def _domain(call, argument):
+    return {"slots": slots_of(row_count(call["cache"]))}[argument]
+
+
+# Random calls
+
+
+def _draw_case(draw):
+    row_format = draw.pick(None, None, *FP8_FORMATS)
+
+    def shape():
+        tokens = draw.size(1000, least=0)
+        heads, width = (1, 512) if row_format else (draw.size(8), draw.size(8192, 8192, step=8))
+        capacity, page_size = draw_pages(draw, tokens + draw.size(50))
+        return 0.05 * capacity * heads * width, (tokens, heads, width, capacity, page_size)
+
+    tokens, heads, width, capacity, page_size = draw.affordable(shape)
+    call = append_call(
+        torch.bfloat16 if row_format else draw.dtype(),
+        draw.spoil_(torch.randperm(capacity)[:tokens], -1, 0, capacity - 1),
+        row_format,
+        pages=(capacity // page_size, page_size),
+        heads=heads,
+        width=width,
+        gaps=draw_gaps(draw, row_format),
+        **given(ue8m0=draw.chance() if row_format else None),
+    )
+    rows = call["rows"].mul_(10 ** (6 * torch.rand(tokens, 1, 1) - 3))
+    draw.spoil_(rows, 0, math.inf, math.nan)
+    rows[torch.rand(tokens) < 0.05] = 0
+    call = call.replace(rows=rows[:, 0] if heads == 1 and draw.chance() else rows)
+    if row_format and draw.chance():
+        call = call.replace(cache=guarded(call["cache"].view(torch.uint8)))
+    return Case(draw.index_types(draw.spaced(call, ["rows"]), "slots"), check_append, compare_bits)
+
+
+SPEC = Spec(
+    samples={
+        "sparse_append": lambda: _sparse_append(heads=2, width=256),
+        "sparse_append-fp8": lambda: _sparse_append("fp8_656"),
+    },
+    check=check_append,
+    empty={
+        "sparse_append-tokens": lambda: append_call(BF16, ints([]), "fp8_584"),
+        "sparse_append-pages": lambda: append_call(BF16, ints([-1, -1]), pages=(0, 16)),
+    },
+    generator=_draw_case,
+    share=1,
+    other_instances={
+        **{f"sparse_append-{n}": partial(_unaligned_rows, n) for n in ("fp8_584", "fp8_528")}
+    },
+    has_outputs=False,
+    padding=Padding(["slots"], {}),
+    domain=_domain,
+    bad_elements=[
+        (
+            lambda: append_call(BF16, ints([-1, 63, 64])),
+            "sparse_append: slots[2]: expected -1 to 63, got 64",
+        ),
+    ],
+    bad_options=[("sparse_append", "row_format", "fp8")],
+    free_axes=[("cache", 0), ("cache", 1)],
+    aligned={"sparse_append": ("cache",), "sparse_append-fp8": ("cache",)},
+    overlaps=[("sparse_append", "cache", "rows")],
+)
