@@ -16,7 +16,8 @@ from torch.utils._pytree import tree_leaves
 from onepass import bench
 from onepass.bench import command
 from onepass.bench.case import Case, Sampler
-from onepass.bench.sweep import SERIES, run
+from onepass.bench.cases import SERIES
+from onepass.bench.sweep import run
 from onepass.bench.sweep.cliffs import Point, find_cliffs
 from onepass.bench.worker import WorkerError
 

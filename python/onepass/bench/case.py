@@ -4,7 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import ClassVar, Generic, NamedTuple, Self, TypeVar
+from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
 
 import torch
 from torch import Tensor
@@ -139,3 +139,20 @@ class Case(ABC, Generic[InputsT]):
         set_up = self.ours if peer is None else self.peers()[peer]
         sampler = Sampler("cuda")
         return [set_up(self.inputs(sampler)) for _ in range(sets or self.set_count)]
+
+
+class Series(NamedTuple):
+    """One operation along one axis. The name is that axis, after the sizes that stay fixed.
+
+    Close neighbours lie on the two sides of a threshold in a plan, for 132 multiprocessors. The
+    last size is ten times the benchmark's largest, or the most that the operation takes.
+    """
+
+    name: str
+    case_at: Callable[[int], Case[Any]]
+    sizes: tuple[int, ...]
+
+    @property
+    def id(self) -> str:
+        """The series' name on the command line."""
+        return f"{self.case_at(self.sizes[0]).family}/{self.name}"

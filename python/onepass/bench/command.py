@@ -14,11 +14,11 @@ import torch
 from onepass._native import cuda_problem
 from onepass.bench import report
 from onepass.bench.case import Case
-from onepass.bench.cases import CASES
+from onepass.bench.cases import CASES, SERIES
 from onepass.bench.cuda_tests import in_source_checkout, run_cuda_tests
 from onepass.bench.record import Figures, Record, keep_peers, load, new_record, save
 from onepass.bench.schedule import Job, time_peers
-from onepass.bench.sweep import SERIES, sweep
+from onepass.bench.sweep import sweep
 from onepass.bench.timing import refusing_bad_values, time_calls
 from onepass.bench.worker import reason
 

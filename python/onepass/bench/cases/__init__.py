@@ -1,8 +1,12 @@
-"""The cases, by id. To add an operation, subclass ``Case`` in a module here and list it below."""
+"""The benchmark's cases and the sweep's series, by id.
+
+To add an operation, subclass ``Case`` in a module here, give that module its ``CASES`` and
+``SERIES``, and list it below.
+"""
 
 from typing import Any
 
-from onepass.bench.case import Case
+from onepass.bench.case import Case, Series
 from onepass.bench.cases import (
     delta,
     delta_layer,
@@ -20,9 +24,12 @@ from onepass.bench.cases import (
     top_k,
 )
 
-_MODULES = (
+_OPERATIONS = (
     *(delta, delta_layer, norm, ffn, fp8_ffn, gqa, masked, masked_sweep, sparse),
-    *(top_k, select_keys, select_append, hyper, model),
+    *(top_k, select_keys, select_append, hyper),
 )
 
-CASES: dict[str, Case[Any]] = {case.id: case for module in _MODULES for case in module.CASES}
+CASES: dict[str, Case[Any]] = {
+    case.id: case for module in (*_OPERATIONS, model) for case in module.CASES
+}
+SERIES: dict[str, Series] = {each.id: each for module in _OPERATIONS for each in module.SERIES}

@@ -11,7 +11,7 @@ from torch.nn.functional import pad, silu
 from typing_extensions import override
 
 import onepass
-from onepass.bench.case import Call, Case, Implementation, Sampler
+from onepass.bench.case import Call, Case, Implementation, Sampler, Series
 from onepass.bench.peers import compiled
 from onepass.delta import HEAD_SIZE
 
@@ -172,4 +172,10 @@ CASES = (
     KdaPrepare("h64-t2048", 64, (2048,)),
     KdaPrepare("h64-ragged", 64, RAGGED),
     KdaPrepare("h8-t8192", 8, (8192,)),
+)
+
+SERIES = (
+    Series("h64-tokens", lambda n: KdaPrepare("", 64, (n,)), (1, 9, 65, 257, 2048, 81_920)),
+    Series("t2048-heads", lambda n: KdaPrepare("", n, (2048,)), (1, 8, 9, 64, 640)),
+    Series("h64-t16-sequences", lambda n: KdaPrepare("", 64, (16,) * n), (1, 65, 512)),
 )

@@ -14,7 +14,7 @@ from torch.nn.functional import rms_norm
 from typing_extensions import override
 
 import onepass
-from onepass.bench.case import Call, Case, Implementation, Sampler
+from onepass.bench.case import Call, Case, Implementation, Sampler, Series
 from onepass.bench.cases.delta import HISTORY, RAGGED, TAPS, fla_convolution
 from onepass.delta import HEAD_SIZE, DeltaLayer
 
@@ -458,4 +458,35 @@ CASES = (
     DeltaStep("h8-b1", (8, 8), (1,)),
     DeltaStep("h8-b32", (8, 8), (1,) * 32),
     DeltaVerify("h64-b32-n4", (64, 64), (4,) * 32),
+)
+
+SERIES = (
+    Series(
+        "h64-tokens", lambda n: DeltaMixer("", (64, 64), (n,)), (1, 64, 65, 257, 2048, 8192, 81_920)
+    ),
+    Series(
+        "t2048-heads",
+        lambda n: DeltaMixer("", (n, n), (2048,)),
+        (1, 8, 16, 17, 19, 20, 24, 25, 33, 34, 66, 67, 96, 133, 640),
+    ),
+    Series(
+        "h64-t256-sequences", lambda n: DeltaMixer("", (64, 64), (256,) * n), (1, 2, 3, 33, 320)
+    ),
+    Series(
+        "h8-t1024-sequences",
+        lambda n: DeltaMixer("", (8, 8), (1024,) * n),
+        (1, 2, 3, 4, 5, 8, 9, 80),
+    ),
+    Series(
+        "h8-batch",
+        lambda n: DeltaStep("", (8, 8), (1,) * n),
+        (1, 4, 5, 8, 9, 16, 17, 33, 34, 131, 132, 320),
+    ),
+    Series(
+        "h64-batch", lambda n: DeltaStep("", (64, 64), (1,) * n), (1, 2, 3, 4, 5, 16, 17, 128, 1280)
+    ),
+    Series(
+        "gdn-h32-batch", lambda n: DeltaStep("", (16, 32), (1,) * n, "gdn"), (1, 2, 3, 8, 9, 65)
+    ),
+    Series("h64-b32-tokens", lambda n: DeltaVerify("", (64, 64), (n,) * 32), (1, 2, 4, 5, 8)),
 )

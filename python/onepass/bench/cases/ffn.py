@@ -1,4 +1,4 @@
-"""SwiGLU with FP8 quantisation."""
+"""SwiGLU, with FP8 quantisation and for the experts of a mixture."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from torch.nn.functional import silu
 from typing_extensions import override
 
 import onepass
-from onepass.bench.case import Call, Case, Implementation, Sampler
+from onepass.bench.case import Call, Case, Implementation, Sampler, Series
 from onepass.bench.peers import compiled
 from onepass.fp8 import GROUP_SIZE, empty_quantized
 
@@ -85,7 +85,46 @@ def _plain_swiglu_quant(gate_up: Tensor, scales: Tensor) -> tuple[Tensor, Tensor
     return codes.flatten(-2), scales.copy_(power_of_two)
 
 
+@dataclass(frozen=True)
+class ExpertSwiglu(Case[Tensor]):
+    """:func:`onepass.swiglu` on the first ``live`` of each expert's rows."""
+
+    experts: int
+    live: int
+    rows: int = 256
+    width: int = 2048
+
+    family = "swiglu"
+    work = "`swiglu` with `counts`, and 16-bit results."
+
+    @property
+    @override
+    def bytes_moved(self) -> int:
+        return 2 * 3 * self.experts * self.live * self.width
+
+    @override
+    def inputs(self, sampler: Sampler) -> Tensor:
+        return sampler.normal(self.experts, self.rows, 2 * self.width)
+
+    @override
+    def ours(self, inputs: Tensor) -> Call:
+        counts = inputs.new_full((self.experts,), self.live, dtype=torch.int32)
+        out = inputs.new_empty(self.experts, self.rows, self.width)
+        return lambda: (onepass.swiglu(inputs, counts=counts, out=out),)
+
+    @override
+    def peers(self) -> Mapping[str, Implementation[Tensor]]:
+        return {}
+
+
 CASES = tuple(
     SwigluQuant(f"i{width}-t{tokens}", width, tokens)
     for width, tokens in ((12288, 1), (12288, 64), (12288, 8192), (2048, 8192))
+)
+
+SERIES = (
+    Series("e32-rows", lambda n: ExpertSwiglu("", 32, n), (1, 9, 65, 256)),
+    Series("r16-experts", lambda n: ExpertSwiglu("", n, 16), (1, 8, 33, 257)),
+    Series("i12288-tokens", lambda n: SwigluQuant("", 12_288, n), (1, 65, 257, 8192, 81_920)),
+    Series("t2048-width", lambda n: SwigluQuant("", n, 2048), (128, 1152, 12_288, 122_880)),
 )

@@ -10,7 +10,7 @@ from torch import Tensor
 from typing_extensions import override
 
 import onepass
-from onepass.bench.case import Call, Case, Implementation, Sampler
+from onepass.bench.case import Call, Case, Implementation, Sampler, Series
 from onepass.bench.cases.ffn import LIMIT, dequantized, power_of_two_scales
 from onepass.fp8 import GROUP_SIZE, Quantized, empty_quantized
 
@@ -190,5 +190,24 @@ CASES = (
         Fp8Ffn(f"i{width}-t{tokens}", width, tokens)
         for width, counts in _TOKENS_BY_WIDTH.items()
         for tokens in counts
+    ),
+)
+
+SERIES = (
+    Series("i12288-tokens", lambda n: GateUp("", 12_288, n), (1, 64, 65, 256, 257, 8192, 81_920)),
+    Series(
+        "i12288-tokens",
+        lambda n: Fp8Ffn("", 12_288, n),
+        (1, 8, 9, 32, 33, 64, 65, 128, 129, 256, 257, 512, 513, 1024, 1025, 8192, 81_920),
+    ),
+    Series(
+        "i2048-tokens",
+        lambda n: Fp8Ffn("", 2048, n),
+        (1, 16, 17, 32, 33, 64, 65, 128, 129, 256, 257, 1024, 1025, 8192),
+    ),
+    Series(
+        "t1-width",
+        lambda n: Fp8Ffn("", n, 1),
+        (256, 2048, 2176, 4224, 4352, 8448, 8576, 16_896, 17_024, 122_880),
     ),
 )

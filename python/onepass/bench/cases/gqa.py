@@ -1,13 +1,13 @@
 """Grouped-query attention over a cache: prompts, decode and verification."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from typing_extensions import override
 
-from onepass.bench.case import Implementation
+from onepass.bench.case import Implementation, Series
 from onepass.bench.cases.gqa_layer import GqaLayer
 
 
@@ -76,6 +76,11 @@ _PROMPT = GqaPrefill("s8192", lengths=(8192,), tokens=8192)
 _FEW_REQUESTS = GqaDecode("b8-l8192", lengths=(8192,) * 8)
 _MANY_REQUESTS = GqaDecode("b64-l4096", lengths=(4096,) * 64)
 
+
+def _chunk(batch: int, past: int) -> Callable[[int], GqaPrefill]:
+    return lambda n: GqaPrefill("", lengths=(past + n,) * batch, tokens=n)
+
+
 CASES = (
     GqaPrefill("s2048", lengths=(2048,), tokens=2048),
     _PROMPT,
@@ -99,4 +104,53 @@ CASES = (
     GqaDecode("b64-skewed", lengths=(32_768, *(256,) * 63)),
     GqaDecode("b16-l512-c32768", lengths=(512,) * 16, capacity=32_768),
     GqaVerify("b8-l8192-s4", lengths=(8192,) * 8, tokens=4),
+)
+
+SERIES = (
+    Series("tokens", _chunk(1, 0), (8, 9, 128, 129, 512, 513, 1024, 1025, 2048, 8192, 81_920)),
+    Series("b8-after8192-tokens", _chunk(8, 8192), (1, 2, 3, 4, 5, 8, 9, 32, 33, 65, 257)),
+    Series("b1-after32768-tokens", _chunk(1, 32_768), (1, 8, 9, 32, 33, 64, 133, 512, 513)),
+    Series(
+        "s256-batch", lambda n: GqaPrefill("", lengths=(256,) * n, tokens=256), (1, 2, 3, 33, 320)
+    ),
+    Series(
+        "s2048-head-size",
+        lambda n: GqaPrefill("", lengths=(2048,), tokens=2048, head_size=n),
+        (64, 80, 128, 144, 256, 512),
+    ),
+    Series(
+        "l4096-batch",
+        lambda n: GqaDecode("", lengths=(4096,) * n),
+        (1, 2, 3, 4, 5, 8, 9, 16, 17, 33, 34, 65, 133, 640),
+    ),
+    Series(
+        "l4096-fp8-batch",
+        lambda n: GqaDecode("", lengths=(4096,) * n, cache_dtype=torch.float8_e4m3fn),
+        (1, 4, 5, 8, 9, 16, 17, 33, 34, 65),
+    ),
+    Series(
+        "l1024-kv2-packed-batch",
+        lambda n: GqaDecode("", lengths=(1024,) * n, tokens=(1,) * n, max_tokens=1, heads=(8, 2)),
+        (32, 128, 512, 2048, 8192),
+    ),
+    Series(
+        "b1-length",
+        lambda n: GqaDecode("", lengths=(n,)),
+        (65, 448, 449, 1024, 4032, 4033, 32_768, 327_680),
+    ),
+    Series(
+        "b1-kv1-length",
+        lambda n: GqaDecode("", lengths=(n,), heads=(8, 1)),
+        (1024, 4032, 4033, 32_768, 327_680),
+    ),
+    Series(
+        "b8-l8192-heads",
+        lambda n: GqaDecode("", lengths=(8192,) * 8, heads=(n, 8)),
+        (8, 64, 72, 128, 136, 320),
+    ),
+    Series(
+        "b8-l8192-head-size",
+        lambda n: GqaDecode("", lengths=(8192,) * 8, head_size=n),
+        (64, 80, 128, 144, 256, 512),
+    ),
 )

@@ -9,7 +9,7 @@ from torch import Tensor
 from typing_extensions import override
 
 import onepass
-from onepass.bench.case import Call, Case, Implementation, Sampler
+from onepass.bench.case import Call, Case, Implementation, Sampler, Series
 from onepass.bench.peers import compiled
 from onepass.hyper import STREAMS, HyperMix, HyperRead
 
@@ -152,4 +152,12 @@ def _plain_hyper(
 CASES = (
     *(Hyper(f"t{tokens}", tokens) for tokens in (1, 64, 512, 8192)),
     Hyper("t8192-d7168", 8192, 7168),
+)
+
+SERIES = (
+    Series("tokens", lambda n: Hyper("", n), (1, 8, 9, 65, 133, 256, 257, 512, 1057, 8192, 81_920)),
+    Series(
+        "t2048-width", lambda n: Hyper("", 2048, n), (512, 520, 2048, 2056, 4096, 4104, 7168, 8192)
+    ),
+    Series("t1-width", lambda n: Hyper("", 1, n), (512, 4096, 8192)),
 )

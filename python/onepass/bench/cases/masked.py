@@ -10,7 +10,7 @@ from torch import Tensor
 from typing_extensions import override
 
 import onepass
-from onepass.bench.case import Call, Case, Implementation, Sampler
+from onepass.bench.case import Call, Case, Implementation, Sampler, Series
 from onepass.bench.cases.sparse import flash_mla_prefill
 from onepass.bench.peers import compiled
 
@@ -253,4 +253,30 @@ CASES = (
     MaskedDecode("h16-d576-clustered", 16, 576, 512, clustered=True),
     GroupedMaskedBatch("h24-d256-q64", 24, 2, 256, queries=64),
     LatentMaskedBatch("h64-d512-q2048", 64, 1, 512, queries=2048, visible=640),
+)
+
+SERIES = (
+    Series("queries", lambda n: MaskScan("", n), (1, 16, 17, 44, 45, 133, 512, 5120)),
+    Series("g8-queries", lambda n: MaskScan("", n, group=8), (8, 128, 136, 640)),
+    Series(
+        "q1-columns",
+        lambda n: MaskScan("", 1, columns=n),
+        (4096, 16_384, 49_152, 49_153, 131_072, 491_520, 524_296),
+    ),
+    Series(
+        "h16-columns",
+        lambda n: MaskedDecode("", 16, 576, 512, columns=n),
+        (2048, 8192, 49_152, 49_153, 491_520),
+    ),
+    Series("heads", lambda n: MaskedDecode("", n, 576, 512), (8, 9, 32, 33, 64, 160)),
+    Series(
+        "h24-d256-queries",
+        lambda n: GroupedMaskedBatch("", 24, 2, 256, n),
+        (1, 4, 5, 16, 17, 33, 34, 66, 67, 133, 640),
+    ),
+    Series(
+        "h64-d512-queries",
+        lambda n: LatentMaskedBatch("", 64, 1, 512, n, 640),
+        (1, 7, 8, 16, 17, 33, 34, 66, 67, 132, 133, 2048, 20_480),
+    ),
 )

@@ -10,7 +10,7 @@ from torch import Tensor
 from typing_extensions import override
 
 import onepass
-from onepass.bench.case import Call, Case, Implementation, Sampler
+from onepass.bench.case import Call, Case, Implementation, Sampler, Series
 
 _COLUMNS = 8192
 _HEADS = 8
@@ -72,4 +72,12 @@ CASES = tuple(
     MaskedSweep(f"q{queries}-s{sparsity}", queries, sparsity)
     for queries in (1, 8, 16, 32, 64, 128, 256, 512, 2048)
     for sparsity in (64, 8, 4, 2, 1)
+)
+
+SERIES = (
+    Series(
+        "dense-queries",
+        lambda n: MaskedSweep("", n, 1),
+        (1, 8, 16, 24, 25, 33, 65, 133, 257, 528, 529, 1056, 1057),
+    ),
 )

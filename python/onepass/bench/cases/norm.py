@@ -1,4 +1,4 @@
-"""The input stage of a multi-token-prediction layer: its norms, alone and with the projection."""
+"""RMSNorm, and a multi-token-prediction layer's input norms, alone and with the projection."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from torch import Tensor
 from typing_extensions import override
 
 import onepass
-from onepass.bench.case import Call, Case, Implementation, Sampler
+from onepass.bench.case import Call, Case, Implementation, Sampler, Series
 from onepass.bench.peers import compiled
 
 _WIDTH = 4096
@@ -164,6 +164,60 @@ def _plain_mtp_norm(inputs: _Inputs) -> tuple[Tensor, ...]:
     return out, inputs.embeddings.copy_(embeddings), inputs.hidden.copy_(hidden)
 
 
+class _NormInputs(NamedTuple):
+    x: Tensor
+    weight: Tensor
+    residual: Tensor
+
+
+@dataclass(frozen=True)
+class RmsNorm(Case[_NormInputs]):
+    """:func:`onepass.rms_norm` with a residual."""
+
+    tokens: int
+    width: int = _WIDTH
+
+    family = "rms-norm"
+    work = "`rms_norm`: add to the residual in place, and normalise the sum."
+
+    @property
+    @override
+    def bytes_moved(self) -> int:
+        return 2 * (4 * self.tokens + 1) * self.width
+
+    @override
+    def inputs(self, sampler: Sampler) -> _NormInputs:
+        x, residual = sampler.normal(2, self.tokens, self.width)
+        return _NormInputs(x, sampler.normal(self.width), residual)
+
+    @override
+    def ours(self, inputs: _NormInputs) -> Call:
+        x, weight, residual = inputs
+        out = torch.empty_like(x)
+        return lambda: (onepass.rms_norm(x, weight, _EPS, residual=residual, out=out), residual)
+
+    @override
+    def peers(self) -> Mapping[str, Implementation[_NormInputs]]:
+        return {}
+
+
 CASES = tuple(
     case(f"t{tokens}", tokens) for case in (MtpNorm, MtpProject) for tokens in (1, 64, 8192)
+)
+
+SERIES = (
+    Series("tokens", lambda n: RmsNorm("", n), (1, 132, 133, 1057, 8192, 81_920)),
+    Series(
+        "t8192-width",
+        lambda n: RmsNorm("", 8192, n),
+        (64, 128, 136, 512, 520, 2880, 4096, 8192, 8200, 16_384),
+    ),
+    Series("tokens", lambda n: MtpNorm("", n), (1, 66, 67, 529, 8192, 81_920)),
+    Series("t2048-width", lambda n: MtpNorm("", 2048, n), (512, 520, 4096, 7168, 16_384)),
+    Series("tokens", lambda n: MtpProject("", n), (1, 8, 9, 32, 33, 64, 65, 257, 8192, 81_920)),
+    Series(
+        "t1-width",
+        lambda n: MtpProject("", 1, n),
+        (1024, 2048, 2176, 4224, 4352, 7168, 8448, 8576, 16_384),
+    ),
 )

@@ -10,7 +10,7 @@ from torch import Tensor
 from typing_extensions import override
 
 import onepass
-from onepass.bench.case import Call, Case, Implementation, Sampler
+from onepass.bench.case import Call, Case, Implementation, Sampler, Series
 from onepass.bench.cases.select_keys import PACKED_KEY_BYTES, PAGE_SIZE, shuffled_table
 from onepass.select import KEY_SIZE
 
@@ -93,3 +93,8 @@ class SelectAppend(Case[_Inputs]):
 
 
 CASES = (SelectAppend("b32", 32),)
+
+SERIES = (
+    Series("batch", lambda n: SelectAppend("", n), (1, 32, 133, 320)),
+    Series("b1-tokens", lambda n: SelectAppend("", 1, n), (4, 257, 4096, 40_960)),
+)

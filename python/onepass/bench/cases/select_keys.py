@@ -10,7 +10,7 @@ from torch import Tensor
 from typing_extensions import override
 
 import onepass
-from onepass.bench.case import Call, Case, Implementation, Sampler
+from onepass.bench.case import Call, Case, Implementation, Sampler, Series
 from onepass.bench.peers import compiled
 from onepass.select import KEY_SIZE
 
@@ -220,4 +220,22 @@ CASES = (
     SelectKeys("b32-l128k", 32, 2**17, 1),
     SelectKeys("b1-l1m", 1, 2**20, 1),
     SelectKeys("b1-l1m-h64", 1, 2**20, 1, heads=64, pool_size=1, k=2048),
+)
+
+SERIES = (
+    Series(
+        "l49152-queries",
+        lambda n: SelectKeys("", 1, 49_152, n),
+        (1, 2, 12, 13, 133, 264, 265, 1057, 4096, 40_960),
+    ),
+    Series(
+        "b1-length",
+        lambda n: SelectKeys("", 1, n, 1),
+        (2048, 2304, 2**15, 2**17, 2**20, 10 * 2**20),
+    ),
+    Series("q1024-length", lambda n: SelectKeys("", 1, n, 1024), (4096, 49_152, 491_520)),
+    Series("l128k-batch", lambda n: SelectKeys("", n, 2**17, 1), (1, 8, 33, 34, 66, 67, 133, 320)),
+    Series(
+        "q1024-heads", lambda n: SelectKeys("", 1, 49_152, 1024, heads=n), (8, 32, 33, 64, 65, 128)
+    ),
 )

@@ -1,4 +1,4 @@
-"""Attention over index lists, in prefill and decode."""
+"""Attention over index lists, in prefill and decode, and the writes to its cache."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -11,12 +11,13 @@ from typing_extensions import override
 
 import onepass
 from onepass.attention import RowFormat
-from onepass.bench.case import Call, Case, Implementation, Sampler
+from onepass.bench.case import Call, Case, Implementation, Sampler, Series
 from onepass.fp8 import GROUP_SIZE
 
 _ROW_BYTES = {None: 1024, "fp8_656": 656, "fp8_584": 584, "fp8_528": 528}
 _VALUE_SIZE = 512
 _ROPE_SIZE = 64
+_LATENT_WIDTH = _VALUE_SIZE + _ROPE_SIZE
 _PAGE_SIZE = 64
 _WINDOW_PAGE_SIZE = 256
 _FLASH_MLA_HEADS = 64
@@ -239,6 +240,50 @@ def _flash_mla_decode(inputs: _Inputs) -> Call:
     return call
 
 
+class _AppendInputs(NamedTuple):
+    rows: Tensor
+    slots: Tensor
+
+
+@dataclass(frozen=True)
+class SparseAppend(Case[_AppendInputs]):
+    """:func:`onepass.sparse_append` into random slots."""
+
+    tokens: int
+
+    family = "sparse-append"
+    work = "`sparse_append`: quantise rows of 576 values, and store them as 656 bytes each."
+
+    @property
+    def _pages(self) -> int:
+        return 1 + 2 * self.tokens // _PAGE_SIZE
+
+    @property
+    @override
+    def bytes_moved(self) -> int:
+        return self.tokens * (2 * _LATENT_WIDTH + _ROW_BYTES["fp8_656"] + 8)
+
+    @override
+    def inputs(self, sampler: Sampler) -> _AppendInputs:
+        slots = sampler.uniform(self._pages * _PAGE_SIZE).argsort()[: self.tokens]
+        return _AppendInputs(sampler.normal(self.tokens, _LATENT_WIDTH), slots)
+
+    @override
+    def ours(self, inputs: _AppendInputs) -> Call:
+        rows, slots = inputs
+        cache = rows.new_empty(self._pages, _PAGE_SIZE, 1, _ROW_BYTES["fp8_656"], dtype=torch.uint8)
+
+        def call() -> tuple[Tensor]:
+            onepass.sparse_append(rows, cache, slots, row_format="fp8_656")
+            return (cache,)
+
+        return call
+
+    @override
+    def peers(self) -> Mapping[str, Implementation[_AppendInputs]]:
+        return {}
+
+
 CASES = (
     SparsePrefill("h64-k2048", 64, 4096),
     SparsePrefill("h64-k640", 64, 4096, listed=640),
@@ -253,4 +298,44 @@ CASES = (
     SparseDecode("h64-b32-fp8", 64, 32, "fp8_656"),
     SparseDecode("h8-b32", 8, 32, cache_rows=12_288),
     SparseDecode("h64-b32-v4", 64, 32, "fp8_584", listed=512, window=128),
+)
+
+SERIES = (
+    Series("tokens", lambda n: SparseAppend("", n), (1, 65, 1057, 8192, 81_920)),
+    Series(
+        "h8-queries",
+        lambda n: SparsePrefill("", 8, n),
+        (65, 132, 133, 264, 265, 392, 393, 1057, 4096, 40_960),
+    ),
+    Series(
+        "h8-overlap-queries",
+        lambda n: SparsePrefill("", 8, n, kept=0.8),
+        (392, 393, 528, 529, 1056, 1057),
+    ),
+    Series("h64-queries", lambda n: SparsePrefill("", 64, n), (132, 133, 265, 4096, 40_960)),
+    Series(
+        "q1024-heads",
+        lambda n: SparsePrefill("", n, 1024),
+        (8, 9, 16, 17, 32, 33, 64, 65, 128, 640),
+    ),
+    Series(
+        "h8-q1024-k",
+        lambda n: SparsePrefill("", 8, 1024, listed=n),
+        (65, 640, 2048, 3072, 3073, 20_480),
+    ),
+    Series(
+        "h8-fp8-batch",
+        lambda n: SparseDecode("", 8, n, "fp8_656"),
+        (1, 7, 8, 16, 17, 33, 34, 66, 67, 132, 133, 265, 1280),
+    ),
+    Series(
+        "h64-fp8-batch",
+        lambda n: SparseDecode("", 64, n, "fp8_656"),
+        (1, 7, 8, 16, 17, 33, 34, 66, 67, 132, 133, 320),
+    ),
+    Series(
+        "h8-b1-fp8-k",
+        lambda n: SparseDecode("", 8, 1, "fp8_656", listed=n, cache_rows=32_768),
+        (65, 511, 512, 2048, 20_480),
+    ),
 )

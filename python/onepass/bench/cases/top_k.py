@@ -8,7 +8,7 @@ from torch import Tensor
 from typing_extensions import override
 
 import onepass
-from onepass.bench.case import Call, Case, Implementation, Sampler
+from onepass.bench.case import Call, Case, Implementation, Sampler, Series
 
 
 @dataclass(frozen=True)
@@ -70,4 +70,23 @@ CASES = tuple(
         (1, 2**20, 2048),
         (64, 2**17, 2048),
     )
+)
+
+SERIES = (
+    Series(
+        "n32768-rows",
+        lambda n: TopK("", n, 32_768, 512),
+        (1, 33, 34, 66, 67, 132, 133, 264, 265, 4096, 40_960),
+    ),
+    Series(
+        "r1-columns",
+        lambda n: TopK("", 1, n, 512),
+        (1024, 16_352, 16_384, 32_768, 32_769, 2**17, 2**20, 2**22),
+    ),
+    Series(
+        "r512-columns",
+        lambda n: TopK("", 512, n, 512),
+        (1024, 12_288, 16_384, 16_385, 2**17, 2**17 + 1, 2**20),
+    ),
+    Series("r64-n131072-k", lambda n: TopK("", 64, 2**17, n), (1, 65, 2048, 20_480)),
 )

@@ -11,9 +11,8 @@ from typing import Any, NamedTuple
 import torch
 
 from onepass import _native
-from onepass.bench.case import COVERED_BYTES, Case
+from onepass.bench.case import COVERED_BYTES, Case, Series
 from onepass.bench.sweep.cliffs import RULE, Cliff, Point, find_cliffs
-from onepass.bench.sweep.series import Series
 from onepass.bench.timing import QuickTimer, refusing_bad_values
 from onepass.bench.worker import Worker, WorkerError, reason
 
