@@ -71,19 +71,19 @@ void for_each_plan(const std::function<void(const Problem&, const SplitPlan&)>& 
   }
 }
 
-int rows_per_item(const SplitPlan& plan) { return plan.row_fragments * kRowsPerFragment; }
+int rows_per_tile(const SplitPlan& plan) { return plan.row_fragments * kRowsPerFragment; }
 
-int64_t items_of(const Problem& problem, const SplitPlan& plan) {
+int64_t work_tiles_of(const Problem& problem, const SplitPlan& plan) {
   return int64_t{problem.work.key_sets} * plan.row_tiles.value();
 }
 
-TEST(FewRowsPlan, GivesEachSplitOfEachItemABlock) {
+TEST(FewRowsPlan, GivesEachSplitOfEachWorkTileABlock) {
   for_each_plan([](const Problem& problem, const SplitPlan& plan) {
     ASSERT_TRUE(plan.row_fragments == 1 || plan.row_fragments == 2);
-    EXPECT_EQ(plan.row_tiles.value(), ceil_div(problem.work.rows_per_set, rows_per_item(plan)));
+    EXPECT_EQ(plan.row_tiles.value(), ceil_div(problem.work.rows_per_set, rows_per_tile(plan)));
     EXPECT_GE(plan.splits.value(), 1);
     EXPECT_LE(plan.splits.value(), problem.work.max_splits);
-    EXPECT_EQ(plan.blocks, items_of(problem, plan) * plan.splits.value());
+    EXPECT_EQ(plan.blocks, work_tiles_of(problem, plan) * plan.splits.value());
   });
 }
 
@@ -96,24 +96,24 @@ TEST(FewRowsPlan, DealsSplitsToWholeClusters) {
   });
 }
 
-TEST(FewRowsPlan, FitsInSharedMemory) {
+TEST(FewRowsPlan, HasRoomForItsLayoutInALaunchThatTheGpuAccepts) {
   for_each_plan([](const Problem& problem, const SplitPlan& plan) {
     const FewRowsLayout layout{.sizes = problem.sizes,
-                               .rows = rows_per_item(plan),
+                               .rows = rows_per_tile(plan),
                                .values_in_keys = plan.values_in_keys,
                                .format = problem.work.format,
                                .wide_slices = plan.wide_slices};
     EXPECT_GE(plan.shared_bytes, layout.total_bytes(problem.work.source_bytes));
-    EXPECT_LE(plan.shared_bytes, 227 * kKibibyte);
+    EXPECT_NO_THROW(static_cast<void>(problem.gpu.accept(few_rows_shape(plan))));
   });
 }
 
 TEST(FewRowsPlan, AsksForTheScratchThatMergingClustersUse) {
   for_each_plan([](const Problem& problem, const SplitPlan& plan) {
-    const size_t merged_items = plan.clusters > 1 ? items_of(problem, plan) : 0;
-    const size_t result = cluster_result_bytes(rows_per_item(plan), problem.sizes.value);
-    EXPECT_GE(plan.workspace_bytes, merged_items * plan.clusters * result);
-    EXPECT_GE(plan.counter_bytes, merged_items * plan.cluster_size.value() * sizeof(uint32_t));
+    const size_t merged_tiles = plan.clusters > 1 ? work_tiles_of(problem, plan) : 0;
+    const size_t result = cluster_result_bytes(rows_per_tile(plan), problem.sizes.value);
+    EXPECT_GE(plan.workspace_bytes, merged_tiles * plan.clusters * result);
+    EXPECT_GE(plan.counter_bytes, merged_tiles * plan.cluster_size.value() * sizeof(uint32_t));
   });
 }
 

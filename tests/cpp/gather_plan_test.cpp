@@ -27,7 +27,7 @@ struct Problem {
     return plan_sparse_attention(params, gpu);
   }
 
-  [[nodiscard]] GatherPlan for_mask() const {
+  [[nodiscard]] MaskedPlan for_mask() const {
     return plan_masked_attention(
         {.attention = attention, .columns = keys, .values_in_keys = values_in_keys()}, gpu);
   }
@@ -64,8 +64,8 @@ void for_each_plan(const std::function<void(const Problem&, const GatherPlan&)>&
 void for_each_many_rows_launch(const std::function<void(const Gpu&, const SplitPlan&)>& check) {
   for_each_plan([&](const Problem& problem, const GatherPlan& plan) {
     for (const GatherStep& step : {plan.shared, plan.single}) {
-      for (const GatherLaunch& launch : step.launches()) {
-        if (launch.many_rows) check(problem.gpu, launch);
+      for (const CoreLaunch& launch : step.launches()) {
+        if (launch.core == AttentionCore::kManyRows) check(problem.gpu, launch.split);
       }
     }
   });
@@ -87,10 +87,11 @@ TEST(GatherPlan, PutsEachQueryInOneGroupWithRoomForItsHeads) {
 // Requires that the launches take one key set after another, and returns how many that makes.
 int count_key_sets(const GatherStep& step) {
   int next = 0;
-  for (const GatherLaunch& launch : step.launches()) {
-    EXPECT_EQ(launch.first_key_set, next);
-    EXPECT_TRUE(step.has_many_rows() || !launch.many_rows) << "A mask would have no bitmap.";
-    next += launch.blocks / launch.splits.value() / launch.row_tiles.value();
+  for (const CoreLaunch& launch : step.launches()) {
+    EXPECT_EQ(launch.split.first_key_set, next);
+    EXPECT_TRUE(step.has_many_rows() || launch.core == AttentionCore::kFewRows)
+        << "A mask would have no bitmap.";
+    next += launch.split.blocks / launch.split.splits.value() / launch.split.row_tiles.value();
   }
   return next;
 }
@@ -101,6 +102,32 @@ TEST(GatherPlan, LaunchesEachKeySetOnce) {
     EXPECT_EQ(count_key_sets(plan.shared), plan.groups.count * attention.kv_heads);
     EXPECT_EQ(count_key_sets(plan.single), attention.queries * attention.kv_heads);
   });
+}
+
+TEST(GatherPlan, LaunchesWhatItsKernelsAreToldOf) {
+  for_each_plan([](const Problem& /*problem*/, const GatherPlan& plan) {
+    for (const GatherStep& step : {plan.shared, plan.single}) {
+      for (const auto& [core, split, launch] : step.launches()) {
+        const LaunchShape& shape = launch.shape();
+        const bool many_rows = core == AttentionCore::kManyRows;
+        EXPECT_EQ(shape.arch, many_rows ? Arch::kSm90a : Arch::kSm90);
+        EXPECT_EQ(shape.threads, many_rows ? kManyRowsThreads : kFewRowsThreads);
+        EXPECT_EQ(shape.blocks, split.launched_blocks);
+        EXPECT_EQ(shape.cluster_size, split.cluster_size.value());
+        EXPECT_GT(shape.shared_bytes, 0);
+      }
+    }
+  });
+}
+
+TEST(GatherPlan, TakesOnlyTheFewRowsCoreWithoutWgmma) {
+  Problem problem{{.batch = 1, .queries = 4096, .kv_heads = 1, .group = 32, .sizes = {512, 512}},
+                  2048,
+                  {.multiprocessors = 132}};
+  EXPECT_TRUE(problem.for_lists().single.has_many_rows());
+  problem.gpu.arch = Arch::kSm90;
+  EXPECT_FALSE(problem.for_lists().single.has_many_rows());
+  EXPECT_EQ(problem.for_lists().groups.count, 0);
 }
 
 TEST(GatherPlan, SplitsTheFewQueriesThatWouldAddAWave) {
@@ -114,7 +141,7 @@ TEST(GatherPlan, SplitsTheFewQueriesThatWouldAddAWave) {
   for (const int queries : {67, 132, 200, 264}) EXPECT_EQ(single(queries).count, 1) << queries;
   for (const int queries : {133, 160, 265}) {
     ASSERT_EQ(single(queries).count, 2) << queries;
-    EXPECT_GE(single(queries).all[1].splits.value(), 4) << queries;
+    EXPECT_GE(single(queries).all[1].split.splits.value(), 4) << queries;
   }
 }
 
@@ -128,9 +155,9 @@ TEST(GatherPlan, AShortLastGroupBorrowsEarlierQueries) {
 TEST(GatherPlan, KeepsThePartsOfTheWorkspaceApart) {
   for_each_plan([](const Problem& /*problem*/, const GatherPlan& plan) {
     for (const GatherStep& step : {plan.shared, plan.single}) {
-      for (const GatherLaunch& launch : step.launches()) {
-        EXPECT_GE(plan.states_offset, launch.workspace_bytes);
-        EXPECT_GE(plan.counter_bytes, launch.counter_bytes);
+      for (const CoreLaunch& launch : step.launches()) {
+        EXPECT_GE(plan.states_offset, launch.split.workspace_bytes);
+        EXPECT_GE(plan.counter_bytes, launch.split.counter_bytes);
       }
     }
     EXPECT_EQ(plan.states_offset % alignof(GroupState), 0U);
@@ -141,8 +168,8 @@ TEST(GatherPlan, KeepsThePartsOfTheWorkspaceApart) {
   });
 }
 
-// A block leaves once it has merged, and the counter that deals out items is also the merge's.
-TEST(ManyRowsPlan, EitherSplitsItemsOrTakesThemInTurn) {
+// A block leaves once it has merged, and the counter that hands out work tiles is also the merge's.
+TEST(ManyRowsPlan, EitherSplitsWorkTilesOrIsPersistent) {
   for_each_many_rows_launch([](const Gpu& gpu, const SplitPlan& plan) {
     EXPECT_LE(plan.launched_blocks, gpu.multiprocessors);
     EXPECT_LE(plan.cluster_size.value(), gpu.largest_cluster);
@@ -166,7 +193,33 @@ TEST(SparsePlan, LeavesAFreeSlotInATableThatFitsSharedMemory) {
   for_each_problem([](const Problem& problem) {
     const auto [capacity, slot_bits] = problem.for_lists().table;
     EXPECT_GT(1 << slot_bits, capacity + UnionTable::kRoundEntries);
-    EXPECT_LE(UnionTable::kSlotBytes << slot_bits, 227 * 1024);
+    EXPECT_LE(UnionTable::kSlotBytes << slot_bits, problem.gpu.block_shared_bytes);
+  });
+}
+
+TEST(MaskedPlan, LaunchesTheBitmapsThatTheManyRowsCoreReads) {
+  for_each_problem([](const Problem& problem) {
+    const MaskedPlan plan = problem.for_mask();
+    EXPECT_EQ(plan.group_bitmaps.shape().blocks, plan.groups.count);
+    const int64_t rows = plan.single.has_many_rows() ? problem.attention.queries : 0;
+    const int parts = plan.blocks_per_query_bitmap.value();
+    EXPECT_EQ(plan.query_bitmaps.shape().blocks, rows * parts);
+    EXPECT_TRUE(rows == 0 || 8 * parts * kQueryBitmapBlockBytes >= problem.keys);
+  });
+}
+
+TEST(MaskedPlan, LeavesTheManyRowsCoreRoomForItsBiases) {
+  for_each_problem([](const Problem& problem) {
+    const auto expect_room = [&](const GatherStep& step, ScoreBias bias) {
+      const ManyRowsLayout layout{problem.attention.sizes.key, ONEPASS_ROWS_PLAIN, bias};
+      for (const auto& [core, split, launch] : step.launches()) {
+        if (core == AttentionCore::kFewRows) continue;
+        EXPECT_EQ(launch.shape().shared_bytes, layout.total_bytes());
+      }
+    };
+    const MaskedPlan plan = problem.for_mask();
+    expect_room(plan.shared, ScoreBias::kByQuery);
+    expect_room(plan.single, ScoreBias::kByKey);
   });
 }
 

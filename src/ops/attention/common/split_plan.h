@@ -6,6 +6,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 
 #include "core/divisor.h"
 #include "core/portable.h"
@@ -31,6 +32,9 @@ constexpr size_t cluster_result_bytes(int rows, int value_size) {
   return sizeof(float) * rows * (value_size + 2 * kMaxClusterSize);
 }
 
+// Whether scores get a bias, and whether it differs between the queries of a work tile.
+enum class ScoreBias : uint8_t { kNone, kByKey, kByQuery };
+
 struct AttentionWork {
   int key_sets;      // Independent sets of keys: one for each KV head and request or query.
   int rows_per_set;  // The query rows that attend to each.
@@ -41,6 +45,7 @@ struct AttentionWork {
   bool quantized = false;             // Plain rows whose elements have 8 bits.
   int blocks_per_multiprocessor = 1;  // The occupancy that a few-rows plan aims for.
   bool fills_multiprocessor = false;  // At most two blocks fit on a multiprocessor.
+  ScoreBias bias = ScoreBias::kNone;  // The many-rows core needs shared memory for one.
 };
 
 // A parameter of the kernels.
@@ -55,9 +60,9 @@ struct SplitPlan {
   int clusters;  // Per work tile. Several clusters merge through the workspace.
   int blocks;
   int launched_blocks;  // Fewer than `blocks` if the kernel is persistent.
+  int shared_bytes;
 
   // The few-rows core's layout.
-  int shared_bytes;
   bool values_in_keys;
   bool wide_slices;
 

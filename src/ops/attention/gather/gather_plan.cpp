@@ -12,60 +12,71 @@ constexpr size_t kAlignment = 16;
 
 // With less work than this, the few-rows core finishes before the other has filled its pipeline.
 // Two full fragments of 16-bit rows are as much as it can keep up with, and only for a few waves.
-bool has_many_rows(const AttentionParams& params, const AttentionWork& work, const Gpu& gpu) {
+AttentionCore choose_core(const AttentionParams& params, const AttentionWork& work,
+                          const Gpu& gpu) {
   constexpr int kFewRows = 2 * kRowsPerFragment;
   constexpr int kLeastRowTiles = 32;
   constexpr int kFewWaves = 4;
-  if (params.sizes.value != kMaxValueSize || !work.values_in_keys) return false;
-  if (work.rows_per_set > kFewRows)
-    return int64_t{work.key_sets} * ceil_div(work.rows_per_set, kFewRows) >= kLeastRowTiles;
-  return work.rows_per_set > kRowsPerFragment && work.format == ONEPASS_ROWS_PLAIN &&
-         work.key_sets > kFewWaves * gpu.multiprocessors;
+  if (params.sizes.value != kMaxValueSize || !work.values_in_keys) return AttentionCore::kFewRows;
+  const bool has_many_rows =
+      work.rows_per_set > kFewRows
+          ? int64_t{work.key_sets} * ceil_div(work.rows_per_set, kFewRows) >= kLeastRowTiles
+          : work.rows_per_set > kRowsPerFragment && work.format == ONEPASS_ROWS_PLAIN &&
+                work.key_sets > kFewWaves * gpu.multiprocessors;
+  return has_many_rows ? AttentionCore::kManyRows : AttentionCore::kFewRows;
 }
 
-GatherLaunch plan_launch(const AttentionParams& params, const AttentionWork& work, bool many_rows,
-                         const Gpu& gpu) {
-  return {(many_rows ? plan_many_rows : plan_few_rows)(params, work, gpu), many_rows};
+CoreLaunch plan_launch(const AttentionParams& params, const AttentionWork& work, AttentionCore core,
+                       const Gpu& gpu) {
+  if (core == AttentionCore::kManyRows) {
+    const SplitPlan split = plan_many_rows(params, work, gpu);
+    return {core, split, gpu.accept(many_rows_shape(split))};
+  }
+  const SplitPlan split = plan_few_rows(params, work, gpu);
+  return {core, split, gpu.accept(few_rows_shape(split))};
 }
 
-// The last key sets, if a launch of their own saves most of a wave.
-int count_stragglers(const GatherLaunch& whole, const AttentionWork& work, const Gpu& gpu) {
+// Wave quantisation: a last wave of few key sets takes as long as a full one. Returns the size of
+// that tail if a launch of its own, with its keys split, saves most of the wave, and otherwise 0.
+int count_tail(const CoreLaunch& whole, const AttentionWork& work, const Gpu& gpu) {
   constexpr int kMostWaves = 8;   // After more, the blocks no longer finish together.
-  constexpr int kLongWork = 256;  // In the least that a split may have.
-  int wave = gpu.multiprocessors / whole.row_tiles.value();
-  // Up to half a wave, items are split in two. Only FP8 rows gain much from that.
-  if (whole.many_rows && work.format != ONEPASS_ROWS_PLAIN && work.key_sets <= wave) wave /= 2;
+  constexpr int kLongWork = 256;  // In multiples of the shortest KV split.
+  const bool many_rows = whole.core == AttentionCore::kManyRows;
+  int wave = gpu.multiprocessors / whole.split.row_tiles.value();
+  // Up to half a wave, work tiles are split in two, so time also steps up at the half. Only FP8
+  // rows gain enough from the split for that step to matter.
+  if (many_rows && work.format != ONEPASS_ROWS_PLAIN && work.key_sets <= wave) wave /= 2;
   if (work.key_sets <= wave || wave == 0) return 0;
   // Few-rows blocks share multiprocessors. Only 16-bit rows need two on each to keep memory busy.
   const int few_rows_waves = work.format == ONEPASS_ROWS_PLAIN ? 1 : 0;
-  const int most_waves = whole.many_rows ? kMostWaves : few_rows_waves;
-  const int stragglers = work.key_sets % wave;
-  const bool are_few = 4 * kLongWork * stragglers <= wave * std::min(work.max_splits, kLongWork);
-  return work.key_sets / wave <= most_waves && are_few ? stragglers : 0;
+  const int most_waves = many_rows ? kMostWaves : few_rows_waves;
+  const int tail = work.key_sets % wave;
+  const bool is_short = 4 * kLongWork * tail <= wave * std::min(work.max_splits, kLongWork);
+  return work.key_sets / wave <= most_waves && is_short ? tail : 0;
 }
 
-// `takes_many_rows(work)` chooses a launch's core.
+// core_for(work) chooses a launch's core.
 template <typename Choice>
-GatherStep plan_step(const AttentionParams& params, const AttentionWork& work,
-                     Choice takes_many_rows, const Gpu& gpu) {
-  const GatherLaunch whole = plan_launch(params, work, takes_many_rows(work), gpu);
+GatherStep plan_step(const AttentionParams& params, const AttentionWork& work, Choice core_for,
+                     const Gpu& gpu) {
+  const CoreLaunch whole = plan_launch(params, work, core_for(work), gpu);
   AttentionWork last = work;
-  last.key_sets = count_stragglers(whole, work, gpu);
+  last.key_sets = count_tail(whole, work, gpu);
   if (last.key_sets == 0) return {.all = {whole}, .count = 1};
   AttentionWork first = work;
   first.key_sets -= last.key_sets;
-  GatherStep step{.all = {plan_launch(params, first, whole.many_rows, gpu),
-                          plan_launch(params, last, takes_many_rows(last), gpu)},
+  GatherStep step{.all = {plan_launch(params, first, whole.core, gpu),
+                          plan_launch(params, last, core_for(last), gpu)},
                   .count = 2};
-  step.all[1].first_key_set = first.key_sets;
+  step.all[1].split.first_key_set = first.key_sets;
   return step;
 }
 
 void place_scratch(GatherPlan& plan) {
   for (const GatherStep* step : {&plan.shared, &plan.single}) {
-    for (const GatherLaunch& launch : step->launches()) {
-      plan.states_offset = std::max(plan.states_offset, launch.workspace_bytes);
-      plan.counter_bytes = std::max(plan.counter_bytes, launch.counter_bytes);
+    for (const CoreLaunch& launch : step->launches()) {
+      plan.states_offset = std::max(plan.states_offset, launch.split.workspace_bytes);
+      plan.counter_bytes = std::max(plan.counter_bytes, launch.split.counter_bytes);
     }
   }
   plan.own_offset =
@@ -94,13 +105,15 @@ void plan_groups(GatherPlan& plan, const AttentionParams& params, const Attentio
       std::bit_ceil(static_cast<unsigned>(std::max(params.group, kRowsPerFragment))));
   const int queries = kManyRows / rows;
   const int per_batch = ceil_div(params.queries, queries);
-  const int items = params.batch * per_batch * params.kv_heads;
-  if (params.queries == 1 || items < terms.least_items) return;
+  const int work_tiles = params.batch * per_batch * params.kv_heads;
+  if (params.queries == 1 || work_tiles < terms.least_work_tiles) return;
 
-  const AttentionWork shared_work{.key_sets = items,
-                                  .rows_per_set = kManyRows,
-                                  .max_splits = work.max_splits,
-                                  .format = work.format};
+  const AttentionWork shared_work{
+      .key_sets = work_tiles,
+      .rows_per_set = kManyRows,
+      .max_splits = work.max_splits,
+      .format = work.format,
+      .bias = work.bias == ScoreBias::kNone ? ScoreBias::kNone : ScoreBias::kByQuery};
   const SplitPlan shared = plan_many_rows(params, shared_work, gpu);
   const int useful = useful_percent(shared, gpu);
   const int useful_singly =
@@ -108,7 +121,8 @@ void plan_groups(GatherPlan& plan, const AttentionParams& params, const Attentio
   const int percent = relative_cost_percent(work, terms) * useful / std::max(useful_singly, useful);
   if (percent * queries <= 100) return;  // Not even equal lists would pay.
 
-  plan.shared = plan_step(params, shared_work, [](const AttentionWork&) { return true; }, gpu);
+  plan.shared = plan_step(
+      params, shared_work, [](const AttentionWork&) { return AttentionCore::kManyRows; }, gpu);
   plan.groups.count = params.batch * per_batch;
   plan.groups.query_bits = std::countr_zero(static_cast<unsigned>(queries));
   plan.groups.percent = percent;
@@ -130,11 +144,10 @@ void* GatherPlan::own_part(void* workspace) const {
 
 GatherPlan plan_gather(const AttentionParams& params, const AttentionWork& work, SharingTerms terms,
                        const Gpu& gpu) {
-  const auto takes_many_rows = [&](const AttentionWork& part) {
-    return has_many_rows(params, part, gpu);
-  };
+  if (gpu.arch < Arch::kSm90a) return plan_few_rows_gather(params, work, gpu);
+  const auto core_for = [&](const AttentionWork& part) { return choose_core(params, part, gpu); };
   GatherPlan plan{.groups = {.queries_per_batch = Divisor(params.queries)},
-                  .single = plan_step(params, work, takes_many_rows, gpu)};
+                  .single = plan_step(params, work, core_for, gpu)};
   plan_groups(plan, params, work, terms, gpu);
   place_scratch(plan);
   return plan;
@@ -144,7 +157,8 @@ GatherPlan plan_few_rows_gather(const AttentionParams& params, const AttentionWo
                                 const Gpu& gpu) {
   GatherPlan plan{
       .groups = {.queries_per_batch = Divisor(params.queries)},
-      .single = plan_step(params, work, [](const AttentionWork&) { return false; }, gpu)};
+      .single = plan_step(
+          params, work, [](const AttentionWork&) { return AttentionCore::kFewRows; }, gpu)};
   place_scratch(plan);
   return plan;
 }

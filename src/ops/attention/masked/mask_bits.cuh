@@ -36,9 +36,9 @@ __device__ inline MaskVector load_whole_mask_vector(FloatArray row, int column, 
 // For any row.
 __device__ inline MaskVector load_mask_vector(FloatArray row, int column, int width) {
   if (column >= width) return hidden_vector(row.dtype);
-  const bool wide = row.dtype == ONEPASS_FLOAT32;
+  const bool is_fp32 = row.dtype == ONEPASS_FLOAT32;
   if (column + kVectorSize <= width && reinterpret_cast<uintptr_t>(row.data) % 16 == 0) [[likely]] {
-    if (!wide) return load_vector(static_cast<const Float16*>(row.data) + column);
+    if (!is_fp32) return load_vector(static_cast<const Float16*>(row.data) + column);
     const auto words = load_vector(static_cast<const float*>(row.data) + column).words;
     const auto tops = [&](int i) { return __byte_perm(words[i], words[i + 1], 0x7632); };
     return {{tops(0), tops(2), tops(4), tops(6)}};
@@ -46,7 +46,7 @@ __device__ inline MaskVector load_mask_vector(FloatArray row, int column, int wi
   MaskVector vector;
   const auto* halves = static_cast<const uint16_t*>(row.from(column).data);
   const auto top = [&](int i) -> uint32_t {
-    return column + i < width ? halves[wide ? 2 * i + 1 : i] : hidden_pair(row.dtype) >> 16;
+    return column + i < width ? halves[is_fp32 ? 2 * i + 1 : i] : hidden_pair(row.dtype) >> 16;
   };
 #pragma unroll
   for (int i = 0; i < 4; ++i) vector.words[i] = top(2 * i) | top(2 * i + 1) << 16;

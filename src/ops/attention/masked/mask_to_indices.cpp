@@ -57,11 +57,15 @@ class MaskToIndices {
     const int slice =
         std::min(round_up(ceil_div(params_.columns, cluster_size), 32), kMaxScanSlice);
     const int threads = params_.group > 1 ? kMaxScanThreads : kMaxScanThreads / 2;
-    return {.cluster_size = Divisor(cluster_size),
-            .threads = threads,
-            .slice = slice,
-            .words_per_thread = ceil_div(slice / 32, threads),
-            .whole_vectors = whole_vectors_};
+    return {.slices = {.cluster_size = Divisor(cluster_size),
+                       .threads = threads,
+                       .slice = slice,
+                       .words_per_thread = ceil_div(slice / 32, threads),
+                       .whole_vectors = whole_vectors_},
+            .launch = gpu.accept({.arch = Arch::kSm90,
+                                  .blocks = int64_t{params_.lists} * cluster_size,
+                                  .threads = threads,
+                                  .cluster_size = cluster_size})};
   }
 
   void run_cuda(const MaskToIndicesPlan& plan, const onepass_context& context) const {

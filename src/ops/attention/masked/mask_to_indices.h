@@ -5,6 +5,7 @@
 
 #include "core/divisor.h"
 #include "core/views.h"
+#include "runtime/gpu.h"
 
 namespace onepass {
 
@@ -24,12 +25,17 @@ inline constexpr int kMaxScanThreads = 512;
 inline constexpr int kMaxScanSlice = 1 << 16;
 
 // A cluster makes one list. In each pass, its blocks take consecutive slices of the columns.
-struct MaskToIndicesPlan {
+struct MaskSlices {
   Divisor cluster_size;
   int threads;
   int slice;             // A multiple of 32 columns, up to kMaxScanSlice.
   int words_per_thread;  // Of the slice's bitmap.
   bool whole_vectors;    // The mask is 16-bit, and its rows are whole, aligned vectors of 8.
+};
+
+struct MaskToIndicesPlan {
+  MaskSlices slices;
+  Launch launch;
 };
 
 void mask_to_indices_cpu(const MaskToIndicesParams& params);

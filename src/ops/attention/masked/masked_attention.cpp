@@ -40,11 +40,11 @@ class MaskedAttention {
   [[nodiscard]] bool empty() const { return params_.attention.empty(); }
   void run_cpu() const { masked_attention_cpu(params_); }
 
-  [[nodiscard]] GatherPlan plan(const Gpu& gpu) const {
+  [[nodiscard]] MaskedPlan plan(const Gpu& gpu) const {
     return plan_masked_attention(params_, gpu);
   }
 
-  void run_cuda(const GatherPlan& plan, const onepass_context& context) const {
+  void run_cuda(const MaskedPlan& plan, const onepass_context& context) const {
     masked_attention_cuda(params_, plan, context);
   }
 

@@ -9,8 +9,8 @@
 
 namespace onepass {
 
-// The mask is dealt to the splits in runs of this many columns. Real selections cluster, so the
-// runs are as short as a memory sector allows.
+// The KV splits take the mask in turn, in runs of this many columns. Real selections cluster, so
+// the runs are as short as a memory sector allows.
 inline constexpr int kMaskRun = 16;
 
 // The visible columns that a block has found and not yet attended to.
@@ -45,23 +45,34 @@ inline int query_bitmap_rows(const MaskedAttentionParams& params) {
   return bitmap_row_of(params, params.attention.batch - 1, params.attention.queries);
 }
 
-GatherPlan plan_masked_attention(const MaskedAttentionParams& params, const Gpu& gpu);
-void masked_attention_cuda(const MaskedAttentionParams& params, const GatherPlan& plan,
+// The blocks of the kernels in bitmaps.cu.
+inline constexpr int kGroupBitmapThreads = 512;
+inline constexpr int kQueryBitmapThreads = 256;
+inline constexpr int kQueryBitmapBlockBytes = 4 * kQueryBitmapThreads;  // Of a bitmap's row.
+
+struct MaskedPlan : GatherPlan {
+  Launch group_bitmaps;  // If there are groups.
+  Launch query_bitmaps;  // If single queries take the many-rows core.
+  Divisor blocks_per_query_bitmap;
+};
+
+MaskedPlan plan_masked_attention(const MaskedAttentionParams& params, const Gpu& gpu);
+void masked_attention_cuda(const MaskedAttentionParams& params, const MaskedPlan& plan,
                            const onepass_context& context);
 
 // Its launches, in order. The few-rows core takes the place of the last two.
-void group_bitmaps_cuda(const MaskedAttentionParams& params, const QueryGroups& groups,
-                        const MaskBitmap& bitmap, void* stream);
-void masked_attention_groups_cuda(const MaskedAttentionParams& params, const SplitPlan& plan,
+void group_bitmaps_cuda(const MaskedAttentionParams& params, const MaskedPlan& plan,
+                        const QueryGroups& groups, const MaskBitmap& bitmap, void* stream);
+void masked_attention_groups_cuda(const MaskedAttentionParams& params, const CoreLaunch& plan,
                                   const QueryGroups& groups, const MaskBitmap& bitmap,
                                   const onepass_context& context);
-void query_bitmaps_cuda(const MaskedAttentionParams& params, const QueryGroups& groups,
-                        const MaskBitmap& bitmap, void* stream);
-void masked_attention_many_rows_cuda(const MaskedAttentionParams& params, const SplitPlan& plan,
+void query_bitmaps_cuda(const MaskedAttentionParams& params, const MaskedPlan& plan,
+                        const QueryGroups& groups, const MaskBitmap& bitmap, void* stream);
+void masked_attention_many_rows_cuda(const MaskedAttentionParams& params, const CoreLaunch& plan,
                                      const QueryGroups& groups, const MaskBitmap& bitmap,
                                      const onepass_context& context);
 
-void masked_attention_few_rows_cuda(const MaskedAttentionParams& params, const SplitPlan& plan,
+void masked_attention_few_rows_cuda(const MaskedAttentionParams& params, const CoreLaunch& plan,
                                     const QueryGroups& groups, const onepass_context& context);
 
 }  // namespace onepass

@@ -56,7 +56,22 @@ class SparseAppend {
   [[nodiscard]] bool empty() const { return empty_; }
   void run_cpu() const { sparse_append_cpu(params_); }
 
-  [[nodiscard]] SparseAppendPlan plan(const Gpu& /*gpu*/) const { return {.aligned = aligned_}; }
+  [[nodiscard]] SparseAppendPlan plan(const Gpu& gpu) const {
+    const bool copies = params_.format == ONEPASS_ROWS_PLAIN;
+    const int pieces = ceil_div(params_.width, kAppendPieceChannels);
+    const int64_t parts = copies ? int64_t{params_.kv_heads.value()} * pieces : 1;
+    const auto launch_for = [&](int tokens) {
+      const int warps =
+          std::max(ceil_div(tokens, 32 * TokenRun::kSlotsPerThread), TokenRun::kFewestWarps);
+      return gpu.accept({.blocks = ceil_div(tokens, warps) * parts, .threads = 32 * warps});
+    };
+    const int last_tokens = (params_.tokens - 1) % TokenRun::kMostTokens + 1;
+    return {.kernel = copies ? SparseAppendKernel::kCopy : SparseAppendKernel::kQuantize,
+            .aligned = aligned_,
+            .pieces = Divisor(pieces),
+            .full_run = params_.tokens > last_tokens ? launch_for(TokenRun::kMostTokens) : Launch{},
+            .last_run = launch_for(last_tokens)};
+  }
 
   void run_cuda(const SparseAppendPlan& plan, const onepass_context& context) const {
     SparseAppendParams params = params_;

@@ -7,6 +7,7 @@
 #include "core/views.h"
 #include "ops/attention/common/row_formats.h"
 #include "runtime/bad_value_log.h"
+#include "runtime/gpu.h"
 
 namespace onepass {
 
@@ -24,8 +25,29 @@ struct SparseAppendParams {
   BadValueLog log;
 };
 
+// The tokens of one launch. A warp takes one token, and a block must be able to load the slots of
+// all the run's tokens at once.
+struct TokenRun {
+  static constexpr int kSlotsPerThread = 8;
+  static constexpr int kFewestWarps = 4;
+  static constexpr int kMostWarps = 32;
+  static constexpr int kMostTokens = kMostWarps * 32 * kSlotsPerThread;
+
+  int first;
+  int end;
+};
+
+// A warp copies this much of a plain row, so that a latent row is one piece.
+inline constexpr int kAppendPieceChannels = 768;
+
+enum class SparseAppendKernel : uint8_t { kCopy, kQuantize };
+
 struct SparseAppendPlan {
-  bool aligned;  // Whether the new rows can be read 16 bytes at a time.
+  SparseAppendKernel kernel;
+  bool aligned;     // Whether the new rows can be read 16 bytes at a time.
+  Divisor pieces;   // Of a plain row.
+  Launch full_run;  // For each run but the last.
+  Launch last_run;
 };
 
 inline constexpr int kMaxAppendWidth = 8192;

@@ -13,6 +13,7 @@ namespace onepass {
 // The hash table in shared memory that a group's union is found in.
 struct UnionTable {
   static constexpr int kSlotBytes = sizeof(uint32_t) + sizeof(uint8_t);
+  static constexpr int kThreads = 512;
   static constexpr int kRoundEntries = 2048;  // Inserted before an overflow can be noticed.
 
   int capacity;  // The keys of the longest union.
@@ -21,26 +22,28 @@ struct UnionTable {
 
 // The unions of the groups' lists, in the workspace.
 struct ListUnions : UnionTable {
-  int32_t* keys;     // [group][capacity]
-  uint8_t* viewers;  // Likewise: a bit for each 8 rows whose query lists the key.
+  int32_t* keys;         // [group][capacity]
+  uint8_t* query_masks;  // Likewise: a bit for each 8 rows whose query lists the key.
 };
 
-// The rows that a block has found and not yet attended to. A row's *companion* is its value or its
-// scales, where those lie apart from it; otherwise that array is left out.
+// The rows that a block has found and not yet attended to. The second array points to
+// each row's value or scales, where those lie apart from the row. Otherwise it is left out.
 struct RowQueue {
   static constexpr int kCapacity = 1024;
 
   std::array<int, kFewRowsWarps> scan_scratch;
   std::array<const std::byte*, kCapacity> rows;
-  std::array<const std::byte*, kCapacity> companions;
+  std::array<const std::byte*, kCapacity> values_or_scales;
 
-  static constexpr int bytes(bool with_companions) {
-    return static_cast<int>(with_companions ? sizeof(RowQueue) : offsetof(RowQueue, companions));
+  static constexpr int bytes(bool with_second_pointers) {
+    return static_cast<int>(with_second_pointers ? sizeof(RowQueue)
+                                                 : offsetof(RowQueue, values_or_scales));
   }
 };
 
 struct SparsePlan : GatherPlan {
   UnionTable table;
+  Launch unions;  // If there are groups.
 };
 
 SparsePlan plan_sparse_attention(const SparseAttentionParams& params, const Gpu& gpu);
@@ -48,14 +51,14 @@ void sparse_attention_cuda(const SparseAttentionParams& params, const SparsePlan
                            const onepass_context& context);
 
 // Its launches, in order. It takes one of the last two.
-void sparse_unions_cuda(const SparseAttentionParams& params, const QueryGroups& groups,
-                        const ListUnions& unions, void* stream);
-void sparse_attention_groups_cuda(const SparseAttentionParams& params, const SplitPlan& plan,
+void sparse_unions_cuda(const SparseAttentionParams& params, const Launch& planned,
+                        const QueryGroups& groups, const ListUnions& unions, void* stream);
+void sparse_attention_groups_cuda(const SparseAttentionParams& params, const CoreLaunch& plan,
                                   const QueryGroups& groups, const ListUnions& unions,
                                   const onepass_context& context);
-void sparse_attention_few_rows_cuda(const SparseAttentionParams& params, const SplitPlan& plan,
+void sparse_attention_few_rows_cuda(const SparseAttentionParams& params, const CoreLaunch& plan,
                                     const QueryGroups& groups, const onepass_context& context);
-void sparse_attention_many_rows_cuda(const SparseAttentionParams& params, const SplitPlan& plan,
+void sparse_attention_many_rows_cuda(const SparseAttentionParams& params, const CoreLaunch& plan,
                                      const QueryGroups& groups, const onepass_context& context);
 
 }  // namespace onepass

@@ -1,26 +1,129 @@
-// sparse_append. A warp copies a piece of a plain row, or encodes an FP8 one. Both load the row
+// sparse_append. A warp copies a piece of a plain row, or quantises one to FP8. Both load the row
 // without waiting for its slot, which leaves one trip to memory before the stores.
 #include <algorithm>
 #include <array>
 #include <cstddef>
+#include <cstdint>
 
 #include "device/launch.cuh"
 #include "device/vector.cuh"
 #include "device/warp.cuh"
 #include "math/fp8.h"
-#include "ops/attention/sparse/last_writers.cuh"
 #include "ops/attention/sparse/sparse_append.h"
 
 namespace onepass {
 namespace {
 
-// So many codes make one 16-byte store.
+// ---- Repeated slots -----------------------------------------------------------------------------
+
+// Lets the last of the tokens that name a slot store its row, with no workspace and no second pass.
+//
+// A block has a token for each warp. It puts their slots in a hash table in shared memory, and
+// looks up those of all later tokens. A launch takes so few tokens, and a block so many of them,
+// that this is one batch of loads for each thread. Later launches simply overwrite.
+class LastWriters {
+ public:
+  // Starts the loads. `block` counts those of the run.
+  __device__ LastWriters(const SparseAppendParams& params, TokenRun run, int block)
+      : params_(params), first_(run.first + block * warps()), end_(run.end) {
+    own_ = own_token() < end_ ? params.slots.at(own_token()) : -1;
+#pragma unroll
+    for (int i = 0; i < TokenRun::kSlotsPerThread; ++i) {
+      const void* slot = params.slots.address(later_token(i));
+      low_words_[i] = later_token(i) < end_ ? *static_cast<const int32_t*>(slot) : -1;
+    }
+  }
+
+  // It may lie beyond the run.
+  [[nodiscard]] __device__ int own_token() const { return first_ + warp_index(); }
+
+  // Returns the slot that the warp must store its row in, or -1. The whole block calls this once.
+  [[nodiscard]] __device__ int own_slot() const {
+    __shared__ Table table;  // NOLINT(bugprone-dynamic-static-initializers): it has none.
+#pragma unroll 1
+    for (int bucket = thread_index(); bucket < kBuckets; bucket += block_size())
+      table[bucket] = {.slot = kFree, .last_token = 0};
+    __syncthreads();
+
+    const bool has_row = params_.cache.contains(own_);
+    const auto slot = static_cast<int>(own_);
+    int own_bucket = 0;
+    if (lane_index() == 0 && has_row) own_bucket = insert(table, slot, own_token());
+    if (lane_index() == 0 && !has_row && own_ != -1)
+      params_.log.report(SparseAppendRule::kSlot, own_token(), own_);
+    __syncthreads();
+
+    note_later_writers(table);
+    __syncthreads();
+    return table[uniform(own_bucket)].last_token == own_token() && has_row ? slot : -1;
+  }
+
+ private:
+  // The table is so sparse that most slots find their home free.
+  static constexpr int kBucketBits = 9;
+  static constexpr int kBuckets = 1 << kBucketBits;
+  static constexpr int kFree = -1;
+
+  struct alignas(8) Entry {
+    int slot;
+    int last_token;
+  };
+  using Table = std::array<Entry, kBuckets>;
+
+  __device__ static int warps() { return block_size() / kWarpSize; }
+
+  [[nodiscard]] __device__ int later_token(int i) const {
+    return first_ + warps() + i * block_size() + thread_index();
+  }
+
+  __device__ static int home_of(int slot) {
+    return static_cast<int>(static_cast<uint32_t>(slot) * 0x9E3779B1 >> (32 - kBucketBits));
+  }
+  __device__ static int after(int bucket) { return (bucket + 1) & (kBuckets - 1); }
+
+  __device__ static int insert(Table& table, int slot, int token) {
+#pragma unroll 1
+    for (int bucket = home_of(slot);; bucket = after(bucket)) {
+      const int held = atomicCAS(&table[bucket].slot, kFree, slot);
+      if (held != kFree && held != slot) continue;
+      atomicMax(&table[bucket].last_token, token);
+      return bucket;
+    }
+  }
+
+  // A slot's low word rules out nearly all of them. Only the others are read in full.
+  __device__ void note_later_writers(Table& table) const {
+    uint32_t suspects = 0;
+#pragma unroll
+    for (int i = 0; i < TokenRun::kSlotsPerThread; ++i) {
+      if (low_words_[i] >= 0 && table[home_of(low_words_[i])].slot != kFree) suspects |= 1U << i;
+    }
+    while (suspects != 0) {
+      const int token = later_token(pop_lowest_bit(suspects));
+      const int64_t slot = params_.slots.at(token);
+#pragma unroll 1
+      for (int bucket = home_of(static_cast<int>(slot)); table[bucket].slot != kFree;
+           bucket = after(bucket)) {
+        if (table[bucket].slot == slot) atomicMax(&table[bucket].last_token, token);
+      }
+    }
+  }
+
+  const SparseAppendParams& params_;
+  int first_;
+  int end_;
+  int64_t own_;
+  std::array<int32_t, TokenRun::kSlotsPerThread> low_words_;  // Of the later tokens' slots.
+};
+
+// ---- The kernels --------------------------------------------------------------------------------
+
+// This many FP8 values make one 16-byte store.
 constexpr int kLaneChannels = 2 * kVectorSize;
 constexpr int kWarpChannels = kWarpSize * kLaneChannels;
 constexpr int kMostThreads = TokenRun::kMostWarps * kWarpSize;
 
-constexpr int kPieceVectors = 3;  // For a lane, so that a latent row is one piece.
-constexpr int kPieceChannels = kPieceVectors * kWarpSize * kVectorSize;
+constexpr int kPieceVectors = kAppendPieceChannels / (kWarpSize * kVectorSize);  // For a lane.
 
 // Moves bits, so it serves float16 too. `pieces` are those of one head.
 template <bool kAligned>
@@ -30,7 +133,7 @@ __global__ void __launch_bounds__(kMostThreads, 1)
   const auto [block_and_head, piece] = pieces.divide(block_index());
   const auto [block, head] = params.kv_heads.divide(block_and_head);
   const auto channel = [piece](int i) {
-    return piece * kPieceChannels + (i * kWarpSize + lane_index()) * kVectorSize;
+    return piece * kAppendPieceChannels + (i * kWarpSize + lane_index()) * kVectorSize;
   };
   const LastWriters writers(params, run, block);
   const auto* source = params.rows.at<const BFloat16>(min(writers.own_token(), run.end - 1), head);
@@ -123,17 +226,16 @@ __global__ void __launch_bounds__(kMostThreads, 1)
 }
 
 template <bool kAligned>
-void append_run(const SparseAppendParams& params, TokenRun run, void* stream) {
-  LaunchShape shape{.blocks = run.blocks(), .threads = dim3(run.warps_per_block() * kWarpSize)};
-  if (params.format == ONEPASS_ROWS_PLAIN) {
-    const int pieces = ceil_div(params.width, kPieceChannels);
-    shape.blocks *= int64_t{params.kv_heads.value()} * pieces;
-    launch<copy_rows<kAligned>>(shape, stream, params, run, Divisor(pieces));
+void append_run(const SparseAppendParams& params, const SparseAppendPlan& plan, TokenRun run,
+                void* stream) {
+  const Launch& planned = run.end == params.tokens ? plan.last_run : plan.full_run;
+  if (plan.kernel == SparseAppendKernel::kCopy) {
+    launch<copy_rows<kAligned>>(planned, stream, params, run, plan.pieces);
     return;
   }
   with_constant<ONEPASS_ROWS_FP8_656, ONEPASS_ROWS_FP8_584, ONEPASS_ROWS_FP8_528>(
       params.format, [&]<onepass_row_format kFormat>() {
-        launch<encode_rows<kFormat, kAligned>>(shape, stream, params, run);
+        launch<encode_rows<kFormat, kAligned>>(planned, stream, params, run);
       });
 }
 
@@ -143,7 +245,7 @@ void sparse_append_cuda(const SparseAppendParams& params, const SparseAppendPlan
                         void* stream) {
   for (int first = 0; first < params.tokens; first += TokenRun::kMostTokens) {
     const TokenRun run{first, std::min(first + TokenRun::kMostTokens, params.tokens)};
-    (plan.aligned ? append_run<true> : append_run<false>)(params, run, stream);
+    (plan.aligned ? append_run<true> : append_run<false>)(params, plan, run, stream);
   }
 }
 

@@ -10,17 +10,17 @@
 #include "device/shared_memory.cuh"
 #include "device/warp.cuh"
 #include "ops/attention/many_rows/many_rows_plan.h"
-#include "ops/attention/sparse/sparse_entries.cuh"
+#include "ops/attention/sparse/entries.cuh"
 #include "ops/attention/sparse/sparse_plan.h"
 
 namespace onepass {
 namespace {
 
-constexpr int kThreads = 512;
+constexpr int kThreads = UnionTable::kThreads;
 constexpr int kWarps = kThreads / kWarpSize;
 constexpr int kKeysEach = UnionTable::kRoundEntries / kThreads;
 
-// A group is given up if its second query lists less than this share of the first one's keys.
+// A group is given up if its second query lists less than this percentage of the first one's keys.
 constexpr int kLeastCommonPercent = 12;
 
 using Keys = std::array<uint32_t, kKeysEach>;
@@ -37,21 +37,21 @@ __device__ bool any_left(const Keys& keys) {
 }
 
 // Linear probing in which the lower key keeps a slot, so that the table does not depend on the
-// order of insertion. It is in shared memory, as [ keys | a byte of viewers for each ]. A warp
+// order of insertion. It is in shared memory, as [ keys | a byte of query mask for each ]. A warp
 // probes in step, for all of its keys at once.
 class KeyTable {
  public:
   __device__ explicit KeyTable(int slot_bits)
       : slot_bits_(slot_bits),
         keys_(dynamic_shared<uint32_t>()),
-        viewers_(dynamic_shared<uint32_t>(slots() * static_cast<int>(sizeof(uint32_t)))) {
+        query_masks_(dynamic_shared<uint32_t>(slots() * static_cast<int>(sizeof(uint32_t)))) {
     for (int i = thread_index(); i < slots() / 4; i += kThreads) {
       reinterpret_cast<uint4*>(keys_)[i] = {kNone, kNone, kNone, kNone};
-      viewers_[i] = 0;
+      query_masks_[i] = 0;
     }
   }
 
-  // Returns how many slots that filled. Not every slot may be full.
+  // Returns how many slots the keys filled. The table must keep a free slot.
   [[nodiscard]] __device__ int insert(Keys keys) const {
     int filled = 0;
     for (Keys slots = homes_of(keys); any_left(keys); advance(slots)) {
@@ -69,8 +69,8 @@ class KeyTable {
     return filled;
   }
 
-  // Once all keys are in. Returns whether one of them had those viewers already.
-  [[nodiscard]] __device__ bool add_viewers(const Keys& keys, uint32_t viewers) const {
+  // Follows all insertions. Returns whether one of the keys had those bits already.
+  [[nodiscard]] __device__ bool add_query_mask(const Keys& keys, uint32_t query_mask) const {
     Keys slots = homes_of(keys);
     for (bool missed = true; any_lane(missed);) {
       missed = false;
@@ -84,14 +84,14 @@ class KeyTable {
     uint32_t repeats = 0;
 #pragma unroll
     for (int i = 0; i < kKeysEach; ++i) {
-      const uint32_t bits = viewers << slots[i] % 4 * 8;
-      if (keys[i] != kNone) repeats |= atomicOr(&viewers_[slots[i] / 4], bits) & bits;
+      const uint32_t bits = query_mask << slots[i] % 4 * 8;
+      if (keys[i] != kNone) repeats |= atomicOr(&query_masks_[slots[i] / 4], bits) & bits;
     }
     return repeats != 0;
   }
 
   // The whole block calls this together.
-  __device__ void store(int32_t* keys, uint8_t* viewers, int* scratch) const {
+  __device__ void store(int32_t* keys, uint8_t* query_masks, int* scratch) const {
     const int run = slots() / kWarps;
     const int first = warp_index() * run + lane_index();
     int own = 0;
@@ -100,10 +100,10 @@ class KeyTable {
     for (int i = 0; i < run; i += kWarpSize) {
       const uint32_t key = keys_[first + i];
       const uint32_t full = ballot(key != kNone);
-      const int place = count + __popc(full & ((1U << lane_index()) - 1));
+      const int position = count + __popc(full & ((1U << lane_index()) - 1));
       if (key != kNone) {
-        keys[place] = static_cast<int32_t>(key);
-        viewers[place] = reinterpret_cast<const uint8_t*>(viewers_)[first + i];
+        keys[position] = static_cast<int32_t>(key);
+        query_masks[position] = reinterpret_cast<const uint8_t*>(query_masks_)[first + i];
       }
       count += __popc(full);
     }
@@ -128,7 +128,7 @@ class KeyTable {
 
   int slot_bits_;
   uint32_t* keys_;
-  uint32_t* viewers_;
+  uint32_t* query_masks_;
 };
 
 // One query's entries, as `threads` threads take them in rounds. Each is loaded a round early.
@@ -152,8 +152,8 @@ class EntryRounds {
     Keys keys;
 #pragma unroll
     for (int i = 0; i < kKeysEach; ++i) {
-      keys[i] = exists_ ? entries_.key(place(i), indices_[i]) : kNoKey;
-      has_bad_index_ |= entries_.is_bad(place(i), indices_[i]);
+      keys[i] = exists_ ? entries_.key(position(i), indices_[i]) : kNoKey;
+      has_bad_index_ |= entries_.is_bad(position(i), indices_[i]);
     }
     start_ += kKeysEach * threads_;
     load();
@@ -161,13 +161,13 @@ class EntryRounds {
   }
 
  private:
-  [[nodiscard]] __device__ int place(int i) const {
+  [[nodiscard]] __device__ int position(int i) const {
     return start_ + i * threads_ + (thread_index() & (threads_ - 1));
   }
 
   __device__ void load() {
 #pragma unroll
-    for (int i = 0; i < kKeysEach; ++i) indices_[i] = entries_.load(place(i));
+    for (int i = 0; i < kKeysEach; ++i) indices_[i] = entries_.load(position(i));
   }
 
   bool exists_;
@@ -178,7 +178,7 @@ class EntryRounds {
   std::array<int, kKeysEach> indices_;
 };
 
-// Judges by two queries' first round of entries, through a Bloom filter in the table's place.
+// Judges by two queries' first round of entries, through a Bloom filter in the table's memory.
 __device__ bool have_keys_in_common(const SparseAttentionParams& params, int query, int slot_bits,
                                     int* scratch) {
   EntryRounds first(params, query, kThreads);
@@ -225,15 +225,15 @@ __device__ int find_union(const SparseAttentionParams& params, const QueryGroups
     if (any_thread(overflows)) return GroupState::kNotShared;
   }
 
-  const int row_groups = kManyRows / kRowsPerFragment >> groups.query_bits;
+  const int row_groups = kRowGroups >> groups.query_bits;
   const int member = own_query - (block_index() << groups.query_bits);  // Negative if borrowed.
-  const uint32_t viewers = member < 0 ? 0 : ((1U << row_groups) - 1) << member * row_groups;
+  const uint32_t query_mask = member < 0 ? 0 : ((1U << row_groups) - 1) << member * row_groups;
   bool repeats = false;  // A mask cannot count a key twice.
   int listed = 0;
   EntryRounds again = own_rounds();
   while (!again.done()) {
     const Keys keys = again.next();
-    repeats |= table.add_viewers(keys, viewers);
+    repeats |= table.add_query_mask(keys, query_mask);
 #pragma unroll
     for (const uint32_t key : keys) listed += key != kNone ? 1 : 0;
   }
@@ -243,7 +243,7 @@ __device__ int find_union(const SparseAttentionParams& params, const QueryGroups
     return GroupState::kNotShared;
 
   const int64_t first = int64_t{block_index()} * unions.capacity;
-  table.store(unions.keys + first, unions.viewers + first, scratch.data());
+  table.store(unions.keys + first, unions.query_masks + first, scratch.data());
   return size;
 }
 
@@ -252,17 +252,14 @@ __global__ void __launch_bounds__(kThreads, 3)
                   const __grid_constant__ QueryGroups groups, ListUnions unions) {
   follow_previous_launch();
   const int size = find_union(params, groups, unions);
-  if (thread_index() == 0) groups.states[block_index()] = {.union_size = size, .spoiled = 0};
+  if (thread_index() == 0) groups.states[block_index()] = {.union_size = size, .non_finite = 0};
 }
 
 }  // namespace
 
-void sparse_unions_cuda(const SparseAttentionParams& params, const QueryGroups& groups,
-                        const ListUnions& unions, void* stream) {
-  launch<sparse_unions>({.blocks = groups.count,
-                         .threads = kThreads,
-                         .shared_bytes = UnionTable::kSlotBytes << unions.slot_bits},
-                        stream, params, groups, unions);
+void sparse_unions_cuda(const SparseAttentionParams& params, const Launch& planned,
+                        const QueryGroups& groups, const ListUnions& unions, void* stream) {
+  launch<sparse_unions>(planned, stream, params, groups, unions);
 }
 
 }  // namespace onepass

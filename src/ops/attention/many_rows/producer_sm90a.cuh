@@ -1,6 +1,7 @@
-// The many-rows core's gather warps, which fill its ring of tiles with 16-bit rows.
+// The many-rows core's producer, which gathers scattered rows into 16-bit tiles and writes each
+// tile's mask. mainloop_sm90a.cuh describes its key source and its barriers.
 //
-// A warp's lanes l and l + 16 find its key number l, and eight lanes then move each row.
+// A warp's lanes l and l + 16 look up its key number l, and eight lanes then move each row.
 #pragma once
 
 #include <array>
@@ -11,48 +12,49 @@
 #include "device/pairs.cuh"
 #include "device/swizzle.cuh"
 #include "ops/attention/common/row_formats.h"
-#include "ops/attention/many_rows/many_rows_memory_sm90a.cuh"
+#include "ops/attention/many_rows/config_sm90a.cuh"
 
 namespace onepass {
 
-// A row that does not exist has no body. Its companion is its scales or its value.
+// `body` is null for a row that does not exist. The second pointer is to a 16-bit row's value, or
+// to an FP8 row's scales.
 struct FoundRow {
   const std::byte* body;
-  const std::byte* companion;
+  const std::byte* value_or_scales;
 };
 
 struct FoundKey {
   int key = kNoKey;
-  uint32_t viewers = 0;  // A bit for each group of 8 rows that sees it, at least the lane's own.
+  uint32_t query_mask = 0;  // A bit for each 8 rows that see it; valid for the lane's own groups.
   std::array<float, kRowGroups / 2> biases{};  // Of the lane's own groups, or one for all.
 };
 
-// The two lanes that find a key share the groups of rows between them.
+// The two lanes that look up a key take alternate groups of 8 rows.
 __device__ inline int own_row_group(int i) { return 2 * i + lane_index() / 16; }
 
 inline constexpr int kRowsAtOnce = kWarpSize / 8;
 
-// The key number that the lane helps to move in a round, and its place in the tile.
+// The key number that the lane helps to move in a round, and that number's row in the tile.
 __device__ inline int moved_number(int round) { return round * kRowsAtOnce + lane_index() / 8; }
-__device__ inline int place_of_number(int number, int warp) {
+__device__ inline int row_of_number(int number, int warp) {
   return number / 2 * 8 + 2 * warp + number % 2;
 }
 
 // An FP8 row on its way to bfloat16. A lane has 8 channels of each panel.
 template <onepass_row_format kFormat>
-class WidenedRow {
+class Fp8Row {
  public:
-  WidenedRow() = default;
+  Fp8Row() = default;
 
-  __device__ WidenedRow(const FoundRow& own, int number) {
+  __device__ Fp8Row(const FoundRow& own, int number) {
     const std::byte* body = pointer_from_lane(own.body, number);
     const std::byte* scales =
-        kExponents ? pointer_from_lane(own.companion, number) : body + kMaxValueSize;
+        kExponents ? pointer_from_lane(own.value_or_scales, number) : body + kMaxValueSize;
     if (body == nullptr) return;
     const int lane = lane_index() % 8;
 #pragma unroll
-    for (int panel = 0; panel < kCodedPanels; ++panel)
-      codes_[panel] = __ldca(reinterpret_cast<const uint2*>(body + panel * kPanelChannels) + lane);
+    for (int panel = 0; panel < kFp8Panels; ++panel)
+      fp8_[panel] = __ldca(reinterpret_cast<const uint2*>(body + panel * kPanelChannels) + lane);
     scales_ = __ldca(reinterpret_cast<const Scales*>(scales));
     constexpr int kPlainOffset = kLayout.plain_offset;
     if constexpr (kHasPlain)
@@ -61,16 +63,16 @@ class WidenedRow {
 
   __device__ void store(SharedAddress first, int panel_bytes) const {
 #pragma unroll
-    for (int panel = 0; panel < kCodedPanels; ++panel) {
-      const uint2 low = dequantize_e4m3(codes_[panel].x);
-      const uint2 high = dequantize_e4m3(codes_[panel].y);
+    for (int panel = 0; panel < kFp8Panels; ++panel) {
+      const uint2 low = dequantize_e4m3(fp8_[panel].x);
+      const uint2 high = dequantize_e4m3(fp8_[panel].y);
       Floats values = unpack(Vector<Float16>{{low.x, low.y, high.x, high.y}});
 #pragma unroll
       for (float& value : values) value *= scale(panel);
       store_shared(first + panel * panel_bytes, pack<BFloat16>(values));
     }
     if constexpr (kHasPlain)
-      store_shared(first + kCodedPanels * panel_bytes, to_vector<BFloat16>(plain_));
+      store_shared(first + kFp8Panels * panel_bytes, to_vector<BFloat16>(plain_));
   }
 
  private:
@@ -79,7 +81,7 @@ class WidenedRow {
 
   using Scales = std::conditional_t<kExponents, uint2, float4>;
 
-  static constexpr int kCodedPanels = kLayout.fp8_channels / kPanelChannels;
+  static constexpr int kFp8Panels = kLayout.fp8_channels / kPanelChannels;
   static constexpr bool kHasPlain = kLayout.plain_channels > 0;
 
   [[nodiscard]] __device__ float scale(int panel) const {
@@ -90,61 +92,63 @@ class WidenedRow {
     }
   }
 
-  std::array<uint2, kCodedPanels> codes_{};
+  std::array<uint2, kFp8Panels> fp8_{};
   Scales scales_{};
   uint4 plain_{};
 };
 
 template <typename Memory, onepass_row_format kFormat>
-class TileGatherer {
+class TileProducer {
  public:
   static constexpr bool kPlain = kFormat == ONEPASS_ROWS_PLAIN;
 
   // Each warp arrives once, and each thread again when its copies are complete.
   static constexpr int kArrivals = kWarpgroupWarps + (kPlain ? kWarpgroupSize : 0);
 
-  __device__ explicit TileGatherer(int warp) : warp_(warp) {}
+  __device__ explicit TileProducer(int warp) : warp_(warp) {}
 
-  // Loads return in order, so one that follows a tile's copies takes as long as they do. Each step
-  // of a lookup therefore has a turn to itself.
+  // Loads return in order, so a load that follows a tile's copies takes as long as they do. A key's
+  // lookup is therefore software-pipelined: seek, find and finish run in successive steps.
   template <typename Source>
   __device__ void run(const Source& source, int first_tile, int tiles, bool backwards) {
-    const auto seek = [&](int turn) {
-      const int tile = first_tile + (backwards ? tiles - 1 - turn : turn);
+    const auto seek = [&](int step) {
+      const int tile = first_tile + (backwards ? tiles - 1 - step : step);
       const int number = lane_index() % 16;
-      return source.seek(tile * Memory::kKeys + place_of_number(number, warp_),
-                         number < kNumbers && turn < tiles);
+      return source.seek(tile * Memory::kKeys + row_of_number(number, warp_),
+                         number < kNumbers && step < tiles);
     };
     std::array<decltype(seek(0)), kLead> first;
 #pragma unroll
-    for (int turn = 0; turn < kLead; ++turn) first[turn] = seek(turn);
+    for (int step = 0; step < kLead; ++step) first[step] = seek(step);
     auto sought = seek(kLead);
     std::array<decltype(source.find(sought)), kLead> found;
 #pragma unroll
-    for (int turn = 0; turn < kLead; ++turn) found[turn] = source.find(first[turn]);
+    for (int step = 0; step < kLead; ++step) found[step] = source.find(first[step]);
 
     const auto row_of = [&](int lead) { return source.locate(found[lead].key); };
-    [[maybe_unused]] CodedRows coded;  // NOLINT(misc-const-correctness): plain rows leave it alone.
+    // NOLINTNEXTLINE(misc-const-correctness): only 16-bit rows leave it alone.
+    [[maybe_unused]] Fp8RowSet fp8_rows;
     if constexpr (!kPlain) {
 #pragma unroll
-      for (int round = 0; round < kRounds; ++round) coded[round] = {row_of(0), moved_number(round)};
+      for (int round = 0; round < kRounds; ++round)
+        fp8_rows[round] = {row_of(0), moved_number(round)};
       prefetch(row_of(1));
     }
-    for (int turn = 0; turn < tiles; ++turn, ring_.advance()) {
+    for (int step = 0; step < tiles; ++step, stage_.advance()) {
       if constexpr (!kPlain) prefetch(row_of(2));
-      PipelineBarriers(memory().consumed).wait_for_previous(ring_);
+      PipelineBarriers(memory().tile_empty).wait_for_previous(stage_);
       if constexpr (kPlain) {
-        copy_rows(row_of(0), ring_.slot());
-        PipelineBarriers(memory().gathered)[ring_.slot()].arrive_after_copies();
+        copy_rows(row_of(0), stage_.slot());
+        PipelineBarriers(memory().tile_full)[stage_.slot()].arrive_after_copies();
       } else {
-        widen_rows(coded, row_of(1), ring_.slot());
+        dequantize_rows(fp8_rows, row_of(1), stage_.slot());
       }
-      store_mask(source.finish(found[0]), memory().masks[ring_.slot()]);
-      PipelineBarriers(memory().gathered).arrive_as_warp(ring_);
+      store_mask(source.finish(found[0]), memory().masks[stage_.slot()]);
+      PipelineBarriers(memory().tile_full).arrive_as_warp(stage_);
 #pragma unroll
       for (int lead = 1; lead < kLead; ++lead) found[lead - 1] = found[lead];
       found.back() = source.find(sought);
-      sought = seek(turn + 1 + kLead);
+      sought = seek(step + 1 + kLead);
     }
   }
 
@@ -153,17 +157,17 @@ class TileGatherer {
   static constexpr int kRounds = kNumbers / kRowsAtOnce;
   static constexpr int kPanelBytes = sizeof(typename Memory::KeyPanel);
 
-  // The tiles whose keys are known. FP8 rows take a turn into L2 and another into registers.
+  // How many tiles' keys are known. FP8 rows take one step to reach L2 and another for registers.
   static constexpr int kLead = kPlain ? 1 : 3;
 
-  using CodedRows = std::array<WidenedRow<kFormat>, kRounds>;
+  using Fp8RowSet = std::array<Fp8Row<kFormat>, kRounds>;
 
   __device__ static Memory& memory() { return Memory::get(); }
 
-  // In the first panel.
+  // Where the lane's 16 bytes of a round go in the stage's first panel.
   [[nodiscard]] __device__ SharedAddress own_vector(int stage, int round) const {
-    return shared_address(&memory().tiles[stage]) + place_of_number(round * kRowsAtOnce, 0) * 128 +
-           swizzled_offset<Memory::kKeys>(place_of_number(moved_number(0), warp_),
+    return shared_address(&memory().tiles[stage]) + row_of_number(round * kRowsAtOnce, 0) * 128 +
+           swizzled_offset<Memory::kKeys>(row_of_number(moved_number(0), warp_),
                                           lane_index() % 8 * kVectorSize);
   }
 
@@ -171,8 +175,9 @@ class TileGatherer {
 #pragma unroll
     for (int round = 0; round < kRounds; ++round) {
       const std::byte* key = pointer_from_lane(own.body, moved_number(round));
-      const std::byte* value =
-          Memory::kValuesApart ? pointer_from_lane(own.companion, moved_number(round)) : nullptr;
+      const std::byte* value = Memory::kValuesApart
+                                   ? pointer_from_lane(own.value_or_scales, moved_number(round))
+                                   : nullptr;
 #pragma unroll
       for (int panel = 0; panel < Memory::kPanels; ++panel) {
         const std::byte* row = panel < Memory::kKeyPanels ? key : value;
@@ -188,10 +193,10 @@ class TileGatherer {
 #pragma unroll
     for (int first = 0; first < kBytes; first += 256)
       prefetch_to_l2(row.body + min(first + lane_index() / 16 * 128, kBytes - 1));
-    prefetch_to_l2(row.companion);
+    prefetch_to_l2(row.value_or_scales);
   }
 
-  __device__ void widen_rows(CodedRows& rows, const FoundRow& next, int stage) const {
+  __device__ void dequantize_rows(Fp8RowSet& rows, const FoundRow& next, int stage) const {
 #pragma unroll
     for (int round = 0; round < kRounds; ++round) {
       rows[round].store(own_vector(stage, round), kPanelBytes);
@@ -206,17 +211,17 @@ class TileGatherer {
 #pragma unroll
     for (int i = 0; i < kRowGroups / 2; ++i) {
       const int group = own_row_group(i);
-      const uint32_t visible = ballot((own.viewers >> group & 1) != 0);
+      const uint32_t visible = ballot((own.query_mask >> group & 1) != 0);
       if (number == 0) mask.visible[group][warp_] = static_cast<uint16_t>(visible >> lane_index());
-      if (Memory::kBias == Bias::kByQuery && number < kNumbers)
+      if (Memory::kBias == ScoreBias::kByQuery && number < kNumbers)
         mask.bias[group][warp_][number] = own.biases[i];
     }
-    if (Memory::kBias == Bias::kByKey && lane_index() < kNumbers)
+    if (Memory::kBias == ScoreBias::kByKey && lane_index() < kNumbers)
       mask.bias[0][warp_][number] = own.biases[0];
   }
 
   int warp_;
-  PipelineState ring_{Memory::kStages, 0, 1};
+  PipelineState stage_{Memory::kStages, 0, 1};
 };
 
 }  // namespace onepass

@@ -1,9 +1,10 @@
 // sparse_attention on the many-rows core: for the heads of one query, or for neighbouring queries
-// that share the union of their lists.
+// that share the union of their lists. The barriers are in many_rows/mainloop_sm90a.cuh.
 #include <array>
 
-#include "ops/attention/many_rows/many_rows_sm90a.cuh"
-#include "ops/attention/sparse/sparse_entries.cuh"
+#include "ops/attention/gather/core_launch.cuh"
+#include "ops/attention/many_rows/mainloop_sm90a.cuh"
+#include "ops/attention/sparse/entries.cuh"
 #include "ops/attention/sparse/sparse_plan.h"
 
 namespace onepass {
@@ -30,7 +31,7 @@ template <onepass_row_format kFormat>
 class OwnKeys : public CacheRows<kFormat> {
  public:
   struct Sought {
-    int place;
+    int position;
     int index;
   };
 
@@ -51,16 +52,16 @@ class OwnKeys : public CacheRows<kFormat> {
       for (int i = 0; i < kBatch; ++i) indices[i] = entries_.load(first + i * kWarpgroupSize);
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
-        const int place = first + i * kWarpgroupSize;
-        const int end = entries_.key(place, indices[i]) != kNoKey ? place + 1 : 0;
-        first_end = max(first_end, place < first_width ? end : 0);
+        const int position = first + i * kWarpgroupSize;
+        const int end = entries_.key(position, indices[i]) != kNoKey ? position + 1 : 0;
+        first_end = max(first_end, position < first_width ? end : 0);
         second_end = max(second_end, end);
-        is_bad |= entries_.is_bad(place, indices[i]);
+        is_bad |= entries_.is_bad(position, indices[i]);
       }
     }
     scratch.values[thread / kWarpSize * 2] = max_warp(first_end);
     scratch.values[thread / kWarpSize * 2 + 1] = max_warp(second_end);
-    if (named_barrier_any<kWarpgroupWarps>(kGatherWarpgroup, is_bad)) [[unlikely]] {
+    if (named_barrier_any<kWarpgroupWarps>(kProducerWarpgroup, is_bad)) [[unlikely]] {
       if (thread < kWarpSize) report_bad_value(this->params, query_);
       __syncwarp();
       return kBadCount;
@@ -70,14 +71,14 @@ class OwnKeys : public CacheRows<kFormat> {
     return first_count_ + max_warp(ends[1]) - first_width;
   }
 
-  [[nodiscard]] __device__ Sought seek(int place, bool wanted) const {
-    if (place >= first_count_) place += this->params.lists[0].width - first_count_;
-    return {place, wanted ? entries_.load(place) : -1};
+  [[nodiscard]] __device__ Sought seek(int position, bool wanted) const {
+    if (position >= first_count_) position += this->params.lists[0].width - first_count_;
+    return {position, wanted ? entries_.load(position) : -1};
   }
 
   [[nodiscard]] __device__ FoundKey find(const Sought& sought) const {
-    const int key = entries_.key(sought.place, sought.index);
-    return {.key = key, .viewers = key != kNoKey ? UINT32_MAX : 0};
+    const int key = entries_.key(sought.position, sought.index);
+    return {.key = key, .query_mask = key != kNoKey ? UINT32_MAX : 0};
   }
 
  private:
@@ -86,16 +87,17 @@ class OwnKeys : public CacheRows<kFormat> {
   int first_count_ = 0;
 };
 
+// A group's union, as unions.cu has left it in the workspace.
 template <onepass_row_format kFormat>
 struct UnionKeys : CacheRows<kFormat> {
   const int32_t* keys;
-  const uint8_t* viewers;
+  const uint8_t* query_masks;
   int size;
 
   [[nodiscard]] __device__ int count(SourceScratch& /*scratch*/) const { return size; }
 
-  [[nodiscard]] __device__ FoundKey seek(int place, bool wanted) const {
-    return wanted && place < size ? FoundKey{keys[place], viewers[place]} : FoundKey{};
+  [[nodiscard]] __device__ FoundKey seek(int position, bool wanted) const {
+    return wanted && position < size ? FoundKey{keys[position], query_masks[position]} : FoundKey{};
   }
 
   __device__ static FoundKey find(const FoundKey& sought) { return sought; }
@@ -107,8 +109,8 @@ __global__ void __launch_bounds__(kManyRowsThreads, 1)
                                const __grid_constant__ SparseAttentionParams params,
                                const __grid_constant__ QueryGroups groups) {
   follow_previous_launch();
-  const auto source_of = [&](const WorkTile& item, const ItemRows& rows) {
-    return OwnKeys<kFormat>(params, rows.first_query, item.kv_head);
+  const auto source_of = [&](const WorkTile& work, const WorkRows& rows) {
+    return OwnKeys<kFormat>(params, rows.first_query, work.kv_head);
   };
   Core(params.attention, plan, groups, scratch).run(source_of, StoreStatistics{params});
 }
@@ -119,49 +121,47 @@ __global__ void __launch_bounds__(kManyRowsThreads, 1)
                             const __grid_constant__ SparseAttentionParams params,
                             const __grid_constant__ QueryGroups groups, ListUnions unions) {
   follow_previous_launch();
-  const auto source_of = [&](const WorkTile& item, const ItemRows& /*rows*/) {
-    const int64_t first = int64_t{item.key_set} * unions.capacity;
-    return UnionKeys<kFormat>{{params, item.kv_head},
+  const auto source_of = [&](const WorkTile& work, const WorkRows& /*rows*/) {
+    const int64_t first = int64_t{work.key_set} * unions.capacity;
+    return UnionKeys<kFormat>{{params, work.kv_head},
                               unions.keys + first,
-                              unions.viewers + first,
-                              groups.states[item.key_set].union_size};
+                              unions.query_masks + first,
+                              groups.states[work.key_set].union_size};
   };
   Core(params.attention, plan, groups, scratch).run(source_of, StoreStatistics{params});
 }
 
 // Calls body<Core, kFormat>().
-template <bool kShares, typename Body>
+template <bool kGrouped, typename Body>
 void with_row_format(const SparseAttentionParams& params, Body body) {
   if (params.format == ONEPASS_ROWS_PLAIN) {
-    with_many_rows_variant<kShares>(params.attention, [&]<typename T, int kKeySize>() {
-      using Core = ManyRowsAttention<T, kKeySize, ONEPASS_ROWS_PLAIN, kShares>;
+    with_many_rows_variant<kGrouped>(params.attention, [&]<typename T, int kKeySize>() {
+      using Core = ManyRowsAttention<T, kKeySize, ONEPASS_ROWS_PLAIN, kGrouped>;
       body.template operator()<Core, ONEPASS_ROWS_PLAIN>();
     });
     return;
   }
   with_constant<ONEPASS_ROWS_FP8_656, ONEPASS_ROWS_FP8_584, ONEPASS_ROWS_FP8_528>(
       params.format, [&]<onepass_row_format kFormat>() {
-        using Core = ManyRowsAttention<BFloat16, fp8_layout(kFormat).channels(), kFormat, kShares>;
+        using Core = ManyRowsAttention<BFloat16, fp8_layout(kFormat).channels(), kFormat, kGrouped>;
         body.template operator()<Core, kFormat>();
       });
 }
 
 }  // namespace
 
-void sparse_attention_many_rows_cuda(const SparseAttentionParams& params, const SplitPlan& plan,
+void sparse_attention_many_rows_cuda(const SparseAttentionParams& params, const CoreLaunch& plan,
                                      const QueryGroups& groups, const onepass_context& context) {
   with_row_format<false>(params, [&]<typename Core, onepass_row_format kFormat>() {
-    launch_many_rows<sparse_attention_many_rows<Core, kFormat>, Core>(plan, context, params,
-                                                                      groups);
+    launch_core<sparse_attention_many_rows<Core, kFormat>>(plan, context, params, groups);
   });
 }
 
-void sparse_attention_groups_cuda(const SparseAttentionParams& params, const SplitPlan& plan,
+void sparse_attention_groups_cuda(const SparseAttentionParams& params, const CoreLaunch& plan,
                                   const QueryGroups& groups, const ListUnions& unions,
                                   const onepass_context& context) {
   with_row_format<true>(params, [&]<typename Core, onepass_row_format kFormat>() {
-    launch_many_rows<sparse_attention_groups<Core, kFormat>, Core>(plan, context, params, groups,
-                                                                   unions);
+    launch_core<sparse_attention_groups<Core, kFormat>>(plan, context, params, groups, unions);
   });
 }
 

@@ -26,25 +26,25 @@ class SparseEntries {
 
   [[nodiscard]] __device__ int width() const { return lists_[0].width + lists_[1].width; }
 
-  // The index at a place. It does not wait for the lengths.
-  [[nodiscard]] __device__ int load(int place) const {
-    return place < width() ? __ldca(address(place)) : -1;
+  // The index at a position. The load does not wait for the lengths.
+  [[nodiscard]] __device__ int load(int position) const {
+    return position < width() ? __ldca(address(position)) : -1;
   }
 
-  __device__ void prefetch(int place) const {
-    if (place < width()) prefetch_to_l2(address(place));
+  __device__ void prefetch(int position) const {
+    if (position < width()) prefetch_to_l2(address(position));
   }
 
-  [[nodiscard]] __device__ int key(int place, int index) const {
-    if (place < lists_[0].width)
-      return place < ends_[0] && lists_[0].rows.contains(index) ? index : kNoKey;
-    return place < ends_[1] && lists_[1].rows.contains(index) ? index | INT_MIN : kNoKey;
+  [[nodiscard]] __device__ int key(int position, int index) const {
+    if (position < lists_[0].width)
+      return position < ends_[0] && lists_[0].rows.contains(index) ? index : kNoKey;
+    return position < ends_[1] && lists_[1].rows.contains(index) ? index | INT_MIN : kNoKey;
   }
 
   // It selects rather than branches, as every entry passes here on the way to the first fetch.
-  [[nodiscard]] __device__ bool is_bad(int place, int index) const {
-    const auto own = [&](int first, int extra) { return is_extra(place) ? extra : first; };
-    const bool counts = place < own(ends_[0], ends_[1]);
+  [[nodiscard]] __device__ bool is_bad(int position, int index) const {
+    const auto own = [&](int first, int extra) { return is_extra(position) ? extra : first; };
+    const bool counts = position < own(ends_[0], ends_[1]);
     const uint32_t rows = own(lists_[0].rows.count, lists_[1].rows.count);
     const bool is_outside = static_cast<uint32_t>(index) + 1 > rows;  // -1 wraps to 0.
     return counts && is_outside && !skip_outside_;
@@ -54,11 +54,11 @@ class SparseEntries {
     return ends_[0] < 0 || ends_[1] < lists_[0].width;
   }
 
-  [[nodiscard]] __device__ bool is_extra(int place) const { return place >= lists_[0].width; }
+  [[nodiscard]] __device__ bool is_extra(int position) const { return position >= lists_[0].width; }
 
  private:
-  [[nodiscard]] __device__ const int32_t* address(int place) const {
-    return (place < lists_[0].width ? indices_[0] : indices_[1]) + place;
+  [[nodiscard]] __device__ const int32_t* address(int position) const {
+    return (position < lists_[0].width ? indices_[0] : indices_[1]) + position;
   }
 
   const std::array<KeyList, 2>& lists_;
@@ -80,13 +80,14 @@ __device__ inline void report_bad_value(const SparseAttentionParams& params, int
     return;
   }
 #pragma unroll 1
-  for (int place = lane_index(); place < entries.width(); place += kWarpSize) {
-    const int index = entries.load(place);
-    if (!entries.is_bad(place, index)) continue;
+  for (int position = lane_index(); position < entries.width(); position += kWarpSize) {
+    const int index = entries.load(position);
+    if (!entries.is_bad(position, index)) continue;
     const int first_width = params.lists[0].width;
-    const bool is_extra = entries.is_extra(place);
-    const int64_t element = is_extra ? int64_t{query} * params.lists[1].width + place - first_width
-                                     : int64_t{query} * first_width + place;
+    const bool is_extra = entries.is_extra(position);
+    const int64_t element = is_extra
+                                ? int64_t{query} * params.lists[1].width + position - first_width
+                                : int64_t{query} * first_width + position;
     params.log.report(is_extra ? SparseRule::kExtraIndex : SparseRule::kIndex,
                       static_cast<int>(element), index);
     return;

@@ -10,16 +10,14 @@
 namespace onepass {
 namespace {
 
-constexpr int kQueryThreads = 256;
-constexpr int kQueryBatch = 4;  // Mask vectors in flight in a thread, each a byte of the bitmap.
-constexpr int kQueryBytes = kQueryThreads * kQueryBatch;
+// The mask vectors that a thread has in flight. Each makes one byte of the bitmap.
+constexpr int kQueryBatch = kQueryBitmapBlockBytes / kQueryBitmapThreads;
 
-constexpr int kGroupThreads = 512;
-constexpr int kGroupWarps = kGroupThreads / kWarpSize;
-constexpr int kMostQueries = kManyRows / kRowsPerFragment;
+constexpr int kGroupWarps = kGroupBitmapThreads / kWarpSize;
+constexpr int kMostQueries = kRowGroups;
 constexpr int kKeysToJudgeBy = 256;
 
-__global__ void __launch_bounds__(kQueryThreads)
+__global__ void __launch_bounds__(kQueryBitmapThreads)
     query_bitmaps(const __grid_constant__ MaskedAttentionParams params, QueryGroups groups,
                   MaskBitmap bitmap, Divisor parts) {
   follow_previous_launch();
@@ -29,16 +27,16 @@ __global__ void __launch_bounds__(kQueryThreads)
   if (!serves_others && groups.has_finished(batch, query)) return;
 
   const FloatArray mask = params.mask_row(batch, query);
-  const int first = part * kQueryBytes + thread_index();
+  const int first = part * kQueryBitmapBlockBytes + thread_index();
   std::array<MaskVector, kQueryBatch> vectors;
 #pragma unroll
   for (int i = 0; i < kQueryBatch; ++i) {
-    const int byte = min(first + i * kQueryThreads, bitmap.row_bytes() - 1);
+    const int byte = min(first + i * kQueryBitmapThreads, bitmap.row_bytes() - 1);
     vectors[i] = load_mask_vector(mask, byte * kVectorSize, params.columns);
   }
 #pragma unroll
   for (int i = 0; i < kQueryBatch; ++i) {
-    const int byte = first + i * kQueryThreads;
+    const int byte = first + i * kQueryBitmapThreads;
     if (byte < bitmap.row_bytes())
       bitmap.row(row)[byte] = static_cast<uint8_t>(visible_bits(vectors[i], mask.dtype));
   }
@@ -51,13 +49,13 @@ class UnionScan {
   using Scratch = std::array<std::array<int, kGroupWarps>, 2>;
 
   __device__ UnionScan(const MaskedAttentionParams& params, const QueryGroups& groups,
-                       const MaskBitmap& bitmap, int batch, int place)
+                       const MaskBitmap& bitmap, int batch, int group)
       : params_(params),
         groups_(groups),
         batch_(batch),
-        first_query_(groups.first_in_union(place)),
+        first_query_(groups.first_in_union(group)),
         row_bytes_(bitmap.row_bytes()),
-        rounds_(ceil_div(row_bytes_, kGroupThreads)) {}
+        rounds_(ceil_div(row_bytes_, kGroupBitmapThreads)) {}
 
   [[nodiscard]] __device__ bool done() const { return round_ == rounds_; }
   [[nodiscard]] __device__ int size() const { return size_; }
@@ -103,47 +101,44 @@ class UnionScan {
 };
 
 // A block takes a group. In a single wave, groups that chose differently would pay for both steps,
-// so all those of a request go by one sample, which is spread over them.
-__global__ void __launch_bounds__(kGroupThreads, 2)
+// so all groups of a request decide by the same sample, which is spread over all of them.
+__global__ void __launch_bounds__(kGroupBitmapThreads, 2)
     group_bitmaps(const __grid_constant__ MaskedAttentionParams params,
                   const __grid_constant__ QueryGroups groups, MaskBitmap bitmap) {
   __shared__ std::array<UnionScan::Scratch, 2> scratch;
   follow_previous_launch();
-  const auto [batch, place] = groups.groups_per_batch.divide(block_index());
-  bool shares = true;
+  const auto [batch, group] = groups.groups_per_batch.divide(block_index());
+  bool is_shared = true;
   if (groups.single_wave) {
     // Early columns go with late groups, or a causal mask would hide nearly all of the sample.
     const int sampled =
         (kGroupWarps - 1 - warp_index()) * groups.groups_per_batch.value() / kGroupWarps;
     UnionScan sample(params, groups, bitmap, batch, sampled);
     while (!sample.can_judge()) sample.take_round(scratch[0], nullptr);
-    shares = !sample.is_too_long();
+    is_shared = !sample.is_too_long();
   }
-  UnionScan own(params, groups, bitmap, batch, place);
-  while (shares && !own.done()) {
+  UnionScan own(params, groups, bitmap, batch, group);
+  while (is_shared && !own.done()) {
     own.take_round(scratch[1], bitmap.row(block_index()));
-    shares = groups.single_wave || !own.can_judge() || !own.is_too_long();
+    is_shared = groups.single_wave || !own.can_judge() || !own.is_too_long();
   }
   if (thread_index() == 0) {
-    groups.states[block_index()] = {.union_size = shares ? own.size() : GroupState::kNotShared,
-                                    .spoiled = 0};
+    groups.states[block_index()] = {.union_size = is_shared ? own.size() : GroupState::kNotShared,
+                                    .non_finite = 0};
   }
 }
 
 }  // namespace
 
-void query_bitmaps_cuda(const MaskedAttentionParams& params, const QueryGroups& groups,
-                        const MaskBitmap& bitmap, void* stream) {
-  const int parts = ceil_div(bitmap.row_bytes(), kQueryBytes);
-  launch<query_bitmaps>(
-      {.blocks = int64_t{query_bitmap_rows(params)} * parts, .threads = kQueryThreads}, stream,
-      params, groups, bitmap, Divisor(parts));
+void query_bitmaps_cuda(const MaskedAttentionParams& params, const MaskedPlan& plan,
+                        const QueryGroups& groups, const MaskBitmap& bitmap, void* stream) {
+  launch<query_bitmaps>(plan.query_bitmaps, stream, params, groups, bitmap,
+                        plan.blocks_per_query_bitmap);
 }
 
-void group_bitmaps_cuda(const MaskedAttentionParams& params, const QueryGroups& groups,
-                        const MaskBitmap& bitmap, void* stream) {
-  launch<group_bitmaps>({.blocks = groups.count, .threads = kGroupThreads}, stream, params, groups,
-                        bitmap);
+void group_bitmaps_cuda(const MaskedAttentionParams& params, const MaskedPlan& plan,
+                        const QueryGroups& groups, const MaskBitmap& bitmap, void* stream) {
+  launch<group_bitmaps>(plan.group_bitmaps, stream, params, groups, bitmap);
 }
 
 }  // namespace onepass

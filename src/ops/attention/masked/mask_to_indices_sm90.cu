@@ -81,7 +81,7 @@ __device__ PrefixSum cluster_prefix_sum(int block_total, int rank, int cluster_s
 template <typename Batch>
 __global__ void __launch_bounds__(kMaxScanThreads, Batch::kRows > 1 ? 1 : 2)
     mask_to_indices_scan(const __grid_constant__ MaskToIndicesParams params,
-                         const __grid_constant__ MaskToIndicesPlan plan) {
+                         const __grid_constant__ MaskSlices plan) {
   __shared__ Bitmap bitmap;
   __shared__ std::array<int, kMaxScanThreads / kWarpSize> scan_scratch;
   follow_previous_launch();
@@ -103,11 +103,11 @@ __global__ void __launch_bounds__(kMaxScanThreads, Batch::kRows > 1 ? 1 : 2)
     const PrefixSum in_block = block_prefix_sum(found, scan_scratch.data());
     const PrefixSum in_cluster = cluster_prefix_sum(in_block.total, rank, cluster_size);
 
-    int place = count + in_cluster.before + in_block.before;
+    int position = count + in_cluster.before + in_block.before;
 #pragma unroll 1
     for (int word = first_word; word < end_word; ++word) {
-      for (uint32_t bits = bitmap[word]; bits != 0 && place < params.capacity; ++place) {
-        indices[place] = first_column + word * 32 + pop_lowest_bit(bits);
+      for (uint32_t bits = bitmap[word]; bits != 0 && position < params.capacity; ++position) {
+        indices[position] = first_column + word * 32 + pop_lowest_bit(bits);
       }
     }
     count += in_cluster.total;
@@ -117,9 +117,9 @@ __global__ void __launch_bounds__(kMaxScanThreads, Batch::kRows > 1 ? 1 : 2)
 
   const int cluster_thread = rank * block_size() + thread_index();
 #pragma unroll 1
-  for (int place = count + cluster_thread; place < params.capacity;
-       place += cluster_size * block_size()) {
-    indices[place] = -1;
+  for (int position = count + cluster_thread; position < params.capacity;
+       position += cluster_size * block_size()) {
+    indices[position] = -1;
   }
   if (cluster_thread == 0) *params.counts.at<int32_t>(list, 0) = count;
 }
@@ -128,16 +128,13 @@ __global__ void __launch_bounds__(kMaxScanThreads, Batch::kRows > 1 ? 1 : 2)
 
 void mask_to_indices_cuda(const MaskToIndicesParams& params, const MaskToIndicesPlan& plan,
                           void* stream) {
-  const LaunchShape shape{.blocks = int64_t{params.lists} * plan.cluster_size.value(),
-                          .threads = static_cast<unsigned>(plan.threads),
-                          .cluster_size = plan.cluster_size.value()};
   const auto run = [&]<typename Batch>(Batch) {
-    launch<mask_to_indices_scan<Batch>>(shape, stream, params, plan);
+    launch<mask_to_indices_scan<Batch>>(plan.launch, stream, params, plan.slices);
   };
   if (params.group == 1) {
-    plan.whole_vectors ? run(LoadBatch<1, 8, true>()) : run(LoadBatch<1, 2, false>());
+    plan.slices.whole_vectors ? run(LoadBatch<1, 8, true>()) : run(LoadBatch<1, 2, false>());
   } else {
-    plan.whole_vectors ? run(LoadBatch<8, 2, true>()) : run(LoadBatch<2, 1, false>());
+    plan.slices.whole_vectors ? run(LoadBatch<8, 2, true>()) : run(LoadBatch<2, 1, false>());
   }
 }
 
