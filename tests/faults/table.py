@@ -83,14 +83,14 @@ FAULTS = {
     ),
     "gqa-decode": Fault(
         "lets a draft token see the next one",
-        "attention/gqa/decode_keys_sm90.cuh",
+        "attention/gqa/paged_keys_sm90.cuh",
         "return seen_[query].holds(slot) ? score",
         "return seen_[query].holds(slot) || seen_[query].holds(slot - 1) ? score",
         Tests(_WINDOWS, "decode-tokens"),
     ),
     "gqa-prefill": Fault(
         "hides the oldest key of a window",
-        "attention/gqa/prefill_scores_sm90a.cuh",
+        "attention/gqa/prefill_sm90a.cuh",
         "return column >= begins[half];",
         "return column > begins[half];",
         Tests(_WINDOWS, "prefill-steps and 127"),

@@ -8,6 +8,7 @@
 #include "device/shared_memory.cuh"
 #include "device/vector.cuh"
 #include "device/warp.cuh"
+#include "ops/attention/gqa/gqa_plan.h"
 #include "ops/attention/gqa/gqa_values.h"
 
 namespace onepass {
@@ -36,10 +37,10 @@ __device__ void fill_results(const GqaParams& params, int batch, int place, int 
     *params.log_sum_exp.at<float>(batch, place, head) = is_bad ? kBadResult : -kInfinity;
 }
 
-// As one of `warps`, the warp makes all of a request's results NaN.
+// Makes all of a request's results NaN. `warps` warps do so together, and this is number `warp`.
 template <typename T>
-__device__ void spoil_results(const GqaParams& params, const GqaRequest& request, int warp,
-                              int warps) {
+__device__ void poison_results(const GqaParams& params, const GqaRequest& request, int warp,
+                               int warps) {
   const int heads = params.attention.kv_heads * params.attention.group;
 #pragma unroll 1
   for (int token = warp; token < request.span; token += warps) {
@@ -49,38 +50,32 @@ __device__ void spoil_results(const GqaParams& params, const GqaRequest& request
   }
 }
 
-// Finds two tokens that claim one row. Each of some spare blocks watches a part of the
-// cache, with a bit in shared memory for each row.
-class CollisionWatch {
+// Finds two tokens that claim one row. Each of the grid's collision_blocks() checks a
+// part of the cache, with a bit in shared memory for each row.
+class CollisionCheck {
  public:
-  static constexpr int kSharedBytes = 32 << 10;
-
-  static int64_t blocks(const GqaParams& params) {
-    return may_collide(params) ? ceil_div(params.cache.rows(), kRows) : 0;
-  }
-
   // The whole block calls this together. token_of(i) gives the call's tokens, for i below `tokens`.
   template <typename TokenOf>
   __device__ static void run(const GqaParams& params, int block, int tokens, TokenOf token_of) {
 #pragma unroll 1
-    for (int i = thread_index(); i < kSharedBytes / 16; i += block_size())
+    for (int i = thread_index(); i < kCollisionBitmapBytes / 16; i += block_size())
       dynamic_shared<uint4>()[i] = {};
     __syncthreads();
 #pragma unroll 1
     for (int i = thread_index(); i < tokens; i += block_size()) {
       const GqaToken at = token_of(i);
       const RowRange rows = claimed_rows(params, at);
-      const auto watched = [&](int64_t row) {
+      const auto in_bitmap = [&](int64_t row) {
         return static_cast<int>(std::clamp<int64_t>(row - block * kRows, 0, int64_t{kRows}));
       };
-      if (claim(watched(rows.begin), watched(rows.end))) continue;
+      if (claim(in_bitmap(rows.begin), in_bitmap(rows.end))) continue;
       ReportBadValue{params.log}(collision(params, at));
       return;
     }
   }
 
  private:
-  static constexpr int64_t kRows = int64_t{8} * kSharedBytes;
+  static constexpr int64_t kRows = kCollisionBlockRows;
 
   // Sets the rows' bits, and returns whether all were clear.
   __device__ static bool claim(int begin, int end) {

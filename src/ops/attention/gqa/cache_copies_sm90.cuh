@@ -1,4 +1,5 @@
-// The two ways from a cache to shared memory: boxes of rows by TMA, or runs of 16 rows by a warp.
+// The two ways from a cache to shared memory: boxes of rows by TMA, or *runs* of 16 rows by a
+// warp's cp.async.
 #pragma once
 
 #include <algorithm>
@@ -14,7 +15,8 @@ namespace onepass {
 
 inline constexpr int kRunKeys = 16;
 
-// They count a row's bytes in pairs, whatever its type. A box of no page arrives as zeros.
+// The tensor maps of K and V. Their elements are pairs of bytes, whatever the cache's type. A box
+// of CacheLocation::kNoPage lies outside the tensor, and arrives as zeros.
 struct CacheMaps {
   std::array<CUtensorMap, 2> maps;
   int box_rows;   // 0 if the pages are too small or uneven for boxes.
@@ -38,7 +40,7 @@ struct CacheMaps {
   }
 };
 
-// A lane's share of the 16-byte vectors in kBytes of each of a run's rows.
+// A lane's part of the 16-byte vectors in kBytes of each of a run's rows.
 template <int kBytes>
 class RunVectors {
  public:
@@ -52,8 +54,9 @@ class RunVectors {
     return (kRowVectors <= kWarpSize ? lane_ % kRowVectors : i % 2 * kWarpSize + lane_) * 16;
   }
 
-  // Starts copying from source(row) to destination(row, byte). Null rows, and all from `bytes` on,
-  // arrive as zeros. It finds kAtOnce rows together, which is quicker but takes more registers.
+  // Starts copying from source(row) to destination(row, byte). Null rows, and a row's bytes from
+  // `bytes` on, arrive as zeros. It looks up kAtOnce rows together, which is quicker but takes more
+  // registers.
   template <int kAtOnce = 1, typename Source, typename Destination>
   __device__ void copy(Source source, int bytes, Destination destination) const {
     constexpr int kBatch = std::min(kCount, kAtOnce);

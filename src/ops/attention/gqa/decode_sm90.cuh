@@ -1,4 +1,16 @@
-// gqa on the few-rows core.
+// gqa's decode kernel: split-KV attention for a few new tokens, which it also appends.
+//
+// Its main loop, softmax and merge are the few-rows core's (few_rows/mainloop_sm90.cuh, which lists
+// the core's barriers), and its producer is paged_keys_sm90.cuh. It adds these barriers:
+//
+//   Barrier             Count            Who arrives                  Who waits
+//   full[team][stage]   kTeamWarps       each warp of the team, and   the team's warps, before they
+//                                        the bytes of its TMA loads   read the key tile
+//     without TMA       kTeamWarps * 32  each lane, after cp.async    the same
+//   __syncthreads       128              the block, if a team has     the block, for the full
+//                                        several warps                barriers' initialisation
+//   any_thread          128              the block                    the block, for Q and the new
+//                                                                     tokens in shared memory
 //
 // A short call is a chain of trips to memory: the length, then the angles and keys that it selects.
 // Queries are requested before the keys, or they would queue behind them, and are rotated after.
@@ -6,13 +18,119 @@
 
 #include <type_traits>
 
+#include "device/launch.cuh"
+#include "ops/attention/few_rows/mainloop_sm90.cuh"
+#include "ops/attention/few_rows/rows_8bit.cuh"
 #include "ops/attention/gqa/audit.cuh"
-#include "ops/attention/gqa/coded_rows.cuh"
-#include "ops/attention/gqa/decode_keys_sm90.cuh"
-#include "ops/attention/gqa/head_chunk.cuh"
-#include "ops/attention/gqa/variants.h"
+#include "ops/attention/gqa/gqa_plan.h"
+#include "ops/attention/gqa/norm_rope.cuh"
+#include "ops/attention/gqa/paged_keys_sm90.cuh"
 
 namespace onepass {
+
+// ---- Scheduler: which split set of which request a block takes ----------------------------------
+//
+// gqa_plan.h describes split sets. Every warp works out its own from the lengths, so there is no
+// planning launch and no barrier. Most read only enough lengths to know that their request has one.
+
+struct SplitSet {
+  static constexpr int kNoRequest = -1;
+
+  int batch;
+  int index;  // Among the request's sets.
+  int count;
+  int earlier_merged;  // The sets of earlier requests that merge through the workspace.
+
+  __device__ static SplitSet whole(int batch) { return {batch, 0, 1, batch}; }
+
+  // `work_tile` is counted within the request.
+  [[nodiscard]] __device__ MergeSlot merge_slot(const DecodePlan& plan, int work_tile) const {
+    const SplitPlan& split = plan.split;
+    const int first = earlier_merged * split.kv_heads.value() * split.row_tiles.value();
+    return {.clusters = count * split.clusters,
+            .first_result = (first + work_tile * count) * split.clusters,
+            .work_tile = first + work_tile};
+  }
+};
+
+class DecodeScheduler {
+ public:
+  __device__ DecodeScheduler(const GqaParams& params, const DecodePlan& plan)
+      : params_(params), plan_(plan) {}
+
+  [[nodiscard]] __device__ SplitSet first_set(const GqaRequest& request) const {
+    const SplitBudget& budget = plan_.budget;
+    const int keys = params_.visible(request).size();
+    const auto stays_whole = [&](int each) {
+      return plan_.split.clusters == 1 && budget.splits(keys, each) == 1;
+    };
+    if (budget.total_splits == 1 || stays_whole(budget.shortest_split))
+      return SplitSet::whole(request.batch);
+    const int64_t enough =
+        plan_.split.clusters == 1 ? budget.total_that_leaves_whole(keys) : INT64_MAX;
+    const int length = set_length(request.batch, enough);
+    if (stays_whole(length)) return SplitSet::whole(request.batch);
+    return find(length,
+                [&](int batch, int /*earlier*/) { return batch == request.batch ? 0 : -1; });
+  }
+
+  // A request's sets after its first are *extra*. Those of all requests are numbered in order.
+  [[nodiscard]] __device__ SplitSet extra_set(int number) const {
+    return find(set_length(0, INT64_MAX), [&](int /*batch*/, int earlier) {
+      return number >= earlier ? number - earlier + 1 : -1;
+    });
+  }
+
+ private:
+  [[nodiscard]] __device__ int keys_of(int batch) const {
+    return params_.visible(params_.request(batch)).size();
+  }
+
+  // The keys for each set, from the sum of all lengths. It stops once the sum is `enough`, with a
+  // result that may be too low. The sum wraps round from `start`, the caller's own request, so that
+  // a run of short requests is not read by all the others.
+  [[nodiscard]] __device__ int set_length(int start, int64_t enough) const {
+    const int requests = params_.attention.batch;
+    int64_t total = 0;
+#pragma unroll 1
+    for (int first = 0; first < requests && any_lane(total < enough); first += kWarpSize) {
+      const int distance = first + lane_index();
+      const int batch = start + distance - (distance < requests - start ? 0 : requests);
+      total += sum_warp(int64_t{distance < requests ? keys_of(batch) : 0});
+    }
+    return plan_.budget.split_length(total);
+  }
+
+  // index_in(batch, the extra sets of earlier requests) gives the index that the wanted set would
+  // have in that request. The first request that has such a set is the one.
+  template <typename IndexIn>
+  [[nodiscard]] __device__ SplitSet find(int length, IndexIn index_in) const {
+    int earlier_extra = 0;
+    int earlier_merged = 0;
+#pragma unroll 1
+    for (int first = 0; first < params_.attention.batch; first += kWarpSize) {
+      const int batch = first + lane_index();
+      const int count =
+          batch < params_.attention.batch ? plan_.budget.splits(keys_of(batch), length) : 0;
+      const PrefixSum extra = warp_prefix_sum(max(count - 1, 0));
+      const PrefixSum merged = warp_prefix_sum(count * plan_.split.clusters > 1 ? count : 0);
+      const int index = index_in(batch, earlier_extra + extra.before);
+      if (uint32_t owners = ballot(index >= 0 && index < count); owners != 0) {
+        const bool is_owner = lane_index() == pop_lowest_bit(owners);
+        const auto owned = [&](int value) { return sum_warp(is_owner ? value : 0); };
+        return {owned(batch), owned(index), owned(count), earlier_merged + owned(merged.before)};
+      }
+      earlier_extra += extra.total;
+      earlier_merged += merged.total;
+    }
+    return {.batch = SplitSet::kNoRequest};
+  }
+
+  const GqaParams& params_;
+  const DecodePlan& plan_;
+};
+
+// ---- Prologue: the queries and the new tokens ---------------------------------------------------
 
 // One chunk of a row that a block brings into shared memory. The rows are its queries and then, in
 // the block that has the tile of new tokens, each new key and value in turn.
@@ -21,10 +139,10 @@ class StagedChunk {
  public:
   static constexpr int kPerRow = HeadChunks<T, kSize>::kLanes;
 
-  __device__ StagedChunk(const GqaParams& params, const WorkTile& item, const Core& core,
+  __device__ StagedChunk(const GqaParams& params, const WorkTile& work, const Core& core,
                          const GqaRequest& request, bool has_new_tile)
       : params_(params),
-        item_(item),
+        work_(work),
         core_(core),
         request_(request),
         rows_(core.rows() + (has_new_tile ? 2 * params.attention.queries : 0)) {}
@@ -37,15 +155,15 @@ class StagedChunk {
   __device__ void load(int first) {
     row_ = not_negative(first + thread_index()) / kPerRow;
     token_ = is_query() ? core_.query_of(row_) : (row_ - core_.rows()) >> 1;
-    chunk_.place(params_, is_value());
+    chunk_.choose_channels(params_, is_value());
     if (!exists()) return;
     const T* query = request_.in<const T>(params_.attention.q, token_, core_.head_of(row_));
-    const T* key = request_.in<const T>(params_.k, token_, item_.kv_head);
-    const T* value = request_.in<const T>(params_.v, token_, item_.kv_head);
+    const T* key = request_.in<const T>(params_.k, token_, work_.kv_head);
+    const T* value = request_.in<const T>(params_.v, token_, work_.kv_head);
     const T* new_row = is_value() ? value : key;
     chunk_.load(params_, {is_query() ? query : new_row});
     chunk_.load_angles(params_.rotary, {params_.table_row(request_, token_)});
-    if (!is_query()) place_ = params_.destination(request_, token_);
+    if (!is_query()) destination_ = params_.destination(request_, token_);
   }
 
   __device__ void transform_and_store(float score_factor) {
@@ -56,20 +174,20 @@ class StagedChunk {
     if (!exists()) return;
     chunk_.rotate(params_.rotary);
     if (is_query()) {
-      if constexpr (Core::kQuantized) chunk_.take_key_scales(params_, item_.kv_head, score_factor);
+      if constexpr (Core::kQuantized) chunk_.fold_key_scales(params_, work_.kv_head, score_factor);
       chunk_.for_each([&](int /*head*/, int channel, const Vector<T>& vector) {
         store_shared(core_.staged_query(row_, channel), vector);
       });
       return;
     }
     const Operand operand = is_value() ? Operand::kValues : Operand::kKeys;
-    std::byte* cached = params_.cache.row(operand, place_, item_.kv_head);
+    std::byte* cached = params_.cache.row(operand, destination_, work_.kv_head);
     const auto tile = core_.tile_of(Core::kTeams - 1, 0);
     chunk_.template encode<Core::kQuantized>(
-        params_, operand, item_.kv_head, [&](int byte, auto words) {
+        params_, operand, work_.kv_head, [&](int byte, auto words) {
           store_shared(CachedKeys<T, Core>::in_tile(tile, operand, token_, byte),
-                       place_ ? words : decltype(words){});
-          if (item_.first_row == 0) store_in_row(params_.cache, cached, byte, words);
+                       destination_ ? words : decltype(words){});
+          if (work_.first_row == 0) store_in_row(params_.cache, cached, byte, words);
         });
   }
 
@@ -81,18 +199,21 @@ class StagedChunk {
   }
 
   const GqaParams& params_;
-  const WorkTile& item_;
+  const WorkTile& work_;
   const Core& core_;
   const GqaRequest& request_;
   int rows_;
   HeadChunks<T, kSize> chunk_;
   int row_ = 0;
   int token_ = 0;
-  CacheLocation place_;
+  CacheLocation destination_;
 };
 
+// ---- Epilogue -----------------------------------------------------------------------------------
+
+// Stores four channels of a row, once all of its KV splits are merged.
 template <typename T, typename Core>
-__device__ void store_decoded(const GqaParams& params, const Core& core, const WorkTile& item,
+__device__ void store_decoded(const GqaParams& params, const Core& core, const WorkTile& work,
                               const GqaRequest& request, int row, int channel, PartialQuad total) {
   const AttentionParams& attention = params.attention;
   const int token = core.query_of(row);
@@ -101,7 +222,7 @@ __device__ void store_decoded(const GqaParams& params, const Core& core, const W
   if constexpr (Core::kQuantized) {
 #pragma unroll
     for (int i = 0; i < 4; ++i)
-      total.values[i] *= params.cache.v_scale.at(item.kv_head, channel + i);
+      total.values[i] *= params.cache.v_scale.at(work.kv_head, channel + i);
   }
   store_normalized(request.in<T>(attention.out, token, head) + channel, total,
                    attention.sink(head));
@@ -109,9 +230,11 @@ __device__ void store_decoded(const GqaParams& params, const Core& core, const W
     *request.in<float>(params.log_sum_exp, token, head) = total.max + log_approx(total.sum);
 }
 
-// In a packed batch, no item holds the end of a request that is too long, or the batch's two ends.
+// Fills the rows of a packed batch that no work tile holds: the padding before the first request
+// and after the last, and the end of a request that has more than max_tokens.
 template <typename T>
-__device__ void pad_beyond_items(const GqaParams& params, const GqaRequest& request, int kv_head) {
+__device__ void fill_beyond_work_tiles(const GqaParams& params, const GqaRequest& request,
+                                       int kv_head) {
   const AttentionParams& attention = params.attention;
   const int first = request.offset + min(request.span, attention.queries);
   const int end =
@@ -127,10 +250,12 @@ __device__ void pad_beyond_items(const GqaParams& params, const GqaRequest& requ
   }
 }
 
-// The blocks after those of all shares look for collisions.
-__device__ inline void watch_for_collisions(const GqaParams& params, int block) {
+// ---- The kernel and its launch ------------------------------------------------------------------
+
+// The grid is each request's first split set, then the extra sets, then the blocks that do this.
+__device__ inline void check_collisions(const GqaParams& params, int block) {
   const int queries = params.attention.queries;
-  CollisionWatch::run(params, block, params.attention.batch * queries, [&](int index) {
+  CollisionCheck::run(params, block, params.attention.batch * queries, [&](int index) {
     return GqaToken{params.request(index / queries), index % queries};
   });
 }
@@ -139,82 +264,82 @@ template <typename T, int kSize, int kFragments, bool kQuantized>
 __global__ void __launch_bounds__(kFewRowsThreads, 2)
     gqa_decode(const __grid_constant__ DecodePlan plan, MergeScratch scratch,
                const __grid_constant__ GqaParams params, const __grid_constant__ CacheMaps maps) {
-  using Format = std::conditional_t<kQuantized, CodedRows<T, kSize, kFragments>,
+  using Format = std::conditional_t<kQuantized, QuantizedRows<T, kSize, kFragments>,
                                     PlainRows<T, kSize, kSize, kFragments>>;
   using Core = FewRowsAttention<T, kSize, kSize, kFragments, Format>;
-  static_assert(Core::layout_of(false).queries_offset() >= CollisionWatch::kSharedBytes);
+  static_assert(Core::layout_of(false).queries_offset() >= kCollisionBitmapBytes);
   follow_previous_launch();
-  const SplitPlan& split = plan.split;
-  const DecodeShares shares(params, plan);
 
-  const auto [place, block] = plan.request_blocks.divide(block_index());
-  const bool is_first_share = place < params.attention.batch;
-  DecodeShare share = DecodeShare::whole(place);
-  if (!is_first_share) [[unlikely]] {
-    if (block_index() >= plan.share_blocks()) {
-      watch_for_collisions(params, block_index() - plan.share_blocks());
+  // Find the block's work.
+  const SplitPlan& split = plan.split;
+  const DecodeScheduler scheduler(params, plan);
+
+  const auto [set_number, block] = plan.set_blocks.divide(block_index());
+  const bool is_first_set = set_number < params.attention.batch;
+  SplitSet set = SplitSet::whole(set_number);
+  if (!is_first_set) [[unlikely]] {
+    if (block_index() >= plan.attention_blocks()) {
+      check_collisions(params, block_index() - plan.attention_blocks());
       return;
     }
-    share = shares.later(place - params.attention.batch);
-    if (share.batch == DecodeShare::kNoRequest) return;
+    set = scheduler.extra_set(set_number - params.attention.batch);
+    if (set.batch == SplitSet::kNoRequest) return;
   }
-  if (params.seq_lens) prefetch_to_l1(params.seq_lens.address(share.batch));
-  WorkTile item = WorkTile::of_block(split, Core::kRows, block);
-  item.key_set = share.batch;
-  item.split += share.share * split.splits.value();
+  if (params.seq_lens) prefetch_to_l1(params.seq_lens.address(set.batch));
+  WorkTile work = WorkTile::of_block(split, Core::kRows, block);
+  work.key_set = set.batch;
+  work.split += set.index * split.splits.value();
 
-  const bool has_new_tile = params.has.new_keys && item.split + 1 == split.splits.value();
-  Core core(params.attention, split, item,
-            {.batch = share.batch, .first = 0, .count = params.attention.queries},
+  const bool has_new_tile = params.has.new_keys && work.split + 1 == split.splits.value();
+  Core core(params.attention, split, work,
+            {.batch = set.batch, .first = 0, .count = params.attention.queries},
             /*values_in_keys=*/false);
-  CachedKeys<T, Core> keys(params, maps, split, item, core, has_new_tile);
-  const GqaRequest request = params.request(share.batch);
+  CachedKeys<T, Core> keys(params, maps, split, work, core, has_new_tile);
+  const GqaRequest request = params.request(set.batch);
   if constexpr (Core::kTeamWarps > 1) __syncthreads();
   __syncwarp();
 
-  StagedChunk<T, kSize, Core> staged(params, item, core, request, has_new_tile);
+  // Start the loads: queries and new tokens first, then the first key tiles.
+  StagedChunk<T, kSize, Core> staged(params, work, core, request, has_new_tile);
   if (staged.has_round(0)) staged.load(0);
-  if (is_first_share) share = shares.first_of(request);
-  keys.select(request, share.shares, split, core);
+  if (is_first_set) set = scheduler.first_set(request);
+  keys.select(request, set.count, split, core);
   keys.fetch_first_tiles(core);
   keys.prepare_masks(core);
 
-  // The item's blocks share this search, while their first tiles are on their way.
-  const Searcher searcher{item.split * kFewRowsThreads + thread_index(),
-                          share.shares * split.splits.value() * kFewRowsThreads};
+  // The work tile's blocks check the request's values together, while their first tiles load.
+  const Searcher searcher{work.split * kFewRowsThreads + thread_index(),
+                          set.count * split.splits.value() * kFewRowsThreads};
   const bool is_bad = !is_sound(params, request, searcher, ReportBadValue{params.log});
 
-  const float factor = kQuantized ? score_factor(params, item.kv_head) : 1;
-  if constexpr (kQuantized) core.format().set_coding(params.cache.dtype, factor);
+  // Normalise and rotate into shared memory, and append.
+  const float factor = kQuantized ? score_factor(params, work.kv_head) : 1;
+  if constexpr (kQuantized) core.format().set_quantization(params.cache.dtype, factor);
   for (int first = 0; staged.has_round(first); first += kFewRowsThreads) {
     if (first > 0) staged.load(first);
     staged.transform_and_store(factor);
   }
   if (any_thread(is_bad)) core.format().poison();
   core.load_query_fragments();
+
+  // The main loop, and then the merge with the epilogue.
   core.attend(keys);
-  core.merge(scratch, share.meeting(plan, item.index),
+  core.merge(scratch, set.merge_slot(plan, work.index),
              [&](int row, int channel, const PartialQuad& total) {
-               store_decoded<T>(params, core, item, request, row, channel, total);
+               store_decoded<T>(params, core, work, request, row, channel, total);
              });
-  if (params.has.packed && item.split == 0 && item.first_row == 0) [[unlikely]]
-    pad_beyond_items<T>(params, request, item.kv_head);
+  if (params.has.packed && work.split == 0 && work.first_row == 0) [[unlikely]]
+    fill_beyond_work_tiles<T>(params, request, work.kv_head);
 }
 
 template <bool kQuantized>
-void launch_gqa_decode(const GqaParams& params, const DecodePlan& plan,
+void launch_gqa_decode(const GqaParams& params, const GqaPlan& plan,
                        const onepass_context& context) {
   const CacheMaps maps = CacheMaps::of(params, kTileKeys);
-  const int64_t watchers = CollisionWatch::blocks(params);
-  const LaunchShape shape{
-      .blocks = plan.share_blocks() + round_up<int64_t>(watchers, plan.split.cluster_size.value()),
-      .threads = kFewRowsThreads,
-      .cluster_size = plan.split.cluster_size.value(),
-      .shared_bytes = plan.split.shared_bytes};
   with_gqa_variant(params.attention, [&]<typename T, int kSize>() {
-    with_constant<1, 2>(plan.split.row_fragments, [&]<int kFragments>() {
-      launch<gqa_decode<T, kSize, kFragments, kQuantized>>(shape, context.stream, plan,
-                                                           MergeScratch::of(context), params, maps);
+    with_constant<1, 2>(plan.decode.split.row_fragments, [&]<int kFragments>() {
+      launch<gqa_decode<T, kSize, kFragments, kQuantized>>(
+          plan.attention, context.stream, plan.decode, MergeScratch::of(context), params, maps);
     });
   });
 }

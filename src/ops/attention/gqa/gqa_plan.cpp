@@ -8,98 +8,135 @@
 namespace onepass {
 namespace {
 
-// Each tile of the decode kernel's rows fetches the keys anew, and one tile holds the new tokens.
-bool has_few_rows(const GqaParams& params) {
+// The decode kernel fetches the keys anew for each tile of rows, and one key tile must hold all of
+// a request's new tokens.
+bool suits_decode(const GqaParams& params) {
   constexpr int kMostRows = 4 * kRowsPerFragment;
   const int tokens = params.attention.queries;
   const int64_t heads =
       int64_t{params.attention.batch} * params.attention.kv_heads * params.attention.group;
-  // A packed batch may have no requests, or far more than tokens.
+  // A packed batch may have no requests, or far more requests than tokens.
   if (heads == 0 || heads > kMaxCount / tokens) return false;
   return tokens == 1 || (tokens <= kTileKeys && tokens * params.attention.group <= kMostRows);
 }
 
 GqaPlan plan_decode(const GqaParams& params, const Gpu& gpu) {
   constexpr int kLeastKeysPerBlock = 512;  // Fewer cost more to merge than they save.
-  constexpr int kMostShares = 64;
-  constexpr int kPiecesPerMultiprocessor = 4;
+  constexpr int kMostSets = 64;
+  constexpr int kExtraBlocksPerMultiprocessor = 4;
 
   AttentionParams attention = params.attention;
   const int size = padded_head_size(attention.sizes.key);
   attention.sizes = {size, size};
   const int keys = params.most_visible(attention.queries);
   const int keys_per_round = FewRowsLayout{.sizes = attention.sizes}.teams() * kTileKeys;
-  const bool coded = params.cache.is_quantized();
-  // Widening gives a warp more to do for each byte than one block can hide.
+  const bool quantized = params.cache.is_quantized();
+  // Dequantising gives a warp more work for each byte than one block on a multiprocessor can hide.
   const SplitPlan split = plan_few_rows(attention,
                                         {.key_sets = attention.batch * attention.kv_heads,
                                          .rows_per_set = attention.queries * attention.group,
                                          .max_splits = std::max(ceil_div(keys, keys_per_round), 1),
                                          .source_bytes = sizeof(TileBarriers),
                                          .values_in_keys = false,
-                                         .quantized = coded,
-                                         .blocks_per_multiprocessor = coded ? 2 : 1,
+                                         .quantized = quantized,
+                                         .blocks_per_multiprocessor = quantized ? 2 : 1,
                                          .fills_multiprocessor = true},
                                         gpu);
 
-  // With no more pieces than requests, equal lengths are never cut.
-  const int request_blocks = split.blocks / attention.batch;
+  // With a budget of no more sets than requests, a batch of equal lengths takes no further sets.
+  const int set_blocks = split.blocks / attention.batch;
   const int shortest = kLeastKeysPerBlock * split.splits.value();
-  int pieces =
-      std::min(attention.batch, kPiecesPerMultiprocessor * gpu.multiprocessors / request_blocks);
-  if (pieces < 2 || keys / 2 < shortest) pieces = 1;
+  int sets =
+      std::min(attention.batch, kExtraBlocksPerMultiprocessor * gpu.multiprocessors / set_blocks);
+  if (sets < 2 || keys / 2 < shortest) sets = 1;
+  const DecodePlan decode{
+      .split = split, .budget = {sets, shortest, kMostSets}, .set_blocks = Divisor(set_blocks)};
 
-  const size_t merged_shares =
-      (split.clusters > 1 ? attention.batch : 0) + (pieces > 1 ? pieces : 0);
-  const size_t merged_items = merged_shares * attention.kv_heads * split.row_tiles.value();
-  return {.decodes = true,
-          .decode = {.split = split,
-                     .balance = {pieces, shortest, kMostShares},
-                     .request_blocks = Divisor(request_blocks)},
-          .workspace_bytes = merged_items * split.clusters *
+  LaunchShape shape = few_rows_shape(split);
+  shape.blocks =
+      decode.attention_blocks() + round_up<int64_t>(collision_blocks(params), shape.cluster_size);
+
+  const size_t merged_sets = (split.clusters > 1 ? attention.batch : 0) + (sets > 1 ? sets : 0);
+  const size_t merged_tiles = merged_sets * attention.kv_heads * split.row_tiles.value();
+  return {.kernel = GqaKernel::kDecode,
+          .decode = decode,
+          .attention = gpu.accept(shape),
+          .workspace_bytes = merged_tiles * split.clusters *
                              cluster_result_bytes(split.row_fragments * kRowsPerFragment, size),
-          .counter_bytes = merged_items * split.cluster_size.value() * sizeof(uint32_t)};
+          .counter_bytes = merged_tiles * split.cluster_size.value() * sizeof(uint32_t)};
 }
 
-constexpr int kLeastSteps = 8;  // Of a share of a prefill item.
+constexpr int kLeastSteps = 8;  // Of a KV split in the prefill kernel.
 
-int most_prefill_shares(const AttentionParams& attention, int64_t row_tiles, int steps,
+int most_prefill_splits(const AttentionParams& attention, int64_t row_tiles, int steps,
                         const Gpu& gpu) {
-  // One warpgroup merges all shares, and takes about as long for each as for a step.
-  constexpr int kMostShares = 32;
-  const int most = std::min({steps / kLeastSteps, static_cast<int>(std::sqrt(steps)), kMostShares});
+  // One warpgroup merges all splits, and takes about as long for each as for a step.
+  constexpr int kMostSplits = 32;
+  const int most = std::min({steps / kLeastSteps, static_cast<int>(std::sqrt(steps)), kMostSplits});
 
   // A lone request has no skew to even out, so one wave will do if it is nearly full.
-  const int64_t items = std::max<int64_t>(row_tiles * attention.kv_heads, 1);
-  const auto in_one_wave = static_cast<int>(gpu.multiprocessors / items);
+  const int64_t tiles = std::max<int64_t>(row_tiles * attention.kv_heads, 1);
+  const auto in_one_wave = static_cast<int>(gpu.multiprocessors / tiles);
   const bool fills = attention.batch == 1 && in_one_wave > 1 &&
-                     5 * in_one_wave * items >= int64_t{4} * gpu.multiprocessors;
+                     5 * in_one_wave * tiles >= int64_t{4} * gpu.multiprocessors;
   return std::max(fills ? std::min(most, in_one_wave) : most, 1);
 }
 
+Launch plan_append(const GqaParams& params, const Gpu& gpu) {
+  if (!params.has.new_keys) return {};
+  const int block_heads =
+      kAppendThreads * kAppendThreadChannels / padded_head_size(params.attention.sizes.key);
+  return gpu.accept(
+      {.blocks = ceil_div(appended_heads(params), block_heads), .threads = kAppendThreads});
+}
+
+Launch plan_audit(const GqaParams& params, const Gpu& gpu) {
+  if (params.attention.batch == 0 || (!params.has_tables() && !may_collide(params))) return {};
+  return gpu.accept({.blocks = collision_blocks(params) + params.attention.batch,
+                     .threads = kAuditThreads,
+                     .shared_bytes = kCollisionBitmapBytes,
+                     .overlaps_previous = true});
+}
+
 GqaPlan plan_prefill(const GqaParams& params, const Gpu& gpu) {
-  constexpr int kPiecesPerMultiprocessor = 2;
+  constexpr int kSplitsPerMultiprocessor = 2;
 
   const AttentionParams& attention = params.attention;
   const PrefillShape shape{padded_head_size(attention.sizes.key)};
   // If cu_seqlens decreases, each request can have all the tokens.
   const int64_t row_tiles = ceil_div(params.offsets.tokens * attention.group, shape.rows());
-  const int64_t items =
+  const int64_t tiles =
       row_tiles * attention.kv_heads * (attention.batch + (params.has.packed ? 2 : 0));
-  const int item_tokens = ceil_div(shape.rows(), attention.group);
-  const int steps = ceil_div(params.most_visible(item_tokens), shape.keys());
-  const Balance balance{.pieces = kPiecesPerMultiprocessor * gpu.multiprocessors,
-                        .shortest_share = kLeastSteps,
-                        .most_shares = most_prefill_shares(attention, row_tiles, steps, gpu)};
-  const auto few_items = static_cast<int>(std::min<int64_t>(items, balance.pieces));
-  const int pieces = std::min(few_items * balance.most_shares, balance.pieces);
-  const size_t results = balance.most_shares > 1 ? pieces * PrefillShape::kWarpgroups : 0;
-  return {.prefill = {.blocks = std::min(pieces, gpu.multiprocessors),
-                      .balance = balance,
+  const int tile_tokens = ceil_div(shape.rows(), attention.group);
+  const int steps = ceil_div(params.most_visible(tile_tokens), shape.keys());
+  const SplitBudget budget{.total_splits = kSplitsPerMultiprocessor * gpu.multiprocessors,
+                           .shortest_split = kLeastSteps,
+                           .most_splits = most_prefill_splits(attention, row_tiles, steps, gpu)};
+  const auto few_tiles = static_cast<int>(std::min<int64_t>(tiles, budget.total_splits));
+  const int splits = std::min(few_tiles * budget.most_splits, budget.total_splits);
+  const int blocks = std::min(splits, gpu.multiprocessors);
+  const size_t partials = budget.most_splits > 1 ? splits * PrefillShape::kConsumerWarpgroups : 0;
+  return {.kernel = GqaKernel::kPrefill,
+          .prefill = {.blocks = blocks,
+                      .budget = budget,
                       .group = Divisor(attention.group),
-                      .item_keys = params.most_visible(item_tokens)},
-          .workspace_bytes = results * shape.result_bytes(),
-          .counter_bytes = sizeof(PrefillCounters) + results * sizeof(uint32_t)};
+                      .work_tile_keys = params.most_visible(tile_tokens)},
+          .append = plan_append(params, gpu),
+          .attention = gpu.accept({.arch = Arch::kSm90a,
+                                   .blocks = blocks,
+                                   .threads = PrefillShape::kThreads,
+                                   .shared_bytes = shape.shared_bytes(params.cache.is_quantized()),
+                                   .overlaps_previous = params.has.new_keys}),
+          .audit = plan_audit(params, gpu),
+          .workspace_bytes = partials * shape.partial_bytes(),
+          .counter_bytes = sizeof(PrefillCounters) + partials * sizeof(uint32_t)};
+}
+
+Launch plan_copy_past(const GqaParams& params, const Gpu& gpu) {
+  if (!params.past.is_separate) return {};
+  const int64_t heads = int64_t{params.cache.pages} * params.attention.kv_heads;
+  return gpu.accept({.blocks = heads * ceil_div(params.cache.capacity, kCopyBlockRows),
+                     .threads = kAppendThreads});
 }
 
 bool has_queries(const GqaParams& params) {
@@ -109,23 +146,34 @@ bool has_queries(const GqaParams& params) {
 
 }  // namespace
 
+int64_t collision_blocks(const GqaParams& params) {
+  return may_collide(params) ? ceil_div(params.cache.rows(), kCollisionBlockRows) : 0;
+}
+
 GqaPlan plan_gqa(const GqaParams& params, const Gpu& gpu) {
-  if (!has_queries(params)) return {};
-  return has_few_rows(params) ? plan_decode(params, gpu) : plan_prefill(params, gpu);
+  GqaPlan plan{};
+  if (has_queries(params))
+    plan = suits_decode(params) ? plan_decode(params, gpu) : plan_prefill(params, gpu);
+  plan.copy_past = plan_copy_past(params, gpu);
+  return plan;
 }
 
 #ifdef ONEPASS_WITH_CUDA
 void gqa_cuda(const GqaParams& params, const GqaPlan& plan, const onepass_context& context) {
-  if (params.past.is_separate) gqa_copy_past_cuda(params, context.stream);
-  if (!has_queries(params)) return;
-  const bool coded = params.cache.is_quantized();
-  if (plan.decodes) {
-    (coded ? gqa_decode_coded_cuda : gqa_decode_cuda)(params, plan.decode, context);
-  } else {
-    if (params.has.new_keys) gqa_append_cuda(params, context.stream);
-    (coded ? gqa_prefill_coded_cuda : gqa_prefill_cuda)(params, plan.prefill, context);
-    if (params.has_tables() || may_collide(params)) gqa_audit_cuda(params, context.stream);
+  const bool quantized = params.cache.is_quantized();
+  if (plan.copy_past) gqa_copy_past_cuda(params, plan.copy_past, context.stream);
+  if (plan.append) gqa_append_cuda(params, plan.append, context.stream);
+  switch (plan.kernel) {
+    case GqaKernel::kNone:
+      break;
+    case GqaKernel::kDecode:
+      (quantized ? gqa_decode_8bit_cuda : gqa_decode_16bit_cuda)(params, plan, context);
+      break;
+    case GqaKernel::kPrefill:
+      (quantized ? gqa_prefill_8bit_cuda : gqa_prefill_16bit_cuda)(params, plan, context);
+      break;
   }
+  if (plan.audit) gqa_audit_cuda(params, plan.audit, context.stream);
 }
 #endif
 

@@ -1,100 +1,170 @@
 // The plan of gqa, and its launches.
 //
-// A few new tokens take the *decode* kernel, which also appends them. More take
-// an append pass and the *prefill* kernel. The host sees no lengths, so both kernels balance their
-// own work: they cut the keys of a request that is long beside the others into *shares*.
+// A few new tokens take the *decode* kernel, which also appends them. More take an append kernel
+// and the *prefill* kernel. The host sees no lengths, so both kernels schedule their own work: they
+// divide the keys of a request that is long beside the others into more KV splits.
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <cstddef>
 #include <cstdint>
 
+#include "core/formats.h"
 #include "ops/attention/few_rows/few_rows_plan.h"
 #include "ops/attention/gqa/gqa.h"
+#include "runtime/gpu.h"
 
 namespace onepass {
 
-// Kernels are compiled for these sizes. A smaller head is filled up with zeros on the chip.
+// Kernels are compiled for these sizes. A smaller head is padded with zeros on the chip.
 constexpr int padded_head_size(int size) {
   return std::max(static_cast<int>(std::bit_ceil(static_cast<unsigned>(size))), kPanelChannels);
 }
 
-// All that is cut has at most `pieces` shares together, which bounds their workspace.
-struct Balance {
-  int pieces;
-  int shortest_share;
-  int most_shares;
+// Calls body<T, kSize>() with the activation type and the padded head size.
+template <typename Body>
+void with_gqa_variant(const AttentionParams& params, Body body) {
+  with_activation_type(params.dtype, [&]<typename T>() {
+    with_constant<64, 128, 256, 512>(padded_head_size(params.sizes.key),
+                                     [&]<int kSize>() { body.template operator()<T, kSize>(); });
+  });
+}
 
-  [[nodiscard]] ONEPASS_INLINE int share_length(int64_t total_length) const {
-    const auto even = ceil_div<uint64_t>(total_length, pieces);
-    return static_cast<int>(std::clamp<uint64_t>(even, shortest_share, INT32_MAX));
+// How a kernel chooses KV splits from the lengths. All work that is split has at most
+// `total_splits` splits together, which bounds the workspace whatever the lengths are.
+struct SplitBudget {
+  int total_splits;
+  int shortest_split;
+  int most_splits;  // Of one length.
+
+  [[nodiscard]] ONEPASS_INLINE int split_length(int64_t total_length) const {
+    const auto even = ceil_div<uint64_t>(total_length, total_splits);
+    return static_cast<int>(std::clamp<uint64_t>(even, shortest_split, INT32_MAX));
   }
 
-  // From this total on, a piece of work of `length` is not cut, whatever else the total holds.
-  [[nodiscard]] ONEPASS_INLINE int64_t total_that_spares(int length) const {
-    return int64_t{length / 2} * pieces + 1;
+  // The least total length at which `length` is not split, whatever else the total holds.
+  [[nodiscard]] ONEPASS_INLINE int64_t total_that_leaves_whole(int length) const {
+    return int64_t{length / 2} * total_splits + 1;
   }
 
-  [[nodiscard]] ONEPASS_INLINE int shares(int length, int share_length) const {
-    return length / 2 < share_length ? 1 : std::min(length / share_length, most_shares);
+  [[nodiscard]] ONEPASS_INLINE int splits(int length, int split_length) const {
+    return length / 2 < split_length ? 1 : std::min(length / split_length, most_splits);
   }
 };
 
-// One for each team and stage of the few-rows core.
+// ---- Decode -------------------------------------------------------------------------------------
+
+// A full barrier for each team and stage of the few-rows core.
 using TileBarriers = std::array<uint64_t, size_t{kFewRowsWarps} * kMaxStages>;
 
-// `split` lays one share of each request over the GPU. The blocks of further shares follow those.
-// Lengths are in keys.
+// A parameter of the kernel. `split` gives every request one *split set*: `split.splits` KV splits
+// of each of its work tiles. A long request takes further sets, whose blocks follow in the grid.
+// The budget counts sets, and its lengths are in keys.
 struct DecodePlan {
   SplitPlan split;
-  Balance balance;
-  Divisor request_blocks;
+  SplitBudget budget;
+  Divisor set_blocks;
 
-  [[nodiscard]] ONEPASS_INLINE int share_blocks() const {
-    return split.blocks + (balance.pieces - 1) * request_blocks.value();
+  [[nodiscard]] ONEPASS_INLINE int attention_blocks() const {
+    return split.blocks + (budget.total_splits - 1) * set_blocks.value();
   }
 };
 
-// An item of the prefill kernel is `rows` query rows of one KV head, which take their keys in
-// steps of `keys`. Each of two warpgroups has 64 of the rows or, where its registers cannot hold
-// that much output, half of the channels.
+// ---- Prefill ------------------------------------------------------------------------------------
+
+// A work tile is rows() query rows of one KV head, which take their keys in steps of keys(). Each
+// consumer warpgroup has 64 of the rows or, where its registers cannot hold that much output, half
+// of the channels.
 struct PrefillShape {
-  static constexpr int kWarpgroups = 2;
+  static constexpr int kConsumerWarpgroups = 2;
   static constexpr int kWarpgroupRows = 64;
+  static constexpr int kThreads = 128 * (kConsumerWarpgroups + 1);
+  static constexpr int kWorkStages = 4;  // Of the pipeline of work tiles.
 
   int head_size;
 
   [[nodiscard]] constexpr int channels() const { return std::min(head_size, 256); }
   [[nodiscard]] constexpr int rows() const {
-    return kWarpgroups * kWarpgroupRows * channels() / head_size;
+    return kConsumerWarpgroups * kWarpgroupRows * channels() / head_size;
   }
   [[nodiscard]] constexpr int keys() const { return std::min(128 * 128 / head_size, 128); }
 
-  // What a warpgroup leaves in the workspace for a share: its sums, and a quad of totals a thread.
-  [[nodiscard]] constexpr size_t result_bytes() const {
+  // The K or V tiles that fit beside Q.
+  [[nodiscard]] constexpr int tile_buffers() const {
+    return std::min((224 * 1024 - 2 * rows() * head_size) / (2 * keys() * head_size), 9);
+  }
+
+  // A stage is a K tile and a V tile. An 8-bit cache takes one buffer for staging.
+  [[nodiscard]] constexpr int stages(bool is_quantized) const {
+    return (is_quantized ? tile_buffers() - 1 : tile_buffers()) / 2;
+  }
+
+  // The size of PrefillSharedMemory, which the kernel asserts.
+  [[nodiscard]] constexpr int shared_bytes(bool is_quantized) const {
+    constexpr int kSchedulerBytes = 336;
+    const int matrices = 2 * (rows() + tile_buffers() * keys()) * head_size;
+    const int barriers = 8 * (4 * stages(is_quantized) + 2 * kWorkStages);
+    const int query_scales = 4 * rows();
+    return matrices + barriers + kSchedulerBytes + query_scales;
+  }
+
+  // A warpgroup's partial result in the workspace: its output, and four totals for each thread.
+  [[nodiscard]] constexpr size_t partial_bytes() const {
     return sizeof(float) * kWarpgroupRows * (channels() + 8);
   }
 };
 
-// The counters of the prefill kernel. One for each warpgroup of each piece follows them.
+// The scheduler's counters. The merge's follow them, one for each partial result.
 struct PrefillCounters {
   uint32_t claimed;
   uint32_t finished_blocks;
 };
 
-// Lengths are in steps.
+// A parameter of the kernel. The budget's lengths are in steps.
 struct PrefillPlan {
   int blocks;
-  Balance balance;
+  SplitBudget budget;
   Divisor group;
-  int item_keys;  // About the most that an item sees.
+  int work_tile_keys;  // About the most that a work tile sees.
 };
 
+// ---- The kernels around those two ---------------------------------------------------------------
+
+inline constexpr int kAppendThreads = 256;  // Also of gqa_copy_past.
+inline constexpr int kAppendThreadChannels = 16;
+inline constexpr int kCopyBlockRows = 32;
+inline constexpr int kAuditThreads = 1024;
+
+// The new tokens' KV heads, padding included.
+inline int appended_heads(const GqaParams& params) {
+  const AttentionParams& attention = params.attention;
+  return (params.has.packed ? 1 : attention.batch) * params.offsets.tokens * attention.kv_heads;
+}
+
+// Extra blocks of the decode or audit kernel look for two tokens that claim one row of the cache.
+// Each has a bitmap of some of the rows in shared memory.
+inline constexpr int kCollisionBitmapBytes = 32 << 10;
+inline constexpr int64_t kCollisionBlockRows = int64_t{8} * kCollisionBitmapBytes;
+
+int64_t collision_blocks(const GqaParams& params);
+
+// ---- The plan -----------------------------------------------------------------------------------
+
+enum class GqaKernel : uint8_t { kNone, kDecode, kPrefill };
+
 struct GqaPlan {
-  bool decodes;
+  GqaKernel kernel = GqaKernel::kNone;
   DecodePlan decode;
   PrefillPlan prefill;
+
+  // In the stream's order. A call may lack any of them.
+  Launch copy_past;
+  Launch append;
+  Launch attention;  // Of `kernel`.
+  Launch audit;
+
   size_t workspace_bytes;
   size_t counter_bytes;
 };
@@ -102,16 +172,16 @@ struct GqaPlan {
 GqaPlan plan_gqa(const GqaParams& params, const Gpu& gpu);
 void gqa_cuda(const GqaParams& params, const GqaPlan& plan, const onepass_context& context);
 
-void gqa_copy_past_cuda(const GqaParams& params, void* stream);
-void gqa_append_cuda(const GqaParams& params, void* stream);
-void gqa_prefill_cuda(const GqaParams& params, const PrefillPlan& plan,
-                      const onepass_context& context);
-void gqa_prefill_coded_cuda(const GqaParams& params, const PrefillPlan& plan,
+void gqa_copy_past_cuda(const GqaParams& params, const Launch& planned, void* stream);
+void gqa_append_cuda(const GqaParams& params, const Launch& planned, void* stream);
+void gqa_audit_cuda(const GqaParams& params, const Launch& planned, void* stream);
+void gqa_decode_16bit_cuda(const GqaParams& params, const GqaPlan& plan,
+                           const onepass_context& context);
+void gqa_decode_8bit_cuda(const GqaParams& params, const GqaPlan& plan,
+                          const onepass_context& context);
+void gqa_prefill_16bit_cuda(const GqaParams& params, const GqaPlan& plan,
                             const onepass_context& context);
-void gqa_audit_cuda(const GqaParams& params, void* stream);
-void gqa_decode_cuda(const GqaParams& params, const DecodePlan& plan,
-                     const onepass_context& context);
-void gqa_decode_coded_cuda(const GqaParams& params, const DecodePlan& plan,
+void gqa_prefill_8bit_cuda(const GqaParams& params, const GqaPlan& plan,
                            const onepass_context& context);
 
 }  // namespace onepass

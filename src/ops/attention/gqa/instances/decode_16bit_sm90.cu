@@ -3,8 +3,8 @@
 
 namespace onepass {
 
-void gqa_decode_cuda(const GqaParams& params, const DecodePlan& plan,
-                     const onepass_context& context) {
+void gqa_decode_16bit_cuda(const GqaParams& params, const GqaPlan& plan,
+                           const onepass_context& context) {
   launch_gqa_decode</*kQuantized=*/false>(params, plan, context);
 }
 

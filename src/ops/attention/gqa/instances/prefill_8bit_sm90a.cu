@@ -3,8 +3,8 @@
 
 namespace onepass {
 
-void gqa_prefill_coded_cuda(const GqaParams& params, const PrefillPlan& plan,
-                            const onepass_context& context) {
+void gqa_prefill_8bit_cuda(const GqaParams& params, const GqaPlan& plan,
+                           const onepass_context& context) {
   launch_gqa_prefill</*kQuantized=*/true>(params, plan, context);
 }
 

@@ -3,8 +3,8 @@
 
 namespace onepass {
 
-void gqa_decode_coded_cuda(const GqaParams& params, const DecodePlan& plan,
-                           const onepass_context& context) {
+void gqa_decode_8bit_cuda(const GqaParams& params, const GqaPlan& plan,
+                          const onepass_context& context) {
   launch_gqa_decode</*kQuantized=*/true>(params, plan, context);
 }
 

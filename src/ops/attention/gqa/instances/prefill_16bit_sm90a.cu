@@ -3,8 +3,8 @@
 
 namespace onepass {
 
-void gqa_prefill_cuda(const GqaParams& params, const PrefillPlan& plan,
-                      const onepass_context& context) {
+void gqa_prefill_16bit_cuda(const GqaParams& params, const GqaPlan& plan,
+                            const onepass_context& context) {
   launch_gqa_prefill</*kQuantized=*/false>(params, plan, context);
 }
 

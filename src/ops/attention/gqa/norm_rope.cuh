@@ -1,4 +1,4 @@
-// A new token's head on its way to attention or to the cache, 16 channels to a lane.
+// RMS norm, RoPE and quantisation of a new token's head, in registers, 16 channels to a lane.
 #pragma once
 
 #include <cstddef>
@@ -15,8 +15,9 @@ namespace onepass {
 
 inline constexpr int kChunkChannels = 2 * kVectorSize;
 
-// The factor that a KV head's scores take from its key scales. Where those vary by channel, the
-// queries take the rest, which is at most 1. The whole warp calls this together.
+// The factor that a KV head's scores take from its key scales. Where the scales vary by channel it
+// is the largest, and the queries take each channel's ratio to it. The whole warp calls this
+// together.
 __device__ inline float score_factor(const GqaParams& params, int kv_head) {
   const ChannelScales& scales = params.cache.k_scale;
   if (scales.channel_stride == 0) return scales.at(kv_head, 0);
@@ -27,15 +28,16 @@ __device__ inline float score_factor(const GqaParams& params, int kv_head) {
   return max_lanes<kWarpSize>(largest);
 }
 
-// The same chunk of kCount heads. A chunk is two vectors that together hold 8 whole pairs. Past the
-// rotary width, and in a value, they are simply adjacent. Past the head's end, and without a load,
-// they are zeros. Loading and computing are separate steps, so that the loads can fly.
+// A lane's *chunk* of each of kCount heads: two vectors that together hold 8 whole rotary pairs.
+// Past the rotary width, and in a value, the vectors are simply adjacent. Past the head's end, and
+// without a load, they are zeros. Loading and computing are separate calls, so that the loads can
+// overlap.
 template <typename T, int kSize, int kCount = 1>
 class HeadChunks {
  public:
   static constexpr int kLanes = kSize / kChunkChannels;  // That hold one head.
 
-  __device__ void place(const GqaParams& params, bool is_value) {
+  __device__ void choose_channels(const GqaParams& params, bool is_value) {
     const RotaryTables& tables = params.rotary;
     rotates_ = first_pair() < tables.pairs && !is_value;
     const bool split = rotates_ && !tables.interleaved;
@@ -91,8 +93,8 @@ class HeadChunks {
     if (tables.interleaved) permute_pairs</*kSeparate=*/false>();
   }
 
-  // For a query: multiplies by what score_factor() has left of the key scales.
-  __device__ void take_key_scales(const GqaParams& params, int kv_head, float factor) {
+  // For a query: multiplies each channel by the ratio of its key scale to score_factor().
+  __device__ void fold_key_scales(const GqaParams& params, int kv_head, float factor) {
     const ChannelScales& scales = params.cache.k_scale;
     if (scales.channel_stride == 0 || factor == 0) return;
     const float inverse = reciprocal_approx(factor);

@@ -1,8 +1,9 @@
-// The few-rows core's key source for a cache.
+// The decode kernel's producer: the few-rows core's key source for a cache, paged or not.
 //
-// Tiles start at multiples of 16 slots, and are dealt to all the item's teams in turn, so the
-// splits stay even at any length. New tokens that this launch appends cannot be read from the
-// cache. They make one more tile, which the kernel writes straight into the ring of a last team.
+// Key tiles start at multiples of 16 slots, and are dealt to the teams of all KV splits in turn, so
+// the splits stay even at any length. New tokens that this launch appends cannot be read from the
+// cache. They make one more tile, which the kernel writes straight into stage 0 of one block's last
+// team. decode_sm90.cuh has the table of barriers.
 #pragma once
 
 #include <array>
@@ -10,7 +11,7 @@
 #include "device/float_array.cuh"
 #include "ops/attention/few_rows/mainloop_sm90.cuh"
 #include "ops/attention/gqa/cache_copies_sm90.cuh"
-#include "ops/attention/gqa/decode_shares.cuh"
+#include "ops/attention/gqa/gqa_plan.h"
 
 namespace onepass {
 
@@ -19,32 +20,32 @@ class CachedKeys {
   using Tile = Core::Tile;
 
  public:
-  // Does all that needs no length. If a team has several warps, the block must synchronise before
-  // the first fetch.
+  // Does all the set-up that needs no length. If a team has several warps, the block must
+  // synchronise before the first fetch.
   __device__ CachedKeys(const GqaParams& params, const CacheMaps& maps, const SplitPlan& plan,
-                        const WorkTile& item, const Core& core, bool block_has_new_tile)
+                        const WorkTile& work, const Core& core, bool block_has_new_tile)
       : params_(params),
         maps_(maps),
-        item_(item),
+        work_(work),
         first_byte_(Core::kTeamWarps == 1 ? 0
                                           : uniform_warp_index() % Core::kTeamWarps * kSliceBytes),
         barriers_(
             shared_address(&core.template source_memory<TileBarriers>()[core.team() * kMaxStages])),
         new_tiles_(block_has_new_tile && core.team() == Core::kTeams - 1 ? 1 : 0),
-        first_slot_((item.split * Core::kTeams + core.team()) * kTileKeys) {
+        first_slot_((work.split * Core::kTeams + core.team()) * kTileKeys) {
     if (!elect_one()) return;
     if (first_byte_ == 0) {
 #pragma unroll
       for (int stage = 0; stage < kMaxStages; ++stage)
-        barrier(stage).initialize(Core::kTeamWarps * (has_boxes() ? 1 : kWarpSize));
+        full_barrier(stage).initialize(Core::kTeamWarps * (uses_tma() ? 1 : kWarpSize));
       fence_barrier_initialization();
     }
-    if (!has_boxes()) return;
+    if (!uses_tma()) return;
     // Without a window, the first tile is known already. A GPU with few blocks would otherwise sit
     // idle while the length makes its trip from memory.
     if (plan.splits.value() > 1 && params.window == params.max_length && !params.cache.page_table) {
       for_each_box([&](Operand operand, int byte) {
-        tma_prefetch(maps[operand], {item.key_set, item.kv_head, first_slot_, byte / 2});
+        tma_prefetch(maps[operand], {work.key_set, work.kv_head, first_slot_, byte / 2});
       });
     } else {
       prefetch_tensor_map(maps[Operand::kKeys]);
@@ -52,20 +53,21 @@ class CachedKeys {
     }
   }
 
-  __device__ void select(const GqaRequest& request, int shares, const SplitPlan& plan,
+  // Chooses the team's key tiles, now that the request's length is known.
+  __device__ void select(const GqaRequest& request, int split_sets, const SplitPlan& plan,
                          const Core& core) {
     request_ = request;
-    const int rows = min(request.tokens * params_.attention.group - item_.first_row, core.rows());
+    const int rows = min(request.tokens * params_.attention.group - work_.first_row, core.rows());
     if (rows > 0) cached_ = params_.visible(request, core.query_of(0), core.query_of(rows - 1));
     if (params_.has.new_keys) cached_.end = min(cached_.end, request.past);
 
     constexpr int kRoundKeys = Core::kTeams * kTileKeys;
-    stride_ = shares * plan.splits.value() * kRoundKeys;
+    stride_ = split_sets * plan.splits.value() * kRoundKeys;
     first_slot_ += cached_.begin & -kTileKeys;
     const int rounds = ceil_div<unsigned>(max(cached_.end - first_slot_, 0), kRoundKeys);
     steps_ = plan.splits.divide(rounds + plan.splits.value() - 1).quotient;
-    if (shares > 1) [[unlikely]]
-      steps_ = ceil_div<unsigned>(steps_, shares);
+    if (split_sets > 1) [[unlikely]]
+      steps_ = ceil_div<unsigned>(steps_, split_sets);
     steps_ += new_tiles_;
     first_slot_ -= new_tiles_ * stride_;
   }
@@ -82,9 +84,9 @@ class CachedKeys {
 
   [[nodiscard]] __device__ int steps() const { return steps_; }
 
-  // Takes the place of the core's, which would be three copies of fetch().
+  // Replaces the core's function of this name, which would inline fetch() three times.
   __device__ void fetch_first_tiles(const Core& core) const {
-    if (!has_boxes() || params_.cache.page_table) {
+    if (!uses_tma() || params_.cache.page_table) {
 #pragma unroll 1
       for (int step = 0; step < kMaxStages; ++step)
         fetch({step, step, 0}, core.tile_of(core.team(), step));
@@ -92,29 +94,32 @@ class CachedKeys {
 #pragma unroll
       for (int step = 0; step < kMaxStages; ++step) {
         if (step < steps_)
-          load_boxes({step, step, 0}, core.tile_of(core.team(), step),
-                     [&](int slot) { return params_.cache.locate_unpaged(item_.key_set, slot); });
+          tma_load_tile({step, step, 0}, core.tile_of(core.team(), step), [&](int slot) {
+            return params_.cache.locate_unpaged(work_.key_set, slot);
+          });
       }
     }
   }
 
-  __device__ void fetch(const PipelineStep& turn, const Tile& tile) const {
-    if (turn.step >= steps_) return;
-    if (!has_boxes()) [[unlikely]] {
-      if (turn.step >= new_tiles_) copy_rows(first_slot_ + turn.step * stride_, tile);
-      barrier(turn.stage).arrive_after_copies();
+  __device__ void fetch(const PipelineStep& state, const Tile& tile) const {
+    if (state.step >= steps_) return;
+    if (!uses_tma()) [[unlikely]] {
+      if (state.step >= new_tiles_) copy_rows(first_slot_ + state.step * stride_, tile);
+      full_barrier(state.stage).arrive_after_copies();
     } else if (elect_one()) {
-      load_boxes(turn, tile, [&](int slot) { return params_.cache.locate(item_.key_set, slot); });
+      tma_load_tile(state, tile,
+                    [&](int slot) { return params_.cache.locate(work_.key_set, slot); });
     }
   }
 
-  __device__ void wait(const PipelineStep& turn, const Tile& tile) const {
-    const auto [first, end] = slots_of(turn.step);
-    barrier(turn.stage).wait(turn.phase);
-    if (first >= cached_.begin && first + kTileKeys <= end && turn.step >= new_tiles_) [[likely]]
+  __device__ void wait(const PipelineStep& state, const Tile& tile) const {
+    const auto [first, end] = slots_of(state.step);
+    full_barrier(state.stage).wait(state.phase);
+    if (first >= cached_.begin && first + kTileKeys <= end && state.step >= new_tiles_) [[likely]]
       return;
 
-    // A hidden key's score is replaced, but its value is multiplied by zero, and it may be NaN.
+    // A masked key's score is replaced, but its value is only multiplied by zero, and may be NaN.
+    // So the values of invalid rows are zeroed.
     const int row = lane_index() % kTileKeys;
     if (first + row < cached_.begin || first + row >= end) {
 #pragma unroll
@@ -123,7 +128,7 @@ class CachedKeys {
         store_shared(in_tile(tile, Operand::kValues, row, own), uint4{});
       }
     }
-    if (turn.step + kMaxStages < steps_) fence_async_proxy();
+    if (state.step + kMaxStages < steps_) fence_async_proxy();
     __syncwarp();
   }
 
@@ -187,11 +192,13 @@ class CachedKeys {
     return first + key < end ? first + key : INT32_MAX;
   }
 
-  [[nodiscard]] __device__ bool has_boxes() const { return maps_.box_rows > 0; }
+  [[nodiscard]] __device__ bool uses_tma() const { return maps_.box_rows > 0; }
 
-  [[nodiscard]] __device__ Mbarrier barrier(int stage) const { return {barriers_ + stage * 8}; }
+  [[nodiscard]] __device__ Mbarrier full_barrier(int stage) const {
+    return {barriers_ + stage * 8};
+  }
 
-  // Calls body(operand, first byte) for the boxes of the warp's slice.
+  // Calls body(operand, first byte) for the TMA boxes of the warp's slice.
   template <typename Body>
   __device__ void for_each_box(Body body) const {
 #pragma unroll
@@ -200,28 +207,28 @@ class CachedKeys {
            first_byte_ + box % kSlicePanels * 2 * kPanelChannels);
   }
 
-  template <typename PlaceOf>
-  __device__ void load_boxes(const PipelineStep& turn, const Tile& tile, PlaceOf place_of) const {
-    const bool is_new = turn.step < new_tiles_;
-    barrier(turn.stage).arrive_expecting(is_new ? 0 : 2 * kSlicePanels * kPanelBytes);
+  template <typename Locate>
+  __device__ void tma_load_tile(const PipelineStep& state, const Tile& tile, Locate locate) const {
+    const bool is_new = state.step < new_tiles_;
+    full_barrier(state.stage).arrive_expecting(is_new ? 0 : 2 * kSlicePanels * kPanelBytes);
     if (is_new) return;
-    const CacheLocation place = place_of(first_slot_ + turn.step * stride_);
+    const CacheLocation location = locate(first_slot_ + state.step * stride_);
     for_each_box([&](Operand operand, int byte) {
       tma_load(in_tile(tile, operand, 0, byte), maps_[operand],
-               {place.page, item_.kv_head, place.row, byte / 2}, barrier(turn.stage));
+               {location.page, work_.kv_head, location.row, byte / 2}, full_barrier(state.stage));
     });
   }
 
   __device__ void copy_rows(int first, const Tile& tile) const {
     const KvCache& cache = params_.cache;
-    const CacheLocation place =
-        cache.locate(item_.key_set, first + lane_index() % kTileKeys, cached_);
+    const CacheLocation location =
+        cache.locate(work_.key_set, first + lane_index() % kTileKeys, cached_);
     const RunVectors<kSliceBytes> vectors;
 #pragma unroll 1
     for (int i = 0; i < 2; ++i) {
       const auto operand = static_cast<Operand>(i);
       const std::byte* own =
-          place ? cache.row(operand, place, item_.kv_head) + first_byte_ : nullptr;
+          location ? cache.row(operand, location, work_.kv_head) + first_byte_ : nullptr;
       vectors.copy(
           [&](int row) { return pointer_from_lane(own, row); }, cache.row_bytes - first_byte_,
           [&](int row, int byte) { return in_tile(tile, operand, row, first_byte_ + byte); });
@@ -230,11 +237,11 @@ class CachedKeys {
 
   const GqaParams& params_;
   const CacheMaps& maps_;
-  const WorkTile& item_;
+  const WorkTile& work_;
   int first_byte_;  // Of the warp's slice of a row.
   SharedAddress barriers_;
   int new_tiles_;   // 1 if the team's first step is the tile of new tokens.
-  int first_slot_;  // Where its step 0 would start.
+  int first_slot_;  // Where the team's step 0 would start.
   int stride_ = 0;  // Slots from one of the team's cached tiles to the next.
   int steps_ = 0;
   GqaRequest request_{};

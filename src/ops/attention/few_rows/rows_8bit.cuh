@@ -1,7 +1,7 @@
-// A warp's products with tiles of an 8-bit cache, for the few-rows core.
+// The few-rows core's row format for gqa's int8 and e4m3 caches.
 //
-// Codes widen exactly to the queries' type as they leave shared memory. Their scales are the same
-// for all keys, so they go on the queries, the scores and the output.
+// Elements are dequantised exactly to the queries' type as they leave shared memory. The scales are
+// the same for all keys, so they are applied to the queries, the scores and the output instead.
 #pragma once
 
 #include <array>
@@ -13,7 +13,7 @@
 namespace onepass {
 
 template <typename T, int kSize, int kFragments>
-class CodedRows : public PlainRows<T, kSize, kSize, kFragments> {
+class QuantizedRows : public PlainRows<T, kSize, kSize, kFragments> {
   using Plain = PlainRows<T, kSize, kSize, kFragments>;
 
  public:
@@ -23,7 +23,7 @@ class CodedRows : public PlainRows<T, kSize, kSize, kFragments> {
   using Scores = Plain::Scores;
   using Values = Plain::Values;
 
-  __device__ void set_coding(onepass_dtype dtype, float score_factor) {
+  __device__ void set_quantization(onepass_dtype dtype, float score_factor) {
     dtype_ = dtype;
     score_factor_ = score_factor;
   }
@@ -43,8 +43,8 @@ class CodedRows : public PlainRows<T, kSize, kSize, kFragments> {
   }
 
   [[nodiscard]] __device__ Scores multiply_keys(const Tile& tile) const {
-    const Values keys = load_steps(tile.keys, [](SharedAddress rows, auto widen) {
-      return dequantize_key_fragments(rows, widen);
+    const Values keys = load_steps(tile.keys, [](SharedAddress rows, auto dequantize) {
+      return dequantize_key_fragments(rows, dequantize);
     });
     Scores scores = this->multiply([&](int step) { return keys[step]; });
 #pragma unroll
@@ -53,8 +53,8 @@ class CodedRows : public PlainRows<T, kSize, kSize, kFragments> {
   }
 
   [[nodiscard]] __device__ Values load_values(const Tile& tile) const {
-    return load_steps(tile.values, [](SharedAddress rows, auto widen) {
-      return dequantize_value_fragments(rows, widen);
+    return load_steps(tile.values, [](SharedAddress rows, auto dequantize) {
+      return dequantize_value_fragments(rows, dequantize);
     });
   }
 
@@ -74,10 +74,10 @@ class CodedRows : public PlainRows<T, kSize, kSize, kFragments> {
   [[nodiscard]] __device__ Values load_steps(SharedAddress matrix, TwoSteps two_steps) const {
     const SharedAddress first = matrix + Tile::slice() * kPanelBytes + blocks_down<kTileKeys>(0, 0);
     Values steps;
-    with_dequantizer<T>(dtype_, [&](auto widen) {
+    with_dequantizer<T>(dtype_, [&](auto dequantize) {
 #pragma unroll
       for (int step = 0; step < kSteps; step += 2) {
-        const std::array<FragmentA, 2> both = two_steps(first ^ step * 16, widen);
+        const std::array<FragmentA, 2> both = two_steps(first ^ step * 16, dequantize);
         steps[step] = both[0];
         steps[step + 1] = both[1];
       }

@@ -1,0 +1,162 @@
+// The prefill kernel's configuration: its warps, its work tiles and its shared memory.
+// prefill_sm90a.cuh has the kernel and the table of its barriers.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <type_traits>
+
+#include "device/pipeline_sm90.cuh"
+#include "device/wgmma_sm90a.cuh"
+#include "ops/attention/gqa/gqa_plan.h"
+
+namespace onepass {
+
+// The consumer warpgroups come first in the block, and the producer warpgroup last.
+inline constexpr int kConsumerWarps = PrefillShape::kConsumerWarpgroups * kWarpgroupWarps;
+inline constexpr int kPrefillWarps = kConsumerWarps + kWarpgroupWarps;
+inline constexpr int kProducerWarpsPerTile = kWarpgroupWarps / 2;
+static_assert(PrefillShape::kThreads == kPrefillWarps * kWarpSize);
+
+// Named barriers 0 and 1 are the consumer warpgroups' own.
+inline constexpr int kAllConsumersBarrier = PrefillShape::kConsumerWarpgroups;
+inline constexpr int kFirstPingPongBarrier = kAllConsumersBarrier + 1;
+
+// What a prefill kernel is compiled for.
+template <typename Activation, int kHeadSize, bool kHas8BitCache>
+struct PrefillVariant {
+  using T = Activation;
+  static constexpr int kSize = kHeadSize;
+  static constexpr bool kQuantized = kHas8BitCache;
+
+  // The type of the wgmma operands. Dequantising to float16 takes a quarter of the instructions
+  // that bfloat16 would.
+  using Element = std::conditional_t<kQuantized, Float16, T>;
+};
+
+// A tile of query rows of one KV head, with the keys of one KV split. Row r of a request is head
+// r % group of its token r / group.
+struct PrefillWorkTile {
+  GqaRequest request;
+  int kv_head;
+  int first_row;
+  int rows;       // The rows that exist, padding included. 0 marks the end of a block's work.
+  int real_rows;  // The rows before any padding.
+  int first_key;
+  int steps;  // Each takes one K tile and one V tile.
+  int kv_split;
+  int kv_splits;
+  int first_partial;  // The first split's result in the workspace, if there are several.
+};
+
+struct TokenHead {
+  int token;
+  int head;
+};
+
+__device__ inline TokenHead identify_row(const GqaParams& params, const PrefillPlan& plan,
+                                         const PrefillWorkTile& work, int row) {
+  const auto [token, head] = plan.group.divide(work.first_row + row);
+  return {token, work.kv_head * params.attention.group + head};
+}
+
+// The scheduler's view of one request, whose work tiles have consecutive numbers.
+struct RequestTiles {
+  GqaRequest request;
+  int row_tiles;
+  int steps;  // Of its longest row tile, roughly.
+  int kv_splits;
+  int section_heads;  // The KV heads whose work tiles run side by side.
+  uint32_t first_number;
+  uint32_t numbers;
+  int first_partial;
+};
+
+// Where the scheduler's search for the block's next work tile stands. It lives in shared memory,
+// because the producers have no registers to spare for it.
+struct PrefillSchedulerState {
+  struct Counts {
+    uint32_t numbers;
+    int partials;
+  };
+
+  int split_length;
+  int longest;
+  int last_rank;
+
+  // The search passes over the batch once for each rank, 32 requests at a time.
+  int rank;
+  int first_request;
+  Counts before;    // Of all that precedes these 32 requests.
+  Counts after;     // With these 32 added.
+  bool has_looked;  // Whether `after` is known yet.
+  RequestTiles found;
+};
+
+// Q and the K and V tiles are swizzled matrices, as swizzle.cuh describes.
+template <typename Variant>
+struct PrefillSharedMemory {
+  static constexpr int kSize = Variant::kSize;
+  static constexpr PrefillShape kShape{kSize};
+  static constexpr int kRows = kShape.rows();
+  static constexpr int kKeys = kShape.keys();
+  static constexpr int kPanels = kSize / kPanelChannels;
+  static constexpr int kQueryPanelBytes = kRows * 128;
+  static constexpr int kKeyPanelBytes = kKeys * 128;
+  static constexpr int kTileBytes = kPanels * kKeyPanelBytes;
+  static constexpr int kTiles = kShape.tile_buffers();
+  static constexpr int kStages = kShape.stages(Variant::kQuantized);
+  static constexpr int kWorkStages = PrefillShape::kWorkStages;
+
+  using StageBarriers = std::array<std::array<uint64_t, kStages>, 2>;  // [K or V][stage]
+
+  // The epilogue reuses this buffer for the output.
+  std::array<std::byte, size_t{kPanels} * kQueryPanelBytes> queries;
+
+  // Stage s has its K tile at 2 s and its V tile at 2 s + 1. With an 8-bit cache, the last buffer
+  // holds the rows that wait to be dequantised.
+  std::array<std::array<std::byte, kTileBytes>, kTiles> tiles;
+
+  StageBarriers kv_full;
+  StageBarriers kv_empty;
+  std::array<uint64_t, kWorkStages> work_full;
+  std::array<uint64_t, kWorkStages> work_empty;
+  std::array<PrefillWorkTile, kWorkStages> work_tiles;
+  PrefillSchedulerState scheduler;
+  std::array<float, kRows> query_scales;  // These undo the scaling of Q into float16's range.
+
+  __device__ static PrefillSharedMemory& get() { return *dynamic_shared<PrefillSharedMemory>(); }
+
+  __device__ static PipelineState first_stage() { return {kStages, 0, 1}; }
+
+  __device__ static SharedAddress tile(Operand operand, const PipelineState& stage) {
+    return shared_address(&get().tiles) +
+           (2 * stage.slot() + static_cast<int>(operand)) * kTileBytes;
+  }
+
+  __device__ static PipelineBarriers full(Operand operand) {
+    return PipelineBarriers(get().kv_full[static_cast<int>(operand)]);
+  }
+
+  __device__ static PipelineBarriers empty(Operand operand) {
+    return PipelineBarriers(get().kv_empty[static_cast<int>(operand)]);
+  }
+
+  __device__ static PipelineState first_work_stage() { return {kWorkStages, 0, 1}; }
+
+  // Calls body(work tile, its stage) for each work tile that the scheduler posts. Every warp of the
+  // block runs this loop.
+  template <typename Body>
+  __device__ static void for_each_work_tile(Body body) {
+    for (PipelineState stage = first_work_stage();; stage.advance()) {
+      PipelineBarriers(get().work_full).wait(stage);
+      const PrefillWorkTile& work = get().work_tiles[stage.slot()];
+      if (uniform(work.rows) == 0) return;
+      body(work, stage);
+      PipelineBarriers(get().work_empty).arrive_as_warp(stage);
+    }
+  }
+};
+
+}  // namespace onepass
