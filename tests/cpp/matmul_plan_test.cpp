@@ -1,4 +1,4 @@
-// What the matrix products' kernels rely on in any plan, however the heuristics choose.
+// What the GEMM kernels rely on in any plan, however the heuristics choose.
 #include "ops/matmul/matmul_plan.h"
 
 #include <gtest/gtest.h>
@@ -8,6 +8,7 @@
 #include <cstdint>
 #include <tuple>
 
+#include "core/error.h"
 #include "gpus.h"
 
 namespace onepass {
@@ -15,33 +16,35 @@ namespace {
 
 enum class Product : uint8_t { k16Bit, kFp8, kGatedFp8 };
 
-// Tokens, width and depth.
+// Tokens, width and K.
 class MatmulPlans : public testing::TestWithParam<std::tuple<int, int, int>> {
  protected:
   static MatmulShape shape_of(Product product) {
-    const auto [tokens, width, depth] = GetParam();
-    return {tokens, width, depth, product != Product::k16Bit, product == Product::kGatedFp8};
+    const auto [tokens, width, k] = GetParam();
+    return {tokens, width, k, product != Product::k16Bit, product == Product::kGatedFp8};
   }
 };
 
-void check_stream(const MatmulShape& shape, const MatmulPlan& plan) {
+void check_split_k(const MatmulShape& shape, const MatmulPlan& plan) {
+  const LaunchShape& launch = plan.launch.shape();
   EXPECT_GE(plan.column_tiles * kWeightBlock, shape.width);
-  EXPECT_LE(plan.tile_tokens, kMaxStreamTokens);
-  EXPECT_LE(plan.splits, shape.steps()) << "a block without a step has no sums to merge";
-  EXPECT_EQ(plan.cluster_size, plan.splits * (shape.is_gated ? 2 : 1));
-  EXPECT_GT(plan.pace.in_flight, 0);
-  EXPECT_LE(plan.pace.in_flight, weight_stages(plan.tile_tokens));
-  EXPECT_LE(plan.cluster_size, kMaxStreamCluster);
-  EXPECT_EQ(plan.blocks, int64_t{plan.token_tiles} * plan.column_tiles * plan.cluster_size);
+  EXPECT_LE(plan.tile_tokens, split_k::kMaxTokens);
+  EXPECT_LE(plan.splits, shape.k_blocks()) << "a split without a K block has no sums to reduce";
+  EXPECT_EQ(launch.cluster_size, plan.splits * (shape.is_gated ? 2 : 1));
+  EXPECT_GT(plan.pacing.in_flight, 0);
+  EXPECT_LE(plan.pacing.in_flight, split_k::weight_stages(plan.tile_tokens));
+  EXPECT_LE(launch.cluster_size, split_k::kMaxCluster);
+  EXPECT_EQ(launch.blocks, int64_t{plan.token_tiles} * plan.column_tiles * launch.cluster_size);
 }
 
-void check_tiles(const MatmulShape& shape, const MatmulPlan& plan, const Gpu& gpu) {
+void check_persistent(const MatmulShape& shape, const MatmulPlan& plan, const Gpu& gpu) {
+  const LaunchShape& launch = plan.launch.shape();
   EXPECT_TRUE(shape.is_fp8);
   EXPECT_GE(plan.column_tiles * kWeightBlock * (shape.is_gated ? 1 : 2), shape.width);
-  EXPECT_LE(plan.blocks, gpu.multiprocessors);
-  EXPECT_LE(plan.cluster_size, kMaxTileCluster);
-  EXPECT_EQ(plan.blocks % plan.cluster_size, 0);
-  EXPECT_EQ(plan.tile_tokens, plan.cluster_size * kTileBlockTokens);
+  EXPECT_LE(launch.blocks, gpu.multiprocessors);
+  EXPECT_LE(launch.cluster_size, persistent::kMaxCluster);
+  EXPECT_EQ(launch.blocks % launch.cluster_size, 0);
+  EXPECT_EQ(plan.tile_tokens, launch.cluster_size * persistent::kBlockTokens);
 }
 
 TEST_P(MatmulPlans, CoverTheOutput) {
@@ -49,18 +52,41 @@ TEST_P(MatmulPlans, CoverTheOutput) {
     const MatmulShape shape = shape_of(product);
     for (const Gpu& gpu : every_gpu()) {
       SCOPED_TRACE(testing::Message() << gpu.multiprocessors << " in " << gpu.largest_cluster);
-      const MatmulPlan plan = plan_matmul(shape, gpu);
-      EXPECT_TRUE(std::has_single_bit<unsigned>(plan.cluster_size));
-      EXPECT_LE(plan.cluster_size, std::max(gpu.largest_cluster, shape.is_gated ? 2 : 1));
+      const MatmulPlan plan = plan_matmul(shape, gpu, /*overlaps_previous=*/false);
+      const int cluster_size = plan.launch.shape().cluster_size;
+      EXPECT_TRUE(std::has_single_bit<unsigned>(cluster_size));
+      EXPECT_LE(cluster_size, std::max(gpu.largest_cluster, shape.is_gated ? 2 : 1));
       EXPECT_EQ(plan.token_tiles, ceil_div(shape.tokens, plan.tile_tokens));
-      plan.streams ? check_stream(shape, plan) : check_tiles(shape, plan, gpu);
+      plan.kernel == MatmulKernel::kSplitK ? check_split_k(shape, plan)
+                                           : check_persistent(shape, plan, gpu);
     }
   }
+}
+
+TEST_P(MatmulPlans, StartEarlyAfterAKernelOfTheSameCall) {
+  const MatmulPlan plan = plan_matmul(shape_of(Product::kFp8), {132}, /*overlaps_previous=*/true);
+  EXPECT_TRUE(plan.launch.may_start_early());
+}
+
+TEST_P(MatmulPlans, RefuseAGpuThatCannotRunThem) {
+  const MatmulShape shape = shape_of(Product::kFp8);
+  EXPECT_THROW(plan_matmul(shape, {.multiprocessors = 132, .arch = Arch::kSm90}, false), Error);
+  EXPECT_THROW(plan_matmul(shape, {.multiprocessors = 132, .block_shared_bytes = 99 << 10}, false),
+               Error);
 }
 
 INSTANTIATE_TEST_SUITE_P(Shapes, MatmulPlans,
                          testing::Combine(testing::Values(1, 63, 65, 8191),
                                           testing::Values(128, 12288), testing::Values(128, 4096)));
+
+// One GEMM overlaps the next only if their blocks can share a multiprocessor.
+TEST(SplitKPlan, FitsTwoBlocksInAMultiprocessorOfHopper) {
+  const Gpu smaller{.multiprocessors = 132, .multiprocessor_shared_bytes = 164 << 10};
+  for (const int tile_tokens : {8, 16, 32, 64}) {
+    EXPECT_EQ(split_k::resident_blocks(tile_tokens, {132}), 2);
+    EXPECT_EQ(split_k::resident_blocks(tile_tokens, smaller), 1);
+  }
+}
 
 }  // namespace
 }  // namespace onepass

@@ -35,8 +35,8 @@ FAULTS = {
     "norm": Fault(
         "quantises a result that it has not rounded",
         "norm/rms_norm_rows.cu",
-        "share.quantize({unpack(rounded[0]), unpack(rounded[1])}, out, scales, row);",
-        "share.quantize(values, out, scales, row);",
+        "slice.quantize({unpack(rounded[0]), unpack(rounded[1])}, out, scales, row);",
+        "slice.quantize(values, out, scales, row);",
         _cases("rms_norm"),
     ),
     "swiglu": Fault(
@@ -46,16 +46,16 @@ FAULTS = {
         "swiglu_in_float(gate, up, {params.steps.formula, false, params.steps.round_product})",
         _cases("swiglu"),
     ),
-    "matmul-stream": Fault(
+    "matmul-split-k": Fault(
         "rounds a part of a split sum",
-        "matmul/stream_merge_sm90a.cuh",
+        "matmul/split_k_sm90a.cu",
         "sums[0][i] += sums[1][i];",
         "sums[0][i] += round_to<T>(sums[1][i]);",
         _cases("mtp_project"),
     ),
-    "matmul-tiles": Fault(
+    "matmul-persistent": Fault(
         "does not store the last token's scales",
-        "matmul/tile_output_sm90a.cuh",
+        "matmul/persistent_sm90a.cu",
         "&& token < tokens_) out_.scales.store",
         "&& token < tokens_ - 1) out_.scales.store",
         _cases("fp8_gate_up"),

@@ -1,6 +1,6 @@
 """The block-scaled FP8 feed-forward layer, and its first half alone.
 
-Shapes are (tokens, K, I). On CUDA, a streaming kernel takes tiles of 8 to 64 tokens and splits a
+Shapes are (tokens, K, I). On CUDA, a split-K kernel takes tiles of 8 to 64 tokens and splits a
 product's sum over up to 8 blocks. A persistent kernel takes over once tiles of 128 tokens by
 256 weight rows fill most of the GPU. Shapes that reach it are too slow for the CPU.
 """
@@ -25,7 +25,7 @@ GLM_HIDDEN = 4096
 ops = pytest.mark.parametrize("build", [gate_up_call, ffn_call], ids=["gate_up", "ffn"])
 inputs = pytest.mark.parametrize("coded", [True, False], ids=["codes", "16-bit"])
 
-# Streaming with a whole sum, streaming with a split one, and persistent in both products.
+# The split-K kernel with one split and with several, and the persistent kernel in both GEMMs.
 paths = cuda_only_cases("shape", [(70, 128, 128), (11, 640, 384)], [(4100, 1152, 640)])
 
 
@@ -49,7 +49,7 @@ paths = cuda_only_cases("shape", [(70, 128, 128), (11, 640, 384)], [(4100, 1152,
     ],
     [(5, 384, 17152), (63, 4096, 384), (65, 4096, 4096), (700, 1152, 640)],
 )
-def test_streaming_shapes(dtype, build, shape):
+def test_split_k_shapes(dtype, build, shape):
     check_exact(build(dtype, shape))
 
 

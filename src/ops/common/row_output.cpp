@@ -13,7 +13,7 @@ namespace {
 constexpr float kLeastAmaxFloor = 1e-20F;
 
 void quantize_row(const RowOutput& output, int row, std::span<const float> values) {
-  auto* codes = output.values.row<uint8_t>(row);
+  auto* quantized = output.values.row<uint8_t>(row);
   for (int group = 0; group < output.scales.groups; ++group) {
     const int first = group * kFp8GroupSize;
     float amax = 0;
@@ -22,7 +22,7 @@ void quantize_row(const RowOutput& output, int row, std::span<const float> value
     }
     const float scale = output.scales.scale_for(amax);
     output.scales.store(row, group, scale);
-    for (int i = first; i < first + kFp8GroupSize; ++i) codes[i] = to_e4m3(values[i] / scale);
+    for (int i = first; i < first + kFp8GroupSize; ++i) quantized[i] = to_e4m3(values[i] / scale);
   }
 }
 

@@ -1,4 +1,4 @@
-// Where a row-wise operation writes: rows in the activation type, or FP8 codes and their scales.
+// Where a row-wise operation writes: rows in the activation type, or FP8 values and their scales.
 #pragma once
 
 #include <span>

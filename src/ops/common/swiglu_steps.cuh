@@ -21,7 +21,7 @@ __device__ Floats swiglu_in_float(const Vector<T>& gate, const Vector<T>& up,
   return steps.round_product ? round_vector<T>(values) : values;
 }
 
-// The same in fewer instructions, for steps that are exact on pairs.
+// The same result in fewer instructions, on packed 16-bit pairs. Needs is_exact_on_pairs().
 template <typename T>
 __device__ Vector<T> swiglu_in_pairs(Vector<T> gate, const Vector<T>& up, const Swiglu& formula) {
   const uint32_t limit = pack_pair<T>(formula.limit, formula.limit);

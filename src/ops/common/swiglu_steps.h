@@ -1,4 +1,4 @@
-// SwiGLU with its rounding points, as the standalone operation and the fused products share it.
+// SwiGLU with its rounding points, as the standalone operation and the GEMMs' epilogues share it.
 #pragma once
 
 #include <span>

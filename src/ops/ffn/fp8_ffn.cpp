@@ -11,7 +11,7 @@ class Fp8Ffn {
  public:
   // The workspace holds the gate-up stage's result, and then its scratch.
   struct Plan {
-    MatmulPlan gate_up;
+    GateUpStage::Plan gate_up;
     MatmulPlan down;
     size_t workspace_bytes;
     size_t counter_bytes;
@@ -27,11 +27,8 @@ class Fp8Ffn {
     gate_up_.set_dtype(out.name(), out.dtype());
     check_matrix_layout(out.expect_shape(gate_up_.x().shape()));
     activated_ = ScratchRows(first.tokens, first.width, args.fp8);
-    down_ = {.shape = {.tokens = first.tokens,
-                       .width = first.depth,
-                       .depth = first.width,
-                       .is_fp8 = true},
-             .weight = check_fp8_weight(weight, scales, first.depth, first.width),
+    down_ = {.shape = {.tokens = first.tokens, .width = first.k, .k = first.width, .is_fp8 = true},
+             .weight = check_fp8_weight(weight, scales, first.k, first.width),
              .out = {.values = out.rows()},
              .dtype = out.dtype()};
   }
@@ -45,8 +42,8 @@ class Fp8Ffn {
   }
 
   [[nodiscard]] Plan plan(const Gpu& gpu) const {
-    return {.gate_up = plan_matmul(gate_up_.shape(), gpu),
-            .down = plan_matmul(down_.shape, gpu),
+    return {.gate_up = gate_up_.plan(gpu),
+            .down = plan_matmul(down_.shape, gpu, /*overlaps_previous=*/true),
             .workspace_bytes = activated_.bytes() + gate_up_.scratch_bytes()};
   }
 
@@ -55,7 +52,7 @@ class Fp8Ffn {
     // NOLINTNEXTLINE(clang-analyzer-core.NullPointerArithm): run_op has checked the workspace.
     std::byte* rest = activated + activated_.bytes();
     gate_up_.run_cuda(activated_.as_output(activated), plan.gate_up, rest, context.stream);
-    matmul_cuda(down_from(activated), plan.down, true, context.stream);
+    matmul_cuda(down_from(activated), plan.down, context.stream);
   }
 
  private:

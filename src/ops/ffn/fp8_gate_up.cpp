@@ -8,7 +8,7 @@ namespace {
 class Fp8GateUp {
  public:
   struct Plan {
-    MatmulPlan product;
+    GateUpStage::Plan stage;
     size_t workspace_bytes;
     size_t counter_bytes;
   };
@@ -27,11 +27,11 @@ class Fp8GateUp {
   void run_cpu() const { stage_.run_cpu(out_); }
 
   [[nodiscard]] Plan plan(const Gpu& gpu) const {
-    return {.product = plan_matmul(stage_.shape(), gpu), .workspace_bytes = stage_.scratch_bytes()};
+    return {.stage = stage_.plan(gpu), .workspace_bytes = stage_.scratch_bytes()};
   }
 
   void run_cuda(const Plan& plan, const onepass_context& context) const {
-    stage_.run_cuda(out_, plan.product, context.workspace, context.stream);
+    stage_.run_cuda(out_, plan.stage, context.workspace, context.stream);
   }
 
  private:

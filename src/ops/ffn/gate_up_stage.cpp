@@ -35,33 +35,33 @@ MatmulOperand ScratchRows::as_operand(void* memory) const {
 }
 
 MatmulOperand check_fp8_weight(const Tensor& weight, const Tensor& scales, int64_t rows,
-                               int64_t depth) {
-  weight.expect_dtype({ONEPASS_FLOAT8_E4M3}).expect_shape({rows, depth});
+                               int64_t k) {
+  weight.expect_dtype({ONEPASS_FLOAT8_E4M3}).expect_shape({rows, k});
   check_matrix_layout(weight);
-  scales.expect_dtype({ONEPASS_FLOAT32}).expect_shape({rows / kWeightBlock, depth / kFp8GroupSize});
+  scales.expect_dtype({ONEPASS_FLOAT32}).expect_shape({rows / kWeightBlock, k / kFp8GroupSize});
   return to_operand(weight, scales);
 }
 
 void GateUpStage::check_input(const Tensor& scales, const onepass_fp8_options& options) {
   x_.expect_dtype({ONEPASS_FLOAT8_E4M3, ONEPASS_FLOAT16, ONEPASS_BFLOAT16});
-  const int depth = x_.checked_width(kFp8GroupSize);
+  const int k = x_.checked_width(kFp8GroupSize);
   check_matrix_layout(x_);
-  params_.shape = {.tokens = x_.row_count(), .depth = depth, .is_fp8 = true, .is_gated = true};
-  check_group_count(x_.name(), params_.shape.tokens, depth);
+  params_.shape = {.tokens = x_.row_count(), .k = k, .is_fp8 = true, .is_gated = true};
+  check_group_count(x_.name(), params_.shape.tokens, k);
   if (quantizes_input()) {
     if (scales) reject(scales.name(), "none for a 16-bit x", "a tensor");
-    quantized_x_ = ScratchRows(params_.shape.tokens, depth, options);
+    quantized_x_ = ScratchRows(params_.shape.tokens, k, options);
     return;
   }
   if (!scales) reject("x_scales", "a tensor, since x is float8_e4m3fn", "none");
-  scales.expect_dtype({ONEPASS_FLOAT32}).expect_rows_like(x_, depth / kFp8GroupSize);
+  scales.expect_dtype({ONEPASS_FLOAT32}).expect_rows_like(x_, k / kFp8GroupSize);
   params_.x = to_operand(x_, scales);
 }
 
 void GateUpStage::check_weights(const Tensor& gate_up, const Tensor& gate_up_scales,
                                 const Tensor& up, const Tensor& up_scales) {
-  const int depth = params_.shape.depth;
-  gate_up.expect_shape({Tensor::kAny, depth});
+  const int k = params_.shape.k;
+  gate_up.expect_shape({Tensor::kAny, k});
   const int rows = gate_up.count(0);
   const int parts = up ? 1 : 2;
   if (rows == 0 || rows % (parts * kWeightBlock) != 0) {
@@ -72,8 +72,8 @@ void GateUpStage::check_weights(const Tensor& gate_up, const Tensor& gate_up_sca
 
   params_.shape.width = rows / parts;
   check_group_count(x_.name(), params_.shape.tokens, params_.shape.width);
-  params_.weight = check_fp8_weight(gate_up, gate_up_scales, rows, depth);
-  params_.up = up ? check_fp8_weight(up, up_scales, rows, depth)
+  params_.weight = check_fp8_weight(gate_up, gate_up_scales, rows, k);
+  params_.up = up ? check_fp8_weight(up, up_scales, rows, k)
                   : params_.weight.from_block(params_.shape.width / kWeightBlock);
 }
 
@@ -107,11 +107,22 @@ void GateUpStage::run_cpu(const RowOutput& out) const {
   matmul_cpu(matmul_params(out, scratch.data()));
 }
 
+GateUpStage::Plan GateUpStage::plan(const Gpu& gpu) const {
+  Plan plan{.gemm = plan_matmul(shape(), gpu, /*overlaps_previous=*/quantizes_input())};
+  if (quantizes_input()) {
+    const int groups = shape().tokens * (shape().k / kFp8GroupSize);
+    plan.quantize = gpu.accept({.blocks = ceil_div(groups, kQuantizeGroupsPerBlock),
+                                .threads = kQuantizeThreads,
+                                .makes_room_for_next = shape().tokens <= split_k::kMaxTokens});
+  }
+  return plan;
+}
+
 #ifdef ONEPASS_WITH_CUDA
-void GateUpStage::run_cuda(const RowOutput& out, const MatmulPlan& plan, void* scratch,
+void GateUpStage::run_cuda(const RowOutput& out, const Plan& plan, void* scratch,
                            void* stream) const {
-  if (quantizes_input()) quantize_cuda(quantize_params(scratch), stream);
-  matmul_cuda(matmul_params(out, scratch), plan, quantizes_input(), stream);
+  if (quantizes_input()) quantize_cuda(quantize_params(scratch), plan.quantize, stream);
+  matmul_cuda(matmul_params(out, scratch), plan.gemm, stream);
 }
 #endif
 

@@ -9,7 +9,7 @@
 
 namespace onepass {
 
-// Quantised rows in scratch memory: the codes, and then their scales, a group at a time.
+// Quantised rows in scratch memory: the FP8 values, and then their scales, column-major.
 class ScratchRows {
  public:
   ScratchRows() = default;
@@ -28,11 +28,15 @@ class ScratchRows {
 };
 
 // Checks e4m3 weights of the given shape and their block scales.
-MatmulOperand check_fp8_weight(const Tensor& weight, const Tensor& scales, int64_t rows,
-                               int64_t depth);
+MatmulOperand check_fp8_weight(const Tensor& weight, const Tensor& scales, int64_t rows, int64_t k);
 
 class GateUpStage {
  public:
+  struct Plan {
+    Launch quantize;  // For a 16-bit x only.
+    MatmulPlan gemm;
+  };
+
   template <typename Args>
   GateUpStage(const Args& args, Call& call) : x_(call.required("x", args.x)) {
     check_input(call.optional("x_scales", args.x_scales), args.fp8);
@@ -52,7 +56,8 @@ class GateUpStage {
   [[nodiscard]] size_t scratch_bytes() const { return quantized_x_.bytes(); }
 
   void run_cpu(const RowOutput& out) const;
-  void run_cuda(const RowOutput& out, const MatmulPlan& plan, void* scratch, void* stream) const;
+  [[nodiscard]] Plan plan(const Gpu& gpu) const;
+  void run_cuda(const RowOutput& out, const Plan& plan, void* scratch, void* stream) const;
 
  private:
   void check_input(const Tensor& scales, const onepass_fp8_options& options);

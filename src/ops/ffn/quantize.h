@@ -1,8 +1,9 @@
-// Quantises the 16-bit input of an FP8 product.
+// Quantises the 16-bit input of an FP8 GEMM.
 #pragma once
 
 #include "core/views.h"
 #include "ops/common/row_output.h"
+#include "runtime/gpu.h"
 
 namespace onepass {
 
@@ -14,7 +15,10 @@ struct QuantizeParams {
   onepass_dtype dtype;
 };
 
+inline constexpr int kQuantizeThreads = 128;
+inline constexpr int kQuantizeGroupsPerBlock = kQuantizeThreads / 8;
+
 void quantize_cpu(const QuantizeParams& params);
-void quantize_cuda(const QuantizeParams& params, void* stream);
+void quantize_cuda(const QuantizeParams& params, const Launch& planned, void* stream);
 
 }  // namespace onepass

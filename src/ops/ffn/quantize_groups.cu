@@ -3,37 +3,31 @@
 #include "device/fp8_group.cuh"
 #include "device/launch.cuh"
 #include "ops/ffn/quantize.h"
-#include "ops/matmul/matmul_plan.h"
 
 namespace onepass {
 namespace {
 
-using Share = Fp8GroupSlice<2, true>;
+using Slice = Fp8GroupSlice<2, true>;
 
-constexpr int kThreads = 128;
-constexpr int kGroupsPerBlock = kThreads / Share::kLanes;
+static_assert(kQuantizeGroupsPerBlock * Slice::kLanes == kQuantizeThreads);
 
 template <typename T>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kQuantizeThreads)
     quantize_groups(Divisor groups_per_row, const __grid_constant__ QuantizeParams params) {
   follow_previous_launch();
-  const auto [row, group] =
-      groups_per_row.divide(block_index() * kGroupsPerBlock + thread_index() / Share::kLanes);
+  const auto [row, group] = groups_per_row.divide(block_index() * kQuantizeGroupsPerBlock +
+                                                  thread_index() / Slice::kLanes);
   // Past the last row, an empty width keeps these lanes in their warp's shuffles.
-  const Share share(group, row < params.rows ? groups_per_row.value() * kFp8GroupSize : 0);
-  const auto [first, second] = share.load(params.x.row<const T, true>(row));
-  share.quantize<true>({unpack(first), unpack(second)}, params.out.values, params.out.scales, row);
+  const Slice slice(group, row < params.rows ? groups_per_row.value() * kFp8GroupSize : 0);
+  const auto [first, second] = slice.load(params.x.row<const T, true>(row));
+  slice.quantize<true>({unpack(first), unpack(second)}, params.out.values, params.out.scales, row);
 }
 
 }  // namespace
 
-void quantize_cuda(const QuantizeParams& params, void* stream) {
-  const int groups = params.out.scales.groups;
-  const LaunchShape shape{.blocks = ceil_div(params.rows * groups, kGroupsPerBlock),
-                          .threads = kThreads,
-                          .makes_room_for_next = params.rows <= kMaxStreamTokens};
+void quantize_cuda(const QuantizeParams& params, const Launch& planned, void* stream) {
   with_activation_type(params.dtype, [&]<typename T>() {
-    launch<quantize_groups<T>>(shape, stream, Divisor(groups), params);
+    launch<quantize_groups<T>>(planned, stream, Divisor(params.out.scales.groups), params);
   });
 }
 

@@ -70,10 +70,13 @@ class SwigluOp {
     const bool one_stride = std::ranges::all_of(
         std::array{params_.gate, params_.up, params_.out.values, params_.out.scales.rows},
         &Rows::has_one_stride);
-    return {.blocks_per_expert = blocks,
+    const bool is_plain =
+        aligned_ && one_stride && !params_.counts && params_.steps.is_exact_on_pairs(params_.dtype);
+    return {.kernel = is_plain ? SwigluKernel::kPlain : SwigluKernel::kGeneral,
+            .blocks_per_expert = blocks,
             .aligned = aligned_,
-            .plain = aligned_ && one_stride && !params_.counts &&
-                     params_.steps.is_exact_on_pairs(params_.dtype)};
+            .launch = gpu.accept(
+                {.blocks = int64_t{params_.experts} * blocks, .threads = kSwigluThreads})};
   }
 
   void run_cuda(const SwigluPlan& plan, const onepass_context& context) const {

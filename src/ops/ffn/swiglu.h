@@ -7,6 +7,7 @@
 #include "ops/common/row_output.h"
 #include "ops/common/swiglu_steps.h"
 #include "runtime/bad_value_log.h"
+#include "runtime/gpu.h"
 
 namespace onepass {
 
@@ -33,12 +34,17 @@ struct SwigluParams {
 inline constexpr int kSwigluThreads = 128;
 inline constexpr int kSwigluGroupsPerBlock = kSwigluThreads / 16;
 
+enum class SwigluKernel : uint8_t {
+  // Aligned rows with one stride each, no counts, and a formula that is exact on 16-bit pairs.
+  kPlain,
+  kGeneral,
+};
+
 struct SwigluPlan {
+  SwigluKernel kernel;
   int blocks_per_expert;
   bool aligned;  // Every row can be accessed in whole vectors.
-
-  // Aligned rows with one stride each, no counts, and a formula that is exact on 16-bit pairs.
-  bool plain;
+  Launch launch;
 };
 
 void swiglu_cpu(const SwigluParams& params);

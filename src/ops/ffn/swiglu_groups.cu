@@ -11,26 +11,26 @@ namespace onepass {
 namespace {
 
 template <bool kAligned>
-using Share = Fp8GroupSlice<1, kAligned>;
+using Slice = Fp8GroupSlice<1, kAligned>;
 
-static_assert(kSwigluGroupsPerBlock * Share<true>::kLanes == kSwigluThreads);
+static_assert(kSwigluGroupsPerBlock * Slice<true>::kLanes == kSwigluThreads);
 
 template <bool kOneStride, typename T, bool kAligned>
-__device__ void store_group(const SwigluParams& params, const Share<kAligned>& share, int row,
+__device__ void store_group(const SwigluParams& params, const Slice<kAligned>& slice, int row,
                             const Floats& values, const Vector<T>& rounded) {
   const auto& [out, scales] = params.out;
   if (scales) {
-    share.template quantize<kOneStride>({values}, out, scales, row);
+    slice.template quantize<kOneStride>({values}, out, scales, row);
   } else {
-    share.store(out.row<T, kOneStride>(row), {rounded});
+    slice.store(out.row<T, kOneStride>(row), {rounded});
   }
 }
 
 template <typename T, bool kAligned, bool kInPairs, bool kOneStride>
 __device__ void swiglu_group(const SwigluParams& params, int row, int group) {
-  const Share<kAligned> share(group, params.width);
-  const auto [gate] = share.load(params.gate.row<const T, kOneStride>(row));
-  const auto [up] = share.load(params.up.row<const T, kOneStride>(row));
+  const Slice<kAligned> slice(group, params.width);
+  const auto [gate] = slice.load(params.gate.row<const T, kOneStride>(row));
+  const auto [up] = slice.load(params.up.row<const T, kOneStride>(row));
   issue_loads_now();
 
   Floats values;
@@ -42,28 +42,29 @@ __device__ void swiglu_group(const SwigluParams& params, int row, int group) {
     values = swiglu_in_float(gate, up, params.steps);
     rounded = pack<T>(values);
   }
-  store_group<kOneStride>(params, share, row, values, rounded);
+  store_group<kOneStride>(params, slice, row, values, rounded);
 }
 
 template <typename T, bool kAligned>
 __device__ void store_nan_group(const SwigluParams& params, int row, int group) {
   Floats values;
   values.fill(NAN);
-  store_group<false>(params, Share<kAligned>(group, params.width), row, values, pack<T>(values));
+  store_group<false>(params, Slice<kAligned>(group, params.width), row, values, pack<T>(values));
 }
 
-// A small call is as slow as one thread's instructions, so the usual case gets the fewest. What
-// the first loads depend on comes first in the arguments, which arrive a cache line at a time.
+// A small call lasts as long as one thread's instructions, so the usual case gets a kernel with as
+// few as possible. Parameters arrive a cache line at a time, so those that the first loads need
+// come first.
 template <typename T>
 __global__ void __launch_bounds__(kSwigluThreads)
     swiglu_plain(Divisor groups_per_row, int rows, const __grid_constant__ SwigluParams params) {
   follow_previous_launch();
   const auto [row, group] = groups_per_row.divide(block_index() * kSwigluGroupsPerBlock +
-                                                  thread_index() / Share<true>::kLanes);
+                                                  thread_index() / Slice<true>::kLanes);
   if (row < rows) swiglu_group<T, true, true, true>(params, row, group);
 }
 
-// With counts, most rows are usually dead, so a few blocks loop over each expert's live ones.
+// With counts, most rows are usually padding, so a few blocks loop over each expert's live rows.
 template <typename T, bool kAligned>
 __global__ void __launch_bounds__(kSwigluThreads)
     swiglu_general(const __grid_constant__ SwigluParams params, Divisor groups_per_row,
@@ -72,7 +73,7 @@ __global__ void __launch_bounds__(kSwigluThreads)
   const auto [expert, block] = blocks_per_expert.divide(block_index());
   const auto for_each_group = [&, expert = expert, block = block](int rows, auto body) {
     const int groups = rows * groups_per_row.value();
-    for (int64_t index = block * kSwigluGroupsPerBlock + thread_index() / Share<kAligned>::kLanes;
+    for (int64_t index = block * kSwigluGroupsPerBlock + thread_index() / Slice<kAligned>::kLanes;
          index < groups; index += blocks_per_expert.value() * kSwigluGroupsPerBlock) {
       const auto [row, group] = groups_per_row.divide(static_cast<int>(index));
       body(expert * params.rows_per_expert + row, group);
@@ -93,16 +94,14 @@ __global__ void __launch_bounds__(kSwigluThreads)
 }  // namespace
 
 void swiglu_cuda(const SwigluParams& params, const SwigluPlan& plan, void* stream) {
-  const LaunchShape shape{.blocks = int64_t{params.experts} * plan.blocks_per_expert,
-                          .threads = kSwigluThreads};
   const Divisor groups_per_row(ceil_div(params.width, kFp8GroupSize));
   with_activation_type(params.dtype, [&]<typename T>() {
-    if (plan.plain) {
-      launch<swiglu_plain<T>>(shape, stream, groups_per_row, params.rows_per_expert, params);
+    if (plan.kernel == SwigluKernel::kPlain) {
+      launch<swiglu_plain<T>>(plan.launch, stream, groups_per_row, params.rows_per_expert, params);
       return;
     }
     with_constant<false, true>(plan.aligned, [&]<bool kAligned>() {
-      launch<swiglu_general<T, kAligned>>(shape, stream, params, groups_per_row,
+      launch<swiglu_general<T, kAligned>>(plan.launch, stream, params, groups_per_row,
                                           Divisor(plan.blocks_per_expert));
     });
   });

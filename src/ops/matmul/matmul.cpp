@@ -23,10 +23,10 @@ MatmulOperand to_operand(const Tensor& matrix, const Tensor& scales) {
 }
 
 #ifdef ONEPASS_WITH_CUDA
-void matmul_cuda(const MatmulParams& params, const MatmulPlan& plan, bool overlaps_previous,
-                 void* stream) {
-  const auto kernel = plan.streams ? matmul_stream_cuda : matmul_tiles_cuda;
-  kernel(params, plan, overlaps_previous, stream);
+void matmul_cuda(const MatmulParams& params, const MatmulPlan& plan, void* stream) {
+  const auto run =
+      plan.kernel == MatmulKernel::kSplitK ? matmul_split_k_cuda : matmul_persistent_cuda;
+  run(params, plan, stream);
 }
 #endif
 

@@ -1,5 +1,6 @@
-// The matrix product that the fused projections end in: out = x * transpose(weight), in 16 bits or
-// block-scaled FP8. With a second weight, out is the quantised SwiGLU of the two products.
+// The GEMM that the fused projections end in: out = x * transpose(weight), in 16 bits or
+// block-scaled FP8. A gated GEMM has a second weight, and out is the quantised SwiGLU of the two
+// products.
 #pragma once
 
 #include <cstdint>
@@ -12,7 +13,7 @@
 
 namespace onepass {
 
-// A matrix whose rows run along the summed axis.
+// A K-major matrix: each row runs along K.
 struct MatmulOperand {
   void* data;
   int64_t pitch;  // In bytes.
@@ -46,15 +47,10 @@ void check_matrix_layout(const Tensor& matrix);
 MatmulOperand to_operand(const Tensor& matrix, const Tensor& scales = {});
 
 void matmul_cpu(const MatmulParams& params);
+void matmul_cuda(const MatmulParams& params, const MatmulPlan& plan, void* stream);
 
-// With `overlaps_previous`, the stream's previous kernel belongs to the same call.
-void matmul_cuda(const MatmulParams& params, const MatmulPlan& plan, bool overlaps_previous,
-                 void* stream);
-
-// The two kernels behind it.
-void matmul_stream_cuda(const MatmulParams& params, const MatmulPlan& plan, bool overlaps_previous,
-                        void* stream);
-void matmul_tiles_cuda(const MatmulParams& params, const MatmulPlan& plan, bool overlaps_previous,
-                       void* stream);
+// The launchers that matmul_cuda chooses between.
+void matmul_split_k_cuda(const MatmulParams& params, const MatmulPlan& plan, void* stream);
+void matmul_persistent_cuda(const MatmulParams& params, const MatmulPlan& plan, void* stream);
 
 }  // namespace onepass

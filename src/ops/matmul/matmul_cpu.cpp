@@ -1,4 +1,4 @@
-// The definition of the matrix product.
+// The definition of the GEMM.
 #include <algorithm>
 #include <array>
 #include <span>
@@ -12,17 +12,17 @@ namespace {
 
 using Matrix = std::vector<std::vector<float>>;
 
-// FP8 codes are not yet scaled.
+// Converts a row to float. FP8 values are not yet scaled.
 template <typename T>
 std::vector<float> read_row(const MatmulOperand& operand, int row, const MatmulShape& shape) {
   const void* start = static_cast<const char*>(operand.data) + row * operand.pitch;
-  if (!shape.is_fp8) return widen(static_cast<const T*>(start), shape.depth);
+  if (!shape.is_fp8) return widen(static_cast<const T*>(start), shape.k);
   static const auto kValues = [] {
     std::array<float, 256> values{};
     for (size_t code = 0; code < values.size(); ++code) values.at(code) = from_e4m3(code);
     return values;
   }();
-  std::vector<float> values(shape.depth);
+  std::vector<float> values(shape.k);
   const std::span codes(static_cast<const uint8_t*>(start), values.size());
   std::ranges::transform(codes, values.begin(), [](uint8_t code) { return kValues[code]; });
   return values;
@@ -42,7 +42,7 @@ Matrix multiply(const MatmulParams& params, int first, const Matrix& x,
     const std::vector<float> weights = read_row<T>(weight, column, shape);
     for (int t = 0; t < std::ssize(x); ++t) {
       float sum = shape.is_fp8 ? 0 : dot(x[t], weights);
-      for (int group = 0; shape.is_fp8 && group < shape.steps(); ++group) {
+      for (int group = 0; shape.is_fp8 && group < shape.k_blocks(); ++group) {
         const auto part = [group](std::span<const float> row) {
           return row.subspan(size_t{kFp8GroupSize} * group, kFp8GroupSize);
         };
@@ -70,7 +70,7 @@ void matmul_tokens(const MatmulParams& params, int first, int count) {
 }  // namespace
 
 void matmul_cpu(const MatmulParams& params) {
-  constexpr int kTokensAtOnce = 64;  // They share the work of widening the weights.
+  constexpr int kTokensAtOnce = 64;  // Each row of weights is converted once for them all.
   with_activation_type(params.dtype, [&]<typename T>() {
     for (int first = 0; first < params.shape.tokens; first += kTokensAtOnce)
       matmul_tokens<T>(params, first, std::min(kTokensAtOnce, params.shape.tokens - first));

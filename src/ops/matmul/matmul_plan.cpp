@@ -2,84 +2,107 @@
 
 #include <algorithm>
 #include <bit>
+
 #include "runtime/packing.h"
 
 namespace onepass {
+
+int split_k::resident_blocks(int tile_tokens, const Gpu& gpu) {
+  constexpr int kReservedBytes = 1024;  // CUDA keeps this much for each thread block.
+  return std::clamp(gpu.multiprocessor_shared_bytes / (shared_bytes(tile_tokens) + kReservedBytes),
+                    1, kMaxResidentBlocks);
+}
+
 namespace {
 
-StreamPace plan_pace(const MatmulShape& shape, const MatmulPlan& plan, const Gpu& gpu) {
-  constexpr int kFewSteps = 8;  // Too few for a queue to build up.
-  const int stages = weight_stages(plan.tile_tokens);
-  const int steps = shape.steps() / plan.splits;
-  if (plan.tile_tokens < kMaxStreamTokens)
-    return {.in_flight = steps <= kFewSteps ? stages : 3, .lead = std::max(stages, steps / 3)};
-  // The widest tiles also load much of x, and take longer over a step.
-  return {.in_flight = plan.blocks > gpu.multiprocessors ? 2 : 3,
-          .lead = std::max(stages, steps / 6)};
+// `k_blocks` is the length of one split.
+split_k::Pacing plan_pacing(int tile_tokens, int k_blocks, bool shares_multiprocessors) {
+  constexpr int kFewKBlocks = 8;  // Too few for a queue to build up.
+  const int stages = split_k::weight_stages(tile_tokens);
+  if (tile_tokens < split_k::kMaxTokens) {
+    return {.in_flight = k_blocks <= kFewKBlocks ? stages : 3,
+            .lead = std::max(stages, k_blocks / 3)};
+  }
+  // The largest tiles also load much of x, and take longer over a K block.
+  return {.in_flight = shares_multiprocessors ? 2 : 3, .lead = std::max(stages, k_blocks / 6)};
 }
 
-MatmulPlan plan_stream(const MatmulShape& shape, const Gpu& gpu) {
+MatmulPlan plan_split_k(const MatmulShape& shape, const Gpu& gpu, bool overlaps_previous) {
   constexpr int kFewestTokens = 8;
   const auto tile_tokens = static_cast<int>(
-      std::bit_ceil<unsigned>(std::clamp(shape.tokens, kFewestTokens, kMaxStreamTokens)));
-  MatmulPlan plan{.streams = true,
-                  .tile_tokens = tile_tokens,
-                  .token_tiles = ceil_div(shape.tokens, tile_tokens),
-                  .column_tiles = ceil_div(shape.width, kWeightBlock)};
+      std::bit_ceil<unsigned>(std::clamp(shape.tokens, kFewestTokens, split_k::kMaxTokens)));
+  const int token_tiles = ceil_div(shape.tokens, tile_tokens);
+  const int column_tiles = ceil_div(shape.width, kWeightBlock);
   const int matrices = shape.is_gated ? 2 : 1;
-  const int64_t unsplit = int64_t{plan.token_tiles} * plan.column_tiles * matrices;
+  const int64_t unsplit_blocks = int64_t{token_tiles} * column_tiles * matrices;
 
-  // One block a multiprocessor keeps memory busy, and leaves room for the next product's. Weights
-  // that come from L2 arrive faster than it can use them.
-  const int places = gpu.multiprocessors * (plan.token_tiles > 1 ? kResidentStreamBlocks : 1);
-  // A gate and its up meet in a cluster, however small the limit.
-  const int most_blocks =
-      std::clamp(gpu.largest_cluster, gpu.require_cluster(matrices), kMaxStreamCluster);
-  const int most_splits = std::min(shape.steps(), most_blocks / matrices);
-  plan.splits = static_cast<int>(
-      std::bit_floor<uint64_t>(std::clamp<int64_t>(places / unsplit, 1, most_splits)));
-  if (plan.splits > 1 &&
-      unsplit * plan.splits >
-          kResidentStreamBlocks * int64_t{usable_multiprocessors(gpu, matrices * plan.splits)})
-    plan.splits /= 2;
-  plan.cluster_size = matrices * plan.splits;
-  plan.blocks = unsplit * plan.splits;
-  plan.pace = plan_pace(shape, plan, gpu);
-  return plan;
+  // One block on each multiprocessor keeps memory busy, and leaves room for the next GEMM's. With
+  // several token tiles the weights come from L2, faster than one block can use them.
+  const int resident = split_k::resident_blocks(tile_tokens, gpu);
+  const int wanted_blocks = gpu.multiprocessors * (token_tiles > 1 ? resident : 1);
+  // A gate and its up need a cluster of two, however small the limit.
+  const int max_cluster =
+      std::clamp(gpu.largest_cluster, gpu.require_cluster(matrices), split_k::kMaxCluster);
+  const int max_splits = std::min(shape.k_blocks(), max_cluster / matrices);
+  auto splits = static_cast<int>(
+      std::bit_floor<uint64_t>(std::clamp<int64_t>(wanted_blocks / unsplit_blocks, 1, max_splits)));
+  // Large clusters leave some multiprocessors unused, which must not cost a second wave.
+  const int64_t wave = int64_t{resident} * usable_multiprocessors(gpu, matrices * splits);
+  if (splits > 1 && unsplit_blocks * splits > wave) splits /= 2;
+
+  const int64_t blocks = unsplit_blocks * splits;
+  return {
+      .kernel = MatmulKernel::kSplitK,
+      .tile_tokens = tile_tokens,
+      .token_tiles = token_tiles,
+      .column_tiles = column_tiles,
+      .splits = splits,
+      .pacing = plan_pacing(tile_tokens, shape.k_blocks() / splits, blocks > gpu.multiprocessors),
+      .launch = gpu.accept({.arch = Arch::kSm90a,
+                            .blocks = blocks,
+                            .threads = split_k::kThreads,
+                            .cluster_size = matrices * splits,
+                            .shared_bytes = split_k::shared_bytes(tile_tokens),
+                            .overlaps_previous = overlaps_previous})};
 }
 
-MatmulPlan plan_tiles(const MatmulShape& shape, const Gpu& gpu) {
+MatmulPlan plan_persistent(const MatmulShape& shape, const Gpu& gpu, bool overlaps_previous) {
+  using persistent::kBlockTokens;
+  using persistent::kMaxCluster;
   const int column_tiles = ceil_div(shape.width, (shape.is_gated ? 1 : 2) * kWeightBlock);
   const auto tiles = [&](int cluster_size) {
-    return int64_t{ceil_div(shape.tokens, cluster_size * kTileBlockTokens)} * column_tiles;
+    return int64_t{ceil_div(shape.tokens, cluster_size * kBlockTokens)} * column_tiles;
   };
   const auto waves = [&](int cluster_size) {
     return ceil_div<int64_t>(tiles(cluster_size), gpu.multiprocessors / cluster_size);
   };
-  // A pair loads its weights once, which is worth about a tenth, but its second block may be idle.
-  const bool pairs =
-      gpu.largest_cluster >= kMaxTileCluster && 11 * waves(1) >= 10 * waves(kMaxTileCluster);
-  const int cluster_size = pairs ? kMaxTileCluster : 1;
+  // Multicasting the weights to a pair saves about a tenth, but its second block may be idle.
+  const bool pairs = gpu.largest_cluster >= kMaxCluster && 11 * waves(1) >= 10 * waves(kMaxCluster);
+  const int cluster_size = pairs ? kMaxCluster : 1;
   const int64_t clusters =
       std::min<int64_t>(tiles(cluster_size), gpu.multiprocessors / cluster_size);
-  return {.streams = false,
-          .tile_tokens = cluster_size * kTileBlockTokens,
-          .token_tiles = ceil_div(shape.tokens, cluster_size * kTileBlockTokens),
+  return {.kernel = MatmulKernel::kPersistent,
+          .tile_tokens = cluster_size * kBlockTokens,
+          .token_tiles = ceil_div(shape.tokens, cluster_size * kBlockTokens),
           .column_tiles = column_tiles,
           .splits = 1,
-          .cluster_size = cluster_size,
-          .blocks = clusters * cluster_size};
+          .launch = gpu.accept({.arch = Arch::kSm90a,
+                                .blocks = clusters * cluster_size,
+                                .threads = persistent::kThreads,
+                                .cluster_size = cluster_size,
+                                .shared_bytes = persistent::shared_bytes(shape.is_gated),
+                                .overlaps_previous = overlaps_previous})};
 }
 
 }  // namespace
 
-MatmulPlan plan_matmul(const MatmulShape& shape, const Gpu& gpu) {
-  // Large tiles are four times the work for under twice the time, but cannot be split. They win
-  // once the small ones would have to share multiprocessors.
-  const MatmulPlan stream = plan_stream(shape, gpu);
-  const bool is_crowded =
-      stream.token_tiles > 1 && stream.blocks / stream.splits > gpu.multiprocessors;
-  return shape.is_fp8 && is_crowded ? plan_tiles(shape, gpu) : stream;
+MatmulPlan plan_matmul(const MatmulShape& shape, const Gpu& gpu, bool overlaps_previous) {
+  // A persistent block does four times the work of a split-K block in under twice the time, but
+  // cannot split K. It wins once even unsplit blocks would have to share multiprocessors.
+  const MatmulPlan split = plan_split_k(shape, gpu, overlaps_previous);
+  const bool is_large =
+      split.token_tiles > 1 && split.launch.shape().blocks / split.splits > gpu.multiprocessors;
+  return shape.is_fp8 && is_large ? plan_persistent(shape, gpu, overlaps_previous) : split;
 }
 
 }  // namespace onepass

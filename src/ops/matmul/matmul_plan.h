@@ -1,64 +1,105 @@
-// How a matrix product is cut into blocks.
+// Chooses a GEMM's kernel, tiles and launch.
 #pragma once
 
 #include <cstdint>
 
 #include "core/portable.h"
-#include "runtime/runtime.h"
+#include "runtime/gpu.h"
 
 namespace onepass {
 
 inline constexpr int kWeightBlock = 128;  // The rows of weights that share a scale.
 
-// What a step sums over, of each row: one swizzled panel, and in FP8 one group.
-inline constexpr int kStepBytes = 128;
+// A K block is the part of each row that one pipeline stage holds: one swizzled panel, and in FP8
+// one scale group.
+inline constexpr int kKBlockBytes = 128;
 
-inline constexpr int kMaxStreamTokens = 64;
-inline constexpr int kMaxStreamCluster = 8;
-inline constexpr int kResidentStreamBlocks = 2;
-inline constexpr int kTileBlockTokens = 128;
-inline constexpr int kMaxTileCluster = 2;
-
-// The steps of weights that the streaming kernel has room for.
-constexpr int weight_stages(int tile_tokens) { return tile_tokens < kMaxStreamTokens ? 6 : 5; }
+// A weight block's rows in one K block.
+inline constexpr int kWeightTileBytes = kWeightBlock * kKBlockBytes;
 
 struct MatmulShape {
-  int tokens;
-  int width;  // Of the output.
-  int depth;  // The summed axis.
+  int tokens;  // M.
+  int width;   // N, of the output.
+  int k;
   bool is_fp8;
   bool is_gated;
 
-  [[nodiscard]] ONEPASS_INLINE int steps() const {
-    return ceil_div(depth, is_fp8 ? kStepBytes : kStepBytes / 2);
+  [[nodiscard]] ONEPASS_INLINE int k_blocks() const {
+    return ceil_div(k, is_fp8 ? kKBlockBytes : kKBlockBytes / 2);
   }
 };
 
-// With no more weights on their way than memory needs to stay busy, no queue builds up before the
-// previous kernel's last accesses, or before this one's inputs. All are in steps.
-struct StreamPace {
+// A tile is one weight block wide, and the thread blocks of a cluster divide its K blocks.
+namespace split_k {
+
+inline constexpr int kThreads = 320;
+inline constexpr int kMaxTokens = 64;  // Of a tile.
+inline constexpr int kMaxCluster = 8;
+inline constexpr int kMaxResidentBlocks = 2;  // On a multiprocessor.
+
+constexpr int weight_stages(int tile_tokens) { return tile_tokens < kMaxTokens ? 6 : 5; }
+
+// Inputs come from L2, so their pipeline is the shorter one where shared memory is scarce.
+constexpr int input_stages(int tile_tokens) { return tile_tokens <= 16 ? 6 : 3; }
+
+constexpr int shared_bytes(int tile_tokens) {
+  const int weight_stage = kWeightTileBytes + 16;                 // With two mbarriers.
+  const int input_stage = tile_tokens * (kKBlockBytes + 4) + 16;  // With scales and an mbarrier.
+  return round_up(
+      weight_stages(tile_tokens) * weight_stage + input_stages(tile_tokens) * input_stage, 16);
+}
+
+// How many thread blocks the plan counts on a multiprocessor to hold.
+int resident_blocks(int tile_tokens, const Gpu& gpu);
+
+// Limits the weight loads in flight to what keeps memory busy. More would only queue up ahead of
+// the previous kernel's last accesses, or of this kernel's inputs. All counts are in K blocks.
+struct Pacing {
   static constexpr int kFirstInFlight = 3;  // While the previous kernel may still run.
 
   int in_flight;
-  int lead;  // From the next product's launch to the end. With more, its weights only delay ours.
+
+  // The next kernel may start this long before the main loop ends. Any earlier, and its weights
+  // would only delay this kernel's.
+  int lead;
 };
 
-// Two kernels serve a product, and in both a cluster takes a tile of the output at a time.
-//
-// The streaming kernel's tiles are one block of weights wide, and `splits` blocks share the steps
-// of each. The other kernel is persistent. Its tiles take two blocks of weights, a gate's and its
-// up's or two neighbours, and each block of a cluster has kTileBlockTokens of their tokens.
+}  // namespace split_k
+
+// A tile is two weight blocks wide: a gate's and its up's, or two neighbours. The thread blocks of
+// a cluster divide its tokens.
+namespace persistent {
+
+inline constexpr int kThreads = 384;
+inline constexpr int kBlockTokens = 128;  // Of a thread block.
+inline constexpr int kMaxCluster = 2;
+
+// An ungated tile's output is four times the size, and staging it takes the room of a stage.
+constexpr int pipeline_stages(bool is_gated) { return is_gated ? 4 : 3; }
+
+constexpr int shared_bytes(bool is_gated) {
+  const int operands = kBlockTokens * kKBlockBytes + 2 * kWeightTileBytes;
+  const int scales_and_mbarriers = (kBlockTokens + 2) * 4 + 16;
+  const int staging = kBlockTokens * kWeightBlock * (is_gated ? 1 : 4);
+  return round_up(pipeline_stages(is_gated) * (operands + scales_and_mbarriers) + staging, 1024);
+}
+
+}  // namespace persistent
+
+enum class MatmulKernel : uint8_t { kSplitK, kPersistent };
+
+// In both kernels, a cluster computes one tile of the output at a time.
 struct MatmulPlan {
-  bool streams;
+  MatmulKernel kernel;
   int tile_tokens;
   int token_tiles;
   int column_tiles;
-  int splits;
-  int cluster_size;
-  int64_t blocks;
-  StreamPace pace;
+  int splits;              // Of K.
+  split_k::Pacing pacing;  // For kSplitK only.
+  Launch launch;
 };
 
-MatmulPlan plan_matmul(const MatmulShape& shape, const Gpu& gpu);
+// With `overlaps_previous`, the stream's previous kernel belongs to the same call.
+MatmulPlan plan_matmul(const MatmulShape& shape, const Gpu& gpu, bool overlaps_previous);
 
 }  // namespace onepass

@@ -1,4 +1,4 @@
-// How both product kernels find their operands.
+// How both GEMM kernels address their operands and scales.
 #pragma once
 
 #include <algorithm>
@@ -11,10 +11,9 @@
 
 namespace onepass {
 
-inline constexpr int kBlockBytes = kWeightBlock * kStepBytes;  // Of a weight block, in one step.
-inline constexpr int kProductsPerStep = kStepBytes / 32;
+inline constexpr int kWgmmasPerKBlock = kKBlockBytes / 32;
 
-// TMA takes FP8 codes two at a time, as 16-bit elements. Rows past a matrix's end arrive as zeros.
+// TMA takes FP8 values two at a time, as 16-bit elements. Rows past a matrix's end arrive as zeros.
 struct OperandMaps {
   CUtensorMap x;
   CUtensorMap weight;
@@ -24,7 +23,7 @@ struct OperandMaps {
     const MatmulShape& shape = params.shape;
     const auto map = [&](const MatmulOperand& operand, int rows, int box_rows) {
       return make_tensor_map({operand.data, {0, 0, operand.pitch}},
-                             {1, 1, rows, shape.is_fp8 ? shape.depth / 2 : shape.depth}, box_rows);
+                             {1, 1, rows, shape.is_fp8 ? shape.k / 2 : shape.k}, box_rows);
     };
     return {.x = map(params.x, shape.tokens, box_tokens),
             .weight = map(params.weight, shape.width, kWeightBlock),
@@ -35,12 +34,13 @@ struct OperandMaps {
     return is_up ? up : weight;
   }
 
-  __device__ static TmaCoordinates corner(int row, int step) {
-    return {0, 0, row, step * kPanelChannels};
+  __device__ static TmaCoordinates coordinates(int row, int k_block) {
+    return {0, 0, row, k_block * kPanelChannels};
   }
 };
 
-// The scales of a token or of a weight block, by step. Past the end, it repeats the last one's.
+// The scales of a token or of a weight block, by K block. A token or weight block past the end of
+// its matrix gets the last one's scales.
 class ScaleRow {
  public:
   ScaleRow() = default;
@@ -53,7 +53,7 @@ class ScaleRow {
     return {is_up ? params.up : params.weight, min(block, params.shape.width / kWeightBlock - 1)};
   }
 
-  __device__ const float* operator[](int step) const { return first_ + step * stride_; }
+  __device__ const float* operator[](int k_block) const { return first_ + k_block * stride_; }
 
  private:
   __device__ ScaleRow(const MatmulOperand& operand, int row)

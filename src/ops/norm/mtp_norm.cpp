@@ -21,12 +21,12 @@ class MtpNorm {
   [[nodiscard]] bool empty() const { return params_.rows == 0; }
   void run_cpu() const { mtp_norm_cpu(params_); }
 
-  [[nodiscard]] NormPlan plan(const Gpu& /*gpu*/) const {
-    return plan_norm(params_.formula.width, aligned_);
+  [[nodiscard]] NormPlan plan(const Gpu& gpu) const {
+    return plan_mtp_norm(params_, aligned_, /*precedes_gemm=*/false, gpu);
   }
 
   void run_cuda(const NormPlan& plan, const onepass_context& context) const {
-    mtp_norm_cuda(params_, plan, /*precedes_product=*/false, context.stream);
+    mtp_norm_cuda(params_, plan, context.stream);
   }
 
  private:

@@ -11,21 +11,21 @@ __global__ void __launch_bounds__(kMaxNormThreads)
   follow_previous_launch();
   const int row = own_row(static_cast<int>(blockIdx.x / 2));
   if (row >= params.rows) return;
-  const auto share = own_share<kAligned>(params.formula.width);
+  const auto slice = own_slice<kAligned>(params.formula.width);
   const auto load_weight = [&](FloatArray weight) {
-    return share.load(static_cast<const Weight*>(weight.data));
+    return slice.load(static_cast<const Weight*>(weight.data));
   };
-  const auto norm = [&](const StoredShare<T>& x, const StoredShare<Weight>& weight, int which) {
-    return pack_share<T>(normalize_row(x, weight, params.formula, warp_sums[which]));
+  const auto norm = [&](const StoredSlice<T>& x, const StoredSlice<Weight>& weight, int which) {
+    return pack_slice<T>(normalize_row(x, weight, params.formula, warp_sums[which]));
   };
-  const auto store = [&](const StoredShare<T>& result, T* input, int column) {
-    share.store(params.out.row<T>(row) + column, result);
-    if (params.write_back) share.store(input, result);
+  const auto store = [&](const StoredSlice<T>& result, T* input, int column) {
+    slice.store(params.out.row<T>(row) + column, result);
+    if (params.write_back) slice.store(input, result);
   };
 
   if (blockIdx.x % 2 == 0) {
     T* input = params.hidden.row<T>(row);
-    StoredShare<T> x = share.load(input);
+    StoredSlice<T> x = slice.load(input);
     const auto weight = load_weight(params.hidden_weight);
     const auto final_weight =
         load_weight(params.final_weight ? params.final_weight : params.hidden_weight);
@@ -34,7 +34,7 @@ __global__ void __launch_bounds__(kMaxNormThreads)
     store(norm(x, weight, 1), input, params.formula.width);
   } else {
     T* input = params.embeddings.row<T>(row);
-    StoredShare<T> x = share.load(input);
+    StoredSlice<T> x = slice.load(input);
     const auto weight = load_weight(params.embedding_weight);
     issue_loads_now();
     if (params.positions && params.positions[row] == 0) x = {};
@@ -44,12 +44,9 @@ __global__ void __launch_bounds__(kMaxNormThreads)
 
 }  // namespace
 
-void mtp_norm_cuda(const MtpNormParams& params, const NormPlan& plan, bool precedes_product,
-                   void* stream) {
-  LaunchShape shape = norm_launch_shape(plan, params.rows, 2);
-  shape.makes_room_for_next = precedes_product;
+void mtp_norm_cuda(const MtpNormParams& params, const NormPlan& plan, void* stream) {
   const auto run = [&]<typename T, typename Weight, bool kAligned>() {
-    launch<mtp_norm_rows<T, Weight, kAligned>>(shape, stream, params);
+    launch<mtp_norm_rows<T, Weight, kAligned>>(plan.launch, stream, params);
   };
   with_norm_variant(params.dtype, params.embedding_weight, plan, run);
 }

@@ -13,7 +13,7 @@ class MtpProject {
   // The workspace holds the normalised rows.
   struct Plan {
     NormPlan norm;
-    MatmulPlan product;
+    MatmulPlan gemm;
     size_t workspace_bytes;
     size_t counter_bytes;
   };
@@ -24,9 +24,9 @@ class MtpProject {
     const Tensor out = call.required("out", args.out, Access::kWrite);
     const onepass_dtype dtype = inputs_.params.dtype;
     const int tokens = inputs_.params.rows;
-    const int depth = 2 * inputs_.params.formula.width;
+    const int k = 2 * inputs_.params.formula.width;
 
-    check_matrix_layout(weight.expect_dtype({dtype}).expect_shape({Tensor::kAny, depth}));
+    check_matrix_layout(weight.expect_dtype({dtype}).expect_shape({Tensor::kAny, k}));
     const int width = weight.count(0);
     if (width == 0 || width % 8 != 0) reject("weight", "a positive multiple of 8 rows", width);
     check_matrix_layout(out.expect_dtype({dtype}).expect_rows_like(inputs_.embeddings, width));
@@ -36,50 +36,49 @@ class MtpProject {
       reject("embeddings", concat("at most ", int{ONEPASS_MTP_PROJECT_MAX_TOKENS}, " tokens"),
              tokens, ONEPASS_UNSUPPORTED);
     }
-    product_ = {.shape = {.tokens = tokens, .width = width, .depth = depth},
-                .x = {.pitch = int64_t{depth} * element_bytes(dtype)},
-                .weight = to_operand(weight),
-                .out = {.values = out.rows()},
-                .dtype = dtype};
+    gemm_ = {.shape = {.tokens = tokens, .width = width, .k = k},
+             .x = {.pitch = int64_t{k} * element_bytes(dtype)},
+             .weight = to_operand(weight),
+             .out = {.values = out.rows()},
+             .dtype = dtype};
   }
 
-  [[nodiscard]] bool empty() const { return product_.shape.tokens == 0; }
+  [[nodiscard]] bool empty() const { return gemm_.shape.tokens == 0; }
 
   void run_cpu() const {
     std::vector<std::byte> rows(row_bytes());
     mtp_norm_cpu(norm_into(rows.data()));
-    matmul_cpu(product_of(rows.data()));
+    matmul_cpu(gemm_of(rows.data()));
   }
 
   [[nodiscard]] Plan plan(const Gpu& gpu) const {
-    return {.norm = plan_norm(inputs_.params.formula.width, inputs_.aligned),
-            .product = plan_matmul(product_.shape, gpu),
+    return {.norm = plan_mtp_norm(inputs_.params, inputs_.aligned, /*precedes_gemm=*/true, gpu),
+            .gemm = plan_matmul(gemm_.shape, gpu, /*overlaps_previous=*/true),
             .workspace_bytes = row_bytes()};
   }
 
   void run_cuda(const Plan& plan, const onepass_context& context) const {
-    mtp_norm_cuda(norm_into(context.workspace), plan.norm, /*precedes_product=*/true,
-                  context.stream);
-    matmul_cuda(product_of(context.workspace), plan.product, true, context.stream);
+    mtp_norm_cuda(norm_into(context.workspace), plan.norm, context.stream);
+    matmul_cuda(gemm_of(context.workspace), plan.gemm, context.stream);
   }
 
  private:
-  [[nodiscard]] size_t row_bytes() const { return product_.shape.tokens * product_.x.pitch; }
+  [[nodiscard]] size_t row_bytes() const { return gemm_.shape.tokens * gemm_.x.pitch; }
 
   [[nodiscard]] MtpNormParams norm_into(void* rows) const {
     MtpNormParams params = inputs_.params;
-    params.out = Rows::with_stride(rows, product_.shape.depth);
+    params.out = Rows::with_stride(rows, gemm_.shape.k);
     return params;
   }
 
-  [[nodiscard]] MatmulParams product_of(void* rows) const {
-    MatmulParams params = product_;
+  [[nodiscard]] MatmulParams gemm_of(void* rows) const {
+    MatmulParams params = gemm_;
     params.x.data = rows;
     return params;
   }
 
   MtpInputs inputs_;
-  MatmulParams product_{};
+  MatmulParams gemm_{};
 };
 
 }  // namespace

@@ -5,6 +5,7 @@
 #include "core/views.h"
 #include "math/rms.h"
 #include "ops/common/row_output.h"
+#include "runtime/gpu.h"
 
 namespace onepass {
 
@@ -36,21 +37,22 @@ struct MtpNormParams {
   bool write_back;
 };
 
-// The threads of a row depend on its width alone. That fixes the order of its sum, so its bits are
-// the same in every batch and in both operations.
 struct NormPlan {
-  int threads_per_row;
-  int rows_per_block;
   bool aligned;  // Every row and weight can be accessed in 16-byte vectors.
+  Launch launch;
 };
 
 RmsFormula check_rms_formula(const Tensor& x, float eps, bool unit_offset);
-NormPlan plan_norm(int width, bool aligned);
+
+NormPlan plan_rms_norm(const RmsNormParams& params, bool aligned, const Gpu& gpu);
+
+// With `precedes_gemm`, the next kernel is a GEMM of the same call, which should start early.
+NormPlan plan_mtp_norm(const MtpNormParams& params, bool aligned, bool precedes_gemm,
+                       const Gpu& gpu);
 
 void rms_norm_cpu(const RmsNormParams& params);
 void rms_norm_cuda(const RmsNormParams& params, const NormPlan& plan, void* stream);
 void mtp_norm_cpu(const MtpNormParams& params);
-void mtp_norm_cuda(const MtpNormParams& params, const NormPlan& plan, bool precedes_product,
-                   void* stream);
+void mtp_norm_cuda(const MtpNormParams& params, const NormPlan& plan, void* stream);
 
 }  // namespace onepass

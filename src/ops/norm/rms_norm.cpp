@@ -42,8 +42,8 @@ class RmsNorm {
   [[nodiscard]] bool empty() const { return params_.rows == 0; }
   void run_cpu() const { rms_norm_cpu(params_); }
 
-  [[nodiscard]] NormPlan plan(const Gpu& /*gpu*/) const {
-    return plan_norm(params_.formula.width, aligned_);
+  [[nodiscard]] NormPlan plan(const Gpu& gpu) const {
+    return plan_rms_norm(params_, aligned_, gpu);
   }
 
   void run_cuda(const NormPlan& plan, const onepass_context& context) const {

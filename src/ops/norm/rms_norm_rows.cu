@@ -28,32 +28,32 @@ __global__ void __launch_bounds__(kMaxNormThreads)
   follow_previous_launch();
   const int row = own_row(block_index());
   if (row >= params.rows) return;
-  const auto share = own_share<kAligned>(params.formula.width);
+  const auto slice = own_slice<kAligned>(params.formula.width);
 
-  StoredShare<T> x = share.load(params.x.row<const T>(row));
-  const auto weight = share.load(static_cast<const Weight*>(params.weight.data));
-  StoredShare<T> gate{};
-  if (params.gate) gate = share.load(params.gate.row<const T>(row));
-  StoredShare<T> residual{};
-  if (params.residual) residual = share.load(params.residual.row<const T>(row));
+  StoredSlice<T> x = slice.load(params.x.row<const T>(row));
+  const auto weight = slice.load(static_cast<const Weight*>(params.weight.data));
+  StoredSlice<T> gate{};
+  if (params.gate) gate = slice.load(params.gate.row<const T>(row));
+  StoredSlice<T> residual{};
+  if (params.residual) residual = slice.load(params.residual.row<const T>(row));
   issue_loads_now();
   if (params.residual) {
     x = {add_rounded(x[0], residual[0]), add_rounded(x[1], residual[1])};
-    share.store(params.residual.row<T>(row), x);
+    slice.store(params.residual.row<T>(row), x);
   }
 
-  ShareValues values = normalize_row(x, weight, params.formula, warp_sums);
+  SliceValues values = normalize_row(x, weight, params.formula, warp_sums);
   if (params.gate) {
     apply_gate(values[0], unpack(gate[0]), params.sigmoid_gate);
     apply_gate(values[1], unpack(gate[1]), params.sigmoid_gate);
   }
 
-  const StoredShare<T> rounded = pack_share<T>(values);
+  const StoredSlice<T> rounded = pack_slice<T>(values);
   const auto& [out, scales] = params.out;
   if (scales) {
-    share.quantize({unpack(rounded[0]), unpack(rounded[1])}, out, scales, row);
+    slice.quantize({unpack(rounded[0]), unpack(rounded[1])}, out, scales, row);
   } else {
-    share.store(out.row<T>(row), rounded);
+    slice.store(out.row<T>(row), rounded);
   }
 }
 
@@ -61,8 +61,7 @@ __global__ void __launch_bounds__(kMaxNormThreads)
 
 void rms_norm_cuda(const RmsNormParams& params, const NormPlan& plan, void* stream) {
   const auto run = [&]<typename T, typename Weight, bool kAligned>() {
-    launch<rms_norm_rows<T, Weight, kAligned>>(norm_launch_shape(plan, params.rows, 1), stream,
-                                               params);
+    launch<rms_norm_rows<T, Weight, kAligned>>(plan.launch, stream, params);
   };
   with_norm_variant(params.dtype, params.weight, plan, run);
 }

@@ -1,5 +1,5 @@
 // RMSNorm of a row that the threads along x hold in registers, 16 values each. Threads along y
-// take further rows. See NormPlan.
+// take further rows. See shape_for_rows in norm.cpp.
 #pragma once
 
 #include <array>
@@ -14,18 +14,19 @@ namespace onepass {
 inline constexpr int kMaxNormThreads = kMaxNormWidth / (2 * kVectorSize);
 
 template <bool kAligned>
-using RowShare = Fp8GroupSlice<2, kAligned>;
+using RowSlice = Fp8GroupSlice<2, kAligned>;
 
 template <typename T>
-using StoredShare = RowShare<true>::Stored<T>;
-using ShareValues = RowShare<true>::Values;
+using StoredSlice = RowSlice<true>::Stored<T>;
+using SliceValues = RowSlice<true>::Values;
 
-// Each norm of a kernel needs its own.
+// Shared memory for a block-wide sum. A kernel needs one for each norm that it takes, since no
+// barrier follows the reads.
 using WarpSums = std::array<float, kMaxNormThreads / kWarpSize>;
 
 template <bool kAligned>
-__device__ RowShare<kAligned> own_share(int width) {
-  return {thread_index() / RowShare<kAligned>::kLanes, width};
+__device__ RowSlice<kAligned> own_slice(int width) {
+  return {thread_index() / RowSlice<kAligned>::kLanes, width};
 }
 
 __device__ inline int own_row(int row_block) {
@@ -46,11 +47,11 @@ __device__ inline float sum_over_row(float value, WarpSums& warp_sums) {
   return sum_lanes<kWarpSize>(lane_index() < threads / kWarpSize ? warp_sums[lane_index()] : 0);
 }
 
-// N(x, weight), not yet rounded.
+// The normalised and weighted values, not yet rounded.
 template <typename T, typename Weight>
-__device__ ShareValues normalize_row(const StoredShare<T>& x, const StoredShare<Weight>& weight,
+__device__ SliceValues normalize_row(const StoredSlice<T>& x, const StoredSlice<Weight>& weight,
                                      const RmsFormula& formula, WarpSums& warp_sums) {
-  ShareValues values{unpack(x[0]), unpack(x[1])};
+  SliceValues values{unpack(x[0]), unpack(x[1])};
   const float squares = sum_of_squares(values[0]) + sum_of_squares(values[1]);
   const float inverse_rms = formula.inverse_rms(sum_over_row(squares, warp_sums));
 #pragma unroll
@@ -65,7 +66,7 @@ __device__ ShareValues normalize_row(const StoredShare<T>& x, const StoredShare<
 }
 
 template <typename T>
-__device__ StoredShare<T> pack_share(const ShareValues& values) {
+__device__ StoredSlice<T> pack_slice(const SliceValues& values) {
   return {pack<T>(values[0]), pack<T>(values[1])};
 }
 
@@ -81,11 +82,6 @@ void with_norm_variant(onepass_dtype dtype, FloatArray weight, const NormPlan& p
       }
     });
   });
-}
-
-inline LaunchShape norm_launch_shape(const NormPlan& plan, int rows, int blocks_per_row) {
-  return {.blocks = int64_t{ceil_div(rows, plan.rows_per_block)} * blocks_per_row,
-          .threads = dim3(plan.threads_per_row, plan.rows_per_block)};
 }
 
 }  // namespace onepass
