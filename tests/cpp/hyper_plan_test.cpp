@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <bit>
 
+#include "gpus.h"
 #include "ops/hyper/hyper_connection.h"
 
 namespace onepass {
@@ -12,9 +13,16 @@ namespace {
 constexpr int kWidthStep = 8;
 constexpr Gpu kH100{.multiprocessors = 132};
 
+// A call with both the write-back and the read.
+HyperLaunchPlan plan_of(int tokens, int width, const Gpu& gpu = kH100) {
+  return plan_hyper_connection(
+      {.tokens = tokens, .width = width, .logits = kMixLogits, .writes_back = true, .reads = true},
+      gpu);
+}
+
 int strips_in_groups(const HyperPlan& plan) {
   int strips = 0;
-  for (int group = 0; group < HyperPlan::kMostGroups; ++group)
+  for (int group = 0; group < HyperPlan::kMaxGroups; ++group)
     strips += std::max(plan.strips_of(group), 0);
   return strips;
 }
@@ -22,25 +30,27 @@ int strips_in_groups(const HyperPlan& plan) {
 TEST(HyperPlan, GroupsFitAClusterAndCoverTheWidth) {
   for (int width = kWidthStep; width <= kMaxHyperWidth; width += kWidthStep) {
     SCOPED_TRACE(width);
-    const HyperPlan plan = plan_hyper_connection(1, width, true, kH100);
+    const HyperLaunchPlan plan = plan_of(1, width);
     ASSERT_TRUE(std::has_single_bit<unsigned>(plan.groups));
-    ASSERT_LE(plan.groups, HyperPlan::kMostGroups);
-    ASSERT_LE(plan.group_strips, HyperPlan::kMostGroupStrips);
+    ASSERT_LE(plan.groups, HyperPlan::kMaxGroups);
+    ASSERT_LE(plan.group_strips, HyperPlan::kMaxGroupStrips);
     ASSERT_EQ(strips_in_groups(plan), ceil_div(width, HyperPlan::kStripColumns));
   }
 }
 
-TEST(HyperPlan, ATokensBlockHasAWarpForEachGroup) {
-  for (int width = kWidthStep; width <= kMaxHyperWidth; width += kWidthStep)
-    ASSERT_LE(plan_hyper_connection(1, width, true, kH100).groups,
-              ceil_div(width, 32 * kWidthStep));
+TEST(HyperPlan, ATokensBlockHasAWarpForEachGroupAndALaneForEachVector) {
+  for (int width = kWidthStep; width <= kMaxHyperWidth; width += kWidthStep) {
+    const HyperLaunchPlan plan = plan_of(1, width);
+    ASSERT_LE(plan.groups, ceil_div(width, 32 * kWidthStep));
+    ASSERT_GE(plan.read.shape().threads * kWidthStep, width);
+  }
 }
 
 TEST(HyperPlan, TheBatchChangesNeitherTheOrderOfSumsNorTheWorkspacesBound) {
   for (const int width : {8, 520, 4096, kMaxHyperWidth}) {
-    const HyperPlan alone = plan_hyper_connection(1, width, true, kH100);
+    const HyperLaunchPlan alone = plan_of(1, width);
     for (int bits = 0; bits < 31; ++bits) {
-      const HyperPlan plan = plan_hyper_connection(1 << bits, width, true, kH100);
+      const HyperLaunchPlan plan = plan_of(1 << bits, width);
       ASSERT_EQ(plan.group_strips, alone.group_strips);
       ASSERT_LE(plan.workspace_bytes, size_t{4} << 20);
     }
@@ -48,22 +58,72 @@ TEST(HyperPlan, TheBatchChangesNeitherTheOrderOfSumsNorTheWorkspacesBound) {
 }
 
 TEST(HyperPlan, ClustersServeOnlyLargeProjections) {
-  EXPECT_TRUE(plan_hyper_connection(64, 4096, true, kH100).is_split);
-  EXPECT_FALSE(plan_hyper_connection(8192, 4096, true, kH100).is_split);
-  EXPECT_TRUE(plan_hyper_connection(8192, 4096, false, kH100).is_split);
-  EXPECT_EQ(plan_hyper_connection(8192, 4096, false, kH100).workspace_bytes, 0);
+  EXPECT_EQ(plan_of(64, 4096).kernel, HyperKernel::kSplit);
+  EXPECT_EQ(plan_of(8192, 4096).kernel, HyperKernel::kPersistent);
+  const HyperLaunchPlan mean =
+      plan_hyper_connection({.tokens = 8192, .width = 4096, .reads = true}, kH100);
+  EXPECT_EQ(mean.kernel, HyperKernel::kSplit);
+  EXPECT_EQ(mean.workspace_bytes, 0);
+}
+
+TEST(HyperPlan, AReadOverlapsOnlyAWriteOfItsOwnCall) {
+  EXPECT_TRUE(plan_of(1, 4096).read.shape().overlaps_previous);
+  const HyperLaunchPlan mean =
+      plan_hyper_connection({.tokens = 1, .width = 4096, .reads = true}, kH100);
+  EXPECT_FALSE(mean.write);
+  EXPECT_FALSE(mean.read.shape().overlaps_previous);
+  EXPECT_FALSE(
+      plan_hyper_connection({.tokens = 1, .width = 4096, .writes_back = true}, kH100).read);
 }
 
 TEST(HyperPlan, AClusterThatDoesNotFitGivesWayToTwoKernelsWithTheSameSums) {
   constexpr Gpu kSlice{.multiprocessors = 16, .largest_cluster = 8};
-  EXPECT_FALSE(plan_hyper_connection(8192, 4096, true, kSlice).is_split);
+  EXPECT_EQ(plan_of(8192, 4096, kSlice).kernel, HyperKernel::kPersistent);
 
-  const HyperPlan whole = plan_hyper_connection(8192, 4104, true, kH100);
-  const HyperPlan split = plan_hyper_connection(8192, 4104, true, kSlice);
-  EXPECT_FALSE(whole.is_split);
-  EXPECT_TRUE(split.is_split);
+  const HyperLaunchPlan whole = plan_of(8192, 4104);
+  const HyperLaunchPlan split = plan_of(8192, 4104, kSlice);
+  EXPECT_EQ(whole.kernel, HyperKernel::kPersistent);
+  EXPECT_EQ(split.kernel, HyperKernel::kSplit);
   EXPECT_EQ(split.groups, whole.groups);
-  EXPECT_EQ(split.workspace_bytes, sizeof(float) * 8192 * split.strips * HyperPlan::kStripTerms);
+  EXPECT_EQ(split.workspace_bytes, sizeof(float) * 8192 * split.strips * HyperPlan::kStripSums);
+}
+
+TEST(HyperPlan, SoDoesAGpuWithoutTheInstructionsOrTheSharedMemory) {
+  EXPECT_EQ(plan_of(8192, 512).kernel, HyperKernel::kPersistent);
+  EXPECT_EQ(plan_of(8192, 512, {.multiprocessors = 108, .arch = Arch::kSm80}).kernel,
+            HyperKernel::kSplit);
+  EXPECT_EQ(plan_of(8192, 512, {.multiprocessors = 132, .block_shared_bytes = 99 << 10}).kernel,
+            HyperKernel::kSplit);
+}
+
+void check_persistent_grid(const HyperLaunchPlan& plan, int tokens, const Gpu& gpu) {
+  const LaunchShape& shape = plan.persistent.shape();
+  const int tiles = ceil_div(tokens, HyperPlan::kTileTokens);
+  EXPECT_LE(shape.cluster_size, gpu.largest_cluster);
+  EXPECT_EQ(shape.blocks % plan.groups, 0);
+  EXPECT_LE(shape.blocks / plan.groups, tiles);
+  EXPECT_GE(shape.blocks / plan.groups, std::min(tiles, gpu.multiprocessors / plan.groups));
+}
+
+TEST(HyperPlan, APersistentGridCanFillEveryGpuAndHasATileForEachCluster) {
+  for (const Gpu& gpu : every_gpu()) {
+    for (const int width : {8, 520, 4096, kMaxHyperWidth}) {
+      for (const int tokens : {129, 1025, 1 << 16}) {
+        SCOPED_TRACE(testing::Message()
+                     << tokens << " x " << width << " on " << gpu.multiprocessors);
+        const HyperLaunchPlan plan = plan_of(tokens, width, gpu);
+        if (plan.kernel == HyperKernel::kPersistent) check_persistent_grid(plan, tokens, gpu);
+      }
+    }
+  }
+}
+
+TEST(HyperPlan, WhateverIsResidentTheGridOnlyShrinksAndKeepsACluster) {
+  const Launch planned = plan_of(8192, 4096).persistent;
+  EXPECT_EQ(planned.shape().blocks, 16 * 8);
+  EXPECT_EQ(planned.shrunk_to(1000).shape().blocks, 16 * 8);
+  EXPECT_EQ(planned.shrunk_to(15).shape().blocks, 15 * 8);
+  EXPECT_EQ(planned.shrunk_to(0).shape().blocks, 8);
 }
 
 }  // namespace

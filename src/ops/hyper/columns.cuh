@@ -1,4 +1,5 @@
-// What a lane does with its 8 columns of a token. Sharing this gives all kernels the same bits.
+// The write-back, the collapse and the norm, on one lane's 8 columns of a token. All kernels use
+// these functions, and so give the same bits.
 #pragma once
 
 #include <array>
@@ -11,22 +12,24 @@ namespace onepass {
 
 inline constexpr int kTileTokens = HyperPlan::kTileTokens;
 inline constexpr int kStripLanes = HyperPlan::kStripColumns / kVectorSize;
+static_assert(kStripLanes == HyperLaunchPlan::kStripLanes);
 
 template <typename T>
 using StreamVectors = std::array<Vector<T>, kStreams>;
 
-struct Spot {
+// A lane's token and first column. Out of bounds, it loads zeros and stores nothing.
+struct Coord {
   int token;
   int column;
   bool exists;
 
-  __device__ Spot(const HyperParams& params, int token, int column)
+  __device__ Coord(const HyperParams& params, int token, int column)
       : token(token),
         column(column),
         exists(token >= 0 && token < params.tokens && column < params.width) {}
 
   // A warp has one strip of all tokens of a tile.
-  __device__ static Spot in_strip(const HyperParams& params, int tile, int strip) {
+  __device__ static Coord in_strip(const HyperParams& params, int tile, int strip) {
     return {params, tile * kTileTokens + lane_index() / kStripLanes, column_in(strip)};
   }
 
@@ -64,12 +67,12 @@ __device__ inline PerStream load_weight_row(const HyperParams& params, int token
 template <typename T>
 class WriteBack {
  public:
-  __device__ WriteBack(const HyperParams& params, const Spot& spot)
-      : streams_(spot.load_streams<T>(params.streams)),
-        update_(params.weights ? spot.load<T>(params.update) : Vector<T>{}) {}
+  __device__ WriteBack(const HyperParams& params, const Coord& coord)
+      : streams_(coord.load_streams<T>(params.streams)),
+        update_(params.weights ? coord.load<T>(params.update) : Vector<T>{}) {}
 
-  // Returns the new streams, which are the old ones in a call without this half.
-  [[nodiscard]] __device__ StreamVectors<T> finish(const HyperParams& params, const Spot& spot,
+  // Returns the new streams, which are the old ones in a call without the write-back.
+  [[nodiscard]] __device__ StreamVectors<T> finish(const HyperParams& params, const Coord& coord,
                                                    const TokenWeights& weights) const {
     if (!params.weights) return streams_;
     StreamVectors<T> x;
@@ -80,7 +83,7 @@ class WriteBack {
         x[j].words[word] = pack_pair<T>(sum(weights, j, 2 * word), sum(weights, j, 2 * word + 1));
     }
 #pragma unroll
-    for (int j = 0; j < kStreams; ++j) spot.store(params.new_streams, x[j], j);
+    for (int j = 0; j < kStreams; ++j) coord.store(params.new_streams, x[j], j);
     return x;
   }
 
@@ -125,14 +128,14 @@ __device__ Vector<T> normalize(const HyperParams& params, const Vector<T>& h, fl
   return pack<T>(values);
 }
 
-// Adds `count` terms, of at most a group's strips or a row's groups, in order. All are loaded
-// first.
+// Adds `count` terms in order: the strips of a group, or the groups of a row. It loads all of them
+// before the first addition.
 template <typename Term>
 __device__ float sum_in_order(int count, Term term) {
-  static_assert(HyperPlan::kMostGroups == HyperPlan::kMostGroupStrips);
-  std::array<float, HyperPlan::kMostGroups> terms;
+  static_assert(HyperPlan::kMaxGroups == HyperPlan::kMaxGroupStrips);
+  std::array<float, HyperPlan::kMaxGroups> terms;
 #pragma unroll
-  for (int i = 0; i < HyperPlan::kMostGroups; ++i) terms[i] = i < count ? term(i) : 0;
+  for (int i = 0; i < HyperPlan::kMaxGroups; ++i) terms[i] = i < count ? term(i) : 0;
   float sum = 0;
 #pragma unroll
   for (const float value : terms) sum += value;

@@ -1,15 +1,12 @@
 #include "ops/hyper/hyper_connection.h"
 
-#include <algorithm>
-#include <bit>
-
 #include "onepass/hyper.h"
 #include "ops/common/entry.h"
 
 namespace onepass {
 namespace {
 
-constexpr int kMostSinkhornRounds = 1000;
+constexpr int kMaxSinkhornRounds = 1000;
 
 // `tensor` must be given exactly if `is_needed`, which `reason` puts in words.
 void expect_given_if(const Tensor& tensor, std::string_view name, bool is_needed,
@@ -44,13 +41,24 @@ class HyperConnection {
   [[nodiscard]] bool empty() const { return params_.tokens == 0; }
   void run_cpu() const { hyper_connection_cpu(params_); }
 
-  [[nodiscard]] HyperPlan plan(const Gpu& gpu) const {
-    return plan_hyper_connection(params_.tokens, params_.width, params_.logits > 0, gpu);
+  [[nodiscard]] HyperLaunchPlan plan(const Gpu& gpu) const {
+    return plan_hyper_connection({.tokens = params_.tokens,
+                                  .width = params_.width,
+                                  .logits = params_.logits,
+                                  .writes_back = static_cast<bool>(update_),
+                                  .reads = static_cast<bool>(out_)},
+                                 gpu);
   }
 
-  void run_cuda(const HyperPlan& plan, const onepass_context& context) const {
-    plan.is_split ? hyper_split_cuda(params_, plan, context.workspace, context.stream)
-                  : hyper_tiles_cuda(params_, plan, context.stream);
+  void run_cuda(const HyperLaunchPlan& plan, const onepass_context& context) const {
+    switch (plan.kernel) {
+      case HyperKernel::kSplit:
+        hyper_split_cuda(params_, plan, context.workspace, context.stream);
+        break;
+      case HyperKernel::kPersistent:
+        hyper_persistent_cuda(params_, plan, context.stream);
+        break;
+    }
   }
 
  private:
@@ -112,8 +120,8 @@ class HyperConnection {
     const bool is_needed = params_.logits == kMixLogits;
     expect_given_if(post, "next_post", is_needed, "24 rows of weight");
     expect_given_if(comb, "next_comb", is_needed, "24 rows of weight");
-    if (is_needed && (args.sinkhorn_rounds < 1 || args.sinkhorn_rounds > kMostSinkhornRounds))
-      reject("sinkhorn_rounds", concat("1 to ", kMostSinkhornRounds), args.sinkhorn_rounds);
+    if (is_needed && (args.sinkhorn_rounds < 1 || args.sinkhorn_rounds > kMaxSinkhornRounds))
+      reject("sinkhorn_rounds", concat("1 to ", kMaxSinkhornRounds), args.sinkhorn_rounds);
     params_.next_weights = check_write_weights(post, comb);
   }
 
@@ -147,33 +155,6 @@ class HyperConnection {
 };
 
 }  // namespace
-
-HyperPlan plan_hyper_connection(int tokens, int width, bool has_projection, const Gpu& gpu) {
-  constexpr int kMostSplitStrips = 1 << 15;  // Of all tokens: 8 MiB of streams.
-  constexpr int kMostSplitTokens = 1024;
-
-  HyperPlan plan{.strips = ceil_div(width, HyperPlan::kStripColumns),
-                 .multiprocessors = gpu.multiprocessors};
-  plan.groups =
-      static_cast<int>(std::bit_ceil<unsigned>(ceil_div(plan.strips, HyperPlan::kMostGroupStrips)));
-  plan.group_strips = ceil_div(plan.strips, plan.groups);
-  const int64_t all_strips = int64_t{tokens} * plan.strips;
-  // Fewer groups would change the order of the sums, and with it the bits.
-  const bool groups_fit = plan.groups <= gpu.largest_cluster;
-  const bool is_small = all_strips <= kMostSplitStrips && tokens <= kMostSplitTokens;
-  plan.is_split = !has_projection || is_small || !groups_fit;
-  if (!plan.is_split || !has_projection) return plan;
-
-  if (const int64_t most = kMaxCount / HyperPlan::kStripTerms / plan.strips; tokens > most) {
-    reject("streams",
-           concat("at most ", most, " tokens of this width on a GPU without clusters of ",
-                  plan.groups, " blocks"),
-           tokens, ONEPASS_UNSUPPORTED);
-  }
-  plan.workspace_bytes = all_strips * HyperPlan::kStripTerms * sizeof(float);
-  return plan;
-}
-
 }  // namespace onepass
 
 onepass_status onepass_hyper_connection_query(const onepass_hyper_connection_args* args,

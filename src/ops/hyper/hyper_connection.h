@@ -7,13 +7,13 @@
 #include "core/views.h"
 #include "math/rms.h"
 #include "ops/hyper/mixing.h"
-#include "runtime/runtime.h"
+#include "runtime/gpu.h"
 
 namespace onepass {
 
 inline constexpr int kMaxHyperWidth = 8192;
 
-// post and comb, by token.
+// The write-back's weights, post and comb, indexed by token.
 struct WriteWeights {
   Strided post;
   Strided comb;
@@ -21,7 +21,7 @@ struct WriteWeights {
   ONEPASS_INLINE explicit operator bool() const { return post.data != nullptr; }
 };
 
-// The activations are by token, and then by stream.
+// The activations are indexed by token, and then by stream.
 struct HyperParams {
   Strided streams;
   Strided update;
@@ -43,20 +43,26 @@ struct HyperParams {
   [[nodiscard]] ONEPASS_INLINE bool reads() const { return out.data != nullptr; }
 };
 
-// A warp takes a strip of columns, in all streams of a tile of tokens. A sum over a token's columns
-// adds the strips of each group, and then the groups. Only the width decides what those are.
+enum class HyperKernel : uint8_t {
+  kSplit,       // Two kernels, with the projection's partial sums in the workspace between them.
+  kPersistent,  // Clusters that keep the projection in shared memory.
+};
+
+// A warp takes a *strip* of columns, in all streams of a tile of tokens. A sum over a token's
+// columns adds the strips of each *group*, and then the groups. Only the width decides the strips
+// and groups, so every kernel adds in the same order. The kernels take this struct as a parameter.
 struct HyperPlan {
   static constexpr int kTileTokens = 8;
   static constexpr int kStripColumns = 32;
-  static constexpr int kMostGroupStrips = 16;
-  static constexpr int kMostGroups = 16;
-  static constexpr int kStripTerms = 32;  // Floats of workspace for a strip of a token.
+  static constexpr int kMaxGroupStrips = 16;
+  static constexpr int kMaxGroups = 16;
+  static constexpr int kStripSums = 32;  // Floats of workspace for a strip of a token.
 
   int strips;
   int groups;  // A power of two.
   int group_strips;
-  bool is_split;        // Into two kernels.
-  int multiprocessors;  // That the persistent kernel may fill.
+  HyperKernel kernel;
+  int multiprocessors;  // How many the persistent kernel may fill.
   size_t workspace_bytes;
   size_t counter_bytes;
 
@@ -67,11 +73,37 @@ struct HyperPlan {
   }
 };
 
-HyperPlan plan_hyper_connection(int tokens, int width, bool has_projection, const Gpu& gpu);
+// The plan with its launches. Those that a call does not use are empty.
+struct HyperLaunchPlan : HyperPlan {
+  static constexpr int kStripLanes = 4;  // The lanes of a warp that hold one token's strip.
+  static constexpr int kWriteWarps = 12;
+  static constexpr int kMaxReadThreads = 1024;
+  static constexpr int kReducerWarps = 4;
+
+  // Bytes of shared memory, which the kernels check against their structs.
+  static constexpr int kStripProjectionBytes = 12288;
+  static constexpr int kReadMemoryBytes = 3072;
+  static constexpr int kPersistentMemoryBytes = 18688;  // Without the projection.
+
+  Launch write;
+  Launch read;
+  Launch persistent;  // Its grid is an upper bound, which shrinks to the resident clusters.
+};
+
+// All that a plan needs to know of a call.
+struct HyperShape {
+  int tokens;
+  int width;
+  int logits;
+  bool writes_back;
+  bool reads;
+};
+
+HyperLaunchPlan plan_hyper_connection(const HyperShape& shape, const Gpu& gpu);
 
 void hyper_connection_cpu(const HyperParams& params);
-void hyper_split_cuda(const HyperParams& params, const HyperPlan& plan, void* workspace,
+void hyper_split_cuda(const HyperParams& params, const HyperLaunchPlan& plan, void* workspace,
                       void* stream);
-void hyper_tiles_cuda(const HyperParams& params, const HyperPlan& plan, void* stream);
+void hyper_persistent_cuda(const HyperParams& params, const HyperLaunchPlan& plan, void* stream);
 
 }  // namespace onepass

@@ -1,9 +1,15 @@
-// hyper_connection as two kernels, for streams that L2 holds in between.
+// hyper_connection as two kernels, with the projection split along K, for streams that stay in L2
+// between them.
 //
-// The first is spread over strips, so that the whole GPU fetches the projection, and leaves each
-// strip's sums in the workspace. The second has a block for each token. Without a projection, there
-// is nothing to keep on chip, so these serve any number of tokens.
-#include <algorithm>
+// The write kernel has blocks for each strip, so that the whole GPU fetches the projection. It
+// writes back, and leaves each strip's partial sums in the workspace. The read kernel has a block
+// for each token, which adds the partial sums, collapses the streams and normalises. Without a
+// projection there is nothing to keep on chip, so these kernels then serve any number of tokens.
+//
+//   Barrier               Arrive and wait          Completes when
+//   write: __syncthreads  all 12 warps             the strip's projection is in shared memory
+//   read: __syncthreads   all warps                each group's sums are in shared memory
+//   read: named barrier   the warps with columns   each strip's squares are in shared memory
 #include <array>
 
 #include "core/divisor.h"
@@ -14,72 +20,80 @@
 namespace onepass {
 namespace {
 
-constexpr int kWriteWarps = kLogitTiles * kStreams;  // Each has a piece of weights, then a tile.
-constexpr int kMostReadThreads = kMaxHyperWidth / kVectorSize;
+constexpr int kWriteWarps = HyperLaunchPlan::kWriteWarps;
+constexpr int kMaxReadThreads = HyperLaunchPlan::kMaxReadThreads;
+static_assert(kWriteWarps == kLogitTiles * kStreams, "Each warp loads one projection subtile.");
+static_assert(kMaxReadThreads * kVectorSize == kMaxHyperWidth);
 
-// By token, then strip, then row.
-struct StripTerms {
+// The workspace, indexed by token, then strip, then row of the projection.
+struct PartialSums {
   float* data;
   Divisor strips;
 
   [[nodiscard]] __device__ float* of(int token, int strip) const {
-    return data + (token * strips.value() + strip) * HyperPlan::kStripTerms;
+    return data + (token * strips.value() + strip) * HyperPlan::kStripSums;
   }
 };
 
+// ---- The write kernel ---------------------------------------------------------------------------
+
+// A block has one strip, and each of its warps one tile of tokens.
 template <typename T>
 __global__ void __launch_bounds__(kWriteWarps* kWarpSize, 2)
-    hyper_write_strips(const __grid_constant__ HyperParams params, StripTerms terms) {
-  const auto [tiles, strip] = terms.strips.divide(block_index());
-  const auto piece = StripProjection<T>::load_piece(params, strip, warp_index());
+    hyper_write_strips(const __grid_constant__ HyperParams params, PartialSums partials) {
+  const auto [tiles, strip] = partials.strips.divide(block_index());
+  const auto subtile = StripProjection<T>::load_subtile(params, strip, warp_index());
   follow_previous_launch();
 
   const int tile = tiles * kWriteWarps + warp_index();
-  const Spot spot = Spot::in_strip(params, tile, strip);
-  const WriteBack<T> write_back(params, spot);
+  const Coord coord = Coord::in_strip(params, tile, strip);
+  const WriteBack<T> write_back(params, coord);
   TokenWeights weights;
 #pragma unroll
   for (int row = 0; row < kWriteRows; ++row)
-    weights[row] = load_weight_row(params, spot.token, row);
+    weights[row] = load_weight_row(params, coord.token, row);
   issue_loads_now();
 
   const StripProjection<T> projection(shared_address(dynamic_shared<char>()));
-  projection.store_piece(warp_index(), piece.unpack(params.projection.dtype));
+  projection.store_subtile(warp_index(), subtile.unpack(params.projection.dtype));
   __syncthreads();
   if (tile * kTileTokens >= params.tokens) return;
-  const StreamVectors<T> x = write_back.finish(params, spot, weights);
+  const StreamVectors<T> x = write_back.finish(params, coord, weights);
   if (!params.projection) return;
   projection.multiply(x).for_each([&, strip = strip](int row, int index, float sum) {
     const int token = tile * kTileTokens + index;
-    if (token < params.tokens) terms.of(token, strip)[row] = sum;
+    if (token < params.tokens) partials.of(token, strip)[row] = sum;
   });
 }
 
+// ---- The read kernel ----------------------------------------------------------------------------
+
 struct ReadMemory {
-  std::array<std::array<float, kWarpSize>, HyperPlan::kMostGroups> group_sums;
-  std::array<float, HyperPlan::kMostGroups * HyperPlan::kMostGroupStrips> strip_squares;
+  std::array<std::array<float, kWarpSize>, HyperPlan::kMaxGroups> group_sums;
+  std::array<float, HyperPlan::kMaxGroups * HyperPlan::kMaxGroupStrips> strip_squares;
 
   __device__ static ReadMemory& get() { return *dynamic_shared<ReadMemory>(); }
 };
+static_assert(sizeof(ReadMemory) == HyperLaunchPlan::kReadMemoryBytes);
 
-// Gives each lane the logit of its own index. A warp adds up a group.
+// Returns logit i in lane i of every warp. Warp g adds the partial sums of group g.
 __device__ float find_logit(const HyperParams& params, const HyperPlan& plan,
-                            const StripTerms& terms) {
+                            const PartialSums& partials) {
   auto& group_sums = ReadMemory::get().group_sums;
   const int row = lane_index();
   const MixFormula::Affine affine = params.mix.affine(min(row, params.logits - 1));
   if (warp_index() < plan.groups) {
-    const float* first = terms.of(block_index(), warp_index() * plan.group_strips) + row;
+    const float* first = partials.of(block_index(), warp_index() * plan.group_strips) + row;
     group_sums[warp_index()][row] =
         sum_in_order(row <= kSquaresRow ? plan.strips_of(warp_index()) : 0,
-                     [&](int strip) { return first[strip * HyperPlan::kStripTerms]; });
+                     [&](int strip) { return first[strip * HyperPlan::kStripSums]; });
   }
   __syncthreads();
   const float sum = sum_in_order(plan.groups, [&](int group) { return group_sums[group][row]; });
   return affine.logit(sum, params.streams_norm.inverse_rms(from_lane(sum, kSquaresRow)));
 }
 
-__host__ __device__ int column_threads(const HyperPlan& plan) {
+__device__ int column_threads(const HyperPlan& plan) {
   return round_up(plan.strips * kStripLanes, kWarpSize);
 }
 
@@ -110,24 +124,24 @@ __device__ void store_next_weights(const HyperParams& params, float logit) {
 }
 
 // The last warp makes the next weights, whose Sinkhorn rounds are the longest chain. Where the
-// block has room, that is a warp without columns, which can start at once.
+// block has room, the last warp has no columns, so it can start on them at once.
 template <typename T>
-__global__ void __launch_bounds__(kMostReadThreads)
+__global__ void __launch_bounds__(kMaxReadThreads)
     hyper_read_tokens(const __grid_constant__ HyperParams params,
-                      const __grid_constant__ HyperPlan plan, StripTerms terms) {
-  const Spot spot(params, block_index(), thread_index() * kVectorSize);
-  const bool has_norm_weight = params.norm_weight && spot.exists;
-  if (has_norm_weight) prefetch_to_l2(params.norm_weight.from(spot.column).data);
+                      const __grid_constant__ HyperPlan plan, PartialSums partials) {
+  const Coord coord(params, block_index(), thread_index() * kVectorSize);
+  const bool has_norm_weight = params.norm_weight && coord.exists;
+  if (has_norm_weight) prefetch_to_l2(params.norm_weight.from(coord.column).data);
   if (thread_index() < params.logits) {
     prefetch_to_l2(params.mix.bias.from(thread_index()).data);
     prefetch_to_l2(params.mix.scale.data);
   }
   follow_previous_launch();
 
-  const auto x = spot.load_streams<T>(params.weights ? params.new_streams : params.streams);
+  const auto x = coord.load_streams<T>(params.weights ? params.new_streams : params.streams);
   StoredFloatVector<T> norm_weight;
-  if (has_norm_weight) norm_weight.load(params.norm_weight.from(spot.column));
-  const float logit = params.projection ? find_logit(params, plan, terms) : 0;
+  if (has_norm_weight) norm_weight.load(params.norm_weight.from(coord.column));
+  const float logit = params.projection ? find_logit(params, plan, partials) : 0;
   if (thread_index() < column_threads(plan)) {
     const float own_pre = params.projection ? params.mix.pre(logit) : 1.0F / kStreams;
     PerStream pre;
@@ -136,8 +150,8 @@ __global__ void __launch_bounds__(kMostReadThreads)
 
     const Vector<T> h = collapse(x, pre);
     const float squares = sum_over_strips(plan, squares_of_strip(h));
-    spot.store(params.out, normalize(params, h, params.out_norm.inverse_rms(squares),
-                                     norm_weight.unpack(params.norm_weight.dtype)));
+    coord.store(params.out, normalize(params, h, params.out_norm.inverse_rms(squares),
+                                      norm_weight.unpack(params.norm_weight.dtype)));
   }
   if (params.next_weights && thread_index() >= block_size() - kWarpSize)
     store_next_weights(params, logit);
@@ -145,26 +159,14 @@ __global__ void __launch_bounds__(kMostReadThreads)
 
 }  // namespace
 
-void hyper_split_cuda(const HyperParams& params, const HyperPlan& plan, void* workspace,
+void hyper_split_cuda(const HyperParams& params, const HyperLaunchPlan& plan, void* workspace,
                       void* stream) {
-  const StripTerms terms{.data = static_cast<float*>(workspace), .strips = Divisor(plan.strips)};
-  const bool writes = params.weights || params.projection;
+  const HyperPlan& kernel_plan = plan;
+  const PartialSums partials{.data = static_cast<float*>(workspace),
+                             .strips = Divisor(plan.strips)};
   with_activation_type(params.dtype, [&]<typename T>() {
-    if (writes) {
-      const LaunchShape shape{
-          .blocks = int64_t{ceil_div(params.tokens, kWriteWarps * kTileTokens)} * plan.strips,
-          .threads = kWriteWarps * kWarpSize,
-          .shared_bytes = StripProjection<T>::kBytes};
-      launch<hyper_write_strips<T>>(shape, stream, params, terms);
-    }
-    if (params.reads()) {
-      const int threads = column_threads(plan) + (params.next_weights ? kWarpSize : 0);
-      const LaunchShape shape{.blocks = params.tokens,
-                              .threads = dim3(std::min(threads, int{kMostReadThreads})),
-                              .shared_bytes = sizeof(ReadMemory),
-                              .overlaps_previous = writes};
-      launch<hyper_read_tokens<T>>(shape, stream, params, plan, terms);
-    }
+    if (plan.write) launch<hyper_write_strips<T>>(plan.write, stream, params, partials);
+    if (plan.read) launch<hyper_read_tokens<T>>(plan.read, stream, params, kernel_plan, partials);
   });
 }
 

@@ -1,8 +1,8 @@
 // A strip's part of the projection: all logits, over its 32 columns of each stream.
 //
-// The weights lie in shared memory as left operands, each the sum of two 16-bit values: the top
-// half of a fragment has the high parts of 8 rows, and the bottom half their low parts. Tokens are
-// the columns of the right operand, so the 8 values that a lane loads of one are two steps of it.
+// The weights lie in shared memory as A operands of mma, each split into the sum of two 16-bit
+// values: the top half of a fragment has the high parts of 8 rows, and the bottom half their low
+// parts. Tokens are the columns of the B operand, so a lane's 8 values of a token are two K steps.
 #pragma once
 
 #include <array>
@@ -20,7 +20,7 @@ inline constexpr int kSquaresRow = kMixLogits;
 
 struct StripSums {
   std::array<FragmentC, kLogitTiles> products{};
-  FragmentC gram{};  // Of the tokens with each other.
+  FragmentC gram{};  // The tokens' Gram matrix, whose diagonal is their sums of squares.
 
   // Calls visit(row, token of the tile, sum) for what this lane holds.
   template <typename Visit>
@@ -39,34 +39,36 @@ struct StripSums {
 template <typename T>
 class StripProjection {
  public:
-  static constexpr int kPieces = kLogitTiles * kStreams;  // Of 8 rows by one stream.
+  static constexpr int kSubtiles = kLogitTiles * kStreams;  // Each is 8 rows by one stream.
   static constexpr int kStepBytes = kWarpSize * sizeof(FragmentA);
-  static constexpr int kBytes = kPieces * 2 * kStepBytes;
+  static constexpr int kBytes = kSubtiles * 2 * kStepBytes;
+  static_assert(kBytes == HyperLaunchPlan::kStripProjectionBytes);
 
   __device__ explicit StripProjection(SharedAddress memory)
       : memory_(memory + lane_index() * sizeof(FragmentA)) {}
 
-  __device__ static StoredFloatVector<T> load_piece(const HyperParams& params, int strip,
-                                                    int piece) {
-    const int row = piece / kStreams * 8 + lane_index() / 4;
-    const int column = Spot::column_in(strip);
+  __device__ static StoredFloatVector<T> load_subtile(const HyperParams& params, int strip,
+                                                      int subtile) {
+    const int row = subtile / kStreams * 8 + lane_index() / 4;
+    const int column = Coord::column_in(strip);
     StoredFloatVector<T> weights;
     if (row < params.logits && column < params.width) {
       weights.load(params.projection.from(row * params.projection_stride +
-                                          (piece % kStreams * params.width + column)));
+                                          (subtile % kStreams * params.width + column)));
     }
     return weights;
   }
 
-  __device__ void store_piece(int piece, Floats weights) const {
+  __device__ void store_subtile(int subtile, Floats weights) const {
     const Vector<T> high = pack<T>(weights);
 #pragma unroll
     for (int i = 0; i < kVectorSize; ++i) weights[i] -= unpack(high)[i];
     const Vector<T> low = pack<T>(weights);
 #pragma unroll
     for (int step = 0; step < 2; ++step) {
-      store_shared(place(piece, step), uint4{high.words[2 * step], low.words[2 * step],
-                                             high.words[2 * step + 1], low.words[2 * step + 1]});
+      store_shared(address(subtile, step),
+                   uint4{high.words[2 * step], low.words[2 * step], high.words[2 * step + 1],
+                         low.words[2 * step + 1]});
     }
   }
 
@@ -79,7 +81,7 @@ class StripProjection {
 #pragma unroll
       for (int tile = 0; tile < kLogitTiles; ++tile) {
         mma<T>(sums.products[tile],
-               load_shared<T>(place(tile * kStreams + step / 2, step % 2)).words, tokens);
+               load_shared<T>(address(tile * kStreams + step / 2, step % 2)).words, tokens);
       }
       mma<T>(sums.gram, {tokens[0], 0, tokens[1], 0}, tokens);
     }
@@ -87,8 +89,8 @@ class StripProjection {
   }
 
  private:
-  [[nodiscard]] __device__ SharedAddress place(int piece, int step) const {
-    return memory_ + (2 * piece + step) * kStepBytes;
+  [[nodiscard]] __device__ SharedAddress address(int subtile, int step) const {
+    return memory_ + (2 * subtile + step) * kStepBytes;
   }
 
   SharedAddress memory_;

@@ -1,0 +1,95 @@
+// Chooses hyper_connection's kernels, and fixes their launches.
+#include <algorithm>
+#include <bit>
+
+#include "core/error.h"
+#include "core/tensor.h"
+#include "ops/hyper/hyper_connection.h"
+
+namespace onepass {
+namespace {
+
+using Plan = HyperLaunchPlan;
+
+constexpr int kWarpThreads = 32;
+
+// A block has a group of strips. Shared memory bounds the resident blocks from above; only the
+// occupancy query at launch knows their registers and how the multiprocessors are grouped.
+LaunchShape persistent_shape(const HyperPlan& plan, int tokens, const Gpu& gpu) {
+  const int shared_bytes =
+      Plan::kPersistentMemoryBytes + plan.group_strips * Plan::kStripProjectionBytes;
+  const int max_blocks = gpu.multiprocessor_shared_bytes / shared_bytes * gpu.multiprocessors;
+  const int clusters = std::clamp(max_blocks / plan.groups, 1, ceil_div(tokens, Plan::kTileTokens));
+  return {.arch = Arch::kSm90,
+          .blocks = int64_t{clusters} * plan.groups,
+          .threads = (Plan::kReducerWarps + plan.group_strips) * kWarpThreads,
+          .cluster_size = plan.groups,
+          .shared_bytes = shared_bytes};
+}
+
+// A smaller cluster is no remedy: fewer groups would change the order of the sums, and so the bits.
+bool fits(const LaunchShape& shape, const Gpu& gpu) {
+  return shape.arch <= gpu.arch && shape.cluster_size <= gpu.largest_cluster &&
+         shape.shared_bytes <= gpu.block_shared_bytes;
+}
+
+// Whether fetching the projection takes longer than a second read of the streams, from L2.
+bool has_few_tokens(const HyperPlan& plan, int tokens) {
+  constexpr int kMaxStrips = 1 << 15;  // Of all tokens: 8 MiB of streams.
+  constexpr int kMaxTokens = 1024;
+  return int64_t{tokens} * plan.strips <= kMaxStrips && tokens <= kMaxTokens;
+}
+
+size_t partial_sums_bytes(const HyperPlan& plan, int tokens) {
+  if (const int64_t limit = kMaxCount / Plan::kStripSums / plan.strips; tokens > limit) {
+    reject("streams",
+           concat("at most ", limit, " tokens of this width on a GPU without clusters of ",
+                  plan.groups, " blocks"),
+           tokens, ONEPASS_UNSUPPORTED);
+  }
+  return sizeof(float) * tokens * plan.strips * Plan::kStripSums;
+}
+
+LaunchShape write_shape(const HyperPlan& plan, int tokens) {
+  return {.blocks = int64_t{ceil_div(tokens, Plan::kWriteWarps * Plan::kTileTokens)} * plan.strips,
+          .threads = Plan::kWriteWarps * kWarpThreads,
+          .shared_bytes = Plan::kStripProjectionBytes};
+}
+
+// Where the block has room, the next write-back's weights get a warp of their own.
+LaunchShape read_shape(const HyperPlan& plan, const HyperShape& shape, bool follows_write) {
+  const int warps = ceil_div(plan.strips * Plan::kStripLanes, kWarpThreads) +
+                    (shape.logits == kMixLogits ? 1 : 0);
+  return {.blocks = shape.tokens,
+          .threads = std::min(warps * kWarpThreads, Plan::kMaxReadThreads),
+          .shared_bytes = Plan::kReadMemoryBytes,
+          .overlaps_previous = follows_write};
+}
+
+}  // namespace
+
+HyperLaunchPlan plan_hyper_connection(const HyperShape& shape, const Gpu& gpu) {
+  Plan plan{};
+  plan.strips = ceil_div(shape.width, Plan::kStripColumns);
+  plan.groups =
+      static_cast<int>(std::bit_ceil<unsigned>(ceil_div(plan.strips, Plan::kMaxGroupStrips)));
+  plan.group_strips = ceil_div(plan.strips, plan.groups);
+  plan.multiprocessors = gpu.multiprocessors;
+
+  const bool has_projection = shape.logits > 0;
+  if (const LaunchShape persistent = persistent_shape(plan, shape.tokens, gpu);
+      has_projection && !has_few_tokens(plan, shape.tokens) && fits(persistent, gpu)) {
+    plan.kernel = HyperKernel::kPersistent;
+    plan.persistent = gpu.accept(persistent);
+    return plan;
+  }
+
+  plan.kernel = HyperKernel::kSplit;
+  if (has_projection) plan.workspace_bytes = partial_sums_bytes(plan, shape.tokens);
+  const bool writes = shape.writes_back || has_projection;
+  if (writes) plan.write = gpu.accept(write_shape(plan, shape.tokens));
+  if (shape.reads) plan.read = gpu.accept(read_shape(plan, shape, writes));
+  return plan;
+}
+
+}  // namespace onepass
