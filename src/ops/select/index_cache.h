@@ -42,7 +42,7 @@ struct PageTable {
   }
 };
 
-// Both are null if there is no such key, and the scale unless the cache is FP8.
+// Both pointers are null if there is no such key. The scale is also null unless the cache is FP8.
 struct StoredKey {
   std::byte* channels;
   float* scale;
@@ -79,7 +79,7 @@ struct Request {
   int index;
   int start;
   int end;
-  int length;  // 0 if it is padding, and -1 if that or an offset is bad.
+  int length;  // 0 if it is padding, and -1 if its length or an offset is bad.
 
   [[nodiscard]] ONEPASS_INLINE bool is_bad() const { return length < 0; }
   [[nodiscard]] ONEPASS_INLINE bool has_tokens() const { return end > start; }

@@ -1,4 +1,4 @@
-// The mean of one channel over a pool, under a softmax of its logits, taken a token at a time.
+// The mean of one channel over a pool, weighted by an online softmax of its logits.
 #pragma once
 
 #include <cmath>
@@ -11,21 +11,21 @@ namespace onepass {
 class PooledChannel {
  public:
   ONEPASS_INLINE void add(float value, float logit) {
-    const float highest = std::fmax(highest_, logit);
-    const float base = highest > -kInfinity ? highest : 0;
-    const float shrink = exp_approx(highest_ - base);
-    const float weight = exp_approx(logit - base);
-    sum_ = std::fma(weight, value, sum_ * shrink);
-    weights_ = std::fma(weights_, shrink, weight);
-    highest_ = highest;
+    const float new_max = std::fmax(running_max_, logit);
+    const float base = new_max > -kInfinity ? new_max : 0;
+    const float rescale = exp_approx(running_max_ - base);
+    const float probability = exp_approx(logit - base);
+    sum_ = std::fma(probability, value, sum_ * rescale);
+    denominator_ = std::fma(denominator_, rescale, probability);
+    running_max_ = new_max;
   }
 
-  [[nodiscard]] ONEPASS_INLINE float mean() const { return sum_ / weights_; }
+  [[nodiscard]] ONEPASS_INLINE float mean() const { return sum_ / denominator_; }
 
  private:
-  float highest_ = -kInfinity;
-  float sum_ = -0.0F;  // Which changes no bit of a pool of one.
-  float weights_ = 0;
+  float running_max_ = -kInfinity;
+  float sum_ = -0.0F;  // Adding -0 changes no bit, so a pool of one token keeps its value.
+  float denominator_ = 0;
 };
 
 }  // namespace onepass

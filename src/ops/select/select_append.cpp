@@ -3,7 +3,6 @@
 #include <span>
 #include <string>
 #include <unordered_map>
-#include <variant>
 #include <vector>
 
 #include "onepass/select.h"
@@ -43,12 +42,22 @@ class SelectAppend {
   [[nodiscard]] bool empty() const { return params_.requests.tokens() == 0; }
   void run_cpu() const { select_append_cpu(params_); }
 
-  [[nodiscard]] static std::monostate plan(const Gpu& /*gpu*/) { return {}; }
+  [[nodiscard]] SelectAppendPlan plan(const Gpu& gpu) const {
+    using Plan = SelectAppendPlan;
+    const Requests& requests = params_.requests;
+    const bool may_share_slots = slots_ && params_.places > 0 && requests.count() > 1;
+    const int checking_blocks =
+        may_share_slots ? ceil_div(params_.slot_count, Plan::kSlotsPerBlock) : 0;
+    const int64_t warps = int64_t{requests.count()} + requests.tokens();
+    const LaunchShape shape{.blocks = checking_blocks + ceil_div<int64_t>(warps, Plan::kWarps),
+                            .threads = Plan::kThreads};
+    return {.checking_blocks = checking_blocks, .launch = gpu.accept(shape)};
+  }
 
-  void run_cuda(std::monostate /*plan*/, const onepass_context& context) const {
+  void run_cuda(const SelectAppendPlan& plan, const onepass_context& context) const {
     SelectAppendParams params = params_;
     params.log = BadValueLog(kRules);
-    select_append_cuda(params, context.stream);
+    select_append_cuda(params, plan, context.stream);
   }
 
  private:

@@ -1,4 +1,4 @@
-// The checked form of select_append, and its backends.
+// The checked form of select_append, its plan and its backends.
 #pragma once
 
 #include <algorithm>
@@ -6,6 +6,7 @@
 
 #include "core/formats.h"
 #include "ops/select/index_cache.h"
+#include "runtime/gpu.h"
 
 namespace onepass {
 
@@ -58,7 +59,7 @@ struct SelectAppendParams {
             gates ? recent.at<T>(request.slot, place, 1) : nullptr};
   }
 
-  // Where a token is, whether it is new or not.
+  // A token's rows: in the call's inputs if it is new, and otherwise in `recent`.
   template <typename T>
   [[nodiscard]] ONEPASS_INLINE KeyAndGate<const T> rows(const AppendingRequest& request,
                                                         int position) const {
@@ -73,7 +74,19 @@ struct SelectAppendParams {
   }
 };
 
+// The grid's first blocks look for a slot that two requests have. The others have a warp for each
+// request and for each token.
+struct SelectAppendPlan {
+  static constexpr int kWarps = 4;
+  static constexpr int kThreads = kWarps * 32;
+  static constexpr int kSlotsPerBlock = 1 << 15;
+
+  int checking_blocks;
+  Launch launch;
+};
+
 void select_append_cpu(const SelectAppendParams& params);
-void select_append_cuda(const SelectAppendParams& params, void* stream);
+void select_append_cuda(const SelectAppendParams& params, const SelectAppendPlan& plan,
+                        void* stream);
 
 }  // namespace onepass

@@ -1,8 +1,8 @@
 // select_append, with a warp for each pool and four channels to a lane.
 //
-// One warp for each request completes the pool that began in an earlier call, and then updates the
-// recent tokens: so nothing else reads those. One for each token takes the pool that starts there.
-// A block before those looks for a slot that two requests have.
+// A request's warp completes the pool that began in an earlier call, and then updates the request's
+// recent tokens, which no other warp reads. A token's warp takes the pool that starts at that
+// token, if any. The grid's first blocks only look for a slot that two requests have.
 #include <array>
 
 #include "device/fp8_quantize.cuh"
@@ -14,9 +14,9 @@
 namespace onepass {
 namespace {
 
-constexpr int kWarps = 4;
-constexpr int kThreads = kWarps * kWarpSize;
-constexpr int kSlotsPerBlock = 1 << 15;
+constexpr int kWarps = SelectAppendPlan::kWarps;
+constexpr int kThreads = SelectAppendPlan::kThreads;
+constexpr int kSlotsPerBlock = SelectAppendPlan::kSlotsPerBlock;
 constexpr int kLaneChannels = kIndexChannels / kWarpSize;
 
 using Channels = std::array<float, kLaneChannels>;
@@ -96,9 +96,9 @@ __device__ void keep_recent(const SelectAppendParams& params, const AppendingReq
   };
   for (int position = params.first_kept_position(request); position < request.length; ++position) {
     const KeyAndGate<const T> source = params.rows<T>(request, position);
-    const KeyAndGate<T> place = params.recent_rows<T>(request, position);
-    copy(source.key, place.key);
-    if (params.gates) copy(source.gate, place.gate);
+    const KeyAndGate<T> destination = params.recent_rows<T>(request, position);
+    copy(source.key, destination.key);
+    if (params.gates) copy(source.gate, destination.gate);
   }
 }
 
@@ -112,7 +112,7 @@ __device__ void report_if_bad(const SelectAppendParams& params, const Request& r
   }
 }
 
-// Takes the slots from `first_slot` on that a bitmap in shared memory has room for.
+// Checks kSlotsPerBlock slots from `first_slot` on, with a bitmap in shared memory.
 __device__ void report_shared_slots(const SelectAppendParams& params, int first_slot) {
   __shared__ std::array<uint32_t, kSlotsPerBlock / 32> taken;
   for (int i = thread_index(); i < kSlotsPerBlock / 32; i += kThreads) taken[i] = 0;
@@ -120,10 +120,10 @@ __device__ void report_shared_slots(const SelectAppendParams& params, int first_
 #pragma unroll 1
   for (int index = thread_index(); index < params.requests.count(); index += kThreads) {
     const AppendingRequest request = params.with_slot(params.requests[index]);
-    const int place = request.slot - first_slot;
-    if (request.length == 0 || place < 0 || place >= kSlotsPerBlock) continue;
-    const uint32_t bit = 1U << place % 32;
-    if ((atomicOr(&taken[place / 32], bit) & bit) != 0)
+    const int offset = request.slot - first_slot;
+    if (request.length == 0 || offset < 0 || offset >= kSlotsPerBlock) continue;
+    const uint32_t bit = 1U << offset % 32;
+    if ((atomicOr(&taken[offset / 32], bit) & bit) != 0)
       params.log.report(SelectRule::kSharedSlot, index, request.slot);
   }
 }
@@ -158,14 +158,10 @@ __global__ void __launch_bounds__(kThreads)
 
 }  // namespace
 
-void select_append_cuda(const SelectAppendParams& params, void* stream) {
-  const int64_t warps = int64_t{params.requests.count()} + params.requests.tokens();
-  const bool may_share_slots = params.slots && params.places > 0 && params.requests.count() > 1;
-  const int checking_blocks = may_share_slots ? ceil_div(params.slot_count, kSlotsPerBlock) : 0;
-  const LaunchShape shape{.blocks = checking_blocks + ceil_div<int64_t>(warps, kWarps),
-                          .threads = kThreads};
+void select_append_cuda(const SelectAppendParams& params, const SelectAppendPlan& plan,
+                        void* stream) {
   with_activation_type(params.dtype, [&]<typename T>() {
-    launch<select_append_pools<T>>(shape, stream, params, checking_blocks);
+    launch<select_append_pools<T>>(plan.launch, stream, params, plan.checking_blocks);
   });
 }
 

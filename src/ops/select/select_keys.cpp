@@ -119,22 +119,38 @@ class SelectKeys {
 
 SelectKeysPlan plan_select_keys(const SelectKeysParams& params, const Gpu& gpu) {
   const int capacity = params.cache.capacity;
-  SelectKeysPlan plan{.chunk_tokens = params.requests.tokens()};
+  const int tokens = params.requests.tokens();
+  SelectKeysPlan plan{.chunk_tokens = tokens};
   if (capacity > params.k && params.requests.count() > 0) {
     plan.pitch = round_up(capacity, SelectKeysPlan::kTileKeys);
     plan.query_heads = static_cast<int>(std::bit_ceil(std::max<unsigned>(params.heads, 32)));
     const int group = SelectKeysPlan::kBlockHeads / plan.query_heads;
     const size_t row_bytes = plan.pitch * sizeof(float);
-    const auto most_tokens =
-        static_cast<int>(SelectKeysPlan::kMostWorkspaceBytes / row_bytes) / group * group;
-    const int chunks = ceil_div(plan.chunk_tokens, most_tokens);
+    const auto max_tokens =
+        static_cast<int>(SelectKeysPlan::kMaxWorkspaceBytes / row_bytes) / group * group;
+    const int chunks = ceil_div(plan.chunk_tokens, max_tokens);
     plan.chunk_tokens =
         std::min(round_up(ceil_div(plan.chunk_tokens, chunks), group), plan.chunk_tokens);
-    plan.score_blocks = static_cast<int>(std::min<int64_t>(
-        gpu.multiprocessors, int64_t{plan.chunk_tokens} * plan.pitch / SelectKeysPlan::kTileKeys));
     plan.workspace_bytes = plan.chunk_tokens * row_bytes;
+
+    const int64_t tiles = int64_t{plan.chunk_tokens} * plan.pitch / SelectKeysPlan::kTileKeys;
+    LaunchShape scores{.arch = Arch::kSm90a,
+                       .blocks = std::min<int64_t>(gpu.multiprocessors, tiles),
+                       .threads = SelectKeysPlan::kScoreThreads,
+                       .shared_bytes = SelectKeysPlan::score_memory_bytes(params.cache.is_fp8())};
+    plan.first_scores = gpu.accept(scores);
+    scores.overlaps_previous = true;
+    plan.later_scores = gpu.accept(scores);
   }
-  plan.top_k = plan_top_k(plan.chunk_tokens, plan.pitch, gpu);
+
+  const RadixSelectPlan selection = plan_radix_select(plan.chunk_tokens, plan.pitch, gpu);
+  const auto lists_of = [&](int rows) {
+    LaunchShape shape = selection.shape(rows);
+    shape.overlaps_previous = plan.pitch > 0;
+    return gpu.accept(shape);
+  };
+  plan.lists = lists_of(plan.chunk_tokens);
+  plan.last_lists = lists_of((tokens - 1) % plan.chunk_tokens + 1);
   return plan;
 }
 

@@ -5,8 +5,10 @@
 #include <cstdint>
 
 #include "math/fp8.h"
+#include "ops/common/bad_index.h"
 #include "ops/select/index_cache.h"
-#include "ops/select/top_k.h"
+#include "ops/select/radix_select.h"
+#include "runtime/gpu.h"
 
 namespace onepass {
 
@@ -25,7 +27,7 @@ struct SelectKeysParams {
   int heads;
   int k;
   int width;             // Of a list.
-  Divisor pool_entries;  // What a selected pool adds to its list.
+  Divisor pool_entries;  // How many entries a selected pool adds to its list.
   bool lists_tail;
   onepass_dtype q_dtype;
   onepass_dtype weight_dtype;
@@ -58,22 +60,23 @@ class SelectedList {
     const int seen = std::max(request.position(token) + 1, 0);
     const auto [pools, tail] = params.requests.pool_size.divide(seen);
     request_ = request.index;
-    candidates_ = request.is_bad() ? -1 : pools;
+    visible_pools_ = request.is_bad() ? -1 : pools;
     tail_ = params.lists_tail ? tail : 0;
     if (params.row_offsets && seen > 0) offset_ = params.row_offsets.at(request_);
   }
 
   [[nodiscard]] ONEPASS_INLINE int request() const { return request_; }
-  [[nodiscard]] ONEPASS_INLINE int candidates() const { return candidates_; }  // -1 if it is bad.
+  // How many pools the token selects among, or -1 if its request is bad.
+  [[nodiscard]] ONEPASS_INLINE int visible_pools() const { return visible_pools_; }
   [[nodiscard]] ONEPASS_INLINE int tail() const { return tail_; }
 
-  // kBadIndex if there is none.
+  // The row of the attention's cache for a selected index, or kBadIndex if it has none.
   [[nodiscard]] ONEPASS_INLINE int32_t row_of(int index) const {
     uint64_t row = shifted(index);
     if (params_->row_table && row <= INT32_MAX) {
-      const auto [page, place] = params_->row_table.find(request_, static_cast<int>(row));
+      const auto [page, in_page] = params_->row_table.find(request_, static_cast<int>(row));
       if (static_cast<uint64_t>(page) > INT32_MAX) return kBadIndex;
-      row = page * params_->row_table.page_size.value() + place;
+      row = page * params_->row_table.page_size.value() + in_page;
     }
     return row <= INT32_MAX ? static_cast<int32_t>(row) : kBadIndex;
   }
@@ -82,9 +85,9 @@ class SelectedList {
     const PageTable& table = params_->row_table;
     const int64_t covered = table ? int64_t{table.columns} * table.page_size.value() : 0;
     if (shifted(index) <= INT32_MAX && static_cast<int>(shifted(index)) < covered) {
-      const auto place = static_cast<int>(shifted(index));
-      return {SelectRule::kRowPage, table.element_of(request_, place),
-              table.find(request_, place).page};
+      const auto position = static_cast<int>(shifted(index));
+      return {SelectRule::kRowPage, table.element_of(request_, position),
+              table.find(request_, position).page};
     }
     if (offset_ != 0) return {SelectRule::kRowOffset, request_, offset_};
     return {SelectRule::kLengthWithoutRows, request_, params_->requests.seq_lens.at(request_)};
@@ -98,7 +101,7 @@ class SelectedList {
 
   const SelectKeysParams* params_;
   int request_;
-  int candidates_;
+  int visible_pools_;
   int tail_;
   int64_t offset_ = 0;
 };
@@ -115,17 +118,23 @@ struct ScoreChunk {
   }
 };
 
-// One kernel scores a chunk, and the next makes its lists.
+// For each chunk of tokens, one kernel computes the scores and the next makes the lists.
 struct SelectKeysPlan {
   static constexpr int kTileKeys = 64;
-  static constexpr int kBlockHeads = 384;  // What a block scores at a time, over all its queries.
-  static constexpr size_t kMostWorkspaceBytes = size_t{500} << 20;
+  static constexpr int kBlockHeads = 384;  // Scored at a time, over all of a block's queries.
+  static constexpr int kScoreThreads = 512;
+  static constexpr size_t kMaxWorkspaceBytes = size_t{500} << 20;
+
+  // The size of ScoreMemory.
+  static constexpr int score_memory_bytes(bool is_fp8) { return is_fp8 ? 186256 : 231192; }
 
   int chunk_tokens;
-  int pitch;        // 0 if every pool that the cache can hold is selected.
+  int pitch;        // 0 if every pool that the cache can hold is selected, so that none is scored.
   int query_heads;  // The heads, padded to 32, 64 or 128.
-  int score_blocks;
-  TopKPlan top_k;
+  Launch first_scores;
+  Launch later_scores;  // These overlap the previous chunk's lists.
+  Launch lists;
+  Launch last_lists;  // The last chunk may be shorter.
   size_t workspace_bytes;
   size_t counter_bytes;
 };

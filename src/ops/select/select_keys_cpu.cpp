@@ -19,9 +19,9 @@ struct Head {
 Head read_head(const SelectKeysParams& params, int token, int index) {
   Head head{read_index_row(params.head(token, index), params.q_dtype), params.weight(token, index)};
   if (params.q_dtype == params.cache.dtype) return head;
-  std::array<uint8_t, kIndexChannels> codes{};
-  const float scale = quantize_index_row(head.q, params.fp8, codes.data());
-  return {read_index_row(codes.data(), ONEPASS_FLOAT8_E4M3), head.weight * scale};
+  std::array<uint8_t, kIndexChannels> quantized{};
+  const float scale = quantize_index_row(head.q, params.fp8, quantized.data());
+  return {read_index_row(quantized.data(), ONEPASS_FLOAT8_E4M3), head.weight * scale};
 }
 
 float score(const std::vector<Head>& heads, const StoredKey& stored, onepass_dtype dtype) {
@@ -34,16 +34,16 @@ float score(const std::vector<Head>& heads, const StoredKey& stored, onepass_dty
 // Returns the list before its padding, and before its indices become rows.
 std::vector<int32_t> select_for_token(const SelectKeysParams& params, int token) {
   const SelectedList list(params, token);
-  std::vector<float> scores(list.candidates());
-  if (list.candidates() > params.k) {
+  std::vector<float> scores(list.visible_pools());
+  if (list.visible_pools() > params.k) {
     std::vector<Head> heads(params.heads);
     for (int index = 0; index < params.heads; ++index)
       heads[index] = read_head(params, token, index);
-    for (int pool = 0; pool < list.candidates(); ++pool)
+    for (int pool = 0; pool < list.visible_pools(); ++pool)
       scores[pool] = score(heads, params.cache.key(list.request(), pool), params.cache.dtype);
   }
   std::vector<int32_t> indices;
-  const auto best = best_places(scores, params.k);
+  const auto best = top_k_indices(scores, params.k);
   if (!best) {
     indices.assign(params.width, kBadIndex);
     return indices;
@@ -52,7 +52,7 @@ std::vector<int32_t> select_for_token(const SelectKeysParams& params, int token)
   for (const int pool : *best) {
     for (int member = 0; member < each; ++member) indices.push_back(pool * each + member);
   }
-  for (int i = 0; i < list.tail(); ++i) indices.push_back(list.candidates() * each + i);
+  for (int i = 0; i < list.tail(); ++i) indices.push_back(list.visible_pools() * each + i);
   return indices;
 }
 
@@ -61,10 +61,10 @@ int32_t checked_row(const SelectKeysParams& params, const SelectedList& list, in
   const auto [rule, element, value] = list.culprit(index);
   const ValueRule broken = select_rules("select_keys").at(static_cast<size_t>(rule));
   const int columns = params.row_table.columns;
-  const std::string place = rule == SelectRule::kRowPage
-                                ? concat(element / columns, ", ", element % columns)
-                                : concat(element);
-  reject(concat(broken.argument, "[", place, "]"), broken.expected, value);
+  const std::string subscript = rule == SelectRule::kRowPage
+                                    ? concat(element / columns, ", ", element % columns)
+                                    : concat(element);
+  reject(concat(broken.argument, "[", subscript, "]"), broken.expected, value);
 }
 
 }  // namespace

@@ -1,6 +1,8 @@
-// The second step of select_keys: from each token's scores to its list.
+// The second step of select_keys: a radix select from each token's scores to its list, with a
+// cluster for each token.
+#include "device/launch.cuh"
+#include "ops/select/radix_select_sm90.cuh"
 #include "ops/select/select_keys.h"
-#include "ops/select/top_k_sm90.cuh"
 
 namespace onepass {
 namespace {
@@ -23,13 +25,14 @@ class ListWriter {
 
   // The tail, the padding and the count.
   __device__ void store_rest() const {
-    const int first = min(list_.candidates(), params_.k) * each();
-    store(entries() + first, list_.tail(), [&](int i) { return list_.candidates() * each() + i; });
+    const int first = min(list_.visible_pools(), params_.k) * each();
+    store(entries() + first, list_.tail(),
+          [&](int i) { return list_.visible_pools() * each() + i; });
     fill(first + list_.tail(), -1);
     store_count(first + list_.tail());
   }
 
-  // The count takes in all of it, so that the attention meets the bad indices.
+  // The count covers the whole list, so that the attention meets the bad indices.
   __device__ void store_bad_list() const {
     fill(0, kBadIndex);
     store_count(params_.width);
@@ -78,10 +81,10 @@ __device__ void report_bad_requests(const SelectKeysParams& params) {
   }
 }
 
-__global__ void __launch_bounds__(TopKPlan::kMostThreads)
+__global__ void __launch_bounds__(RadixSelectPlan::kMaxThreads)
     select_keys_lists(const __grid_constant__ SelectKeysParams params,
                       const __grid_constant__ ScoreChunk chunk) {
-  // The kernel that scores has waited for whatever wrote the lengths.
+  // Where the scores kernel comes first, it has already waited for whatever wrote the lengths.
   if (chunk.pitch == 0) wait_for_previous_launch();
   const int token = chunk.first_token + cluster_index();
   const SelectedList list(params, token);
@@ -91,8 +94,8 @@ __global__ void __launch_bounds__(TopKPlan::kMostThreads)
   const auto store = [&](int first, int count, auto pool) {
     writer.store_pools(first, count, pool);
   };
-  const bool is_listed =
-      list.candidates() >= 0 && select_top_k(chunk.of(token), list.candidates(), params.k, store);
+  const bool is_listed = list.visible_pools() >= 0 &&
+                         radix_select(chunk.of(token), list.visible_pools(), params.k, store);
   if (cluster_rank() == 0) is_listed ? writer.store_rest() : writer.store_bad_list();
 }
 
@@ -100,9 +103,8 @@ __global__ void __launch_bounds__(TopKPlan::kMostThreads)
 
 void list_keys_cuda(const SelectKeysParams& params, const SelectKeysPlan& plan,
                     const ScoreChunk& chunk, void* stream) {
-  LaunchShape shape = top_k_launch_shape(plan.top_k, chunk.end_token - chunk.first_token);
-  shape.overlaps_previous = chunk.pitch > 0;
-  launch<select_keys_lists>(shape, stream, params, chunk);
+  const bool is_last = chunk.end_token == params.requests.tokens();
+  launch<select_keys_lists>(is_last ? plan.last_lists : plan.lists, stream, params, chunk);
 }
 
 }  // namespace onepass

@@ -1,27 +1,42 @@
 // The first step of select_keys: every query's score for every key that it sees.
 //
-// The warps of a block's last warpgroup take turns to copy tiles of 64 keys, from pages of any
-// size. The other three multiply each tile by 128 heads of their own. While one of them weighs and
-// adds its products, the tensor cores work for the next.
+// The kernel is persistent and warp-specialised. The four warps of the last warpgroup are
+// producers: they take turns to copy tiles of 64 keys, from pages of any size, into a pipeline of
+// stages. The other three warpgroups are consumers: each multiplies every tile by 128 query heads
+// of its own. While one consumer is in its epilogue, the weighted sum over heads, the tensor cores
+// work for the next.
+//
+//   Barrier            Who arrives                                  Count  Who waits
+//   full[stage]        a producer warp's lanes, as their copies end    32  all consumer warps
+//   empty[stage]       each consumer warp, after its wgmma             12  the next producer warp
+//   named, a consumer  its warps, before and after loading queries    128  the same warps
+//
+// One __syncthreads publishes the barriers and the scheduler's result.
 #include <array>
 #include <bit>
 #include <cstddef>
 #include <cstdint>
 
 #include "device/async_copy.cuh"
+#include "device/fp8_quantize.cuh"
 #include "device/launch.cuh"
 #include "device/pipeline_sm90.cuh"
+#include "device/swizzle.cuh"
 #include "device/wgmma_sm90a.cuh"
-#include "ops/select/score_queries_sm90a.cuh"
-#include "ops/select/score_schedule.cuh"
+#include "ops/select/score_scheduler.cuh"
 
 namespace onepass {
 namespace {
 
+// ---- Configuration and shared memory ------------------------------------------------------------
+
+constexpr int kLaneHeads = 32;
+constexpr int kOperandHeads = 4 * kLaneHeads;
 constexpr int kTileKeys = SelectKeysPlan::kTileKeys;
-constexpr int kScorers = SelectKeysPlan::kBlockHeads / kOperandHeads;  // In warpgroups.
-constexpr int kScoringWarps = kScorers * kWarpgroupWarps;
-constexpr int kThreads = (kScorers + 1) * kWarpgroupSize;
+constexpr int kConsumers = SelectKeysPlan::kBlockHeads / kOperandHeads;  // In warpgroups.
+constexpr int kConsumerWarps = kConsumers * kWarpgroupWarps;
+constexpr int kThreads = (kConsumers + 1) * kWarpgroupSize;
+static_assert(kThreads == SelectKeysPlan::kScoreThreads);
 
 template <typename Element>
 struct ScoreMemory {
@@ -30,23 +45,25 @@ struct ScoreMemory {
   static constexpr int kStages = kIsFp8 ? 16 : 8;
 
   std::array<std::array<std::byte, kTileKeys * kRowBytes>, kStages> keys;
-  std::array<std::array<std::byte, kOperandHeads * kRowBytes>, kScorers> queries;
-  std::array<std::array<float, kOperandHeads>, kScorers> weights;
+  std::array<std::array<std::byte, kOperandHeads * kRowBytes>, kConsumers> queries;
+  std::array<std::array<float, kOperandHeads>, kConsumers> weights;
   std::array<std::array<float, kTileKeys>, kIsFp8 ? kStages : 0> scales;
-  std::array<uint64_t, kStages> filled;
-  std::array<uint64_t, kStages> emptied;
-  ScoreSchedule schedule;
+  std::array<uint64_t, kStages> full;
+  std::array<uint64_t, kStages> empty;
+  ScoreScheduler scheduler;
 
   __device__ static ScoreMemory& get() { return *dynamic_shared<ScoreMemory>(); }
 };
 
 struct ScoreGrid {
-  ScoreGroups groups;
+  QueryGroups groups;
   ScoreChunk chunk;
-  int lane_bits;
+  int lane_bits;  // A query's heads take 2^lane_bits adjacent lanes.
 };
 
-// It stands in for the keys and scales of a bad page, so that no token that sees one gets a list.
+// ---- Producer -----------------------------------------------------------------------------------
+
+// This stands in for the keys and scales of a bad page, so that no token that sees one gets a list.
 // Set bits are NaN in every format. Nothing writes it, but StoredKey has no constant form.
 // NOLINTNEXTLINE(*-throwing-static-initialization,*-non-const-global-variables)
 alignas(16) __device__ std::array<uint32_t, kIndexChannels / 2> nan_key = [] {
@@ -65,8 +82,8 @@ __device__ StoredKey find_key(const SelectKeysParams& params, int request, int p
 
 // Each lane looks up two keys, and then the lanes of a row copy it together.
 template <typename Memory>
-__device__ void copy_tile(const SelectKeysParams& params, const ScoreGroup& group, int tile,
-                          const PipelineState& ring) {
+__device__ void load_key_tile(const SelectKeysParams& params, const QueryGroup& group, int tile,
+                              const PipelineState& state) {
   constexpr int kRowLanes = Memory::kRowBytes / 16;
   Memory& memory = Memory::get();
   std::array<StoredKey, 2> keys;
@@ -75,54 +92,148 @@ __device__ void copy_tile(const SelectKeysParams& params, const ScoreGroup& grou
     const int pool = tile * kTileKeys + half * kWarpSize + lane_index();
     keys[half] = pool < group.keys ? find_key(params, group.request, pool) : StoredKey{};
   }
-  PipelineBarriers(memory.emptied).wait_for_previous(ring);
+  PipelineBarriers(memory.empty).wait_for_previous(state);
   const int vector = lane_index() % kRowLanes;
 #pragma unroll
   for (int first = 0; first < kTileKeys; first += kWarpSize / kRowLanes) {
     const int row = first + lane_index() / kRowLanes;
     const std::byte* source = pointer_from_lane(keys[first / kWarpSize].channels, row % kWarpSize);
     copy_async(
-        shared_address(&memory.keys[ring.slot()]) + swizzled_offset<kTileKeys>(row, 8 * vector),
+        shared_address(&memory.keys[state.slot()]) + swizzled_offset<kTileKeys>(row, 8 * vector),
         source + 16 * vector, source != nullptr);
   }
   if constexpr (Memory::kIsFp8) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      copy_word_async(shared_address(&memory.scales[ring.slot()][half * kWarpSize + lane_index()]),
+      copy_word_async(shared_address(&memory.scales[state.slot()][half * kWarpSize + lane_index()]),
                       keys[half].scale, keys[half].scale != nullptr);
     }
   }
-  PipelineBarriers(memory.filled)[ring.slot()].arrive_after_copies();
+  PipelineBarriers(memory.full)[state.slot()].arrive_after_copies();
 }
 
 template <typename Memory>
-__device__ void copy_keys(const SelectKeysParams& params, const ScoreGroups& groups, int warp) {
-  PipelineState ring(Memory::kStages, warp, kWarpgroupWarps);
+__device__ void run_producer(const SelectKeysParams& params, const QueryGroups& groups, int warp) {
+  PipelineState state(Memory::kStages, warp, kWarpgroupWarps);
   int skipped = warp;
-  Memory::get().schedule.for_each_group(groups, [&](const ScoreGroup& group, int first, int end) {
+  Memory::get().scheduler.for_each_group(groups, [&](const QueryGroup& group, int first, int end) {
     int tile = first + skipped;
 #pragma unroll 1
-    for (; tile < end; tile += kWarpgroupWarps, ring.advance())
-      copy_tile<Memory>(params, group, tile, ring);
+    for (; tile < end; tile += kWarpgroupWarps, state.advance())
+      load_key_tile<Memory>(params, group, tile, state);
     skipped = tile - end;
   });
   wait_for_all_copies();
 }
 
-// A warpgroup's part. A lane has 32 heads of one query, for two keys of each tile.
+// ---- A consumer's queries -----------------------------------------------------------------------
+
+// The queries are the B operand of the wgmma. In its accumulator, each of four adjacent lanes holds
+// 32 columns: two in every eight. The operand's rows are ordered so that those columns are 32 heads
+// of one query, whose weighted sum then needs no shuffle. A query with more heads takes two or four
+// lanes.
+struct QueryOperand {
+  SharedAddress rows;  // Swizzled.
+  float* weights;      // By lane, then by head.
+};
+
+// Loads up to `queries` from `first_token` on. Missing heads and queries get zeros.
 template <typename Element>
-class Scorer {
+class QueryLoader {
+ public:
+  __device__ QueryLoader(const SelectKeysParams& params, int lane_bits, int first_token,
+                         int queries)
+      : params_(&params),
+        head_bits_(lane_bits + std::countr_zero(unsigned{kLaneHeads})),
+        first_token_(first_token),
+        queries_(queries) {}
+
+  __device__ __forceinline__ void load(const QueryOperand& operand) const {
+    if constexpr (std::is_same_v<Element, Float8>) {
+      if (params_->q_dtype != ONEPASS_FLOAT8_E4M3) {
+        quantize(operand);
+        return;
+      }
+    }
+    constexpr int kRowVectors = kIndexChannels * sizeof(Element) / 16;
+    const int vector = thread() % kRowVectors;
+#pragma unroll 4
+    for (int index = thread() / kRowVectors; index < kOperandHeads;
+         index += kWarpgroupSize / kRowVectors) {
+      const std::byte* row = source(index);
+      copy_async(address(operand, index, vector), row + vector * 16, row != nullptr);
+    }
+    operand.weights[thread()] = weight(thread());
+    wait_for_all_copies();
+  }
+
+ private:
+  __device__ static int thread() { return thread_index() % kWarpgroupSize; }
+
+  [[nodiscard]] __device__ int head(int index) const { return index & ((1 << head_bits_) - 1); }
+  [[nodiscard]] __device__ bool exists(int index) const {
+    return index >> head_bits_ < queries_ && head(index) < params_->heads;
+  }
+
+  [[nodiscard]] __device__ const std::byte* source(int index) const {
+    return exists(index) ? params_->head(first_token_ + (index >> head_bits_), head(index))
+                         : nullptr;
+  }
+
+  [[nodiscard]] __device__ float weight(int index) const {
+    return exists(index) ? params_->weight(first_token_ + (index >> head_bits_), head(index)) : 0;
+  }
+
+  __device__ static SharedAddress address(const QueryOperand& operand, int index, int vector) {
+    const int row = index % kLaneHeads / 2 * 8 + index / kLaneHeads * 2 + index % 2;
+    return operand.rows + swizzled_offset<kOperandHeads>(row, 8 * vector);
+  }
+
+  // Eight lanes take a head.
+  __device__ void quantize(const QueryOperand& operand) const {
+    constexpr int kLanes = 8;
+    const int vector = thread() % kLanes;
+#pragma unroll 4
+    for (int index = thread() / kLanes; index < kOperandHeads; index += kWarpgroupSize / kLanes) {
+      const auto* row = reinterpret_cast<const Float16*>(source(index));
+      std::array<Floats, 2> values;
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        const Vector<Float16> stored =
+            row != nullptr ? load_vector(row + (2 * vector + i) * kVectorSize) : Vector<Float16>{};
+        values[i] = params_->q_dtype == ONEPASS_FLOAT16 ? unpack(stored)
+                                                        : unpack(Vector<BFloat16>{stored.words});
+      }
+      const float amax = reduce_lanes<kLanes>(largest_magnitude(values), max_or_nan);
+      const float scale = fp8_scale(amax, params_->fp8.amax_floor, params_->fp8.ue8m0);
+      const auto [low, high] = quantize_e4m3(values, scale, params_->fp8.ue8m0);
+      store_shared(address(operand, index, vector), uint4{low.x, low.y, high.x, high.y});
+      if (vector == 0) operand.weights[index] = weight(index) * scale;
+    }
+  }
+
+  const SelectKeysParams* params_;
+  int head_bits_;
+  int first_token_;
+  int queries_;
+};
+
+// ---- Consumer -----------------------------------------------------------------------------------
+
+// One warpgroup. A lane has 32 heads of one query, for two keys of each tile.
+template <typename Element>
+class Consumer {
  public:
   using Memory = ScoreMemory<Element>;
 
-  __device__ explicit Scorer(int warpgroup) : warpgroup_(warpgroup) {}
+  __device__ explicit Consumer(int warpgroup) : warpgroup_(warpgroup) {}
 
   __device__ __forceinline__ void score(const SelectKeysParams& params, const ScoreGrid& grid,
-                                        const ScoreGroup& group, int first_tile, int end_tile) {
-    const int lanes = 1 << grid.lane_bits;  // To a query.
+                                        const QueryGroup& group, int first_tile, int end_tile) {
+    const int lanes = 1 << grid.lane_bits;  // For each query.
     const int first_query = warpgroup_ * 4 >> grid.lane_bits;
     if (first_query >= group.queries) {
-      pass(end_tile - first_tile);
+      skip_tiles(end_tile - first_tile);
       return;
     }
     const int first_token = group.first_token + first_query;
@@ -133,7 +244,7 @@ class Scorer {
     const bool stores = (lane_index() & (lanes - 1)) == 0 && first_query + query < group.queries;
     float* scores = grid.chunk.of(first_token + query) + first_tile * kTileKeys + own_key();
 #pragma unroll 1
-    for (int tile = first_tile; tile < end_tile; ++tile, scores += kTileKeys, ring_.advance()) {
+    for (int tile = first_tile; tile < end_tile; ++tile, scores += kTileKeys, state_.advance()) {
       std::array<float, 2> sums = score_tile(weights);
       if (lanes > 1) sums = {sum_lanes<2>(sums[0]), sum_lanes<2>(sums[1])};
       if (lanes > 2) sums = {sum_lanes<4, 2>(sums[0]), sum_lanes<4, 2>(sums[1])};
@@ -146,12 +257,12 @@ class Scorer {
 
   __device__ static int own_key() { return warp_index() % kWarpgroupWarps * 16 + lane_index() / 4; }
 
-  // For a group that has no queries left for this warpgroup.
-  __device__ void pass(int tiles) {
+  // Releases the stages of a group that has no queries left for this warpgroup.
+  __device__ void skip_tiles(int tiles) {
 #pragma unroll 1
-    for (int tile = 0; tile < tiles; ++tile, ring_.advance()) {
-      PipelineBarriers(Memory::get().filled).wait(ring_);
-      PipelineBarriers(Memory::get().emptied).arrive_as_warp(ring_);
+    for (int tile = 0; tile < tiles; ++tile, state_.advance()) {
+      PipelineBarriers(Memory::get().full).wait(state_);
+      PipelineBarriers(Memory::get().empty).arrive_as_warp(state_);
     }
   }
 
@@ -171,9 +282,10 @@ class Scorer {
 
   __device__ __forceinline__ std::array<float, 2> score_tile(const Weights& weights) const {
     Memory& memory = Memory::get();
-    PipelineBarriers(memory.filled).wait(ring_);
+    // Multiply the keys by the query heads, and release the stage.
+    PipelineBarriers(memory.full).wait(state_);
     fence_async_proxy();
-    const SharedTiles keys(shared_address(&memory.keys[ring_.slot()]));
+    const SharedTiles keys(shared_address(&memory.keys[state_.slot()]));
     const SharedTiles queries(shared_address(&memory.queries[warpgroup_]));
     Accumulator<kOperandHeads> products;
     wgmma_fence();
@@ -186,10 +298,12 @@ class Scorer {
     wgmma_commit();
     std::array<float, 2> scales{1, 1};
     if constexpr (Memory::kIsFp8)
-      scales = {memory.scales[ring_.slot()][own_key()], memory.scales[ring_.slot()][own_key() + 8]};
+      scales = {memory.scales[state_.slot()][own_key()],
+                memory.scales[state_.slot()][own_key() + 8]};
     wgmma_wait<0>(std::span(products));
-    PipelineBarriers(memory.emptied).arrive_as_warp(ring_);
+    PipelineBarriers(memory.empty).arrive_as_warp(state_);
 
+    // Epilogue: ReLU, the weighted sum over this lane's heads, and the keys' scales.
     FragmentC sums{};
 #pragma unroll
     for (int e = 0; e < kOperandHeads / 2; ++e)
@@ -199,34 +313,36 @@ class Scorer {
   }
 
   int warpgroup_;
-  PipelineState ring_{Memory::kStages, 0, 1};
+  PipelineState state_{Memory::kStages, 0, 1};
 };
+
+// ---- The kernel ---------------------------------------------------------------------------------
 
 template <typename Element>
 __global__ void __launch_bounds__(kThreads, 1)
     select_keys_scores(const __grid_constant__ SelectKeysParams params,
                        const __grid_constant__ ScoreGrid grid) {
   using Memory = ScoreMemory<Element>;
-  static_assert(sizeof(Memory) <= kMaxSharedBytes);
+  static_assert(sizeof(Memory) == SelectKeysPlan::score_memory_bytes(Memory::kIsFp8));
   Memory& memory = Memory::get();
   set_up_barriers([&] {
-    initialize_pipeline(memory.filled, kWarpSize);
-    initialize_pipeline(memory.emptied, kScoringWarps);
+    initialize_pipeline(memory.full, kWarpSize);
+    initialize_pipeline(memory.empty, kConsumerWarps);
   });
   follow_previous_launch();
-  memory.schedule.find(grid.groups);
+  memory.scheduler.find(grid.groups);
   __syncthreads();
 
   const int warp = uniform_warp_index();
-  if (warp < kScoringWarps) {
+  if (warp < kConsumerWarps) {
     grow_registers_to<144>();
-    Scorer<Element> scorer(warp / kWarpgroupWarps);
-    memory.schedule.for_each_group(grid.groups, [&](const ScoreGroup& group, int first, int end) {
-      scorer.score(params, grid, group, first, end);
+    Consumer<Element> consumer(warp / kWarpgroupWarps);
+    memory.scheduler.for_each_group(grid.groups, [&](const QueryGroup& group, int first, int end) {
+      consumer.score(params, grid, group, first, end);
     });
   } else {
     shrink_registers_to<80>();
-    copy_keys<Memory>(params, grid.groups, warp - kScoringWarps);
+    run_producer<Memory>(params, grid.groups, warp - kConsumerWarps);
   }
 }
 
@@ -237,12 +353,9 @@ void score_keys_cuda(const SelectKeysParams& params, const SelectKeysPlan& plan,
   const ScoreGrid grid{.groups = {params, chunk, SelectKeysPlan::kBlockHeads / plan.query_heads},
                        .chunk = chunk,
                        .lane_bits = std::countr_zero<unsigned>(plan.query_heads / kLaneHeads)};
+  const Launch& planned = chunk.first_token == 0 ? plan.first_scores : plan.later_scores;
   const auto run = [&]<typename Element>() {
-    const LaunchShape shape{.blocks = plan.score_blocks,
-                            .threads = kThreads,
-                            .shared_bytes = sizeof(ScoreMemory<Element>),
-                            .overlaps_previous = chunk.first_token > 0};
-    launch<select_keys_scores<Element>>(shape, stream, params, grid);
+    launch<select_keys_scores<Element>>(planned, stream, params, grid);
   };
   params.cache.is_fp8() ? run.template operator()<Float8>()
                         : with_activation_type(params.cache.dtype, run);

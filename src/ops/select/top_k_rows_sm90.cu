@@ -1,5 +1,7 @@
-// top_k, with a cluster for each row.
-#include "ops/select/top_k_sm90.cuh"
+// top_k, as a radix select with a cluster for each row.
+#include "device/launch.cuh"
+#include "ops/select/radix_select_sm90.cuh"
+#include "ops/select/top_k.h"
 
 namespace onepass {
 namespace {
@@ -24,18 +26,18 @@ __device__ ColumnRange range_of(const TopKParams& params, int row) {
 }
 
 template <typename T>
-__global__ void __launch_bounds__(TopKPlan::kMostThreads)
+__global__ void __launch_bounds__(RadixSelectPlan::kMaxThreads)
     top_k_rows(const __grid_constant__ TopKParams params) {
   follow_previous_launch();
   const int row = cluster_index();
   const ColumnRange range = range_of(params, row);
   auto* indices = params.indices.row<int32_t, true>(row);
-  const auto store = [&](int first, int count, auto place) {
+  const auto store = [&](int first, int count, auto index_of) {
     for (int i = thread_index(); i < count; i += block_size())
-      indices[first + i] = range.start + place(i);
+      indices[first + i] = range.start + index_of(i);
   };
   const bool is_listed =
-      range.count >= 0 && select_top_k(params.scores.row<const T, true>(row) + range.start,
+      range.count >= 0 && radix_select(params.scores.row<const T, true>(row) + range.start,
                                        range.count, params.k, store);
   if (cluster_rank() > 0) return;
   for (int i = (is_listed ? range.count : 0) + thread_index(); i < params.k; i += block_size())
@@ -44,10 +46,9 @@ __global__ void __launch_bounds__(TopKPlan::kMostThreads)
 
 }  // namespace
 
-void top_k_cuda(const TopKParams& params, const TopKPlan& plan, void* stream) {
-  with_real_type(params.dtype, [&]<typename T>() {
-    launch<top_k_rows<T>>(top_k_launch_shape(plan, params.rows), stream, params);
-  });
+void top_k_cuda(const TopKParams& params, const Launch& planned, void* stream) {
+  with_real_type(params.dtype,
+                 [&]<typename T>() { launch<top_k_rows<T>>(planned, stream, params); });
 }
 
 }  // namespace onepass

@@ -1,8 +1,9 @@
-// How the blocks that score keys divide the work, which only the device knows.
+// The scheduler of the persistent kernel that scores keys. It runs on the device, since only the
+// device knows the lengths.
 //
-// A *group* is as many consecutive queries of one request as a block can hold. All groups' tiles of
-// keys are laid end to end, and each block takes an equal run of them, so neither a causal prompt
-// nor a skewed batch leaves any idle.
+// A *query group* is as many consecutive queries of one request as a block can hold. All groups'
+// key tiles are laid end to end, and each block takes an equal run of them, as in stream-K. So
+// neither a causal prompt nor a skewed batch leaves a block idle.
 #pragma once
 
 #include <array>
@@ -12,14 +13,14 @@
 
 namespace onepass {
 
-struct ScoreGroup {
+struct QueryGroup {
   // What loading a group's queries costs, in tiles.
   static constexpr int kSetUpCost = 4;
 
   int request;
   int first_token;
   int queries;
-  int keys;  // Those that its last query sees; or 0 if none has to choose.
+  int keys;  // How many the last query sees; or 0 if at most k, so that none needs a score.
 
   [[nodiscard]] __device__ int cost() const {
     return keys > 0 ? kSetUpCost + ceil_div(keys, SelectKeysPlan::kTileKeys) : 0;
@@ -27,10 +28,10 @@ struct ScoreGroup {
 };
 
 // Numbers a chunk's groups without a pass over the requests, by leaving some numbers empty: those
-// of request b start at b + (its first token's place in the chunk) / size.
-class ScoreGroups {
+// of request b start at b + (its first token's index in the chunk) / size.
+class QueryGroups {
  public:
-  ScoreGroups(const SelectKeysParams& params, const ScoreChunk& chunk, int size)
+  QueryGroups(const SelectKeysParams& params, const ScoreChunk& chunk, int size)
       : requests_(params.requests),
         first_token_(chunk.first_token),
         end_token_(chunk.end_token),
@@ -41,7 +42,7 @@ class ScoreGroups {
     return requests_.count() + size_.divide(end_token_ - first_token_).quotient;
   }
 
-  __device__ ScoreGroup operator[](int number) const {
+  __device__ QueryGroup operator[](int number) const {
     const int index =
         requests_.offsets.find_last([&](int each) { return first_number(each) <= number; });
     if (index < 0 || index >= requests_.count()) return {};
@@ -69,13 +70,13 @@ class ScoreGroups {
 };
 
 // A block's run of the work. It lives in shared memory.
-class ScoreSchedule {
+class ScoreScheduler {
  public:
   // All threads call this, and pass a barrier before they go on.
-  __device__ void find(const ScoreGroups& groups) {
-    const int share = ceil_div(groups.count(), block_size());
-    const int first = thread_index() * share;
-    const int end = min(first + share, groups.count());
+  __device__ void find(const QueryGroups& groups) {
+    const int thread_groups = ceil_div(groups.count(), block_size());
+    const int first = thread_index() * thread_groups;
+    const int end = min(first + thread_groups, groups.count());
     int own = 0;
     for (int number = first; number < end; ++number) own += groups[number].cost();
     const PrefixSum costs = block_prefix_sum(own, scratch_.data());
@@ -94,22 +95,22 @@ class ScoreSchedule {
 
   // Calls body(group, first tile, end tile).
   template <typename Body>
-  __device__ __forceinline__ void for_each_group(const ScoreGroups& groups, Body body) const {
+  __device__ __forceinline__ void for_each_group(const QueryGroups& groups, Body body) const {
     int number = first_number_;
 #pragma unroll 1
     for (int start = skipped_, left = cost_; left > 0; ++number, start = 0) {
-      const ScoreGroup group = groups[number];
+      const QueryGroup group = groups[number];
       const int end = min(group.cost(), start + left);
       left -= end - start;
-      if (end > ScoreGroup::kSetUpCost)
-        body(group, max(start - ScoreGroup::kSetUpCost, 0), end - ScoreGroup::kSetUpCost);
+      if (end > QueryGroup::kSetUpCost)
+        body(group, max(start - QueryGroup::kSetUpCost, 0), end - QueryGroup::kSetUpCost);
     }
   }
 
  private:
   std::array<int, kWarpSize> scratch_;
   int first_number_;
-  int skipped_;  // Of that group's cost, which earlier blocks take.
+  int skipped_;  // The part of the first group's cost that earlier blocks take.
   int cost_;
 };
 
