@@ -31,7 +31,8 @@ __device__ std::array<Floats, kCount> load_float_vectors(
   return values;
 }
 
-// A vector of FloatArray that are float or T, as stored, for a load that should stay in flight.
+// A vector of a FloatArray whose type is float or T, as stored, for a load that should stay in
+// flight.
 template <typename T, bool kAligned = true>
 class StoredFloatVector {
  public:

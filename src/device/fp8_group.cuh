@@ -1,4 +1,4 @@
-// A thread's share of a group of 128 values in a row, and the group's FP8 quantisation.
+// A thread's slice of a group of 128 values in a row, and the group's FP8 quantisation.
 //
 // 16 / kVectors adjacent lanes hold a group. A lane's vectors lie that many vectors apart, so that
 // each load or store of those lanes is contiguous.

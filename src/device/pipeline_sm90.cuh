@@ -1,4 +1,5 @@
-// Rings of buffers in shared memory, handed from stage to stage by a barrier for each slot.
+// Producer-consumer pipelines: a ring of buffers in shared memory, with a full and an empty
+// mbarrier for each slot.
 #pragma once
 
 #include <array>
@@ -10,7 +11,8 @@
 
 namespace onepass {
 
-// Goes round a ring of buffers, `stride` slots at a time.
+// A warp's slot in the ring and the phase of that slot's barriers. It advances `stride` slots at a
+// time.
 class PipelineState {
  public:
   // `first` and `stride` are below `slots`.
@@ -22,7 +24,7 @@ class PipelineState {
     if (slot_ >= slots_) slot_ -= slots_, phase_ ^= 1;
   }
 
-  // Before the first lap is a phase that a new barrier takes to be over.
+  // Going back before the first lap gives a phase for which a new barrier does not wait.
   [[nodiscard]] __device__ PipelineState behind(int slots) const {
     PipelineState earlier = *this;
     earlier.slot_ -= slots;
@@ -46,7 +48,7 @@ __device__ void initialize_pipeline(const std::array<uint64_t, kSlots>& words, i
   for (const uint64_t& word : words) Mbarrier{shared_address(&word)}.initialize(arrivals);
 }
 
-// A barrier for each slot of a ring.
+// A pipeline's full barriers, or its empty ones.
 class PipelineBarriers {
  public:
   template <size_t kSlots>
@@ -57,17 +59,19 @@ class PipelineBarriers {
     return {first_ + slot * static_cast<uint32_t>(sizeof(uint64_t))};
   }
 
-  __device__ void wait(const PipelineState& ring) const { (*this)[ring.slot()].wait(ring.phase()); }
+  __device__ void wait(const PipelineState& state) const {
+    (*this)[state.slot()].wait(state.phase());
+  }
 
   // Waits for the slot's previous use, if it had one.
-  __device__ void wait_for_previous(const PipelineState& ring) const {
-    (*this)[ring.slot()].wait(ring.phase() ^ 1);
+  __device__ void wait_for_previous(const PipelineState& state) const {
+    (*this)[state.slot()].wait(state.phase() ^ 1);
   }
 
   // The whole warp calls this once its stores are done.
-  __device__ void arrive_as_warp(const PipelineState& ring) const {
+  __device__ void arrive_as_warp(const PipelineState& state) const {
     __syncwarp();
-    (*this)[ring.slot()].arrive_if(lane_index() == 0);
+    (*this)[state.slot()].arrive_if(lane_index() == 0);
   }
 
  private:

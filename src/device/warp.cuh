@@ -150,35 +150,35 @@ __device__ inline PrefixSum block_prefix_sum(int value, int* scratch) {
                     [] { __syncthreads(); });
 }
 
-// A barrier for the kWarps warps of the block that name the same `team`, which is below 15.
+// A named barrier for the kWarps warps of the block that give the same `id`, which is below 15.
 template <int kWarps>
-__device__ void named_barrier_sync(int team) {
+__device__ void named_barrier_sync(int id) {
   if constexpr (kWarps == 1) {
     __syncwarp();
   } else {
-    asm volatile("bar.sync %0, %1;" ::"r"(team + 1), "n"(kWarps * kWarpSize) : "memory");
+    asm volatile("bar.sync %0, %1;" ::"r"(id + 1), "n"(kWarps * kWarpSize) : "memory");
   }
 }
 
 // The same for a number of warps that is known only at run time.
-__device__ inline void named_barrier_sync(int team, int warps) {
-  asm volatile("bar.sync %0, %1;" ::"r"(team + 1), "r"(warps * kWarpSize) : "memory");
+__device__ inline void named_barrier_sync(int id, int warps) {
+  asm volatile("bar.sync %0, %1;" ::"r"(id + 1), "r"(warps * kWarpSize) : "memory");
 }
 
 // Counts this warp in at such a barrier, without waiting there.
 template <int kWarps>
-__device__ void named_barrier_arrive(int team) {
-  asm volatile("bar.arrive %0, %1;" ::"r"(team + 1), "n"(kWarps * kWarpSize) : "memory");
+__device__ void named_barrier_arrive(int id) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(id + 1), "n"(kWarps * kWarpSize) : "memory");
 }
 
 // Also such a barrier.
 template <int kWarps>
-__device__ bool named_barrier_any(int team, bool condition) {
+__device__ bool named_barrier_any(int id, bool condition) {
   uint32_t any;
   asm volatile(
       "{ .reg .pred p; setp.ne.u32 p, %1, 0; bar.red.or.pred p, %2, %3, p; selp.u32 %0, 1, 0, p; }"
       : "=r"(any)
-      : "r"(static_cast<uint32_t>(condition)), "r"(team + 1), "n"(kWarps * kWarpSize)
+      : "r"(static_cast<uint32_t>(condition)), "r"(id + 1), "n"(kWarps * kWarpSize)
       : "memory");
   return any != 0;
 }

@@ -12,6 +12,9 @@ struct DeviceFacts {
   int major;  // Of the compute capability.
   int minor;
   int multiprocessors;
+  int block_shared_bytes;
+  int multiprocessor_shared_bytes;
+  int l2_bytes;
 };
 
 // Versions are 1000 * major + 10 * minor.

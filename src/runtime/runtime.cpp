@@ -24,9 +24,13 @@ Machine read_machine() {
       cuda_check(cudaDeviceGetAttribute(&value, attribute, device), "read a GPU's attributes");
       return value;
     };
-    machine.devices.push_back({.major = read(cudaDevAttrComputeCapabilityMajor),
-                               .minor = read(cudaDevAttrComputeCapabilityMinor),
-                               .multiprocessors = read(cudaDevAttrMultiProcessorCount)});
+    machine.devices.push_back(
+        {.major = read(cudaDevAttrComputeCapabilityMajor),
+         .minor = read(cudaDevAttrComputeCapabilityMinor),
+         .multiprocessors = read(cudaDevAttrMultiProcessorCount),
+         .block_shared_bytes = read(cudaDevAttrMaxSharedMemoryPerBlockOptin),
+         .multiprocessor_shared_bytes = read(cudaDevAttrMaxSharedMemoryPerMultiprocessor),
+         .l2_bytes = read(cudaDevAttrL2CacheSize)});
   }
   return machine;
 }
@@ -88,10 +92,15 @@ Gpu describe_gpu(void* stream) {
   static Memo<Context, Gpu> known;
   const Context context = context_of(stream);
   return known.get(context, [&] {
+    const DeviceFacts& facts = usable_device(this_machine(), current_device());
     const int cluster = find_largest_cluster(stream);
     return Gpu{.multiprocessors = count_multiprocessors(context),
                .largest_cluster = cluster,
-               .hardware_cluster = cluster};
+               .hardware_cluster = cluster,
+               .arch = Arch::kSm90a,  // The one that is built, and that usable_device admits.
+               .block_shared_bytes = facts.block_shared_bytes,
+               .multiprocessor_shared_bytes = facts.multiprocessor_shared_bytes,
+               .l2_bytes = facts.l2_bytes};
   });
 }
 

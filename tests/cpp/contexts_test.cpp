@@ -28,6 +28,10 @@ struct Contexts : testing::Test {
   FakeContext green{.is_green = true, .multiprocessors = 24, .largest_cluster = 8};
 };
 
+auto sizes_of(const Gpu& gpu) {
+  return std::tuple(gpu.multiprocessors, gpu.largest_cluster, gpu.hardware_cluster);
+}
+
 TEST_F(Contexts, AThreadWithoutOneCreatesNoneOnAnotherGpu) {
   counters_of(nullptr, 1);
   EXPECT_THAT(fake_cuda().devices_in_use, ElementsAre(1));
@@ -82,13 +86,13 @@ TEST_F(Contexts, EachBranchOfEachCaptureHasItsOwnCounters) {
 TEST_F(Contexts, AStreamIsDescribedByItsOwnEvenDuringCapture) {
   fake_cuda().current = &primary;
   FakeStream stream{.context = &green, .capture = next_id()};
-  EXPECT_THAT(describe_gpu(nullptr), testing::FieldsAre(132, 16, 16));
-  EXPECT_THAT(describe_gpu(&stream), testing::FieldsAre(24, 8, 8));
+  EXPECT_THAT(sizes_of(describe_gpu(nullptr)), testing::FieldsAre(132, 16, 16));
+  EXPECT_THAT(sizes_of(describe_gpu(&stream)), testing::FieldsAre(24, 8, 8));
   EXPECT_EQ(fake_cuda().current, &primary);
 
   green = {.is_green = true, .multiprocessors = 4, .largest_cluster = 2};
   fake_cuda().current = &green;
-  EXPECT_THAT(describe_gpu(nullptr), testing::FieldsAre(4, 2, 2));
+  EXPECT_THAT(sizes_of(describe_gpu(nullptr)), testing::FieldsAre(4, 2, 2));
 }
 
 TEST_F(Contexts, EachLiftsAKernelsLimitsForItself) {

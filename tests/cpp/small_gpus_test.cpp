@@ -1,6 +1,8 @@
 // Calls that have only a part of the GPU, through their stream or through limits.
 #include <gmock/gmock.h>
 
+#include <tuple>
+
 #include "core/error.h"
 #include "gpus.h"
 #include "named_call.h"
@@ -20,13 +22,34 @@ TEST_F(SmallGpus, LimitsOnlyShrinkAGpu) {
   constexpr Gpu kPart{.multiprocessors = 64, .largest_cluster = 8, .hardware_cluster = 8};
   const auto limited = [&](int multiprocessors, int cluster_size) {
     EXPECT_EQ(onepass_set_gpu_limits(multiprocessors, cluster_size), ONEPASS_OK);
-    return kPart.limited();
+    const Gpu gpu = kPart.limited();
+    return std::tuple(gpu.multiprocessors, gpu.largest_cluster, gpu.hardware_cluster);
   };
   EXPECT_THAT(limited(0, 0), FieldsAre(64, 8, 8));
   EXPECT_THAT(limited(100, 16), FieldsAre(64, 8, 8));
   EXPECT_THAT(limited(32, 7), FieldsAre(32, 4, 8));
   EXPECT_THAT(limited(3, 0), FieldsAre(3, 2, 8));
   EXPECT_THAT(limited(0, 1), FieldsAre(64, 1, 8));
+}
+
+TEST_F(SmallGpus, AcceptOnlyLaunchesWithinTheirCapabilities) {
+  const Gpu ampere{.multiprocessors = 84,
+                   .largest_cluster = 1,
+                   .hardware_cluster = 1,
+                   .arch = Arch::kSm80,
+                   .block_shared_bytes = 99 << 10};
+  const auto refuses = [&](const LaunchShape& shape, const char* reason) {
+    EXPECT_THAT([&] { return ampere.accept(shape); },
+                testing::ThrowsMessage<Error>(HasSubstr(reason)));
+  };
+  refuses({.arch = Arch::kSm90, .blocks = 1}, "the instructions of sm_90, got those of sm_80");
+  refuses({.blocks = 1, .shared_bytes = 100 << 10}, "102400 bytes of shared memory");
+  refuses({.blocks = 2, .cluster_size = 2}, "a cluster of 2");
+  refuses({.blocks = int64_t{1} << 31}, "fewer than 2^31");
+
+  const LaunchShape follower{.blocks = 1, .shared_bytes = 99 << 10, .overlaps_previous = true};
+  EXPECT_FALSE(ampere.accept(follower).may_start_early());
+  EXPECT_TRUE(Gpu{.multiprocessors = 132}.accept(follower).may_start_early());
 }
 
 TEST_F(SmallGpus, ANegativeLimitChangesNothing) {
