@@ -247,7 +247,7 @@ TEST(MaskedPlan, LetsAFewGroupsShareADenseMaskAndChooseTogether) {
 
 TEST(MaskedPlan, TakesAtMostABitForEachQueryAndColumn) {
   for_each_problem([](const Problem& problem) {
-    const GatherPlan plan = problem.for_mask();
+    const MaskedPlan plan = problem.for_mask();
     const size_t queries = problem.attention.queries;
     const size_t bits = (plan.workspace_bytes - plan.own_offset) * 8;
     EXPECT_GE(bits, (plan.single.has_many_rows() ? queries : plan.groups.count) * problem.keys);

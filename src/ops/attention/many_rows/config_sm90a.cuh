@@ -13,7 +13,7 @@
 
 namespace onepass {
 
-// A warpgroup's number in the block, which is also that of its named barrier.
+// The value warpgroups are numbers 0 and 1. A warpgroup's number is also that of its named barrier.
 inline constexpr int kValueWarpgroups = 2;
 inline constexpr int kScoreWarpgroup = 2;
 inline constexpr int kProducerWarpgroup = 3;
