@@ -3,7 +3,7 @@
 The public API is ``__all__``, here and in each module of ``onepass.compat``. The rest is internal.
 """
 
-from onepass._native import __version__
+from onepass._native import UnsupportedError, __version__
 from onepass.attention import (
     KeyList,
     gqa,
@@ -29,6 +29,7 @@ from onepass.runtime import (
     set_gpu_limits,
 )
 from onepass.select import select_append, select_keys, split_select_cache, top_k
+from onepass.support import Support, supports
 
 __all__ = [
     "Checkpoints",
@@ -39,6 +40,8 @@ __all__ = [
     "HyperRead",
     "KeyList",
     "PatchReport",
+    "Support",
+    "UnsupportedError",
     "__version__",
     "check_bad_values",
     "delta_mixer",
@@ -67,6 +70,7 @@ __all__ = [
     "sparse_attention",
     "split_qkv",
     "split_select_cache",
+    "supports",
     "swiglu",
     "swiglu_quant",
     "top_k",

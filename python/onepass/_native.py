@@ -1,7 +1,6 @@
 """Loads the compiled library and registers its operations as ``torch.ops.onepass``."""
 
 import ctypes
-import re
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -9,8 +8,22 @@ from pathlib import Path
 import torch
 
 CUDA_BACKEND = 1
-_REFUSAL = re.compile(r"\w+: [^:]+: expected ")
-_NO_WORKSPACE = re.compile(r"onepass: could not allocate a workspace of (\d+) bytes on (\S+)")
+
+
+class UnsupportedError(ValueError):
+    """The call is valid, but this build or GPU has no kernel for it."""
+
+    __module__ = "onepass"  # Tracebacks then show the public name.
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message)
+
+
+_ERROR_TYPES: dict[int, type[Exception]] = {
+    1: ValueError,  # ONEPASS_INVALID_ARGUMENT
+    2: UnsupportedError,  # ONEPASS_UNSUPPORTED
+    5: ValueError,  # ONEPASS_EARLIER_BAD_VALUE
+}
 
 
 class Device(ctypes.Structure):
@@ -39,20 +52,36 @@ c_api.onepass_dependent_launch.restype = ctypes.c_bool
 __version__: str = c_api.onepass_version().decode()
 
 
+def _take_failure() -> tuple[int, int, int]:
+    """Return the status of this thread's error, which is 0 unless the binding raised it.
+
+    The GPU and the size of a workspace that did not fit follow it, or else zeros.
+    """
+    with torch._C._DisableTorchDispatch():  # A tracer must not take this for a part of its graph.
+        failure: tuple[int, int, int] = torch.ops.onepass.take_failure()
+    return failure
+
+
 def call_kernel(kernel: Callable[..., None], arguments: Sequence[object]) -> None:
     """Call an operator of the binding, and give its errors the types that torch's ABI loses."""
     try:
         kernel(*arguments)
     except RuntimeError as error:
-        message = str(error)
-        if _REFUSAL.match(message):
-            raise ValueError(message) from None
-        if request := _NO_WORKSPACE.match(message):
+        status, device_index, workspace_bytes = _take_failure()
+        if workspace_bytes:
             # Asking again raises the allocator's own error, which knows the cause.
-            torch.empty(int(request[1]), dtype=torch.uint8, device=request[2])
-        if request or message.endswith("out of memory"):
-            raise torch.OutOfMemoryError(message) from None
+            device = torch.device("cuda", device_index)
+            torch.empty(workspace_bytes, dtype=torch.uint8, device=device)
+            raise torch.OutOfMemoryError(str(error)) from None
+        if status in _ERROR_TYPES:
+            raise _ERROR_TYPES[status](str(error)) from None
         raise
+
+
+def check(status: int) -> None:
+    """Raise the C API's last error, unless ``status`` is ONEPASS_OK."""
+    if status != 0:
+        raise _ERROR_TYPES.get(status, RuntimeError)(c_api.onepass_last_error().decode())
 
 
 def source_hash() -> str:

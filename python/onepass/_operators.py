@@ -4,8 +4,9 @@ torch's stable ABI registers kernels and nothing else. The dispatcher could run 
 Python, but that would double the host time of a call, so only traced code goes that way.
 """
 
+from collections.abc import Callable
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch.autograd.graph import increment_version
@@ -14,22 +15,27 @@ from onepass import _autograd, _functionalize
 from onepass._native import call_kernel
 
 _library = torch.library.Library("onepass", "FRAGMENT")
+_Function = TypeVar("_Function", bound=Callable[..., object])
 
 
 class Operator:
     """One of the binding's operators, all of which write to their arguments and return nothing.
 
     Attributes:
+        kernel: The operator itself.
+        query: An operator that makes the kernel's checks and plan, and runs nothing.
         traced: An operator that does :meth:`run`, to stand for it in a graph.
     """
 
     def __init__(self, name: str) -> None:
         self._name = name
-        self._kernel = getattr(torch.ops.onepass, name).default
-        schema = self._kernel._schema
+        self.kernel = getattr(torch.ops.onepass, name).default
+        self._call = self.kernel._op  # Calling the operator itself takes one more Python frame.
+        self.query = getattr(torch.ops.onepass, f"query_{name}").default
+        schema = self.kernel._schema
         self._written = [at for at, argument in enumerate(schema.arguments) if argument.is_write]
         _library.impl(name, self._run_on_meta, "Meta")
-        _functionalize.register(self._kernel, self._written)
+        _functionalize.register(self.kernel, self._written)
         traced = _library.define(str(schema).replace("onepass::", "traced_", 1))
         _library.impl(traced, self._run_traced, "CompositeImplicitAutograd")
         self.traced = getattr(torch.ops.onepass, traced).default
@@ -39,9 +45,9 @@ class Operator:
         written = [tensor for at in self._written if (tensor := arguments[at]) is not None]
         if _autograd.is_recording(arguments):
             with _autograd.without_derivative(self._name, arguments, written):
-                call_kernel(self._kernel, arguments)
+                call_kernel(self._call, arguments)
         else:
-            call_kernel(self._kernel, arguments)
+            call_kernel(self._call, arguments)
         increment_version(written)
 
     def _run_traced(self, *arguments: object) -> None:
@@ -49,7 +55,7 @@ class Operator:
 
     def _run_on_meta(self, *arguments: object) -> None:
         """One meta tensor sends a call here, where a real result would stay unwritten."""
-        for field, argument in zip(self._kernel._schema.arguments, arguments, strict=False):
+        for field, argument in zip(self.kernel._schema.arguments, arguments, strict=False):
             if isinstance(argument, torch.Tensor) and not argument.is_meta:
                 raise ValueError(
                     f"{self._name}: {field.name}: expected a meta tensor like another argument, "
@@ -63,10 +69,24 @@ _names = [
     if name.startswith("onepass::") and torch._C._dispatch_has_kernel_for_dispatch_key(name, "CPU")
 ]
 ops = SimpleNamespace(**{name: Operator(name) for name in _names})
+public_functions: set[Callable[..., object]] = set()
+
+
+def operation(function: _Function) -> _Function:
+    """Mark a public function that writes nothing before its one :func:`run_op`.
+
+    :func:`onepass.supports` runs such a function up to that point.
+    """
+    public_functions.add(function)
+    return function
 
 
 def run_op(op: Operator, *arguments: object) -> None:
-    """Call one of ``ops``."""
+    """Call one of ``ops``.
+
+    Keywords would add to each call's host time, so the arguments go by position. Pass variables
+    that bear the schema's names: a test compares the two.
+    """
     if torch.compiler.is_compiling():
         op.traced(*arguments)
     else:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from onepass._checks import MAX_AXIS_SIZE, require_range, require_rank, row_width
-from onepass._operators import ops, run_op
+from onepass._operators import operation, ops, run_op
 
 RowFormat = Literal["fp8_656", "fp8_584", "fp8_528"]
 """The FP8 layouts of a sparse cache, named for their bytes a row."""
@@ -36,6 +36,7 @@ def split_qkv(qkv: Tensor, heads: int, kv_heads: int) -> tuple[Tensor, Tensor, T
     return q, k, v
 
 
+@operation
 def gqa(
     q: Tensor,
     k: Tensor | None,
@@ -130,18 +131,20 @@ def gqa(
     """
     if out is None:
         out = q.new_empty(q.shape)
+    if lookahead is None:
+        lookahead = _ALL_KEYS
     op = ops.gqa_read if k is None and past_k is None else ops.gqa
     run_op(
         op,
         *(q, k, v, k_cache, v_cache, seq_lens, q_lens, first_slots, cu_seqlens, page_table),
         *(past_k, past_v, k_scale, v_scale, q_norm_weight, k_norm_weight, cos, sin, positions),
         *(bias, sinks, out, log_sum_exp, scale, softcap, norm_eps, max_tokens, window),
-        *(_ALL_KEYS if lookahead is None else lookahead, length_offset, interleaved),
-        smooth_softmax,
+        *(lookahead, length_offset, interleaved, smooth_softmax),
     )
     return out
 
 
+@operation
 def masked_attention(
     q: Tensor,
     k: Tensor,
@@ -182,6 +185,7 @@ def masked_attention(
     return out
 
 
+@operation
 def mask_to_indices(
     mask: Tensor, capacity: int, *, group: int = 1, out: tuple[Tensor, Tensor] | None = None
 ) -> tuple[Tensor, Tensor]:
@@ -225,6 +229,7 @@ class KeyList(NamedTuple):
     lengths: Tensor | None = None
 
 
+@operation
 def sparse_attention(
     q: Tensor,
     k: Tensor,
@@ -274,12 +279,15 @@ def sparse_attention(
         key_size = q.shape[2]
         size = min(key_size, _LARGEST_VALUE) if v is None else row_width("sparse_attention", "v", v)
         out = q.new_empty((*q.shape[:2], size))
-    lists = (k, indices, v, lengths, *((None,) * 4 if extra_keys is None else KeyList(*extra_keys)))
+    extra = (None,) * 4 if extra_keys is None else KeyList(*extra_keys)
+    extra_k, extra_indices, extra_v, extra_lengths = extra
+    lists = (k, indices, v, lengths, extra_k, extra_indices, extra_v, extra_lengths)
     results = (out, log_sum_exp, max_scores)
     run_op(ops.sparse_attention, q, *lists, sinks, *results, scale, row_format, skip_outside)
     return out
 
 
+@operation
 def sparse_append(
     rows: Tensor,
     cache: Tensor,

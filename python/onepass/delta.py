@@ -6,7 +6,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from onepass._checks import require_rank
-from onepass._operators import ops, run_op
+from onepass._operators import operation, ops, run_op
 from onepass.norm import GateActivation
 
 HEAD_SIZE = 128
@@ -35,6 +35,7 @@ def _empty_qkv(x: Tensor, qk_heads: int | None) -> tuple[Tensor, Tensor, Tensor]
     )
 
 
+@operation
 def kda_prepare(
     x: Tensor,
     weight: Tensor,
@@ -134,6 +135,7 @@ def _layer_arguments(layer: DeltaLayer) -> tuple[object, ...]:
     return (*weights, *numbers, layer.gate_activation, layer.normalize_qk, layer.activate_beta)
 
 
+@operation
 def delta_mixer(
     q: Tensor,
     k: Tensor,
@@ -180,13 +182,15 @@ def delta_mixer(
     if out is None:
         out = v.new_empty(v.shape)
     tensors = (q, k, v, gate, beta, z, out, states, conv_states, conv_slots)
-    saves = (None, None, None) if checkpoints is None else checkpoints
+    checkpoint_tokens, checkpoint_slots, checkpoint_conv_slots = checkpoints or (None, None, None)
+    saves = (checkpoint_tokens, checkpoint_slots, checkpoint_conv_slots)
     run_op(
         ops.delta_mixer, *tensors, *_layer_arguments(layer), cu_seqlens, slots, has_history, *saves
     )
     return out
 
 
+@operation
 def delta_step(
     q: Tensor,
     k: Tensor,

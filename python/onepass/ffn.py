@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from onepass._checks import require_rank, row_width
-from onepass._operators import ops, run_op
+from onepass._operators import operation, ops, run_op
 from onepass.fp8 import Quantized, ScaleLayout, new_quantized
 
 _ACTIVATION_TYPES = (torch.float16, torch.bfloat16)
@@ -15,6 +15,7 @@ def _output_shape(op: str, gate_up: Tensor, up: Tensor | None) -> tuple[int, ...
     return (*gate_up.shape[:-1], width // 2 if up is None else width)
 
 
+@operation
 def swiglu(
     gate_up: Tensor,
     *,
@@ -48,6 +49,7 @@ def swiglu(
     return out
 
 
+@operation
 def swiglu_quant(
     gate_up: Tensor,
     *,
@@ -97,6 +99,7 @@ def _pair(op: str, name: str, value: Quantized) -> Quantized:
     return value
 
 
+@operation
 def fp8_gate_up(
     x: Tensor | Quantized,
     gate_up: Quantized,
@@ -138,19 +141,20 @@ def fp8_gate_up(
     """
     op = "fp8_gate_up"
     values, x_scales = (x, None) if isinstance(x, Tensor) else _pair(op, "x", x)
-    weight, weight_scales = _pair(op, "gate_up", gate_up)
+    gate_up_weight, gate_up_scales = _pair(op, "gate_up", gate_up)
     up_weight, up_scales = (None, None) if up is None else _pair(op, "up", up)
     if out is None:
-        require_rank(op, "gate_up[0]", weight, 2)
-        width = weight.shape[0] // 2 if up is None else weight.shape[0]
+        require_rank(op, "gate_up[0]", gate_up_weight, 2)
+        width = gate_up_weight.shape[0] // 2 if up is None else gate_up_weight.shape[0]
         out = new_quantized((*values.shape[:-1], width), values.device, scale_layout)
     codes, scales = _pair(op, "out", out)
-    weights = (weight, weight_scales, up_weight, up_scales)
+    weights = (gate_up_weight, gate_up_scales, up_weight, up_scales)
     activation = (limit, alpha, up_plus_one, round_activation, round_product, ue8m0, amax_floor)
     run_op(ops.fp8_gate_up, values, x_scales, *weights, codes, scales, dtype, *activation)
     return codes, scales
 
 
+@operation
 def fp8_ffn(
     x: Tensor | Quantized,
     gate_up: Quantized,
@@ -188,7 +192,9 @@ def fp8_ffn(
     op = "fp8_ffn"
     values, x_scales = (x, None) if isinstance(x, Tensor) else _pair(op, "x", x)
     up_weight, up_scales = (None, None) if up is None else _pair(op, "up", up)
-    weights = (*_pair(op, "gate_up", gate_up), up_weight, up_scales, *_pair(op, "down", down))
+    gate_up_weight, gate_up_scales = _pair(op, "gate_up", gate_up)
+    down_weight, down_scales = _pair(op, "down", down)
+    weights = (gate_up_weight, gate_up_scales, up_weight, up_scales, down_weight, down_scales)
     dtype = _result_type(values, dtype, out)
     if out is None:
         out = values.new_empty(values.shape, dtype=dtype)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from onepass._checks import row_width
-from onepass._operators import ops, run_op
+from onepass._operators import operation, ops, run_op
 
 STREAMS = 4
 _MIXING_ROWS = (2 + STREAMS) * STREAMS
@@ -102,6 +102,7 @@ def hyper_connection(
 ) -> tuple[Tensor, None, None]: ...
 
 
+@operation
 def hyper_connection(
     streams: Tensor,
     update: Tensor | None = None,
@@ -151,10 +152,8 @@ def hyper_connection(
     elif new_streams is None:
         new_streams = streams.new_empty(streams.shape)
     x, next_mix = (None, None) if read is None else _read_outputs(streams, read, x, next_mix)
-    run_op(
-        ops.hyper_connection,
-        *(streams, update, *(mix or (None, None))),
-        *(new_streams, x, *(next_mix or (None, None))),
-        *_read_arguments(read),
-    )
+    post, comb = mix or (None, None)
+    next_post, next_comb = next_mix or (None, None)
+    results = (new_streams, x, next_post, next_comb)
+    run_op(ops.hyper_connection, streams, update, post, comb, *results, *_read_arguments(read))
     return streams if new_streams is None else new_streams, x, next_mix

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from onepass._checks import require_rank, row_width
-from onepass._operators import ops, run_op
+from onepass._operators import operation, ops, run_op
 from onepass.fp8 import Quantized, ScaleLayout, new_quantized
 
 GateActivation = Literal["silu", "sigmoid"]
@@ -19,6 +19,7 @@ GateActivation = Literal["silu", "sigmoid"]
 _MAX_FUSED_TOKENS = 64  # ONEPASS_MTP_PROJECT_MAX_TOKENS
 
 
+@operation
 def rms_norm(
     x: Tensor,
     weight: Tensor,
@@ -48,6 +49,7 @@ def rms_norm(
     return out
 
 
+@operation
 def rms_norm_quant(
     x: Tensor,
     weight: Tensor,
@@ -75,6 +77,7 @@ def rms_norm_quant(
     return codes, scales
 
 
+@operation
 def mtp_norm(
     embeddings: Tensor,
     hidden: Tensor,
@@ -114,6 +117,7 @@ def mtp_norm(
     return out
 
 
+@operation
 def mtp_project(
     embeddings: Tensor,
     hidden: Tensor,

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from onepass._native import CUDA_BACKEND, Device, c_api
+from onepass._native import CUDA_BACKEND, Device, c_api, check
 
 
 def set_dependent_launch(enabled: bool) -> None:
@@ -50,8 +50,7 @@ def set_gpu_limits(multiprocessors: int | None = None, cluster_size: int | None 
     status = c_api.onepass_set_gpu_limits(
         _c_limit("multiprocessors", multiprocessors), _c_limit("cluster_size", cluster_size)
     )
-    if status != 0:
-        raise ValueError(c_api.onepass_last_error().decode())
+    check(status)
 
 
 def _c_limit(name: str, limit: int | None) -> ctypes.c_int32:
@@ -82,5 +81,4 @@ def check_bad_values(device: torch.device | str | int | None = None) -> None:
     if device.type != "cuda" or not torch.cuda.is_initialized():
         return
     index = torch.cuda.current_device() if device.index is None else device.index
-    if c_api.onepass_check_bad_values(Device(CUDA_BACKEND, index)) != 0:
-        raise ValueError(c_api.onepass_last_error().decode())
+    check(c_api.onepass_check_bad_values(Device(CUDA_BACKEND, index)))

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from onepass._checks import MAX_AXIS_SIZE, require_range, require_rank
-from onepass._operators import ops, run_op
+from onepass._operators import operation, ops, run_op
 
 Listing = Literal["pools", "tokens", "tokens_and_tail"]
 
@@ -24,6 +24,7 @@ _MAX_CANDIDATES = 2**22  # ONEPASS_MAX_CANDIDATES
 _PACKED_KEY_BYTES = KEY_SIZE + 4
 
 
+@operation
 def top_k(
     scores: Tensor,
     k: int,
@@ -60,6 +61,7 @@ def _list_width(k: int, pool_size: int, listing: Listing) -> int:
     return k * pool_size + (pool_size - 1 if listing == "tokens_and_tail" else 0)
 
 
+@operation
 def select_keys(
     q: Tensor,
     weights: Tensor,
@@ -138,6 +140,7 @@ def select_keys(
     return out
 
 
+@operation
 def select_append(
     keys: Tensor,
     cache: Tensor,

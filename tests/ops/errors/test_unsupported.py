@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+import onepass
 from specs.delta_mixer import checkpointed, small_mixer
 from specs.delta_step import small_step
 from specs.fp8_ffn import small_ffn
@@ -13,6 +14,7 @@ from specs.masked_attention import small_masked
 from specs.select_append import small_append
 from specs.select_keys import small_select
 from specs.sparse_attention import small_extra, small_sparse
+from support.asking import ask
 from support.delta_layer import step_call
 from support.ffn import swiglu_call
 from support.fp8 import quantized
@@ -341,7 +343,27 @@ from support.top_k import top_k_call
     ids=lambda value: "-".join(map(str, value[:2])) if isinstance(value, tuple) else "",
 )
 def test_unsupported_call(build, parts):
-    assert_names(build().refusal(), *parts)
+    call = build()
+    message = call.refusal()
+    assert_names(message, *parts)
+    assert ask(call) == onepass.Support(message)
+
+
+@pytest.mark.usefixtures("default_device")
+@pytest.mark.parametrize(
+    ("build", "kind"),
+    [
+        (lambda: small_gqa(head_size=264), onepass.UnsupportedError),
+        (lambda: small_masked(head_sizes=(80, 80)), onepass.UnsupportedError),
+        (lambda: step_call(BF16, [9]), onepass.UnsupportedError),
+        (lambda: small_gqa(heads=(7, 3)), ValueError),
+        (lambda: small_gqa().replace(window=0), ValueError),
+    ],
+)
+def test_only_a_valid_call_is_an_unsupported_error(build, kind):
+    with pytest.raises(ValueError, match="expected") as error:
+        build().run()
+    assert error.type is kind
 
 
 def test_sparse_cache_has_fewer_than_2_to_the_31_rows():
