@@ -3,7 +3,6 @@
 
 #include <cuda_runtime.h>
 
-#include <cstddef>
 #include <cstdint>
 #include <type_traits>
 
@@ -12,8 +11,6 @@
 namespace onepass {
 
 using SharedAddress = uint32_t;
-
-inline constexpr size_t kMaxSharedBytes = size_t{227} * 1024;  // Of a block, on Hopper.
 
 __device__ inline SharedAddress shared_address(const void* pointer) {
   return static_cast<SharedAddress>(__cvta_generic_to_shared(pointer));

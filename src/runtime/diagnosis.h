@@ -14,7 +14,6 @@ struct DeviceFacts {
   int multiprocessors;
   int block_shared_bytes;
   int multiprocessor_shared_bytes;
-  int l2_bytes;
 };
 
 // Versions are 1000 * major + 10 * minor.

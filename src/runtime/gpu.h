@@ -73,7 +73,6 @@ struct Gpu {
   Arch arch = Arch::kSm90a;
   int block_shared_bytes = 227 << 10;
   int multiprocessor_shared_bytes = 228 << 10;
-  int l2_bytes = 50 << 20;
 
   // For a kernel that cannot work with fewer blocks in a cluster. Returns `blocks`, or throws
   // ONEPASS_UNSUPPORTED if they could not be launched.

@@ -29,8 +29,7 @@ Machine read_machine() {
          .minor = read(cudaDevAttrComputeCapabilityMinor),
          .multiprocessors = read(cudaDevAttrMultiProcessorCount),
          .block_shared_bytes = read(cudaDevAttrMaxSharedMemoryPerBlockOptin),
-         .multiprocessor_shared_bytes = read(cudaDevAttrMaxSharedMemoryPerMultiprocessor),
-         .l2_bytes = read(cudaDevAttrL2CacheSize)});
+         .multiprocessor_shared_bytes = read(cudaDevAttrMaxSharedMemoryPerMultiprocessor)});
   }
   return machine;
 }
@@ -99,8 +98,7 @@ Gpu describe_gpu(void* stream) {
                .hardware_cluster = cluster,
                .arch = Arch::kSm90a,  // The one that is built, and that usable_device admits.
                .block_shared_bytes = facts.block_shared_bytes,
-               .multiprocessor_shared_bytes = facts.multiprocessor_shared_bytes,
-               .l2_bytes = facts.l2_bytes};
+               .multiprocessor_shared_bytes = facts.multiprocessor_shared_bytes};
   });
 }
 

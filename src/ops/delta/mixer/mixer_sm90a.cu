@@ -16,10 +16,9 @@
 //
 //   barrier        who arrives                                        count    who waits
 //   in an intra-chunk block:
-//     full         the producer warps of q and k                      8        the chunk's warp
-//     pair sendable     that pair, with the factors done, and all state    2 + 8    the pair's
-//     first warp
-//                  warps, once the factors' destination is free
+//     full         the producer warps of q and k                      8        the chunk's pair
+//     sendable     that pair, with the factors done, and all state    2 + 8    the pair's first
+//                  warps, once the factors' destination is free                warp
 //     empty        all state warps, once the factors have reached     8        the producer warps
 //                  them
 //   in a recurrence block:
