@@ -131,8 +131,7 @@ ONEPASS_INLINE uint8_t to_int8(float value) {
 inline float from_int8(uint8_t code) { return std::bit_cast<int8_t>(code); }
 
 ONEPASS_INLINE float load_float(FloatArray array, int64_t index) {
-  if (array.dtype == ONEPASS_FLOAT32)
-    return static_cast<const float*>(array.data)[index];
+  if (array.dtype == ONEPASS_FLOAT32) return static_cast<const float*>(array.data)[index];
   const uint16_t bits = static_cast<const uint16_t*>(array.data)[index];
   return array.dtype == ONEPASS_FLOAT16 ? to_float(Float16{bits}) : to_float(BFloat16{bits});
 }
