@@ -209,6 +209,26 @@ __device__ inline void send_factors(const WyFactors& factors, const WorkTile& wo
   }
 }
 
+// The factors come as an offset, so that the compiler still knows them to be in shared memory.
+template <typename T>
+__device__ __noinline__ TokenProducts call_panel_levels(int factors_offset, int panel,
+                                                        TokenScales<T> scales) {
+  return PanelLevels<T>(*dynamic_shared<WyFactors>(factors_offset), panel, scales).apply();
+}
+
+// In bfloat16 few chunks need this, and a call keeps it from parting the main loop in the
+// instruction cache. In float16 every chunk does.
+template <typename T>
+__device__ TokenProducts products_for_any_decay(const WyFactors& factors, int panel,
+                                                const TokenScales<T>& scales) {
+  if constexpr (kIsScaled<T>) {
+    return PanelLevels<T>(factors, panel, scales).apply();
+  } else {
+    const SharedAddress offset = shared_address(&factors) - shared_address(dynamic_shared<char>());
+    return call_panel_levels<T>(static_cast<int>(offset), panel, scales);
+  }
+}
+
 // One warp of a pair.
 template <typename T, MixerRange kRange>
 class IntraChunkWarp {
@@ -241,7 +261,7 @@ class IntraChunkWarp {
     TokenProducts products = moderate ? PanelDecay(factors, panel_, scales.by_run(),
                                                    scratch_.as<ScaleTable>(), triangle_)
                                             .apply()
-                                      : PanelLevels<T>(factors, panel_, scales).apply();
+                                      : products_for_any_decay(factors, panel_, scales);
     solves() ? scratch_.offer(products.queries) : scratch_.offer(products.keys);
     named_barrier_sync<kPanels>(warp_pair_);
     if (solves()) {
