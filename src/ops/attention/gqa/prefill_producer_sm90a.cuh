@@ -1,17 +1,19 @@
 // The prefill kernel's producer warpgroup. prefill_sm90a.cuh has the consumers and the barriers.
 //
 // Warps 0 and 1 load the K tiles, and warps 2 and 3 the V tiles, each warp one *half* of a tile's
-// rows. For each half, a warp waits on the stage's empty barrier, loads, and arrives once on the
-// stage's full barrier. There are four ways to load:
+// rows. In shared memory a tile is a panel for every 64 channels, with a swizzled row of 128 bytes
+// for each key. For each half, a warp waits on the stage's empty barrier, and arrives once on its
+// full barrier, before or after the copies. There are four ways to load:
 //
 //   Cache                      Function           Copies by               Arrives on full
-//   16-bit, no page table      produce_16bit      TMA                     with expect_tx, before
-//   16-bit, paged              tma_load_pages     TMA, page by page       with expect_tx, before
-//   16-bit, where TMA cannot   copy_rows          cp.async                after the copies
-//   8-bit                      dequantize_rows    cp.async and registers  after the stores
+//   16-bit, no page table      produce_16bit      TMA                     before, with expect_tx
+//   16-bit, paged              tma_load_pages     TMA, page by page       before, with expect_tx
+//   16-bit, where TMA cannot   copy_rows          cp.async                after
+//   8-bit                      dequantize_rows    cp.async and registers  after
 //
-// TMA cannot load small or uneven pages. Nor may it load a half that reaches beyond the slots that
-// the request sees: those may hold NaN, so zeros must take their place.
+// TMA cannot load small or uneven pages, for which the maps' box_rows is 0. Nor may it load a half
+// that reaches beyond the slots that the request sees: those may hold NaN, so zeros must take their
+// place.
 //
 // The producers' instructions take issue slots from the consumers, so the usual loop is kept short.
 #pragma once
@@ -40,8 +42,9 @@ class PrefillProducer {
   __device__ PrefillProducer(const GqaParams& params, const CacheMaps& maps, int warp)
       : params_(params), maps_(maps), warp_(warp), stage_(Smem::first_stage()) {}
 
-  // Loads the work tile's steps from the `begin`th to the `end`th. The keys go from the last to the
-  // first, so that those under a causal mask come with the first step, which is slower anyway.
+  // Loads the work tile's K or V tiles [begin, end), counted in the order of loading. That starts
+  // with the highest keys, so that those under a causal mask come with the first step, which is
+  // slower anyway.
   __device__ void produce(const PrefillWorkTile& work, int begin, int end) {
     const SlotRange valid = params_.visible(work.request);
     const int last = uniform(work.first_key + (work.steps - 1) * Smem::kKeys) + first_row();
@@ -92,7 +95,7 @@ class PrefillProducer {
 
   // ---- 16-bit caches by TMA ---------------------------------------------------------------------
 
-  // Loads the half that starts at slot `first`, and the same half of each lower tile above `stop`.
+  // Loads the halves that start at cache slots first, first - kKeys and so on, while above `stop`.
   __device__ void produce_16bit(const PrefillWorkTile& work, int first, int stop, SlotRange valid) {
     const int batch = uniform(work.request.batch);
     const int kv_head = uniform(work.kv_head);

@@ -37,7 +37,8 @@
 //   5. Each consumer warp arrives on empty(K). The eighth frees the buffer.     run_steps
 //
 // 1 is in the producer's file, and 2 to 5 are in Mainloop. A warpgroup that has no rows in a work
-// tile skips 3 and 4, in release_unread.
+// tile does only 2 and 5, in PrefillConsumer::release_unread. PrefillSharedMemory, in
+// prefill_config_sm90a.cuh, has the number of stages and the size of a tile.
 //
 // The sections are: softmax, prologue, masks, main loop, merge, epilogue, consumer, kernel.
 #pragma once
@@ -536,7 +537,8 @@ class Mainloop {
         issue_qk();
         return wgmma_wait<0>(std::span(scores_));
       }
-      release_tile<Smem>(Operand::kKeys, stage_);  // Only now is it sure not to be read again.
+      // The warpgroup's vote in softmax_step has ruled out a repeat, so no lane reads K again.
+      release_tile<Smem>(Operand::kKeys, stage_);
       previous_stage_ = stage_;
       stage_.advance();
       if (--step_ < 0) return;
