@@ -347,7 +347,9 @@ void gqa(Draft& call) {
   const int64_t capacity = gqa_cache(call, args, types, batch, kv_heads, size);
 
   const bool appends = args.k.dtype != ONEPASS_ABSENT;
-  const bool has_lengths = !call.choose.flag("full") || appends;
+  const bool has_short_past =
+      args.past_k.dtype != ONEPASS_ABSENT && args.past_k.shape[2] < capacity;
+  const bool has_lengths = !call.choose.flag("full") || appends || has_short_past;
   call.reads("seq_lens", args.seq_lens, types.index, {batch.requests}, has_lengths);
   call.may_read("q_lens", args.q_lens, types.index, {batch.requests});
   call.may_read("q_norm_weight", args.q_norm_weight, types.weight, {size});
