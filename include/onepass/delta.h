@@ -159,7 +159,13 @@ ONEPASS_API onepass_status onepass_delta_mixer(const onepass_delta_mixer_args* a
  * -1. It stores the state after token j to slots[r][j], unless that is -1. Its history is columns
  * a - 1 to a + 1 of `conv_states`, which has at least M + 2; the last two of those move to the
  * front, and its n inputs follow them. A request has at most M tokens. If it has none, or no slot,
- * its a may be anything. With a convolution, Hv / Hqk is at most 8. */
+ * its a may be anything. With a convolution, Hv / Hqk is at most 8.
+ *
+ * With `draft_states`, both pools are only read, so requests may share a slot. `slots` is then [N],
+ * and `accepted` is absent. Request r starts from the state in slots[r] and from columns 0 to 2 of
+ * its history. Its state and history after token j go to [draft_rows[r]][j] of `draft_states` and
+ * `draft_conv_states`, unless that row is -1. Any other row outside them is a bad value, as is one
+ * row for two requests. The row of padding, or of a request without tokens, may be anything. */
 typedef struct onepass_delta_step_args {
   size_t struct_size;
   const onepass_delta_layer* layer;
@@ -167,6 +173,17 @@ typedef struct onepass_delta_step_args {
   onepass_tensor slots;      /* Index tensor [N, M], or [N] for M = 1. */
   onepass_tensor cu_seqlens; /* Optional index tensor [N + 1]. Without it, T = N * M. */
   onepass_tensor accepted;   /* Optional index tensor [N]; 1 if absent. */
+
+  /* Optional [rows, M, Hv, 128 keys, 128 values], with the type, the contiguous axis and the
+   * alignment of `states`. */
+  onepass_tensor draft_states;
+
+  onepass_tensor draft_rows; /* With `draft_states`: index tensor [N]. */
+
+  /* With `draft_states` and a convolution: [rows, M, C, 3] in the activation type, with any
+   * strides. Axes 1 and 3 may have one stride, so that a row is a window sliding over M + 2
+   * columns. */
+  onepass_tensor draft_conv_states;
 } onepass_delta_step_args;
 
 ONEPASS_API onepass_status onepass_delta_step_query(const onepass_delta_step_args* args,

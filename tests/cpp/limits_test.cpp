@@ -81,6 +81,8 @@ TEST_F(Limits, Delta) {
                  "slots: expected at most 268435456 sequences of 4 heads");
   }
   expect_limit("delta_step", {}, {"tokens_each", 8}, "slots: expected 1 to 8 columns");
+  expect_limit("delta_step", {{"draft_states", 1}}, {"tokens_each", 8},
+               "draft_states: expected 1 to 8 tokens a row");
   expect_limit("delta_step", {{"conv_weight", 1}}, {"heads", 8}, "v: expected at most 8 heads");
 }
 

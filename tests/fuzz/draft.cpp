@@ -43,8 +43,9 @@ void Draft::reads(std::string_view name, onepass_tensor& field, int64_t dtype, c
 }
 
 void Draft::updates(std::string_view name, onepass_tensor& field, int64_t dtype, const Shape& shape,
-                    bool is_written) {
-  is_written ? writes(name, field, dtype, shape) : reads(name, field, dtype, shape);
+                    bool is_written, bool is_given) {
+  is_written ? writes(name, field, dtype, shape, is_given)
+             : reads(name, field, dtype, shape, is_given);
   tensors.back().may_be_written = true;  // A mutation can change the form.
 }
 

@@ -89,7 +89,7 @@ class Draft {
 
   // A tensor that only some forms of the call write.
   void updates(std::string_view name, onepass_tensor& field, int64_t dtype, const Shape& shape,
-               bool is_written);
+               bool is_written, bool is_given = true);
 
   // Gives the latest tensor the memory and strides of the one before.
   void lay_over_previous();

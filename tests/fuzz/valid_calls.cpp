@@ -216,10 +216,10 @@ void kda_prepare(Draft& call) {
   call.may_set("skip_qk_norm", args.skip_qk_norm);
 }
 
-// Returns whether the convolution has slots of its own.
 template <typename Args>
-bool delta_layer(Draft& call, Args& args, const Types& types, const DeltaSizes& sizes,
-                 int64_t tokens, int64_t columns) {
+const onepass_delta_tensors& delta_layer(Draft& call, Args& args, const Types& types,
+                                         const DeltaSizes& sizes, int64_t tokens, int64_t columns,
+                                         bool writes_pools = true) {
   onepass_delta_layer& layer = call.nest("layer", args.layer);
   onepass_delta_tensors& tensors = call.nest("tensors", args.tensors);
   const auto [sequences, slots, qk_heads, heads, channels] = sizes;
@@ -231,16 +231,18 @@ bool delta_layer(Draft& call, Args& args, const Types& types, const DeltaSizes& 
   call.reads("gate", tensors.gate, types.weight, scalar_gate ? Shape{tokens, heads} : values);
   call.reads("beta", tensors.beta, types.weight, {tokens, heads});
   call.writes("out", tensors.out, types.activation, values);
-  call.writes("states", tensors.states, call.choose.pick("state_dtype", {kFloat, ONEPASS_BFLOAT16}),
-              {slots, heads, 128, 128});
+  call.updates("states", tensors.states,
+               call.choose.pick("state_dtype", {kFloat, ONEPASS_BFLOAT16}),
+               {slots, heads, 128, 128}, writes_pools);
 
   const bool convolves = call.choose.flag("conv_weight");
   const bool has_conv_slots = call.choose.flag("conv_slots") && convolves;
   call.reads_whole("conv_weight", layer.conv_weight, types.weight, {channels, 4}, convolves);
   call.reads("conv_bias", layer.conv_bias, types.weight, {channels},
              call.choose.flag("conv_bias") && convolves);
-  call.writes("conv_states", tensors.conv_states, types.activation,
-              {call.choose.size("conv_pool", {slots, 2}), channels, columns}, convolves);
+  call.updates("conv_states", tensors.conv_states, types.activation,
+               {call.choose.size("conv_pool", {slots, 2}), channels, columns}, writes_pools,
+               convolves);
   call.reads("conv_slots", tensors.conv_slots, types.index, {sequences}, has_conv_slots);
 
   const bool decays = call.may_read("a_log", layer.a_log, types.weight, {heads});
@@ -254,7 +256,7 @@ bool delta_layer(Draft& call, Args& args, const Types& types, const DeltaSizes& 
   call.option("gate_activation", layer.gate_activation, call.choose.flag("sigmoid") ? 1 : 0);
   call.may_set("skip_qk_norm", layer.skip_qk_norm);
   call.may_set("skip_beta_activation", layer.skip_beta_activation);
-  return has_conv_slots;
+  return tensors;
 }
 
 void delta_mixer(Draft& call) {
@@ -262,7 +264,8 @@ void delta_mixer(Draft& call) {
   const Types types(call);
   const DeltaSizes sizes(call);
   const int64_t tokens = call.choose.size("tokens", {1, 0, 2, 3, 4, 65});
-  const bool has_conv_slots = delta_layer(call, args, types, sizes, tokens, 3);
+  const bool has_conv_slots =
+      delta_layer(call, args, types, sizes, tokens, 3).conv_slots.dtype != ONEPASS_ABSENT;
   packed_sequences(call, args, types.index, sizes.sequences);
   const Shape shape{sizes.sequences, call.choose.size("checkpoints", {1, 0, 2})};
   const bool given = call.may_read("checkpoint_tokens", args.checkpoint_tokens, types.index, shape);
@@ -279,10 +282,20 @@ void delta_step(Draft& call) {
   const bool packed =
       call.may_read("cu_seqlens", args.cu_seqlens, types.index, {sizes.sequences + 1});
   const int64_t tokens = packed ? call.choose.size("tokens", {1, 0, 4}) : sizes.sequences * each;
-  delta_layer(call, args, types, sizes, tokens, each + 2);
+  const bool drafts = call.choose.flag("draft_states");
+  const onepass_delta_tensors& tensors =
+      delta_layer(call, args, types, sizes, tokens, drafts ? 3 : each + 2, !drafts);
   call.reads("slots", args.slots, types.index,
-             each == 1 ? Shape{sizes.sequences} : Shape{sizes.sequences, each});
-  call.may_read("accepted", args.accepted, types.index, {sizes.sequences});
+             each == 1 || drafts ? Shape{sizes.sequences} : Shape{sizes.sequences, each});
+  call.reads("accepted", args.accepted, types.index, {sizes.sequences},
+             call.choose.flag("accepted") && !drafts);
+  const int64_t rows = call.choose.size("draft_pool", {3, 0, 1});
+  call.writes("draft_states", args.draft_states, tensors.states.dtype,
+              {rows, each, sizes.heads, 128, 128}, drafts);
+  call.reads("draft_rows", args.draft_rows, types.index, {sizes.sequences}, drafts);
+  call.writes("draft_conv_states", args.draft_conv_states, types.activation,
+              {rows, each, sizes.channels, 3},
+              drafts && tensors.conv_states.dtype != ONEPASS_ABSENT);
 }
 
 // Attention

@@ -21,6 +21,7 @@ enum class DeltaRule : uint8_t {
   kCheckpointTokens,
   kCheckpointSlots,
   kCheckpointConvSlots,
+  kDraftRows,
 };
 
 constexpr auto delta_rules(std::string_view op) {
@@ -34,6 +35,7 @@ constexpr auto delta_rules(std::string_view op) {
       {op, "checkpoint_tokens", "-1, or a multiple of 64 within its sequence"},
       {op, "checkpoint_slots", kSlot},
       {op, "checkpoint_conv_slots", kSlot},
+      {op, "draft_rows", "-1, or a row of draft_states that no other request uses"},
   });
 }
 

@@ -19,18 +19,7 @@ FloatTensor by_token_and_head(const Tensor& tensor) {
 StatePool check_states(const Tensor& states, int heads) {
   states.expect_dtype({ONEPASS_FLOAT32, ONEPASS_BFLOAT16})
       .expect_shape({kAny, heads, kDeltaHeadSize, kDeltaHeadSize});
-  if (!states.empty() && states.stride(2) != 1 && states.stride(3) != 1) {
-    reject("states", "stride 1 on one of the last two axes", list_text(states.strides()));
-  }
-  auto address_bits = reinterpret_cast<uintptr_t>(states.data());
-  for (int axis = 0; axis < states.rank(); ++axis) {
-    if (states.size(axis) == 1 || (axis >= 2 && states.stride(axis) == 1)) continue;
-    address_bits |= states.stride(axis) * element_bytes(states.dtype());
-  }
-  if (!states.empty() && address_bits % 16 != 0) {
-    reject("states", "rows that start at multiples of 16 bytes",
-           concat("address ", states.data(), " and strides ", list_text(states.strides())));
-  }
+  check_state_layout(states);
   return {.keys = states.strided(),
           .value_stride = states.stride(3),
           .slots = states.count(0),
@@ -43,12 +32,6 @@ DecayForm check_decay_form(const onepass_delta_layer& layer, const Tensor& a_log
   if (layer.lower_bound == 0) return a_log ? DecayForm::kSoftplus : DecayForm::kActivated;
   if (!a_log) reject("a_log", "a tensor, since lower_bound is given", "none");
   return DecayForm::kBounded;
-}
-
-void expect_with(const Tensor& needed, const Tensor& given) {
-  if (given && !needed) {
-    reject(needed.name(), concat("a tensor, since ", given.name(), " is given"), "none");
-  }
 }
 
 }  // namespace
@@ -65,6 +48,28 @@ void check_convolution(const Tensor& weight, const Tensor& bias, const Tensor& s
   }
 }
 
+void check_state_layout(const Tensor& states) {
+  if (states.empty()) return;
+  if (states.stride(-2) != 1 && states.stride(-1) != 1) {
+    reject(states.name(), "stride 1 on one of the last two axes", list_text(states.strides()));
+  }
+  auto address_bits = reinterpret_cast<uintptr_t>(states.data());
+  for (int axis = 0; axis < states.rank(); ++axis) {
+    if (states.size(axis) == 1 || (axis >= states.rank() - 2 && states.stride(axis) == 1)) continue;
+    address_bits |= states.stride(axis) * element_bytes(states.dtype());
+  }
+  if (address_bits % 16 != 0) {
+    reject(states.name(), "rows that start at multiples of 16 bytes",
+           concat("address ", states.data(), " and strides ", list_text(states.strides())));
+  }
+}
+
+void expect_with(const Tensor& needed, const Tensor& given) {
+  if (given && !needed) {
+    reject(needed.name(), concat("a tensor, since ", given.name(), " is given"), "none");
+  }
+}
+
 void check_sequence_count(int sequences, int heads) {
   if (sequences > kMaxCount / heads)
     reject("slots", concat("at most ", kMaxCount / heads, " sequences of ", heads, " heads"),
@@ -72,7 +77,7 @@ void check_sequence_count(int sequences, int heads) {
 }
 
 CheckedLayer::CheckedLayer(const onepass_delta_layer* layer, const onepass_delta_tensors* tensors,
-                           Call& call)
+                           Call& call, Access pools)
     : layer_(read_versioned("layer", layer)), tensors_(read_versioned("tensors", tensors)) {
   const Tensor q = call.required("q", tensors_.q);
   const Tensor k = call.required("k", tensors_.k);
@@ -81,8 +86,8 @@ CheckedLayer::CheckedLayer(const onepass_delta_layer* layer, const onepass_delta
   const Tensor beta = call.required("beta", tensors_.beta);
   const Tensor z = call.optional("z", tensors_.z);
   const Tensor out = call.required("out", tensors_.out, Access::kWrite);
-  const Tensor states = call.required("states", tensors_.states, Access::kWrite);
-  conv_states_ = call.optional("conv_states", tensors_.conv_states, Access::kWrite);
+  const Tensor states = call.required("states", tensors_.states, pools);
+  conv_states_ = call.optional("conv_states", tensors_.conv_states, pools);
   conv_slots_ = call.optional("conv_slots", tensors_.conv_slots);
   conv_weight_ = call.optional("conv_weight", layer_.conv_weight);
   conv_bias_ = call.optional("conv_bias", layer_.conv_bias);

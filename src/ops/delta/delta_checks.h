@@ -16,13 +16,19 @@ namespace onepass {
 void check_convolution(const Tensor& weight, const Tensor& bias, const Tensor& states,
                        onepass_dtype dtype, int channels, int columns);
 
+// The layout of a tensor whose last two axes are a state's keys and values.
+void check_state_layout(const Tensor& states);
+
+void expect_with(const Tensor& needed, const Tensor& given);
+
 // A grid has up to a block for each head of each sequence.
 void check_sequence_count(int sequences, int heads);
 
 // A layer and its tensors. It holds this release's copy of both structs, which `Call` points into.
 class CheckedLayer {
  public:
-  CheckedLayer(const onepass_delta_layer* layer, const onepass_delta_tensors* tensors, Call& call);
+  CheckedLayer(const onepass_delta_layer* layer, const onepass_delta_tensors* tensors, Call& call,
+               Access pools = Access::kWrite);
   CheckedLayer(const CheckedLayer&) = delete;
   CheckedLayer& operator=(const CheckedLayer&) = delete;
   ~CheckedLayer() = default;

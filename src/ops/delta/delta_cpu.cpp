@@ -47,7 +47,7 @@ class Recurrence {
     });
   }
 
-  void store_state(int slot) const {
+  void store_state(const StatePool& pool, int slot) const {
     if (slot < 0) return;
     std::array<uint32_t, kSize / kStripValues> checksums;
     checksums.fill(query_checksum_);
@@ -55,14 +55,13 @@ class Recurrence {
       for (int value = 0; value < kSize; ++value)
         checksums[value / kStripValues] += bits_of(row[value]);
     }
-    for_each_element(
-        layer_.states, slot, head_, [&]<typename State>(State& stored, int key, int value) {
-          if constexpr (std::is_same_v<State, float>) {
-            stored = state_[key][value];
-          } else {
-            stored = StateRounding(checksums[value / kStripValues])(state_[key][value], key, value);
-          }
-        });
+    for_each_element(pool, slot, head_, [&]<typename State>(State& stored, int key, int value) {
+      if constexpr (std::is_same_v<State, float>) {
+        stored = state_[key][value];
+      } else {
+        stored = StateRounding(checksums[value / kStripValues])(state_[key][value], key, value);
+      }
+    });
   }
 
   void load_history(int slot, int first_column) {
@@ -75,12 +74,12 @@ class Recurrence {
   }
 
   // Stores the `count` inputs from `first` on.
-  void store_history(int slot, int first, int count) const {
+  void store_history(const Strided& pool, int slot, int first, int count) const {
     if (slot < 0) return;
     for_each_conv_channel([&](int stream, int i, int channel) {
       if (!layer_.owns_history(stream, head_)) return;
       for (int column = 0; column < count; ++column) {
-        *layer_.conv_states.at<T>(slot, channel, column) = input(stream, first + column, i);
+        *pool.at<T>(slot, channel, column) = input(stream, first + column, i);
       }
     });
   }
@@ -175,8 +174,9 @@ void mix_sequence(const DeltaMixerParams& params, int index, int head) {
     recurrence.load_history(sequence.conv_slot, 0);
   }
   const auto store = [&](int tokens, int slot, int conv_slot) {
-    recurrence.store_state(slot);
-    recurrence.store_history(conv_slot, tokens - kHistoryLength, kHistoryLength);
+    recurrence.store_state(params.layer.states, slot);
+    recurrence.store_history(params.layer.conv_states, conv_slot, tokens - kHistoryLength,
+                             kHistoryLength);
   };
   for (int done = 1; done <= sequence.length; ++done) {
     recurrence.advance(done - 1);
@@ -190,17 +190,26 @@ void mix_sequence(const DeltaMixerParams& params, int index, int head) {
 
 template <typename T>
 void step_request(const DeltaStepParams& params, int index, int head) {
-  const StepRequest request = params.request(index);
+  const StepDrafts& drafts = params.drafts;
+  const StepRequest request = params.request(index, static_cast<bool>(drafts));
   if (request.is_skipped) return;
   Recurrence<T> recurrence(params.layer, head, request.start);
   recurrence.load_state(request.source);
   recurrence.load_history(request.conv_slot, request.first_column);
   for (int t = 0; t < request.length; ++t) {
     recurrence.advance(t);
-    recurrence.store_state(params.slot(index, t));
+    if (!drafts) {
+      recurrence.store_state(params.layer.states, params.slot(index, t));
+    } else if (const int row = drafts.row(index); row >= 0) {
+      recurrence.store_state(drafts.states_in(row), t);
+      recurrence.store_history(drafts.conv_states_in(row), t, t + 1 - kHistoryLength,
+                               kHistoryLength);
+    }
   }
+  if (drafts) return;
   constexpr int kKept = kHistoryLength - 1;
-  recurrence.store_history(request.conv_slot, -kKept, kKept + request.length);
+  recurrence.store_history(params.layer.conv_states, request.conv_slot, -kKept,
+                           kKept + request.length);
 }
 
 // Zeroes the output, and calls body(sequence, head) for each pair. A group's first head replaces

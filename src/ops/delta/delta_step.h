@@ -27,18 +27,52 @@ struct StepRequest {
   bool is_skipped;  // It is padding, or one of its values is bad.
 };
 
+// Where the states and histories go if the pools are only read. Each request has a row, which is a
+// pool of its own with a slot for each token.
+struct StepDrafts {
+  Integers rows;
+  StatePool states;     // Of row 0.
+  Strided conv_states;  // Of row 0: [token, channel, column].
+  int64_t state_row_bytes;
+  int64_t conv_row_bytes;
+  int row_count;
+
+  ONEPASS_INLINE explicit operator bool() const { return static_cast<bool>(rows); }
+
+  // -1 if the request stores nothing.
+  [[nodiscard]] ONEPASS_INLINE int row(int index) const {
+    return slot_in_pool(rows.at(index), row_count);
+  }
+
+  [[nodiscard]] ONEPASS_INLINE StatePool states_in(uint32_t row) const {
+    StatePool pool = states;
+    pool.keys.data = static_cast<char*>(pool.keys.data) + row * state_row_bytes;
+    return pool;
+  }
+
+  [[nodiscard]] ONEPASS_INLINE Strided conv_states_in(uint32_t row) const {
+    return {static_cast<char*>(conv_states.data) + row * conv_row_bytes, conv_states.strides};
+  }
+};
+
 struct DeltaStepParams {
   PackedOffsets offsets;  // Without cu_seqlens, every request has `max_tokens`.
   Integers slots;
   Integers accepted;
   int max_tokens;
   DeltaParams layer;
+  StepDrafts drafts;
+
+  // The kernel knows `has_drafts` when it is compiled, so that a plain step pays nothing for them.
+  [[nodiscard]] ONEPASS_INLINE int slots_each(bool has_drafts) const {
+    return has_drafts ? 1 : max_tokens;
+  }
 
   [[nodiscard]] ONEPASS_INLINE int offset(int index) const {
     return offsets.cu_seqlens ? offsets[index] : index * max_tokens;
   }
 
-  // Where the state after `token` goes, or -1.
+  // Where the state after `token` goes without drafts, or -1.
   [[nodiscard]] ONEPASS_INLINE int slot(int index, int token) const {
     return slot_in_pool(slots[index * max_tokens + token], layer.states.slots);
   }
@@ -52,8 +86,8 @@ struct DeltaStepParams {
     return false;
   }
 
-  [[nodiscard]] ONEPASS_INLINE StepRequest request(int index) const {
-    const int64_t first_slot = slots[index * max_tokens];
+  [[nodiscard]] ONEPASS_INLINE StepRequest request(int index, bool has_drafts) const {
+    const int64_t first_slot = slots[index * slots_each(has_drafts)];
     const int start = offset(index);
     const int length = std::max(offset(index + 1) - start, 0);
     const int64_t kept = accepted ? accepted[index] : 1;

@@ -86,6 +86,23 @@ struct Histories {
         column[first * pool.strides[1]] = inputs[stream][i][first + lane_index()];
     }
   }
+
+  // A warp takes a token, and stores the history after it to that slot of `pool`.
+  __device__ void store_draft(const DeltaParams& layer, const Strided& pool, int head,
+                              int token) const {
+    if (!layer.conv_weight) return;
+#pragma unroll
+    for (int stream = 0; stream < kConvInputs; ++stream) {
+      if (!layer.owns_history(stream, head)) continue;
+      T* column = pool.at<T>(token, layer.first_conv_channel(stream, head) + lane_index());
+#pragma unroll
+      for (int i = 0; i < kHistoryLength; ++i, column += pool.strides[2]) {
+#pragma unroll
+        for (int first = 0; first < kDeltaHeadSize; first += kWarpSize)
+          column[first * pool.strides[1]] = inputs[stream][token + i][first + lane_index()];
+      }
+    }
+  }
 };
 
 // One channel of q, k or v: its history, its new inputs and its convolution.
@@ -198,13 +215,14 @@ class GateChannel {
 // A whole warp calls each of these functions.
 
 // Reports each of a request's own values that is out of range, and returns whether none is.
+template <bool kDrafts>
 __device__ bool audit_values(const DeltaStepParams& params, BadValueLog log, int index) {
   const DeltaParams& layer = params.layer;
-  const int first = index * params.max_tokens;
+  const int first = index * params.slots_each(kDrafts);
   DeltaAudit audit(log);
   if (params.offsets.cu_seqlens) audit.expect_offsets(params.offsets, index, params.max_tokens);
 #pragma unroll 1
-  for (int element = first; element < first + params.max_tokens; ++element)
+  for (int element = first; element < first + params.slots_each(kDrafts); ++element)
     audit.expect_slot(DeltaRule::kSlots, params.slots, element, layer.states.slots);
   if (layer.conv_slots) {
     audit.expect_slot(DeltaRule::kConvSlots, layer.conv_slots, index, layer.conv_slot_count);
@@ -219,10 +237,10 @@ __device__ bool audit_values(const DeltaStepParams& params, BadValueLog log, int
 }
 
 // Reports why a request is skipped, if it is not padding. The whole block calls this.
-template <typename T>
+template <typename T, bool kDrafts>
 __device__ void skip_request(const DeltaStepParams& params, BadValueLog log,
                              const StepRequest& request, int index, int head) {
-  const bool is_padding = audit_values(params, log, index);
+  const bool is_padding = audit_values<kDrafts>(params, log, index);
   fill_outputs<T>(params.layer, head, request.start, request.start + request.length,
                   is_padding ? 0 : NAN);
 }
@@ -232,7 +250,7 @@ __device__ void audit_live_request(const DeltaStepParams& params, BadValueLog lo
                                    const StepRequest& request, int index, int head) {
   const int width = params.max_tokens;
   const int requests = params.offsets.sequences;
-  if (head == 0 && width > 1) audit_values(params, log, index);  // A lone slot is its source.
+  if (head == 0 && width > 1) audit_values<false>(params, log, index);  // One slot is the source.
   if (requests == 1 || head * kWarpSize >= requests * width) return;
 
   const DeltaParams& layer = params.layer;
@@ -241,7 +259,7 @@ __device__ void audit_live_request(const DeltaStepParams& params, BadValueLog lo
       {requests * width, index * width, request.length, head, layer.heads},
       [&](int ref) { return NamedSlot{params.slots[ref], DeltaRule::kSlots, ref}; },
       [&](int /*own*/, int ref) {
-        const StepRequest other = params.request(ref / width);
+        const StepRequest other = params.request(ref / width, /*has_drafts=*/false);
         const int token = ref % width;
         return ref / width != index && !other.is_skipped &&
                (token < other.length || token == other.first_column);
@@ -250,7 +268,19 @@ __device__ void audit_live_request(const DeltaStepParams& params, BadValueLog lo
   audit.expect_unshared(
       {requests, index, 1, head, layer.heads},
       [&](int ref) { return NamedSlot{layer.conv_slots[ref], DeltaRule::kConvSlots, ref}; },
-      [&](int /*own*/, int ref) { return !params.request(ref).is_skipped; });
+      [&](int /*own*/, int ref) { return !params.request(ref, /*has_drafts=*/false).is_skipped; });
+}
+
+// The same with drafts. The slots of a request that runs are in range, and only its row is written.
+__device__ void audit_draft_row(const DeltaStepParams& params, BadValueLog log, int index,
+                                int head) {
+  const StepDrafts& drafts = params.drafts;
+  DeltaAudit audit(log);
+  if (head == 0) audit.expect_slot(DeltaRule::kDraftRows, drafts.rows, index, drafts.row_count);
+  audit.expect_unshared(
+      {params.offsets.sequences, index, 1, head, params.layer.heads},
+      [&](int ref) { return NamedSlot{drafts.rows[ref], DeltaRule::kDraftRows, ref}; },
+      [&](int /*own*/, int ref) { return !params.request(ref, /*has_drafts=*/true).is_skipped; });
 }
 
 // ---- The state in registers ---------------------------------------------------------------------
@@ -439,10 +469,66 @@ __device__ void store_output(const DeltaParams& layer, const TokenInputs& token,
   for (int i = 0; i < 4; ++i) destination[first + i] = from_float<T>(values[i]);
 }
 
+// ---- Where the states and histories go ----------------------------------------------------------
+//
+// A whole warp calls each of these functions.
+
+// Without drafts, they replace those in the pools.
+template <int kTokens>
+class PoolWriter {
+ public:
+  __device__ PoolWriter(const DeltaStepParams& params, const StepRequest& request, int index)
+      : own_slot_(kTokens == 1 ? request.source
+                               : params.slot(index, min(lane_index(), request.length - 1))) {}
+
+  template <typename State>
+  __device__ void store_state(const DeltaStepParams& params, StateTile<State>& state, int head,
+                              int t, const TokenInputs& token) const {
+    const int slot = kTokens == 1 ? own_slot_ : from_lane(own_slot_, t);
+    if (slot >= 0) state.store(params.layer.states, slot, head, token);
+  }
+
+  template <typename T>
+  __device__ void store_history(const DeltaStepParams& params,
+                                const Histories<T, kTokens>& histories, const StepRequest& request,
+                                int head, int split, int warp) const {
+    const int stream = kStepInputWarps - 1 - warp;
+    if (split == 0 && stream >= 0 && stream < kConvInputs)
+      histories.store(params.layer, request, head, stream);
+  }
+
+ private:
+  int own_slot_;  // Each lane has one token's.
+};
+
+// With drafts, they go to the request's row.
+class DraftWriter {
+ public:
+  __device__ DraftWriter(const DeltaStepParams& params, const StepRequest& /*request*/, int index)
+      : row_(params.drafts.row(index)) {}
+
+  template <typename State>
+  __device__ void store_state(const DeltaStepParams& params, StateTile<State>& state, int head,
+                              int t, const TokenInputs& token) const {
+    if (row_ >= 0) state.store(params.drafts.states_in(row_), t, head, token);
+  }
+
+  template <typename T, int kTokens>
+  __device__ void store_history(const DeltaStepParams& params,
+                                const Histories<T, kTokens>& histories, const StepRequest& request,
+                                int head, int split, int warp) const {
+    if (split == 0 && row_ >= 0 && warp < request.length)
+      histories.store_draft(params.layer, params.drafts.conv_states_in(row_), head, warp);
+  }
+
+ private:
+  int row_;
+};
+
 // ---- The kernel ---------------------------------------------------------------------------------
 
 // Two blocks that each hold a whole state must fit a multiprocessor.
-template <typename T, typename State, int kTokens>
+template <typename T, typename State, int kTokens, bool kDrafts>
 // NOLINTNEXTLINE(clang-diagnostic-unknown-attributes): __launch_bounds__ gives longer code.
 __global__ void __maxnreg__(128)
     delta_step_heads(Divisor heads, StepSchedule schedule,
@@ -458,9 +544,9 @@ __global__ void __maxnreg__(128)
     zero_unused_outputs<T>(layer, head, params.offsets);
     return;
   }
-  const StepRequest request = params.request(index);
+  const StepRequest request = params.request(index, kDrafts);
   if (request.is_skipped) {
-    skip_request<T>(params, log, request, index, head);
+    skip_request<T, kDrafts>(params, log, request, index, head);
     return;
   }
 
@@ -493,12 +579,9 @@ __global__ void __maxnreg__(128)
   }
   if (holds_state) state.load(layer.states, request.source, head);
   allow_next_launch();
-  const int own_slot =
-      kTokens == 1 ? request.source : params.slot(index, min(lane_index(), request.length - 1));
-  const auto store_state = [&](int t) {
-    const int slot = kTokens == 1 ? own_slot : from_lane(own_slot, t);
-    if (slot >= 0) state.store(layer.states, slot, head, tokens[t]);
-  };
+  const std::conditional_t<kDrafts, DraftWriter, PoolWriter<kTokens>> writer(params, request,
+                                                                             index);
+  const auto store_state = [&](int t) { writer.store_state(params, state, head, t, tokens[t]); };
   __syncthreads();
 
   const int last = kTokens == 1 ? 0 : request.length - 1;
@@ -509,11 +592,12 @@ __global__ void __maxnreg__(128)
   }
   start_publishing();
   if (holds_state) store_state(last);  // Any earlier, and the barrier would wait for it.
-  if (warp == kAuditWarp && split == 0) audit_live_request(params, log, request, index, head);
+  if (warp == kAuditWarp && split == 0) {
+    kDrafts ? audit_draft_row(params, log, index, head)
+            : audit_live_request(params, log, request, index, head);
+  }
   finish_publishing();
-  const int stream = kStepInputWarps - 1 - warp;
-  if (split == 0 && stream >= 0 && stream < kConvInputs)
-    histories.store(layer, request, head, stream);
+  writer.store_history(params, histories, request, head, split, warp);
   if (split == 0 && warp < request.length) {
     const int owner = cluster_rank() + (lane_index() << split_bits) / kWarpSize;
     store_output(layer, tokens[warp], owner, layer.out.at<T>(request.start + warp, head));
@@ -526,16 +610,23 @@ __global__ void __maxnreg__(128)
 
 void delta_step_cuda(const DeltaStepParams& params, const DeltaStepPlan& plan, void* stream) {
   with_activation_type(params.layer.dtype, [&]<typename T>() {
-    with_constant<1, kMaxStepTokens>(
-        params.max_tokens == 1 ? 1 : kMaxStepTokens, [&]<int kTokens>() {
-          const auto run = [&]<typename State>() {
-            launch<delta_step_heads<T, State, kTokens>>(plan.launch, stream,
-                                                        Divisor(params.layer.heads), plan.schedule,
-                                                        params, BadValueLog(kRules));
-          };
-          params.layer.states.dtype == ONEPASS_FLOAT32 ? run.template operator()<float>()
-                                                       : run.template operator()<BFloat16>();
-        });
+    const auto run = [&]<typename State>() {
+      const auto launch_instance = [&]<int kTokens, bool kDrafts>() {
+        launch<delta_step_heads<T, State, kTokens, kDrafts>>(
+            plan.launch, stream, Divisor(params.layer.heads), plan.schedule, params,
+            BadValueLog(kRules));
+      };
+      // A single draft is too rare to deserve an instance of its own.
+      if (params.drafts) {
+        launch_instance.template operator()<kMaxStepTokens, true>();
+      } else if (params.max_tokens == 1) {
+        launch_instance.template operator()<1, false>();
+      } else {
+        launch_instance.template operator()<kMaxStepTokens, false>();
+      }
+    };
+    params.layer.states.dtype == ONEPASS_FLOAT32 ? run.template operator()<float>()
+                                                 : run.template operator()<BFloat16>();
   });
 }
 
