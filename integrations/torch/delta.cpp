@@ -39,7 +39,7 @@ struct LayerFields {
   onepass_delta_tensors tensors{.struct_size = sizeof(tensors)};
   onepass_delta_layer layer{.struct_size = sizeof(layer)};
 
-  void fields(auto& field, auto& args) {
+  void fields(auto& field, auto& args, const Kind<onepass_tensor>& pool = kWrite) {
     args.tensors = &tensors;
     args.layer = &layer;
     field("q", tensors.q, kRead);
@@ -49,8 +49,8 @@ struct LayerFields {
     field("beta", tensors.beta, kRead);
     field("z", tensors.z, or_none(kRead));
     field("out", tensors.out, kWrite);
-    field("states", tensors.states, kWrite);
-    field("conv_states", tensors.conv_states, or_none(kWrite));
+    field("states", tensors.states, pool);
+    field("conv_states", tensors.conv_states, or_none(pool));
     field("conv_slots", tensors.conv_slots, or_none(kRead));
     field("conv_weight", layer.conv_weight, or_none(kRead));
     field("conv_bias", layer.conv_bias, or_none(kRead));
@@ -83,16 +83,21 @@ struct DeltaMixer
   }
 };
 
+// With drafts the pools are only read.
+template <bool kDrafts>
 struct DeltaStep
     : Operation<onepass_delta_step_args, onepass_delta_step_query, onepass_delta_step> {
   static constexpr const char* kName = "delta_step";
   LayerFields layer;
 
   void fields(auto& field) {
-    layer.fields(field, args);
+    layer.fields(field, args, kDrafts ? kRead : kWrite);
     field("slots", args.slots, kRead);
     field("cu_seqlens", args.cu_seqlens, or_none(kRead));
     field("accepted", args.accepted, or_none(kRead));
+    field("draft_states", args.draft_states, kDrafts ? kWrite : or_none(kWrite), "drafts.states");
+    field("draft_rows", args.draft_rows, or_none(kRead), "drafts.rows");
+    field("draft_conv_states", args.draft_conv_states, or_none(kWrite), "drafts.conv_states");
   }
 };
 
@@ -101,7 +106,8 @@ struct DeltaStep
 STABLE_TORCH_LIBRARY_FRAGMENT(onepass, library) {
   bind<KdaPrepare>(library);
   bind<DeltaMixer>(library);
-  bind<DeltaStep>(library);
+  bind<DeltaStep<false>>(library);
+  bind<DeltaStep<true>>(library, "delta_step_drafts");
 }
 
 }  // namespace onepass::torch_bridge

@@ -13,7 +13,7 @@ from onepass.attention import (
     sparse_attention,
     split_qkv,
 )
-from onepass.delta import Checkpoints, DeltaLayer, delta_mixer, delta_step, kda_prepare
+from onepass.delta import Checkpoints, DeltaLayer, Drafts, delta_mixer, delta_step, kda_prepare
 from onepass.engines import onnxruntime_library
 from onepass.ffn import fp8_ffn, fp8_gate_up, swiglu, swiglu_quant
 from onepass.fp8 import empty_quantized
@@ -34,6 +34,7 @@ from onepass.support import Support, supports
 __all__ = [
     "Checkpoints",
     "DeltaLayer",
+    "Drafts",
     "GpuLimits",
     "GraphDecoder",
     "HyperMix",

@@ -129,6 +129,22 @@ class Checkpoints(NamedTuple):
     conv_slots: Tensor | None = None
 
 
+class Drafts(NamedTuple):
+    """Where :func:`delta_step` stores the state and history after each token, instead of the pools.
+
+    Attributes:
+        states: ``[rows, M, Hv, 128 keys, 128 values]``, with the pool's type and its order of keys
+            and values. Pass a tensor that has values before keys as ``tensor.transpose(3, 4)``.
+        rows: Integers ``[N]``: each request's row; -1 stores nothing.
+        conv_states: ``[rows, M, C, 3]`` with any strides, which may be those of a window that
+            slides over ``M + 2`` columns. Required with a convolution.
+    """
+
+    states: Tensor
+    rows: Tensor
+    conv_states: Tensor | None = None
+
+
 def _layer_arguments(layer: DeltaLayer) -> tuple[object, ...]:
     weights = (layer.conv_weight, layer.conv_bias, layer.a_log, layer.dt_bias, layer.norm_weight)
     numbers = (layer.scale, layer.lower_bound, layer.norm_eps)
@@ -206,6 +222,7 @@ def delta_step(
     conv_slots: Tensor | None = None,
     cu_seqlens: Tensor | None = None,
     accepted: Tensor | None = None,
+    drafts: Drafts | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
     """Decode one token a request, or verify up to 8, in one launch, and return ``[T, Hv, 128]``.
@@ -231,10 +248,16 @@ def delta_step(
         cu_seqlens: Integers ``[N + 1]``, if some request has fewer than ``M`` tokens.
         accepted: Integers ``[N]``: how many tokens of the previous step were kept, from 1, which is
             the default and right after a prefill. The step resumes from ``slots[r, accepted - 1]``.
+        drafts: Store the state and history after token ``j`` to ``[drafts.rows[r], j]`` of these,
+            and only read both pools. ``slots`` is then ``[N]``, the history is columns 0 to 2 of
+            ``conv_states``, and ``accepted`` is refused.
         out: Where to write.
     """
     if out is None:
         out = v.new_empty(v.shape)
     tensors = (q, k, v, gate, beta, z, out, states, conv_states, conv_slots)
-    run_op(ops.delta_step, *tensors, *_layer_arguments(layer), slots, cu_seqlens, accepted)
+    draft_states, draft_rows, draft_conv_states = drafts or (None, None, None)
+    saves = (draft_states, draft_rows, draft_conv_states)
+    op = ops.delta_step if drafts is None else ops.delta_step_drafts
+    run_op(op, *tensors, *_layer_arguments(layer), slots, cu_seqlens, accepted, *saves)
     return out

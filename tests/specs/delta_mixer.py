@@ -20,6 +20,7 @@ from support.delta_layer import (
     assert_normed,
     check_layer,
     mixer_call,
+    written_pool,
 )
 from support.draw import Case
 from support.spec import Incomplete, Padding, Spec
@@ -49,7 +50,8 @@ def _delta_mixer():
 
 
 def values_first(call):
-    return call.replace(states=call["states"].mT)
+    names = call.tensors.keys() & {"states", "draft_states"}
+    return call.replace(**{name: call[name].mT for name in names})
 
 
 # Bad input
@@ -111,8 +113,9 @@ def draw_layer(draw, build, lengths, heads, pool, **options):
     call = draw.spaced(call, ("q", "k", "v", "gate", "beta", "z", "out"))
     call = draw_history_layout(draw, draw.spaced(call, ["states"], alignment=16))
     if draw.chance(0.3):
-        *outer, keys, values = call["states"].stride()
-        call = call.replace(states=guarded(call["states"], (*outer, values, keys)))
+        for name in call.tensors.keys() & {"states", "draft_states"}:
+            *outer, keys, values = call[name].stride()
+            call = call.replace(**{name: guarded(call[name], (*outer, values, keys))})
     return draw.index_types(call, *INDICES, *_CHECKPOINTS)
 
 
@@ -132,11 +135,12 @@ def compare_layer(call, run, errors):
     bare = call.replace(**NO_NORM)
     actual, expected = run(bare), on_cpu(bare)
     if call["conv_states"] is not None:
-        assert_same_bits(actual["conv_states"], expected["conv_states"], "conv_states")
-    is_stored = differs(expected["states"], call["states"]).flatten(1).any(1)
-    assert_same_bits(actual["states"][~is_stored], call["states"][~is_stored], "other states")
-    states = (each["states"][is_stored] for each in (actual, expected))
-    _assert_heads_alike(*states, "states", errors)
+        histories = (written_pool(each, "conv_states") for each in (actual, expected))
+        assert_same_bits(*histories, "conv_states")
+    before, got, wanted = (written_pool(each, "states") for each in (call, actual, expected))
+    is_stored = differs(wanted, before).flatten(1).any(1)
+    assert_same_bits(got[~is_stored], before[~is_stored], "other states")
+    _assert_heads_alike(got[is_stored], wanted[is_stored], "states", errors)
 
     o, is_live = actual["out"], (expected["out"] != 0).flatten(1).any(1)
     assert_equal(o[~is_live], 0, "rows in no sequence")

@@ -13,9 +13,9 @@ from specs.delta_mixer import (
 )
 from specs.kda_prepare import delta_domain
 from support.compare import FLOAT32_ERROR
-from support.delta_layer import check_layer, step_call
+from support.delta_layer import NO_CONV, check_layer, drafts_call, step_call
 from support.draw import MULTIPROCESSORS, Case
-from support.spec import Padding, Spec
+from support.spec import Incomplete, Padding, Spec
 from support.tensors import BF16, FP16, ints, poisoned
 
 # Samples and variants
@@ -27,11 +27,20 @@ def _delta_step():
     return step_call(BF16, lengths, heads=(2, 4), **options)
 
 
+def _delta_step_drafts():
+    lengths = torch.randint(1, 4, (3,)).tolist()
+    return drafts_call(BF16, lengths, heads=(2, 4), width=3, spare_rows=10 - sum(lengths))
+
+
 # Bad input
 
 
 def small_step(**options):
     return step_call(BF16, [2, 2], pool=4, **options)
+
+
+def small_drafts(**options):
+    return drafts_call(BF16, [2, 2], pool=4, rows=3, **options)
 
 
 # Random calls
@@ -72,22 +81,31 @@ def _draw_case(draw):
         options["cu_seqlens"] = None
     if draw.chance(0.25):
         options["conv_slots"] = draw.spoil_(torch.randperm(pool)[:count].clone(), -1)
-    call = draw_layer(draw, step_call, lengths, heads, pool, **options)
+    build = draw.pick(step_call, step_call, step_call, drafts_call)
+    if build is drafts_call:
+        del options["accepted"]
+        options["slots"] = draw.spoil_(torch.randint(pool, (count,)), -1)
+        options["draft_rows"] = draw.spoil_(torch.randperm(count + 1)[1:].clone(), -1)
+    call = draw_layer(draw, build, lengths, heads, pool, **options)
     return Case(call, check_layer, _compare_step)
 
 
 SPEC = Spec(
-    samples={"delta_step": _delta_step},
+    samples={"delta_step": _delta_step, "delta_step-drafts": _delta_step_drafts},
     check=check_layer,
     empty={
         "delta_step-requests": lambda: step_call(BF16, [], width=1, cu_seqlens=None),
         "delta_step-tokens": lambda: step_call(BF16, [0, 0], width=2),
+        "delta_step-no-drafts": lambda: drafts_call(BF16, [], width=2, cu_seqlens=None),
     },
     generator=_draw_case,
     share=2,
     other_instances={
         "delta_step-one": lambda: step_call(FP16, [1, 1], scalar_gate=True, state_type=BF16),
         "delta_step-values-first": lambda: values_first(step_call(BF16, [8, 2])),
+        "delta_step-drafts-values-first": lambda: values_first(
+            drafts_call(FP16, [8, 2], state_type=BF16)
+        ),
         "delta_step-unsplit": lambda: step_call(BF16, [1] * 9, heads=(8, 8)),
         "delta_step-long": lambda: step_call(BF16, [1] * 17, heads=(64, 64)),
     },
@@ -123,6 +141,18 @@ SPEC = Spec(
             lambda: small_step(cu_seqlens=ints([0, 1, 4])),
             "delta_step: cu_seqlens[2]: expected at most 3, got 4",
         ),
+        (
+            lambda: small_drafts(draft_rows=ints([0, 3])),
+            "delta_step: draft_rows[1]: expected -1 to 2, got 3",
+        ),
+        (
+            lambda: small_drafts(draft_rows=ints([2, 2])),
+            "delta_step: draft_rows[1]: expected a slot that sequence 0 does not write, got 2",
+        ),
+        (
+            lambda: small_drafts(slots=ints([0, 2]), conv_states=poisoned(2, 512, 3, dtype=BF16)),
+            "delta_step: slots[1]: expected a first slot within conv_states' 2, got 2",
+        ),
         # Only the last sequence is refused, although sequence 1, which is padding, has slot 0 too.
         (
             lambda: padding_in_a_used_slot(step_call),
@@ -135,13 +165,22 @@ SPEC = Spec(
         # In C, 0 stands for the default. In Python it must not silently do so.
         ("delta_step", "scale", 0),
     ],
-    incomplete=half_stages("delta_step"),
-    any_last_stride=("conv_states", "beta"),
+    incomplete=[
+        *half_stages("delta_step"),
+        Incomplete("delta_step-drafts", ("draft_rows",), "draft_rows", "draft_states", "none"),
+        Incomplete(
+            "delta_step-drafts", ("draft_conv_states",), "draft_conv_states", "conv_weight", "none"
+        ),
+        Incomplete("delta_step-drafts", tuple(NO_CONV), "conv_weight", "draft_conv_states", "none"),
+    ],
+    any_last_stride=("conv_states", "draft_conv_states", "beta"),
     free_axes=[("conv_states", 0), ("states", 0), ("slots", 1)],
-    aligned={"delta_step": ("states",)},
+    aligned={"delta_step": ("states",), "delta_step-drafts": ("draft_states",)},
     misalignment=2,
     overlaps=[
         ("delta_step", "out", "z"),
         ("delta_step", "out", "states"),
+        ("delta_step-drafts", "draft_states", "states"),
+        ("delta_step-drafts", "draft_conv_states", "conv_states"),
     ],
 )

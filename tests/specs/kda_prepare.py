@@ -12,7 +12,7 @@ from support.refusals import unaligned
 from support.spec import Domain, Padding, Spec, slots_of
 from support.tensors import BF16, FP16, guarded, ints, poisoned
 
-INDICES = ("cu_seqlens", "slots", "dst_slots", "conv_slots", "accepted")
+INDICES = ("cu_seqlens", "slots", "dst_slots", "conv_slots", "accepted", "draft_rows")
 
 
 # Samples and variants
@@ -30,6 +30,8 @@ def _kda_prepare():
 
 def delta_domain(call, argument):
     tokens = len(call["v"])
+    if argument == "draft_rows":
+        return slots_of(len(call["draft_states"]))
     if argument.endswith("slots"):
         in_states = "states" in call.args and "conv" not in argument
         return slots_of(len(call["states" if in_states else "conv_states"]))

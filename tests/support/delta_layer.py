@@ -1,6 +1,6 @@
 """Calls and references for delta_mixer and delta_step.
 
-A call holds the fields of its layer and of its checkpoints among its own arguments.
+A call holds the fields of its layer, checkpoints and drafts among its own arguments.
 """
 
 import dataclasses
@@ -46,7 +46,9 @@ def _mixer(checkpoint_tokens=None, checkpoint_slots=None, checkpoint_conv_slots=
     return onepass.delta_mixer(**_with_layer(args))
 
 
-def _step(**args):
+def _step(draft_states=None, draft_rows=None, draft_conv_states=None, **args):
+    if draft_states is not None:
+        args["drafts"] = onepass.Drafts(draft_states, draft_rows, draft_conv_states)
     return onepass.delta_step(**_with_layer(args))
 
 
@@ -95,18 +97,46 @@ def _step_sequences(call, rows):
             yield _Sequence(rows[n], True, slots[n][last], conv_slots[n], window, states, histories)
 
 
+def _drafted_sequences(call, rows):
+    slots, width = call["slots"].tolist(), call["draft_states"].shape[1]
+    conv_slots = _listed(call, "conv_slots", slots)
+    for n, row in enumerate(call["draft_rows"].tolist()):
+        length = rows[n].stop - rows[n].start
+        if length <= width:
+            states = [(row * width + j, j + 1) for j in range(length)]
+            histories = [(slot, slice(count, count + HISTORY)) for slot, count in states]
+            window = slice(HISTORY)
+            yield _Sequence(rows[n], True, slots[n], conv_slots[n], window, states, histories)
+
+
+def _has_drafts(call):
+    return call.get("draft_states") is not None
+
+
+def written_pool(call, name):
+    """Return what takes a call's "states" or "conv_states". Drafts have a slot for each token."""
+    if not _has_drafts(call) or call[name] is None:
+        return call[name]
+    return call[f"draft_{name}"].flatten(0, 1)
+
+
 def _in_pool(slot, pool):
     return pool is not None and 0 <= slot < len(pool)
 
 
 def _sequences(call):
     tokens = len(call["q"])
-    even = range(0, tokens + 1, math.prod(call["slots"].shape[1:]))
+    if _has_drafts(call):
+        width, list_sequences = call["draft_states"].shape[1], _drafted_sequences
+    else:
+        width = math.prod(call["slots"].shape[1:])
+        list_sequences = _mixer_sequences if call.op is _mixer else _step_sequences
+    even = range(0, tokens + 1, width)
     offsets = (min(max(offset, 0), tokens) for offset in _listed(call, "cu_seqlens", even))
     rows = list(itertools.starmap(slice, itertools.pairwise(offsets)))
     return [
         sequence
-        for sequence in (_mixer_sequences if call.op is _mixer else _step_sequences)(call, rows)
+        for sequence in list_sequences(call, rows)
         if sequence.rows.start < sequence.rows.stop
         and _in_pool(sequence.slot, call["states"])
         and (call["conv_weight"] is None or _in_pool(sequence.conv_slot, call["conv_states"]))
@@ -194,6 +224,24 @@ def step_call(dtype, lengths, *, width=None, pool=None, **options):
     return _layer_call(_step, dtype, lengths, pool=pool, columns=width + 2, **requests | options)
 
 
+def drafts_call(dtype, lengths, *, width=None, pool=None, rows=None, **options):
+    """Return a step that only reads its pools, and has shuffled rows of ``width`` drafts."""
+    width, count = width or max(lengths), len(lengths)
+    pool, rows = pool or count + 2, rows or count + 1
+    requests = {
+        "slots": torch.randperm(pool)[:count].int(),
+        "draft_rows": torch.randperm(rows)[:count].int(),
+        "draft_states": torch.empty(rows, width),  # Its true shape depends on the pool's.
+    }
+    call = _layer_call(_step, dtype, lengths, pool=pool, columns=HISTORY, **requests | options)
+    drafts = {
+        f"draft_{name}": poisoned(rows, width, *call[name].shape[1:], dtype=call[name].dtype)
+        for name in call.updates
+        if call[name] is not None
+    }
+    return dataclasses.replace(call.replace(**drafts), updates=tuple(drafts))
+
+
 def as_step(call, slots):
     """Return a step on the tokens, weights and pools of a prefill."""
     args = {name: arg for name, arg in call.args.items() if name != "has_history"}
@@ -257,7 +305,8 @@ def exact_layer(call):
     group = call["v"].shape[1] // call["q"].shape[1]
     inputs = torch.cat([call[name] for name in "qkv"], 1).flatten(1)
     decay, beta = _decay_and_beta(call)
-    o, states, pool = torch.zeros(call["v"].shape, dtype=torch.float64), {}, call["conv_states"]
+    o, states = torch.zeros(call["v"].shape, dtype=torch.float64), {}
+    state_pool, pool = written_pool(call, "states"), written_pool(call, "conv_states")
     pool = None if pool is None else pool.clone()
     for rows, warm, slot, conv_slot, window, stores, histories in _sequences(call):
         x = F.pad(inputs[rows], (0, 0, HISTORY, 0))
@@ -276,7 +325,7 @@ def exact_layer(call):
         for start, end in itertools.pairwise(sorted({0, *(count for _, count in stores)})):
             pieces = (y[start:end] for y in (q, k, v, decay[rows], beta[rows]))
             o[rows][start:end], after[end] = delta_rule(*pieces, after[start])
-        states |= {to: after[count] for to, count in stores if _in_pool(to, call["states"])}
+        states |= {to: after[count] for to, count in stores if _in_pool(to, state_pool)}
     return Exact(o, states, pool)
 
 
@@ -318,18 +367,20 @@ def check_layer(call):
     before = call.run_guarded()
 
     assert_equal(call["out"][idle], 0, "rows in no sequence")
-    kept = [slot for slot in range(len(call["states"])) if slot not in exact.states]
-    assert_same_bits(call["states"][kept], before["states"][kept], "other states")
+    states = written_pool(call, "states")
+    kept = [slot for slot in range(len(states)) if slot not in exact.states]
+    assert_same_bits(states[kept], written_pool(before, "states")[kept], "other states")
     if exact.conv_states is not None:
-        assert_same_bits(call["conv_states"], exact.conv_states, "conv_states")
+        assert_same_bits(written_pool(call, "conv_states"), exact.conv_states, "conv_states")
     if idle.all():
         return
 
     o, tensor_cores = o[~idle], is_mixer and o.is_cuda
     by_head = (x.transpose(0, 1) for x in (o, exact.o[~idle]))
     _assert_heads_close(*by_head, "o", tensor_cores=tensor_cores)
-    stored = call["states"][list(exact.states)], torch.stack(list(exact.states.values()))
-    _assert_heads_close(*stored, "states", tensor_cores=tensor_cores)
+    if exact.states:
+        stored = states[list(exact.states)], torch.stack(list(exact.states.values()))
+        _assert_heads_close(*stored, "states", tensor_cores=tensor_cores)
     if call["norm_weight"] is None:
         assert_same_bits(call["out"][~idle], o, "out")
     else:

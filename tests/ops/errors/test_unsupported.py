@@ -5,7 +5,7 @@ import torch
 
 import onepass
 from specs.delta_mixer import checkpointed, small_mixer
-from specs.delta_step import small_step
+from specs.delta_step import small_drafts, small_step
 from specs.fp8_ffn import small_ffn
 from specs.fp8_gate_up import small_gate_up
 from specs.gqa import small_gqa
@@ -15,7 +15,7 @@ from specs.select_append import small_append
 from specs.select_keys import small_select
 from specs.sparse_attention import small_extra, small_sparse
 from support.asking import ask
-from support.delta_layer import step_call
+from support.delta_layer import drafts_call, step_call
 from support.ffn import swiglu_call
 from support.fp8 import quantized
 from support.fp8_ffn import gate_up_call
@@ -141,6 +141,27 @@ from support.top_k import top_k_call
         (lambda: small_step(heads=(1, 9)), ("delta_step", "v", 8, 9)),
         (lambda: step_call(BF16, [9]), ("delta_step", "slots", 8, 9)),
         (lambda: small_step(spare_rows=1).replace(cu_seqlens=None), ("delta_step", "slots", 5)),
+        (lambda: drafts_call(BF16, [9]), ("delta_step", "draft_states", 8, 9)),
+        (
+            lambda: small_drafts(accepted=ints([1, 1])),
+            ("delta_step", "accepted", "none", "a tensor"),
+        ),
+        (
+            lambda: small_drafts().replace(slots=ints([[0, 1], [2, 3]])),
+            ("delta_step", "slots", "[*]", [2, 2]),
+        ),
+        (
+            lambda: small_drafts(spare_rows=1).replace(cu_seqlens=None),
+            ("delta_step", "slots", "every 2 of the 5"),
+        ),
+        (
+            lambda: small_drafts().replace(states=torch.ones(4, 2, 128, 128).mT),
+            ("delta_step", "draft_states", "order"),
+        ),
+        (
+            lambda: small_drafts().replace(states=torch.ones(4, 2, 128, 128, dtype=BF16)),
+            ("delta_step", "draft_states", "bfloat16", "float32"),
+        ),
         (lambda: small_gqa(head_size=20), ("gqa", "q", "multiple of 8", 20)),
         (lambda: small_gqa(head_size=264), ("gqa", "q", "256, or 512", 264)),
         (lambda: small_gqa(head_size=1024), ("gqa", "q", "256, or 512", 1024)),
