@@ -7,7 +7,8 @@ import pytest
 import torch
 
 import onepass
-from onepass import bench, cli, engines, info
+from onepass import bench, cli, info
+from onepass.engines import onnxruntime
 
 
 def test_runs_as_a_module():
@@ -53,7 +54,7 @@ def test_info_says_why_cuda_is_unavailable(monkeypatch, capsys):
 
 
 def test_info_says_if_the_custom_ops_were_left_out(monkeypatch, tmp_path, capsys):
-    monkeypatch.setattr(engines, "_library_folder", lambda: tmp_path)
+    monkeypatch.setattr(onnxruntime, "_library_folder", lambda: tmp_path)
     assert _info(capsys)["custom-ops"].startswith("not built")
 
 

@@ -14,7 +14,7 @@ from onepass.attention import (
     split_qkv,
 )
 from onepass.delta import Checkpoints, DeltaLayer, Drafts, delta_mixer, delta_step, kda_prepare
-from onepass.engines import onnxruntime_library
+from onepass.engines.onnxruntime import onnxruntime_library
 from onepass.ffn import fp8_ffn, fp8_gate_up, swiglu, swiglu_quant
 from onepass.fp8 import empty_quantized
 from onepass.hyper import HyperMix, HyperRead, hyper_connection

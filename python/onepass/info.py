@@ -8,7 +8,8 @@ from importlib import metadata
 import torch
 
 from onepass._native import __version__, _library_folder, cuda_problem, source_hash
-from onepass.engines import onnxruntime_library
+from onepass.engines.onnxruntime import onnxruntime_library
+from onepass.engines.sglang.planning import SWITCH, choose_stages, release_problem
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,6 +31,8 @@ def run(_args: argparse.Namespace) -> int:
     facts["transformers"] = _installed_version("transformers")
     facts["onnxruntime"] = _installed_version("onnxruntime")
     facts["custom-ops"] = _custom_ops()
+    facts["sglang"] = _installed_version("sglang")
+    facts["sglang-plugin"] = _sglang_plugin()
     for name, value in facts.items():
         print(f"{name:14}{value}")
     return 0
@@ -65,6 +68,20 @@ def _custom_ops() -> str:
         return onnxruntime_library()
     except FileNotFoundError:
         return "not built: it needs ONNX Runtime's headers"
+
+
+def _sglang_plugin() -> str:
+    try:
+        stages = choose_stages()
+    except ValueError as error:
+        return f"takes nothing: {error}"
+    if not stages:
+        return f"turned off by {SWITCH}"
+    if problem := release_problem():
+        return f"takes nothing: SGLang: {problem}"
+    if problem := cuda_problem():
+        return f"takes nothing: {problem}"
+    return f"takes {', '.join(stages)} of GLM-5.3 Flash, where the engine's options allow"
 
 
 def _installed_version(package: str) -> str:

@@ -50,7 +50,7 @@ def times(monkeypatch):
     h100.clock_rate, h100.multi_processor_count = 1_980_000, 132
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda: h100)
     monkeypatch.setattr("onepass.bench.record.time_smallest_kernel", lambda: 1.0)
-    monkeypatch.setattr("onepass.bench.record._versions", dict)
+    monkeypatch.setattr("onepass.bench.record.installed_versions", dict)
     monkeypatch.setattr(Case, "calls", lambda _, peer=None: peer)
     monkeypatch.setattr(command, "time_calls", time_calls)
     monkeypatch.setattr(command, "run_cuda_tests", lambda: {"passed": 5, "failed": 0})
@@ -242,7 +242,9 @@ def test_the_peers_of_a_changed_case_are_timed_again(earlier):
     ],
 )
 def test_peers_from_elsewhere_are_not_kept(earlier, change, message, monkeypatch, capsys):
-    monkeypatch.setattr("onepass.bench.record._versions", lambda: {"onepass": "1", "torch": "2"})
+    monkeypatch.setattr(
+        "onepass.bench.record.installed_versions", lambda: {"onepass": "1", "torch": "2"}
+    )
     assert run_after(earlier | change) == 2
     assert message in capsys.readouterr().err
 

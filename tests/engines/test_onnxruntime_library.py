@@ -33,7 +33,7 @@ DELEGATED = "own kernel got query on the device, total_sequence_length on the ho
 
 
 def test_a_build_without_the_library_says_how_to_get_it(monkeypatch, tmp_path):
-    monkeypatch.setattr(onepass.engines, "_library_folder", lambda: tmp_path)
+    monkeypatch.setattr(onepass.engines.onnxruntime, "_library_folder", lambda: tmp_path)
     with pytest.raises(FileNotFoundError, match=r"onnxruntime-cpp.*ONNXRUNTIME_ROOT"):
         onepass.onnxruntime_library()
 

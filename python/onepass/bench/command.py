@@ -3,6 +3,7 @@
 import argparse
 import fnmatch
 import gc
+import json
 import sys
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -12,7 +13,7 @@ from typing import Any, TypeVar
 import torch
 
 from onepass._native import cuda_problem
-from onepass.bench import report
+from onepass.bench import report, sglang
 from onepass.bench.case import Case
 from onepass.bench.cases import CASES, SERIES
 from onepass.bench.cuda_tests import in_source_checkout, run_cuda_tests
@@ -21,6 +22,7 @@ from onepass.bench.schedule import Job, time_peers
 from onepass.bench.sweep import sweep
 from onepass.bench.timing import refusing_bad_values, time_calls
 from onepass.bench.worker import reason
+from onepass.engines.sglang.planning import release_problem
 
 _EntryT = TypeVar("_EntryT")
 _ID_WIDTH = max(map(len, CASES))
@@ -76,6 +78,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--json", type=Path, metavar="FILE", help="write the figures here too, and run no tests"
     )
+    mode.add_argument(
+        "--engine",
+        choices=["sglang"],
+        help="time whole steps of the installed engine, stock and with onepass's plugin",
+    )
+    parser.add_argument(
+        "--compare",
+        action="store_true",
+        help="with --engine: time nothing; run each stage both ways, and print their distance",
+    )
+    parser.add_argument(
+        "--engine-options",
+        type=json.loads,
+        default={},
+        metavar="JSON",
+        help="with --engine: more of the engine's arguments, as an object",
+    )
 
 
 def run(args: argparse.Namespace) -> int:
@@ -83,6 +102,10 @@ def run(args: argparse.Namespace) -> int:
     try:
         if args.json and (args.record or args.report):
             raise _UsageError("--json does not go with --record or --report")
+        if args.engine:
+            return _bench_engine(args)
+        if args.compare or args.engine_options:
+            raise _UsageError("--compare and --engine-options go with --engine")
         if args.report:
             return _write_report()
         patterns = args.patterns or ["*"]
@@ -94,6 +117,9 @@ def run(args: argparse.Namespace) -> int:
     except _UsageError as error:
         print(f"onepass bench: {error}", file=sys.stderr)
         return 2
+    except sglang.EngineError as error:
+        print(f"onepass bench: an engine failed: {error}", file=sys.stderr)
+        return 1
 
 
 def _select(patterns: Sequence[str], entries: Mapping[str, _EntryT], kind: str) -> list[_EntryT]:
@@ -108,6 +134,21 @@ def _select(patterns: Sequence[str], entries: Mapping[str, _EntryT], kind: str) 
 def _require_gpu() -> None:
     if problem := cuda_problem():
         raise _UsageError(f"timing needs a GPU: {problem}")
+
+
+def _bench_engine(args: argparse.Namespace) -> int:
+    if args.patterns or args.resume or args.no_peers or args.skip_peers or args.keep_peers:
+        raise _UsageError("--engine times all its cases on both sides, and takes no selection")
+    if not isinstance(args.engine_options, dict):
+        raise _UsageError(f"--engine-options: expected a JSON object, got {args.engine_options}")
+    if args.compare and args.json:
+        raise _UsageError("--json does not go with --compare")
+    if problem := release_problem():
+        raise _UsageError(f"SGLang: {problem}")
+    _require_gpu()
+    if args.compare:
+        return sglang.print_distances(args.engine_options)
+    return sglang.print_times(args.engine_options, args.json)
 
 
 def _write_report() -> int:

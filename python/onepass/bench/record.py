@@ -3,6 +3,7 @@
 import datetime
 import importlib.metadata
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NotRequired, TypedDict, cast
 
@@ -26,6 +27,7 @@ _PACKAGES = (
     "sglang",
     "tilelang",  # SGLang's hyper-connections need it,
     "sgl-deep-gemm",  # and its own build of DeepGEMM.
+    "sglang-kernel",
     "transformers",
 )
 _WORK = ("bytes", "flops")
@@ -82,7 +84,7 @@ def new_record() -> Record:
         gpu=gpu.name,
         source_hash=_native.source_hash(),
         date=datetime.datetime.now(datetime.UTC).date().isoformat(),
-        versions=_versions(),
+        versions=installed_versions(),
         ceilings=Ceilings(
             launch_us=round(time_smallest_kernel(), 3),
             bytes_per_us=transfers_per_us * gpu.memory_bus_width / 8,
@@ -94,7 +96,8 @@ def new_record() -> Record:
     )
 
 
-def _versions() -> dict[str, str]:
+def installed_versions() -> dict[str, str]:
+    """Return the versions of onepass, of torch and of each peer that is installed."""
     versions = {
         "onepass": _native.__version__,
         "torch": str(torch.__version__),
@@ -119,7 +122,7 @@ def keep_peers(record: Record, earlier: Record, case: Case[Any]) -> None:
             figures.setdefault("kept_from", {})[peer] = date
 
 
-def save(record: Record, path: Path) -> None:
+def save(record: Mapping[str, object], path: Path) -> None:
     """Write the record in one step, so that a run that is killed leaves a whole file."""
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f"{path.name}.tmp")

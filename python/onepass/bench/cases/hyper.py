@@ -83,8 +83,8 @@ class Hyper(Case[_Inputs]):
 
 def _sglang(inputs: _Inputs) -> Call:
     import deep_gemm  # type: ignore[import-not-found]  # Or SGLang would take a slower projection.
-    from sglang.kernels.ops.layernorm import mhc  # type: ignore[import-not-found]
-    from sglang.srt.runtime_context import get_parallel  # type: ignore[import-not-found]
+    from sglang.kernels.ops.layernorm import mhc
+    from sglang.srt.runtime_context import get_parallel
 
     streams, update, mix, read = inputs
     write_back = (update, streams, mix.post[..., None], mix.comb)

@@ -1,4 +1,4 @@
-"""Libraries that run onepass inside other engines."""
+"""The custom-op library for ONNX Runtime."""
 
 from onepass._native import _library_folder
 

@@ -1,0 +1,124 @@
+"""Compares each stage, and the logits of a few layers, with the engine's own."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+from onepass.bench.sglang.both_ways import Distance, row_distances
+from onepass.bench.sglang.engine import (
+    MTP,
+    EngineError,
+    Setup,
+    generate,
+    random_prompts,
+    start_engines,
+    status,
+)
+
+STAGE_LIMIT = 0.02
+# A difference in one stage's last bit changes how later layers round their inputs to FP8.
+LOGITS_LIMIT = 0.1
+
+_LAYERS = 4
+_TOKENS = 12
+_SHOWN_IDS = list(range(2, 258))
+_OPTIONS = {"cuda_graph_bs_decode": [1, 8], "cuda_graph_bs_prefill": [512, 2048]}
+
+
+class Scenario(NamedTuple):
+    """A batch. Two with the same seed begin alike."""
+
+    name: str
+    lengths: list[int]
+    seed: int
+    hits_cache: bool = False
+
+
+_SCENARIOS = (
+    Scenario("chunked prompt", [9000], seed=0),  # One chunk is eager, and one pads a graph.
+    Scenario("prefix-cache hit", [9300], seed=0, hits_cache=True),
+    Scenario("padded batch", [3, 70, 250, 300, 700], seed=1),  # 250 passes a checkpoint in decode.
+    Scenario("long beside short", [400, 17000], seed=2),  # The short one decodes beside a chunk.
+)
+
+
+class _Outcome(NamedTuple):
+    distances: dict[str, Distance]
+    tokens: list[list[int]]
+    log_probabilities: list[list[list[float]]]  # By request, step and id.
+
+
+class Finding(NamedTuple):
+    """One figure, and the most that it may be. ``rows`` is 0 if onepass never ran."""
+
+    scenario: str
+    subject: str
+    rows: int
+    distance: float
+    limit: float
+
+    def __str__(self) -> str:
+        figure = (
+            f"{self.distance:8.2%} in the worst of {self.rows} rows" if self.rows else "not run"
+        )
+        return f"{self.scenario:30}{self.subject:8}{figure}{'' if self.holds else '  TOO FAR'}"
+
+    @property
+    def holds(self) -> bool:
+        """Whether the distance is within its limit."""
+        return self.distance <= self.limit
+
+
+def compare(options: Mapping[str, Any]) -> Iterator[Finding]:
+    """Run each scenario with and without drafts, most of which are rejected."""
+    plain = {**_OPTIONS, "enable_mixed_chunk": True, **options}
+    setups = [
+        Setup("stock", plain, _LAYERS, for_comparing=True),
+        Setup("both", plain, _LAYERS, for_comparing=True),
+        Setup("both", {**_OPTIONS, **MTP, **options}, _LAYERS, for_comparing=True),
+    ]
+    with start_engines(setups) as workers:
+        stock, both, drafting = [worker.submit(_run_scenarios) for worker in workers]
+        for scenario, ours, theirs in zip(_SCENARIOS, both(), stock(), strict=True):
+            yield from _stage_findings(scenario.name, ours)
+            yield _logits_finding(scenario.name, ours, theirs)
+        for scenario, ours in zip(_SCENARIOS, drafting(), strict=True):
+            yield from _stage_findings(f"{scenario.name}, drafts", ours)
+
+
+def _run_scenarios(engine: Any) -> list[_Outcome]:
+    outcomes = []
+    for scenario in _SCENARIOS:
+        prompts = random_prompts(scenario.lengths, scenario.seed)
+        shown = [_SHOWN_IDS] * len(prompts)
+        replies = generate(engine, prompts, _TOKENS, return_logprob=True, token_ids_logprob=shown)
+        facts = [reply["meta_info"] for reply in replies]
+        if scenario.hits_cache and not facts[0]["cached_tokens"]:
+            raise EngineError("a repeated prompt missed the prefix cache")
+        log_probabilities = [
+            [[entry[0] for entry in step] for step in each["output_token_ids_logprobs"]]
+            for each in facts
+        ]
+        tokens = [reply["output_ids"] for reply in replies]
+        outcomes.append(_Outcome(status(engine)["distances"], tokens, log_probabilities))
+    return outcomes
+
+
+def _stage_findings(scenario: str, outcome: _Outcome) -> Iterator[Finding]:
+    for stage, distance in outcome.distances.items():
+        yield Finding(scenario, stage, distance["rows"], distance["worst"], STAGE_LIMIT)
+
+
+def _logits_finding(scenario: str, ours: _Outcome, theirs: _Outcome) -> Finding:
+    """Compare each request's steps for as long as both engines have chosen the same tokens."""
+    pairs = [
+        (ours.log_probabilities[request][step], theirs.log_probabilities[request][step])
+        for request, tokens in enumerate(ours.tokens)
+        for step in range(len(tokens))
+        if tokens[:step] == theirs.tokens[request][:step]
+    ]
+    logits = torch.tensor(pairs, dtype=torch.float32)
+    logits -= logits.mean(2, keepdim=True)  # Log-probabilities are logits less a constant.
+    worst = row_distances(*logits.unbind(1)).max().item()
+    return Finding(scenario, "logits", len(pairs), worst, LOGITS_LIMIT)

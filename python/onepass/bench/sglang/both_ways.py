@@ -1,0 +1,92 @@
+"""Runs a stage both ways on the same inputs, and keeps the distance of its worst row.
+
+The figures are gathered on the device, so this also works inside the engine's graphs.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any, TypedDict
+
+import torch
+from torch import Tensor
+
+from onepass.engines.sglang.stage import Hook
+
+
+class Distance(TypedDict):
+    """The greatest relative L2 distance of a row of results or of a pool, and the rows served."""
+
+    worst: float
+    rows: int
+
+
+class Comparison:
+    """The distance of one stage from the engine's own."""
+
+    def __init__(self, tokens: Tensor) -> None:
+        """``tokens`` counts the real rows of the present batch, and is 0 during a warm-up."""
+        self._tokens = tokens
+        self._worst = tokens.new_zeros((), dtype=torch.float32)
+        self._rows = torch.zeros_like(tokens)
+
+    def install(self, hook: Hook) -> None:
+        """Make the method run both ways. The model goes on with onepass's results."""
+        stock = getattr(hook.owner, hook.method)
+
+        def both_ways(*args: Any, **kwargs: Any) -> Any:
+            if hook.serves and not hook.serves(*args, **kwargs):
+                return stock(*args, **kwargs)
+            pools = hook.pools()
+            before = [pool.clone() for pool in pools]
+            theirs = stock(*args, **kwargs) if stock else None
+            their_pools = [pool.clone() for pool in pools]
+            for pool, contents in zip(pools, before, strict=True):
+                pool.copy_(contents)
+            ours = hook.replacement(*args, **kwargs)
+            if theirs is not None:  # The engine may have no fused form, or decline it.
+                self._compare_results(_tensors(ours), _tensors(theirs))
+            self._compare_pools(pools, their_pools, before)
+            return ours
+
+        setattr(hook.owner, hook.method, both_ways)
+
+    def take(self) -> Distance:
+        """Return the figures since the last call."""
+        distance = Distance(worst=self._worst.item(), rows=int(self._rows))
+        self._worst.zero_()
+        self._rows.zero_()
+        return distance
+
+    def _compare_results(self, ours: Sequence[Tensor], theirs: Sequence[Tensor]) -> None:
+        is_real = torch.arange(len(ours[0]), device=self._tokens.device) < self._tokens
+        self._rows += is_real.sum()
+        for own, other in zip(ours, theirs, strict=True):
+            self._note(row_distances(own, other).where(is_real, 0))
+
+    def _compare_pools(
+        self, ours: Sequence[Tensor], theirs: Sequence[Tensor], before: Sequence[Tensor]
+    ) -> None:
+        for own, other, old in zip(ours, theirs, before, strict=True):
+            is_written = (_bits(own) != _bits(old)) | (_bits(other) != _bits(old))
+            counts = is_written.flatten(1).any(1) & (self._tokens > 0)
+            self._note(row_distances(own, other).where(counts, 0))
+
+    def _note(self, distances: Tensor) -> None:
+        torch.maximum(self._worst, distances.max(), out=self._worst)
+
+
+def row_distances(ours: Tensor, theirs: Tensor) -> Tensor:
+    """Return the relative L2 distance of each row, which is infinite for one that is not finite."""
+    own, other = ours.flatten(1).float(), theirs.reshape(len(ours), -1).float()
+    distances = (own - other).norm(dim=1) / other.norm(dim=1).clamp(min=1e-20)
+    result: Tensor = distances.nan_to_num(math.inf, math.inf)
+    return result
+
+
+def _tensors(result: object) -> list[Tensor]:
+    parts = result if isinstance(result, tuple) else (result,)
+    return [part for part in parts if isinstance(part, Tensor)]
+
+
+def _bits(pool: Tensor) -> Tensor:
+    return pool.view(torch.int32 if pool.element_size() == 4 else torch.int16)

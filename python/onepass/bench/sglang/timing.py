@@ -1,0 +1,152 @@
+"""Times whole steps of the engine, stock and with the plugin."""
+
+import datetime
+import time
+from collections.abc import Iterator, Mapping
+from functools import partial
+from typing import Any, NamedTuple, TypedDict
+
+import torch
+
+from onepass._native import source_hash
+from onepass.bench.record import installed_versions
+from onepass.bench.sglang.engine import (
+    DRAFT_TOKENS,
+    MTP,
+    Setup,
+    generate,
+    random_prompts,
+    start_engines,
+    status,
+)
+from onepass.bench.sglang.probe import Side
+
+PEER = "SGLang"
+
+_ENGINE_BYTES = 60 * 2**30
+_SIDES: tuple[Side, ...] = ("stock", "onepass")
+_LEAD_TOKENS = 8
+
+
+class Case(NamedTuple):
+    """A batch of prompts. Its time is that of the prefill or, with ``steps``, of a later step."""
+
+    id: str
+    requests: int
+    length: int
+    runs: int
+    steps: int = 0
+
+
+_PLAIN = (
+    Case("sglang/glm/prefill-8k", requests=1, length=8192, runs=5),
+    Case("sglang/glm/prefill-32k", requests=1, length=32768, runs=3),
+    Case("sglang/glm/decode-b1", requests=1, length=8192, runs=2, steps=256),
+    Case("sglang/glm/decode-b32", requests=32, length=2560, runs=2, steps=256),
+)
+_SPECULATIVE = (
+    Case(f"sglang/glm/verify-b8-n{DRAFT_TOKENS}", requests=8, length=2560, runs=2, steps=128),
+)
+_GROUPS: tuple[tuple[tuple[Case, ...], dict[str, Any]], ...] = (
+    (_PLAIN, {"cuda_graph_bs_decode": [1, 32]}),
+    (_SPECULATIVE, {"cuda_graph_bs_decode": [8], "max_running_requests": 8, **MTP}),
+)
+
+
+class Figures(TypedDict):
+    """A case's microseconds, and the most memory that its engine ever had allocated."""
+
+    us: float
+    peers: dict[str, float]
+    peak_bytes: int
+    peers_peak_bytes: dict[str, int]
+    stages: list[str]
+
+
+class Record(TypedDict):
+    """A whole run."""
+
+    gpu: str
+    source_hash: str
+    date: str
+    versions: dict[str, str]
+    options: dict[str, Any]
+    cases: dict[str, Figures]
+
+
+def new_record(options: Mapping[str, Any]) -> Record:
+    """Describe the GPU and software, with no case timed yet."""
+    return Record(
+        gpu=torch.cuda.get_device_name(),
+        source_hash=source_hash(),
+        date=datetime.datetime.now(datetime.UTC).date().isoformat(),
+        versions=installed_versions(),
+        options=dict(options),
+        cases={},
+    )
+
+
+def measure(record: Record) -> Iterator[str]:
+    """Add every case to the record, and yield a line of progress before or after each step."""
+    # Engines start together where they fit, since that takes longest, but are timed alone.
+    fit_together = torch.cuda.mem_get_info()[0] >= len(_SIDES) * _ENGINE_BYTES
+    for cases, own_options in _GROUPS:
+        options = {"cuda_graph_bs_prefill": [8192], **own_options, **record["options"]}
+        times, statuses = {}, {}
+        for sides in [_SIDES] if fit_together else [(side,) for side in _SIDES]:
+            yield f"Starting {' and '.join(sides)}; the first start compiles for minutes"
+            with start_engines([Setup(side, options) for side in sides]) as workers:
+                for wait in [worker.submit(partial(_warm_up, cases)) for worker in workers]:
+                    wait()
+                for side, worker in zip(sides, workers, strict=True):
+                    for case in cases:
+                        us = times[side, case] = worker.submit(partial(_time, case))()
+                        yield f"{case.id:26}{side:8}{us / 1000:9.2f} ms"
+                    statuses[side] = worker.submit(status)()
+        for case in cases:
+            record["cases"][case.id] = Figures(
+                us=times["onepass", case],
+                peers={PEER: times["stock", case]},
+                peak_bytes=statuses["onepass"]["peak_bytes"],
+                peers_peak_bytes={PEER: statuses["stock"]["peak_bytes"]},
+                stages=statuses["onepass"]["taken"],
+            )
+        for stage, reason in statuses["onepass"]["left"].items():
+            yield f"The {stage} stage stayed SGLang's: {reason}"
+        yield f"Timed {len(record['cases'])} of {len(_PLAIN) + len(_SPECULATIVE)} cases"
+
+
+def summary(record: Record) -> Iterator[str]:
+    """Yield the lines of a table of the record."""
+    yield f"{'':26}{'SGLang, ms':>12}{'onepass, ms':>13}{'speed-up':>10}{'peak GiB':>18}"
+    for name, case in record["cases"].items():
+        stock, ours = case["peers"][PEER] / 1000, case["us"] / 1000
+        peaks = f"{case['peers_peak_bytes'][PEER] / 2**30:.2f} to {case['peak_bytes'] / 2**30:.2f}"
+        yield f"{name:26}{stock:12.2f}{ours:13.2f}{stock / ours:10.2f}{peaks:>18}"
+
+
+def _warm_up(cases: tuple[Case, ...], engine: Any) -> None:
+    for case in cases:
+        _run(engine, case, _LEAD_TOKENS if case.steps else 1)
+
+
+def _time(case: Case, engine: Any) -> float:
+    def best(tokens: int) -> tuple[float, float]:
+        return min(_run(engine, case, tokens) for _ in range(case.runs))
+
+    if not case.steps:
+        return round(best(1)[0] * 1e6, 1)
+    # The prefill cancels out.
+    (long, long_steps), (short, short_steps) = best(_LEAD_TOKENS + case.steps), best(_LEAD_TOKENS)
+    return round((long - short) / (long_steps - short_steps) * 1e6, 1)
+
+
+def _run(engine: Any, case: Case, tokens: int) -> tuple[float, float]:
+    """Return the seconds and the steps that so many tokens take, from an empty prefix cache."""
+    prompts = random_prompts([case.length] * case.requests)
+    engine.flush_cache()
+    start = time.perf_counter()
+    replies = generate(engine, prompts, tokens)
+    seconds = time.perf_counter() - start
+    # An accepted draft saves a step.
+    return seconds, max(reply["meta_info"].get("spec_verify_ct", tokens) for reply in replies)

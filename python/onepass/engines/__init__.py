@@ -1,0 +1,1 @@
+"""What runs onepass inside other engines."""

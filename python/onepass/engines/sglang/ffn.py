@@ -1,0 +1,51 @@
+"""The dense feed-forward layers, where their weights are FP8 with a scale for each block."""
+
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+
+from onepass.engines.sglang.stage import Hook, UnservedError, require_stock, require_support
+from onepass.ffn import fp8_ffn
+
+# Around 64 to 256 tokens, the engine's DeepGEMM is as fast as fp8_ffn or faster.
+_STOCK_TOKENS = range(33, 1024)
+
+
+def hooks(runner: Any) -> list[Hook]:
+    """Replace the forward pass of each dense layer. The engine sums the ranks' results later."""
+    modules = [layer.mlp for layer in runner.model.model.layers if not layer.is_layer_sparse]
+    if not modules:
+        raise UnservedError("the model has no dense feed-forward layer")
+    for module in modules:
+        require_stock(module, "DeepseekV2MLP", "forward")
+        _require_block_scales(module.gate_up_proj)
+        _require_block_scales(module.down_proj)
+        weight = module.gate_up_proj.weight
+        require_support(_bind(module, weight.new_empty((2, weight.shape[1]), dtype=runner.dtype)))
+    return [Hook(module, "forward", partial(_forward, module), _is_faster) for module in modules]
+
+
+def _require_block_scales(linear: Any) -> None:
+    method = linear.quant_method
+    require_stock(method, "Fp8LinearMethod", "apply")
+    if method.weight_block_size != [128, 128] or method.use_marlin or method.use_mxfp8:
+        raise UnservedError("expected plain FP8 weights, with a scale for each 128 x 128 block")
+    if method.quant_config.scale_fmt is not None:
+        raise UnservedError(f"untried with scales in {method.quant_config.scale_fmt}")
+
+
+def _bind(module: Any, x: Tensor) -> partial[Tensor]:
+    gate_up, down = (
+        (linear.weight, linear.weight_scale_inv)
+        for linear in (module.gate_up_proj, module.down_proj)
+    )
+    return partial(fp8_ffn, x, gate_up, down, limit=module.swiglu_limit, round_activation=False)
+
+
+def _is_faster(x: Tensor, *_: object) -> bool:
+    return len(x) not in _STOCK_TOKENS
+
+
+def _forward(module: Any, x: Tensor, *_: object) -> Tensor:
+    return _bind(module, x)()

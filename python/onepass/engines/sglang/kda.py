@@ -1,0 +1,170 @@
+"""Kimi Delta Attention, from a layer's input projections to its output projection."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from onepass.delta import Checkpoints, DeltaLayer, Drafts, delta_mixer, delta_step
+from onepass.engines.sglang.stage import Hook, UnservedError, require_stock, require_support
+
+_HISTORY = 3
+
+
+def hooks(runner: Any) -> list[Hook]:
+    """Replace the forward pass of each KDA layer."""
+    from sglang.srt.model_executor.runner_utils.prefill_graph import is_in_prefill_graph_scope
+
+    modules = [layer.self_attn for layer in runner.model.model.layers if layer.is_linear_attn]
+    if not modules:
+        raise UnservedError("the model has no KDA layer")
+    require_stock(runner.attn_backend, "HybridLinearAttnBackend")
+    backend = runner.attn_backend.linear_attn_backend
+    require_stock(backend, "KDAAttnBackend", "forward_decode", "forward_extend")
+    if backend.topk > 1:
+        raise UnservedError("drafts are trees")
+    if backend.accept_count is not None:
+        raise UnservedError("the verify kernel keeps states outside the pool")
+
+    def serves(hidden_states: Tensor, forward_batch: Any, **_: object) -> bool:
+        mode = forward_batch.forward_mode.name
+        if mode in {"EXTEND", "MIXED"}:
+            # Without static tables, a prefill graph must break at each layer, as the engine's does.
+            return backend.prefill_graph_metadata is not None or not is_in_prefill_graph_scope()
+        if mode == "TARGET_VERIFY":
+            drafts = forward_batch.batch_size * forward_batch.spec_info.draft_token_num
+            return forward_batch.ragged_verify_layout is None and len(hidden_states) == drafts
+        return bool(mode == "DECODE")
+
+    batch = _Batch()
+    layers = [_Layer(module, backend, batch, is_first=module is modules[0]) for module in modules]
+    for layer in layers:
+        layer.require_support()
+    return [Hook(layer.module, "forward", layer.forward, serves, layer.pools) for layer in layers]
+
+
+class _Batch:
+    """The present batch's tables, which the first layer derives for them all."""
+
+    slots: Tensor
+    checkpoints: Checkpoints | None
+
+
+@dataclass
+class _Layer:
+    module: Any
+    backend: Any
+    batch: _Batch
+    is_first: bool
+
+    def forward(self, hidden_states: Tensor, forward_batch: Any, **_: object) -> Tensor:
+        mode, metadata = forward_batch.forward_mode, self.backend.forward_metadata
+        is_prefill = mode.is_extend_without_speculative()
+        if self.is_first:
+            self.batch.slots = _without_spare_slot(metadata.mamba_cache_indices)
+            self.batch.checkpoints = self._checkpoints(forward_batch) if is_prefill else None
+        slots = self.batch.slots
+
+        if is_prefill:
+            tables = self.backend.prefill_graph_metadata
+            past = forward_batch.extend_prefix_lens if tables is None else tables.has_initial_state
+            mixer = self._bind(delta_mixer, hidden_states)
+            out = mixer(metadata.query_start_loc, slots, past, checkpoints=self.batch.checkpoints)
+        elif mode.is_target_verify():
+            out = self._bind(delta_step, hidden_states)(slots, drafts=self._drafts(len(slots)))
+        else:
+            out = self._bind(delta_step, hidden_states)(slots)
+            # At the last layer, this stores the checkpoints that are due in every layer.
+            cache = self._cache()
+            self.backend._track_mamba_state_decode(
+                forward_batch,
+                cache.conv[0],
+                cache.temporal,
+                metadata.mamba_cache_indices,
+                self.module.layer_idx,
+            )
+        projected: Tensor = self.module.o_proj(out.flatten(1))[0]
+        return projected
+
+    def pools(self) -> list[Tensor]:
+        cache = self._cache()
+        pools = [cache.temporal, cache.conv[0]]
+        if self._speculates():
+            pools += [cache.intermediate_ssm, cache.intermediate_conv_window[0]]
+        return pools
+
+    def require_support(self) -> None:
+        require_stock(self.module, "Glm5NextLinearAttention", "forward")
+        cache = self._cache()
+        tokens, hidden = self.module.o_norm.weight.new_zeros, self.module.hidden_size
+        slots = cache.temporal.new_empty(2, dtype=torch.int32)
+        mixer = self._bind(delta_mixer, tokens(2, hidden))
+        saves = Checkpoints(slots[:, None], slots[:, None])
+        require_support(partial(mixer, slots.new_empty(3), slots, slots, checkpoints=saves))
+        require_support(partial(self._bind(delta_step, tokens(2, hidden)), slots))
+        if self._speculates():
+            step = self._bind(delta_step, tokens(cache.intermediate_ssm.shape[1], hidden))
+            require_support(partial(step, slots[:1], drafts=self._drafts(1)))
+
+    def _cache(self) -> Any:
+        return self.backend.state_layer_cache(self.module.layer_idx)
+
+    def _speculates(self) -> bool:
+        return getattr(self._cache(), "intermediate_ssm", None) is not None
+
+    def _bind(self, op: Callable[..., Tensor], hidden_states: Tensor) -> partial[Tensor]:
+        """Project the tokens, and give the operation all that it takes but the batch's tables."""
+        module, cache = self.module, self._cache()
+        project = module.forward_qkvbfg_fused if module.do_fuse_qkvbfg else module.forward_qkvbfg
+        qkv, beta, gate, z = project(hidden_states, None)
+        heads = (module.local_num_heads, module.head_dim)
+        q, k, v = qkv.unflatten(1, (3, *heads)).unbind(1)
+        # An update may rebind the weights, so no view of one outlives its call.
+        weights = DeltaLayer(
+            conv_weight=module.attn.conv_weights,
+            conv_bias=module.attn.bias,
+            a_log=module.A_log.view(-1),
+            dt_bias=module.dt_bias,
+            lower_bound=module.attn.lower_bound,
+            norm_weight=module.o_norm.weight,
+            norm_eps=module.o_norm.eps,
+            gate_activation=module.o_norm.activation,
+        )
+        # The engine keeps values before keys, and a history's columns before its channels.
+        states, histories = cache.temporal.transpose(2, 3), cache.conv[0].transpose(1, 2)
+        inputs = (q, k, v, gate.unflatten(1, heads), beta)
+        return partial(op, *inputs, weights, states, z=z.unflatten(1, heads), conv_states=histories)
+
+    def _drafts(self, requests: int) -> Drafts:
+        cache = self._cache()
+        return Drafts(
+            states=cache.intermediate_ssm.transpose(3, 4),
+            rows=self.backend.verify_intermediate_state_indices[:requests],
+            conv_states=cache.intermediate_conv_window[0].transpose(2, 3),
+        )
+
+    def _checkpoints(self, forward_batch: Any) -> Checkpoints | None:
+        """Return where the prefix cache wants a state of each sequence."""
+        if (tables := self.backend.prefill_graph_metadata) is not None:
+            if not tables.track:
+                return None
+            wanted, slots = tables.track_mode > 0, tables.track_dst
+            tokens = tables.track_conv_start - tables.cu_seqlens[:-1] + _HISTORY
+        elif self.backend.forward_metadata.has_mamba_track_mask:
+            wanted, slots = forward_batch.mamba_track_mask, forward_batch.mamba_track_indices
+            tokens = forward_batch.mamba_track_aligned_lens()
+        else:
+            return None
+        return Checkpoints(tokens.where(wanted, -1)[:, None], _without_spare_slot(slots)[:, None])
+
+
+def _without_spare_slot(slots: Tensor) -> Tensor:
+    """Turn slot 0 into padding.
+
+    The engine gives it to no real request, but to every one of a warm-up batch. The operations
+    would report those as requests that overwrite each other.
+    """
+    return torch.threshold(slots, 0, -1)

@@ -1,0 +1,71 @@
+"""What a stage is made of: replacements for methods of the engine's objects."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from onepass.support import supports
+
+
+class UnservedError(Exception):
+    """A stage stays the engine's. The message says why."""
+
+
+class Hook(NamedTuple):
+    """A replacement for one method of one object.
+
+    Attributes:
+        owner: The object.
+        method: The method's name.
+        replacement: Takes the method's arguments, and returns what it would.
+        serves: Takes them too, and is false for a call that stays the engine's. A graph keeps the
+            answer of its capture, so it must not depend on a tensor's values.
+        pools: Returns what a call updates in place, with a slot or row on the first axis.
+    """
+
+    owner: Any
+    method: str
+    replacement: Callable[..., Any]
+    serves: Callable[..., bool] | None = None
+    pools: Callable[[], Sequence[Tensor]] = tuple
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The hooks of each stage that onepass takes, and why it leaves each other one."""
+
+    taken: dict[str, list[Hook]] = field(default_factory=dict)
+    left: dict[str, str] = field(default_factory=dict)
+
+
+def install(hook: Hook) -> None:
+    """Put the replacement in the method's place."""
+    stock, replacement, serves = getattr(hook.owner, hook.method), hook.replacement, hook.serves
+    if serves is None:
+        setattr(hook.owner, hook.method, replacement)
+        return
+
+    def dispatch(*args: Any, **kwargs: Any) -> Any:
+        return (replacement if serves(*args, **kwargs) else stock)(*args, **kwargs)
+
+    setattr(hook.owner, hook.method, dispatch)
+
+
+def require_support(call: partial[Any]) -> None:
+    """Leave the stage unless this call of an operation can run."""
+    if not (support := supports(call.func, *call.args, **call.keywords)):
+        raise UnservedError(support.reason)
+
+
+def require_stock(owner: object, class_name: str, *methods: str) -> None:
+    """Leave the stage unless these methods, whose work it takes over, are the engine's own."""
+    kind = type(owner)
+    if kind.__name__ != class_name or not kind.__module__.startswith("sglang."):
+        raise UnservedError(f"expected SGLang's {class_name}, got {kind.__qualname__}")
+    for method in methods:
+        # SGLang's registry leaves this attribute on whatever a plugin has hooked.
+        if method in vars(owner) or hasattr(getattr(kind, method), "__wrapped__"):
+            raise UnservedError(f"something else has replaced {class_name}.{method}")

@@ -1,0 +1,105 @@
+"""The arithmetic of the benchmark in SGLang, on stand-ins for the engine."""
+
+import math
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from onepass import cli
+from onepass.bench.sglang import agreement, model, timing
+from onepass.bench.sglang.both_ways import Comparison
+from onepass.engines.sglang.stage import Hook
+
+
+def compared(ours, *, tokens=2, serves=None):
+    """Run a stage that doubles its input and adds 1 to slot 1, both ways."""
+    pool = torch.ones(3, 4)
+    pool[0] = math.nan  # Nobody writes this slot.
+
+    def stock(x):
+        pool[1] += 1
+        return 2 * x, True
+
+    owner = SimpleNamespace(run=stock)
+    comparison = Comparison(torch.tensor(tokens))
+    comparison.install(Hook(owner, "run", lambda x: (ours(x, pool), True), serves, lambda: [pool]))
+    owner.run(torch.ones(3, 4))
+    return comparison.take(), pool
+
+
+def right(x, pool):
+    pool[1] += 1
+    return 2 * x
+
+
+def spoiling(row, value):
+    return lambda x, pool: right(x, pool).index_fill(0, torch.tensor([row]), value)
+
+
+def test_both_ways_start_from_the_same_pools():
+    distance, pool = compared(right)
+    assert distance == {"worst": 0, "rows": 2}
+    assert pool[1].tolist() == [2] * 4
+
+
+@pytest.mark.parametrize(
+    ("ours", "worst"),
+    [
+        (spoiling(1, 2.5), 0.25),
+        (spoiling(0, math.nan), math.inf),
+        (spoiling(2, math.nan), 0),  # That row is padding.
+        (lambda x, _pool: 2 * x, 0.5),  # The state is not stored,
+        (lambda x, pool: right(x, pool) + 0 * pool[2].mul_(3), 2),  # or another one is damaged.
+    ],
+)
+def test_the_worst_row_is_found(ours, worst):
+    assert compared(ours)[0]["worst"] == worst
+
+
+def test_neither_a_warm_up_nor_a_stock_call_counts():
+    assert compared(lambda x, _pool: x, tokens=0)[0] == {"worst": 0, "rows": 0}
+    assert compared(right, serves=lambda _x: False)[0] == {"worst": 0, "rows": 0}
+
+
+def test_logits_are_compared_until_the_tokens_part():
+    ours = agreement._Outcome({}, [[5, 6, 7]], [[[1, 3], [0, 4], [9, 0]]])
+    theirs = agreement._Outcome({}, [[5, 8, 7]], [[[11, 13], [0, 2], [0, 9]]])
+    finding = agreement._logits_finding("any", ours, theirs)
+    assert (finding.rows, finding.distance, finding.holds) == (2, 1, False)
+
+
+@pytest.mark.parametrize("tokens_per_step", [1, 2])
+def test_a_steps_time_leaves_out_the_prefill(monkeypatch, tokens_per_step):
+    clock = SimpleNamespace(now=0.0)
+
+    def generate(sampling_params, **_):
+        steps = sampling_params["max_new_tokens"] // tokens_per_step
+        clock.now += 1 + 0.003 * steps
+        return [{"meta_info": {"spec_verify_ct": steps} if tokens_per_step > 1 else {}}]
+
+    monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=lambda: clock.now))
+    engine = SimpleNamespace(generate=generate, flush_cache=lambda: None)
+    assert timing._time(timing.Case("any", 1, 4, runs=2, steps=64), engine) == 3000
+
+
+def test_routing_is_fixed_only_for_comparing():
+    gate = torch.nn.ParameterDict({"e_score_correction_bias": torch.empty(288)})
+    model.draw_weights(gate, for_comparing=False)
+    assert not gate["e_score_correction_bias"].any()
+    model.draw_weights(gate, for_comparing=True)
+    assert (gate["e_score_correction_bias"] > 1).sum() == 8
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--compare"], "go with --engine"),
+        (["--engine", "sglang", "gqa"], "takes no selection"),
+        (["--engine", "sglang", "--engine-options", "[1]"], "expected a JSON object"),
+        (["--engine", "sglang", "--compare", "--json", "x"], "--json does not go with --compare"),
+    ],
+)
+def test_misuse(arguments, message, capsys):
+    assert cli.main(["bench", *arguments]) == 2
+    assert message in capsys.readouterr().err

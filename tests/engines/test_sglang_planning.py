@@ -1,0 +1,132 @@
+"""The SGLang plugin's decisions that need no engine. The folder beside this starts a real one."""
+
+import dataclasses
+import functools
+import logging
+import tomllib
+from importlib import metadata
+from pathlib import Path
+from types import SimpleNamespace
+from typing import ClassVar
+
+import pytest
+import torch
+
+import onepass
+from onepass import cli, info
+from onepass.engines import sglang as plugin
+from onepass.engines.sglang import planning, stage
+from onepass.engines.sglang.options import unknown_options
+
+
+@pytest.fixture
+def install_release(monkeypatch):
+    def install(release):
+        monkeypatch.setattr(planning.metadata, "version", lambda _package: release)
+
+    monkeypatch.delenv(planning.SWITCH, raising=False)
+    return install
+
+
+def test_the_entry_point_names_the_plugin():
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    value = project["entry-points"]["sglang.srt.plugins"]["onepass"]
+    assert metadata.EntryPoint("onepass", value, "sglang.srt.plugins").load() is plugin.register
+
+
+@pytest.mark.parametrize(
+    ("value", "stages"),
+    [("", list(planning.STAGES)), ("OFF", []), ("0", []), ("kda, sparse", ["kda", "sparse"])],
+)
+def test_the_switch_picks_stages(monkeypatch, value, stages):
+    monkeypatch.setenv(planning.SWITCH, value)
+    assert planning.choose_stages() == stages
+
+
+def test_a_misspelt_stage_is_an_error(monkeypatch):
+    monkeypatch.setenv(planning.SWITCH, "kda,spars")
+    with pytest.raises(ValueError, match="expected off or some of kda,hyper,sparse,ffn"):
+        planning.choose_stages()
+
+
+def test_another_release_is_not_hooked(install_release, caplog):
+    install_release("1.0.2")
+    with caplog.at_level(logging.WARNING):
+        plugin.register()  # It would fail to import an engine.
+    assert "expected release 1.0.1, got 1.0.2" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("release", "switch", "gpu_problem", "line"),
+    [
+        ("1.0.1+cu130", "hyper", None, "takes hyper of GLM-5.3 Flash"),
+        ("1.0.1", "off", None, "turned off by ONEPASS_SGLANG"),
+        ("1.0.1", "", "no driver", "takes nothing: no driver"),
+        ("0.9", "", None, "takes nothing: SGLang: expected release 1.0.1, got 0.9"),
+        ("1.0.1", "moe", None, "takes nothing: ONEPASS_SGLANG: expected"),
+    ],
+)
+def test_info_says_what_the_plugin_would_do(
+    install_release, monkeypatch, capsys, release, switch, gpu_problem, line
+):
+    install_release(release)
+    monkeypatch.setenv(planning.SWITCH, switch)
+    monkeypatch.setattr(info, "cuda_problem", lambda _index=0: gpu_problem)
+    monkeypatch.setattr(info, "describe_backend", lambda: "any")
+    cli.main(["info"])
+    assert f"sglang-plugin {line}" in capsys.readouterr().out
+
+
+@dataclasses.dataclass
+class ServerArgs:
+    model_path: str
+    port: int = 30000
+    tp_size: int = 1
+    speculative_eagle_topk: int | None = None
+    enable_something_new: bool = False
+    _NS_BY_FIELD: ClassVar = {
+        "model_path": "model",
+        "port": "serving",
+        "tp_size": "parallel",
+        "speculative_eagle_topk": "spec",
+        "enable_something_new": "exec.kernel",
+    }
+
+
+@pytest.mark.parametrize(
+    ("options", "unknown"),
+    [
+        ({"port": 1, "tp_size": 8, "speculative_eagle_topk": 1}, []),
+        ({"speculative_eagle_topk": 4}, ["--speculative-eagle-topk"]),
+        ({"enable_something_new": True}, ["--enable-something-new"]),
+    ],
+)
+def test_only_listed_options_are_known(options, unknown):
+    assert unknown_options(ServerArgs("model", **options)) == unknown
+
+
+def test_another_model_keeps_every_stage():
+    plan = planning.plan_stages(SimpleNamespace(model=torch.nn.Identity()), list(planning.STAGES))
+    assert not plan.taken
+    assert plan.left == dict.fromkeys(
+        planning.STAGES, "expected SGLang's Glm5NextForConditionalGeneration, got Identity"
+    )
+
+
+def test_a_method_that_another_plugin_has_hooked_is_left_alone():
+    kind = type("Layer", (), {"__module__": "sglang.layers", "forward": lambda _self: None})
+    stage.require_stock(kind(), "Layer", "forward")
+    kind.forward = functools.wraps(kind.forward)(lambda _self: None)
+    with pytest.raises(stage.UnservedError, match=r"replaced Layer\.forward"):
+        stage.require_stock(kind(), "Layer", "forward")
+
+
+def test_a_refused_call_leaves_the_stage_with_the_operations_reason():
+    with pytest.raises(stage.UnservedError, match="top_k: k: expected"):
+        stage.require_support(functools.partial(onepass.top_k, torch.zeros(1, 8), -1))
+
+
+def test_a_call_that_a_hook_does_not_serve_stays_stock():
+    owner = SimpleNamespace(forward=lambda x: f"stock {x}")
+    stage.install(stage.Hook(owner, "forward", lambda x: f"ours {x}", serves=lambda x: x < 2))
+    assert [owner.forward(1), owner.forward(x=2)] == ["ours 1", "stock 2"]
