@@ -39,7 +39,7 @@ def spoiling(row, value):
 
 def test_both_ways_start_from_the_same_pools():
     distance, pool = compared(right)
-    assert distance == {"worst": 0, "rows": 2}
+    assert distance == {"results": {"worst": 0, "rows": 2}, "pools": {"worst": 0, "rows": 1}}
     assert pool[1].tolist() == [2] * 4
 
 
@@ -54,12 +54,14 @@ def test_both_ways_start_from_the_same_pools():
     ],
 )
 def test_the_worst_row_is_found(ours, worst):
-    assert compared(ours)[0]["worst"] == worst
+    assert max(each["worst"] for each in compared(ours)[0].values()) == worst
 
 
 def test_neither_a_warm_up_nor_a_stock_call_counts():
-    assert compared(lambda x, _pool: x, tokens=0)[0] == {"worst": 0, "rows": 0}
-    assert compared(right, serves=lambda _x: False)[0] == {"worst": 0, "rows": 0}
+    nothing = {subject: {"worst": 0, "rows": 0} for subject in ("results", "pools")}
+    assert compared(lambda x, _pool: x, tokens=0)[0] == nothing
+    assert compared(right, serves=lambda _x: False)[0] == nothing
+    assert not agreement.Finding("any", "any", rows=0, distance=0, limit=1).holds
 
 
 def test_logits_are_compared_until_the_tokens_part():

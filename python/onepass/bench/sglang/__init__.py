@@ -25,7 +25,7 @@ def print_times(options: Mapping[str, Any], path: Path | None) -> int:
 
 
 def print_distances(options: Mapping[str, Any]) -> int:
-    """Compare the stages, and return the exit status, which is 1 if any is too far."""
+    """Compare the stages, and return the exit status, which is 1 if any fails."""
     print("Starting three small engines; the first start compiles for minutes", flush=True)
     holds = True
     for finding in agreement.compare(options):

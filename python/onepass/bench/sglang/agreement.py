@@ -50,7 +50,7 @@ class _Outcome(NamedTuple):
 
 
 class Finding(NamedTuple):
-    """One figure, and the most that it may be. ``rows`` is 0 if onepass never ran."""
+    """One figure, and the most that it may be."""
 
     scenario: str
     subject: str
@@ -59,15 +59,13 @@ class Finding(NamedTuple):
     limit: float
 
     def __str__(self) -> str:
-        figure = (
-            f"{self.distance:8.2%} in the worst of {self.rows} rows" if self.rows else "not run"
-        )
-        return f"{self.scenario:30}{self.subject:8}{figure}{'' if self.holds else '  TOO FAR'}"
+        figure = f"{self.distance:8.2%} in the worst of {self.rows} rows"
+        return f"{self.scenario:28}{self.subject:16}{figure}{'' if self.holds else ': FAILED'}"
 
     @property
     def holds(self) -> bool:
-        """Whether the distance is within its limit."""
-        return self.distance <= self.limit
+        """Whether onepass ran, and came close enough."""
+        return self.rows > 0 and self.distance <= self.limit
 
 
 def compare(options: Mapping[str, Any]) -> Iterator[Finding]:
@@ -106,8 +104,8 @@ def _run_scenarios(engine: Any) -> list[_Outcome]:
 
 
 def _stage_findings(scenario: str, outcome: _Outcome) -> Iterator[Finding]:
-    for stage, distance in outcome.distances.items():
-        yield Finding(scenario, stage, distance["rows"], distance["worst"], STAGE_LIMIT)
+    for subject, distance in outcome.distances.items():
+        yield Finding(scenario, subject, distance["rows"], distance["worst"], STAGE_LIMIT)
 
 
 def _logits_finding(scenario: str, ours: _Outcome, theirs: _Outcome) -> Finding:

@@ -14,24 +14,42 @@ from onepass.engines.sglang.stage import Hook
 
 
 class Distance(TypedDict):
-    """The greatest relative L2 distance of a row of results or of a pool, and the rows served."""
+    """The greatest relative L2 distance among so many rows."""
 
     worst: float
     rows: int
 
 
+class _Tally:
+    def __init__(self, device: torch.device) -> None:
+        self._worst = torch.zeros((), device=device)
+        self._rows = torch.zeros((), device=device, dtype=torch.int64)
+
+    def add(self, ours: Tensor, theirs: Tensor, counts: Tensor) -> None:
+        worst = row_distances(ours, theirs).where(counts, 0).max()
+        torch.maximum(self._worst, worst, out=self._worst)
+        self._rows += counts.sum()
+
+    def take(self) -> Distance:
+        distance = Distance(worst=self._worst.item(), rows=int(self._rows))
+        self._worst.zero_()
+        self._rows.zero_()
+        return distance
+
+
 class Comparison:
-    """The distance of one stage from the engine's own."""
+    """The distance of one stage's results, and of any pools, from the engine's own."""
 
     def __init__(self, tokens: Tensor) -> None:
         """``tokens`` counts the real rows of the present batch, and is 0 during a warm-up."""
         self._tokens = tokens
-        self._worst = tokens.new_zeros((), dtype=torch.float32)
-        self._rows = torch.zeros_like(tokens)
+        self._tallies = {"results": _Tally(tokens.device)}
 
     def install(self, hook: Hook) -> None:
         """Make the method run both ways. The model goes on with onepass's results."""
         stock = getattr(hook.owner, hook.method)
+        if hook.pools():
+            self._tallies.setdefault("pools", _Tally(self._tokens.device))
 
         def both_ways(*args: Any, **kwargs: Any) -> Any:
             if hook.serves and not hook.serves(*args, **kwargs):
@@ -50,29 +68,23 @@ class Comparison:
 
         setattr(hook.owner, hook.method, both_ways)
 
-    def take(self) -> Distance:
+    def take(self) -> dict[str, Distance]:
         """Return the figures since the last call."""
-        distance = Distance(worst=self._worst.item(), rows=int(self._rows))
-        self._worst.zero_()
-        self._rows.zero_()
-        return distance
+        return {subject: tally.take() for subject, tally in self._tallies.items()}
 
     def _compare_results(self, ours: Sequence[Tensor], theirs: Sequence[Tensor]) -> None:
         is_real = torch.arange(len(ours[0]), device=self._tokens.device) < self._tokens
-        self._rows += is_real.sum()
         for own, other in zip(ours, theirs, strict=True):
-            self._note(row_distances(own, other).where(is_real, 0))
+            self._tallies["results"].add(own, other, is_real)
 
     def _compare_pools(
         self, ours: Sequence[Tensor], theirs: Sequence[Tensor], before: Sequence[Tensor]
     ) -> None:
         for own, other, old in zip(ours, theirs, before, strict=True):
             is_written = (_bits(own) != _bits(old)) | (_bits(other) != _bits(old))
-            counts = is_written.flatten(1).any(1) & (self._tokens > 0)
-            self._note(row_distances(own, other).where(counts, 0))
-
-    def _note(self, distances: Tensor) -> None:
-        torch.maximum(self._worst, distances.max(), out=self._worst)
+            self._tallies["pools"].add(
+                own, other, is_written.flatten(1).any(1) & (self._tokens > 0)
+            )
 
 
 def row_distances(ours: Tensor, theirs: Tensor) -> Tensor:

@@ -79,6 +79,10 @@ class Probe:
         reply.internal_state[STATUS_KEY] = Status(
             taken=list(plan.taken),
             left=plan.left,
-            distances={stage: each.take() for stage, each in self._comparisons.items()},
+            distances={
+                f"{stage} {subject}": distance
+                for stage, comparison in self._comparisons.items()
+                for subject, distance in comparison.take().items()
+            },
             peak_bytes=torch.cuda.max_memory_allocated(),
         )
