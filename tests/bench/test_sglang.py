@@ -23,7 +23,9 @@ def compared(ours, *, tokens=2, serves=None):
 
     owner = SimpleNamespace(run=stock)
     comparison = Comparison(torch.tensor(tokens))
-    comparison.install(Hook(owner, "run", lambda x: (ours(x, pool), True), serves, lambda: [pool]))
+    comparison.install(
+        Hook(owner, "run", lambda x: (ours(x, pool), True), serves, lambda _: [pool])
+    )
     owner.run(torch.ones(3, 4))
     return comparison.take(), pool
 
@@ -78,7 +80,8 @@ def test_a_steps_time_leaves_out_the_prefill(monkeypatch, tokens_per_step):
     def generate(sampling_params, **_):
         steps = sampling_params["max_new_tokens"] // tokens_per_step
         clock.now += 1 + 0.003 * steps
-        return [{"meta_info": {"spec_verify_ct": steps} if tokens_per_step > 1 else {}}]
+        facts = {"spec_verify_ct": steps} if tokens_per_step > 1 else {}
+        return [{"meta_info": {"cached_tokens": 0, **facts}}]
 
     monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=lambda: clock.now))
     engine = SimpleNamespace(generate=generate, flush_cache=lambda: None)

@@ -4,7 +4,8 @@ The figures are gathered on the device, so this also works inside the engine's g
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, TypedDict
 
 import torch
@@ -48,22 +49,23 @@ class Comparison:
     def install(self, hook: Hook) -> None:
         """Make the method run both ways. The model goes on with onepass's results."""
         stock = getattr(hook.owner, hook.method)
-        if hook.pools():
+        if hook.method == "hc_ffn_post_pre":
+            layer = hook.owner.hc_ffn_pre.__self__
+            stock = partial(_update_then_read, layer.hc_post, layer.hc_ffn_pre)
+        if hook.pools:
             self._tallies.setdefault("pools", _Tally(self._tokens.device))
 
         def both_ways(*args: Any, **kwargs: Any) -> Any:
             if hook.serves and not hook.serves(*args, **kwargs):
                 return stock(*args, **kwargs)
-            pools = hook.pools()
+            pools = hook.pools(*args, **kwargs) if hook.pools else []
             before = [pool.clone() for pool in pools]
-            theirs = stock(*args, **kwargs) if stock else None
-            their_pools = [pool.clone() for pool in pools]
-            for pool, contents in zip(pools, before, strict=True):
-                pool.copy_(contents)
             ours = hook.replacement(*args, **kwargs)
-            if theirs is not None:  # The engine may have no fused form, or decline it.
-                self._compare_results(_tensors(ours), _tensors(theirs))
-            self._compare_pools(pools, their_pools, before)
+            our_pools = _exchange(pools, before)
+            theirs = stock(*args, **kwargs)
+            their_pools = _exchange(pools, our_pools)
+            self._compare_results(_tensors(ours), _tensors(theirs))
+            self._compare_pools(our_pools, their_pools, before)
             return ours
 
         setattr(hook.owner, hook.method, both_ways)
@@ -93,6 +95,30 @@ def row_distances(ours: Tensor, theirs: Tensor) -> Tensor:
     distances = (own - other).norm(dim=1) / other.norm(dim=1).clamp(min=1e-20)
     result: Tensor = distances.nan_to_num(math.inf, math.inf)
     return result
+
+
+def _update_then_read(
+    update: Callable[..., Tensor],
+    read: Callable[..., tuple[Any, ...]],
+    *,
+    hidden_states: Tensor,
+    residual: Tensor,
+    h_res: Tensor,
+    h_post: Tensor,
+    **norm: object,
+) -> tuple[Any, ...]:
+    """Do what the engine does when it declines to fuse the two, as it does for most batches."""
+    streams = update(hidden_states, residual, h_res, h_post)
+    x, *mix = read(streams, **norm)
+    return x, streams, *mix
+
+
+def _exchange(pools: Sequence[Tensor], contents: Sequence[Tensor]) -> list[Tensor]:
+    """Fill the pools, and return what they held."""
+    held = [pool.clone() for pool in pools]
+    for pool, content in zip(pools, contents, strict=True):
+        pool.copy_(content)
+    return held
 
 
 def _tensors(result: object) -> list[Tensor]:

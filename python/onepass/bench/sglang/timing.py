@@ -13,6 +13,7 @@ from onepass.bench.record import installed_versions
 from onepass.bench.sglang.engine import (
     DRAFT_TOKENS,
     MTP,
+    EngineError,
     Setup,
     generate,
     random_prompts,
@@ -148,5 +149,7 @@ def _run(engine: Any, case: Case, tokens: int) -> tuple[float, float]:
     start = time.perf_counter()
     replies = generate(engine, prompts, tokens)
     seconds = time.perf_counter() - start
+    if any(reply["meta_info"]["cached_tokens"] for reply in replies):
+        raise EngineError("the engine did not empty its prefix cache")
     # An accepted draft saves a step.
     return seconds, max(reply["meta_info"].get("spec_verify_ct", tokens) for reply in replies)

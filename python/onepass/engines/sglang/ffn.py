@@ -31,8 +31,8 @@ def _require_block_scales(linear: Any) -> None:
     require_stock(method, "Fp8LinearMethod", "apply")
     if method.weight_block_size != [128, 128] or method.use_marlin or method.use_mxfp8:
         raise UnservedError("expected plain FP8 weights, with a scale for each 128 x 128 block")
-    if method.quant_config.scale_fmt is not None:
-        raise UnservedError(f"untried with scales in {method.quant_config.scale_fmt}")
+    if scale_format := getattr(method.quant_config, "scale_fmt", None):
+        raise UnservedError(f"untried with scales in {scale_format}")
 
 
 def _bind(module: Any, x: Tensor) -> partial[Tensor]:

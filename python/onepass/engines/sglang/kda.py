@@ -16,6 +16,7 @@ _HISTORY = 3
 
 def hooks(runner: Any) -> list[Hook]:
     """Replace the forward pass of each KDA layer."""
+    from sglang.srt.layers.attention.linear.utils import pp_spec_stable_rows_enabled
     from sglang.srt.model_executor.runner_utils.prefill_graph import is_in_prefill_graph_scope
 
     modules = [layer.self_attn for layer in runner.model.model.layers if layer.is_linear_attn]
@@ -28,6 +29,8 @@ def hooks(runner: Any) -> list[Hook]:
         raise UnservedError("drafts are trees")
     if backend.accept_count is not None:
         raise UnservedError("the verify kernel keeps states outside the pool")
+    if pp_spec_stable_rows_enabled():
+        raise UnservedError("SGLANG_ENABLE_PP_SPEC moves the drafts' rows")
 
     def serves(hidden_states: Tensor, forward_batch: Any, **_: object) -> bool:
         mode = forward_batch.forward_mode.name
@@ -47,7 +50,10 @@ def hooks(runner: Any) -> list[Hook]:
 
 
 class _Batch:
-    """The present batch's tables, which the first layer derives for them all."""
+    """The present batch's tables, which the first layer derives for them all.
+
+    That is sound because the layers run in order, and a batch is served in all of them or in none.
+    """
 
     slots: Tensor
     checkpoints: Checkpoints | None
@@ -89,12 +95,12 @@ class _Layer:
         projected: Tensor = self.module.o_proj(out.flatten(1))[0]
         return projected
 
-    def pools(self) -> list[Tensor]:
+    def pools(self, forward_batch: Any, **_: object) -> list[Tensor]:
         cache = self._cache()
-        pools = [cache.temporal, cache.conv[0]]
-        if self._speculates():
-            pools += [cache.intermediate_ssm, cache.intermediate_conv_window[0]]
-        return pools
+        if forward_batch.forward_mode.is_target_verify():
+            # The engine's own kernel uses the pool of histories as scratch, until the commit.
+            return [cache.temporal, cache.intermediate_ssm, cache.intermediate_conv_window[0]]
+        return [cache.temporal, cache.conv[0]]
 
     def require_support(self) -> None:
         require_stock(self.module, "Glm5NextLinearAttention", "forward")
@@ -105,15 +111,12 @@ class _Layer:
         saves = Checkpoints(slots[:, None], slots[:, None])
         require_support(partial(mixer, slots.new_empty(3), slots, slots, checkpoints=saves))
         require_support(partial(self._bind(delta_step, tokens(2, hidden)), slots))
-        if self._speculates():
+        if getattr(cache, "intermediate_ssm", None) is not None:
             step = self._bind(delta_step, tokens(cache.intermediate_ssm.shape[1], hidden))
             require_support(partial(step, slots[:1], drafts=self._drafts(1)))
 
     def _cache(self) -> Any:
         return self.backend.state_layer_cache(self.module.layer_idx)
-
-    def _speculates(self) -> bool:
-        return getattr(self._cache(), "intermediate_ssm", None) is not None
 
     def _bind(self, op: Callable[..., Tensor], hidden_states: Tensor) -> partial[Tensor]:
         """Project the tokens, and give the operation all that it takes but the batch's tables."""

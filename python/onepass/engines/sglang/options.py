@@ -9,6 +9,8 @@ from typing import Any
 
 # No option in these groups changes how a layer runs on the tensors that it is given.
 _NEUTRAL_GROUPS = {"device", "mm", "observability", "schedule", "serving"}
+# These are among them, but watch submodules that a fused stage never calls.
+_WATCHERS = ("debug_tensor_dump_", "forward_hooks", "msprobe_")
 
 _ANY_VALUE = (
     # Loading.
@@ -43,6 +45,7 @@ _ANY_VALUE = (
     "enable_p2p_check",
     "enforce_disable_flashinfer_allreduce_fusion",
     "ep_size",
+    "flashinfer_allreduce_fusion_backend",
     "load_balance_method",
     "nccl_port",
     "nnodes",
@@ -51,8 +54,11 @@ _ANY_VALUE = (
     "tp_size",
     # Drafts.
     "speculative_accept_threshold_*",
+    "speculative_draft_attention_backend",
+    "speculative_draft_kv_cache_dtype",
     "speculative_draft_load_format",
     "speculative_draft_model_*",
+    "speculative_moe_runner_backend",
     "speculative_num_draft_tokens",
     "speculative_num_steps",
     # Stages that stay the engine's.
@@ -60,6 +66,7 @@ _ANY_VALUE = (
     "disable_flashinfer_autotune",
     "enable_custom_logit_processor",
     "enable_fp32_lm_head",
+    "enable_return_routed_experts",
     "grammar_backend",
     "moe_runner_backend",
     "sampling_backend",
@@ -67,8 +74,11 @@ _ANY_VALUE = (
 
 _SOME_VALUES: dict[str, tuple[object, ...]] = {
     "attention_backend": ("dsa",),
-    "dsa_decode_backend": ("fa3", "tilelang"),
-    "dsa_prefill_backend": ("fa3", "tilelang"),
+    "cuda_graph_backend_decode": ("full", "disabled"),
+    "cuda_graph_backend_prefill": ("breakable", "disabled"),
+    # With pooled keys on Hopper, the engine runs FA3 for flashmla_sparse.
+    "dsa_decode_backend": ("fa3", "flashmla_sparse", "tilelang"),
+    "dsa_prefill_backend": ("fa3", "flashmla_sparse", "tilelang"),
     "speculative_algorithm": ("EAGLE", "NEXTN"),
     "speculative_eagle_topk": (1,),
 }
@@ -81,7 +91,7 @@ def unknown_options(server_args: Any) -> list[str]:
     return [
         f"--{name.replace('_', '-')}"
         for name, group in server_args._NS_BY_FIELD.items()
-        if group not in _NEUTRAL_GROUPS
+        if (group not in _NEUTRAL_GROUPS or name.startswith(_WATCHERS))
         and not name.startswith("_")
         and (value := getattr(server_args, name)) != getattr(defaults, name)
         and value not in _SOME_VALUES.get(name, ())

@@ -64,6 +64,8 @@ def plan_stages(runner: Any, chosen: list[str] | None = None) -> Plan:
                 plan.taken[name] = hooks(runner)
         except UnservedError as reason:
             plan.left[name] = str(reason)
+        except (AttributeError, TypeError) as error:  # The engine's objects are of an unknown kind.
+            plan.left[name] = f"unexpected model: {error}"
     return plan
 
 

@@ -23,14 +23,15 @@ class Hook(NamedTuple):
         replacement: Takes the method's arguments, and returns what it would.
         serves: Takes them too, and is false for a call that stays the engine's. A graph keeps the
             answer of its capture, so it must not depend on a tensor's values.
-        pools: Returns what a call updates in place, with a slot or row on the first axis.
+        pools: Takes them too, and returns what later steps rely on such a call to have updated in
+            place or left alone. Each tensor has a slot or a row on its first axis.
     """
 
     owner: Any
     method: str
     replacement: Callable[..., Any]
     serves: Callable[..., bool] | None = None
-    pools: Callable[[], Sequence[Tensor]] = tuple
+    pools: Callable[..., Sequence[Tensor]] | None = None
 
 
 @dataclass(frozen=True)
