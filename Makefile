@@ -1,7 +1,7 @@
 # Each target sets up what it needs, so any of them works on a fresh clone.
 #
 #   make demo [MODEL=name-or-folder]
-#   make test [PYTEST_ARGS=...] [LLAMA_CPP=folder]
+#   make test [PYTEST_ARGS=...] [LLAMA_CPP=folder] [SGLANG=folder]
 #   make bench [BENCH_ARGS=...]
 #   make build [CMAKE_ARGS=-DONEPASS_CUDA=OFF] [ONNXRUNTIME_ROOT=folder]
 #   make lint
@@ -53,6 +53,13 @@ $(VENV)/llama.cpp: | $(INSTALLED)
 	mv $@.new/llama.cpp $@
 	rm -r $@.new
 
+# SGLang, in a folder that only its own tests put on their path. SGLANG=.venv/sglang asks for it.
+$(VENV)/sglang: pyproject.toml | $(INSTALLED)
+	rm -rf $@ $@.new
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --target $@.new --no-deps \
+		--only-binary :all: --group sglang
+	mv $@.new $@
+
 # Forgetting ONEPASS_CUDA lets the build notice an nvcc that was installed since the last time.
 configure: $(INSTALLED) | $(filter $(VENV)/%,$(ONNXRUNTIME_ROOT)/include $(LLAMA_CPP))
 	$(BIN)/cmake -S . -B $(BUILD) -G Ninja -DPython_EXECUTABLE=$(BIN)/python -UONEPASS_CUDA \
@@ -78,7 +85,8 @@ bench: build
 # Many tests start a Python that imports torch, which takes seconds longer without cached bytecode.
 test: export PYTHONDONTWRITEBYTECODE :=
 test: export PYTHONPYCACHEPREFIX := $(abspath $(BUILD))/bytecode
-test: build
+test: export ONEPASS_SGLANG_PACKAGES := $(abspath $(SGLANG))
+test: build | $(filter $(VENV)/%,$(SGLANG))
 	$(BIN)/cmake --build $(BUILD)
 	$(BIN)/cmake --install $(BUILD) --component tests --prefix python
 	$(BIN)/ctest --test-dir $(BUILD) --parallel --output-on-failure --no-tests=error
