@@ -1,0 +1,113 @@
+"""Runs SGLang's engine on the pretend GPU, once for each folder that is named on standard input.
+
+The folder holds a model's ``config.json`` and a ``job.json``. It gets the engine's ``log``, and the
+steps of each rank, and then the job's exit status is printed. Importing SGLang takes longer than a
+job, so each job is a fork of this process.
+"""
+
+import importlib
+import json
+import multiprocessing
+import os
+import pkgutil
+import sys
+from pathlib import Path
+
+import torch
+
+from engines.sglang import pretend_gpu, stand_ins
+from engines.sglang.runs import TOKENS, Step
+from onepass.bench.sglang.engine import generate
+from onepass.bench.sglang.model import draw_weights
+from onepass.engines.sglang import planning
+
+_SECONDS_PER_JOB = 300  # Ranks that disagree on a collective would wait for each other.
+_PRELOADED = (
+    "entrypoints.engine",
+    "layers.attention.dsa_backend",
+    "layers.attention.linear.kda_backend",
+    "models.registry",
+)
+
+
+class Diary:
+    """Writes down the forward passes of a rank's target model. Its start-up makes none."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        self.steps = []
+
+    def forward(self, forward, runner, batch, *args, **kwargs):
+        if runner.is_draft_worker:
+            return forward(runner, batch, *args, **kwargs)
+        step = Step(batch.forward_mode.name, dict(zip(batch.rids, _positions(batch), strict=True)))
+        pretend_gpu.observers.append(step.observe)
+        result = forward(runner, batch, *args, **kwargs)
+        pretend_gpu.observers.clear()
+        self.steps.append(step)
+        torch.save(self.steps, self.folder / f"rank{torch.distributed.get_rank()}.pt")
+        return result
+
+
+def _positions(batch):
+    lengths = batch.seq_lens.tolist()
+    if batch.forward_mode.is_decode():
+        return [range(length - 1, length) for length in lengths]
+    if batch.forward_mode.is_target_verify():
+        return [range(length, length + batch.spec_info.draft_token_num) for length in lengths]
+    return list(map(range, batch.extend_prefix_lens.tolist(), lengths))
+
+
+def serve(folder):
+    """Be the engine's front process, which loads the plugins and then forks the schedulers."""
+    from sglang.srt.entrypoints.engine import Engine
+    from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+
+    with (folder / "log").open("w") as log:
+        for stream in (1, 2):
+            os.dup2(log.fileno(), stream)
+    job = json.loads((folder / "job.json").read_text())
+    os.environ[planning.SWITCH] = job["stages"]
+    HookRegistry.register(
+        "sglang.srt.model_executor.model_runner.ModelRunner.forward",
+        Diary(folder).forward,
+        HookType.AROUND,
+    )
+    # The engine's own dummy weights are so small that a state would hardly affect a result.
+    HookRegistry.register(
+        "sglang.srt.model_loader.weight_utils.initialize_dummy_weights",
+        lambda model, *_, **__: draw_weights(model, for_comparing=True),
+        HookType.REPLACE,
+    )
+    engine = Engine(model_path=str(folder), **job["options"])
+    try:
+        replies = [each for batch in job["batches"] for each in generate(engine, batch, TOKENS)]
+    finally:
+        engine.shutdown()
+    (folder / "replies.json").write_text(json.dumps(replies))
+
+
+def main():
+    pretend_gpu.install()
+    stand_ins.install()
+    planning.cuda_problem = pretend_gpu.returning(None)
+
+    # SGLang would import hundreds of other models.
+    models = pkgutil.iter_modules(importlib.import_module("sglang.srt.models").__path__)
+    others = [model.name for model in models if not model.name.startswith("glm5_next")]
+    os.environ["SGLANG_DISABLED_MODEL_ARCHS"] = ",".join(others)
+    for name in _PRELOADED:
+        importlib.import_module(f"sglang.srt.{name}")
+
+    # A spawned scheduler would have neither the pretend GPU nor the stand-ins.
+    multiprocessing.set_start_method("fork")
+    multiprocessing.set_start_method = pretend_gpu.returning(None)
+    for line in sys.stdin:
+        job = multiprocessing.Process(target=serve, args=[Path(line.strip())])
+        job.start()
+        job.join(_SECONDS_PER_JOB)
+        print(job.exitcode, flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,161 @@
+"""Asks the launcher's process for a run of the engine, and reads what the engine did in it."""
+
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+from collections import Counter
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from onepass.bench.sglang import model
+
+TESTS = Path(__file__).parents[2]
+TOKENS = 4
+VOCABULARY = 512
+
+_LAYERS = 4
+_WIDTHS = {
+    "hidden_size": 512,
+    "intermediate_size": 256,
+    "linear_num_heads": 2,
+    "n_routed_experts": 16,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 2,
+    "q_lora_rank": 128,
+    "vocab_size": VOCABULARY,
+}
+
+_OPTIONS = {
+    "chunked_prefill_size": 1024,
+    "context_length": 2048,
+    "cuda_graph_bs_decode": [2],
+    "cuda_graph_bs_prefill": [32, 128, 320],
+    "enable_multimodal": False,
+    "grammar_backend": "none",
+    "kv_cache_dtype": "bfloat16",
+    "load_format": "dummy",
+    "log_level": "info",
+    "max_mamba_cache_size": 32,
+    "max_running_requests": 4,
+    "max_total_tokens": 8192,
+    "sampling_backend": "pytorch",
+    "skip_tokenizer_init": True,
+}
+
+_ENVIRONMENT = {
+    # Nothing leaves this machine.
+    "GLOO_SOCKET_IFNAME": "lo",
+    "HF_HUB_OFFLINE": "1",
+    "SGLANG_HOST_IP": "127.0.0.1",
+    # Nothing is compiled, and no real GPU is used. Without NCCL, the engine asks torch.distributed.
+    "CUDA_VISIBLE_DEVICES": "",
+    "SGLANG_JIT_DEEPGEMM_PRECOMPILE": "0",
+    "SGLANG_NCCL_SO_PATH": "absent",
+    "SGLANG_SKIP_SGL_KERNEL_VERSION_CHECK": "1",
+    "TORCHDYNAMO_DISABLE": "1",
+    # The Rust tree was built for another PyTorch, and misreads the tensors of ours.
+    "SGLANG_UNIFIED_RADIX_TREE_CORE_BACKEND": "python",
+    # Otherwise, prompts as short as ours would get dense attention outside a graph.
+    "SGLANG_DSA_PREFILL_DENSE_ATTN_KV_LEN_THRESHOLD": "0",
+    # Otherwise, two ranks would leave their message queue in /dev/shm.
+    "SGLANG_USE_MESSAGE_QUEUE_BROADCASTER": "0",
+    # OpenMP's threads do not survive a fork.
+    "OMP_NUM_THREADS": "1",
+}
+
+
+@dataclass
+class Step:
+    """One forward pass of one rank."""
+
+    mode: str
+    positions: dict[str, range]  # Each request's id, and the positions of its tokens.
+    in_graph: bool = False  # Whether a graph replayed any of the operations or collectives.
+    operations: Counter = field(default_factory=Counter)
+    collectives: list = field(default_factory=list)
+    first_kda: torch.Tensor | None = None  # That layer's result, before its output projection.
+
+    def observe(self, operator, arguments, replayed):
+        library, name = operator._schema.name.split("::")
+        self.in_graph |= replayed
+        if library == "c10d":
+            tensors = filter(torch.is_tensor, tree_leaves(arguments))
+            self.collectives.append((name, [(each.shape, each.dtype) for each in tensors]))
+        elif library == "onepass":
+            self.operations[name] += 1
+            if name.startswith("delta_") and self.first_kda is None:
+                self.first_kda = arguments["out"].flatten(1).clone()
+
+
+@dataclass
+class Run:
+    """An engine's log, its prompts and replies, and the steps of each rank."""
+
+    log: str
+    prompts: list[list[int]]
+    replies: list[dict]
+    ranks: list[list[Step]]
+
+    @property
+    def table(self):
+        """Who runs each stage, by the one table that the plugin has logged."""
+        tables = re.findall(r"onepass stages:\n((?:  .*\n)+)", self.log)
+        assert len(tables) == 1, self.log
+        return dict(line.split(maxsplit=1) for line in tables[0].splitlines())
+
+    @property
+    def operations(self):
+        """The names of all that ran on onepass for the requests."""
+        return {name for steps in self.ranks for step in steps for name in step.operations}
+
+
+class Launcher:
+    """The process of launcher.py, which alone has SGLang on its path."""
+
+    def __init__(self, packages, folders):
+        self._folders = folders
+        paths = [str(TESTS), str(packages), *filter(None, [os.environ.get("PYTHONPATH")])]
+        home = folders.mktemp("home")  # SGLang makes its caches there.
+        self._process = subprocess.Popen(
+            [sys.executable, "-m", "engines.sglang.launcher"],
+            cwd=home,
+            env=os.environ | _ENVIRONMENT | {"HOME": str(home), "PYTHONPATH": ":".join(paths)},
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+            start_new_session=True,
+        )
+
+    def run(self, batches, *, stages="", **options):
+        """Start an engine with these options and this ONEPASS_SGLANG, and send each batch."""
+        folder = self._folders.mktemp("engine")
+        config = model.config(_LAYERS)
+        config["text_config"] |= _WIDTHS
+        job = {"batches": batches, "stages": stages, "options": _OPTIONS | options}
+        (folder / "config.json").write_text(json.dumps(config))
+        (folder / "job.json").write_text(json.dumps(job))
+        (folder / "log").touch()
+
+        print(folder, file=self._process.stdin, flush=True)
+        status = self._process.stdout.readline().strip()
+        log = (folder / "log").read_text(errors="replace")
+        if status != "0":
+            raise RuntimeError(f"the engine failed. {folder / 'log'} ends:\n{log[-5000:]}")
+        replies = json.loads((folder / "replies.json").read_text())
+        ranks = [torch.load(path, weights_only=False) for path in sorted(folder.glob("rank*.pt"))]
+        return Run(log, [prompt for batch in batches for prompt in batch], replies, ranks)
+
+    def close(self):
+        """End the process, and any engine that an interrupted test has left."""
+        with suppress(subprocess.TimeoutExpired):
+            self._process.communicate(timeout=10)
+        with suppress(ProcessLookupError):
+            os.killpg(self._process.pid, signal.SIGKILL)
+        self._process.wait()

@@ -1,0 +1,172 @@
+"""Stands in for the packages and the kernels that SGLang would have beside a GPU.
+
+Its kernels do nothing, except those that keep its books: they allocate rows, and copy states.
+"""
+
+import importlib.machinery
+import sys
+from functools import partial
+from types import ModuleType, SimpleNamespace
+
+import torch
+from triton.backends.compiler import GPUTarget
+from triton.runtime import Autotuner, JITFunction, driver, interpreter
+
+from engines.sglang import pretend_gpu
+from engines.sglang.pretend_gpu import returning
+
+_PACKAGES = {
+    # These hold kernels.
+    "deep_gemm",
+    "sgl_kernel",
+    "tilelang",
+    "tvm_ffi",
+    # These are imported for features that no test uses.
+    "aiohttp",
+    "blake3",
+    "compressed_tensors",
+    "dill",
+    "gguf",
+    "jsonschema",
+    "partial_json_parser",
+    "referencing",
+    "requests",
+    "sentencepiece",
+    "urllib3",
+    "uvicorn",
+    "xgrammar",
+}
+
+# Triton's interpreter runs these.
+_BOOKKEEPING = {
+    "_fused_conv_window_scatter_multi_kernel",
+    "_fused_mamba_state_scatter_with_mask_kernel",
+    "_fused_replay_state_indices_kernel",
+    "_fused_slot_clear_kernel",
+    "_fused_slot_copy_kernel",
+    "_verify_commit_outputs_kernel",
+    "alloc_decode_kernel",
+    "alloc_extend_kernel",
+    "compute_position_kernel",
+    "get_last_loc_kernel",
+    "track_mamba_state_if_needed_kernel",
+    "write_req_to_token_pool_triton",
+}
+
+
+class _Anything(type):
+    """A class, so that it can be a base or an annotation, whose every use gives another."""
+
+    def __getattr__(cls, name):
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return _anything(name)
+
+    def __call__(cls, *_, **__):
+        return cls
+
+    def __getitem__(cls, _):
+        return cls
+
+    def __iter__(cls):
+        return iter(())
+
+
+def _anything(name):
+    return _Anything(name, (), {})
+
+
+class _Module(ModuleType):
+    __getattr__, __call__ = _Anything.__getattr__, _Anything.__call__
+
+
+class _Importer:
+    def find_spec(self, name, *_):
+        if name.partition(".")[0] in _PACKAGES:
+            return importlib.machinery.ModuleSpec(name, self, is_package=True)
+        return None
+
+    def create_module(self, spec):
+        return _Module(spec.name)
+
+    def exec_module(self, _module):
+        pass
+
+
+def _accept_one_draft(predicts, accept_index, accept_token_num, target_predict, **_):
+    """Reject each request's other drafts, so that the state to keep is neither first nor last."""
+    predicts.copy_(target_predict.flatten())
+    accept_index[:, :2] = torch.arange(len(predicts)).view_as(target_predict)[:, :2]
+    accept_token_num.fill_(1)
+
+
+def _register_as_function(op_name, op_func, **_):
+    """The engine would register its operators for CUDA's tensors only."""
+    setattr(torch.ops.sglang, op_name, op_func)
+
+
+def _select_row_zero(score, topk, **_):
+    return torch.zeros(len(score), topk, dtype=torch.int32)
+
+
+# The engine looks at what these return. Its other kernels write into their arguments.
+_IN_PACKAGES = {
+    "deep_gemm.fp8_paged_mqa_logits": lambda q, *args, **_: torch.zeros(len(q), args[5]),
+    "deep_gemm.get_num_sms": returning(pretend_gpu.H100.multi_processor_count),
+    "deep_gemm.get_paged_mqa_logits_metadata": lambda *_, **__: torch.zeros(1, dtype=torch.int32),
+    "sgl_kernel.fast_topk_transform_fused": _select_row_zero,
+    "sgl_kernel.rmsnorm": lambda x, *_, **__: torch.zeros_like(x),
+    "xgrammar.StructuralTag": dict,  # Pydantic wants a type that it knows.
+}
+
+# These are replaced in order, since importing the later ones' modules calls the first.
+_IN_ENGINE = {
+    "srt.utils.custom_op.direct_register_custom_op": _register_as_function,
+    "kernels.jit.utils.compile.loader.load_jit": returning(_anything("kernels")),
+    "kernels.jit.utils.occupancy.get_max_active_clusters": returning(16),
+    "kernels.ops.attention.dsa.tilelang_kernel.tilelang_sparse_fwd": (
+        lambda q, **_: torch.zeros_like(q)[None]
+    ),
+    "kernels.ops.attention.flash_attention.flash_attn_with_kvcache": (
+        lambda qv, **_: torch.zeros_like(qv)
+    ),
+    "kernels.ops.speculative.tree.verify_tree_greedy": _accept_one_draft,
+    "srt.model_executor.runner_backend.full_cuda_graph_backend._upload_cuda_graph": returning(None),
+}
+
+
+def install():
+    """Do this before SGLang's modules are imported, since they bind the names at once."""
+    sys.meta_path.insert(0, _Importer())
+    _replace_triton()
+    for path, value in _IN_PACKAGES.items():
+        module, _, name = path.rpartition(".")
+        setattr(importlib.import_module(module), name, value)
+
+    from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+
+    for path, function in _IN_ENGINE.items():
+        HookRegistry.register(f"sglang.{path}", function, HookType.REPLACE)
+        HookRegistry.apply_hooks()
+
+
+def _replace_triton():
+    patch_tensor = interpreter._patch_lang_tensor
+
+    def patch_tensor_for_numpy(tensor, scope):
+        # The interpreter calls int() on arrays of one element, which NumPy 2.4 refuses.
+        patch_tensor(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda scalar: scalar.handle.data.item())
+
+    def run(kernel, /, *args, **kwargs):
+        if kernel.__name__ in _BOOKKEEPING:
+            interpreted = interpreter.InterpretedFunction(kernel.fn)
+            pretend_gpu.launch(partial(interpreted.run, *args, **kwargs))
+
+    def call(function, /, *args, **kwargs):
+        return interpreter.InterpretedFunction(function.fn)(*args, **kwargs)
+
+    interpreter._patch_lang_tensor = patch_tensor_for_numpy
+    JITFunction.run, JITFunction.__call__ = run, call
+    Autotuner.run = returning(None)
+    driver.set_active(SimpleNamespace(get_current_target=returning(GPUTarget("cuda", 90, 32))))

@@ -1,0 +1,177 @@
+"""The plugin in the real SGLang, which finds it by its entry point, on a pretend GPU.
+
+These need SGLang's folder: ``make test SGLANG=.venv/sglang``. Of the model's work only onepass's
+operations and PyTorch's own are computed, so the values are true as far as the first KDA layer.
+"""
+
+import os
+import random
+from itertools import product
+from pathlib import Path
+
+import pytest
+
+from engines.sglang.runs import TOKENS, VOCABULARY, Launcher
+from onepass.bench.sglang.engine import MTP
+
+PACKAGES = os.environ.get("ONEPASS_SGLANG_PACKAGES")
+pytestmark = [
+    pytest.mark.heavy,
+    pytest.mark.skipif(not PACKAGES, reason="needs SGLang: make test SGLANG=.venv/sglang"),
+]
+
+STAGES = ("kda", "hyper", "sparse", "ffn")
+ALL_TAKEN = dict.fromkeys(STAGES, "onepass")
+
+# The model has three KDA layers, then a sparse one, and its first feed-forward layer is dense.
+BESIDE_KDA = {"hyper_connection": 9, "sparse_attention": 1, "fp8_ffn": 1}
+CALLS = {
+    "EXTEND": {"delta_mixer": 3, **BESIDE_KDA},
+    "DECODE": {"delta_step": 3, **BESIDE_KDA},
+    "TARGET_VERIFY": {"delta_step_drafts": 3, **BESIDE_KDA},
+}
+
+TWO_RANKS = {"tp_size": 2, "disable_custom_all_reduce": True}
+
+
+def prompt(length, seed):
+    """Two prompts with the same seed begin alike."""
+    return random.Random(seed).choices(range(2, VOCABULARY), k=length)
+
+
+ONE = [prompt(20, seed=0)]
+TWO = [prompt(9, seed=1), prompt(17, seed=2)]
+THREE = [prompt(4, seed=3), prompt(30, seed=4), prompt(70, seed=5)]  # No decode graph holds them.
+CHUNKED = [prompt(1050, seed=6)]
+MIXED = [prompt(40, seed=10), prompt(1900, seed=11)]  # The first decodes beside a later chunk.
+
+# The prefix cache keeps a state only at a multiple of 256 tokens. Each case is a prompt, a longer
+# one, and the length of the state that they share. The model only ever says token 0.
+HITS = {
+    "after a chunk": (CHUNKED[0], prompt(1100, seed=6), 1024),
+    "inside an eager prefill": (prompt(600, seed=7), prompt(900, seed=7), 512),
+    "inside a prefill graph": (prompt(300, seed=8), prompt(320, seed=8), 256),
+    "after a decode step": (prompt(254, seed=9), [*prompt(254, seed=9), 0, 0, 7, 8, 9], 256),
+}
+
+
+@pytest.fixture(scope="module")
+def launcher(tmp_path_factory):
+    launcher = Launcher(Path(PACKAGES).resolve(strict=True), tmp_path_factory)
+    yield launcher
+    launcher.close()
+
+
+def kinds_of_steps(steps):
+    return {(step.mode, step.in_graph) for step in steps}
+
+
+def assert_every_layer_ran(steps):
+    for step in steps:
+        expected = dict(CALLS[step.mode])
+        if sum(map(len, step.positions.values())) in range(33, 1024):
+            del expected["fp8_ffn"]  # The engine's own is as fast at these sizes.
+        assert step.operations == expected, step
+
+
+def first_kda(run):
+    """Return, for each request, the first KDA layer's result at each position that was computed."""
+    results = {reply["meta_info"]["id"]: {} for reply in run.replies}
+    for step in run.ranks[0]:
+        rows = iter(step.first_kda.float())
+        for request, positions in step.positions.items():
+            results[request] |= zip(positions, rows, strict=False)
+    return list(results.values())
+
+
+def assert_equals_one_cold_pass(launcher, run):
+    """The first layer's input is the embedding, so its result depends on nothing but the text."""
+    texts = [[*text, *[0] * 2 * TOKENS] for text in run.prompts]
+    cold = launcher.run(
+        [[text] for text in texts],
+        chunked_prefill_size=2048,
+        disable_cuda_graph=True,
+        disable_radix_cache=True,
+    )
+    assert [step.mode for step in cold.ranks[0]].count("EXTEND") == len(texts)
+    for request, (served, whole) in enumerate(zip(first_kda(run), first_kda(cold), strict=True)):
+        assert max(served) >= len(run.prompts[request]) + TOKENS - 2
+        for position, row in served.items():
+            distance = (row - whole[position]).norm() / whole[position].norm()
+            assert distance < 0.02, f"request {request}, position {position}"
+
+
+def test_every_stage_runs_in_graphs_and_outside_them(launcher):
+    run = launcher.run([ONE, TWO, THREE, CHUNKED])
+    assert run.table == ALL_TAKEN
+    (steps,) = run.ranks
+    assert_every_layer_ran(steps)
+    with_every_stage = [step for step in steps if "fp8_ffn" in step.operations]
+    assert kinds_of_steps(with_every_stage) == set(product(["EXTEND", "DECODE"], [True, False]))
+    # A graph for two requests serves two, and one beside padding.
+    decodes = [step for step in steps if step.mode == "DECODE" and step.in_graph]
+    assert {len(step.positions) for step in decodes} == {1, 2}
+
+
+def test_chunks_cache_hits_and_padding_do_not_change_the_values(launcher):
+    firsts, seconds, shared = zip(*HITS.values(), strict=True)
+    batches = [TWO, THREE, MIXED, *([text] for text in firsts + seconds)]
+    run = launcher.run(batches, enable_mixed_chunk=True)
+    assert "MIXED" in {step.mode for step in run.ranks[0]}
+    hits = [reply["meta_info"]["cached_tokens"] for reply in run.replies[-len(HITS) :]]
+    assert hits == list(shared)
+    prefills = [step for step in run.ranks[0] if step.mode == "EXTEND"]
+    in_graph = {each: step.in_graph for step in prefills for each in step.positions.values()}
+    assert [in_graph[range(length)] for length in (1024, 600, 300)] == [False, False, True]
+    assert_equals_one_cold_pass(launcher, run)
+
+
+def test_drafts_are_verified_and_the_rejected_ones_forgotten(launcher):
+    run = launcher.run([ONE, TWO, THREE], **MTP)
+    assert run.table == ALL_TAKEN
+    (steps,) = run.ranks
+    assert_every_layer_ran(steps)
+    assert {("TARGET_VERIFY", True), ("TARGET_VERIFY", False)} <= kinds_of_steps(steps)
+    first, second = (positions for step in steps[1:3] for positions in step.positions.values())
+    assert first.start + 1 < second.start < first.stop
+    assert_equals_one_cold_pass(launcher, run)
+
+
+def test_the_switch_picks_a_stage(launcher):
+    run = launcher.run([ONE], stages="kda")
+    assert run.table == dict.fromkeys(STAGES, "SGLang: not in ONEPASS_SGLANG") | {"kda": "onepass"}
+    assert run.operations == {"delta_mixer", "delta_step"}
+
+
+def test_the_switch_turns_the_plugin_off(launcher):
+    run = launcher.run([ONE], stages="off")
+    assert "onepass stages" not in run.log
+    assert len(run.ranks[0]) >= TOKENS
+    assert not run.operations
+
+
+def test_an_unknown_option_leaves_every_stage(launcher):
+    run = launcher.run([ONE], enable_lora=True, max_lora_rank=8, lora_target_modules=["o_proj"])
+    reason = "SGLang: untried with --enable-lora, --max-lora-rank, --lora-target-modules"
+    assert run.table == dict.fromkeys(STAGES, reason)
+    assert not run.operations
+
+
+def test_an_fp8_latent_cache_leaves_only_sparse_attention(launcher):
+    backends = {"dsa_prefill_backend": "tilelang", "dsa_decode_backend": "tilelang"}
+    run = launcher.run([ONE], kv_cache_dtype="fp8_e4m3", **backends)
+    reason = "SGLang: expected a latent cache of torch.bfloat16, got torch.float8_e4m3fn"
+    assert run.table == ALL_TAKEN | {"sparse": reason}
+    assert run.operations == {"delta_mixer", "delta_step", "hyper_connection", "fp8_ffn"}
+
+
+def test_two_ranks_make_the_collectives_that_they_make_without_the_plugin(launcher):
+    ours, stock = (launcher.run([ONE, CHUNKED], stages=each, **TWO_RANKS) for each in ("", "off"))
+    assert ours.table == ALL_TAKEN
+    assert not stock.operations
+    assert len(ours.ranks) == 2
+    for steps, stock_steps in zip(ours.ranks, stock.ranks, strict=True):
+        assert_every_layer_ran(steps)
+        assert [step.collectives for step in steps] == [step.collectives for step in stock_steps]
+        # Each layer sums twice, so an empty record on both sides does not pass.
+        assert all(len(step.collectives) >= 8 for step in steps)
