@@ -36,10 +36,10 @@ class Scenario(NamedTuple):
 
 
 _SCENARIOS = (
-    Scenario("chunked prompt", [9000], seed=0),  # One chunk is eager, and one pads a graph.
-    Scenario("prefix-cache hit", [9300], seed=0, hits_cache=True),
-    Scenario("padded batch", [3, 70, 250, 300, 700], seed=1),  # 250 passes a checkpoint in decode.
-    Scenario("long beside short", [400, 17000], seed=2),  # The short one decodes beside a chunk.
+    Scenario("chunked prompt", [9700], seed=0),  # One chunk is eager, and one pads a graph.
+    Scenario("prefix-cache hit", [9900], seed=0, hits_cache=True),
+    Scenario("padded batch", [3, 70, 250, 300, 900], seed=1),  # 250 passes a checkpoint in decode.
+    Scenario("long beside short", [400, 17400], seed=2),  # The short one decodes beside a chunk.
 )
 
 
@@ -78,8 +78,9 @@ def compare(options: Mapping[str, Any]) -> Iterator[Finding]:
     ]
     with start_engines(setups) as workers:
         stock, both, drafting = [worker.submit(_run_scenarios) for worker in workers]
-        for scenario, ours, theirs in zip(_SCENARIOS, both(), stock(), strict=True):
+        for scenario, ours in zip(_SCENARIOS, both(), strict=True):
             yield from _stage_findings(scenario.name, ours)
+        for scenario, ours, theirs in zip(_SCENARIOS, both(), stock(), strict=True):
             yield _logits_finding(scenario.name, ours, theirs)
         for scenario, ours in zip(_SCENARIOS, drafting(), strict=True):
             yield from _stage_findings(f"{scenario.name}, drafts", ours)
