@@ -36,7 +36,13 @@ def test_the_entry_point_names_the_plugin():
 
 @pytest.mark.parametrize(
     ("value", "stages"),
-    [("", list(planning.STAGES)), ("OFF", []), ("0", []), ("kda, sparse", ["kda", "sparse"])],
+    [
+        ("", ["kda", "hyper", "sparse"]),
+        ("all", ["kda", "hyper", "sparse", "ffn"]),
+        ("OFF", []),
+        ("0", []),
+        ("kda, sparse", ["kda", "sparse"]),
+    ],
 )
 def test_the_switch_picks_stages(monkeypatch, value, stages):
     monkeypatch.setenv(planning.SWITCH, value)
@@ -45,7 +51,7 @@ def test_the_switch_picks_stages(monkeypatch, value, stages):
 
 def test_a_misspelt_stage_is_an_error(monkeypatch):
     monkeypatch.setenv(planning.SWITCH, "kda,spars")
-    with pytest.raises(ValueError, match="expected off or some of kda,hyper,sparse,ffn"):
+    with pytest.raises(ValueError, match="expected off, all or some of kda,hyper,sparse,ffn"):
         planning.choose_stages()
 
 

@@ -133,7 +133,7 @@ class Launcher:
             start_new_session=True,
         )
 
-    def run(self, batches, *, stages="", **options):
+    def run(self, batches, *, stages="all", **options):
         """Start an engine with these options and this ONEPASS_SGLANG, and send each batch."""
         folder = self._folders.mktemp("engine")
         config = model.config(_LAYERS)

@@ -137,9 +137,17 @@ def test_drafts_are_verified_and_the_rejected_ones_forgotten(launcher):
     assert_equals_one_cold_pass(launcher, run)
 
 
+def test_the_dense_layers_stay_stock_by_default(launcher):
+    run = launcher.run([ONE], stages="")
+    assert run.table == ALL_TAKEN | {"ffn": "SGLang: not asked for by ONEPASS_SGLANG"}
+    assert run.operations == {"delta_mixer", "delta_step", "hyper_connection", "sparse_attention"}
+
+
 def test_the_switch_picks_a_stage(launcher):
     run = launcher.run([ONE], stages="kda")
-    assert run.table == dict.fromkeys(STAGES, "SGLang: not in ONEPASS_SGLANG") | {"kda": "onepass"}
+    assert run.table == dict.fromkeys(STAGES, "SGLang: not asked for by ONEPASS_SGLANG") | {
+        "kda": "onepass"
+    }
     assert run.operations == {"delta_mixer", "delta_step"}
 
 
@@ -166,7 +174,9 @@ def test_an_fp8_latent_cache_leaves_only_sparse_attention(launcher):
 
 
 def test_two_ranks_make_the_collectives_that_they_make_without_the_plugin(launcher):
-    ours, stock = (launcher.run([ONE, CHUNKED], stages=each, **TWO_RANKS) for each in ("", "off"))
+    ours, stock = (
+        launcher.run([ONE, CHUNKED], stages=each, **TWO_RANKS) for each in ("all", "off")
+    )
     assert ours.table == ALL_TAKEN
     assert not stock.operations
     assert len(ours.ranks) == 2

@@ -26,17 +26,25 @@ STAGES: dict[str, Callable[[Any], list[Hook]]] = {
     "ffn": ffn.hooks,
 }
 
+# fp8_ffn is as accurate as the engine's layer, but breaks FP8 ties differently, so that their
+# results are further apart than the comparison allows. It gains too little to be worth that.
+_ON_REQUEST = ("ffn",)
+
 
 def choose_stages() -> list[str]:
     """Return the stages that the environment asks for."""
     value = os.environ.get(SWITCH, "").strip().lower()
-    if value in {"", "1", "all", "on"}:
+    if value in {"", "1", "on"}:
+        return [name for name in STAGES if name not in _ON_REQUEST]
+    if value == "all":
         return list(STAGES)
     if value in {"0", "off"}:
         return []
     names = [name.strip() for name in value.split(",")]
     if not set(names) <= set(STAGES):
-        raise ValueError(f"{SWITCH}: expected off or some of {','.join(STAGES)}, got {value!r}")
+        raise ValueError(
+            f"{SWITCH}: expected off, all or some of {','.join(STAGES)}, got {value!r}"
+        )
     return names
 
 
@@ -58,7 +66,7 @@ def plan_stages(runner: Any, chosen: list[str] | None = None) -> Plan:
     for name, hooks in STAGES.items():
         try:
             if name not in chosen:
-                raise UnservedError(f"not in {SWITCH}")
+                raise UnservedError(f"not asked for by {SWITCH}")
             _require_known(runner)
             with torch.no_grad():
                 plan.taken[name] = hooks(runner)
