@@ -68,10 +68,13 @@ def test_it_holds_the_package_and_nothing_else(site):
     }
 
 
-def test_it_needs_only_torch_and_provides_the_command(site):
+def test_it_needs_only_torch_and_provides_the_command_and_the_plugin(site):
     (distribution,) = metadata.distributions(path=[str(site)])
     assert [need for need in distribution.requires if "extra" not in need] == ["torch>=2.10"]
-    assert distribution.entry_points["onepass"].value == "onepass.cli:main"
+    assert {(each.group, each.name, each.value) for each in distribution.entry_points} == {
+        ("console_scripts", "onepass", "onepass.cli:main"),
+        ("sglang.srt.plugins", "onepass", "onepass.engines.sglang:register"),
+    }
 
 
 def test_a_library_exports_only_its_entry_points(library):
