@@ -59,6 +59,13 @@ def test_the_worst_row_is_found(ours, worst):
     assert max(each["worst"] for each in compared(ours)[0].values()) == worst
 
 
+def test_a_hooks_reference_stands_in_for_a_method_that_declines():
+    owner, comparison = SimpleNamespace(run=lambda _x: None), Comparison(torch.tensor(1))
+    comparison.install(Hook(owner, "run", lambda x: 3 * x, reference=lambda x: 2 * x))
+    owner.run(torch.ones(1, 4))
+    assert comparison.take() == {"results": {"worst": 0.5, "rows": 1}}
+
+
 def test_neither_a_warm_up_nor_a_stock_call_counts():
     nothing = {subject: {"worst": 0, "rows": 0} for subject in ("results", "pools")}
     assert compared(lambda x, _pool: x, tokens=0)[0] == nothing

@@ -4,8 +4,7 @@ The figures are gathered on the device, so this also works inside the engine's g
 """
 
 import math
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 from typing import Any, TypedDict
 
 import torch
@@ -48,10 +47,7 @@ class Comparison:
 
     def install(self, hook: Hook) -> None:
         """Make the method run both ways. The model goes on with onepass's results."""
-        stock = getattr(hook.owner, hook.method)
-        if hook.method == "hc_ffn_post_pre":
-            layer = hook.owner.hc_ffn_pre.__self__
-            stock = partial(_update_then_read, layer.hc_post, layer.hc_ffn_pre)
+        stock = hook.reference or getattr(hook.owner, hook.method)
         if hook.pools:
             self._tallies.setdefault("pools", _Tally(self._tokens.device))
 
@@ -95,22 +91,6 @@ def row_distances(ours: Tensor, theirs: Tensor) -> Tensor:
     distances = (own - other).norm(dim=1) / other.norm(dim=1).clamp(min=1e-20)
     result: Tensor = distances.nan_to_num(math.inf, math.inf)
     return result
-
-
-def _update_then_read(
-    update: Callable[..., Tensor],
-    read: Callable[..., tuple[Any, ...]],
-    *,
-    hidden_states: Tensor,
-    residual: Tensor,
-    h_res: Tensor,
-    h_post: Tensor,
-    **norm: object,
-) -> tuple[Any, ...]:
-    """Do what the engine does when it declines to fuse the two, as it does for most batches."""
-    streams = update(hidden_states, residual, h_res, h_post)
-    x, *mix = read(streams, **norm)
-    return x, streams, *mix
 
 
 def _exchange(pools: Sequence[Tensor], contents: Sequence[Tensor]) -> list[Tensor]:

@@ -66,7 +66,6 @@ class Worker:
     """Runs functions of an engine, in that engine's process."""
 
     def __init__(self, setup: Setup, folder: Path) -> None:
-        self.setup = setup
         self._log = folder / "log"
         self._log.touch()
         self._process = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))

@@ -26,7 +26,7 @@ def hooks(runner: Any) -> list[Hook]:
         state = module.attn_boundary.declaration.read.state
         result += [
             Hook(state, "hc_attn_pre", layer.read_attention),
-            Hook(state, "hc_ffn_post_pre", layer.update_and_read_ffn),
+            Hook(state, "hc_ffn_post_pre", layer.update_and_read_ffn, reference=layer.unfused),
             Hook(state, "hc_post", layer.update),
         ]
     return result
@@ -67,6 +67,14 @@ class _Layer:
         )
         read = _flatten(x, mix)
         return read.x, streams.flatten(1), read.comb, read.post, read.is_normalized
+
+    def unfused(
+        self, hidden_states: Tensor, residual: Tensor, h_res: Tensor, h_post: Tensor, **norm: object
+    ) -> tuple[Any, ...]:
+        """Do the same as the engine does when it declines to fuse, which is for most batches."""
+        streams = self.module.hc_post(hidden_states, residual, h_res, h_post)
+        x, *mix = self.module.hc_ffn_pre(streams, **norm)
+        return x, streams, *mix
 
     def update(self, update: Tensor, streams: Tensor, comb: Tensor, post: Tensor) -> Tensor:
         write_back = (_split(streams), update, _mix(comb, post))

@@ -25,6 +25,7 @@ class Hook(NamedTuple):
             answer of its capture, so it must not depend on a tensor's values.
         pools: Takes them too, and returns what later steps rely on such a call to have updated in
             place or left alone. Each tensor has a slot or a row on its first axis.
+        reference: The engine's own way to the same results, for a method that may decline a call.
     """
 
     owner: Any
@@ -32,6 +33,7 @@ class Hook(NamedTuple):
     replacement: Callable[..., Any]
     serves: Callable[..., bool] | None = None
     pools: Callable[..., Sequence[Tensor]] | None = None
+    reference: Callable[..., Any] | None = None
 
 
 @dataclass(frozen=True)
