@@ -173,6 +173,13 @@ def test_an_fp8_latent_cache_leaves_only_sparse_attention(launcher):
     assert run.operations == {"delta_mixer", "delta_step", "hyper_connection", "fp8_ffn"}
 
 
+def test_16_bit_states_leave_only_kda(launcher):
+    run = launcher.run([ONE], mamba_ssm_dtype="bfloat16")
+    reason = "SGLang: expected states of torch.float32, got torch.bfloat16"
+    assert run.table == ALL_TAKEN | {"kda": reason}
+    assert run.operations == {"hyper_connection", "sparse_attention", "fp8_ffn"}
+
+
 def test_two_ranks_make_the_collectives_that_they_make_without_the_plugin(launcher):
     ours, stock = (
         launcher.run([ONE, CHUNKED], stages=each, **TWO_RANKS) for each in ("all", "off")

@@ -105,6 +105,9 @@ class _Layer:
     def require_support(self) -> None:
         require_stock(self.module, "Glm5NextLinearAttention", "forward")
         cache = self._cache()
+        # The operations would round a 16-bit pool stochastically, which the engine does not.
+        if cache.temporal.dtype != torch.float32:
+            raise UnservedError(f"expected states of torch.float32, got {cache.temporal.dtype}")
         tokens, hidden = self.module.o_norm.weight.new_zeros, self.module.hidden_size
         slots = cache.temporal.new_empty(2, dtype=torch.int32)
         mixer = self._bind(delta_mixer, tokens(2, hidden))
