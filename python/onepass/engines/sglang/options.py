@@ -1,4 +1,4 @@
-"""The engine's options that the plugin is known to work with.
+"""The engine's options that, by a reading of its source, leave the plugin's stages valid.
 
 The lists say what is safe rather than what is not, so an option that nobody has thought about
 leaves the engine stock. Types and layouts are not judged here: each stage asks its operations.
