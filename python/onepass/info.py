@@ -9,7 +9,7 @@ import torch
 
 from onepass._native import __version__, _library_folder, cuda_problem, source_hash
 from onepass.engines.onnxruntime import onnxruntime_library
-from onepass.engines.sglang.planning import SWITCH, choose_stages, release_problem
+from onepass.engines.sglang.planning import FAMILIES, SWITCH, choose_stages, release_problem
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -81,7 +81,12 @@ def _sglang_plugin() -> str:
         return f"takes nothing: SGLang: {problem}"
     if problem := cuda_problem():
         return f"takes nothing: {problem}"
-    return f"takes {', '.join(stages)} of GLM-5.3 Flash, where the engine's options allow"
+    offers = [
+        f"{', '.join(chosen)} of {family.title}"
+        for family in FAMILIES
+        if (chosen := [stage for stage in family.stages if stage in stages])
+    ]
+    return f"takes {'; '.join(offers)}, where the engine's options allow"
 
 
 def _installed_version(package: str) -> str:

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from onepass import cli
-from onepass.bench.sglang import agreement, model, timing
+from onepass.bench.sglang import MODELS, agreement, timing
 from onepass.bench.sglang.both_ways import Comparison
 from onepass.engines.sglang.stage import Hook
 
@@ -97,9 +97,9 @@ def test_a_steps_time_leaves_out_the_prefill(monkeypatch, tokens_per_step):
 
 def test_routing_is_fixed_only_for_comparing():
     gate = torch.nn.ParameterDict({"e_score_correction_bias": torch.empty(288)})
-    model.draw_weights(gate, for_comparing=False)
+    MODELS["glm"].draw_weights(gate, for_comparing=False)
     assert not gate["e_score_correction_bias"].any()
-    model.draw_weights(gate, for_comparing=True)
+    MODELS["glm"].draw_weights(gate, for_comparing=True)
     assert (gate["e_score_correction_bias"] > 1).sum() == 8
 
 

@@ -37,8 +37,8 @@ def test_the_entry_point_names_the_plugin():
 @pytest.mark.parametrize(
     ("value", "stages"),
     [
-        ("", ["kda", "hyper", "sparse"]),
-        ("all", ["kda", "hyper", "sparse", "ffn"]),
+        ("", list(planning.STAGES)),
+        ("all", list(planning.STAGES)),
         ("OFF", []),
         ("0", []),
         ("kda, sparse", ["kda", "sparse"]),
@@ -51,7 +51,7 @@ def test_the_switch_picks_stages(monkeypatch, value, stages):
 
 def test_a_misspelt_stage_is_an_error(monkeypatch):
     monkeypatch.setenv(planning.SWITCH, "kda,spars")
-    with pytest.raises(ValueError, match="expected off, all or some of kda,hyper,sparse,ffn"):
+    with pytest.raises(ValueError, match="expected off, all or some of kda,hyper,sparse,"):
         planning.choose_stages()
 
 
@@ -114,9 +114,7 @@ def test_only_listed_options_are_known(options, unknown):
 def test_another_model_keeps_every_stage():
     plan = planning.plan_stages(SimpleNamespace(model=torch.nn.Identity()), list(planning.STAGES))
     assert not plan.taken
-    assert plan.left == dict.fromkeys(
-        planning.STAGES, "expected SGLang's Glm5NextForConditionalGeneration, got Identity"
-    )
+    assert plan.left == {"all": "onepass has no stage for Identity"}
 
 
 def test_a_method_that_another_plugin_has_hooked_is_left_alone():

@@ -84,6 +84,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="time whole steps of the installed engine, stock and with onepass's plugin",
     )
     parser.add_argument(
+        "--model",
+        choices=sglang.MODELS,
+        help="with --engine: the shape of model, which gets random weights (default: glm)",
+    )
+    parser.add_argument(
         "--compare",
         action="store_true",
         help="with --engine: time nothing; run each stage both ways, and print their distance",
@@ -104,8 +109,8 @@ def run(args: argparse.Namespace) -> int:
             raise _UsageError("--json does not go with --record or --report")
         if args.engine:
             return _bench_engine(args)
-        if args.compare or args.engine_options:
-            raise _UsageError("--compare and --engine-options go with --engine")
+        if args.model or args.compare or args.engine_options:
+            raise _UsageError("--model, --compare and --engine-options go with --engine")
         if args.report:
             return _write_report()
         patterns = args.patterns or ["*"]
@@ -146,9 +151,10 @@ def _bench_engine(args: argparse.Namespace) -> int:
     if problem := release_problem():
         raise _UsageError(f"SGLang: {problem}")
     _require_gpu()
+    model = sglang.MODELS[args.model or "glm"]
     if args.compare:
-        return sglang.print_distances(args.engine_options)
-    return sglang.print_times(args.engine_options, args.json)
+        return sglang.print_distances(model, args.engine_options)
+    return sglang.print_times(model, args.engine_options, args.json)
 
 
 def _write_report() -> int:

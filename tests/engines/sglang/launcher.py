@@ -18,10 +18,11 @@ import torch
 from engines.sglang import pretend_gpu, stand_ins
 from engines.sglang.runs import TOKENS, Step
 from onepass.bench.sglang.engine import generate
-from onepass.bench.sglang.model import draw_weights
+from onepass.bench.sglang.models import MODELS
 from onepass.engines.sglang import planning
 
 _SECONDS_PER_JOB = 300  # Ranks that disagree on a collective would wait for each other.
+_MODEL_FILES = ("glm5_next",)
 _PRELOADED = (
     "entrypoints.engine",
     "layers.attention.dsa_backend",
@@ -76,7 +77,7 @@ def serve(folder):
     # The engine's own dummy weights are so small that a state would hardly affect a result.
     HookRegistry.register(
         "sglang.srt.model_loader.weight_utils.initialize_dummy_weights",
-        lambda model, *_, **__: draw_weights(model, for_comparing=True),
+        lambda module, *_, **__: MODELS[job["model"]].draw_weights(module, for_comparing=True),
         HookType.REPLACE,
     )
     engine = Engine(model_path=str(folder), **job["options"])
@@ -94,7 +95,7 @@ def main():
 
     # SGLang would import hundreds of other models.
     models = pkgutil.iter_modules(importlib.import_module("sglang.srt.models").__path__)
-    others = [model.name for model in models if not model.name.startswith("glm5_next")]
+    others = [model.name for model in models if not model.name.startswith(_MODEL_FILES)]
     os.environ["SGLANG_DISABLED_MODEL_ARCHS"] = ",".join(others)
     for name in _PRELOADED:
         importlib.import_module(f"sglang.srt.{name}")

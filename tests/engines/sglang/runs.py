@@ -14,23 +14,11 @@ from pathlib import Path
 import torch
 from torch.utils._pytree import tree_leaves
 
-from onepass.bench.sglang import model
+from onepass.bench.sglang.models import MODELS
 
 TESTS = Path(__file__).parents[2]
 TOKENS = 4
 VOCABULARY = 512
-
-_LAYERS = 4
-_WIDTHS = {
-    "hidden_size": 512,
-    "intermediate_size": 256,
-    "linear_num_heads": 2,
-    "n_routed_experts": 16,
-    "num_attention_heads": 2,
-    "num_key_value_heads": 2,
-    "q_lora_rank": 128,
-    "vocab_size": VOCABULARY,
-}
 
 _OPTIONS = {
     "chunked_prefill_size": 1024,
@@ -69,6 +57,14 @@ _ENVIRONMENT = {
     # OpenMP's threads do not survive a fork.
     "OMP_NUM_THREADS": "1",
 }
+
+
+@dataclass
+class SmallModel:
+    """One of the benchmark's models, with the config.json of a few narrow layers."""
+
+    name: str
+    config: dict
 
 
 @dataclass
@@ -133,13 +129,12 @@ class Launcher:
             start_new_session=True,
         )
 
-    def run(self, batches, *, stages="all", **options):
+    def run(self, model, batches, *, stages="all", **options):
         """Start an engine with these options and this ONEPASS_SGLANG, and send each batch."""
         folder = self._folders.mktemp("engine")
-        config = model.config(_LAYERS)
-        config["text_config"] |= _WIDTHS
-        job = {"batches": batches, "stages": stages, "options": _OPTIONS | options}
-        (folder / "config.json").write_text(json.dumps(config))
+        options = _OPTIONS | MODELS[model.name].options | options
+        job = {"model": model.name, "batches": batches, "stages": stages, "options": options}
+        (folder / "config.json").write_text(json.dumps(model.config))
         (folder / "job.json").write_text(json.dumps(job))
         (folder / "log").touch()
 

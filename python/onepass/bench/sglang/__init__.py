@@ -8,15 +8,17 @@ from typing import Any
 from onepass.bench.record import save
 from onepass.bench.sglang import agreement, timing
 from onepass.bench.sglang.engine import EngineError
+from onepass.bench.sglang.model import Model
+from onepass.bench.sglang.models import MODELS
 
-__all__ = ["EngineError", "print_distances", "print_times"]
+__all__ = ["MODELS", "EngineError", "print_distances", "print_times"]
 
 
-def print_times(options: Mapping[str, Any], path: Path | None) -> int:
+def print_times(model: Model, options: Mapping[str, Any], path: Path | None) -> int:
     """Time every case, write the record to ``path`` as it grows, and return the exit status."""
     start, record = time.monotonic(), timing.new_record(options)
-    print(f"One rank of GLM-5.3 Flash with random weights, on {record['gpu']}", flush=True)
-    for progress in timing.measure(record):
+    print(f"{model.title} with random weights, on {record['gpu']}", flush=True)
+    for progress in timing.measure(model, record):
         print(f"{time.monotonic() - start:3.0f} s {progress}", flush=True)
         if path and record["cases"]:
             save(record, path)
@@ -24,11 +26,11 @@ def print_times(options: Mapping[str, Any], path: Path | None) -> int:
     return 0
 
 
-def print_distances(options: Mapping[str, Any]) -> int:
+def print_distances(model: Model, options: Mapping[str, Any]) -> int:
     """Compare the stages, and return the exit status, which is 1 if any fails."""
     print("Starting three small engines; the first start compiles for minutes", flush=True)
     holds = True
-    for finding in agreement.compare(options):
+    for finding in agreement.compare(model, options):
         print(finding, flush=True)
         holds &= finding.holds
     return int(not holds)

@@ -15,6 +15,7 @@ from onepass.bench.sglang.engine import (
     start_engines,
     status,
 )
+from onepass.bench.sglang.model import Model
 
 STAGE_LIMIT = 0.02
 # A difference in one stage's last bit changes how later layers round their inputs to FP8.
@@ -68,13 +69,13 @@ class Finding(NamedTuple):
         return self.rows > 0 and self.distance <= self.limit
 
 
-def compare(options: Mapping[str, Any]) -> Iterator[Finding]:
+def compare(model: Model, options: Mapping[str, Any]) -> Iterator[Finding]:
     """Run each scenario with and without drafts, most of which are rejected."""
     plain = {**_OPTIONS, "enable_mixed_chunk": True, **options}
     setups = [
-        Setup("stock", plain, _LAYERS, for_comparing=True),
-        Setup("both", plain, _LAYERS, for_comparing=True),
-        Setup("both", {**_OPTIONS, **MTP, **options}, _LAYERS, for_comparing=True),
+        Setup("stock", model, _LAYERS, plain, for_comparing=True),
+        Setup("both", model, _LAYERS, plain, for_comparing=True),
+        Setup("both", model, _LAYERS, {**_OPTIONS, **MTP, **options}, for_comparing=True),
     ]
     with start_engines(setups) as workers:
         stock, both, drafting = [worker.submit(_run_scenarios) for worker in workers]

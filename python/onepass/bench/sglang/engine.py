@@ -8,12 +8,12 @@ import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
-from onepass.bench.sglang import model
+from onepass.bench.sglang.model import Model
 from onepass.bench.sglang.probe import STATUS_KEY, Probe, Side, Status, run_scheduler
 from onepass.engines.sglang.planning import SWITCH, choose_stages
 
@@ -44,6 +44,7 @@ _OPTIONS = {
     "max_mamba_cache_size": 192,
 }
 _LOG_LINES = 30
+_TOKEN_IDS = range(2, 16384)  # Every model has these, and none of them is special.
 
 _engine: Any = None  # Each worker process has one.
 
@@ -57,8 +58,9 @@ class Setup:
     """What an engine runs. ``options`` are arguments of ``sglang.Engine``."""
 
     side: Side
-    options: Mapping[str, Any] = field(default_factory=dict)
-    layers: int = model.LAYERS
+    model: Model
+    layers: int
+    options: Mapping[str, Any]
     for_comparing: bool = False
 
 
@@ -101,9 +103,9 @@ def start_engines(setups: Sequence[Setup]) -> Iterator[list[Worker]]:
 
 
 def random_prompts(lengths: Sequence[int], seed: int = 0) -> list[list[int]]:
-    """Return token ids, without the two special ones."""
+    """Return token ids."""
     draw = random.Random(seed)
-    return [draw.choices(range(2, model.VOCABULARY), k=length) for length in lengths]
+    return [draw.choices(_TOKEN_IDS, k=length) for length in lengths]
 
 
 def generate(engine: Any, prompts: list[list[int]], tokens: int, **options: Any) -> list[Any]:
@@ -126,13 +128,13 @@ def _start(setup: Setup, folder: Path, log: Path) -> None:
     both_ways = choose_stages() if setup.side == "both" else []
     if setup.side != "onepass":
         os.environ[SWITCH] = "off"
-    (folder / "config.json").write_text(json.dumps(model.config(setup.layers)))
+    (folder / "config.json").write_text(json.dumps(setup.model.config(setup.layers)))
 
     from sglang.srt.entrypoints.engine import Engine
 
-    probe = Probe(for_comparing=setup.for_comparing, both_ways=both_ways)
+    probe = Probe(setup.model, for_comparing=setup.for_comparing, both_ways=both_ways)
     Engine.run_scheduler_process_func = staticmethod(partial(run_scheduler, probe))
-    _engine = Engine(model_path=str(folder), **{**_OPTIONS, **setup.options})
+    _engine = Engine(model_path=str(folder), **{**_OPTIONS, **setup.model.options, **setup.options})
     # A worker process skips atexit, and would wait for the engine's own processes forever.
     multiprocessing.util.Finalize(None, _engine.shutdown, exitpriority=0)
 

@@ -5,7 +5,7 @@ from typing import Any, Literal, TypedDict
 import torch
 
 from onepass.bench.sglang.both_ways import Comparison, Distance
-from onepass.bench.sglang.model import draw_weights
+from onepass.bench.sglang.model import Model
 from onepass.engines.sglang import BACKENDS_READY
 from onepass.engines.sglang.planning import plan_stages
 from onepass.engines.sglang.stage import Plan
@@ -36,7 +36,8 @@ def run_scheduler(probe: "Probe", *args: Any, **kwargs: Any) -> None:
 class Probe:
     """Draws the weights, compares the stages if asked, and adds a status to the server's state."""
 
-    def __init__(self, *, for_comparing: bool, both_ways: list[str]) -> None:
+    def __init__(self, model: Model, *, for_comparing: bool, both_ways: list[str]) -> None:
+        self._model = model
         self._for_comparing = for_comparing
         self._both_ways = both_ways
         self._comparisons: dict[str, Comparison] = {}
@@ -54,8 +55,8 @@ class Probe:
             HookRegistry.register(BACKENDS_READY, self._compare_stages, HookType.AFTER)
             hook("model_executor.model_runner.ModelRunner.forward", self._count, HookType.BEFORE)
 
-    def _draw(self, model: torch.nn.Module, *_: object, **__: object) -> None:
-        draw_weights(model, for_comparing=self._for_comparing)
+    def _draw(self, module: torch.nn.Module, *_: object, **__: object) -> None:
+        self._model.draw_weights(module, for_comparing=self._for_comparing)
 
     def _compare_stages(self, _result: None, runner: Any) -> None:
         if runner.is_draft_worker:

@@ -20,11 +20,11 @@ from onepass.bench.sglang.engine import (
     start_engines,
     status,
 )
+from onepass.bench.sglang.model import Model
 from onepass.bench.sglang.probe import Side
 
 PEER = "SGLang"
 
-_ENGINE_BYTES = 60 * 2**30
 _SIDES: tuple[Side, ...] = ("stock", "onepass")
 _LEAD_TOKENS = 8
 
@@ -32,7 +32,7 @@ _LEAD_TOKENS = 8
 class Case(NamedTuple):
     """A batch of prompts. Its time is that of the prefill or, with ``steps``, of a later step."""
 
-    id: str
+    name: str
     requests: int
     length: int
     runs: int
@@ -40,14 +40,12 @@ class Case(NamedTuple):
 
 
 _PLAIN = (
-    Case("sglang/glm/prefill-8k", requests=1, length=8192, runs=5),
-    Case("sglang/glm/prefill-32k", requests=1, length=32768, runs=3),
-    Case("sglang/glm/decode-b1", requests=1, length=8192, runs=2, steps=256),
-    Case("sglang/glm/decode-b32", requests=32, length=2560, runs=2, steps=256),
+    Case("prefill-8k", requests=1, length=8192, runs=5),
+    Case("prefill-32k", requests=1, length=32768, runs=3),
+    Case("decode-b1", requests=1, length=8192, runs=2, steps=256),
+    Case("decode-b32", requests=32, length=2560, runs=2, steps=256),
 )
-_SPECULATIVE = (
-    Case(f"sglang/glm/verify-b8-n{DRAFT_TOKENS}", requests=8, length=2560, runs=2, steps=128),
-)
+_SPECULATIVE = (Case(f"verify-b8-n{DRAFT_TOKENS}", requests=8, length=2560, runs=2, steps=128),)
 _GROUPS: tuple[tuple[tuple[Case, ...], dict[str, Any]], ...] = (
     (_PLAIN, {"cuda_graph_bs_decode": [1, 32]}),
     (_SPECULATIVE, {"cuda_graph_bs_decode": [8], "max_running_requests": 8, **MTP}),
@@ -87,25 +85,27 @@ def new_record(options: Mapping[str, Any]) -> Record:
     )
 
 
-def measure(record: Record) -> Iterator[str]:
+def measure(model: Model, record: Record) -> Iterator[str]:
     """Add every case to the record, and yield a line of progress before or after each step."""
     # Engines start together where they fit, since that takes longest, but are timed alone.
-    fit_together = torch.cuda.mem_get_info()[0] >= len(_SIDES) * _ENGINE_BYTES
+    fit_together = torch.cuda.mem_get_info()[0] >= len(_SIDES) * model.gibibytes * 2**30
     for cases, own_options in _GROUPS:
         options = {"cuda_graph_bs_prefill": [8192], **own_options, **record["options"]}
         times, statuses = {}, {}
         for sides in [_SIDES] if fit_together else [(side,) for side in _SIDES]:
             yield f"Starting {' and '.join(sides)}; the first start compiles for minutes"
-            with start_engines([Setup(side, options) for side in sides]) as workers:
+            with start_engines(
+                [Setup(side, model, model.layers, options) for side in sides]
+            ) as workers:
                 for wait in [worker.submit(partial(_warm_up, cases)) for worker in workers]:
                     wait()
                 for side, worker in zip(sides, workers, strict=True):
                     for case in cases:
                         us = times[side, case] = worker.submit(partial(_time, case))()
-                        yield f"{case.id:26}{side:8}{us / 1000:9.2f} ms"
+                        yield f"{case.name:14}{side:8}{us / 1000:9.2f} ms"
                     statuses[side] = worker.submit(status)()
         for case in cases:
-            record["cases"][case.id] = Figures(
+            record["cases"][f"sglang/{model.name}/{case.name}"] = Figures(
                 us=times["onepass", case],
                 peers={PEER: times["stock", case]},
                 peak_bytes=statuses["onepass"]["peak_bytes"],
@@ -119,11 +119,11 @@ def measure(record: Record) -> Iterator[str]:
 
 def summary(record: Record) -> Iterator[str]:
     """Yield the lines of a table of the record."""
-    yield f"{'':26}{'SGLang, ms':>12}{'onepass, ms':>13}{'speed-up':>10}{'peak GiB':>18}"
+    yield f"{'':34}{'SGLang, ms':>12}{'onepass, ms':>13}{'speed-up':>10}{'peak GiB':>18}"
     for name, case in record["cases"].items():
         stock, ours = case["peers"][PEER] / 1000, case["us"] / 1000
         peaks = f"{case['peers_peak_bytes'][PEER] / 2**30:.2f} to {case['peak_bytes'] / 2**30:.2f}"
-        yield f"{name:26}{stock:12.2f}{ours:13.2f}{stock / ours:10.2f}{peaks:>18}"
+        yield f"{name:34}{stock:12.2f}{ours:13.2f}{stock / ours:10.2f}{peaks:>18}"
 
 
 def _warm_up(cases: tuple[Case, ...], engine: Any) -> None:

@@ -1,42 +1,29 @@
 """Decides at start-up which stages onepass takes."""
 
 import os
-from collections.abc import Callable
 from importlib import metadata
 from typing import Any
 
 import torch
 
 from onepass._native import cuda_problem
-from onepass.engines.sglang import ffn, hyper, kda, sparse
+from onepass.engines.sglang import glm
 from onepass.engines.sglang.options import unknown_options
-from onepass.engines.sglang.stage import Hook, Plan, UnservedError, require_stock
+from onepass.engines.sglang.stage import Plan, UnservedError, require_stock
 
 SWITCH = "ONEPASS_SGLANG"
 
 # The hooks rest on the engine's internals, which any release may change without an error.
 RELEASES = ("1.0.1",)
 
-# Each takes the engine's ModelRunner, and changes nothing. All keep the engine's layouts, so any
-# stage works without any other.
-STAGES: dict[str, Callable[[Any], list[Hook]]] = {
-    "kda": kda.hooks,
-    "hyper": hyper.hooks,
-    "sparse": sparse.hooks,
-    "ffn": ffn.hooks,
-}
-
-# fp8_ffn is as accurate as the engine's layer, but breaks FP8 ties differently, so that their
-# results are further apart than the comparison allows. It gains too little to be worth that.
-_ON_REQUEST = ("ffn",)
+FAMILIES = (glm.FAMILY,)
+STAGES = tuple(dict.fromkeys(stage for family in FAMILIES for stage in family.stages))
 
 
 def choose_stages() -> list[str]:
     """Return the stages that the environment asks for."""
     value = os.environ.get(SWITCH, "").strip().lower()
-    if value in {"", "1", "on"}:
-        return [name for name in STAGES if name not in _ON_REQUEST]
-    if value == "all":
+    if value in {"", "1", "on", "all"}:
         return list(STAGES)
     if value in {"0", "off"}:
         return []
@@ -62,8 +49,11 @@ def release_problem() -> str | None:
 def plan_stages(runner: Any, chosen: list[str] | None = None) -> Plan:
     """Plan the chosen stages, by default the environment's, for a ModelRunner with its backends."""
     chosen = choose_stages() if chosen is None else chosen
-    plan = Plan()
-    for name, hooks in STAGES.items():
+    model, plan = type(runner.model).__name__, Plan()
+    family = next((each for each in FAMILIES if model in each.classes), None)
+    if family is None:
+        return Plan(left={"all": f"onepass has no stage for {model}"})
+    for name, hooks in family.stages.items():
         try:
             if name not in chosen:
                 raise UnservedError(f"not asked for by {SWITCH}")
@@ -78,7 +68,7 @@ def plan_stages(runner: Any, chosen: list[str] | None = None) -> Plan:
 
 
 def _require_known(runner: Any) -> None:
-    require_stock(runner.model, "Glm5NextForConditionalGeneration")
+    require_stock(runner.model, type(runner.model).__name__)
     if runner.device != "cuda":
         raise UnservedError(f"expected the device cuda, got {runner.device}")
     if problem := cuda_problem(runner.gpu_id):

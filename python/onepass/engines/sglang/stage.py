@@ -1,6 +1,6 @@
 """What a stage is made of: replacements for methods of the engine's objects."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
@@ -34,6 +34,22 @@ class Hook(NamedTuple):
     serves: Callable[..., bool] | None = None
     pools: Callable[..., Sequence[Tensor]] | None = None
     reference: Callable[..., Any] | None = None
+
+
+class Family(NamedTuple):
+    """Models that the engine runs with the same layers.
+
+    Attributes:
+        title: What users call them.
+        classes: The engine's classes for them.
+        stages: For each stage, a function from the engine's ModelRunner to its hooks. It changes
+            nothing, and may raise :class:`UnservedError`. Every stage keeps the engine's layouts,
+            so it works without the others.
+    """
+
+    title: str
+    classes: tuple[str, ...]
+    stages: Mapping[str, Callable[[Any], list[Hook]]]
 
 
 @dataclass(frozen=True)

@@ -1,24 +1,31 @@
-"""The plugin in the real SGLang, which finds it by its entry point, on a pretend GPU.
+"""GLM-5.3 Flash in the real SGLang, which finds the plugin by its entry point, on a pretend GPU.
 
-These need SGLang's folder: ``make test SGLANG=.venv/sglang``. Of the model's work only onepass's
-operations and PyTorch's own are computed, so the values are true as far as the first KDA layer.
+Of the model's work only onepass's operations and PyTorch's own are computed, so the values are true
+as far as the first KDA layer.
 """
 
-import os
 import random
 from itertools import product
-from pathlib import Path
 
 import pytest
 
-from engines.sglang.runs import TOKENS, VOCABULARY, Launcher
+from engines.sglang.runs import TOKENS, VOCABULARY, SmallModel
 from onepass.bench.sglang.engine import MTP
+from onepass.bench.sglang.models import MODELS
 
-PACKAGES = os.environ.get("ONEPASS_SGLANG_PACKAGES")
-pytestmark = [
-    pytest.mark.heavy,
-    pytest.mark.skipif(not PACKAGES, reason="needs SGLang: make test SGLANG=.venv/sglang"),
-]
+pytestmark = pytest.mark.heavy
+
+GLM = SmallModel("glm", MODELS["glm"].config(4))
+GLM.config["text_config"] |= {
+    "hidden_size": 512,
+    "intermediate_size": 256,
+    "linear_num_heads": 2,
+    "n_routed_experts": 16,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 2,
+    "q_lora_rank": 128,
+    "vocab_size": VOCABULARY,
+}
 
 STAGES = ("kda", "hyper", "sparse", "ffn")
 ALL_TAKEN = dict.fromkeys(STAGES, "onepass")
@@ -55,13 +62,6 @@ HITS = {
 }
 
 
-@pytest.fixture(scope="module")
-def launcher(tmp_path_factory):
-    launcher = Launcher(Path(PACKAGES).resolve(strict=True), tmp_path_factory)
-    yield launcher
-    launcher.close()
-
-
 def kinds_of_steps(steps):
     return {(step.mode, step.in_graph) for step in steps}
 
@@ -88,6 +88,7 @@ def assert_equals_one_cold_pass(launcher, run):
     """The first layer's input is the embedding, so its result depends on nothing but the text."""
     texts = [[*text, *[0] * 2 * TOKENS] for text in run.prompts]
     cold = launcher.run(
+        GLM,
         [[text] for text in texts],
         chunked_prefill_size=2048,
         disable_cuda_graph=True,
@@ -102,7 +103,7 @@ def assert_equals_one_cold_pass(launcher, run):
 
 
 def test_every_stage_runs_in_graphs_and_outside_them(launcher):
-    run = launcher.run([ONE, TWO, THREE, CHUNKED])
+    run = launcher.run(GLM, [ONE, TWO, THREE, CHUNKED])
     assert run.table == ALL_TAKEN
     (steps,) = run.ranks
     assert_every_layer_ran(steps)
@@ -116,7 +117,7 @@ def test_every_stage_runs_in_graphs_and_outside_them(launcher):
 def test_chunks_cache_hits_and_padding_do_not_change_the_values(launcher):
     firsts, seconds, shared = zip(*HITS.values(), strict=True)
     batches = [TWO, THREE, MIXED, *([text] for text in firsts + seconds)]
-    run = launcher.run(batches, enable_mixed_chunk=True)
+    run = launcher.run(GLM, batches, enable_mixed_chunk=True)
     assert "MIXED" in {step.mode for step in run.ranks[0]}
     hits = [reply["meta_info"]["cached_tokens"] for reply in run.replies[-len(HITS) :]]
     assert hits == list(shared)
@@ -127,7 +128,7 @@ def test_chunks_cache_hits_and_padding_do_not_change_the_values(launcher):
 
 
 def test_drafts_are_verified_and_the_rejected_ones_forgotten(launcher):
-    run = launcher.run([ONE, TWO, THREE], **MTP)
+    run = launcher.run(GLM, [ONE, TWO, THREE], **MTP)
     assert run.table == ALL_TAKEN
     (steps,) = run.ranks
     assert_every_layer_ran(steps)
@@ -137,14 +138,8 @@ def test_drafts_are_verified_and_the_rejected_ones_forgotten(launcher):
     assert_equals_one_cold_pass(launcher, run)
 
 
-def test_the_dense_layers_stay_stock_by_default(launcher):
-    run = launcher.run([ONE], stages="")
-    assert run.table == ALL_TAKEN | {"ffn": "SGLang: not asked for by ONEPASS_SGLANG"}
-    assert run.operations == {"delta_mixer", "delta_step", "hyper_connection", "sparse_attention"}
-
-
 def test_the_switch_picks_a_stage(launcher):
-    run = launcher.run([ONE], stages="kda")
+    run = launcher.run(GLM, [ONE], stages="kda")
     assert run.table == dict.fromkeys(STAGES, "SGLang: not asked for by ONEPASS_SGLANG") | {
         "kda": "onepass"
     }
@@ -152,14 +147,16 @@ def test_the_switch_picks_a_stage(launcher):
 
 
 def test_the_switch_turns_the_plugin_off(launcher):
-    run = launcher.run([ONE], stages="off")
+    run = launcher.run(GLM, [ONE], stages="off")
     assert "onepass stages" not in run.log
     assert len(run.ranks[0]) >= TOKENS
     assert not run.operations
 
 
 def test_an_unknown_option_leaves_every_stage(launcher):
-    run = launcher.run([ONE], enable_lora=True, max_lora_rank=8, lora_target_modules=["o_proj"])
+    run = launcher.run(
+        GLM, [ONE], enable_lora=True, max_lora_rank=8, lora_target_modules=["o_proj"]
+    )
     reason = "SGLang: untried with --enable-lora, --max-lora-rank, --lora-target-modules"
     assert run.table == dict.fromkeys(STAGES, reason)
     assert not run.operations
@@ -167,14 +164,14 @@ def test_an_unknown_option_leaves_every_stage(launcher):
 
 def test_an_fp8_latent_cache_leaves_only_sparse_attention(launcher):
     backends = {"dsa_prefill_backend": "tilelang", "dsa_decode_backend": "tilelang"}
-    run = launcher.run([ONE], kv_cache_dtype="fp8_e4m3", **backends)
+    run = launcher.run(GLM, [ONE], kv_cache_dtype="fp8_e4m3", **backends)
     reason = "SGLang: expected a latent cache of torch.bfloat16, got torch.float8_e4m3fn"
     assert run.table == ALL_TAKEN | {"sparse": reason}
     assert run.operations == {"delta_mixer", "delta_step", "hyper_connection", "fp8_ffn"}
 
 
 def test_16_bit_states_leave_only_kda(launcher):
-    run = launcher.run([ONE], mamba_ssm_dtype="bfloat16")
+    run = launcher.run(GLM, [ONE], mamba_ssm_dtype="bfloat16")
     reason = "SGLang: expected states of torch.float32, got torch.bfloat16"
     assert run.table == ALL_TAKEN | {"kda": reason}
     assert run.operations == {"hyper_connection", "sparse_attention", "fp8_ffn"}
@@ -182,7 +179,7 @@ def test_16_bit_states_leave_only_kda(launcher):
 
 def test_two_ranks_make_the_collectives_that_they_make_without_the_plugin(launcher):
     ours, stock = (
-        launcher.run([ONE, CHUNKED], stages=each, **TWO_RANKS) for each in ("all", "off")
+        launcher.run(GLM, [ONE, CHUNKED], stages=each, **TWO_RANKS) for each in ("all", "off")
     )
     assert ours.table == ALL_TAKEN
     assert not stock.operations

@@ -1,0 +1,85 @@
+"""One rank of GLM-5.3 Flash at a tensor parallelism of 8."""
+
+from typing import Any
+
+import torch
+
+from onepass.bench.sglang.model import FP8_SCALE, Model
+
+_LAYERS = 45
+_EXPERTS_PER_TOKEN = 8
+
+
+def _config(layers: int) -> dict[str, Any]:
+    """Return the ``config.json`` of so many layers. Fewer than all have only one dense layer."""
+    dense = 3 if layers == _LAYERS else 1
+    attends = [layer % 4 == 3 for layer in range(layers)]
+    sparse_projections = ["kv_b_proj", "indexer.wk", "indexer.wq_b", "indexer.weights_proj"]
+    kda_parts = ["q", "k", "v", "qkv", "b", "f_a", "f_b", "g_a", "g_b", "o"]
+    kda_projections = [f"{part}_proj" for part in kda_parts]
+    unquantized = [
+        f"model.layers.{layer}.self_attn.{name}"
+        for layer, is_sparse in enumerate([*attends, True])  # The MTP layer comes last.
+        for name in (sparse_projections if is_sparse else kda_projections)
+    ]
+    text = {
+        "model_type": "glm5_next_text",
+        "dtype": "bfloat16",
+        "vocab_size": 154880 // 8,
+        "pad_token_id": 0,
+        "eos_token_id": 1,
+        "max_position_embeddings": 2**20,
+        "num_hidden_layers": layers,
+        "hidden_size": 4096,
+        "mhc": True,
+        "layer_types": ["deepseek_sparse_attention" if x else "linear_attention" for x in attends],
+        "linear_num_heads": 8,
+        "linear_lower_bound": -5.0,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 8,
+        "index_n_heads": 32,
+        "index_head_dim": 128,
+        "index_topk": 2048,
+        "index_kpool": 4,
+        "index_kpool_compress": True,
+        "index_kpool_always_select_tail": True,
+        "first_k_dense_replace": dense,
+        "mlp_layer_types": ["dense" if layer < dense else "sparse" for layer in range(layers)],
+        "intermediate_size": 12288 // 8,
+        "moe_intermediate_size": 2048 // 8,
+        "num_experts_per_tok": _EXPERTS_PER_TOKEN,
+        "swiglu_limit": 10.0,
+    }
+    return {
+        "architectures": ["Glm5NextForConditionalGeneration"],
+        "model_type": "glm5_next",
+        "dtype": "bfloat16",
+        "language_only": True,
+        "text_config": text,
+        "vision_config": {"depth": 1, "swiglu_limit": 10.0},
+        "quantization_config": {
+            "quant_method": "fp8",
+            "fmt": "e4m3",
+            "activation_scheme": "dynamic",
+            "weight_block_size": [128, 128],
+            "modules_to_not_convert": ["lm_head", "model.embed_tokens", *unquantized],
+        },
+    }
+
+
+def _fix_routing(model: torch.nn.Module) -> None:
+    for name, weight in model.state_dict().items():
+        if name.endswith("e_score_correction_bias"):
+            weight[:_EXPERTS_PER_TOKEN] = 2  # No other expert's score reaches this.
+
+
+MODEL = Model(
+    name="glm",
+    title="One rank of GLM-5.3 Flash",
+    layers=_LAYERS,
+    gibibytes=60,
+    config=_config,
+    fix_routing=_fix_routing,
+    typical={r"hc_.*_scale$": (0.1, 0.0)},
+    varied={r"mlp.*scale_inv$": (FP8_SCALE, 5e-5), r"hc_.*_scale$": (0.2, 0.05)},
+)
