@@ -151,6 +151,8 @@ typedef enum onepass_row_format {
   /* For masked_attention: ggml's blocks, each a float16 scale and 32 int8 codes. A value is their
    * product, rounded to float16. */
   ONEPASS_ROWS_Q8_0 = 4,
+  /* GLM-5.3 Flash in SGLang, Dk = 512: 512 codes without a scale. */
+  ONEPASS_ROWS_FP8_512 = 5,
 } onepass_row_format;
 
 /* Attention under an additive mask, reading only the keys and values that the mask shows. Only -inf
@@ -261,7 +263,8 @@ ONEPASS_API onepass_status onepass_sparse_attention(const onepass_sparse_attenti
 /* Stores new rows in a cache for onepass_sparse_attention. Plain rows are copied. FP8 rows are
  * quantised as onepass_fp8_options describes, with its default floor and the format's groups, so a
  * group of zeros gets a positive scale and one with NaN or an infinity becomes NaN throughout. The
- * bfloat16 channels are copied, and the spare byte of ONEPASS_ROWS_FP8_584 is zero. */
+ * bfloat16 channels are copied, and the spare byte of ONEPASS_ROWS_FP8_584 is zero. In
+ * ONEPASS_ROWS_FP8_512 each value is only rounded, and becomes NaN if it is out of range. */
 typedef struct onepass_sparse_append_args {
   size_t struct_size;
 

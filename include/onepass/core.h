@@ -94,6 +94,14 @@ typedef struct onepass_fp8_options {
   bool ue8m0;
 } onepass_fp8_options;
 
+/* A slot of a pool that an engine gives to all padding, as SGLang and vLLM do with slot 0. Wherever
+ * a call names that slot, it then counts as -1. Argument structs hold this one by value, so it
+ * cannot grow. */
+typedef struct onepass_padding_slot {
+  int32_t slot;
+  bool is_set;
+} onepass_padding_slot;
+
 /* What a call needs besides its tensors. Both are 0 on the CPU. */
 typedef struct onepass_needs {
   size_t struct_size;

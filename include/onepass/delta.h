@@ -116,6 +116,8 @@ typedef struct onepass_delta_tensors {
 
   onepass_tensor
       conv_slots; /* Optional index tensor [N], in place of each sequence's first slot. */
+
+  onepass_padding_slot padding_slot; /* For the slots of both pools, checkpoints' included. */
 } onepass_delta_tensors;
 
 /* Prefill: everything between a delta layer's input and output projections, for N sequences.
@@ -143,6 +145,13 @@ typedef struct onepass_delta_mixer_args {
   onepass_tensor checkpoint_tokens;
   onepass_tensor checkpoint_slots;
   onepass_tensor checkpoint_conv_slots; /* For `conv_states`; required with `conv_slots`. */
+
+  /* Optional bool or index tensor [N, M]. An entry is also unused where this is not above 0. */
+  onepass_tensor checkpoint_mask;
+
+  /* Optional, in place of `checkpoint_tokens`: the row of q at which each checkpoint's history
+   * starts, so that its count is this + 3 - cu_seqlens[n]. It needs `checkpoint_mask`. */
+  onepass_tensor checkpoint_history_rows;
 } onepass_delta_mixer_args;
 
 ONEPASS_API onepass_status onepass_delta_mixer_query(const onepass_delta_mixer_args* args,
@@ -184,6 +193,13 @@ typedef struct onepass_delta_step_args {
    * strides. Axes 1 and 3 may have one stride, so that a row is a window sliding over M + 2
    * columns. */
   onepass_tensor draft_conv_states;
+
+  /* Optional index tensor [N, 1], for prefix caching with M = 1 and no drafts. Request r also
+   * stores its new state and history to checkpoint_slots[r][0], unless that is -1. It must be a
+   * slot that nothing else in the call uses. The other two are as in onepass_delta_mixer_args. */
+  onepass_tensor checkpoint_slots;
+  onepass_tensor checkpoint_conv_slots;
+  onepass_tensor checkpoint_mask;
 } onepass_delta_step_args;
 
 ONEPASS_API onepass_status onepass_delta_step_query(const onepass_delta_step_args* args,

@@ -35,6 +35,12 @@ typedef struct onepass_swiglu_args {
   bool skip_activation_rounding; /* Keep `a` in float32. */
   bool skip_product_rounding;    /* Quantise a * u from float32. */
   onepass_fp8_options fp8;
+
+  /* If not 0, and without `ue8m0`, quantise as SGLang and LightLLM do: scale = amax * (1 / 448) and
+   * code = e4m3(y * (448 * (1 / amax))). That is as accurate, but ties fall differently. On CUDA
+   * 1 / amax is the hardware's approximation, as theirs is. The flag's 64 bits keep it out of the
+   * padding at the end of a shorter struct. */
+  int64_t multiply_by_inverse;
 } onepass_swiglu_args;
 
 ONEPASS_API onepass_status onepass_swiglu_query(const onepass_swiglu_args* args,
@@ -76,6 +82,7 @@ typedef struct onepass_fp8_gate_up_args {
   bool skip_activation_rounding;
   bool skip_product_rounding;
   onepass_fp8_options fp8;
+  int64_t multiply_by_inverse;
 } onepass_fp8_gate_up_args;
 
 ONEPASS_API onepass_status onepass_fp8_gate_up_query(const onepass_fp8_gate_up_args* args,
@@ -103,6 +110,7 @@ typedef struct onepass_fp8_ffn_args {
   bool skip_activation_rounding;
   bool skip_product_rounding;
   onepass_fp8_options fp8;
+  int64_t multiply_by_inverse;
 } onepass_fp8_ffn_args;
 
 ONEPASS_API onepass_status onepass_fp8_ffn_query(const onepass_fp8_ffn_args* args,

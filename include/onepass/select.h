@@ -105,6 +105,15 @@ typedef struct onepass_select_keys_args {
   int32_t listing;       /* An onepass_listing. */
   int32_t row_page_size; /* With `row_table`. */
   onepass_fp8_options fp8;
+
+  /* The keys that an entry of `page_table` stands for, if not a page of the cache. Page p is then
+   * the cache's rows from p * table_page_size on, counted through all its own pages. So the
+   * attention's table serves here too, with its page size / pool_size. */
+  int32_t table_page_size;
+
+  /* Before a head is quantised, replace it with R(its product with Sylvester's Hadamard matrix,
+   * over sqrt(128)). The keys must have been rotated too. */
+  bool hadamard;
 } onepass_select_keys_args;
 
 enum { ONEPASS_MAX_POOL_SIZE = 128 };
@@ -129,8 +138,9 @@ ONEPASS_API onepass_status onepass_select_keys(const onepass_select_keys_args* a
  * completes. Over the tokens t of a pool, and for each channel:
  *
  *   x_t = R(layer_norm(keys[t]) * norm_weight + norm_bias); or just keys[t]
- *   key = R(sum of x_t * softmax over t of (gates[t] + position_bias[t])), quantised for an e4m3
- * cache
+ *   key = R(sum of x_t * softmax over t of (gates[t] + position_bias[t]))
+ *
+ * For an e4m3 cache the key is then quantised, after the rotation that `hadamard` asks for.
  *
  * Positions and padding are as in onepass_select_keys. Padding stores nothing, and only the pages
  * of the keys that are stored are looked up. A key's bits do not depend on how its tokens were
@@ -157,7 +167,7 @@ typedef struct onepass_select_append_args {
   onepass_tensor cu_seqlens;
 
   /* If pool_size > 1: [slots, L, 2, 128] in the keys' type, with rows like theirs. Updated in
-   * place. Place p % L holds the key and gate of the token at position p, for pools that a later
+   * place. Place p % L holds x_p and the gate of the token at position p, for pools that a later
    * call completes. It needs no clearing. L is at least pool_size - 1, plus the most tokens by
    * which a request's length may fall behind the longest that it has been, as after rejected
    * drafts. */
@@ -170,6 +180,19 @@ typedef struct onepass_select_append_args {
   int32_t pool_size; /* As in onepass_select_keys_args. */
   float norm_eps;
   onepass_fp8_options fp8;
+
+  /* Optional [slots, L, 128], for the gates. `recent` is then alike, and holds the keys alone. */
+  onepass_tensor recent_gates;
+
+  /* Optional index tensor [B, S] or [T], in place of `page_table`: each token's row in the
+   * attention's cache. A key goes to row rows[its pool's last token] / pool_size of this cache,
+   * counted through all pages, unless that entry is -1. It is bad if the remainder is not
+   * pool_size - 1, or if the cache has no such row. */
+  onepass_tensor rows;
+
+  onepass_padding_slot padding_slot; /* For `slots`. */
+  int32_t table_page_size;           /* As in onepass_select_keys_args. */
+  bool hadamard;                     /* Likewise. */
 } onepass_select_append_args;
 
 ONEPASS_API onepass_status onepass_select_append_query(const onepass_select_append_args* args,

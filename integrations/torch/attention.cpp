@@ -38,7 +38,8 @@ int32_t to_sparse_row_format(const Argument& argument) {
   if (name == "fp8_656") return ONEPASS_ROWS_FP8_656;
   if (name == "fp8_584") return ONEPASS_ROWS_FP8_584;
   if (name == "fp8_528") return ONEPASS_ROWS_FP8_528;
-  argument.reject("None, 'fp8_656', 'fp8_584' or 'fp8_528'", "'" + name + "'");
+  if (name == "fp8_512") return ONEPASS_ROWS_FP8_512;
+  argument.reject("None, 'fp8_656', 'fp8_584', 'fp8_528' or 'fp8_512'", "'" + name + "'");
 }
 
 constexpr Kind<onepass_tensor> kAbsent{{Type::kTensor}, to_absent_tensor};

@@ -80,6 +80,10 @@ struct DeltaMixer
     field("checkpoint_slots", args.checkpoint_slots, or_none(kRead), "checkpoints.slots");
     field("checkpoint_conv_slots", args.checkpoint_conv_slots, or_none(kRead),
           "checkpoints.conv_slots");
+    field("checkpoint_mask", args.checkpoint_mask, or_none(kRead), "checkpoints.mask");
+    field("checkpoint_history_rows", args.checkpoint_history_rows, or_none(kRead),
+          "checkpoints.history_rows");
+    field("padding_slot", layer.tensors.padding_slot, kPaddingSlot);
   }
 };
 
@@ -98,6 +102,11 @@ struct DeltaStep
     field("draft_states", args.draft_states, kDrafts ? kWrite : or_none(kWrite), "drafts.states");
     field("draft_rows", args.draft_rows, or_none(kRead), "drafts.rows");
     field("draft_conv_states", args.draft_conv_states, or_none(kWrite), "drafts.conv_states");
+    field("padding_slot", layer.tensors.padding_slot, kPaddingSlot);
+    field("checkpoint_slots", args.checkpoint_slots, kRarelyRead, "checkpoints.slots");
+    field("checkpoint_conv_slots", args.checkpoint_conv_slots, kRarelyRead,
+          "checkpoints.conv_slots");
+    field("checkpoint_mask", args.checkpoint_mask, kRarelyRead, "checkpoints.mask");
   }
 };
 

@@ -15,6 +15,9 @@ int32_t to_activation_dtype(const Argument& argument) {
   reject(argument.op, "dtype", "float16 or bfloat16", torch::headeronly::toString(dtype));
 }
 
+int64_t to_wide_flag(const Argument& argument) { return to_flag(argument) ? 1 : 0; }
+
+constexpr Kind<int64_t> kWideFlag{{Type::kBool}, to_wide_flag};
 constexpr Kind<int32_t> kActivationDtype{{Type::kScalarType}, to_activation_dtype};
 
 // The first rows of both FP8 products.
@@ -35,6 +38,7 @@ void activation_fields(auto& field, auto& args) {
   field("round_activation", args.skip_activation_rounding, kNegatedFlag);
   field("round_product", args.skip_product_rounding, with_default(kNegatedFlag, "True"));
   fp8_fields(field, args.fp8);
+  field("multiply_by_inverse", args.multiply_by_inverse, with_default(kWideFlag, "False"));
 }
 
 struct Swiglu : Operation<onepass_swiglu_args, onepass_swiglu_query, onepass_swiglu> {

@@ -94,6 +94,10 @@ bool to_flag(const Argument& argument) { return argument.as<bool>(); }
 
 bool to_negated_flag(const Argument& argument) { return !argument.as<bool>(); }
 
+onepass_padding_slot to_padding_slot(const Argument& argument) {
+  return {.slot = to_int32(argument), .is_set = !argument.is_none()};
+}
+
 int32_t to_gate_activation(const Argument& argument) {
   const auto& name = argument.as<std::string>();
   if (name == "silu") return ONEPASS_GATE_SILU;

@@ -80,6 +80,7 @@ int32_t to_saturated_size(const Argument& argument);
 bool to_flag(const Argument& argument);
 bool to_negated_flag(const Argument& argument);
 int32_t to_gate_activation(const Argument& argument);
+onepass_padding_slot to_padding_slot(const Argument& argument);
 
 inline constexpr Kind<onepass_tensor> kRead{{Type::kTensor}, to_tensor};
 inline constexpr Kind<onepass_tensor> kWrite{{Type::kTensor, /*is_written=*/true}, to_tensor};
@@ -94,6 +95,12 @@ inline constexpr Kind<bool> kNegatedFlag{{Type::kBool}, to_negated_flag};
 
 // The positive size of a window or a group, where anything beyond 32 bits means "all".
 inline constexpr Kind<int32_t> kSaturatedSize{{Type::kSymInt}, to_saturated_size};
+
+inline constexpr auto kPaddingSlot =
+    with_default(or_none(Kind<onepass_padding_slot>{{Type::kInt}, to_padding_slot}), "None");
+
+// For an argument that most calls end before.
+inline constexpr auto kRarelyRead = with_default(or_none(kRead), "None");
 
 // The last rows of every operation that quantises to FP8.
 void fp8_fields(auto& field, onepass_fp8_options& fp8) {

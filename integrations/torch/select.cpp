@@ -56,6 +56,8 @@ struct SelectKeys
     field("listing", args.listing, kListing);
     field("row_page_size", args.row_page_size, or_none(kExactSize));
     fp8_fields(field, args.fp8);
+    field("table_page_size", args.table_page_size, with_default(or_none(kExactSize), "None"));
+    field("hadamard", args.hadamard, with_default(kFlag, "False"));
   }
 };
 
@@ -75,10 +77,15 @@ struct SelectAppend
     field("seq_lens", args.seq_lens, kRead);
     field("cu_seqlens", args.cu_seqlens, or_none(kRead));
     field("recent", args.recent, or_none(kWrite));
+    field("recent_gates", args.recent_gates, or_none(kWrite), "recent[1]");
     field("slots", args.slots, or_none(kRead));
+    field("rows", args.rows, or_none(kRead));
     field("pool_size", args.pool_size, kExactSize);
     field("norm_eps", args.norm_eps, kFloat);
     fp8_fields(field, args.fp8);
+    field("table_page_size", args.table_page_size, with_default(or_none(kExactSize), "None"));
+    field("hadamard", args.hadamard, with_default(kFlag, "False"));
+    field("padding_slot", args.padding_slot, kPaddingSlot);
   }
 };
 

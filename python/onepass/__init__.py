@@ -13,7 +13,15 @@ from onepass.attention import (
     sparse_attention,
     split_qkv,
 )
-from onepass.delta import Checkpoints, DeltaLayer, Drafts, delta_mixer, delta_step, kda_prepare
+from onepass.delta import (
+    Checkpoints,
+    DeltaLayer,
+    Drafts,
+    MaskedCheckpoints,
+    delta_mixer,
+    delta_step,
+    kda_prepare,
+)
 from onepass.engines.onnxruntime import onnxruntime_library
 from onepass.ffn import fp8_ffn, fp8_gate_up, swiglu, swiglu_quant
 from onepass.fp8 import empty_quantized
@@ -40,6 +48,7 @@ __all__ = [
     "HyperMix",
     "HyperRead",
     "KeyList",
+    "MaskedCheckpoints",
     "PatchReport",
     "Support",
     "UnsupportedError",

@@ -13,7 +13,7 @@ from torch import Tensor
 from onepass._checks import MAX_AXIS_SIZE, require_range, require_rank, row_width
 from onepass._operators import operation, ops, run_op
 
-RowFormat = Literal["fp8_656", "fp8_584", "fp8_528"]
+RowFormat = Literal["fp8_656", "fp8_584", "fp8_528", "fp8_512"]
 """The FP8 layouts of a sparse cache, named for their bytes a row."""
 
 _Q8_CHANNELS, _Q8_BYTES = 32, 34  # Of a block.

@@ -129,6 +129,29 @@ class Checkpoints(NamedTuple):
     conv_slots: Tensor | None = None
 
 
+@dataclass(frozen=True, kw_only=True, eq=False)
+class MaskedCheckpoints:
+    """Checkpoints in tables whose unused entries may hold anything, as SGLang keeps them.
+
+    :func:`delta_mixer` takes ``tokens`` or ``history_rows``. :func:`delta_step` takes neither, and
+    ``M = 1``: its checkpoint follows the request's token.
+
+    Attributes:
+        slots: Integers ``[N, M]``: the slot for each entry; -1 stores nothing.
+        mask: Booleans or integers ``[N, M]``. An entry is unused where this is not above 0.
+        tokens: As in :class:`Checkpoints`.
+        history_rows: Integers ``[N, M]``, with ``mask``: the row of ``q`` at which each entry's
+            history starts. The checkpoint follows that row and two more.
+        conv_slots: As in :class:`Checkpoints`.
+    """
+
+    slots: Tensor
+    mask: Tensor | None = None
+    tokens: Tensor | None = None
+    history_rows: Tensor | None = None
+    conv_slots: Tensor | None = None
+
+
 class Drafts(NamedTuple):
     """Where :func:`delta_step` stores the state and history after each token, instead of the pools.
 
@@ -151,6 +174,24 @@ def _layer_arguments(layer: DeltaLayer) -> tuple[object, ...]:
     return (*weights, *numbers, layer.gate_activation, layer.normalize_qk, layer.activate_beta)
 
 
+def _mixer_checkpoints(given: Checkpoints | MaskedCheckpoints | None) -> tuple[Tensor | None, ...]:
+    tables: tuple[Tensor | None, ...]
+    if isinstance(given, MaskedCheckpoints):
+        tables = (given.tokens, given.slots, given.conv_slots)
+        checkpoint_mask, checkpoint_history_rows = given.mask, given.history_rows
+    else:
+        tables = given or (None, None, None)
+        checkpoint_mask = checkpoint_history_rows = None
+    checkpoint_tokens, checkpoint_slots, checkpoint_conv_slots = tables
+    return (
+        checkpoint_tokens,
+        checkpoint_slots,
+        checkpoint_conv_slots,
+        checkpoint_mask,
+        checkpoint_history_rows,
+    )
+
+
 @operation
 def delta_mixer(
     q: Tensor,
@@ -167,7 +208,8 @@ def delta_mixer(
     z: Tensor | None = None,
     conv_states: Tensor | None = None,
     conv_slots: Tensor | None = None,
-    checkpoints: Checkpoints | None = None,
+    checkpoints: Checkpoints | MaskedCheckpoints | None = None,
+    padding_slot: int | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
     """Prefill a delta layer from its raw projections, and return ``[T, Hv, 128]``.
@@ -193,17 +235,27 @@ def delta_mixer(
         conv_states: As in :func:`kda_prepare`. Required with ``layer.conv_weight``.
         conv_slots: Integers ``[N]``: each sequence's place in ``conv_states``, if not ``slots``.
         checkpoints: Further places to store the state and history.
+        padding_slot: A slot that counts as -1 wherever it is named, such as SGLang's and vLLM's 0.
         out: Where to write.
     """
     if out is None:
         out = v.new_empty(v.shape)
     tensors = (q, k, v, gate, beta, z, out, states, conv_states, conv_slots)
-    checkpoint_tokens, checkpoint_slots, checkpoint_conv_slots = checkpoints or (None, None, None)
-    saves = (checkpoint_tokens, checkpoint_slots, checkpoint_conv_slots)
-    run_op(
-        ops.delta_mixer, *tensors, *_layer_arguments(layer), cu_seqlens, slots, has_history, *saves
-    )
+    sequences = (cu_seqlens, slots, has_history, *_mixer_checkpoints(checkpoints), padding_slot)
+    run_op(ops.delta_mixer, *tensors, *_layer_arguments(layer), *sequences)
     return out
+
+
+def _step_checkpoints(checkpoints: MaskedCheckpoints | None) -> tuple[Tensor | None, ...]:
+    tokens, checkpoint_slots, checkpoint_conv_slots, checkpoint_mask, rows = _mixer_checkpoints(
+        checkpoints
+    )
+    if tokens is not None or rows is not None:
+        raise ValueError(
+            "delta_step: checkpoints: expected neither tokens nor history_rows, since a step's "
+            "checkpoint follows its token, got a tensor"
+        )
+    return checkpoint_slots, checkpoint_conv_slots, checkpoint_mask
 
 
 @operation
@@ -223,6 +275,8 @@ def delta_step(
     cu_seqlens: Tensor | None = None,
     accepted: Tensor | None = None,
     drafts: Drafts | None = None,
+    checkpoints: MaskedCheckpoints | None = None,
+    padding_slot: int | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
     """Decode one token a request, or verify up to 8, in one launch, and return ``[T, Hv, 128]``.
@@ -251,6 +305,8 @@ def delta_step(
         drafts: Store the state and history after token ``j`` to ``[drafts.rows[r], j]`` of these,
             and only read both pools. ``slots`` is then ``[N]``, the history is columns 0 to 2 of
             ``conv_states``, and ``accepted`` is refused.
+        checkpoints: With one token a request, a second place for its new state and history.
+        padding_slot: As in :func:`delta_mixer`.
         out: Where to write.
     """
     if out is None:
@@ -259,5 +315,6 @@ def delta_step(
     draft_states, draft_rows, draft_conv_states = drafts or (None, None, None)
     saves = (draft_states, draft_rows, draft_conv_states)
     op = ops.delta_step if drafts is None else ops.delta_step_drafts
-    run_op(op, *tensors, *_layer_arguments(layer), slots, cu_seqlens, accepted, *saves)
+    requests = (slots, cu_seqlens, accepted, *saves, padding_slot)
+    run_op(op, *tensors, *_layer_arguments(layer), *requests, *_step_checkpoints(checkpoints))
     return out

@@ -62,6 +62,7 @@ def swiglu_quant(
     counts: Tensor | None = None,
     ue8m0: bool = False,
     amax_floor: float = 1e-10,
+    multiply_by_inverse: bool = False,
     scale_layout: ScaleLayout = "row_major",
     out: Quantized | None = None,
 ) -> Quantized:
@@ -81,6 +82,8 @@ def swiglu_quant(
         counts: As in :func:`swiglu`.
         ue8m0: Round each scale up to a power of two. The ``packed`` layout requires it.
         amax_floor: Keeps the scale of an all-zero group positive. At least 1e-20.
+        multiply_by_inverse: Make the codes ``y * (448 / amax)``, as SGLang and LightLLM do. That is
+            as accurate, but ties fall differently.
         scale_layout: See :data:`onepass.fp8.ScaleLayout`. With ``out``, its strides decide instead.
         out: Codes and scales to write.
     """
@@ -89,7 +92,8 @@ def swiglu_quant(
         out = new_quantized(shape, gate_up.device, scale_layout, zeroed=counts is not None)
     codes, scales = out
     activation = (limit, alpha, up_plus_one, round_activation, round_product)
-    run_op(ops.swiglu, gate_up, up, counts, codes, scales, *activation, ue8m0, amax_floor)
+    fp8 = (ue8m0, amax_floor, multiply_by_inverse)
+    run_op(ops.swiglu, gate_up, up, counts, codes, scales, *activation, *fp8)
     return codes, scales
 
 
@@ -112,6 +116,7 @@ def fp8_gate_up(
     round_product: bool = True,
     ue8m0: bool = False,
     amax_floor: float = 1e-10,
+    multiply_by_inverse: bool = False,
     scale_layout: ScaleLayout = "row_major",
     dtype: torch.dtype | None = None,
     out: Quantized | None = None,
@@ -135,6 +140,7 @@ def fp8_gate_up(
         round_product: As in :func:`swiglu_quant`.
         ue8m0: As in :func:`swiglu_quant`.
         amax_floor: As in :func:`swiglu_quant`.
+        multiply_by_inverse: As in :func:`swiglu_quant`.
         scale_layout: As in :func:`swiglu_quant`.
         dtype: The type of every rounding: by default that of ``x``, or bfloat16 for codes.
         out: Codes ``[..., I]`` and scales to write.
@@ -149,8 +155,9 @@ def fp8_gate_up(
         out = new_quantized((*values.shape[:-1], width), values.device, scale_layout)
     codes, scales = _pair(op, "out", out)
     weights = (gate_up_weight, gate_up_scales, up_weight, up_scales)
-    activation = (limit, alpha, up_plus_one, round_activation, round_product, ue8m0, amax_floor)
-    run_op(ops.fp8_gate_up, values, x_scales, *weights, codes, scales, dtype, *activation)
+    activation = (limit, alpha, up_plus_one, round_activation, round_product)
+    fp8 = (ue8m0, amax_floor, multiply_by_inverse)
+    run_op(ops.fp8_gate_up, values, x_scales, *weights, codes, scales, dtype, *activation, *fp8)
     return codes, scales
 
 
@@ -168,6 +175,7 @@ def fp8_ffn(
     round_product: bool = True,
     ue8m0: bool = False,
     amax_floor: float = 1e-10,
+    multiply_by_inverse: bool = False,
     dtype: torch.dtype | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
@@ -185,6 +193,7 @@ def fp8_ffn(
         round_product: As in :func:`swiglu_quant`.
         ue8m0: As in :func:`swiglu_quant`.
         amax_floor: As in :func:`swiglu_quant`.
+        multiply_by_inverse: As in :func:`swiglu_quant`.
         dtype: The type of every rounding and of the result, which a 16-bit ``x`` must share. By
             default it is that of ``out``, or else of ``x``, or bfloat16 for codes.
         out: Where to write ``[..., K]``. It may be a 16-bit ``x`` itself.
@@ -198,8 +207,9 @@ def fp8_ffn(
     dtype = _result_type(values, dtype, out)
     if out is None:
         out = values.new_empty(values.shape, dtype=dtype)
-    activation = (limit, alpha, up_plus_one, round_activation, round_product, ue8m0, amax_floor)
-    run_op(ops.fp8_ffn, values, x_scales, *weights, out, *activation)
+    activation = (limit, alpha, up_plus_one, round_activation, round_product)
+    fp8 = (ue8m0, amax_floor, multiply_by_inverse)
+    run_op(ops.fp8_ffn, values, x_scales, *weights, out, *activation, *fp8)
     return out
 
 

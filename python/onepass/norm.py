@@ -16,7 +16,7 @@ from onepass.fp8 import Quantized, ScaleLayout, new_quantized
 
 GateActivation = Literal["silu", "sigmoid"]
 
-_MAX_FUSED_TOKENS = 64  # ONEPASS_MTP_PROJECT_MAX_TOKENS
+MAX_FUSED_TOKENS = 64  # ONEPASS_MTP_PROJECT_MAX_TOKENS
 
 
 @operation
@@ -156,7 +156,7 @@ def mtp_project(
         require_rank("mtp_project", "weight", weight, 2)
         out = embeddings.new_empty((*leading, weight.shape[0]))
     normed = None
-    if math.prod(leading) > _MAX_FUSED_TOKENS:
+    if math.prod(leading) > MAX_FUSED_TOKENS:
         normed = embeddings.new_empty((*leading, 2 * embeddings.shape[-1]))
     op = ops.mtp_project_write_back if write_back else ops.mtp_project
     gains = (embedding_weight, hidden_weight, final_weight)

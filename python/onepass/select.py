@@ -71,12 +71,14 @@ def select_keys(
     *,
     cache_scales: Tensor | None = None,
     page_table: Tensor | None = None,
+    table_page_size: int | None = None,
     cu_seqlens: Tensor | None = None,
     pool_size: int = 1,
     listing: Listing | None = None,
     row_offsets: Tensor | None = None,
     row_table: Tensor | None = None,
     row_page_size: int | None = None,
+    hadamard: bool = False,
     ue8m0: bool = False,
     amax_floor: float = 1e-10,
     out: Tensor | None = None,
@@ -103,6 +105,8 @@ def select_keys(
         k: The most pools that a token selects, from 1 to 2²².
         cache_scales: For an FP8 cache: float32 like its first two axes.
         page_table: Integers ``[B, pages per request]``. Unread entries may be anything.
+        table_page_size: The keys that an entry of ``page_table`` stands for, if not ``P``. So the
+            attention's table serves here too, with its page size over ``pool_size``.
         cu_seqlens: Integers ``[B + 1]``: where each request starts in a packed batch. The axes
             ``[B, S]`` of every tensor are then one axis ``[T]``.
         pool_size: From 1 to 128.
@@ -114,6 +118,7 @@ def select_keys(
         row_table: Integers ``[B, columns]``: the page table of the attention's cache. It then turns
             each index into a row of that cache, which must be from 0 to 2³¹ - 1.
         row_page_size: That cache's rows a page.
+        hadamard: When quantising ``q``, first rotate each head as :func:`select_append` can.
         ue8m0: When quantising ``q``, round each scale up to a power of two.
         amax_floor: When quantising ``q``, as in :func:`onepass.swiglu_quant`.
         out: Where to write.
@@ -136,7 +141,8 @@ def select_keys(
         out = q.new_empty((*q.shape[:-2], _list_width(k, pool_size, listing)), dtype=torch.int32)
     keys = (cache, cache_scales, page_table, seq_lens, cu_seqlens)
     options = (k, pool_size, listing, row_page_size, ue8m0, amax_floor)
-    run_op(ops.select_keys, q, weights, *keys, row_offsets, row_table, out, counts, *options)
+    lists = (row_offsets, row_table, out, counts)
+    run_op(ops.select_keys, q, weights, *keys, *lists, *options, table_page_size, hadamard)
     return out
 
 
@@ -148,6 +154,8 @@ def select_append(
     *,
     cache_scales: Tensor | None = None,
     page_table: Tensor | None = None,
+    table_page_size: int | None = None,
+    rows: Tensor | None = None,
     cu_seqlens: Tensor | None = None,
     norm_weight: Tensor | None = None,
     norm_bias: Tensor | None = None,
@@ -155,8 +163,10 @@ def select_append(
     pool_size: int = 1,
     gates: Tensor | None = None,
     position_bias: Tensor | None = None,
-    recent: Tensor | None = None,
+    recent: Tensor | tuple[Tensor, Tensor] | None = None,
     slots: Tensor | None = None,
+    padding_slot: int | None = None,
+    hadamard: bool = False,
     ue8m0: bool = False,
     amax_floor: float = 1e-10,
 ) -> None:
@@ -172,6 +182,9 @@ def select_append(
         seq_lens: As in :func:`select_keys`.
         cache_scales: As in :func:`select_keys`. Updated in place.
         page_table: As in :func:`select_keys`. Only the pages of the stored keys are looked up.
+        table_page_size: As in :func:`select_keys`.
+        rows: Integers ``[B, S]``, in place of ``page_table``: each token's row in the attention's
+            cache, or -1. A pool's key goes to this cache's row ``rows[last token] // pool_size``.
         cu_seqlens: As in :func:`select_keys`.
         norm_weight: ``[128]``, in ``keys``' type or float32, for a LayerNorm of each token's key.
         norm_bias: That norm's bias.
@@ -181,16 +194,22 @@ def select_append(
         position_bias: ``[pool_size, 128]``, in ``keys``' type or float32.
         recent: With pools, ``[slots, L, 2, 128]`` in ``keys``' type: it keeps the newest tokens for
             a later call, and needs no clearing. ``L`` is at least ``pool_size - 1``, plus the most
-            tokens that a request may take back by coming with a lower length.
+            tokens that a request may take back by coming with a lower length. It may also be a pair
+            of tensors ``[slots, L, 128]``, for the normalised keys and for the gates.
         slots: Integers ``[B]``: each request's place in ``recent``, if not its place in the batch.
             A request with -1 is padding, and no two others may have the same.
+        padding_slot: A slot that counts as -1, such as SGLang's 0.
+        hadamard: For an FP8 cache, first multiply each key by Sylvester's Hadamard matrix over
+            ``sqrt(128)``, as SGLang and vLLM do. The queries must be rotated too.
         ue8m0: For an FP8 cache, round each scale up to a power of two.
         amax_floor: For an FP8 cache, as in :func:`onepass.swiglu_quant`.
     """
+    recent, recent_gates = recent if isinstance(recent, tuple | list) else (recent, None)
     run_op(
         ops.select_append,
         *(keys, gates, position_bias, norm_weight, norm_bias, cache, cache_scales, page_table),
-        *(seq_lens, cu_seqlens, recent, slots, pool_size, norm_eps, ue8m0, amax_floor),
+        *(seq_lens, cu_seqlens, recent, recent_gates, slots, rows, pool_size, norm_eps),
+        *(ue8m0, amax_floor, table_page_size, hadamard, padding_slot),
     )
 
 

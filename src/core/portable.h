@@ -7,6 +7,12 @@
 #define ONEPASS_INLINE inline
 #endif
 
+#ifdef __CUDA_ARCH__
+#define ONEPASS_UNROLL _Pragma("unroll")
+#else
+#define ONEPASS_UNROLL
+#endif
+
 namespace onepass {
 
 template <typename Int>

@@ -52,9 +52,9 @@ class Fp8GroupSlice {
     if (column(0) >= width_) return;
 
     auto* row_codes = codes.row<uint8_t, kOneStride>(row);
-    const float scale = scales.scale_for(amax);
-    store_codes(row_codes, quantize_e4m3(values, scale, scales.ue8m0));
-    if (lane() == 0) scales.store<kOneStride>(row, group_, scale);
+    const GroupScale scaling = scales.options.scale_for(amax);
+    store_codes(row_codes, quantize_e4m3(values, scaling));
+    if (lane() == 0) scales.store<kOneStride>(row, group_, scaling.scale);
   }
 
  private:

@@ -20,20 +20,20 @@ __device__ float largest_magnitude(const std::array<Floats, kVectors>& values) {
   return max_or_nan(chains[0], chains[1]);
 }
 
-// e4m3(value / scale), four to a word.
+// GroupScale::encode of each value, four to a word.
 template <size_t kVectors>
 __device__ std::array<uint2, kVectors> quantize_e4m3(std::array<Floats, kVectors> values,
-                                                     float scale, bool is_power_of_two) {
-  const auto divide_by = [&](auto divide) {
+                                                     const GroupScale& group) {
+  const auto scale_by = [&](auto step) {
 #pragma unroll
     for (size_t i = 0; i < kVectors * kVectorSize; ++i)
-      values[i / kVectorSize][i % kVectorSize] = divide(values[i / kVectorSize][i % kVectorSize]);
+      values[i / kVectorSize][i % kVectorSize] = step(values[i / kVectorSize][i % kVectorSize]);
   };
-  if (is_power_of_two) [[likely]] {
-    divide_by([reciprocal = reciprocal_approx(scale)](float value) { return value * reciprocal; });
+  if (!group.divides) [[likely]] {
+    scale_by([&](float value) { return value * group.multiplier; });
   } else {
-    divide_by([scale, reciprocal = 1.0F / scale](float value) {
-      return divide_with_reciprocal(value, scale, reciprocal);
+    scale_by([&, reciprocal = 1.0F / group.scale](float value) {
+      return divide_with_reciprocal(value, group.scale, reciprocal);
     });
   }
   const auto word = [](const float* four) {

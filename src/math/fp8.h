@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <cmath>
 #include <cstdint>
 #include <limits>
 
@@ -31,6 +32,11 @@ ONEPASS_INLINE float fp8_scale(float amax, float amax_floor, bool ue8m0) {
   return floored < kInfinity ? scale : std::numeric_limits<float>::quiet_NaN();
 }
 
+// For a code without a scale, whose conversion would saturate. 464 still rounds to 448.
+ONEPASS_INLINE float nan_beyond_e4m3(float value) {
+  return std::fabs(value) <= 464 ? value : std::numeric_limits<float>::quiet_NaN();
+}
+
 // For a scale that is a power of two, or NaN.
 ONEPASS_INLINE uint8_t to_e8m0(float scale) { return static_cast<uint8_t>(bits_of(scale) >> 23); }
 
@@ -40,19 +46,43 @@ inline float from_e8m0(uint8_t exponent) {
   return exponent == 0 ? 0x1p-127F : float_of(uint32_t{exponent} << 23);
 }
 
+// How a group's values become codes.
+struct GroupScale {
+  float scale;
+  float multiplier;
+  bool divides;  // By the scale, in place of a product with the multiplier.
+
+  [[nodiscard]] uint8_t encode(float value) const {
+    return to_e4m3(divides ? value / scale : value * multiplier);
+  }
+};
+
+// The checked form of onepass_fp8_options.
+struct Fp8Options {
+  float amax_floor;
+  bool ue8m0;
+  bool by_inverse;  // Never with `ue8m0`, where it would change nothing.
+
+  [[nodiscard]] ONEPASS_INLINE GroupScale scale_for(float amax) const {
+    const float scale = fp8_scale(amax, amax_floor, ue8m0);
+    if (!by_inverse || std::isnan(scale))
+      return {.scale = scale, .multiplier = reciprocal_approx(scale), .divides = !ue8m0};
+    // The quarters change no bit, but keep the reciprocal of the largest floats from flushing to 0.
+    const float floored = std::fmax(amax, amax_floor);
+    return {.scale = floored * (1.0F / kE4m3Max),
+            .multiplier = kE4m3Max / 4 * reciprocal_approx(floored / 4),
+            .divides = false};
+  }
+};
+
 struct Fp8Scales {
   Rows rows;
   int64_t column_stride;
   int groups;  // Per row.
-  float amax_floor;
-  bool ue8m0;
   bool packed;
+  Fp8Options options;
 
   ONEPASS_INLINE explicit operator bool() const { return static_cast<bool>(rows); }
-
-  [[nodiscard]] ONEPASS_INLINE float scale_for(float amax) const {
-    return fp8_scale(amax, amax_floor, ue8m0);
-  }
 
   template <bool kOneStride = false>
   ONEPASS_INLINE void store(int row, uint32_t group, float scale) const {

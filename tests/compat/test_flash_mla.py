@@ -10,7 +10,14 @@ from onepass.compat import flash_mla
 from support import cuda_only
 from support.compare import assert_equal, assert_same_bits
 from support.reports import reported
-from support.sparse_cache import FP8_FORMATS, nan_cache, read_rows, row_count, write_rows
+from support.sparse_cache import (
+    FP8_FORMATS,
+    SCALED_FORMATS,
+    nan_cache,
+    read_rows,
+    row_count,
+    write_rows,
+)
 from support.tensors import ints, pitched
 
 pytestmark = pytest.mark.usefixtures("default_device")
@@ -152,7 +159,7 @@ def test_prefill(dtype, heads, size, width, options):
 
 @pytest.mark.parametrize("options", [False, True], ids=["plain", "options"])
 @pytest.mark.parametrize(("heads", "tokens", "width"), [(8, 1, 2051), (3, 3, 37), (64, 2, 128)])
-@pytest.mark.parametrize("row_format", [None, *FP8_FORMATS])
+@pytest.mark.parametrize("row_format", [None, *SCALED_FORMATS])
 def test_decode(row_format, heads, tokens, width, options):
     args = _decode_args(row_format, heads, tokens, width, options=options)
     results = _decode(args)

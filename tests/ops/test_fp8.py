@@ -157,3 +157,41 @@ def test_zero_and_tiny_groups_get_positive_powers_of_two(floor, scales, gap):
     fused = check_against_unfused(call, ue8m0=True, amax_floor=floor)
     assert_equal(fused["scales"], scales)
     assert_equal(bits(fused["out"][:, :128]), 0)
+
+
+@pytest.mark.parametrize("magnitude", [2.0**-20, 1, 2.0**125])
+def test_multiplying_by_the_inverse(device, magnitude):
+    y = (torch.randn(64, 2048).clamp(-4, 4) * magnitude).bfloat16()
+    call = quantized(passing_through(y), multiply_by_inverse=True)
+    call.run_guarded()
+    groups = y.float().unflatten(1, (-1, 128))
+    amax = groups.abs().amax(2)
+    assert_same_bits(call["scales"], amax * (1 / E4M3_MAX), "scales")
+
+    def matches(ulps):
+        inverse = (bits((4 / amax.double()).float()) + ulps).view(torch.float32)
+        codes = (groups * (E4M3_MAX / 4 * inverse)[..., None]).to(torch.float8_e4m3fn)
+        return (bits(codes) == bits(call["out"]).view_as(codes)).all(2)
+
+    # The GPU's reciprocal may be either neighbour of the true one.
+    assert (
+        torch.stack([matches(ulps) for ulps in ([0] if device == "cpu" else [-1, 0, 1])])
+        .any(0)
+        .all()
+    )
+    assert (bits(call["out"]) != bits(quantized(passing_through(y)).run()["out"])).any()
+
+
+@pytest.mark.parametrize("value", [math.nan, math.inf])
+def test_the_inverse_of_a_group_that_is_not_finite(value):
+    y = torch.randn(1, 256).bfloat16()
+    y[0, 5] = value
+    call = quantized(passing_through(y), multiply_by_inverse=True).run()
+    assert call["scales"].isnan().tolist() == [[True, False]]
+    assert call["out"].float().isnan().sum() == call["out"][0, :128].float().isnan().sum() == 128
+
+
+def test_the_inverse_of_a_power_of_two_changes_nothing():
+    check_against_unfused(
+        swiglu_call(torch.bfloat16, (7, 640)), ue8m0=True, multiply_by_inverse=True
+    )

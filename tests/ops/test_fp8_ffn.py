@@ -126,15 +126,15 @@ def test_options(dtype, build, shape, options):
 
 
 @ops
-@pytest.mark.parametrize("ue8m0", [False, True], ids=["plain", "ue8m0"])
+@pytest.mark.parametrize("flags", [(), ("ue8m0",), ("multiply_by_inverse",)], ids="".join)
 @paths
-def test_16_bit_input_is_quantised_like_any_other_rows(dtype, build, shape, ue8m0):
-    call = build(dtype, shape, exact=False, coded=False, ue8m0=ue8m0, amax_floor=2.0)
+def test_16_bit_input_is_quantised_like_any_other_rows(dtype, build, shape, flags):
+    options = {"amax_floor": 2.0, **dict.fromkeys(flags, True)}
+    call = build(dtype, shape, exact=False, coded=False, **options)
     x = call["x"]
     # silu(32) is 32, and up / 32 must not be a denormal.
     x[x.abs() < 2**-9] = 0
-    options = {"up": x / 32, "ue8m0": ue8m0, "amax_floor": 2.0}
-    codes, scales = onepass.swiglu_quant(torch.full_like(x, 32), **options)
+    codes, scales = onepass.swiglu_quant(torch.full_like(x, 32), up=x / 32, **options)
     coded = call.clone().replace(x=codes, x_scales=scales, dtype=dtype).run()
     call.run_guarded()
     for name in call.outputs:

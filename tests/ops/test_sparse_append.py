@@ -9,7 +9,14 @@ from support import cuda_only, cuda_only_cases
 from support.compare import assert_equal, assert_same_bits
 from support.culprits import runs_and_names
 from support.sparse import assert_sparse, random_lists, sparse_call
-from support.sparse_cache import FP8_FORMATS, append_call, assert_appended, check_append, read_rows
+from support.sparse_cache import (
+    FP8_FORMATS,
+    SCALED_FORMATS,
+    append_call,
+    assert_appended,
+    check_append,
+    read_rows,
+)
 from support.tensors import INT32_MAX, guarded, ints, pitched, spread
 
 pytestmark = pytest.mark.usefixtures("default_device")
@@ -18,7 +25,10 @@ BF16 = torch.bfloat16
 
 every_format = pytest.mark.parametrize("row_format", [None, *FP8_FORMATS])
 fp8_formats = pytest.mark.parametrize("row_format", FP8_FORMATS)
-both_scales = pytest.mark.parametrize("ue8m0", [False, True])
+every_coding = pytest.mark.parametrize(
+    ("row_format", "ue8m0"),
+    [*((name, False) for name in FP8_FORMATS), *((name, True) for name in SCALED_FORMATS)],
+)
 
 
 def some_slots(tokens, capacity=64):
@@ -32,8 +42,7 @@ def test_plain_rows_are_copied(dtype, heads, width):
     check_append(call)
 
 
-@fp8_formats
-@both_scales
+@every_coding
 @pytest.mark.parametrize("tokens", [1, 5, 1023])
 def test_fp8_rows_of_any_magnitude(row_format, ue8m0, tokens):
     call = append_call(BF16, some_slots(tokens, 1024), row_format, pages=(16, 64), ue8m0=ue8m0)
@@ -42,8 +51,7 @@ def test_fp8_rows_of_any_magnitude(row_format, ue8m0, tokens):
     check_append(call)
 
 
-@fp8_formats
-@both_scales
+@every_coding
 def test_every_bfloat16_value(row_format, ue8m0):
     """In order, groups hold neighbouring values; shuffled, they hold all exponents at once."""
     call = append_call(BF16, some_slots(256, 256), row_format, pages=(4, 64), ue8m0=ue8m0)
@@ -53,8 +61,7 @@ def test_every_bfloat16_value(row_format, ue8m0):
     check_append(call)
 
 
-@fp8_formats
-@both_scales
+@every_coding
 def test_zeros_nan_and_infinity(row_format, ue8m0):
     call = append_call(BF16, torch.arange(4), row_format, ue8m0=ue8m0)
     call["rows"][0] = 0
@@ -71,7 +78,8 @@ def test_zeros_nan_and_infinity(row_format, ue8m0):
 def test_stored_rows_are_close_to_the_given_ones(row_format):
     call = append_call(BF16, some_slots(9), row_format).run()
     stored = read_rows(call["cache"], call["slots"].long(), row_format)
-    torch.testing.assert_close(stored, call["rows"].double(), rtol=2**-4, atol=2**-15)
+    denormal = 2**-15 if row_format in SCALED_FORMATS else 2**-10
+    torch.testing.assert_close(stored, call["rows"].double(), rtol=2**-4, atol=denormal)
 
 
 @every_format

@@ -21,7 +21,7 @@ from support.sparse import (
     random_lists,
     sparse_call,
 )
-from support.sparse_cache import FP8_FORMATS, write_rows
+from support.sparse_cache import FP8_FORMATS, SCALED_FORMATS, write_rows
 from support.tensors import INT32_MAX, guarded, ints, pitched, poisoned, spread
 
 pytestmark = pytest.mark.usefixtures("default_device")
@@ -31,6 +31,7 @@ NO_ROWS = [-2, 1024, INT32_MAX, -INT32_MAX - 1]  # Of the usual cache.
 
 every_layout = pytest.mark.parametrize("layout", LAYOUTS)
 fp8_layouts = pytest.mark.parametrize("layout", FP8_FORMATS)
+scaled_layouts = pytest.mark.parametrize("layout", SCALED_FORMATS)
 some_layouts = pytest.mark.parametrize("layout", ["576", "fp8_584"])
 
 # On the GPU, few heads and many take different kernels, from this many queries on.
@@ -398,7 +399,7 @@ def test_rows_that_grow_along_the_list(layout, heads, shape, growth):
     check_sparse(call)
 
 
-@fp8_layouts
+@scaled_layouts
 @few_and_many_heads
 @pytest.mark.parametrize("exponent", [-30, 30])
 def test_large_and_tiny_queries(layout, heads, exponent):
@@ -409,7 +410,7 @@ def test_large_and_tiny_queries(layout, heads, exponent):
     check_sparse(call)
 
 
-@fp8_layouts
+@scaled_layouts
 @few_and_many_heads
 def test_scales_differ_between_the_groups_of_a_row(layout, heads):
     size = channels_of(layout)
@@ -419,7 +420,7 @@ def test_scales_differ_between_the_groups_of_a_row(layout, heads):
     check_sparse(sparse_call(BF16, random_lists(QUERIES, 133), layout, heads=heads, rows=rows))
 
 
-@fp8_layouts
+@scaled_layouts
 @few_and_many_heads
 def test_scales_differ_by_2_to_the_40_between_rows(layout, heads, shape):
     """Odd rows are huge. They carry some queries' results, and must not drown the others'."""

@@ -27,6 +27,12 @@ def _delta_step():
     return step_call(BF16, lengths, heads=(2, 4), **options)
 
 
+def _delta_step_checkpoints():
+    own, saved = torch.randperm(8).int()[:6, None].chunk(2)
+    options = {"slots": own.clone(), "checkpoint_slots": saved.clone(), "accepted": None}
+    return step_call(BF16, [1] * 3, heads=(2, 4), pool=8, cu_seqlens=None, **options)
+
+
 def _delta_step_drafts():
     lengths = torch.randint(1, 4, (3,)).tolist()
     return drafts_call(BF16, lengths, heads=(2, 4), width=3, spare_rows=10 - sum(lengths))
@@ -86,12 +92,19 @@ def _draw_case(draw):
         del options["accepted"]
         options["slots"] = draw.spoil_(torch.randint(pool, (count,)), -1)
         options["draft_rows"] = draw.spoil_(torch.randperm(count + 1)[1:].clone(), -1)
+    elif width == 1 and "conv_slots" not in options and draw.chance():
+        options["checkpoint_slots"] = draw.spoil_(pool + torch.randperm(count)[:, None], -1)
+        pool += count
     call = draw_layer(draw, build, lengths, heads, pool, **options)
     return Case(call, check_layer, _compare_step)
 
 
 SPEC = Spec(
-    samples={"delta_step": _delta_step, "delta_step-drafts": _delta_step_drafts},
+    samples={
+        "delta_step": _delta_step,
+        "delta_step-checkpoints": _delta_step_checkpoints,
+        "delta_step-drafts": _delta_step_drafts,
+    },
     check=check_layer,
     empty={
         "delta_step-requests": lambda: step_call(BF16, [], width=1, cu_seqlens=None),
@@ -152,6 +165,10 @@ SPEC = Spec(
         (
             lambda: small_drafts(slots=ints([0, 2]), conv_states=poisoned(2, 512, 3, dtype=BF16)),
             "delta_step: slots[1]: expected a first slot within conv_states' 2, got 2",
+        ),
+        (
+            lambda: step_call(BF16, [1, 1], slots=ints([0, 1]), checkpoint_slots=ints([[4], [2]])),
+            "delta_step: checkpoint_slots[0, 0]: expected -1 to 3, got 4",
         ),
         # Only the last sequence is refused, although sequence 1, which is padding, has slot 0 too.
         (

@@ -56,7 +56,8 @@ def _compare_append(call, run):
     actual, expected = run(call), on_cpu(call)
     dtype, has_norm = call["keys"].dtype, call["norm_weight"] is not None
     if call.get("recent") is not None:
-        assert_same_bits(actual["recent"], expected["recent"], "recent")
+        assert_alike = assert_rounded_alike if has_norm else assert_same_bits
+        assert_alike(actual["recent"], expected["recent"], "recent")
     # A token's tipped rounding shows in full where the others of its pool cancel it.
     noise = 4 * torch.finfo(dtype).eps if has_norm else FLOAT32_ERROR
     # A plain mean of 16-bit values often lies just between two others.
@@ -117,7 +118,7 @@ SPEC = Spec(
     samples={
         "select_append": lambda: _select_append(5),
         "select_append-packed": lambda: _select_append(
-            torch.randint(10, (3,)).tolist(), codes=True, page_size=4, pages=7
+            torch.randint(10, (3,)).tolist(), codes=True, page_size=4, pages=7, hadamard=True
         ),
     },
     check=_check_select_append,

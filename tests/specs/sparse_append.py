@@ -9,7 +9,7 @@ from specs.sparse_attention import draw_gaps, draw_pages
 from support.agreement import compare_bits
 from support.draw import Case, given
 from support.refusals import unaligned
-from support.sparse_cache import FP8_FORMATS, append_call, check_append, row_count
+from support.sparse_cache import FP8_FORMATS, SCALED_FORMATS, append_call, check_append, row_count
 from support.spec import Padding, Spec, slots_of
 from support.tensors import BF16, guarded, ints
 
@@ -53,7 +53,7 @@ def _draw_case(draw):
         heads=heads,
         width=width,
         gaps=draw_gaps(draw, row_format),
-        **given(ue8m0=draw.chance() if row_format else None),
+        **given(ue8m0=draw.chance() if row_format in SCALED_FORMATS else None),
     )
     rows = call["rows"].mul_(10 ** (6 * torch.rand(tokens, 1, 1) - 3))
     draw.spoil_(rows, 0, math.inf, math.nan)

@@ -31,6 +31,7 @@ HEAD_ERROR = 1e-2
 ROW_ERROR = 4e-2
 
 _LAYER_FIELDS = tuple(field.name for field in dataclasses.fields(onepass.DeltaLayer))
+_CHECKPOINT_FIELDS = tuple(field.name for field in dataclasses.fields(onepass.MaskedCheckpoints))
 
 
 def _with_layer(args):
@@ -39,17 +40,24 @@ def _with_layer(args):
     return {"layer": onepass.DeltaLayer(**layer), **others}
 
 
-def _mixer(checkpoint_tokens=None, checkpoint_slots=None, checkpoint_conv_slots=None, **args):
-    if checkpoint_tokens is not None or checkpoint_slots is not None:
-        fields = (checkpoint_tokens, checkpoint_slots, checkpoint_conv_slots)
-        args["checkpoints"] = onepass.Checkpoints(*fields)
-    return onepass.delta_mixer(**_with_layer(args))
+def _with_checkpoints(args):
+    fields = {name: args.pop(f"checkpoint_{name}", None) for name in _CHECKPOINT_FIELDS}
+    given = {name for name, table in fields.items() if table is not None}
+    if given <= set(onepass.Checkpoints._fields) and "tokens" in given:
+        args["checkpoints"] = onepass.Checkpoints(*map(fields.get, onepass.Checkpoints._fields))
+    elif given:
+        args["checkpoints"] = onepass.MaskedCheckpoints(**fields)
+    return args
+
+
+def _mixer(**args):
+    return onepass.delta_mixer(**_with_layer(_with_checkpoints(args)))
 
 
 def _step(draft_states=None, draft_rows=None, draft_conv_states=None, **args):
     if draft_states is not None:
         args["drafts"] = onepass.Drafts(draft_states, draft_rows, draft_conv_states)
-    return onepass.delta_step(**_with_layer(args))
+    return onepass.delta_step(**_with_layer(_with_checkpoints(args)))
 
 
 class _Sequence(NamedTuple):
@@ -88,11 +96,15 @@ def _mixer_sequences(call, rows):
 def _step_sequences(call, rows):
     slots = (call["slots"] if call["slots"].dim() == 2 else call["slots"][:, None]).tolist()
     conv_slots = _listed(call, "conv_slots", [targets[0] for targets in slots])
+    saves = _listed(call, "checkpoint_slots", [[]] * len(slots))
+    conv_saves = _listed(call, "checkpoint_conv_slots", saves)
     for n, accepted in enumerate(_listed(call, "accepted", [1] * len(slots))):
         length, last = rows[n].stop - rows[n].start, min(max(accepted, 1), len(slots[n])) - 1
         if length <= len(slots[n]):
             states = [(slot, j + 1) for j, slot in enumerate(slots[n][:length])]
             histories = [(conv_slots[n], slice(1, HISTORY + length))]
+            states += [(slot, 1) for slot in saves[n]]
+            histories += [(slot, slice(1, HISTORY + 1)) for slot in conv_saves[n]]
             window = slice(last, last + HISTORY)
             yield _Sequence(rows[n], True, slots[n][last], conv_slots[n], window, states, histories)
 

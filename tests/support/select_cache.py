@@ -16,6 +16,15 @@ E4M3 = torch.float8_e4m3fn
 KEY_SIZE = 128
 
 
+def rotated(x):
+    """Return the Hadamard transform of each row, added up in float32 in the operations' order."""
+    y = x.float()
+    for stride in (1 << bit for bit in range(7)):
+        low, high = y.unflatten(-1, (-1, 2, stride)).unbind(-2)
+        y = torch.stack((low + high, low - high), -2).flatten(-3)
+    return (y * KEY_SIZE**-0.5).to(x.dtype)
+
+
 def empty_cache(dtype, key_counts, *, page_size=None, capacity=None, pages=None):
     """Return a poisoned cache's arguments. Pages are shuffled, and spare entries share a spare."""
     batch = len(key_counts)
@@ -162,7 +171,9 @@ class Writer:
             keys, scales = self._pooled(request, length // self.args["pool_size"]), None
             if expected["cache_scales"] is not None:
                 options = {n: self.args[n] for n in ("ue8m0", "amax_floor") if n in self.args}
-                keys, scales = quantize(keys, **options)
+                keys, scales = quantize(
+                    rotated(keys) if self.args.get("hadamard") else keys, **options
+                )
                 scales = scales[:, 0]
             store_keys(expected, request, keys, scales)
         assert_same_bits(self.args["cache"], expected["cache"], "cache")

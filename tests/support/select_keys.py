@@ -14,6 +14,7 @@ from support.select_cache import (
     new_tokens,
     poison_padding_,
     requests_of,
+    rotated,
     store_keys,
 )
 from support.tensors import ints, poisoned
@@ -86,6 +87,7 @@ def _queries(call):
     """Return q as the product takes it, and the weights, in float64 and with one token axis."""
     q = call["q"]
     if q.dtype != call["cache"].dtype:
+        q = rotated(q) if call.get("hadamard") else q
         codes, scales = quantize(q, call.get("ue8m0", False), call.get("amax_floor", 1e-10))
         q = codes.double() * scales
     return q.double().flatten(0, -3), call["weights"].double().flatten(0, -2)

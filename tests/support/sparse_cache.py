@@ -25,7 +25,9 @@ FP8_FORMATS = {
     "fp8_656": Fp8Format(656, 576, 512, 128),
     "fp8_584": Fp8Format(584, 512, 448, 64),
     "fp8_528": Fp8Format(528, 512, 512, 128),
+    "fp8_512": Fp8Format(512, 512, 512, 1),
 }
+SCALED_FORMATS = ("fp8_656", "fp8_584", "fp8_528")
 
 
 def nan_cache(dtype, shape, row_format=None, *, row_gap=0, page_gap=0):
@@ -68,6 +70,10 @@ def write_rows(cache, slots, rows, row_format=None, ue8m0=False, spare=0):
     if not row_format:
         bits(cache)[place] = bits(rows)
         return
+    if row_format == "fp8_512":
+        codes = rows.to(E4M3).view(torch.uint8)
+        bits(cache)[place] = codes.where(rows.abs() <= 464, 0x7F).view(bits(cache).dtype)
+        return
     _, _, coded, group = FP8_FORMATS[row_format]
     as_exponents = row_format == "fp8_584"
     codes, scales = quantize(rows[:, 0, :coded], ue8m0 or as_exponents, group_size=group)
@@ -88,6 +94,8 @@ def read_rows(cache, slots, row_format=None):
     place = (slots // max(cache.shape[1], 1), slots % max(cache.shape[1], 1))
     if not row_format:
         return cache[place].double()
+    if row_format == "fp8_512":
+        return bits(cache)[place].view(E4M3).double()
     _, channels, coded, group = FP8_FORMATS[row_format]
     codes, scales, plain = (part[place] for part in _fp8_parts(cache, row_format))
     if row_format == "fp8_584":

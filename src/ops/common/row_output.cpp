@@ -20,19 +20,19 @@ void quantize_row(const RowOutput& output, int row, std::span<const float> value
     for (const float value : values.subspan(first, kFp8GroupSize)) {
       amax = max_or_nan(amax, std::fabs(value));
     }
-    const float scale = output.scales.scale_for(amax);
-    output.scales.store(row, group, scale);
-    for (int i = first; i < first + kFp8GroupSize; ++i) quantized[i] = to_e4m3(values[i] / scale);
+    const GroupScale scaling = output.scales.options.scale_for(amax);
+    output.scales.store(row, group, scaling.scale);
+    for (int i = first; i < first + kFp8GroupSize; ++i) quantized[i] = scaling.encode(values[i]);
   }
 }
 
 }  // namespace
 
-float check_amax_floor(const onepass_fp8_options& options) {
+Fp8Options check_fp8_options(const onepass_fp8_options& options, bool by_inverse) {
   const float floor = options.amax_floor == 0 ? kDefaultAmaxFloor : options.amax_floor;
   require_finite("amax_floor", floor);
   if (floor < kLeastAmaxFloor) reject("amax_floor", concat("at least ", kLeastAmaxFloor), floor);
-  return floor;
+  return {.amax_floor = floor, .ue8m0 = options.ue8m0, .by_inverse = by_inverse && !options.ue8m0};
 }
 
 void check_group_count(std::string_view name, int rows, int width) {
@@ -40,8 +40,8 @@ void check_group_count(std::string_view name, int rows, int width) {
     reject(name, concat("at most ", kMaxCount, " groups of 128 outputs"), groups);
 }
 
-RowOutput check_row_output(const Tensor& out, const Tensor& scales,
-                           const onepass_fp8_options& options, const Tensor& input, int width) {
+RowOutput check_row_output(const Tensor& out, const Tensor& scales, const Fp8Options& options,
+                           const Tensor& input, int width) {
   if (scales && width % kFp8GroupSize != 0) {
     reject(input.name(),
            concat("an output width that is a multiple of ", kFp8GroupSize, " for FP8"), width);
@@ -60,9 +60,8 @@ RowOutput check_row_output(const Tensor& out, const Tensor& scales,
           .scales = {.rows = scales.rows(),
                      .column_stride = scales.stride(-1),
                      .groups = groups,
-                     .amax_floor = check_amax_floor(options),
-                     .ue8m0 = options.ue8m0,
-                     .packed = packed}};
+                     .packed = packed,
+                     .options = options}};
 }
 
 bool takes_vector_stores(const Tensor& out) {

@@ -15,15 +15,14 @@ struct RowOutput {
   Fp8Scales scales;  // Absent unless the values are FP8.
 };
 
-// Returns the floor, with its default filled in.
-float check_amax_floor(const onepass_fp8_options& options);
+Fp8Options check_fp8_options(const onepass_fp8_options& options, bool by_inverse = false);
 
 // Kernels number the groups of all rows in an int. `name` is the argument to blame.
 void check_group_count(std::string_view name, int rows, int width);
 
 // Checks `out` and `scales` for the rows of `input` at the given width.
-RowOutput check_row_output(const Tensor& out, const Tensor& scales,
-                           const onepass_fp8_options& options, const Tensor& input, int width);
+RowOutput check_row_output(const Tensor& out, const Tensor& scales, const Fp8Options& options,
+                           const Tensor& input, int width);
 
 // Whether the GPU can store eight values at a time to `out`.
 bool takes_vector_stores(const Tensor& out);

@@ -21,6 +21,7 @@ enum class DeltaRule : uint8_t {
   kCheckpointTokens,
   kCheckpointSlots,
   kCheckpointConvSlots,
+  kCheckpointRows,
   kDraftRows,
 };
 
@@ -35,8 +36,16 @@ constexpr auto delta_rules(std::string_view op) {
       {op, "checkpoint_tokens", "-1, or a multiple of 64 within its sequence"},
       {op, "checkpoint_slots", kSlot},
       {op, "checkpoint_conv_slots", kSlot},
+      {op, "checkpoint_history_rows", "3 rows before a multiple of 64 within its sequence"},
       {op, "draft_rows", "-1, or a row of draft_states that no other request uses"},
   });
+}
+
+// The argument that names the checkpoints' slots in `conv_states`.
+__device__ inline DeltaRule conv_rule(const CheckpointSlots& checkpoints) {
+  const bool is_one_table =
+      checkpoints.conv_states.given.elements.data == checkpoints.states.given.elements.data;
+  return is_one_table ? DeltaRule::kCheckpointSlots : DeltaRule::kCheckpointConvSlots;
 }
 
 // An element of an argument that names slots.
@@ -75,7 +84,8 @@ class DeltaAudit {
     expect(false, DeltaRule::kOffsets, element, offsets.cu_seqlens.at(element));
   }
 
-  __device__ void expect_slot(DeltaRule rule, const Integers& slots, int element, int pool_size) {
+  template <typename Table>
+  __device__ void expect_slot(DeltaRule rule, const Table& slots, int element, int pool_size) {
     const int64_t slot = slots[element];
     expect(slot >= -1 && slot < pool_size, rule, element, slot);
   }

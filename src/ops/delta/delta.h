@@ -12,6 +12,7 @@
 #include "math/rms.h"
 #include "math/rounding.h"
 #include "ops/common/packed_offsets.h"
+#include "ops/common/slots.h"
 
 namespace onepass {
 
@@ -65,6 +66,18 @@ struct StatePool {
   }
 };
 
+// The further slots that get a sequence's state and history, for prefix caching.
+struct CheckpointSlots {
+  Slots states;
+  Slots conv_states;
+  Integers mask;
+
+  ONEPASS_INLINE explicit operator bool() const { return static_cast<bool>(states); }
+  [[nodiscard]] ONEPASS_INLINE bool is_masked(int element) const {
+    return mask && mask[element] <= 0;
+  }
+};
+
 struct DeltaParams {
   std::array<Strided, kConvInputs> inputs;  // [token, head]
   FloatTensor gate;
@@ -73,7 +86,7 @@ struct DeltaParams {
   Strided out;
   StatePool states;
   Strided conv_states;  // [slot, channel, column]
-  Integers conv_slots;
+  Slots conv_slots;
   FloatArray conv_weight;
   FloatArray conv_bias;
   FloatArray a_log;

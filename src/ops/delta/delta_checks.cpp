@@ -1,5 +1,7 @@
 #include "ops/delta/delta_checks.h"
 
+#include <algorithm>
+
 #include "core/error.h"
 #include "core/formats.h"
 #include "ops/common/entry.h"
@@ -136,14 +138,19 @@ CheckedLayer::CheckedLayer(const onepass_delta_layer* layer, const onepass_delta
     reject("gate_activation", "a onepass_gate_activation", activation);
   }
 
+  const StatePool pool = check_states(states, heads);
+  const int conv_slot_count = conv_states_ ? conv_states_.count(0) : 0;
+  const PaddingSlot padding(tensors_.padding_slot,
+                            conv_states_ ? std::min(pool.slots, conv_slot_count) : pool.slots);
+
   params_ = {.inputs = {q.strided(), k.strided(), v.strided()},
              .gate = by_token_and_head(gate),
              .beta = by_token_and_head(beta),
              .z = z.strided(),
              .out = out.strided(),
-             .states = check_states(states, heads),
+             .states = pool,
              .conv_states = conv_states_.strided(),
-             .conv_slots = conv_slots_.integers(),
+             .conv_slots = {conv_slots_.integers(), padding},
              .conv_weight = conv_weight_.float_array(),
              .conv_bias = conv_bias_.float_array(),
              .a_log = a_log.float_array(),
@@ -154,7 +161,7 @@ CheckedLayer::CheckedLayer(const onepass_delta_layer* layer, const onepass_delta
                       .eps = layer_.norm_eps,
                       .weight_offset = -0.0F},
              .group = Divisor(heads / qk_heads),
-             .conv_slot_count = conv_states_ ? conv_states_.count(0) : 0,
+             .conv_slot_count = conv_slot_count,
              .tokens = tokens,
              .heads = heads,
              .qk_heads = qk_heads,
@@ -173,6 +180,32 @@ void CheckedLayer::expect_sequences(int sequences, int conv_columns) const {
   conv_slots_.expect_index_dtype().expect_shape({sequences});
   check_convolution(conv_weight_, conv_bias_, conv_states_, params_.dtype,
                     (2 * params_.qk_heads + params_.heads) * kDeltaHeadSize, conv_columns);
+}
+
+CheckpointSlots CheckedCheckpoints::check(const CheckedLayer& layer, int sequences,
+                                          int64_t entries) const {
+  for (const Tensor& tensor : {conv_slots_, mask_}) expect_with(slots_, tensor);
+  if (slots_) expect_with(conv_slots_, layer.conv_slots());
+  slots_.expect_index_dtype().expect_shape({sequences, entries});
+  conv_slots_.expect_index_dtype().expect_shape(slots_.shape());
+  mask_.expect_dtype({ONEPASS_BOOL, ONEPASS_INT32, ONEPASS_INT64}).expect_shape(slots_.shape());
+  return {.states = layer.slots(slots_),
+          .conv_states = layer.slots(conv_slots()),
+          .mask = mask_.integers()};
+}
+
+void CheckedCheckpoints::check_ranges(const ValueChecker& checker, const DeltaParams& layer) const {
+  const std::vector<int64_t> mask = checker.read(mask_);
+  const auto check_pool = [&](const Tensor& tensor, int size) {
+    const std::vector<int64_t> slots = checker.read(tensor);
+    for (int64_t i = 0; i < std::ssize(slots); ++i) {
+      if ((mask_ && mask[i] <= 0) || (slots[i] >= -1 && slots[i] < size)) continue;
+      reject(concat(tensor.name(), "[", i / tensor.size(1), ", ", i % tensor.size(1), "]"),
+             concat("-1 to ", size - 1), slots[i]);
+    }
+  };
+  check_pool(slots_, layer.states.slots);
+  if (layer.conv_weight) check_pool(conv_slots(), layer.conv_slot_count);
 }
 
 void SlotWriters::write(const Tensor& tensor, int sequence, int64_t slot) {

@@ -37,6 +37,8 @@ class CheckedLayer {
   void expect_sequences(int sequences, int conv_columns) const;
 
   [[nodiscard]] const DeltaParams& params() const { return params_; }
+  [[nodiscard]] const PaddingSlot& padding() const { return params_.conv_slots.padding; }
+  [[nodiscard]] Slots slots(const Tensor& tensor) const { return {tensor.integers(), padding()}; }
   [[nodiscard]] const Tensor& conv_slots() const { return conv_slots_; }
 
  private:
@@ -47,6 +49,32 @@ class CheckedLayer {
   Tensor conv_states_;
   Tensor conv_slots_;
   DeltaParams params_{};
+};
+
+// The tensors of checkpoints that both operations take.
+class CheckedCheckpoints {
+ public:
+  template <typename Args>
+  CheckedCheckpoints(const Args& args, Call& call)
+      : slots_(call.optional("checkpoint_slots", args.checkpoint_slots)),
+        conv_slots_(call.optional("checkpoint_conv_slots", args.checkpoint_conv_slots)),
+        mask_(call.optional("checkpoint_mask", args.checkpoint_mask)) {}
+
+  // `entries` of each sequence may be Tensor::kAny.
+  [[nodiscard]] CheckpointSlots check(const CheckedLayer& layer, int sequences,
+                                      int64_t entries) const;
+
+  // Checks that the slots of all entries but the masked ones lie within their pools.
+  void check_ranges(const ValueChecker& checker, const DeltaParams& layer) const;
+
+  [[nodiscard]] const Tensor& slots() const { return slots_; }
+  [[nodiscard]] const Tensor& conv_slots() const { return conv_slots_ ? conv_slots_ : slots_; }
+  [[nodiscard]] const Tensor& mask() const { return mask_; }
+
+ private:
+  Tensor slots_;
+  Tensor conv_slots_;
+  Tensor mask_;
 };
 
 // A slot that one sequence writes may not be read or written by another. Declare all

@@ -210,6 +210,10 @@ void step_request(const DeltaStepParams& params, int index, int head) {
   constexpr int kKept = kHistoryLength - 1;
   recurrence.store_history(params.layer.conv_states, request.conv_slot, -kKept,
                            kKept + request.length);
+  if (!params.checkpoints) return;
+  const StepCheckpoint checkpoint = params.checkpoint(index);
+  recurrence.store_state(params.layer.states, checkpoint.slot);
+  recurrence.store_history(params.layer.conv_states, checkpoint.conv_slot, -kKept, kHistoryLength);
 }
 
 // Zeroes the output, and calls body(sequence, head) for each pair. A group's first head replaces

@@ -1,5 +1,6 @@
 #include "ops/delta/delta_mixer.h"
 
+#include <array>
 #include <vector>
 
 #include "ops/common/entry.h"
@@ -15,38 +16,32 @@ class DeltaMixer {
       : layer_(args.layer, args.tensors, call),
         cu_seqlens_(call.required("cu_seqlens", args.cu_seqlens)),
         slots_(call.required("slots", args.slots)),
-        checkpoint_tokens_(call.optional("checkpoint_tokens", args.checkpoint_tokens)),
-        checkpoint_slots_(call.optional("checkpoint_slots", args.checkpoint_slots)),
-        checkpoint_conv_slots_(call.optional("checkpoint_conv_slots", args.checkpoint_conv_slots)) {
+        checkpoints_(args, call) {
     const Tensor has_history = call.required("has_history", args.has_history);
-    const Tensor& tokens = checkpoint_tokens_;
-    const Tensor& conv_slots = checkpoint_conv_slots_;
-
     const int sequences = slots_.expect_index_dtype().expect_shape({Tensor::kAny}).count(0);
     layer_.expect_sequences(sequences, kHistoryLength);
     cu_seqlens_.expect_index_dtype().expect_shape({sequences + 1});
     has_history.expect_dtype({ONEPASS_BOOL, ONEPASS_INT32, ONEPASS_INT64})
         .expect_shape({sequences});
-    if ((tokens || checkpoint_slots_ || conv_slots) && !(tokens && checkpoint_slots_)) {
-      reject(tokens ? "checkpoint_slots" : "checkpoint_tokens", "a tensor, for checkpoints",
-             "none");
-    }
-    if (tokens && layer_.conv_slots() && !conv_slots) {
-      reject("checkpoint_conv_slots", "a tensor, since conv_slots is given", "none");
-    }
-    tokens.expect_index_dtype().expect_shape({sequences, Tensor::kAny});
-    for (const Tensor& tensor : {checkpoint_slots_, conv_slots}) {
-      tensor.expect_index_dtype().expect_shape(tokens.shape());
-    }
+
+    const Tensor tokens = call.optional("checkpoint_tokens", args.checkpoint_tokens);
+    const Tensor rows = call.optional("checkpoint_history_rows", args.checkpoint_history_rows);
+    if (tokens && rows) reject(rows.name(), "none, since checkpoint_tokens is given", "a tensor");
+    places_ = rows ? rows : tokens;
+    expect_with(checkpoints_.slots(), places_);
+    expect_with(places_, checkpoints_.slots());
+    expect_with(checkpoints_.mask(), rows);
+    places_.expect_index_dtype().expect_shape({sequences, Tensor::kAny});
+    const int entries = places_ ? places_.count(1) : 0;
 
     params_ = {.layer = layer_.params(),
                .offsets = {cu_seqlens_.integers(), layer_.params().tokens, sequences},
-               .slots = slots_.integers(),
+               .slots = layer_.slots(slots_),
                .has_history = has_history.integers(),
-               .checkpoint_tokens = tokens.integers(),
-               .checkpoint_slots = checkpoint_slots_.integers(),
-               .checkpoint_conv_slots = (conv_slots ? conv_slots : checkpoint_slots_).integers(),
-               .checkpoints = tokens ? tokens.count(1) : 0};
+               .checkpoint_places = places_.integers(),
+               .checkpoint_slots = checkpoints_.check(layer_, sequences, entries),
+               .checkpoints = entries,
+               .places_are_rows = static_cast<bool>(rows)};
   }
 
   [[nodiscard]] bool empty() const { return params_.layer.tokens == 0; }
@@ -54,18 +49,21 @@ class DeltaMixer {
 
   void check_values(const ValueChecker& checker) const {
     const DeltaParams& layer = params_.layer;
-    const std::vector<int64_t> offsets = checker.read_offsets(cu_seqlens_, layer.tokens);
+    checker.read_offsets(cu_seqlens_, layer.tokens);
     checker.expect_between(slots_, -1, layer.states.slots - 1);
-    checker.expect_between(checkpoint_slots_, -1, layer.states.slots - 1);
     const Tensor& conv_slots = layer_.conv_slots() ? layer_.conv_slots() : slots_;
-    const Tensor& conv_checkpoints =
-        checkpoint_conv_slots_ ? checkpoint_conv_slots_ : checkpoint_slots_;
-    if (layer.conv_weight) {
-      for (const Tensor& tensor : {conv_slots, conv_checkpoints})
-        checker.expect_between(tensor, -1, layer.conv_slot_count - 1);
-    }
-    check_writers(checker, offsets, slots_, checkpoint_slots_);
-    if (layer.conv_weight) check_writers(checker, offsets, conv_slots, conv_checkpoints);
+    if (layer.conv_weight) checker.expect_between(conv_slots, -1, layer.conv_slot_count - 1);
+    checkpoints_.check_ranges(checker, layer);
+
+    DeltaMixerParams host = params_;
+    std::array<std::vector<int64_t>, 5> copies;
+    host.offsets.cu_seqlens = checker.host_view(cu_seqlens_, copies[0]);
+    host.slots.given = checker.host_view(slots_, copies[1]);
+    host.layer.conv_slots.given = checker.host_view(layer_.conv_slots(), copies[2]);
+    host.checkpoint_places = checker.host_view(places_, copies[3]);
+    host.checkpoint_slots.mask = checker.host_view(checkpoints_.mask(), copies[4]);
+    check_writers(checker, host, slots_, checkpoints_.slots());
+    if (layer.conv_weight) check_writers(checker, host, conv_slots, checkpoints_.conv_slots());
   }
 
   [[nodiscard]] DeltaMixerPlan plan(const Gpu& gpu) const { return plan_delta_mixer(params_, gpu); }
@@ -77,25 +75,24 @@ class DeltaMixer {
 
  private:
   // No slot of a pool may be written twice, and no checkpoint's may be left unwritten.
-  void check_writers(const ValueChecker& checker, const std::vector<int64_t>& offsets,
-                     const Tensor& own, const Tensor& checkpoints) const {
-    const std::vector<int64_t> slots = checker.read(slots_);
-    const std::vector<int64_t> conv_slots = checker.read(layer_.conv_slots());
-    const std::vector<int64_t> tokens = checker.read(checkpoint_tokens_);
-    const std::vector<int64_t> own_slots = checker.read(own);
-    const std::vector<int64_t> checkpoint_slots = checker.read(checkpoints);
+  void check_writers(const ValueChecker& checker, const DeltaMixerParams& host, const Tensor& own,
+                     const Tensor& checkpoints) const {
+    const std::vector<int64_t> own_slots = layer_.padding().read(checker, own);
+    const std::vector<int64_t> checkpoint_slots = layer_.padding().read(checker, checkpoints);
     SlotWriters writers;
-    for (int i = 0; i < params_.offsets.sequences; ++i) {
-      const int64_t length = offsets[i + 1] - offsets[i];
-      if (length == 0 || slots[i] < 0 || (!conv_slots.empty() && conv_slots[i] < 0)) continue;
+    for (int i = 0; i < host.offsets.sequences; ++i) {
+      const int length = host.offsets[i + 1] - host.offsets[i];
+      const int64_t slot = host.slots[i];
+      if (length == 0 || slot < 0 || host.layer.conv_slot(i, slot) < 0) continue;
       writers.write_once(own, i, own_slots[i]);
-      for (int element = i * params_.checkpoints; element < (i + 1) * params_.checkpoints;
-           ++element) {
-        if (checkpoint_slots[element] < 0 || is_no_checkpoint(tokens[element])) continue;
-        if (!is_checkpoint(tokens[element], length)) {
-          reject(concat("checkpoint_tokens[", i, ", ", element % params_.checkpoints, "]"),
-                 concat("-1, or a multiple of ", kCheckpointTokens, " up to ", length),
-                 tokens[element]);
+      for (int element = i * host.checkpoints; element < (i + 1) * host.checkpoints; ++element) {
+        const int64_t tokens = host.checkpoint_tokens(i, element);
+        if (checkpoint_slots[element] < 0 || is_no_checkpoint(tokens)) continue;
+        if (!is_checkpoint(tokens, length)) {
+          reject(concat(places_.name(), "[", i, ", ", element % host.checkpoints, "]"),
+                 concat(host.places_are_rows ? "3 rows before" : "-1, or", " a multiple of ",
+                        kCheckpointTokens, " up to ", length),
+                 host.checkpoint_places[element]);
         }
         writers.write_once(checkpoints, i, checkpoint_slots[element]);
       }
@@ -105,9 +102,8 @@ class DeltaMixer {
   CheckedLayer layer_;
   Tensor cu_seqlens_;
   Tensor slots_;
-  Tensor checkpoint_tokens_;
-  Tensor checkpoint_slots_;
-  Tensor checkpoint_conv_slots_;
+  CheckedCheckpoints checkpoints_;
+  Tensor places_;
   DeltaMixerParams params_{};
 };
 

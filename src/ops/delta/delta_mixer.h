@@ -40,12 +40,12 @@ struct Checkpoint {
 struct DeltaMixerParams {
   DeltaParams layer;
   PackedOffsets offsets;
-  Integers slots;
+  Slots slots;
   Integers has_history;
-  Integers checkpoint_tokens;
-  Integers checkpoint_slots;
-  Integers checkpoint_conv_slots;
+  Integers checkpoint_places;  // Counts of tokens, or else the rows at which histories start.
+  CheckpointSlots checkpoint_slots;
   int checkpoints;  // For each sequence.
+  bool places_are_rows;
 
   [[nodiscard]] ONEPASS_INLINE MixerSequence sequence(int index) const {
     const int start = offsets[index];
@@ -57,13 +57,25 @@ struct DeltaMixerParams {
             .has_history = has_history[index] > 0};
   }
 
+  // After how many tokens an element of sequence `index` asks for a checkpoint, if it does.
+  [[nodiscard]] ONEPASS_INLINE int64_t checkpoint_tokens(int index, int element) const {
+    if (checkpoint_slots.is_masked(element)) return -1;
+    const int64_t place = checkpoint_places[element];
+    if (!places_are_rows) return place;
+    // No row stands for an unused entry, so one before the sequence gives a count that is bad.
+    const int64_t tokens =
+        std::clamp<int64_t>(place, INT32_MIN, INT32_MAX) + kHistoryLength - offsets[index];
+    return tokens > 0 ? tokens : INT32_MIN;
+  }
+
   [[nodiscard]] ONEPASS_INLINE Checkpoint checkpoint(int index, int length, int entry) const {
     const int element = index * checkpoints + entry;
-    const int64_t tokens = checkpoint_tokens[element];
+    const int64_t tokens = checkpoint_tokens(index, element);
     if (!is_checkpoint(tokens, length)) return {-1, -1, -1};
-    return {.tokens = static_cast<int>(tokens),
-            .slot = slot_in_pool(checkpoint_slots[element], layer.states.slots),
-            .conv_slot = slot_in_pool(checkpoint_conv_slots[element], layer.conv_slot_count)};
+    return {
+        .tokens = static_cast<int>(tokens),
+        .slot = slot_in_pool(checkpoint_slots.states[element], layer.states.slots),
+        .conv_slot = slot_in_pool(checkpoint_slots.conv_states[element], layer.conv_slot_count)};
   }
 };
 

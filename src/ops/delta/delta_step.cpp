@@ -104,7 +104,8 @@ class DeltaStep {
         slots_(call.required("slots", args.slots)),
         cu_seqlens_(call.optional("cu_seqlens", args.cu_seqlens)),
         accepted_(call.optional("accepted", args.accepted)),
-        drafts_(args, layer_.params(), call) {
+        drafts_(args, layer_.params(), call),
+        checkpoints_(args, call) {
     const DeltaParams& layer = layer_.params();
     slots_.expect_index_dtype();
     if (drafts_ || slots_.rank() == 1) {
@@ -135,12 +136,17 @@ class DeltaStep {
       reject("v", concat("at most ", kMaxStepGroup, " heads for each of q's"), layer.group.value(),
              ONEPASS_UNSUPPORTED);
     }
+    if (checkpoints_.slots() && (drafts_ || max_tokens > 1)) {
+      reject("checkpoint_slots", "none, since any of a request's tokens may be the last one kept",
+             "a tensor");
+    }
     params_ = {.offsets = {cu_seqlens_.integers(), layer.tokens, requests},
-               .slots = slots_.integers(),
+               .slots = layer_.slots(slots_),
                .accepted = accepted_.integers(),
                .max_tokens = max_tokens,
                .layer = layer,
-               .drafts = drafts_.params()};
+               .drafts = drafts_.params(),
+               .checkpoints = checkpoints_.check(layer_, requests, 1)};
   }
 
   [[nodiscard]] bool empty() const { return params_.layer.tokens == 0; }
@@ -151,13 +157,17 @@ class DeltaStep {
     checker.read_offsets(cu_seqlens_, layer.tokens, params_.max_tokens);
     checker.expect_between(slots_, -1, layer.states.slots - 1);
     checker.expect_between(layer_.conv_slots(), -1, layer.conv_slot_count - 1);
+    checkpoints_.check_ranges(checker, layer);
     DeltaStepParams host = params_;
-    std::array<std::vector<int64_t>, 5> copies;
+    std::array<std::vector<int64_t>, 8> copies;
     host.offsets.cu_seqlens = checker.host_view(cu_seqlens_, copies[0]);
-    host.slots = checker.host_view(slots_, copies[1]);
+    host.slots.given = checker.host_view(slots_, copies[1]);
     host.accepted = checker.host_view(accepted_, copies[2]);
-    host.layer.conv_slots = checker.host_view(layer_.conv_slots(), copies[3]);
+    host.layer.conv_slots.given = checker.host_view(layer_.conv_slots(), copies[3]);
     host.drafts.rows = checker.host_view(drafts_.rows(), copies[4]);
+    host.checkpoints.states.given = checker.host_view(checkpoints_.slots(), copies[5]);
+    host.checkpoints.conv_states.given = checker.host_view(checkpoints_.conv_slots(), copies[6]);
+    host.checkpoints.mask = checker.host_view(checkpoints_.mask(), copies[7]);
     for (int i = 0; i < host.offsets.sequences; ++i) check_request(host, i);
     drafts_ ? check_rows(host) : check_writers(host);
   }
@@ -195,12 +205,16 @@ class DeltaStep {
   void check_writers(const DeltaStepParams& host) const {
     SlotWriters writers;
     SlotWriters conv_writers;
+    const Tensor& conv_slots = layer_.conv_slots() ? layer_.conv_slots() : slots_;
     for (int i = 0; i < host.offsets.sequences; ++i) {
       const StepRequest request = host.request(i, /*has_drafts=*/false);
       if (request.is_skipped) continue;
       for (int token = 0; token < request.length; ++token)
         writers.write(slots_, i, host.slot(i, token));
-      if (layer_.conv_slots()) conv_writers.write(layer_.conv_slots(), i, request.conv_slot);
+      if (host.layer.conv_weight) conv_writers.write(conv_slots, i, request.conv_slot);
+      if (!host.checkpoints) continue;
+      writers.write_once(checkpoints_.slots(), i, host.checkpoint(i).slot);
+      conv_writers.write_once(checkpoints_.conv_slots(), i, host.checkpoint(i).conv_slot);
     }
     for (int i = 0; i < host.offsets.sequences; ++i) {
       const StepRequest request = host.request(i, /*has_drafts=*/false);
@@ -213,6 +227,7 @@ class DeltaStep {
   Tensor cu_seqlens_;
   Tensor accepted_;
   CheckedDrafts drafts_;
+  CheckedCheckpoints checkpoints_;
   DeltaStepParams params_{};
 };
 

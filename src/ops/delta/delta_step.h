@@ -27,6 +27,11 @@ struct StepRequest {
   bool is_skipped;  // It is padding, or one of its values is bad.
 };
 
+struct StepCheckpoint {
+  int slot;
+  int conv_slot;
+};
+
 // Where the states and histories go if the pools are only read. Each request has a row, which is a
 // pool of its own with a slot for each token.
 struct StepDrafts {
@@ -57,11 +62,12 @@ struct StepDrafts {
 
 struct DeltaStepParams {
   PackedOffsets offsets;  // Without cu_seqlens, every request has `max_tokens`.
-  Integers slots;
+  Slots slots;
   Integers accepted;
   int max_tokens;
   DeltaParams layer;
   StepDrafts drafts;
+  CheckpointSlots checkpoints;
 
   // The kernel knows `has_drafts` when it is compiled, so that a plain step pays nothing for them.
   [[nodiscard]] ONEPASS_INLINE int slots_each(bool has_drafts) const {
@@ -75,6 +81,14 @@ struct DeltaStepParams {
   // Where the state after `token` goes without drafts, or -1.
   [[nodiscard]] ONEPASS_INLINE int slot(int index, int token) const {
     return slot_in_pool(slots[index * max_tokens + token], layer.states.slots);
+  }
+
+  // The slots that also get a request's state and history, or -1. The call has checkpoints.
+  [[nodiscard]] ONEPASS_INLINE StepCheckpoint checkpoint(int index) const {
+    const int slot = slot_in_pool(checkpoints.states[index], layer.states.slots);
+    const int conv_slot = slot_in_pool(checkpoints.conv_states[index], layer.conv_slot_count);
+    if (checkpoints.is_masked(index)) return {.slot = -1, .conv_slot = -1};
+    return {.slot = slot, .conv_slot = conv_slot};
   }
 
   // Engines leave any count in a request that has no tokens or no slot.

@@ -72,15 +72,14 @@ struct Histories {
   std::array<std::array<std::array<T, kDeltaHeadSize>, kColumns>, kConvInputs> inputs;
 
   // A warp takes a stream.
-  __device__ void store(const DeltaParams& layer, const StepRequest& request, int head,
+  __device__ void store(const DeltaParams& layer, int slot, int length, int head,
                         int stream) const {
     if (!layer.conv_weight || !layer.owns_history(stream, head)) return;
     const Strided& pool = layer.conv_states;
-    T* column =
-        pool.at<T>(request.conv_slot, layer.first_conv_channel(stream, head) + lane_index());
+    T* column = pool.at<T>(slot, layer.first_conv_channel(stream, head) + lane_index());
 #pragma unroll
     for (int i = 0; i < kColumns; ++i, column += pool.strides[2]) {
-      if (kTokens > 1 && i >= kHistoryLength - 1 + request.length) break;
+      if (kTokens > 1 && i >= kHistoryLength - 1 + length) break;
 #pragma unroll
       for (int first = 0; first < kDeltaHeadSize; first += kWarpSize)
         column[first * pool.strides[1]] = inputs[stream][i][first + lane_index()];
@@ -271,7 +270,32 @@ __device__ void audit_live_request(const DeltaStepParams& params, BadValueLog lo
       [&](int /*own*/, int ref) { return !params.request(ref, /*has_drafts=*/false).is_skipped; });
 }
 
-// The same with drafts. The slots of a request that runs are in range, and only its row is written.
+// For a request that runs. Only the few whose checkpoint is due search for its slots, so each
+// search covers the other requests' own slots too.
+__device__ void audit_checkpoint(const DeltaStepParams& params, BadValueLog log, int index,
+                                 int head) {
+  const CheckpointSlots& checkpoints = params.checkpoints;
+  if (checkpoints.is_masked(index)) return;
+  const DeltaParams& layer = params.layer;
+  DeltaAudit audit(log);
+  const auto audit_pool = [&](const Slots& own, const Slots& due, DeltaRule rule, int size) {
+    audit.expect_slot(rule, due, index, size);
+    // A request's references are its checkpoint's slot, and then its own.
+    audit.expect_unshared(
+        {2 * params.offsets.sequences, 2 * index, 1, head, layer.heads},
+        [&](int ref) { return NamedSlot{(ref % 2 == 0 ? due : own)[ref / 2], rule, ref / 2}; },
+        [&](int /*own*/, int ref) {
+          return !params.request(ref / 2, /*has_drafts=*/false).is_skipped &&
+                 (ref % 2 == 1 || !checkpoints.is_masked(ref / 2));
+        });
+  };
+  audit_pool(params.slots, checkpoints.states, DeltaRule::kCheckpointSlots, layer.states.slots);
+  if (!layer.conv_weight) return;
+  audit_pool(layer.conv_slots ? layer.conv_slots : params.slots, checkpoints.conv_states,
+             conv_rule(checkpoints), layer.conv_slot_count);
+}
+
+// With drafts, the slots of a request that runs are in range, and only its row is written.
 __device__ void audit_draft_row(const DeltaStepParams& params, BadValueLog log, int index,
                                 int head) {
   const StepDrafts& drafts = params.drafts;
@@ -473,13 +497,26 @@ __device__ void store_output(const DeltaParams& layer, const TokenInputs& token,
 //
 // A whole warp calls each of these functions.
 
+// The stream whose history a warp stores, if that is from 0 to kConvInputs - 1.
+__device__ int history_stream(int split, int warp) {
+  return split == 0 ? kStepInputWarps - 1 - warp : -1;
+}
+
 // Without drafts, they replace those in the pools.
-template <int kTokens>
+template <int kMaxTokens>
 class PoolWriter {
  public:
+  static constexpr int kTokens = kMaxTokens;
+  static constexpr bool kDrafts = false;
+
   __device__ PoolWriter(const DeltaStepParams& params, const StepRequest& request, int index)
       : own_slot_(kTokens == 1 ? request.source
                                : params.slot(index, min(lane_index(), request.length - 1))) {}
+
+  __device__ static void audit(const DeltaStepParams& params, BadValueLog log,
+                               const StepRequest& request, int index, int head) {
+    audit_live_request(params, log, request, index, head);
+  }
 
   template <typename State>
   __device__ void store_state(const DeltaStepParams& params, StateTile<State>& state, int head,
@@ -492,20 +529,70 @@ class PoolWriter {
   __device__ void store_history(const DeltaStepParams& params,
                                 const Histories<T, kTokens>& histories, const StepRequest& request,
                                 int head, int split, int warp) const {
-    const int stream = kStepInputWarps - 1 - warp;
-    if (split == 0 && stream >= 0 && stream < kConvInputs)
-      histories.store(params.layer, request, head, stream);
+    if (const int stream = history_stream(split, warp); stream >= 0 && stream < kConvInputs)
+      histories.store(params.layer, request.conv_slot, request.length, head, stream);
   }
 
  private:
   int own_slot_;  // Each lane has one token's.
 };
 
+// With checkpoints, they may also go to a second slot of each pool.
+class CheckpointWriter {
+ public:
+  static constexpr int kTokens = 1;
+  static constexpr bool kDrafts = false;
+
+  __device__ CheckpointWriter(const DeltaStepParams& params, const StepRequest& request, int index)
+      : own_slot_(request.source), checkpoint_(params.checkpoint(index)) {}
+
+  __device__ static void audit(const DeltaStepParams& params, BadValueLog log,
+                               const StepRequest& request, int index, int head) {
+    audit_live_request(params, log, request, index, head);
+    audit_checkpoint(params, log, index, head);
+  }
+
+  template <typename State>
+  __device__ void store_state(const DeltaStepParams& params, StateTile<State>& state, int head,
+                              int /*t*/, const TokenInputs& token) const {
+    for_both(own_slot_, checkpoint_.slot,
+             [&](int slot) { state.store(params.layer.states, slot, head, token); });
+  }
+
+  template <typename T>
+  __device__ void store_history(const DeltaStepParams& params, const Histories<T, 1>& histories,
+                                const StepRequest& request, int head, int split, int warp) const {
+    const int stream = history_stream(split, warp);
+    if (stream < 0 || stream >= kConvInputs) return;
+    for_both(request.conv_slot, checkpoint_.conv_slot,
+             [&](int slot) { histories.store(params.layer, slot, 1, head, stream); });
+  }
+
+ private:
+  // A loop keeps one copy of the store in the code.
+  template <typename Store>
+  __device__ static void for_both(int own, int checkpoint, Store store) {
+#pragma unroll 1
+    for (int i = 0; i < (checkpoint >= 0 ? 2 : 1); ++i) store(i == 0 ? own : checkpoint);
+  }
+
+  int own_slot_;
+  StepCheckpoint checkpoint_;
+};
+
 // With drafts, they go to the request's row.
 class DraftWriter {
  public:
+  static constexpr int kTokens = kMaxStepTokens;  // A single draft is too rare for an instance.
+  static constexpr bool kDrafts = true;
+
   __device__ DraftWriter(const DeltaStepParams& params, const StepRequest& /*request*/, int index)
       : row_(params.drafts.row(index)) {}
+
+  __device__ static void audit(const DeltaStepParams& params, BadValueLog log,
+                               const StepRequest& /*request*/, int index, int head) {
+    audit_draft_row(params, log, index, head);
+  }
 
   template <typename State>
   __device__ void store_state(const DeltaStepParams& params, StateTile<State>& state, int head,
@@ -513,7 +600,7 @@ class DraftWriter {
     if (row_ >= 0) state.store(params.drafts.states_in(row_), t, head, token);
   }
 
-  template <typename T, int kTokens>
+  template <typename T>
   __device__ void store_history(const DeltaStepParams& params,
                                 const Histories<T, kTokens>& histories, const StepRequest& request,
                                 int head, int split, int warp) const {
@@ -528,11 +615,13 @@ class DraftWriter {
 // ---- The kernel ---------------------------------------------------------------------------------
 
 // Two blocks that each hold a whole state must fit a multiprocessor.
-template <typename T, typename State, int kTokens, bool kDrafts>
+template <typename T, typename State, typename Writer>
 // NOLINTNEXTLINE(clang-diagnostic-unknown-attributes): __launch_bounds__ gives longer code.
 __global__ void __maxnreg__(128)
     delta_step_heads(Divisor heads, StepSchedule schedule,
                      const __grid_constant__ DeltaStepParams params, BadValueLog log) {
+  constexpr int kTokens = Writer::kTokens;
+  constexpr bool kDrafts = Writer::kDrafts;
   __shared__ std::array<TokenInputs, kTokens> tokens;
   __shared__ Histories<T, kTokens> histories;
   const DeltaParams& layer = params.layer;
@@ -579,8 +668,7 @@ __global__ void __maxnreg__(128)
   }
   if (holds_state) state.load(layer.states, request.source, head);
   allow_next_launch();
-  const std::conditional_t<kDrafts, DraftWriter, PoolWriter<kTokens>> writer(params, request,
-                                                                             index);
+  const Writer writer(params, request, index);
   const auto store_state = [&](int t) { writer.store_state(params, state, head, t, tokens[t]); };
   __syncthreads();
 
@@ -592,10 +680,7 @@ __global__ void __maxnreg__(128)
   }
   start_publishing();
   if (holds_state) store_state(last);  // Any earlier, and the barrier would wait for it.
-  if (warp == kAuditWarp && split == 0) {
-    kDrafts ? audit_draft_row(params, log, index, head)
-            : audit_live_request(params, log, request, index, head);
-  }
+  if (warp == kAuditWarp && split == 0) Writer::audit(params, log, request, index, head);
   finish_publishing();
   writer.store_history(params, histories, request, head, split, warp);
   if (split == 0 && warp < request.length) {
@@ -611,18 +696,18 @@ __global__ void __maxnreg__(128)
 void delta_step_cuda(const DeltaStepParams& params, const DeltaStepPlan& plan, void* stream) {
   with_activation_type(params.layer.dtype, [&]<typename T>() {
     const auto run = [&]<typename State>() {
-      const auto launch_instance = [&]<int kTokens, bool kDrafts>() {
-        launch<delta_step_heads<T, State, kTokens, kDrafts>>(
-            plan.launch, stream, Divisor(params.layer.heads), plan.schedule, params,
-            BadValueLog(kRules));
+      const auto launch_instance = [&]<typename Writer>() {
+        launch<delta_step_heads<T, State, Writer>>(plan.launch, stream, Divisor(params.layer.heads),
+                                                   plan.schedule, params, BadValueLog(kRules));
       };
-      // A single draft is too rare to deserve an instance of its own.
       if (params.drafts) {
-        launch_instance.template operator()<kMaxStepTokens, true>();
+        launch_instance.template operator()<DraftWriter>();
+      } else if (params.checkpoints) {
+        launch_instance.template operator()<CheckpointWriter>();
       } else if (params.max_tokens == 1) {
-        launch_instance.template operator()<1, false>();
+        launch_instance.template operator()<PoolWriter<1>>();
       } else {
-        launch_instance.template operator()<kMaxStepTokens, false>();
+        launch_instance.template operator()<PoolWriter<kMaxStepTokens>>();
       }
     };
     params.layer.states.dtype == ONEPASS_FLOAT32 ? run.template operator()<float>()

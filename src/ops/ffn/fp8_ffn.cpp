@@ -26,7 +26,7 @@ class Fp8Ffn {
     const MatmulShape& first = gate_up_.shape();
     gate_up_.set_dtype(out.name(), out.dtype());
     check_matrix_layout(out.expect_shape(gate_up_.x().shape()));
-    activated_ = ScratchRows(first.tokens, first.width, args.fp8);
+    activated_ = ScratchRows(first.tokens, first.width, gate_up_.options());
     down_ = {.shape = {.tokens = first.tokens, .width = first.k, .k = first.width, .is_fp8 = true},
              .weight = check_fp8_weight(weight, scales, first.k, first.width),
              .out = {.values = out.rows()},

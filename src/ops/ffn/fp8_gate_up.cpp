@@ -19,7 +19,7 @@ class Fp8GateUp {
     const onepass_dtype implied = stage_.quantizes_input() ? stage_.x().dtype() : ONEPASS_BFLOAT16;
     stage_.set_dtype("activation_dtype",
                      args.activation_dtype == ONEPASS_ABSENT ? implied : args.activation_dtype);
-    out_ = check_row_output(out, scales, args.fp8, stage_.x(), stage_.shape().width);
+    out_ = check_row_output(out, scales, stage_.options(), stage_.x(), stage_.shape().width);
     check_matrix_layout(out);
   }
 

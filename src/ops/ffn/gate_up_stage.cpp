@@ -7,11 +7,6 @@
 
 namespace onepass {
 
-ScratchRows::ScratchRows(int rows, int width, const onepass_fp8_options& options)
-    : rows_(rows),
-      width_(width),
-      options_{.amax_floor = check_amax_floor(options), .ue8m0 = options.ue8m0} {}
-
 size_t ScratchRows::bytes() const {
   const size_t groups = static_cast<size_t>(rows_) * (width_ / kFp8GroupSize);
   return round_up<size_t>(groups * (kFp8GroupSize + sizeof(float)), 128);
@@ -23,9 +18,8 @@ RowOutput ScratchRows::as_output(void* memory) const {
           .scales = {.rows = Rows::with_stride(scales, 1),
                      .column_stride = rows_,
                      .groups = width_ / kFp8GroupSize,
-                     .amax_floor = options_.amax_floor,
-                     .ue8m0 = options_.ue8m0,
-                     .packed = false}};
+                     .packed = false,
+                     .options = options_}};
 }
 
 MatmulOperand ScratchRows::as_operand(void* memory) const {
@@ -42,7 +36,7 @@ MatmulOperand check_fp8_weight(const Tensor& weight, const Tensor& scales, int64
   return to_operand(weight, scales);
 }
 
-void GateUpStage::check_input(const Tensor& scales, const onepass_fp8_options& options) {
+void GateUpStage::check_input(const Tensor& scales) {
   x_.expect_dtype({ONEPASS_FLOAT8_E4M3, ONEPASS_FLOAT16, ONEPASS_BFLOAT16});
   const int k = x_.checked_width(kFp8GroupSize);
   check_matrix_layout(x_);
@@ -50,7 +44,7 @@ void GateUpStage::check_input(const Tensor& scales, const onepass_fp8_options& o
   check_group_count(x_.name(), params_.shape.tokens, k);
   if (quantizes_input()) {
     if (scales) reject(scales.name(), "none for a 16-bit x", "a tensor");
-    quantized_x_ = ScratchRows(params_.shape.tokens, k, options);
+    quantized_x_ = ScratchRows(params_.shape.tokens, k, options_);
     return;
   }
   if (!scales) reject("x_scales", "a tensor, since x is float8_e4m3fn", "none");

@@ -13,7 +13,8 @@ namespace onepass {
 class ScratchRows {
  public:
   ScratchRows() = default;
-  ScratchRows(int rows, int width, const onepass_fp8_options& options);
+  ScratchRows(int rows, int width, const Fp8Options& options)
+      : rows_(rows), width_(width), options_(options) {}
 
   // A multiple of 128, so that what follows is as well aligned.
   [[nodiscard]] size_t bytes() const;
@@ -24,7 +25,7 @@ class ScratchRows {
  private:
   int rows_ = 0;
   int width_ = 0;
-  onepass_fp8_options options_{};
+  Fp8Options options_{};
 };
 
 // Checks e4m3 weights of the given shape and their block scales.
@@ -38,8 +39,10 @@ class GateUpStage {
   };
 
   template <typename Args>
-  GateUpStage(const Args& args, Call& call) : x_(call.required("x", args.x)) {
-    check_input(call.optional("x_scales", args.x_scales), args.fp8);
+  GateUpStage(const Args& args, Call& call)
+      : x_(call.required("x", args.x)),
+        options_(check_fp8_options(args.fp8, args.multiply_by_inverse != 0)) {
+    check_input(call.optional("x_scales", args.x_scales));
     const Tensor gate_up = call.required("gate_up_weight", args.gate_up_weight);
     const Tensor gate_up_scales = call.required("gate_up_scales", args.gate_up_scales);
     const Tensor up = call.optional("up_weight", args.up_weight);
@@ -51,6 +54,7 @@ class GateUpStage {
   void set_dtype(std::string_view name, int32_t dtype);
 
   [[nodiscard]] const Tensor& x() const { return x_; }
+  [[nodiscard]] const Fp8Options& options() const { return options_; }
   [[nodiscard]] bool quantizes_input() const { return x_.dtype() != ONEPASS_FLOAT8_E4M3; }
   [[nodiscard]] const MatmulShape& shape() const { return params_.shape; }
   [[nodiscard]] size_t scratch_bytes() const { return quantized_x_.bytes(); }
@@ -60,7 +64,7 @@ class GateUpStage {
   void run_cuda(const RowOutput& out, const Plan& plan, void* scratch, void* stream) const;
 
  private:
-  void check_input(const Tensor& scales, const onepass_fp8_options& options);
+  void check_input(const Tensor& scales);
   void check_weights(const Tensor& gate_up, const Tensor& gate_up_scales, const Tensor& up,
                      const Tensor& up_scales);
 
@@ -68,6 +72,7 @@ class GateUpStage {
   [[nodiscard]] MatmulParams matmul_params(const RowOutput& out, void* scratch) const;
 
   Tensor x_;
+  Fp8Options options_;
   ScratchRows quantized_x_;
   MatmulParams params_{};
 };

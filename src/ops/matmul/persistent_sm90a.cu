@@ -325,11 +325,11 @@ class SwigluEpilogue {
         values[i] = kInPairs ? unpack(swiglu_in_pairs(gate, up, steps_.formula))
                              : swiglu_in_float(gate, up, steps_);
       }
-      const float scale =
-          out_.scales.scale_for(reduce_lanes<4>(largest_magnitude(values), max_or_nan));
+      const GroupScale scaling =
+          out_.scales.options.scale_for(reduce_lanes<4>(largest_magnitude(values), max_or_nan));
       const int token = first_token + row * 8 + lane_index() / 4;
-      if (lane_index() % 4 == 0 && token < tokens_) out_.scales.store(token, group, scale);
-      const std::array<uint2, 4> words = quantize_e4m3(values, scale, out_.scales.ue8m0);
+      if (lane_index() % 4 == 0 && token < tokens_) out_.scales.store(token, group, scaling.scale);
+      const std::array<uint2, 4> words = quantize_e4m3(values, scaling);
 #pragma unroll
       for (int i = 0; i < 4; ++i)
         quantized[i][row] = words[i].x, quantized[i][2 + row] = words[i].y;

@@ -31,7 +31,7 @@ class RmsNorm {
                .residual = residual.rows(),
                .gate = gate.rows(),
                .weight = weight.float_array(),
-               .out = check_row_output(out, scales, args.fp8, x, formula.width),
+               .out = check_row_output(out, scales, check_fp8_options(args.fp8), x, formula.width),
                .formula = formula,
                .rows = x.row_count(),
                .dtype = x.dtype(),

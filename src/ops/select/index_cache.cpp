@@ -41,18 +41,26 @@ void IndexedBatch::check_requests(const Tensor& tokens, int inner_axes, int pool
                .pool_size = Divisor(std::max(pool_size, 1))};
 }
 
-void IndexedBatch::check_cache() {
+void IndexedBatch::check_cache(int table_page_size, bool has_rows) {
+  if (has_rows && page_table_) reject("page_table", "none, since rows is given", "a tensor");
   keys_.expect_dtype({ONEPASS_FLOAT16, ONEPASS_BFLOAT16, ONEPASS_FLOAT8_E4M3})
-      .expect_shape({page_table_ ? kAny : requests_.count(), kAny, kIndexChannels})
+      .expect_shape({page_table_ || has_rows ? kAny : requests_.count(), kAny, kIndexChannels})
       .expect_rows_aligned_to(16);
   const bool is_fp8 = keys_.dtype() == ONEPASS_FLOAT8_E4M3;
   if (is_fp8 && !scales_) reject("cache_scales", "a tensor, since cache is float8_e4m3fn", "none");
   if (!is_fp8 && scales_) reject("cache_scales", "none for a 16-bit cache", "a tensor");
   scales_.expect_dtype({ONEPASS_FLOAT32}).expect_shape(keys_.shape().first(2));
 
-  const PageTable table =
-      check_page_table(page_table_, requests_.count(), std::max(keys_.count(1), 1));
-  const int64_t capacity = keys_.empty() ? 0 : table.columns * keys_.size(1);
+  if (table_page_size < 0 || (table_page_size > 0 && !page_table_))
+    reject("table_page_size", page_table_ ? "at least 1" : "0 without page_table", table_page_size);
+  const int own_page_size = std::max(keys_.count(1), 1);
+  const int page_size = table_page_size > 0 ? table_page_size : own_page_size;
+  const int64_t rows = keys_.size(0) * keys_.size(1);
+  if ((has_rows || page_size != own_page_size) && rows > INT32_MAX)
+    reject("cache", "fewer than 2^31 rows", rows, ONEPASS_UNSUPPORTED);
+
+  const PageTable table = check_page_table(page_table_, requests_.count(), page_size);
+  const int64_t capacity = keys_.empty() || has_rows ? 0 : int64_t{table.columns} * page_size;
   if (capacity > ONEPASS_MAX_CANDIDATES) {
     reject(page_table_ ? "page_table" : "cache",
            concat("room for at most ", int{ONEPASS_MAX_CANDIDATES}, " keys a request"), capacity,
@@ -61,10 +69,12 @@ void IndexedBatch::check_cache() {
   cache_ = {.keys = keys_.byte_strided(),
             .scales = scales_.strided(),
             .table = table,
-            .pages = keys_.count(0),
+            .page_size = Divisor(own_page_size),
+            .pages = static_cast<int>(keys_.size(0) * own_page_size / page_size),
             .capacity = static_cast<int>(capacity),
             .dtype = keys_.dtype()};
-  requests_.max_length = (cache_.capacity + 1) * requests_.pool_size.value() - 1;
+  const int most_keys = has_rows ? ONEPASS_MAX_CANDIDATES : cache_.capacity;
+  requests_.max_length = (most_keys + 1) * requests_.pool_size.value() - 1;
 }
 
 std::vector<int64_t> IndexedBatch::shape_with(std::initializer_list<int64_t> inner) const {

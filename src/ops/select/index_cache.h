@@ -53,8 +53,9 @@ struct IndexCache {
   Strided keys;  // [page, row], in bytes.
   Strided scales;
   PageTable table;
-  int pages;
-  int capacity;  // Of a request.
+  Divisor page_size;  // It differs from the table's if that counts the rows in other pages.
+  int pages;          // Of the table's size.
+  int capacity;       // Of a request.
   onepass_dtype dtype;
 
   [[nodiscard]] ONEPASS_INLINE bool is_fp8() const { return dtype == ONEPASS_FLOAT8_E4M3; }
@@ -63,6 +64,17 @@ struct IndexCache {
   [[nodiscard]] ONEPASS_INLINE StoredKey key(int request, int pool) const {
     const auto [page, row] = table ? table.find(request, pool) : PageTable::Place{request, pool};
     if (page < 0 || page >= pages) return {};
+    if (table.page_size.value() == page_size.value()) return in_page(static_cast<int>(page), row);
+    return at_row(static_cast<int>(page) * table.page_size.value() + row);
+  }
+
+  // `row` counts through all pages.
+  [[nodiscard]] ONEPASS_INLINE StoredKey at_row(int row) const {
+    const auto [page, row_in_page] = page_size.divide(row);
+    return in_page(page, row_in_page);
+  }
+
+  [[nodiscard]] ONEPASS_INLINE StoredKey in_page(int page, int row) const {
     return {keys.at<std::byte>(page, row), is_fp8() ? scales.at<float>(page, row) : nullptr};
   }
 
@@ -86,6 +98,9 @@ struct Request {
 
   // Negative for padding.
   [[nodiscard]] ONEPASS_INLINE int position(int token) const { return length - (end - token); }
+
+  [[nodiscard]] ONEPASS_INLINE int token(int position) const { return end - (length - position); }
+  [[nodiscard]] ONEPASS_INLINE bool is_new(int position) const { return token(position) >= start; }
 
   [[nodiscard]] ONEPASS_INLINE int first_new_position() const {
     return std::max(position(start), 0);
@@ -143,16 +158,18 @@ struct Requests {
 // Checks the arguments that both operations have.
 class IndexedBatch {
  public:
-  // `tokens` has the axes [B, S] or [T], and then `inner_axes` more.
+  // `tokens` has the axes [B, S] or [T], and then `inner_axes` more. With `has_rows`, the caller
+  // says where each key goes, so a request has neither a page of its own nor a capacity.
   template <typename Args>
-  IndexedBatch(const Args& args, Call& call, const Tensor& tokens, int inner_axes, Access access)
+  IndexedBatch(const Args& args, Call& call, const Tensor& tokens, int inner_axes, Access access,
+               bool has_rows = false)
       : keys_(call.required("cache", args.cache, access)),
         scales_(call.optional("cache_scales", args.cache_scales, access)),
         page_table_(call.optional("page_table", args.page_table)),
         seq_lens_(call.required("seq_lens", args.seq_lens)),
         cu_seqlens_(call.optional("cu_seqlens", args.cu_seqlens)) {
     check_requests(tokens, inner_axes, args.pool_size);
-    check_cache();
+    check_cache(args.table_page_size, has_rows);
   }
 
   [[nodiscard]] const Requests& requests() const { return requests_; }
@@ -175,7 +192,7 @@ class IndexedBatch {
 
  private:
   void check_requests(const Tensor& tokens, int inner_axes, int pool_size);
-  void check_cache();
+  void check_cache(int table_page_size, bool has_rows);
 
   Tensor keys_;
   Tensor scales_;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <cstdint>
 #include <span>
@@ -9,6 +10,7 @@
 
 #include "math/fp8.h"
 #include "ops/common/cpu_rows.h"
+#include "ops/select/hadamard.h"
 #include "ops/select/index_cache.h"
 
 namespace onepass {
@@ -23,14 +25,23 @@ inline std::vector<float> read_index_row(const void* row, onepass_dtype dtype) {
   return values;
 }
 
+template <typename T>
+void rotate_index_row(std::span<float> values) {
+  std::array<float, kIndexChannels> row{};
+  std::ranges::copy(values, row.begin());
+  hadamard_butterflies(row);
+  std::ranges::transform(row, values.begin(),
+                         [](float sum) { return round_to<T>(sum * kHadamardScale); });
+}
+
 // Returns the scale.
-inline float quantize_index_row(std::span<const float> values, const onepass_fp8_options& options,
+inline float quantize_index_row(std::span<const float> values, const Fp8Options& options,
                                 uint8_t* codes) {
   float amax = 0;
   for (const float value : values) amax = max_or_nan(amax, std::fabs(value));
-  const float scale = fp8_scale(amax, options.amax_floor, options.ue8m0);
-  std::ranges::transform(values, codes, [&](float value) { return to_e4m3(value / scale); });
-  return scale;
+  const GroupScale scaling = options.scale_for(amax);
+  std::ranges::transform(values, codes, [&](float value) { return scaling.encode(value); });
+  return scaling.scale;
 }
 
 }  // namespace onepass

@@ -18,22 +18,30 @@ constexpr auto kRules = select_rules("select_append");
 class SelectAppend {
  public:
   SelectAppend(const onepass_select_append_args& args, Call& call)
-      : keys_(call.required("keys", args.keys)), batch_(args, call, keys_, 1, Access::kWrite) {
+      : keys_(call.required("keys", args.keys)),
+        rows_(call.optional("rows", args.rows)),
+        batch_(args, call, keys_, 1, Access::kWrite, static_cast<bool>(rows_)) {
     params_.requests = batch_.requests();
     params_.cache = batch_.cache();
     keys_.expect_activation_dtype();
     if (!params_.cache.is_fp8()) keys_.expect_dtype({params_.cache.dtype});
     params_.keys = batch_.by_token(keys_);
     params_.dtype = keys_.dtype();
-    params_.fp8 = {.amax_floor = check_amax_floor(args.fp8), .ue8m0 = args.fp8.ue8m0};
+    params_.fp8 = check_fp8_options(args.fp8);
+    params_.hadamard = args.hadamard;
+    if (args.hadamard && !params_.cache.is_fp8())
+      reject("hadamard", "false for a 16-bit cache", "true");
+    params_.token_rows = rows_.expect_index_dtype().expect_shape(batch_.shape_with({})).integers();
+    params_.cache_rows = rows_ ? static_cast<int>(args.cache.shape[0] * args.cache.shape[1]) : 0;
     check_formula(args, call);
     check_recent(args, call);
   }
 
   void check_values(const ValueChecker& checker) const {
-    const std::vector<int64_t> slots = checker.read(slots_);
+    const std::vector<int64_t> slots = params_.slots.padding.read(checker, slots_);
     const std::vector<Request> requests = batch_.read_requests(checker, slots);
     if (slots_) check_slots(requests, slots);
+    if (rows_) check_rows(requests, checker.read(rows_));
     batch_.check_pages(checker, requests, [&](const Request& request) {
       return params_.requests.pools_at(request.first_new_position() - 1);
     });
@@ -92,16 +100,32 @@ class SelectAppend {
       reject("recent",
              slots_ ? "a tensor, since slots is given" : "a tensor, since pool_size is above 1",
              "none");
-    recent.expect_dtype({keys_.dtype()})
-        .expect_shape({slots_ ? kAny : requests, kAny, 2, kIndexChannels})
-        .expect_rows_aligned_to(16);
+    const int64_t slots = slots_ ? kAny : requests;
+    const Tensor gates = call.optional("recent_gates", args.recent_gates, Access::kWrite);
+    if (gates && !recent) reject("recent", "a tensor, since recent_gates is given", "none");
+    if (gates) {
+      recent.expect_shape({slots, kAny, kIndexChannels});
+      gates.expect_shape(recent.shape());
+    } else {
+      recent.expect_shape({slots, kAny, 2, kIndexChannels});
+    }
+    for (const Tensor& tensor : {recent, gates})
+      tensor.expect_dtype({keys_.dtype()}).expect_rows_aligned_to(16);
     if (recent && recent.size(1) < pool_size() - 1)
       reject("recent", concat("at least ", pool_size() - 1, " places a slot"), recent.size(1));
 
-    params_.slots = slots_.expect_index_dtype().expect_shape({requests}).integers();
-    params_.recent = recent.strided();
+    params_.recent_keys = recent.strided();
+    params_.recent_gates = gates.strided();
+    if (recent && !gates) {
+      params_.recent_gates = {params_.recent_keys.at<uint16_t>(0, 0, 1),
+                              params_.recent_keys.strides};
+    }
     params_.slot_count = recent ? recent.count(0) : requests;
     params_.places = recent ? recent.count(1) : 0;
+    if (args.padding_slot.is_set && !slots_)
+      reject("slots", "a tensor, since padding_slot is given", "none");
+    params_.slots = {slots_.expect_index_dtype().expect_shape({requests}).integers(),
+                     PaddingSlot(args.padding_slot, params_.slot_count)};
   }
 
   void check_slots(std::span<const Request> requests, std::span<const int64_t> slots) const {
@@ -117,9 +141,24 @@ class SelectAppend {
     }
   }
 
+  void check_rows(std::span<const Request> requests, std::span<const int64_t> rows) const {
+    for (const Request& request : requests) {
+      const int first = params_.requests.pools_at(request.first_new_position() - 1);
+      for (int pool = first; pool < params_.requests.pools_at(request.length - 1); ++pool) {
+        const int token = params_.last_token(request, pool);
+        if (rows[token] == -1 || params_.key_ending_at(rows[token]) >= 0) continue;
+        const std::string subscript =
+            rows_.rank() == 1 ? concat(token) : concat(request.index, ", ", token - request.start);
+        reject(concat("rows[", subscript, "]"),
+               kRules.at(static_cast<size_t>(SelectRule::kRow)).expected, rows[token]);
+      }
+    }
+  }
+
   [[nodiscard]] int pool_size() const { return params_.requests.pool_size.value(); }
 
   Tensor keys_;
+  Tensor rows_;
   Tensor slots_;
   IndexedBatch batch_;
   SelectAppendParams params_{};

@@ -5,6 +5,8 @@
 #include <cstdint>
 
 #include "core/formats.h"
+#include "math/fp8.h"
+#include "ops/common/slots.h"
 #include "ops/select/index_cache.h"
 #include "runtime/gpu.h"
 
@@ -30,17 +32,21 @@ struct SelectAppendParams {
   FloatArray position_bias;
   FloatArray norm_weight;
   FloatArray norm_bias;
-  Strided recent;  // [slot, place, key or gate]
-  Integers slots;
+  Strided recent_keys;  // [slot, place]. They are already normalised.
+  Strided recent_gates;
+  Slots slots;
+  Integers token_rows;
+  int cache_rows;
   int slot_count;
   int places;  // 0 without `recent`.
   float eps;
   onepass_dtype dtype;
-  onepass_fp8_options fp8;
+  Fp8Options fp8;
+  bool hadamard;
   BadValueLog log;
 
   [[nodiscard]] ONEPASS_INLINE int64_t slot_of(int request) const {
-    return slots ? slots.at(request) : request;
+    return slots ? slots[request] : request;
   }
 
   // Padding and bad requests come back with a length of 0.
@@ -55,17 +61,37 @@ struct SelectAppendParams {
   [[nodiscard]] ONEPASS_INLINE KeyAndGate<T> recent_rows(const AppendingRequest& request,
                                                          int position) const {
     const int place = position % places;
-    return {recent.at<T>(request.slot, place, 0),
-            gates ? recent.at<T>(request.slot, place, 1) : nullptr};
+    return {recent_keys.at<T>(request.slot, place),
+            gates ? recent_gates.at<T>(request.slot, place) : nullptr};
   }
 
   // A token's rows: in the call's inputs if it is new, and otherwise in `recent`.
   template <typename T>
   [[nodiscard]] ONEPASS_INLINE KeyAndGate<const T> rows(const AppendingRequest& request,
                                                         int position) const {
-    const int token = request.end - (request.length - position);
-    if (token < request.start) return recent_rows<const T>(request, position);
+    if (!request.is_new(position)) return recent_rows<const T>(request, position);
+    const int token = request.token(position);
     return {keys.row<const T>(token), gates ? gates.row<const T>(token) : nullptr};
+  }
+
+  // The new token that completes a pool.
+  [[nodiscard]] ONEPASS_INLINE int last_token(const Request& request, int pool) const {
+    return request.token((pool + 1) * requests.pool_size.value() - 1);
+  }
+
+  // The key whose pool ends at a row of the attention's cache, or -1 if there is none.
+  [[nodiscard]] ONEPASS_INLINE int key_ending_at(int64_t row) const {
+    if (row < 0 || row > INT32_MAX) return -1;
+    const auto [key, member] = requests.pool_size.divide(static_cast<int>(row));
+    return member == requests.pool_size.value() - 1 && key < cache_rows ? key : -1;
+  }
+
+  // Where the key of a pool that a new token completes goes. It has no place if a value is bad, or
+  // if that token's row is -1.
+  [[nodiscard]] ONEPASS_INLINE StoredKey destination(const Request& request, int pool) const {
+    if (!token_rows) return cache.key(request.index, pool);
+    const int key = key_ending_at(token_rows[last_token(request, pool)]);
+    return key >= 0 ? cache.at_row(key) : StoredKey{};
   }
 
   // The new tokens from this position on go to `recent`.

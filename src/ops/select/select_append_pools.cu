@@ -8,6 +8,7 @@
 #include "device/fp8_quantize.cuh"
 #include "device/launch.cuh"
 #include "device/warp.cuh"
+#include "ops/select/hadamard.cuh"
 #include "ops/select/pooling.h"
 #include "ops/select/select_append.h"
 
@@ -31,74 +32,116 @@ __device__ Channels load_parameter(FloatArray row, float fallback) {
   return values;
 }
 
-__device__ void layer_norm(Channels& x, const Channels& weight, const Channels& bias, float eps) {
-  const float mean = sum_lanes<kWarpSize>((x[0] + x[1]) + (x[2] + x[3])) / kIndexChannels;
-  float squares = 0;
+// The LayerNorm of a new token's key, if the call has one.
+class KeyNorm {
+ public:
+  __device__ explicit KeyNorm(const SelectAppendParams& params)
+      : weight_(load_parameter(params.norm_weight, 1)),
+        bias_(load_parameter(params.norm_bias, -0.0F)),
+        eps_(params.eps),
+        is_given_(params.norm_weight) {}
+
+  __device__ void apply(Channels& x) const {
+    if (!is_given_) return;
+    const float mean = sum_lanes<kWarpSize>((x[0] + x[1]) + (x[2] + x[3])) / kIndexChannels;
+    float squares = 0;
 #pragma unroll
-  for (float& value : x) value -= mean, squares = fmaf(value, value, squares);
-  const float inverse_deviation =
-      rsqrt_approx(sum_lanes<kWarpSize>(squares) / kIndexChannels + eps);
+    for (float& value : x) value -= mean, squares = fmaf(value, value, squares);
+    const float inverse_deviation =
+        rsqrt_approx(sum_lanes<kWarpSize>(squares) / kIndexChannels + eps_);
 #pragma unroll
-  for (int i = 0; i < kLaneChannels; ++i) x[i] = x[i] * inverse_deviation * weight[i] + bias[i];
+    for (int i = 0; i < kLaneChannels; ++i) x[i] = x[i] * inverse_deviation * weight_[i] + bias_[i];
+  }
+
+ private:
+  Channels weight_;
+  Channels bias_;
+  float eps_;
+  bool is_given_;
+};
+
+template <typename T>
+__device__ Vector<T> rounded(const Channels& x) {
+  return pack<T>(Floats{x[0], x[1], x[2], x[3]});
 }
 
 template <typename T>
-__device__ void store_key(const StoredKey& stored, const Floats& key,
-                          const onepass_fp8_options& fp8) {
-  const Vector<T> rounded = pack<T>(key);
+__device__ void store_channels(T* row, const Channels& x) {
+  const Vector<T> vector = rounded<T>(x);
+  store_words(row + first_channel(), uint2{vector.words[0], vector.words[1]});
+}
+
+template <typename T>
+__device__ void store_key(const SelectAppendParams& params, const StoredKey& stored, Channels key) {
   if (stored.scale == nullptr) {
-    store_words(reinterpret_cast<T*>(stored.channels) + first_channel(),
-                uint2{rounded.words[0], rounded.words[1]});
+    store_channels(reinterpret_cast<T*>(stored.channels), key);
     return;
   }
-  const std::array<Floats, 1> values{unpack(rounded)};
-  const float scale = fp8_scale(reduce_lanes<kWarpSize>(largest_magnitude(values), max_or_nan),
-                                fp8.amax_floor, fp8.ue8m0);
-  store_words(stored.channels + first_channel(), quantize_e4m3(values, scale, fp8.ue8m0)[0].x);
-  if (lane_index() == 0) *stored.scale = scale;
+  if (params.hadamard) {
+#pragma unroll
+    for (float& value : key) value = round_to<T>(value);
+    hadamard_across_lanes(key);
+  }
+  const std::array<Floats, 1> values{unpack(rounded<T>(key))};
+  const GroupScale scaling =
+      params.fp8.scale_for(reduce_lanes<kWarpSize>(largest_magnitude(values), max_or_nan));
+  store_words(stored.channels + first_channel(), quantize_e4m3(values, scaling)[0].x);
+  if (lane_index() == 0) *stored.scale = scaling.scale;
+}
+
+// For a pool whose key has no place.
+__device__ void report_destination(const SelectAppendParams& params, const Request& request,
+                                   int pool) {
+  if (!params.token_rows) {
+    params.cache.report_page(request.index, pool, params.log);
+    return;
+  }
+  const int token = params.last_token(request, pool);
+  if (const int64_t row = params.token_rows[token]; row != -1)
+    params.log.report(SelectRule::kRow, token, row);
 }
 
 template <typename T>
 __device__ void complete_pool(const SelectAppendParams& params, const AppendingRequest& request,
-                              int pool) {
+                              int pool, const KeyNorm& norm) {
   const int pool_size = params.requests.pool_size.value();
-  const StoredKey stored = params.cache.key(request.index, pool);
-  const Channels weight = load_parameter(params.norm_weight, 1);
-  const Channels bias = load_parameter(params.norm_bias, -0.0F);
+  const StoredKey stored = params.destination(request, pool);
   std::array<PooledChannel, kLaneChannels> channels;
 #pragma unroll 1
   for (int member = 0; member < pool_size; ++member) {
-    const auto [key, gate] = params.rows<T>(request, pool * pool_size + member);
+    const int position = pool * pool_size + member;
+    const auto [key, gate] = params.rows<T>(request, position);
     Channels x = load_quad(key + first_channel());
     const Channels logits = gate != nullptr ? load_quad(gate + first_channel()) : Channels{};
     const Channels position_bias = load_parameter(
         params.position_bias ? params.position_bias.from(member * kIndexChannels) : FloatArray{},
         0);
-    if (params.norm_weight) layer_norm(x, weight, bias, params.eps);
+    if (request.is_new(position)) norm.apply(x);
 #pragma unroll
     for (int i = 0; i < kLaneChannels; ++i)
       channels[i].add(round_to<T>(x[i]), logits[i] + position_bias[i]);
   }
   if (stored.channels == nullptr) [[unlikely]] {
-    if (lane_index() == 0) params.cache.report_page(request.index, pool, params.log);
+    if (lane_index() == 0) report_destination(params, request, pool);
     return;
   }
-  store_key<T>(stored,
-               {channels[0].mean(), channels[1].mean(), channels[2].mean(), channels[3].mean()},
-               params.fp8);
+  store_key<T>(params, stored,
+               {channels[0].mean(), channels[1].mean(), channels[2].mean(), channels[3].mean()});
 }
 
 template <typename T>
-__device__ void keep_recent(const SelectAppendParams& params, const AppendingRequest& request) {
-  const auto copy = [](const T* source, T* destination) {
-    store_words(destination + first_channel(),
-                *reinterpret_cast<const uint2*>(source + first_channel()));
-  };
+__device__ void keep_recent(const SelectAppendParams& params, const AppendingRequest& request,
+                            const KeyNorm& norm) {
   for (int position = params.first_kept_position(request); position < request.length; ++position) {
     const KeyAndGate<const T> source = params.rows<T>(request, position);
     const KeyAndGate<T> destination = params.recent_rows<T>(request, position);
-    copy(source.key, destination.key);
-    if (params.gates) copy(source.gate, destination.gate);
+    Channels x = load_quad(source.key + first_channel());
+    if (params.gates) {
+      store_words(destination.gate + first_channel(),
+                  *reinterpret_cast<const uint2*>(source.gate + first_channel()));
+    }
+    norm.apply(x);
+    store_channels(destination.key, x);
   }
 }
 
@@ -151,9 +194,11 @@ __global__ void __launch_bounds__(kThreads)
   if (position < 0) return;
 
   const auto [pool, member] = requests.pool_size.divide(position);
-  if (has_request == (member > 0) && pool < requests.pools_at(request.length - 1))
-    complete_pool<T>(params, request, pool);
-  if (has_request) keep_recent<T>(params, request);
+  const bool has_pool = has_request == (member > 0) && pool < requests.pools_at(request.length - 1);
+  if (!has_pool && !has_request) return;
+  const KeyNorm norm(params);
+  if (has_pool) complete_pool<T>(params, request, pool, norm);
+  if (has_request) keep_recent<T>(params, request, norm);
 }
 
 }  // namespace

@@ -73,7 +73,11 @@ class SelectKeys {
     params_.q_dtype = q_.dtype();
     params_.weights = batch_.by_token(weights);
     params_.weight_dtype = weights.dtype();
-    params_.fp8 = {.amax_floor = check_amax_floor(args.fp8), .ue8m0 = args.fp8.ue8m0};
+    params_.fp8 = check_fp8_options(args.fp8);
+    params_.hadamard = args.hadamard;
+    if (args.hadamard && q_.dtype() == params_.cache.dtype) {
+      reject("hadamard", "false, since q has the cache's type and is not quantised here", "true");
+    }
   }
 
   void check_lists(const onepass_select_keys_args& args, Call& call) {

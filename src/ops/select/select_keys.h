@@ -31,7 +31,8 @@ struct SelectKeysParams {
   bool lists_tail;
   onepass_dtype q_dtype;
   onepass_dtype weight_dtype;
-  onepass_fp8_options fp8;
+  Fp8Options fp8;
+  bool hadamard;
   BadValueLog log;
 
   [[nodiscard]] ONEPASS_INLINE const std::byte* head(int token, int index) const {

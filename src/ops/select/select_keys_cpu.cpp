@@ -19,6 +19,8 @@ struct Head {
 Head read_head(const SelectKeysParams& params, int token, int index) {
   Head head{read_index_row(params.head(token, index), params.q_dtype), params.weight(token, index)};
   if (params.q_dtype == params.cache.dtype) return head;
+  if (params.hadamard)
+    with_activation_type(params.q_dtype, [&]<typename T>() { rotate_index_row<T>(head.q); });
   std::array<uint8_t, kIndexChannels> quantized{};
   const float scale = quantize_index_row(head.q, params.fp8, quantized.data());
   return {read_index_row(quantized.data(), ONEPASS_FLOAT8_E4M3), head.weight * scale};

@@ -23,6 +23,7 @@
 #include "device/pipeline_sm90.cuh"
 #include "device/swizzle.cuh"
 #include "device/wgmma_sm90a.cuh"
+#include "ops/select/hadamard.cuh"
 #include "ops/select/score_scheduler.cuh"
 
 namespace onepass {
@@ -201,16 +202,27 @@ class QueryLoader {
       for (int i = 0; i < 2; ++i) {
         const Vector<Float16> stored =
             row != nullptr ? load_vector(row + (2 * vector + i) * kVectorSize) : Vector<Float16>{};
-        values[i] = params_->q_dtype == ONEPASS_FLOAT16 ? unpack(stored)
-                                                        : unpack(Vector<BFloat16>{stored.words});
+        values[i] = is_float16() ? unpack(stored) : unpack(Vector<BFloat16>{stored.words});
       }
-      const float amax = reduce_lanes<kLanes>(largest_magnitude(values), max_or_nan);
-      const float scale = fp8_scale(amax, params_->fp8.amax_floor, params_->fp8.ue8m0);
-      const auto [low, high] = quantize_e4m3(values, scale, params_->fp8.ue8m0);
+      if (params_->hadamard && any_lane(row != nullptr)) rotate(values);
+      const GroupScale scaling =
+          params_->fp8.scale_for(reduce_lanes<kLanes>(largest_magnitude(values), max_or_nan));
+      const auto [low, high] = quantize_e4m3(values, scaling);
       store_shared(address(operand, index, vector), uint4{low.x, low.y, high.x, high.y});
-      if (vector == 0) operand.weights[index] = weight(index) * scale;
+      if (vector == 0) operand.weights[index] = weight(index) * scaling.scale;
     }
   }
+
+  __device__ void rotate(std::array<Floats, 2>& values) const {
+    auto channels = std::bit_cast<std::array<float, 2 * kVectorSize>>(values);
+    hadamard_across_lanes(channels);
+    values = std::bit_cast<std::array<Floats, 2>>(channels);
+#pragma unroll
+    for (Floats& half : values)
+      half = is_float16() ? unpack(pack<Float16>(half)) : unpack(pack<BFloat16>(half));
+  }
+
+  [[nodiscard]] __device__ bool is_float16() const { return params_->q_dtype == ONEPASS_FLOAT16; }
 
   const SelectKeysParams* params_;
   int head_bits_;

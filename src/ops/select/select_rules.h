@@ -18,6 +18,7 @@ enum class SelectRule : uint8_t {
   kRowOffset,
   kLengthWithoutRows,
   kRowPage,
+  kRow,
 };
 
 constexpr auto select_rules(std::string_view op) {
@@ -30,6 +31,7 @@ constexpr auto select_rules(std::string_view op) {
       {op, "row_offsets", "an offset that leaves each selected index a row"},
       {op, "seq_lens", "a length that row_table covers"},
       {op, "row_table", "a page whose rows lie from 0 to 2^31 - 1"},
+      {op, "rows", "-1, or the last row of a pool that cache has a key for"},
   });
 }
 

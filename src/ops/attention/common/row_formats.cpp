@@ -31,7 +31,7 @@ void check_whole_pages(const Tensor& cache) {
 }  // namespace
 
 onepass_row_format check_row_format(int32_t code, const Tensor& activations) {
-  if (code < ONEPASS_ROWS_PLAIN || code > ONEPASS_ROWS_FP8_528) {
+  if (code < ONEPASS_ROWS_PLAIN || code > ONEPASS_ROWS_FP8_512 || code == ONEPASS_ROWS_Q8_0) {
     reject("row_format", "plain or FP8 rows", code == ONEPASS_ROWS_Q8_0 ? "q8_0" : concat(code));
   }
   const auto format = static_cast<onepass_row_format>(code);
@@ -52,7 +52,7 @@ PagedRows check_cache(const Tensor& cache, onepass_row_format format, const Tens
                       int64_t kv_heads) {
   const bool plain = format == ONEPASS_ROWS_PLAIN;
   const Fp8Layout layout = fp8_layout(format);
-  const bool scales_apart = !plain && layout.scales_apart;
+  const bool scales_apart = !plain && layout.scales_apart();
   if (plain && element_bytes(cache.dtype()) == 1) {
     reject(cache.name(), concat(dtype_name(activations.dtype()), ", or an FP8 row_format"),
            dtype_name(cache.dtype()));

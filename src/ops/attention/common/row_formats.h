@@ -5,11 +5,18 @@
 #include <cstdint>
 
 #include "core/divisor.h"
+#include "core/formats.h"
 #include "core/portable.h"
 #include "core/tensor.h"
 #include "onepass/attention.h"
 
 namespace onepass {
+
+enum class RowScales : uint8_t {
+  kInBody,  // Floats, after the FP8 channels.
+  kApart,   // e8m0, at the end of the page.
+  kNone,
+};
 
 // A row's *body* is its FP8 channels and then its *plain* channels, which are bfloat16.
 struct Fp8Layout {
@@ -18,10 +25,16 @@ struct Fp8Layout {
   int plain_channels;
   int plain_offset;  // In bytes, from the start of the body.
   int body_bytes;
-  bool scales_apart;  // e8m0 at the end of the page, or else floats after the FP8 channels.
+  RowScales scales;
 
   static constexpr int kApartScaleBytes = 8;
 
+  [[nodiscard]] ONEPASS_INLINE constexpr bool has_scales() const {
+    return scales != RowScales::kNone;
+  }
+  [[nodiscard]] ONEPASS_INLINE constexpr bool scales_apart() const {
+    return scales == RowScales::kApart;
+  }
   [[nodiscard]] ONEPASS_INLINE constexpr int channels() const {
     return fp8_channels + plain_channels;
   }
@@ -29,15 +42,23 @@ struct Fp8Layout {
     return fp8_channels / group_channels;
   }
   [[nodiscard]] ONEPASS_INLINE constexpr int row_bytes() const {
-    return body_bytes + (scales_apart ? kApartScaleBytes : 0);
+    return body_bytes + (scales_apart() ? kApartScaleBytes : 0);
   }
 };
 
 // For any format but ONEPASS_ROWS_PLAIN.
 ONEPASS_INLINE constexpr Fp8Layout fp8_layout(onepass_row_format format) {
-  if (format == ONEPASS_ROWS_FP8_656) return {512, 128, 64, 528, 656, false};
-  if (format == ONEPASS_ROWS_FP8_584) return {448, 64, 64, 448, 576, true};
-  return {512, 128, 0, 528, 528, false};
+  if (format == ONEPASS_ROWS_FP8_656) return {512, 128, 64, 528, 656, RowScales::kInBody};
+  if (format == ONEPASS_ROWS_FP8_584) return {448, 64, 64, 448, 576, RowScales::kApart};
+  if (format == ONEPASS_ROWS_FP8_512) return {512, 128, 0, 512, 512, RowScales::kNone};
+  return {512, 128, 0, 528, 528, RowScales::kInBody};
+}
+
+// Calls body<kFormat>().
+template <typename Body>
+void with_fp8_format(onepass_row_format format, Body body) {
+  with_constant<ONEPASS_ROWS_FP8_656, ONEPASS_ROWS_FP8_584, ONEPASS_ROWS_FP8_528,
+                ONEPASS_ROWS_FP8_512>(format, body);
 }
 
 // Rows in pages. Strides and offsets are in bytes.
@@ -58,7 +79,7 @@ struct PagedRows {
   }
 
   [[nodiscard]] ONEPASS_INLINE std::byte* scales(int row, const Fp8Layout& layout) const {
-    if (!layout.scales_apart) return body(row) + layout.fp8_channels;
+    if (!layout.scales_apart()) return body(row) + layout.fp8_channels;
     const auto [page, row_in_page] = page_size.divide(row);
     return data + (static_cast<uint32_t>(page) * page_stride + page_size.value() * row_stride +
                    int64_t{row_in_page} * Fp8Layout::kApartScaleBytes);

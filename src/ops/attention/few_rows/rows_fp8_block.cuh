@@ -1,4 +1,4 @@
-// The few-rows core's row format for FP8 rows with a scale for each group of channels.
+// The few-rows core's row format for FP8 rows with a scale for each group of channels, or none.
 //
 // Two e4m3 values convert to float16 in one instruction, so the products are in float16, and the
 // scales are applied around them. Queries are first brought into float16's range by a power of two.
@@ -81,12 +81,16 @@ struct Fp8Tile {
       copy_async(plain() + swizzled(own, channel), own_body + kPlainOffset + 2 * channel);
     }
     const int first_word = kEndsPlain ? slice() * kGroups / 4 : slice() * kGroups;
-    if (half < kScaleWords)
+    if (kLayout.has_scales() && half < kScaleWords)
       copy_word_async(scale_words(own) + 4 * half, own_scales + 4 * (first_word + half));
   }
 
   [[nodiscard]] __device__ Scales scales_of(int key) const {
-    if constexpr (kScaleWords == 2) {
+    if constexpr (!kLayout.has_scales()) {
+      Scales ones;
+      ones.fill(1);
+      return ones;
+    } else if constexpr (kScaleWords == 2) {
       const auto words = load_shared_words<uint2>(scale_words(key));
       return {float_of(words.x), float_of(words.y)};
     } else if constexpr (!kEndsPlain) {

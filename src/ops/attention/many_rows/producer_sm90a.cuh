@@ -55,7 +55,7 @@ class Fp8Row {
 #pragma unroll
     for (int panel = 0; panel < kFp8Panels; ++panel)
       fp8_[panel] = __ldca(reinterpret_cast<const uint2*>(body + panel * kPanelChannels) + lane);
-    scales_ = __ldca(reinterpret_cast<const Scales*>(scales));
+    if constexpr (kLayout.has_scales()) scales_ = __ldca(reinterpret_cast<const Scales*>(scales));
     constexpr int kPlainOffset = kLayout.plain_offset;
     if constexpr (kHasPlain)
       plain_ = __ldca(reinterpret_cast<const uint4*>(body + kPlainOffset) + lane);
@@ -77,7 +77,7 @@ class Fp8Row {
 
  private:
   static constexpr Fp8Layout kLayout = fp8_layout(kFormat);
-  static constexpr bool kExponents = kLayout.scales_apart;
+  static constexpr bool kExponents = kLayout.scales_apart();
 
   using Scales = std::conditional_t<kExponents, uint2, float4>;
 
@@ -85,7 +85,9 @@ class Fp8Row {
   static constexpr bool kHasPlain = kLayout.plain_channels > 0;
 
   [[nodiscard]] __device__ float scale(int panel) const {
-    if constexpr (kExponents) {
+    if constexpr (!kLayout.has_scales()) {
+      return 1;
+    } else if constexpr (kExponents) {
       return float_of(__byte_perm(panel < 4 ? scales_.x : scales_.y, 0, 0x4440 + panel % 4) << 23);
     } else {
       return std::array{scales_.x, scales_.y, scales_.z, scales_.w}[panel / 2];
@@ -193,7 +195,7 @@ class TileProducer {
 #pragma unroll
     for (int first = 0; first < kBytes; first += 256)
       prefetch_to_l2(row.body + min(first + lane_index() / 16 * 128, kBytes - 1));
-    prefetch_to_l2(row.value_or_scales);
+    if constexpr (fp8_layout(kFormat).has_scales()) prefetch_to_l2(row.value_or_scales);
   }
 
   __device__ void dequantize_rows(Fp8RowSet& rows, const FoundRow& next, int stage) const {

@@ -199,10 +199,18 @@ __global__ void __launch_bounds__(kMostThreads, 1)
 
   const int slot = writers.own_slot();
   if (slot < 0) return;
-  const std::array values{unpack(low), unpack(high)};
-  const float scale = group_scale<kGroupLanes>(values, params.ue8m0);
-
+  std::array values{unpack(low), unpack(high)};
   std::byte* body = params.cache.body(slot);
+  if (!kLayout.has_scales()) {
+#pragma unroll
+    for (int i = 0; i < kLaneChannels; ++i) {
+      float& value = values[i / kVectorSize][i % kVectorSize];
+      value = nan_beyond_e4m3(value);
+    }
+    store_words(body + channel, encode(values, 1));
+    return;
+  }
+  const float scale = group_scale<kGroupLanes>(values, params.ue8m0);
   const auto store_plain = [&](int first, const Vector<BFloat16>& vector) {
     auto* plain = reinterpret_cast<BFloat16*>(body + kLayout.plain_offset);
     store_vector(plain + (first - kLayout.fp8_channels), vector);
@@ -218,7 +226,7 @@ __global__ void __launch_bounds__(kMostThreads, 1)
   if (lane_index() % kGroupLanes != 0) return;
   std::byte* scales = params.cache.scales(slot, kLayout);
   const int group = lane_index() / kGroupLanes;
-  if constexpr (kLayout.scales_apart) {
+  if constexpr (kLayout.scales_apart()) {
     scales[group] = is_quantized ? std::byte{to_e8m0(scale)} : std::byte{0};
   } else {
     reinterpret_cast<float*>(scales)[group] = scale;
@@ -233,10 +241,9 @@ void append_run(const SparseAppendParams& params, const SparseAppendPlan& plan, 
     launch<copy_rows<kAligned>>(planned, stream, params, run, plan.pieces);
     return;
   }
-  with_constant<ONEPASS_ROWS_FP8_656, ONEPASS_ROWS_FP8_584, ONEPASS_ROWS_FP8_528>(
-      params.format, [&]<onepass_row_format kFormat>() {
-        launch<encode_rows<kFormat, kAligned>>(planned, stream, params, run);
-      });
+  with_fp8_format(params.format, [&]<onepass_row_format kFormat>() {
+    launch<encode_rows<kFormat, kAligned>>(planned, stream, params, run);
+  });
 }
 
 }  // namespace

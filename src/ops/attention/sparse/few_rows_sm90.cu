@@ -168,19 +168,18 @@ void sparse_attention_few_rows_cuda(const SparseAttentionParams& params, const C
         });
     return;
   }
-  with_constant<ONEPASS_ROWS_FP8_656, ONEPASS_ROWS_FP8_584, ONEPASS_ROWS_FP8_528>(
-      params.format, [&]<onepass_row_format kFormat>() {
-        constexpr int kKeySize = fp8_layout(kFormat).channels();
-        if (plan.split.wide_slices) {
-          launch_core<sparse_attention_few_rows<BFloat16, kKeySize, 1, kFormat, true>>(
-              plan, context, params, groups);
-          return;
-        }
-        with_constant<1, 2>(plan.split.row_fragments, [&]<int kFragments>() {
-          launch_core<sparse_attention_few_rows<BFloat16, kKeySize, kFragments, kFormat>>(
-              plan, context, params, groups);
-        });
-      });
+  with_fp8_format(params.format, [&]<onepass_row_format kFormat>() {
+    constexpr int kKeySize = fp8_layout(kFormat).channels();
+    if (plan.split.wide_slices) {
+      launch_core<sparse_attention_few_rows<BFloat16, kKeySize, 1, kFormat, true>>(plan, context,
+                                                                                   params, groups);
+      return;
+    }
+    with_constant<1, 2>(plan.split.row_fragments, [&]<int kFragments>() {
+      launch_core<sparse_attention_few_rows<BFloat16, kKeySize, kFragments, kFormat>>(
+          plan, context, params, groups);
+    });
+  });
 }
 
 }  // namespace onepass

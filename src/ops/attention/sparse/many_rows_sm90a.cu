@@ -141,11 +141,10 @@ void with_row_format(const SparseAttentionParams& params, Body body) {
     });
     return;
   }
-  with_constant<ONEPASS_ROWS_FP8_656, ONEPASS_ROWS_FP8_584, ONEPASS_ROWS_FP8_528>(
-      params.format, [&]<onepass_row_format kFormat>() {
-        using Core = ManyRowsAttention<BFloat16, fp8_layout(kFormat).channels(), kFormat, kGrouped>;
-        body.template operator()<Core, kFormat>();
-      });
+  with_fp8_format(params.format, [&]<onepass_row_format kFormat>() {
+    using Core = ManyRowsAttention<BFloat16, fp8_layout(kFormat).channels(), kFormat, kGrouped>;
+    body.template operator()<Core, kFormat>();
+  });
 }
 
 }  // namespace

@@ -36,6 +36,8 @@ class SparseAppend {
     if (args.ue8m0 && format == ONEPASS_ROWS_PLAIN) {
       reject("row_format", "an FP8 format, as ue8m0 is set", "plain rows");
     }
+    if (args.ue8m0 && !fp8_layout(format).has_scales())
+      reject("row_format", "a format with scales, as ue8m0 is set", "FP8 rows of 512 bytes");
 
     params_ = {.slots = slots_.integers(),
                .rows = rows.strided(),

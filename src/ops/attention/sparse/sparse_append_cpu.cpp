@@ -25,8 +25,13 @@ void encode_row(const SparseAppendParams& params, int token, int slot) {
   const auto* row = params.rows.at<const BFloat16>(token, 0);
   const std::vector<float> values = widen(row, layout.fp8_channels);
   std::byte* body = params.cache.body(slot);
+  if (!layout.has_scales()) {
+    for (int i = 0; i < layout.fp8_channels; ++i)
+      body[i] = std::byte{to_e4m3(nan_beyond_e4m3(values[i]))};
+    return;
+  }
   std::byte* scales = params.cache.scales(slot, layout);
-  if (layout.scales_apart) std::memset(scales, 0, Fp8Layout::kApartScaleBytes);
+  if (layout.scales_apart()) std::memset(scales, 0, Fp8Layout::kApartScaleBytes);
 
   for (int group = 0; group < layout.groups(); ++group) {
     const int first = group * layout.group_channels;
@@ -35,7 +40,7 @@ void encode_row(const SparseAppendParams& params, int token, int slot) {
     for (int i = first; i < end; ++i) amax = max_or_nan(amax, std::fabs(values[i]));
     const float scale = fp8_scale(amax, kDefaultAmaxFloor, params.ue8m0);
     for (int i = first; i < end; ++i) body[i] = std::byte{to_e4m3(values[i] / scale)};
-    if (layout.scales_apart) {
+    if (layout.scales_apart()) {
       scales[group] = std::byte{to_e8m0(scale)};
     } else {
       reinterpret_cast<float*>(scales)[group] = scale;

@@ -24,13 +24,18 @@ void for_each_listed_row(const SparseAttentionParams& params, int query, Body bo
   }
 }
 
+float read_scale(const std::byte* scales, int group, const Fp8Layout& layout) {
+  if (!layout.has_scales()) return 1;
+  return layout.scales_apart() ? from_e8m0(static_cast<uint8_t>(scales[group]))
+                               : reinterpret_cast<const float*>(scales)[group];
+}
+
 std::vector<float> decode_row(const PagedRows& rows, int row, const Fp8Layout& layout) {
   const auto* codes = reinterpret_cast<const uint8_t*>(rows.body(row));
   const std::byte* scales = rows.scales(row, layout);
   std::vector<float> values(layout.channels());
   for (int group = 0; group < layout.groups(); ++group) {
-    const float scale = layout.scales_apart ? from_e8m0(static_cast<uint8_t>(scales[group]))
-                                            : reinterpret_cast<const float*>(scales)[group];
+    const float scale = read_scale(scales, group, layout);
     const int first = group * layout.group_channels;
     for (int i = first; i < first + layout.group_channels; ++i) {
       values[i] = from_e4m3(codes[i]) * scale;

@@ -78,9 +78,9 @@ __device__ void store_histories(const DeltaMixerParams& params, int index,
 
 // One pool, and the arguments that name its slots.
 struct PoolSlots {
-  const Integers& own;
+  const Slots& own;
   DeltaRule own_rule;
-  const Integers& checkpoints;
+  const Slots& checkpoints;
   DeltaRule checkpoint_rule;
   int size;
 };
@@ -99,7 +99,7 @@ __device__ void audit_pool(DeltaAudit& audit, const DeltaMixerParams& params, co
     const MixerSequence sequence = params.sequence(owner);
     return !sequence.is_skipped() && sequence.length > 0 &&
            (ref % entries == params.checkpoints ||
-            is_checkpoint(params.checkpoint_tokens[ref - owner], sequence.length));
+            is_checkpoint(params.checkpoint_tokens(owner, ref - owner), sequence.length));
   };
   audit.expect_unshared(
       {params.offsets.sequences * entries, index * entries, entries, head, params.layer.heads},
@@ -110,35 +110,34 @@ __device__ void audit_pool(DeltaAudit& audit, const DeltaMixerParams& params, co
 #pragma unroll 1
   for (int entry = head; entry < params.checkpoints; entry += params.layer.heads) {
     const int element = index * params.checkpoints + entry;
-    const int64_t tokens = params.checkpoint_tokens[element];
+    if (params.checkpoint_slots.is_masked(element)) continue;
+    const int64_t tokens = params.checkpoint_tokens(index, element);
     const bool is_due = !sequence.is_skipped() && sequence.length > 0 &&
                         pool.checkpoints[element] >= 0 && !is_no_checkpoint(tokens);
     audit.expect_slot(pool.checkpoint_rule, pool.checkpoints, element, pool.size);
-    audit.expect(!is_due || is_checkpoint(tokens, sequence.length), DeltaRule::kCheckpointTokens,
-                 element, tokens);
+    audit.expect(!is_due || is_checkpoint(tokens, sequence.length),
+                 params.places_are_rows ? DeltaRule::kCheckpointRows : DeltaRule::kCheckpointTokens,
+                 element, params.checkpoint_places[element]);
   }
 }
 
 __device__ void audit_sequence(const DeltaMixerParams& params, BadValueLog log, int index,
                                int head) {
   const DeltaParams& layer = params.layer;
+  const CheckpointSlots& checkpoints = params.checkpoint_slots;
   DeltaAudit audit(log);
   audit.expect_offsets(params.offsets, index);
   if (!audit.passed()) return;
   audit_pool(audit, params,
-             {params.slots, DeltaRule::kSlots, params.checkpoint_slots, DeltaRule::kCheckpointSlots,
+             {params.slots, DeltaRule::kSlots, checkpoints.states, DeltaRule::kCheckpointSlots,
               layer.states.slots},
              index, head);
   if (!layer.conv_weight) return;
-  const bool is_one_table =
-      params.checkpoint_conv_slots.elements.data == params.checkpoint_slots.elements.data;
-  audit_pool(
-      audit, params,
-      {layer.conv_slots ? layer.conv_slots : params.slots,
-       layer.conv_slots ? DeltaRule::kConvSlots : DeltaRule::kSlots, params.checkpoint_conv_slots,
-       is_one_table ? DeltaRule::kCheckpointSlots : DeltaRule::kCheckpointConvSlots,
-       layer.conv_slot_count},
-      index, head);
+  audit_pool(audit, params,
+             {layer.conv_slots ? layer.conv_slots : params.slots,
+              layer.conv_slots ? DeltaRule::kConvSlots : DeltaRule::kSlots, checkpoints.conv_states,
+              conv_rule(checkpoints), layer.conv_slot_count},
+             index, head);
 }
 
 // Whether a sequence that is skipped asked for that.
