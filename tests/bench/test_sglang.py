@@ -2,13 +2,14 @@
 
 import math
 from types import SimpleNamespace
+from xml.etree import ElementTree
 
 import pytest
 import torch
 
 from onepass import cli
-from onepass.bench.sglang import MODELS, agreement, timing
-from onepass.bench.sglang.both_ways import Comparison
+from onepass.bench.sglang import MODELS, agreement, chart, profile, timing
+from onepass.bench.sglang.both_ways import Comparison, row_distances
 from onepass.engines.sglang.stage import Hook
 
 
@@ -73,6 +74,32 @@ def test_neither_a_warm_up_nor_a_stock_call_counts():
     assert not agreement.Finding("any", "any", rows=0, distance=0, limit=1).holds
 
 
+def test_lists_are_compared_as_sets():
+    theirs = torch.tensor([[7, 3, 5, 9], [1, 2, -1, -1], [1, 2, -1, -1], [-1] * 4])
+    ours = torch.tensor([[3, 5, 8, 9], [2, 1, -1, -1], [1, 2, 3, -2], [-1] * 4])
+    assert row_distances(ours, theirs).tolist() == [0.25, 0, 1, 0]
+
+
+def test_overlapping_kernels_count_once_and_gaps_not_at_all():
+    launches = [(0, 4, "nvjet_tst"), (1, 2, "hadamard"), (3, 7, "delta_step"), (9, 10, "nvjet_tst")]
+    kernels = profile.charge(profile.Launch(*each) for each in launches)
+    assert kernels == {"nvjet_tst": 5, "hadamard": 0, "delta_step": 3}
+    steps = [(1, kernels), (1, {"unheard_of": 2, "select_keys_lists": 1})]
+    expected = {"Linear attention": 3, "Indexer": 1, "Projections": 5, "Other": 2}
+    assert profile.by_stage(steps) == expected
+
+
+def test_the_charts_bars_share_their_cases_scale():
+    case = {
+        "stage_us": {"Experts": 500},
+        "peers_stage_us": {"SGLang": {"Experts": 500, "Other": 1500}},
+    }
+    root = ElementTree.fromstring(chart.stage_chart("A <title>", {"cases": {"a/b": case}}))
+    bars = [each for each in root if each.tag.endswith("rect") and each.get("height") == "18"]
+    assert [float(bar.get("width")) for bar in bars] == [150, 450, 150]
+    assert {"A <title>", "b", "2.00 ms", "0.50 ms"} <= set(root.itertext())
+
+
 def test_logits_are_compared_until_the_tokens_part():
     ours = agreement._Outcome({}, [[5, 6, 7]], [[[1, 3], [0, 4], [9, 0]]])
     theirs = agreement._Outcome({}, [[5, 8, 7]], [[[11, 13], [0, 2], [0, 9]]])
@@ -109,7 +136,8 @@ def test_routing_is_fixed_only_for_comparing():
         (["--compare"], "go with --engine"),
         (["--engine", "sglang", "gqa"], "takes no selection"),
         (["--engine", "sglang", "--engine-options", "[1]"], "expected a JSON object"),
-        (["--engine", "sglang", "--compare", "--json", "x"], "--json does not go with --compare"),
+        (["--engine", "sglang", "--compare", "--json", "x"], "do not go with --compare"),
+        (["--engine", "sglang", "--layers", "3"], "--layers: expected 4 to 45, got 3"),
     ],
 )
 def test_misuse(arguments, message, capsys):

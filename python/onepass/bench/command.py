@@ -89,6 +89,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="with --engine: the shape of model, which gets random weights (default: glm)",
     )
     parser.add_argument(
+        "--layers", type=int, help="with --engine: time only so many layers, on a smaller GPU"
+    )
+    parser.add_argument(
         "--compare",
         action="store_true",
         help="with --engine: time nothing; run each stage both ways, and print their distance",
@@ -109,8 +112,8 @@ def run(args: argparse.Namespace) -> int:
             raise _UsageError("--json does not go with --record or --report")
         if args.engine:
             return _bench_engine(args)
-        if args.model or args.compare or args.engine_options:
-            raise _UsageError("--model, --compare and --engine-options go with --engine")
+        if args.model or args.layers or args.compare or args.engine_options:
+            raise _UsageError("--model, --layers, --compare and --engine-options go with --engine")
         if args.report:
             return _write_report()
         patterns = args.patterns or ["*"]
@@ -146,15 +149,19 @@ def _bench_engine(args: argparse.Namespace) -> int:
         raise _UsageError("--engine times all its cases on both sides, and takes no selection")
     if not isinstance(args.engine_options, dict):
         raise _UsageError(f"--engine-options: expected a JSON object, got {args.engine_options}")
-    if args.compare and args.json:
-        raise _UsageError("--json does not go with --compare")
+    if args.compare and (args.json or args.layers):
+        raise _UsageError("--json and --layers do not go with --compare")
+    model = sglang.MODELS[args.model or "glm"]
+    if args.layers is not None and not sglang.FEWEST_LAYERS <= args.layers <= model.layers:
+        raise _UsageError(
+            f"--layers: expected {sglang.FEWEST_LAYERS} to {model.layers}, got {args.layers}"
+        )
     if problem := release_problem():
         raise _UsageError(f"SGLang: {problem}")
     _require_gpu()
-    model = sglang.MODELS[args.model or "glm"]
     if args.compare:
         return sglang.print_distances(model, args.engine_options)
-    return sglang.print_times(model, args.engine_options, args.json)
+    return sglang.print_times(model, args.layers or model.layers, args.engine_options, args.json)
 
 
 def _write_report() -> int:

@@ -7,21 +7,24 @@ from typing import Any
 
 from onepass.bench.record import save
 from onepass.bench.sglang import agreement, timing
+from onepass.bench.sglang.chart import stage_chart
 from onepass.bench.sglang.engine import EngineError
-from onepass.bench.sglang.model import Model
+from onepass.bench.sglang.model import FEWEST_LAYERS, Model
 from onepass.bench.sglang.models import MODELS
 
-__all__ = ["MODELS", "EngineError", "print_distances", "print_times"]
+__all__ = ["FEWEST_LAYERS", "MODELS", "EngineError", "print_distances", "print_times"]
 
 
-def print_times(model: Model, options: Mapping[str, Any], path: Path | None) -> int:
-    """Time every case, write the record to ``path`` as it grows, and return the exit status."""
-    start, record = time.monotonic(), timing.new_record(options)
-    print(f"{model.title} with random weights, on {record['gpu']}", flush=True)
+def print_times(model: Model, layers: int, options: Mapping[str, Any], path: Path | None) -> int:
+    """Time every case, and return the exit status. ``path`` gets the record, and a chart."""
+    start, record = time.monotonic(), timing.new_record(layers, options)
+    title = f"{model.title}, {layers} layers with random weights, on {record['gpu']}"
+    print(title, flush=True)
     for progress in timing.measure(model, record):
         print(f"{time.monotonic() - start:3.0f} s {progress}", flush=True)
         if path and record["cases"]:
             save(record, path)
+            path.with_suffix(".svg").write_text(stage_chart(title, record), encoding="utf-8")
     print(*timing.summary(record), sep="\n")
     return 0
 

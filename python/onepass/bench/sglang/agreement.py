@@ -15,13 +15,12 @@ from onepass.bench.sglang.engine import (
     start_engines,
     status,
 )
-from onepass.bench.sglang.model import Model
+from onepass.bench.sglang.model import FEWEST_LAYERS, Model
 
 STAGE_LIMIT = 0.02
 # A difference in one stage's last bit changes how later layers round their inputs to FP8.
 LOGITS_LIMIT = 0.1
 
-_LAYERS = 4
 _TOKENS = 12
 _SHOWN_IDS = list(range(2, 258))
 _OPTIONS = {"cuda_graph_bs_decode": [1, 8], "cuda_graph_bs_prefill": [512, 2048]}
@@ -73,9 +72,9 @@ def compare(model: Model, options: Mapping[str, Any]) -> Iterator[Finding]:
     """Run each scenario with and without drafts, most of which are rejected."""
     plain = {**_OPTIONS, "enable_mixed_chunk": True, **options}
     setups = [
-        Setup("stock", model, _LAYERS, plain, for_comparing=True),
-        Setup("both", model, _LAYERS, plain, for_comparing=True),
-        Setup("both", model, _LAYERS, {**_OPTIONS, **MTP, **options}, for_comparing=True),
+        Setup("stock", model, FEWEST_LAYERS, plain, for_comparing=True),
+        Setup("both", model, FEWEST_LAYERS, plain, for_comparing=True),
+        Setup("both", model, FEWEST_LAYERS, {**_OPTIONS, **MTP, **options}, for_comparing=True),
     ]
     with start_engines(setups) as workers:
         stock, both, drafting = [worker.submit(_run_scenarios) for worker in workers]

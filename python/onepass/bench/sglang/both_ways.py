@@ -87,10 +87,24 @@ class Comparison:
 
 def row_distances(ours: Tensor, theirs: Tensor) -> Tensor:
     """Return the relative L2 distance of each row, which is infinite for one that is not finite."""
+    if not ours.is_floating_point():
+        return _list_distances(ours, theirs)
     own, other = ours.flatten(1).float(), theirs.reshape(len(ours), -1).float()
     distances = (own - other).norm(dim=1) / other.norm(dim=1).clamp(min=1e-20)
     result: Tensor = distances.nan_to_num(math.inf, math.inf)
     return result
+
+
+def _list_distances(ours: Tensor, theirs: Tensor) -> Tensor:
+    """Return the share of each list's entries that the other lacks, whatever their order."""
+
+    def missing(entries: Tensor, others: Tensor) -> Tensor:
+        ordered = others.sort(dim=1).values
+        places = torch.searchsorted(ordered, entries).clamp(max=others.shape[1] - 1)
+        return ((ordered.gather(1, places) != entries) & (entries != -1)).sum(1)
+
+    unmatched = torch.maximum(missing(ours, theirs), missing(theirs, ours))
+    return unmatched / (theirs != -1).sum(1).clamp(min=1)
 
 
 def _exchange(pools: Sequence[Tensor], contents: Sequence[Tensor]) -> list[Tensor]:
@@ -107,4 +121,4 @@ def _tensors(result: object) -> list[Tensor]:
 
 
 def _bits(pool: Tensor) -> Tensor:
-    return pool.view(torch.int32 if pool.element_size() == 4 else torch.int16)
+    return pool.view({1: torch.int8, 2: torch.int16, 4: torch.int32}[pool.element_size()])

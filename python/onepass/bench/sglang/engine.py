@@ -115,7 +115,7 @@ def generate(engine: Any, prompts: list[list[int]], tokens: int, **options: Any)
 
 
 def status(engine: Any) -> Status:
-    """Return the first rank's status, and start its distances anew."""
+    """Return the first rank's status, and start its distances and profiles anew."""
     result: Status = engine.get_server_info()["internal_states"][0][STATUS_KEY]
     return result
 

@@ -10,6 +10,7 @@ import torch
 _CODE_DEVIATION = 64
 _WEIGHT_DEVIATION = 0.02
 
+FEWEST_LAYERS = 4  # So many have every kind of layer.
 FP8_SCALE = _WEIGHT_DEVIATION / _CODE_DEVIATION
 
 # The mean and deviation of a parameter, by the first pattern that its name holds.

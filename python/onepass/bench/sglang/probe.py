@@ -1,11 +1,13 @@
 """What the benchmark adds to the engine's scheduler process."""
 
+from functools import partial
 from typing import Any, Literal, TypedDict
 
 import torch
 
 from onepass.bench.sglang.both_ways import Comparison, Distance
 from onepass.bench.sglang.model import Model
+from onepass.bench.sglang.profile import Step, is_wanted, profile
 from onepass.engines.sglang import BACKENDS_READY
 from onepass.engines.sglang.planning import plan_stages
 from onepass.engines.sglang.stage import Plan
@@ -22,6 +24,7 @@ class Status(TypedDict):
     taken: list[str]
     left: dict[str, str]
     distances: dict[str, Distance]
+    profiles: list[Step]
     peak_bytes: int
 
 
@@ -34,13 +37,16 @@ def run_scheduler(probe: "Probe", *args: Any, **kwargs: Any) -> None:
 
 
 class Probe:
-    """Draws the weights, compares the stages if asked, and adds a status to the server's state."""
+    """Draws the weights, compares or profiles if asked, and adds a status to the server's state."""
 
     def __init__(self, model: Model, *, for_comparing: bool, both_ways: list[str]) -> None:
         self._model = model
         self._for_comparing = for_comparing
         self._both_ways = both_ways
         self._comparisons: dict[str, Comparison] = {}
+        self._tokens: dict[Any, torch.Tensor] = {}  # For the target's runner, and any draft's.
+        self._runners: list[Any] = []
+        self._profiles: list[Step] = []
 
     def register(self) -> None:
         """Hook the engine. It applies these hooks together with those of its plugins."""
@@ -51,6 +57,8 @@ class Probe:
 
         hook("model_loader.weight_utils.initialize_dummy_weights", self._draw, HookType.REPLACE)
         hook("managers.scheduler.Scheduler.get_internal_state", self._add_status, HookType.AFTER)
+        hook("managers.scheduler.Scheduler.run_batch", self._profile, HookType.AROUND)
+        HookRegistry.register(BACKENDS_READY, self._note_runner, HookType.AFTER)
         if self._both_ways:
             HookRegistry.register(BACKENDS_READY, self._compare_stages, HookType.AFTER)
             hook("model_executor.model_runner.ModelRunner.forward", self._count, HookType.BEFORE)
@@ -58,32 +66,48 @@ class Probe:
     def _draw(self, module: torch.nn.Module, *_: object, **__: object) -> None:
         self._model.draw_weights(module, for_comparing=self._for_comparing)
 
+    def _profile(
+        self, run_batch: Any, scheduler: Any, batch: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        run = partial(run_batch, scheduler, batch, *args, **kwargs)
+        if not is_wanted(batch):
+            return run()
+        result, kernels = profile(run)
+        self._profiles.append((len(batch.reqs), kernels))
+        return result
+
+    def _note_runner(self, _result: None, runner: Any) -> None:
+        self._runners.append(runner)
+
     def _compare_stages(self, _result: None, runner: Any) -> None:
-        if runner.is_draft_worker:
-            return
         set_dependent_launch(True)
-        self._tokens = torch.zeros((), dtype=torch.int64, device=runner.device)
+        tokens = self._tokens[runner] = torch.zeros((), dtype=torch.int64, device=runner.device)
         runner.onepass_plan = plan = plan_stages(runner, self._both_ways)
         for stage, hooks in plan.taken.items():
-            comparison = self._comparisons[stage] = Comparison(self._tokens)
+            comparison = self._comparisons[stage] = Comparison(tokens)
             for hook in hooks:
                 comparison.install(hook)
 
     def _count(self, runner: Any, forward_batch: Any, *_: object, **__: object) -> None:
-        if not runner.is_draft_worker:
-            self._tokens.fill_(len(forward_batch.input_ids))
+        if runner.is_draft_worker:
+            return
+        # The draft's graphs do not pass here, but each of its calls has a row for every request.
+        for each, tokens in self._tokens.items():
+            tokens.fill_(len(forward_batch.input_ids if each is runner else forward_batch.seq_lens))
 
-    def _add_status(self, reply: Any, scheduler: Any, _request: object) -> None:
+    def _add_status(self, reply: Any, _scheduler: object, _request: object) -> None:
         torch.cuda.synchronize()
         check_bad_values()
-        plan = getattr(scheduler.tp_worker.model_runner, "onepass_plan", Plan())
+        plans = [getattr(runner, "onepass_plan", Plan()) for runner in self._runners]
         reply.internal_state[STATUS_KEY] = Status(
-            taken=list(plan.taken),
-            left=plan.left,
+            taken=[stage for plan in plans for stage in plan.taken],
+            left={stage: why for plan in plans for stage, why in plan.left.items()},
             distances={
                 f"{stage} {subject}": distance
                 for stage, comparison in self._comparisons.items()
                 for subject, distance in comparison.take().items()
             },
+            profiles=self._profiles,
             peak_bytes=torch.cuda.max_memory_allocated(),
         )
+        self._profiles = []

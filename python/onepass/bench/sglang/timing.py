@@ -22,11 +22,13 @@ from onepass.bench.sglang.engine import (
 )
 from onepass.bench.sglang.model import Model
 from onepass.bench.sglang.probe import Side
+from onepass.bench.sglang.profile import DECODES, PREFILLS, Step, by_stage
 
 PEER = "SGLang"
 
 _SIDES: tuple[Side, ...] = ("stock", "onepass")
 _LEAD_TOKENS = 8
+_POOLS_GIBIBYTES = 12  # What an engine needs however few its layers.
 
 
 class Case(NamedTuple):
@@ -53,13 +55,15 @@ _GROUPS: tuple[tuple[tuple[Case, ...], dict[str, Any]], ...] = (
 
 
 class Figures(TypedDict):
-    """A case's microseconds, and the most memory that its engine ever had allocated."""
+    """A case's wall time, its GPU time by stage, and the most memory that its engine allocated."""
 
     us: float
     peers: dict[str, float]
     peak_bytes: int
     peers_peak_bytes: dict[str, int]
     stages: list[str]
+    stage_us: dict[str, float]
+    peers_stage_us: dict[str, dict[str, float]]
 
 
 class Record(TypedDict):
@@ -69,17 +73,19 @@ class Record(TypedDict):
     source_hash: str
     date: str
     versions: dict[str, str]
+    layers: int
     options: dict[str, Any]
     cases: dict[str, Figures]
 
 
-def new_record(options: Mapping[str, Any]) -> Record:
+def new_record(layers: int, options: Mapping[str, Any]) -> Record:
     """Describe the GPU and software, with no case timed yet."""
     return Record(
         gpu=torch.cuda.get_device_name(),
         source_hash=source_hash(),
         date=datetime.datetime.now(datetime.UTC).date().isoformat(),
         versions=installed_versions(),
+        layers=layers,
         options=dict(options),
         cases={},
     )
@@ -88,14 +94,17 @@ def new_record(options: Mapping[str, Any]) -> Record:
 def measure(model: Model, record: Record) -> Iterator[str]:
     """Add every case to the record, and yield a line of progress before or after each step."""
     # Engines start together where they fit, since that takes longest, but are timed alone.
-    fit_together = torch.cuda.mem_get_info()[0] >= len(_SIDES) * model.gibibytes * 2**30
+    gibibytes = (
+        _POOLS_GIBIBYTES + (model.gibibytes - _POOLS_GIBIBYTES) * record["layers"] / model.layers
+    )
+    fit_together = torch.cuda.mem_get_info()[0] >= len(_SIDES) * gibibytes * 2**30
     for cases, own_options in _GROUPS:
         options = {"cuda_graph_bs_prefill": [8192], **own_options, **record["options"]}
-        times, statuses = {}, {}
+        times, statuses, profiles = {}, {}, {}
         for sides in [_SIDES] if fit_together else [(side,) for side in _SIDES]:
             yield f"Starting {' and '.join(sides)}; the first start compiles for minutes"
             with start_engines(
-                [Setup(side, model, model.layers, options) for side in sides]
+                [Setup(side, model, record["layers"], options) for side in sides]
             ) as workers:
                 for wait in [worker.submit(partial(_warm_up, cases)) for worker in workers]:
                     wait()
@@ -104,6 +113,8 @@ def measure(model: Model, record: Record) -> Iterator[str]:
                         us = times[side, case] = worker.submit(partial(_time, case))()
                         yield f"{case.name:14}{side:8}{us / 1000:9.2f} ms"
                     statuses[side] = worker.submit(status)()
+                    for case in cases:  # The profiler goes last, as it slows later launches.
+                        profiles[side, case] = worker.submit(partial(_profile, case))()
         for case in cases:
             record["cases"][f"sglang/{model.name}/{case.name}"] = Figures(
                 us=times["onepass", case],
@@ -111,6 +122,8 @@ def measure(model: Model, record: Record) -> Iterator[str]:
                 peak_bytes=statuses["onepass"]["peak_bytes"],
                 peers_peak_bytes={PEER: statuses["stock"]["peak_bytes"]},
                 stages=statuses["onepass"]["taken"],
+                stage_us=by_stage(profiles["onepass", case]),
+                peers_stage_us={PEER: by_stage(profiles["stock", case])},
             )
         for stage, reason in statuses["onepass"]["left"].items():
             yield f"The {stage} stage stayed SGLang's: {reason}"
@@ -140,6 +153,19 @@ def _time(case: Case, engine: Any) -> float:
     # The prefill cancels out.
     (long, long_steps), (short, short_steps) = best(_LEAD_TOKENS + case.steps), best(_LEAD_TOKENS)
     return round((long - short) / (long_steps - short_steps) * 1e6, 1)
+
+
+def _profile(case: Case, engine: Any) -> list[Step]:
+    """Return a prefill's chunks, or the median of some steps that have every request."""
+    ids = [f"{DECODES if case.steps else PREFILLS}-{case.name}-{i}" for i in range(case.requests)]
+    engine.flush_cache()
+    prompts = random_prompts([case.length] * case.requests)
+    generate(engine, prompts, _LEAD_TOKENS if case.steps else 1, rid=ids)
+    steps = status(engine)["profiles"]
+    if not case.steps:
+        return steps
+    whole = [step for step in steps if step[0] == case.requests]
+    return [sorted(whole, key=lambda step: sum(step[1].values()))[len(whole) // 2]]
 
 
 def _run(engine: Any, case: Case, tokens: int) -> tuple[float, float]:

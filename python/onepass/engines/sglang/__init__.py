@@ -31,8 +31,6 @@ def register() -> None:
 def _take_stages(_result: None, runner: Any) -> None:
     from sglang.srt.runtime_context import get_parallel
 
-    if runner.is_draft_worker:
-        return
     plan = plan_stages(runner)
     for hooks in plan.taken.values():
         for hook in hooks:
@@ -41,10 +39,10 @@ def _take_stages(_result: None, runner: Any) -> None:
         set_dependent_launch(True)
     runner.onepass_plan = plan  # The benchmark checks here that it times what it means to.
     if get_parallel().tp_rank == 0:
-        _log.info("%s", _table(plan))
+        _log.info("%s", _table(plan, "draft stages" if runner.is_draft_worker else "stages"))
 
 
-def _table(plan: Plan) -> str:
+def _table(plan: Plan, title: str) -> str:
     outcomes = dict.fromkeys(plan.taken, "onepass")
     outcomes |= {stage: f"SGLang: {reason}" for stage, reason in plan.left.items()}
-    return "\n".join(["onepass stages:", *(f"  {name:8}{who}" for name, who in outcomes.items())])
+    return "\n".join([f"onepass {title}:", *(f"  {name:9}{who}" for name, who in outcomes.items())])

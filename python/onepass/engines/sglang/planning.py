@@ -16,7 +16,7 @@ SWITCH = "ONEPASS_SGLANG"
 # The hooks rest on the engine's internals, which any release may change without an error.
 RELEASES = ("1.0.1",)
 
-FAMILIES = (glm.FAMILY,)
+FAMILIES = (glm.FAMILY, glm.DRAFT_FAMILY)
 STAGES = tuple(dict.fromkeys(stage for family in FAMILIES for stage in family.stages))
 
 

@@ -9,6 +9,10 @@ from torch import Tensor
 
 from onepass.support import supports
 
+# The engine gives this slot of each pool to no real request, but to all padding, and to every
+# request of a warm-up batch.
+PADDING_SLOT = 0
+
 
 class UnservedError(Exception):
     """A stage stays the engine's. The message says why."""

@@ -40,7 +40,15 @@ def _bind(module: Any, x: Tensor) -> partial[Tensor]:
         (linear.weight, linear.weight_scale_inv)
         for linear in (module.gate_up_proj, module.down_proj)
     )
-    return partial(fp8_ffn, x, gate_up, down, limit=module.swiglu_limit, round_activation=False)
+    return partial(
+        fp8_ffn,
+        x,
+        gate_up,
+        down,
+        limit=module.swiglu_limit,
+        round_activation=False,
+        multiply_by_inverse=True,
+    )
 
 
 def _is_faster(x: Tensor, *_: object) -> bool:

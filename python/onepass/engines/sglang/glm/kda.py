@@ -8,10 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from onepass.delta import Checkpoints, DeltaLayer, Drafts, delta_mixer, delta_step
-from onepass.engines.sglang.stage import Hook, UnservedError, require_stock, require_support
-
-_HISTORY = 3
+from onepass.delta import DeltaLayer, Drafts, MaskedCheckpoints, delta_mixer, delta_step
+from onepass.engines.sglang.stage import (
+    PADDING_SLOT,
+    Hook,
+    UnservedError,
+    require_stock,
+    require_support,
+)
 
 
 def hooks(runner: Any) -> list[Hook]:
@@ -42,58 +46,46 @@ def hooks(runner: Any) -> list[Hook]:
             return forward_batch.ragged_verify_layout is None and len(hidden_states) == drafts
         return bool(mode == "DECODE")
 
-    batch = _Batch()
-    layers = [_Layer(module, backend, batch, is_first=module is modules[0]) for module in modules]
+    layers = [_Layer(module, backend) for module in modules]
     for layer in layers:
         layer.require_support()
-    return [Hook(layer.module, "forward", layer.forward, serves, layer.pools) for layer in layers]
-
-
-class _Batch:
-    """The present batch's tables, which the first layer derives for them all.
-
-    That is sound because the layers run in order, and a batch is served in all of them or in none.
-    """
-
-    slots: Tensor
-    checkpoints: Checkpoints | None
+    return [
+        Hook(each.module, "forward", each.forward, serves, each.pools, each.reference)
+        for each in layers
+    ]
 
 
 @dataclass
 class _Layer:
     module: Any
     backend: Any
-    batch: _Batch
-    is_first: bool
 
     def forward(self, hidden_states: Tensor, forward_batch: Any, **_: object) -> Tensor:
         mode, metadata = forward_batch.forward_mode, self.backend.forward_metadata
-        is_prefill = mode.is_extend_without_speculative()
-        if self.is_first:
-            self.batch.slots = _without_spare_slot(metadata.mamba_cache_indices)
-            self.batch.checkpoints = self._checkpoints(forward_batch) if is_prefill else None
-        slots = self.batch.slots
-
-        if is_prefill:
+        slots = metadata.mamba_cache_indices
+        if mode.is_extend_without_speculative():
             tables = self.backend.prefill_graph_metadata
             past = forward_batch.extend_prefix_lens if tables is None else tables.has_initial_state
+            saves = self._prefill_checkpoints(forward_batch)
             mixer = self._bind(delta_mixer, hidden_states)
-            out = mixer(metadata.query_start_loc, slots, past, checkpoints=self.batch.checkpoints)
+            out = mixer(metadata.query_start_loc, slots, past, checkpoints=saves)
         elif mode.is_target_verify():
             out = self._bind(delta_step, hidden_states)(slots, drafts=self._drafts(len(slots)))
         else:
-            out = self._bind(delta_step, hidden_states)(slots)
-            # At the last layer, this stores the checkpoints that are due in every layer.
-            cache = self._cache()
-            self.backend._track_mamba_state_decode(
-                forward_batch,
-                cache.conv[0],
-                cache.temporal,
-                metadata.mamba_cache_indices,
-                self.module.layer_idx,
-            )
+            saves = self._decode_checkpoints(forward_batch)
+            out = self._bind(delta_step, hidden_states)(slots, checkpoints=saves)
         projected: Tensor = self.module.o_proj(out.flatten(1))[0]
         return projected
+
+    def reference(self, hidden_states: Tensor, forward_batch: Any, **others: object) -> Any:
+        """Run the engine's layer. It would leave a step's checkpoints to the last such layer."""
+        result = type(self.module).forward(self.module, hidden_states, forward_batch, **others)
+        if forward_batch.forward_mode.is_decode():
+            cache, slots = self._cache(), self.backend.forward_metadata.mamba_cache_indices
+            self.backend._track_mamba_state_decode(
+                forward_batch, cache.conv[0], cache.temporal, slots
+            )
+        return result
 
     def pools(self, forward_batch: Any, **_: object) -> list[Tensor]:
         cache = self._cache()
@@ -111,7 +103,7 @@ class _Layer:
         tokens, hidden = self.module.o_norm.weight.new_zeros, self.module.hidden_size
         slots = cache.temporal.new_empty(2, dtype=torch.int32)
         mixer = self._bind(delta_mixer, tokens(2, hidden))
-        saves = Checkpoints(slots[:, None], slots[:, None])
+        saves = MaskedCheckpoints(slots=slots[:, None], tokens=slots[:, None])
         require_support(partial(mixer, slots.new_empty(3), slots, slots, checkpoints=saves))
         require_support(partial(self._bind(delta_step, tokens(2, hidden)), slots))
         if getattr(cache, "intermediate_ssm", None) is not None:
@@ -142,7 +134,15 @@ class _Layer:
         # The engine keeps values before keys, and a history's columns before its channels.
         states, histories = cache.temporal.transpose(2, 3), cache.conv[0].transpose(1, 2)
         inputs = (q, k, v, gate.unflatten(1, heads), beta)
-        return partial(op, *inputs, weights, states, z=z.unflatten(1, heads), conv_states=histories)
+        return partial(
+            op,
+            *inputs,
+            weights,
+            states,
+            z=z.unflatten(1, heads),
+            conv_states=histories,
+            padding_slot=PADDING_SLOT,
+        )
 
     def _drafts(self, requests: int) -> Drafts:
         cache = self._cache()
@@ -152,25 +152,31 @@ class _Layer:
             conv_states=cache.intermediate_conv_window[0].transpose(2, 3),
         )
 
-    def _checkpoints(self, forward_batch: Any) -> Checkpoints | None:
-        """Return where the prefix cache wants a state of each sequence."""
+    def _prefill_checkpoints(self, forward_batch: Any) -> MaskedCheckpoints | None:
         if (tables := self.backend.prefill_graph_metadata) is not None:
             if not tables.track:
                 return None
-            wanted, slots = tables.track_mode > 0, tables.track_dst
-            tokens = tables.track_conv_start - tables.cu_seqlens[:-1] + _HISTORY
-        elif self.backend.forward_metadata.has_mamba_track_mask:
-            wanted, slots = forward_batch.mamba_track_mask, forward_batch.mamba_track_indices
-            tokens = forward_batch.mamba_track_aligned_lens()
-        else:
+            slots, mask, rows = _columns(
+                tables.track_dst, tables.track_mode, tables.track_conv_start
+            )
+            return MaskedCheckpoints(slots=slots, mask=mask, history_rows=rows)
+        if not self.backend.forward_metadata.has_mamba_track_mask:
             return None
-        return Checkpoints(tokens.where(wanted, -1)[:, None], _without_spare_slot(slots)[:, None])
+        batch = forward_batch
+        tokens, slots, mask = _columns(
+            batch.mamba_track_aligned_lens(), batch.mamba_track_indices, batch.mamba_track_mask
+        )
+        return MaskedCheckpoints(slots=slots, tokens=tokens, mask=mask)
+
+    def _decode_checkpoints(self, forward_batch: Any) -> MaskedCheckpoints | None:
+        if forward_batch.mamba_track_mask is None:
+            return None
+        slots, mask = _columns(
+            self.backend.forward_metadata.mamba_track_indices, forward_batch.mamba_track_mask
+        )
+        return MaskedCheckpoints(slots=slots, mask=mask)
 
 
-def _without_spare_slot(slots: Tensor) -> Tensor:
-    """Turn slot 0 into padding.
-
-    The engine gives it to no real request, but to every one of a warm-up batch. The operations
-    would report those as requests that overwrite each other.
-    """
-    return torch.threshold(slots, 0, -1)
+def _columns(*tables: Tensor) -> list[Tensor]:
+    """The engine wants at most one checkpoint of each sequence."""
+    return [table[:, None] for table in tables]

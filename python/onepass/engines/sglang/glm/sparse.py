@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from onepass.attention import sparse_attention
+from onepass.attention import RowFormat, sparse_attention
 from onepass.engines.sglang.stage import Hook, UnservedError, require_stock, require_support
 
 
@@ -24,7 +24,12 @@ def hooks(runner: Any) -> list[Hook]:
         _require_support(layer.self_attn.attn_mqa, backend, runner.dtype)
     return [
         Hook(backend, "_forward_fa3", _in_place_of_fa3, _has_every_length),
-        Hook(backend, "_forward_tilelang", _in_place_of_tilelang),
+        Hook(
+            backend,
+            "_forward_tilelang",
+            _in_place_of_tilelang,
+            reference=partial(_in_16_bits, backend),
+        ),
     ]
 
 
@@ -32,11 +37,14 @@ def _require_support(attention: Any, backend: Any, dtype: torch.dtype) -> None:
     if attention.head_dim != attention.v_head_dim or attention.logit_cap:
         raise UnservedError("expected neither rotary channels nor a cap on the scores")
     cache = backend.kv_layers.read(attention.layer_id).key()
-    if cache.dtype != dtype:
-        raise UnservedError(f"expected a latent cache of {dtype}, got {cache.dtype}")
-    q = cache.new_empty(attention.tp_q_head_num, 2, attention.head_dim).transpose(0, 1)
+    q = cache.new_empty((attention.tp_q_head_num, 2, attention.head_dim), dtype=dtype)
     rows = cache.new_empty((2, backend.dsa_index_topk), dtype=torch.int32)
-    require_support(partial(sparse_attention, q, cache, rows, scale=attention.scaling))
+    require_support(_bind(q.transpose(0, 1), cache, rows, attention.scaling))
+
+
+def _bind(q: Tensor, cache: Tensor, rows: Tensor, scale: float) -> partial[Tensor]:
+    row_format: RowFormat | None = "fp8_512" if cache.dtype == torch.float8_e4m3fn else None
+    return partial(sparse_attention, q, cache, rows, scale=scale, row_format=row_format)
 
 
 def _has_every_length(*, q_nope: Tensor, cache_seqlens: Tensor, **_: object) -> bool:
@@ -52,11 +60,16 @@ def _in_place_of_fa3(
     sm_scale: float,
     **_: object,
 ) -> Tensor:
-    lengths = cache_seqlens[: len(q_nope)]
-    return sparse_attention(q_nope, kv_cache, page_table, scale=sm_scale, lengths=lengths)
+    return _bind(q_nope, kv_cache, page_table, sm_scale)(lengths=cache_seqlens[: len(q_nope)])
 
 
 def _in_place_of_tilelang(
     *, q_all: Tensor, kv_cache: Tensor, page_table_1: Tensor, sm_scale: float, **_: object
 ) -> Tensor:
-    return sparse_attention(q_all, kv_cache, page_table_1, scale=sm_scale)
+    return _bind(q_all, kv_cache, page_table_1, sm_scale)()
+
+
+def _in_16_bits(backend: Any, *, q_all: Tensor, kv_cache: Tensor, **others: object) -> Any:
+    """Run TileLang on widened rows. On FP8 ones it would round queries and probabilities too."""
+    widened = kv_cache.to(q_all.dtype)
+    return type(backend)._forward_tilelang(backend, q_all=q_all, kv_cache=widened, **others)

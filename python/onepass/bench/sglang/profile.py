@@ -1,0 +1,74 @@
+"""Where the GPU's time goes in a step of the engine."""
+
+import re
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+
+_T = TypeVar("_T")
+
+# The engine's scheduler profiles the steps of requests whose ids start with one of these.
+PREFILLS, DECODES = "profile-prefill", "profile-decode"
+
+# A kernel belongs to the first stage whose pattern its name holds.
+_PATTERNS = {
+    "Hyper-connections": r"hyper_|mhc|hc_",
+    "Linear attention": r"delta|kda|gdn|conv1d|l2norm|chunk_|recompute_w|norm_gated|mamba|gating",
+    "Attention": r"sparse_(att|mla|unions)|flash|main_kernel|_fwd_\w*kernel|set_mla_kv",
+    "Indexer": r"select_[ka]|mqa_logits|kpool|topk_|hadamard|act_quant|_index_k|layer_norm",
+    "Experts": r"moe|route|expert|count_and_sort|tiny_(simt|gemm)",
+    "Projections": r"gemm|gemv|nvjet|cutlass|cublas|splitk|matmul",
+    "Other": r"",
+}
+STAGES = tuple(_PATTERNS)
+
+
+class Launch(NamedTuple):
+    """A kernel or a copy, with its times in microseconds."""
+
+    start: float
+    end: float
+    name: str
+
+
+# A batch's size, and the microseconds of each of its kernels. It is sent as a plain tuple.
+Step = tuple[int, dict[str, float]]
+
+
+def is_wanted(batch: Any) -> bool:
+    """Return whether the requests of a scheduler's batch ask for a profile of it."""
+    prefix = DECODES if batch.forward_mode.is_decode() else PREFILLS
+    return any(request.rid.startswith(prefix) for request in batch.reqs)
+
+
+def profile(run: Callable[[], _T]) -> tuple[_T, dict[str, float]]:
+    """Run a step on an idle GPU, and return its result and the time of each of its kernels."""
+    torch.cuda.synchronize()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
+        result = run()
+        torch.cuda.synchronize()
+    return result, charge(
+        Launch(event.time_range.start, event.time_range.end, event.name)
+        for event in profiler.events()
+        if event.device_type.name == "CUDA"
+    )
+
+
+def charge(launches: Iterable[Launch]) -> dict[str, float]:
+    """Charge each moment to the oldest running kernel, since a newer one may only be waiting."""
+    times: dict[str, float] = {}
+    now = 0.0
+    for start, end, name in sorted(launches):
+        times[name] = times.get(name, 0.0) + max(end - max(start, now), 0.0)
+        now = max(now, end)
+    return times
+
+
+def by_stage(steps: Iterable[Step]) -> dict[str, float]:
+    """Add up the steps' times by stage."""
+    times = dict.fromkeys(STAGES, 0.0)
+    for _, kernels in steps:
+        for name, us in kernels.items():
+            times[next(each for each in STAGES if re.search(_PATTERNS[each], name.lower()))] += us
+    return {stage: round(us, 1) for stage, us in times.items() if us}

@@ -1,0 +1,193 @@
+"""The lightning indexer, from its projections to each token's list of rows in the latent cache.
+
+Its cache and its tails keep the engine's layouts and rotation, so any batch can stay the engine's.
+"""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import linear
+
+from onepass.engines.sglang.stage import (
+    PADDING_SLOT,
+    Hook,
+    UnservedError,
+    require_stock,
+    require_support,
+)
+from onepass.select import KEY_SIZE, select_append, select_keys, split_select_cache
+
+_AMAX_FLOOR = 1e-4  # The engine's, for keys and queries alike.
+
+
+def hooks(runner: Any) -> list[Hook]:
+    """Replace the method that every kind of batch reaches, in each layer that has an indexer."""
+    layers = [layer for layer in runner.model.model.layers if not layer.is_linear_attn]
+    modules = [layer.self_attn.indexer for layer in layers if layer.self_attn.indexer is not None]
+    if not modules:
+        raise UnservedError("the model has no indexer")
+    require_stock(runner.attn_backend, "HybridLinearAttnBackend")
+    backend = runner.attn_backend.full_attn_backend
+    require_stock(backend, "DeepseekSparseAttnBackend", "get_indexer_metadata")
+    require_stock(backend.token_to_kv_pool, "HybridLinearKVPool")
+    if not backend.use_fused_topk:
+        raise UnservedError("SGLANG_DSA_FUSE_TOPK is off")
+    indexers = [_Indexer(module, backend) for module in modules]
+    for indexer in indexers:
+        indexer.require_support(runner.dtype)
+    return [
+        Hook(each.module, "_forward_cuda_impl", each.forward, each.serves, each.pools)
+        for each in indexers
+    ]
+
+
+class _Call(NamedTuple):
+    """The method's arguments, which the engine passes by position or by name."""
+
+    x: Tensor
+    q_lora: Tensor
+    positions: Tensor
+    forward_batch: Any
+    layer_id: int
+    return_indices: bool = True
+
+
+class _Requests(NamedTuple):
+    """A batch's tables. Without `cu_seqlens`, every request has as many tokens."""
+
+    seq_lens: Tensor
+    pages: Tensor  # The latent cache's, which also place the keys.
+    slots: Tensor
+    cu_seqlens: Tensor | None = None
+
+    def split(self, tokens: Tensor) -> Tensor:
+        return tokens.unflatten(0, (len(self.slots), -1)) if self.cu_seqlens is None else tokens
+
+
+@dataclass
+class _Indexer:
+    module: Any
+    backend: Any
+
+    def serves(self, *args: Any, **kwargs: Any) -> bool:
+        call = _Call(*args, **kwargs)
+        batch, mode = call.forward_batch, call.forward_batch.forward_mode
+        if not call.return_indices or self.backend.get_topk_transform_method(mode).name != "PAGED":
+            return False
+        if mode.name in {"EXTEND", "MIXED"}:
+            # In short prompts every key is selected, and the engine then skips the queries.
+            return bool(batch.seq_lens_cpu.max() > self.module.index_topk)
+        if mode.name == "TARGET_VERIFY":
+            drafts = batch.batch_size * self.backend.speculative_num_draft_tokens
+            return batch.ragged_verify_layout is None and len(call.x) == drafts
+        return bool(mode.name == "DECODE" and len(call.x) == batch.batch_size)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Tensor:
+        call, module = _Call(*args, **kwargs), self.module
+        x, requests = call.x, self._requests(call)
+        main = torch.cuda.current_stream()
+        key_stream, gate_stream = self._side_streams(requests) or (main, main)
+        key_stream.wait_stream(main)
+        gate_stream.wait_stream(main)
+        with torch.cuda.stream(key_stream):
+            keys = module.wk(x)[0]
+        with torch.cuda.stream(gate_stream):
+            gates = linear(x, module.index_kpool_compress_gate)
+            key_stream.wait_stream(gate_stream)
+            # Only their ratios matter, so the weights need none of the engine's factors.
+            weights = module.weights_proj(x.float())[0]
+        with torch.cuda.stream(key_stream):
+            self._append(requests, keys, gates)()
+        q = module.wq_b(call.q_lora)[0]
+        main.wait_stream(key_stream)
+        main.wait_stream(gate_stream)
+        return self._select(requests, q, weights)().flatten(0, -2)
+
+    def pools(self, *args: Any, **kwargs: Any) -> list[Tensor]:
+        # After a prefill, the engine keeps fewer of the tokens that no later pool needs.
+        is_prefill = _Call(*args, **kwargs).forward_batch.forward_mode.name in {"EXTEND", "MIXED"}
+        return [*self._cache(), *([] if is_prefill else self._tails())]
+
+    def require_support(self, dtype: torch.dtype) -> None:
+        module = self.module
+        require_stock(module, "IndexerKPool", "_forward_cuda_impl")
+        require_stock(module.k_norm, "LayerNorm")
+        if module.rope_head_dim and not module.skip_rope:
+            raise UnservedError("expected no rotary channels")
+        tokens = partial(module.k_norm.weight.new_empty, dtype=dtype)
+        table = tokens((2, 2), dtype=torch.int32)
+        requests = _Requests(table[0], table, table[0])
+        keys, weights = tokens((2, module.head_dim)), tokens((2, module.n_heads))
+        require_support(self._append(requests, keys, keys))
+        require_support(self._select(requests, tokens((2, module.n_heads * KEY_SIZE)), weights))
+
+    def _requests(self, call: _Call) -> _Requests:
+        metadata, batch = self.backend.forward_metadata, call.forward_batch
+        lengths, pages = metadata.cache_seqlens_int32, metadata.real_page_table
+        if batch.forward_mode.is_extend_without_speculative():
+            return _Requests(lengths, pages, batch.req_pool_indices, metadata.cu_seqlens_q)
+        # The engine repeats a request's row of the table for each of its drafts.
+        return _Requests(lengths, pages[:: len(pages) // len(lengths)], batch.req_pool_indices)
+
+    def _side_streams(self, requests: _Requests) -> tuple[Any, Any] | None:
+        """A step's projections are so small that a graph gains by running them side by side."""
+        module = self.module
+        in_graph = requests.cu_seqlens is None and torch.cuda.is_current_stream_capturing()
+        if not in_graph or module.alt_stream is None:
+            return None
+        return module.alt_stream, module.compress_gate_stream
+
+    def _cache(self) -> tuple[Tensor, Tensor]:
+        pool = self.backend.token_to_kv_pool
+        packed = pool.get_index_k_with_scale_buffer(layer_id=self.module.layer_id)
+        return split_select_cache(packed.unflatten(1, (pool.index_page_size, -1)))
+
+    def _tails(self) -> tuple[Tensor, Tensor]:
+        keys, gates = self.backend.token_to_kv_pool.get_compress_tail_buffers(self.module.layer_id)
+        return keys, gates
+
+    def _shared_arguments(self, requests: _Requests) -> dict[str, Any]:
+        (cache, scales), pool_size = self._cache(), self.module.index_kpool
+        return {
+            "cache": cache,
+            "cache_scales": scales,
+            "seq_lens": requests.seq_lens,
+            "cu_seqlens": requests.cu_seqlens,
+            "page_table": requests.pages,
+            "table_page_size": self.backend.physical_page_size // pool_size,
+            "pool_size": pool_size,
+            "hadamard": True,
+            "ue8m0": self.module.scale_fmt is not None,
+            "amax_floor": _AMAX_FLOOR,
+        }
+
+    def _append(self, requests: _Requests, keys: Tensor, gates: Tensor) -> partial[None]:
+        norm = self.module.k_norm
+        return partial(
+            select_append,
+            requests.split(keys),
+            gates=requests.split(gates),
+            position_bias=self.module.index_kpool_compress_ape,
+            norm_weight=norm.weight,
+            norm_bias=norm.bias,
+            norm_eps=norm.variance_epsilon,
+            recent=self._tails(),
+            slots=requests.slots,
+            padding_slot=PADDING_SLOT,
+            **self._shared_arguments(requests),
+        )
+
+    def _select(self, requests: _Requests, q: Tensor, weights: Tensor) -> partial[Tensor]:
+        return partial(
+            select_keys,
+            requests.split(q.unflatten(1, (-1, KEY_SIZE))),
+            requests.split(weights),
+            k=self.module.index_topk // self.module.index_kpool,
+            listing="tokens_and_tail",
+            row_table=requests.pages,
+            row_page_size=self.backend.physical_page_size,
+            **self._shared_arguments(requests),
+        )
