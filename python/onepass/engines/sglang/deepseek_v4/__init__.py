@@ -1,0 +1,10 @@
+"""DeepSeek V4."""
+
+from onepass.engines.sglang.deepseek_v4 import hyper, sparse
+from onepass.engines.sglang.stage import Family
+
+FAMILY = Family(
+    title="DeepSeek V4",
+    classes=("DeepseekV4ForCausalLM",),
+    stages={"hyper": hyper.hooks, "sparse": sparse.hooks},
+)

@@ -1,0 +1,108 @@
+"""DeepSeek V4 in the real SGLang, which finds the plugin by its entry point, on a pretend GPU.
+
+The engine's kernels fill no cache here, so these tests follow the calls and not the values.
+"""
+
+import random
+from itertools import product
+
+import pytest
+
+from engines.sglang.runs import VOCABULARY, SmallModel
+from onepass.bench.sglang.engine import MTP
+from onepass.bench.sglang.models import MODELS
+
+pytestmark = pytest.mark.heavy
+
+LAYERS = 4
+HEADS = 4
+NARROW = {
+    "hidden_size": 512,
+    "index_n_heads": 4,
+    "max_position_embeddings": 4096,
+    "n_routed_experts": 16,
+    "num_attention_heads": HEADS,
+    "o_groups": 2,
+    "o_lora_rank": 128,
+    "q_lora_rank": 128,
+    "vocab_size": VOCABULARY,
+}
+
+ALL_TAKEN = {"hyper": "onepass", "sparse": "onepass"}
+
+
+def model(**changes):
+    return SmallModel("deepseek-v4", MODELS["deepseek-v4"].config(LAYERS) | NARROW | changes)
+
+
+def prompt(length, seed):
+    """Two prompts with the same seed begin alike."""
+    return random.Random(seed).choices(range(2, VOCABULARY), k=length)
+
+
+ONE = [prompt(20, seed=0)]
+THREE = [prompt(4, seed=1), prompt(30, seed=2), prompt(70, seed=3)]  # No decode graph holds them.
+MIXED = [prompt(40, seed=4), prompt(900, seed=5)]  # The first decodes beside a later chunk.
+
+
+def kinds_of_steps(steps):
+    return {(step.mode, step.in_graph) for step in steps}
+
+
+def assert_every_layer_ran(steps, heads=HEADS):
+    for step in steps:
+        # The first read and the last write-back stay the engine's.
+        expected = {"hyper_connection": 2 * LAYERS - 1, "sparse_attention": LAYERS}
+        if sum(map(len, step.positions.values())) in range(257, 1024):
+            del expected["hyper_connection"]  # The engine's own are faster at these sizes.
+        assert step.operations == expected, step
+        # The operation takes a sink for each head, so the queries came without padding.
+        assert [len(sinks) for sinks in step.sinks] == [heads] * LAYERS
+
+
+def test_both_stages_run_in_graphs_and_outside_them(launcher):
+    hit = [prompt(850, seed=5)]
+    run = launcher.run(
+        model(),
+        [ONE, THREE, MIXED, hit],
+        chunked_prefill_size=512,
+        enable_mixed_chunk=True,
+        cuda_graph_backend_prefill="breakable",  # For this model, that is not the default.
+        cuda_graph_bs_prefill=[32],
+    )
+    assert run.table == ALL_TAKEN
+    (steps,) = run.ranks
+    assert_every_layer_ran(steps)
+    kinds = {*product(["EXTEND", "DECODE"], [True, False]), ("MIXED", False)}
+    assert kinds_of_steps(steps) == kinds
+    assert any("hyper_connection" not in step.operations for step in steps)
+    assert run.replies[-1]["meta_info"]["cached_tokens"] > 0
+
+
+def test_drafts_are_verified(launcher):
+    run = launcher.run(model(), [ONE, THREE], **MTP)
+    assert run.table == ALL_TAKEN
+    (steps,) = run.ranks
+    assert_every_layer_ran(steps)
+    assert {("TARGET_VERIFY", True), ("TARGET_VERIFY", False)} <= kinds_of_steps(steps)
+
+
+def test_many_heads_leave_only_attention(launcher):
+    run = launcher.run(model(num_attention_heads=32), [ONE])
+    reason = "SGLang: no faster with more than 16 heads a rank, got 32"
+    assert run.table == ALL_TAKEN | {"sparse": reason}
+    assert run.operations == {"hyper_connection"}
+
+
+def test_two_ranks_keep_their_collectives_and_their_own_sinks(launcher):
+    ranks = {"tp_size": 2, "disable_custom_all_reduce": True}
+    ours, stock = (launcher.run(model(), [ONE], stages=each, **ranks) for each in ("all", "off"))
+    assert ours.table == ALL_TAKEN
+    assert not stock.operations
+    for steps, stock_steps in zip(ours.ranks, stock.ranks, strict=True):
+        assert_every_layer_ran(steps, heads=HEADS // 2)
+        assert [step.collectives for step in steps] == [step.collectives for step in stock_steps]
+        # Each layer sums twice, so an empty record on both sides does not pass.
+        assert all(len(step.collectives) >= 2 * LAYERS for step in steps)
+    first, second = (steps[0].sinks[0] for steps in ours.ranks)
+    assert len({*first, *second}) == HEADS
