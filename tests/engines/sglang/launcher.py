@@ -22,9 +22,10 @@ from onepass.bench.sglang.models import MODELS
 from onepass.engines.sglang import planning
 
 _SECONDS_PER_JOB = 300  # Ranks that disagree on a collective would wait for each other.
-_MODEL_FILES = ("glm5_next",)
+_MODEL_FILES = ("deepseek_v4", "glm5_next")
 _PRELOADED = (
     "entrypoints.engine",
+    "layers.attention.deepseek_v4_backend",
     "layers.attention.dsa_backend",
     "layers.attention.linear.kda_backend",
     "models.registry",
@@ -37,14 +38,17 @@ class Diary:
     def __init__(self, folder):
         self.folder = folder
         self.steps = []
+        self.between = Step("BETWEEN", {})
 
     def forward(self, forward, runner, batch, *args, **kwargs):
         if runner.is_draft_worker:
             return forward(runner, batch, *args, **kwargs)
         step = Step(batch.forward_mode.name, dict(zip(batch.rids, _positions(batch), strict=True)))
-        pretend_gpu.observers.append(step.observe)
+        step.rows, step.before = batch.out_cache_loc.clone(), self.between.operations
+        pretend_gpu.observers[:] = [step.observe]
         result = forward(runner, batch, *args, **kwargs)
-        pretend_gpu.observers.clear()
+        self.between = Step("BETWEEN", {})
+        pretend_gpu.observers[:] = [self.between.observe]
         self.steps.append(step)
         torch.save(self.steps, self.folder / f"rank{torch.distributed.get_rank()}.pt")
         return result

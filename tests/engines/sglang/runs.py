@@ -75,8 +75,12 @@ class Step:
     positions: dict[str, range]  # Each request's id, and the positions of its tokens.
     in_graph: bool = False  # Whether a graph replayed any of the operations or collectives.
     operations: Counter = field(default_factory=Counter)
+    before: Counter = field(default_factory=Counter)  # The operations since the previous step.
     collectives: list = field(default_factory=list)
     first_kda: torch.Tensor | None = None  # That layer's result, before its output projection.
+    sinks: list = field(default_factory=list)  # Those of each sparse attention, a value a head.
+    rows: torch.Tensor | None = None  # Each token's row in the attention's cache.
+    lists: torch.Tensor | None = None  # The rows that the last indexer chose for each token.
 
     def observe(self, operator, arguments, replayed):
         library, name = operator._schema.name.split("::")
@@ -86,6 +90,10 @@ class Step:
             self.collectives.append((name, [(each.shape, each.dtype) for each in tensors]))
         elif library == "onepass":
             self.operations[name] += 1
+            if name == "sparse_attention" and arguments["sinks"] is not None:
+                self.sinks.append(arguments["sinks"].tolist())
+            if name == "select_keys":
+                self.lists = arguments["indices"].flatten(0, -2).clone()
             if name.startswith("delta_") and self.first_kda is None:
                 self.first_kda = arguments["out"].flatten(1).clone()
 
@@ -102,7 +110,10 @@ class Run:
     @property
     def table(self):
         """Who runs each stage, by the one table that the plugin has logged."""
-        tables = re.findall(r"onepass stages:\n((?:  .*\n)+)", self.log)
+        return self.logged("stages")
+
+    def logged(self, title):
+        tables = re.findall(rf"onepass {title}:\n((?:  .*\n)+)", self.log)
         assert len(tables) == 1, self.log
         return dict(line.split(maxsplit=1) for line in tables[0].splitlines())
 

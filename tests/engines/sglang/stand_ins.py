@@ -18,6 +18,7 @@ from engines.sglang.pretend_gpu import returning
 _PACKAGES = {
     # These hold kernels.
     "deep_gemm",
+    "flash_mla",
     "sgl_kernel",
     "tilelang",
     "tvm_ffi",
@@ -48,6 +49,7 @@ _BOOKKEEPING = {
     "alloc_decode_kernel",
     "alloc_extend_kernel",
     "compute_position_kernel",
+    "get_and_clear_swa_pages_kernel",
     "get_last_loc_kernel",
     "track_mamba_state_if_needed_kernel",
     "write_req_to_token_pool_triton",
@@ -109,11 +111,24 @@ def _select_row_zero(score, topk, **_):
     return torch.zeros(len(score), topk, dtype=torch.int32)
 
 
+def _plan_no_compression():
+    def plan(width):
+        return torch.zeros(1, width, dtype=torch.uint8)
+
+    return SimpleNamespace(
+        plan_decode=lambda *_: plan(16), plan_prefill=lambda *_: (plan(16), plan(8))
+    )
+
+
 # The engine looks at what these return. Its other kernels write into their arguments.
 _IN_PACKAGES = {
     "deep_gemm.fp8_paged_mqa_logits": lambda q, *args, **_: torch.zeros(len(q), args[5]),
     "deep_gemm.get_num_sms": returning(pretend_gpu.H100.multi_processor_count),
     "deep_gemm.get_paged_mqa_logits_metadata": lambda *_, **__: torch.zeros(1, dtype=torch.int32),
+    "flash_mla.flash_mla_sparse_fwd": lambda q, *_, **__: (torch.zeros_like(q), None, None),
+    "flash_mla.flash_mla_with_kvcache": lambda q, **_: (torch.zeros_like(q), None),
+    "flash_mla.flash_mla_interface.FlashMLASchedMeta": SimpleNamespace,
+    "flash_mla.get_mla_metadata": lambda: (SimpleNamespace(), None),
     "sgl_kernel.fast_topk_transform_fused": _select_row_zero,
     "sgl_kernel.rmsnorm": lambda x, *_, **__: torch.zeros_like(x),
     "xgrammar.StructuralTag": dict,  # Pydantic wants a type that it knows.
@@ -127,6 +142,7 @@ _IN_ENGINE = {
     "kernels.ops.attention.dsa.tilelang_kernel.tilelang_sparse_fwd": (
         lambda q, **_: torch.zeros_like(q)[None]
     ),
+    "kernels.ops.attention.dsv4.compress._jit_compress_plan_module": _plan_no_compression,
     "kernels.ops.attention.flash_attention.flash_attn_with_kvcache": (
         lambda qv, **_: torch.zeros_like(qv)
     ),

@@ -5,6 +5,7 @@ as far as the first KDA layer.
 """
 
 import random
+from collections import defaultdict
 from itertools import product
 
 import pytest
@@ -15,9 +16,11 @@ from onepass.bench.sglang.models import MODELS
 
 pytestmark = pytest.mark.heavy
 
+TOP_K = 512
 GLM = SmallModel("glm", MODELS["glm"].config(4))
 GLM.config["text_config"] |= {
     "hidden_size": 512,
+    "index_topk": TOP_K,
     "intermediate_size": 256,
     "linear_num_heads": 2,
     "n_routed_experts": 16,
@@ -27,11 +30,12 @@ GLM.config["text_config"] |= {
     "vocab_size": VOCABULARY,
 }
 
-STAGES = ("kda", "hyper", "sparse", "ffn")
+STAGES = ("kda", "hyper", "sparse", "indexer", "ffn")
 ALL_TAKEN = dict.fromkeys(STAGES, "onepass")
 
 # The model has three KDA layers, then a sparse one, and its first feed-forward layer is dense.
-BESIDE_KDA = {"hyper_connection": 9, "sparse_attention": 1, "fp8_ffn": 1}
+INDEXER = {"select_append": 1, "select_keys": 1}
+BESIDE_KDA = {"hyper_connection": 9, "sparse_attention": 1, "fp8_ffn": 1, **INDEXER}
 CALLS = {
     "EXTEND": {"delta_mixer": 3, **BESIDE_KDA},
     "DECODE": {"delta_step": 3, **BESIDE_KDA},
@@ -71,7 +75,26 @@ def assert_every_layer_ran(steps):
         expected = dict(CALLS[step.mode])
         if sum(map(len, step.positions.values())) in range(33, 1024):
             del expected["fp8_ffn"]  # The engine's own is as fast at these sizes.
+        if step.mode == "EXTEND" and max(each.stop for each in step.positions.values()) <= TOP_K:
+            expected = {name: count for name, count in expected.items() if name not in INDEXER}
         assert step.operations == expected, step
+
+
+def assert_lists_name_their_requests_rows(steps):
+    """The stand-ins make every score 0, so the first pools win. Then comes the token's tail."""
+    rows_of = defaultdict(dict)
+    for step in steps:
+        tokens = [
+            (request, at) for request, positions in step.positions.items() for at in positions
+        ]
+        for (request, position), row in zip(tokens, step.rows.tolist(), strict=True):
+            rows_of[request][position] = row
+        if step.lists is None:
+            continue
+        for (request, position), entries in zip(tokens, step.lists.tolist(), strict=False):
+            pooled = (position + 1) // 4 * 4
+            chosen = [*range(min(pooled, TOP_K)), *range(pooled, position + 1)]
+            assert [row for row in entries if row != -1] == [rows_of[request][at] for at in chosen]
 
 
 def first_kda(run):
@@ -107,6 +130,7 @@ def test_every_stage_runs_in_graphs_and_outside_them(launcher):
     assert run.table == ALL_TAKEN
     (steps,) = run.ranks
     assert_every_layer_ran(steps)
+    assert_lists_name_their_requests_rows(steps)
     with_every_stage = [step for step in steps if "fp8_ffn" in step.operations]
     assert kinds_of_steps(with_every_stage) == set(product(["EXTEND", "DECODE"], [True, False]))
     # A graph for two requests serves two, and one beside padding.
@@ -132,6 +156,10 @@ def test_drafts_are_verified_and_the_rejected_ones_forgotten(launcher):
     assert run.table == ALL_TAKEN
     (steps,) = run.ranks
     assert_every_layer_ran(steps)
+    assert_lists_name_their_requests_rows(steps)
+    assert run.logged("draft stages") == {"mtp": "onepass"}
+    # Between two steps, the draft model catches up once and then drafts twice.
+    assert steps[2].before == {"mtp_project": 3}
     assert {("TARGET_VERIFY", True), ("TARGET_VERIFY", False)} <= kinds_of_steps(steps)
     first, second = (positions for step in steps[1:3] for positions in step.positions.values())
     assert first.start + 1 < second.start < first.stop
@@ -162,19 +190,18 @@ def test_an_unknown_option_leaves_every_stage(launcher):
     assert not run.operations
 
 
-def test_an_fp8_latent_cache_leaves_only_sparse_attention(launcher):
+def test_an_fp8_latent_cache(launcher):
     backends = {"dsa_prefill_backend": "tilelang", "dsa_decode_backend": "tilelang"}
     run = launcher.run(GLM, [ONE], kv_cache_dtype="fp8_e4m3", **backends)
-    reason = "SGLang: expected a latent cache of torch.bfloat16, got torch.float8_e4m3fn"
-    assert run.table == ALL_TAKEN | {"sparse": reason}
-    assert run.operations == {"delta_mixer", "delta_step", "hyper_connection", "fp8_ffn"}
+    assert run.table == ALL_TAKEN
+    assert_every_layer_ran(run.ranks[0])
 
 
 def test_16_bit_states_leave_only_kda(launcher):
     run = launcher.run(GLM, [ONE], mamba_ssm_dtype="bfloat16")
     reason = "SGLang: expected states of torch.float32, got torch.bfloat16"
     assert run.table == ALL_TAKEN | {"kda": reason}
-    assert run.operations == {"hyper_connection", "sparse_attention", "fp8_ffn"}
+    assert run.operations == set(BESIDE_KDA)
 
 
 def test_two_ranks_make_the_collectives_that_they_make_without_the_plugin(launcher):

@@ -71,6 +71,8 @@ class Comparison:
         return {subject: tally.take() for subject, tally in self._tallies.items()}
 
     def _compare_results(self, ours: Sequence[Tensor], theirs: Sequence[Tensor]) -> None:
+        if not ours:  # The hook only steers the engine.
+            return
         is_real = torch.arange(len(ours[0]), device=self._tokens.device) < self._tokens
         for own, other in zip(ours, theirs, strict=True):
             self._tallies["results"].add(own, other, is_real)

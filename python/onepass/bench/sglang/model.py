@@ -43,6 +43,7 @@ class Model:
         gibibytes: The memory that an engine needs for those.
         config: Makes the ``config.json`` of so many layers.
         fix_routing: Changes the drawn weights, so that no rounding can change a token's experts.
+        prepare: Changes the engine's modules in ways that no ``config.json`` can ask for.
         typical: Distributions that come before the common ones.
         varied: The same, when results are compared.
         options: Arguments that the engine needs for it.
@@ -54,6 +55,7 @@ class Model:
     gibibytes: int
     config: Callable[[int], dict[str, Any]]
     fix_routing: Callable[[torch.nn.Module], None]
+    prepare: Callable[[torch.nn.Module], None] | None = None
     typical: Distributions = field(default_factory=dict)
     varied: Distributions = field(default_factory=dict)
     options: Mapping[str, Any] = field(default_factory=dict)
@@ -70,5 +72,7 @@ class Model:
                     part.copy_(codes.normal_(0, _CODE_DEVIATION))
             elif weight.is_floating_point():
                 weight.normal_(*next(each for key, each in distributions if re.search(key, name)))
+        if self.prepare:
+            self.prepare(module)
         if for_comparing:
             self.fix_routing(module)

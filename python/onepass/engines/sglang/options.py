@@ -73,12 +73,13 @@ _ANY_VALUE = (
 )
 
 _SOME_VALUES: dict[str, tuple[object, ...]] = {
-    "attention_backend": ("dsa",),
+    "attention_backend": ("dsa", "dsv4"),
     "cuda_graph_backend_decode": ("full", "disabled"),
     "cuda_graph_backend_prefill": ("breakable", "disabled"),
     # With pooled keys on Hopper, the engine runs FA3 for flashmla_sparse.
     "dsa_decode_backend": ("fa3", "flashmla_sparse", "tilelang"),
     "dsa_prefill_backend": ("fa3", "flashmla_sparse", "tilelang"),
+    "dsv4_attn_backend": ("flashmla",),
     "speculative_algorithm": ("EAGLE", "NEXTN"),
     "speculative_eagle_topk": (1,),
 }

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from onepass._native import cuda_problem
-from onepass.engines.sglang import glm
+from onepass.engines.sglang import deepseek_v4, glm
 from onepass.engines.sglang.options import unknown_options
 from onepass.engines.sglang.stage import Plan, UnservedError, require_stock
 
@@ -16,7 +16,7 @@ SWITCH = "ONEPASS_SGLANG"
 # The hooks rest on the engine's internals, which any release may change without an error.
 RELEASES = ("1.0.1",)
 
-FAMILIES = (glm.FAMILY, glm.DRAFT_FAMILY)
+FAMILIES = (glm.FAMILY, glm.DRAFT_FAMILY, deepseek_v4.FAMILY)
 STAGES = tuple(dict.fromkeys(stage for family in FAMILIES for stage in family.stages))
 
 
