@@ -1,0 +1,16 @@
+"""Qwen3.5, dense or with experts, and Qwen3-Next."""
+
+from onepass.engines.sglang.qwen import gdn
+from onepass.engines.sglang.stage import Family
+
+FAMILY = Family(
+    title="Qwen3.5 and Qwen3-Next",
+    classes=(
+        "Qwen3_5ForCausalLM",
+        "Qwen3_5ForConditionalGeneration",
+        "Qwen3_5MoeForCausalLM",
+        "Qwen3_5MoeForConditionalGeneration",
+        "Qwen3NextForCausalLM",
+    ),
+    stages={"gdn": gdn.hooks},
+)
