@@ -103,12 +103,16 @@ class ServerArgs:
     ("options", "unknown"),
     [
         ({"port": 1, "tp_size": 8, "speculative_eagle_topk": 1}, []),
+        ({"enable_something_new": "ours"}, []),
         ({"speculative_eagle_topk": 4}, ["--speculative-eagle-topk"]),
         ({"enable_something_new": True}, ["--enable-something-new"]),
     ],
 )
 def test_only_listed_options_are_known(options, unknown):
-    assert unknown_options(ServerArgs("model", **options)) == unknown
+    assert (
+        unknown_options(ServerArgs("model", **options), {"enable_something_new": ("ours",)})
+        == unknown
+    )
 
 
 def test_another_model_keeps_every_stage():

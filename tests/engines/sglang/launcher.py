@@ -22,11 +22,12 @@ from onepass.bench.sglang.models import MODELS
 from onepass.engines.sglang import planning
 
 _SECONDS_PER_JOB = 300  # Ranks that disagree on a collective would wait for each other.
-_MODEL_FILES = ("deepseek_v4", "glm5_next")
+_MODEL_FILES = ("deepseek_v4", "glm5_next", "qwen3_5", "qwen3_next")
 _PRELOADED = (
     "entrypoints.engine",
     "layers.attention.deepseek_v4_backend",
     "layers.attention.dsa_backend",
+    "layers.attention.linear.gdn_backend",
     "layers.attention.linear.kda_backend",
     "models.registry",
 )
@@ -73,6 +74,7 @@ def serve(folder):
             os.dup2(log.fileno(), stream)
     job = json.loads((folder / "job.json").read_text())
     os.environ[planning.SWITCH] = job["stages"]
+    os.environ.update(job["environment"])
     HookRegistry.register(
         "sglang.srt.model_executor.model_runner.ModelRunner.forward",
         Diary(folder).forward,

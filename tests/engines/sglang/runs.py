@@ -77,7 +77,7 @@ class Step:
     operations: Counter = field(default_factory=Counter)
     before: Counter = field(default_factory=Counter)  # The operations since the previous step.
     collectives: list = field(default_factory=list)
-    first_kda: torch.Tensor | None = None  # That layer's result, before its output projection.
+    first_delta: torch.Tensor | None = None  # That layer's result, before its output projection.
     sinks: list = field(default_factory=list)  # Those of each sparse attention, a value a head.
     rows: torch.Tensor | None = None  # Each token's row in the attention's cache.
     lists: torch.Tensor | None = None  # The rows that the last indexer chose for each token.
@@ -94,8 +94,8 @@ class Step:
                 self.sinks.append(arguments["sinks"].tolist())
             if name == "select_keys":
                 self.lists = arguments["indices"].flatten(0, -2).clone()
-            if name.startswith("delta_") and self.first_kda is None:
-                self.first_kda = arguments["out"].flatten(1).clone()
+            if name.startswith("delta_") and self.first_delta is None:
+                self.first_delta = arguments["out"].flatten(1).clone()
 
 
 @dataclass
@@ -140,11 +140,12 @@ class Launcher:
             start_new_session=True,
         )
 
-    def run(self, model, batches, *, stages="all", **options):
+    def run(self, model, batches, *, stages="all", environment=None, **options):
         """Start an engine with these options and this ONEPASS_SGLANG, and send each batch."""
         folder = self._folders.mktemp("engine")
         options = _OPTIONS | MODELS[model.name].options | options
         job = {"model": model.name, "batches": batches, "stages": stages, "options": options}
+        job["environment"] = environment or {}
         (folder / "config.json").write_text(json.dumps(model.config))
         (folder / "job.json").write_text(json.dumps(job))
         (folder / "log").touch()

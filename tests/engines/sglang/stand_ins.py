@@ -120,8 +120,18 @@ def _plan_no_compression():
     )
 
 
+def _regroup(qkvz, beta_and_gate, key_heads, value_heads, key_size, value_size):
+    """Put Qwen3-Next's projections in order, which Triton's interpreter would do slowly."""
+    values = value_heads // key_heads * value_size
+    *qkv, z = qkvz.unflatten(1, (key_heads, -1)).split((key_size, key_size, values, values), 2)
+    beta, gate = beta_and_gate.unflatten(1, (key_heads, -1)).chunk(2, 2)
+    in_order = torch.cat([each.flatten(1) for each in qkv], 1)
+    return in_order, z.reshape(-1, value_heads, value_size), beta.flatten(1), gate.flatten(1)
+
+
 # The engine looks at what these return. Its other kernels write into their arguments.
 _IN_PACKAGES = {
+    "deep_gemm.fp8_mqa_logits": lambda q, keys, *_, **__: torch.zeros(len(q), len(keys[0])),
     "deep_gemm.fp8_paged_mqa_logits": lambda q, *args, **_: torch.zeros(len(q), args[5]),
     "deep_gemm.get_num_sms": returning(pretend_gpu.H100.multi_processor_count),
     "deep_gemm.get_paged_mqa_logits_metadata": lambda *_, **__: torch.zeros(1, dtype=torch.int32),
@@ -130,6 +140,7 @@ _IN_PACKAGES = {
     "flash_mla.flash_mla_interface.FlashMLASchedMeta": SimpleNamespace,
     "flash_mla.get_mla_metadata": lambda: (SimpleNamespace(), None),
     "sgl_kernel.fast_topk_transform_fused": _select_row_zero,
+    "sgl_kernel.gemma_rmsnorm": lambda x, *_, **__: torch.rms_norm(x, x.shape[-1:]),
     "sgl_kernel.rmsnorm": lambda x, *_, **__: torch.zeros_like(x),
     "xgrammar.StructuralTag": dict,  # Pydantic wants a type that it knows.
 }
@@ -146,7 +157,11 @@ _IN_ENGINE = {
     "kernels.ops.attention.flash_attention.flash_attn_with_kvcache": (
         lambda qv, **_: torch.zeros_like(qv)
     ),
+    "kernels.ops.attention.triton_gdn_fused_proj.fused_qkvzba_split_reshape_cat": _regroup,
     "kernels.ops.speculative.tree.verify_tree_greedy": _accept_one_draft,
+    "srt.layers.attention.dsa.dsa_indexer_kpool._mqa_logits_row_chunks": (
+        lambda num_rows, **_: (slice(0, num_rows),)
+    ),
     "srt.model_executor.runner_backend.full_cuda_graph_backend._upload_cuda_graph": returning(None),
 }
 

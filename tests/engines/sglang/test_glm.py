@@ -4,13 +4,13 @@ Of the model's work only onepass's operations and PyTorch's own are computed, so
 as far as the first KDA layer.
 """
 
-import random
 from collections import defaultdict
 from itertools import product
 
 import pytest
 
 from engines.sglang.runs import TOKENS, VOCABULARY, SmallModel
+from engines.sglang.values import assert_same_values, cold_pass, prompt
 from onepass.bench.sglang.engine import MTP
 from onepass.bench.sglang.models import MODELS
 
@@ -43,11 +43,6 @@ CALLS = {
 }
 
 TWO_RANKS = {"tp_size": 2, "disable_custom_all_reduce": True}
-
-
-def prompt(length, seed):
-    """Two prompts with the same seed begin alike."""
-    return random.Random(seed).choices(range(2, VOCABULARY), k=length)
 
 
 ONE = [prompt(20, seed=0)]
@@ -97,34 +92,6 @@ def assert_lists_name_their_requests_rows(steps):
             assert [row for row in entries if row != -1] == [rows_of[request][at] for at in chosen]
 
 
-def first_kda(run):
-    """Return, for each request, the first KDA layer's result at each position that was computed."""
-    results = {reply["meta_info"]["id"]: {} for reply in run.replies}
-    for step in run.ranks[0]:
-        rows = iter(step.first_kda.float())
-        for request, positions in step.positions.items():
-            results[request] |= zip(positions, rows, strict=False)
-    return list(results.values())
-
-
-def assert_equals_one_cold_pass(launcher, run):
-    """The first layer's input is the embedding, so its result depends on nothing but the text."""
-    texts = [[*text, *[0] * 2 * TOKENS] for text in run.prompts]
-    cold = launcher.run(
-        GLM,
-        [[text] for text in texts],
-        chunked_prefill_size=2048,
-        disable_cuda_graph=True,
-        disable_radix_cache=True,
-    )
-    assert [step.mode for step in cold.ranks[0]].count("EXTEND") == len(texts)
-    for request, (served, whole) in enumerate(zip(first_kda(run), first_kda(cold), strict=True)):
-        assert max(served) >= len(run.prompts[request]) + TOKENS - 2
-        for position, row in served.items():
-            distance = (row - whole[position]).norm() / whole[position].norm()
-            assert distance < 0.02, f"request {request}, position {position}"
-
-
 def test_every_stage_runs_in_graphs_and_outside_them(launcher):
     run = launcher.run(GLM, [ONE, TWO, THREE, CHUNKED])
     assert run.table == ALL_TAKEN
@@ -148,7 +115,7 @@ def test_chunks_cache_hits_and_padding_do_not_change_the_values(launcher):
     prefills = [step for step in run.ranks[0] if step.mode == "EXTEND"]
     in_graph = {each: step.in_graph for step in prefills for each in step.positions.values()}
     assert [in_graph[range(length)] for length in (1024, 600, 300)] == [False, False, True]
-    assert_equals_one_cold_pass(launcher, run)
+    assert_same_values(run, cold_pass(launcher, GLM, batches))
 
 
 def test_drafts_are_verified_and_the_rejected_ones_forgotten(launcher):
@@ -163,7 +130,7 @@ def test_drafts_are_verified_and_the_rejected_ones_forgotten(launcher):
     assert {("TARGET_VERIFY", True), ("TARGET_VERIFY", False)} <= kinds_of_steps(steps)
     first, second = (positions for step in steps[1:3] for positions in step.positions.values())
     assert first.start + 1 < second.start < first.stop
-    assert_equals_one_cold_pass(launcher, run)
+    assert_same_values(run, cold_pass(launcher, GLM, [ONE, TWO, THREE]))
 
 
 def test_the_switch_picks_a_stage(launcher):

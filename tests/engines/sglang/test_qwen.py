@@ -112,7 +112,7 @@ def test_chunks_cache_hits_and_padding_do_not_change_the_values(launcher, cold, 
 
     # A graph pads this prompt, and holds the operation only if the engine has static tables.
     (step,) = (step for step in steps if range(100) in step.positions.values())
-    assert len(step.first_kda) == 128
+    assert len(step.first_delta) == 128
     assert step.in_graph == static_tables
     assert_same_values(run, cold)
 

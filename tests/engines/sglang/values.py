@@ -14,7 +14,7 @@ def first_layer(run):
     """Return, for each request, the first delta layer's result at each position computed."""
     results = {reply["meta_info"]["id"]: {} for reply in run.replies}
     for step in run.ranks[0]:
-        rows = iter(step.first_kda.float())
+        rows = iter(step.first_delta.float())
         for request, positions in step.positions.items():
             results[request] |= zip(positions, rows, strict=False)
     return list(results.values())

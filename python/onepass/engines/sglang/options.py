@@ -7,6 +7,8 @@ leaves the engine stock. Types and layouts are not judged here: each stage asks 
 from fnmatch import fnmatchcase
 from typing import Any
 
+from onepass.engines.sglang.stage import Values
+
 # No option in these groups changes how a layer runs on the tensors that it is given.
 _NEUTRAL_GROUPS = {"device", "mm", "observability", "schedule", "serving"}
 # These are among them, but watch submodules that a fused stage never calls.
@@ -72,29 +74,25 @@ _ANY_VALUE = (
     "sampling_backend",
 )
 
-_SOME_VALUES: dict[str, tuple[object, ...]] = {
-    "attention_backend": ("dsa", "dsv4"),
+_SOME_VALUES: Values = {
     "cuda_graph_backend_decode": ("full", "disabled"),
     "cuda_graph_backend_prefill": ("breakable", "disabled"),
-    # With pooled keys on Hopper, the engine runs FA3 for flashmla_sparse.
-    "dsa_decode_backend": ("fa3", "flashmla_sparse", "tilelang"),
-    "dsa_prefill_backend": ("fa3", "flashmla_sparse", "tilelang"),
-    "dsv4_attn_backend": ("flashmla",),
     "speculative_algorithm": ("EAGLE", "NEXTN"),
     "speculative_eagle_topk": (1,),
 }
 
 
-def unknown_options(server_args: Any) -> list[str]:
-    """Return the flags that the operator has set, and that are in none of the lists."""
+def unknown_options(server_args: Any, own_values: Values) -> list[str]:
+    """Return the flags that the operator has set, and that neither a list nor the family knows."""
     # This record holds what was typed. The engine keeps the values that it derives elsewhere.
     defaults = type(server_args)(model_path=server_args.model_path)
+    known = {**_SOME_VALUES, **own_values}
     return [
         f"--{name.replace('_', '-')}"
         for name, group in server_args._NS_BY_FIELD.items()
         if (group not in _NEUTRAL_GROUPS or name.startswith(_WATCHERS))
         and not name.startswith("_")
         and (value := getattr(server_args, name)) != getattr(defaults, name)
-        and value not in _SOME_VALUES.get(name, ())
+        and value not in known.get(name, ())
         and not any(fnmatchcase(name, pattern) for pattern in _ANY_VALUE)
     ]

@@ -7,16 +7,16 @@ from typing import Any
 import torch
 
 from onepass._native import cuda_problem
-from onepass.engines.sglang import deepseek_v4, glm
+from onepass.engines.sglang import deepseek_v4, glm, qwen
 from onepass.engines.sglang.options import unknown_options
-from onepass.engines.sglang.stage import Plan, UnservedError, require_stock
+from onepass.engines.sglang.stage import Family, Plan, UnservedError, require_stock
 
 SWITCH = "ONEPASS_SGLANG"
 
 # The hooks rest on the engine's internals, which any release may change without an error.
 RELEASES = ("1.0.1",)
 
-FAMILIES = (glm.FAMILY, glm.DRAFT_FAMILY, deepseek_v4.FAMILY)
+FAMILIES = (glm.FAMILY, glm.DRAFT_FAMILY, qwen.FAMILY, deepseek_v4.FAMILY)
 STAGES = tuple(dict.fromkeys(stage for family in FAMILIES for stage in family.stages))
 
 
@@ -57,7 +57,7 @@ def plan_stages(runner: Any, chosen: list[str] | None = None) -> Plan:
         try:
             if name not in chosen:
                 raise UnservedError(f"not asked for by {SWITCH}")
-            _require_known(runner)
+            _require_known(runner, family)
             with torch.no_grad():
                 plan.taken[name] = hooks(runner)
         except UnservedError as reason:
@@ -67,11 +67,11 @@ def plan_stages(runner: Any, chosen: list[str] | None = None) -> Plan:
     return plan
 
 
-def _require_known(runner: Any) -> None:
+def _require_known(runner: Any, family: Family) -> None:
     require_stock(runner.model, type(runner.model).__name__)
     if runner.device != "cuda":
         raise UnservedError(f"expected the device cuda, got {runner.device}")
     if problem := cuda_problem(runner.gpu_id):
         raise UnservedError(problem)
-    if options := unknown_options(runner.server_args):
+    if options := unknown_options(runner.server_args, family.backends):
         raise UnservedError(f"untried with {', '.join(options)}")

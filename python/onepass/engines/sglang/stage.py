@@ -13,6 +13,9 @@ from onepass.support import supports
 # request of a warm-up batch.
 PADDING_SLOT = 0
 
+# Some options of the engine, each with the values that are known to be safe.
+Values = Mapping[str, tuple[object, ...]]
+
 
 class UnservedError(Exception):
     """A stage stays the engine's. The message says why."""
@@ -49,11 +52,13 @@ class Family(NamedTuple):
         stages: For each stage, a function from the engine's ModelRunner to its hooks. It changes
             nothing, and may raise :class:`UnservedError`. Every stage keeps the engine's layouts,
             so it works without the others.
+        backends: The engine's choices of kernels that leave these stages valid.
     """
 
     title: str
     classes: tuple[str, ...]
     stages: Mapping[str, Callable[[Any], list[Hook]]]
+    backends: Values
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,7 @@
 """The models that the benchmark can run, by name."""
 
-from onepass.bench.sglang.models import deepseek_v4, glm
+from onepass.bench.sglang.models import deepseek_v4, glm, qwen
 
-MODELS = {model.name: model for model in (glm.MODEL, deepseek_v4.MODEL)}
+MODELS = {
+    model.name: model for model in (glm.MODEL, qwen.QWEN3_5, qwen.QWEN3_NEXT, deepseek_v4.MODEL)
+}

@@ -7,4 +7,5 @@ FAMILY = Family(
     title="DeepSeek V4",
     classes=("DeepseekV4ForCausalLM",),
     stages={"hyper": hyper.hooks, "sparse": sparse.hooks},
+    backends={"attention_backend": ("dsv4",), "dsv4_attn_backend": ("flashmla",)},
 )

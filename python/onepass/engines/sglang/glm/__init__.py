@@ -3,6 +3,9 @@
 from onepass.engines.sglang.glm import ffn, hyper, indexer, kda, mtp, sparse
 from onepass.engines.sglang.stage import Family
 
+# With pooled keys on Hopper, the engine runs FA3 for flashmla_sparse.
+_SPARSE_BACKENDS = ("fa3", "flashmla_sparse", "tilelang")
+
 FAMILY = Family(
     title="GLM-5.3 Flash",
     classes=("Glm5NextForConditionalGeneration",),
@@ -13,10 +16,16 @@ FAMILY = Family(
         "indexer": indexer.hooks,
         "ffn": ffn.hooks,
     },
+    backends={
+        "attention_backend": ("dsa",),
+        "dsa_decode_backend": _SPARSE_BACKENDS,
+        "dsa_prefill_backend": _SPARSE_BACKENDS,
+    },
 )
 
 DRAFT_FAMILY = Family(
     title="its draft model",
     classes=("Glm5NextForConditionalGenerationNextN",),
     stages={"mtp": mtp.hooks},
+    backends=FAMILY.backends,
 )

@@ -13,4 +13,9 @@ FAMILY = Family(
         "Qwen3NextForCausalLM",
     ),
     stages={"gdn": gdn.hooks},
+    backends={
+        "attention_backend": ("fa3", "flashinfer", "triton"),
+        # These share the pools' layouts. The choice decides whether drafts' states are kept.
+        "linear_attn_verify_backend": ("flashinfer", "triton"),
+    },
 )
