@@ -45,7 +45,8 @@ class Diary:
         if runner.is_draft_worker:
             return forward(runner, batch, *args, **kwargs)
         step = Step(batch.forward_mode.name, dict(zip(batch.rids, _positions(batch), strict=True)))
-        step.rows, step.before = batch.out_cache_loc.clone(), self.between.operations
+        step.rows = runner.req_to_token_pool.req_to_token[batch.req_pool_indices]
+        step.before = self.between.operations
         pretend_gpu.observers[:] = [step.observe]
         result = forward(runner, batch, *args, **kwargs)
         self.between = Step("BETWEEN", {})

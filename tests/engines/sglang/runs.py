@@ -79,7 +79,7 @@ class Step:
     collectives: list = field(default_factory=list)
     first_delta: torch.Tensor | None = None  # That layer's result, before its output projection.
     sinks: list = field(default_factory=list)  # Those of each sparse attention, a value a head.
-    rows: torch.Tensor | None = None  # Each token's row in the attention's cache.
+    rows: torch.Tensor | None = None  # The attention cache's rows, by request and position.
     lists: torch.Tensor | None = None  # The rows that the last indexer chose for each token.
 
     def observe(self, operator, arguments, replayed):

@@ -41,6 +41,10 @@ _PACKAGES = {
 # Triton's interpreter runs these.
 _BOOKKEEPING = {
     "_fused_conv_window_scatter_multi_kernel",
+    "_fused_dsa_decode_metadata_kernel",
+    "_fused_dsa_decode_metadata_kpool_kernel",
+    "_fused_dsa_target_verify_metadata_kernel",
+    "_fused_dsa_target_verify_metadata_kpool_kernel",
     "_fused_mamba_state_scatter_with_mask_kernel",
     "_fused_replay_state_indices_kernel",
     "_fused_slot_clear_kernel",
@@ -48,6 +52,7 @@ _BOOKKEEPING = {
     "_verify_commit_outputs_kernel",
     "alloc_decode_kernel",
     "alloc_extend_kernel",
+    "assign_req_to_token_pool",
     "compute_position_kernel",
     "get_and_clear_swa_pages_kernel",
     "get_last_loc_kernel",

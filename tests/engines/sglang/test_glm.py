@@ -4,7 +4,6 @@ Of the model's work only onepass's operations and PyTorch's own are computed, so
 as far as the first KDA layer.
 """
 
-from collections import defaultdict
 from itertools import product
 
 import pytest
@@ -46,7 +45,7 @@ TWO_RANKS = {"tp_size": 2, "disable_custom_all_reduce": True}
 
 
 ONE = [prompt(20, seed=0)]
-TWO = [prompt(9, seed=1), prompt(17, seed=2)]
+TWO = [prompt(9, seed=1), prompt(62, seed=2)]  # The second goes on into another page.
 THREE = [prompt(4, seed=3), prompt(30, seed=4), prompt(70, seed=5)]  # No decode graph holds them.
 CHUNKED = [prompt(1050, seed=6)]
 MIXED = [prompt(40, seed=10), prompt(1900, seed=11)]  # The first decodes beside a later chunk.
@@ -77,19 +76,14 @@ def assert_every_layer_ran(steps):
 
 def assert_lists_name_their_requests_rows(steps):
     """The stand-ins make every score 0, so the first pools win. Then comes the token's tail."""
-    rows_of = defaultdict(dict)
-    for step in steps:
-        tokens = [
-            (request, at) for request, positions in step.positions.items() for at in positions
-        ]
-        for (request, position), row in zip(tokens, step.rows.tolist(), strict=True):
-            rows_of[request][position] = row
-        if step.lists is None:
-            continue
-        for (request, position), entries in zip(tokens, step.lists.tolist(), strict=False):
+    for step in filter(lambda step: step.lists is not None, steps):
+        requests = zip(step.rows, step.positions.values(), strict=True)
+        tokens = [(rows, position) for rows, positions in requests for position in positions]
+        for (rows, position), entries in zip(tokens, step.lists, strict=False):
             pooled = (position + 1) // 4 * 4
-            chosen = [*range(min(pooled, TOP_K)), *range(pooled, position + 1)]
-            assert [row for row in entries if row != -1] == [rows_of[request][at] for at in chosen]
+            chosen = rows[[*range(min(pooled, TOP_K)), *range(pooled, position + 1)]]
+            assert chosen.all()  # Row 0 is the padding's.
+            assert entries[entries != -1].tolist() == chosen.tolist()
 
 
 def test_every_stage_runs_in_graphs_and_outside_them(launcher):
