@@ -58,7 +58,9 @@ class Probe:
         hook("model_loader.weight_utils.initialize_dummy_weights", self._draw, HookType.REPLACE)
         hook("managers.scheduler.Scheduler.get_internal_state", self._add_status, HookType.AFTER)
         hook("managers.scheduler.Scheduler.run_batch", self._profile, HookType.AROUND)
-        HookRegistry.register(BACKENDS_READY, self._note_runner, HookType.AFTER)
+        hook(
+            "model_executor.model_runner.ModelRunner.load_model", self._note_runner, HookType.AFTER
+        )
         if self._both_ways:
             HookRegistry.register(BACKENDS_READY, self._compare_stages, HookType.AFTER)
             hook("model_executor.model_runner.ModelRunner.forward", self._count, HookType.BEFORE)
@@ -76,7 +78,7 @@ class Probe:
         self._profiles.append((len(batch.reqs), kernels))
         return result
 
-    def _note_runner(self, _result: None, runner: Any) -> None:
+    def _note_runner(self, _result: object, runner: Any) -> None:
         self._runners.append(runner)
 
     def _compare_stages(self, _result: None, runner: Any) -> None:
