@@ -67,6 +67,22 @@ def test_a_hooks_reference_stands_in_for_a_method_that_declines():
     assert comparison.take() == {"results": {"worst": 0.5, "rows": 1}}
 
 
+def test_only_what_the_pools_mean_is_compared():
+    pool = torch.ones(1, 2)  # A code, and its scale.
+    owner = SimpleNamespace(run=lambda: pool.copy_(torch.tensor([4, 0.5])).prod(1, keepdim=True))
+    hook = Hook(
+        owner,
+        "run",
+        lambda: pool.copy_(torch.tensor([2, 1])).prod(1, keepdim=True),
+        pools=lambda: [pool],
+        meaning=lambda pools: [pools[0].prod(1, keepdim=True)],
+    )
+    comparison = Comparison(torch.tensor(1))
+    comparison.install(hook)
+    owner.run()
+    assert comparison.take()["pools"] == {"worst": 0, "rows": 1}
+
+
 def test_neither_a_warm_up_nor_a_stock_call_counts():
     nothing = {subject: {"worst": 0, "rows": 0} for subject in ("results", "pools")}
     assert compared(lambda x, _pool: x, tokens=0)[0] == nothing

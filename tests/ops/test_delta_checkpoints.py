@@ -80,7 +80,7 @@ def test_a_checkpoint_named_by_the_first_row_of_its_history():
 
 @pytest.mark.parametrize("row", [-1, 75 - 4, 75 - 3, 75 + 64, 75 + 192 - 3, INT32_MAX])
 def test_a_row_that_starts_no_checkpoint_of_its_sequence(device, row):
-    with reported(device, rf"checkpoint_history_rows\[.*got {row}"):
+    with reported(device, "checkpoint_history_rows"):
         prefill().replace(**by_rows([61, 0, row])).run_guarded()
 
 

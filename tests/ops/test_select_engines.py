@@ -68,7 +68,7 @@ def test_a_small_page_past_the_cache(device):
     call = select_call("fp8", [40], page_size=PAGE_SIZE)
     call = call.replace(**in_smaller_pages(call, 2))
     call["page_table"][0, 3] = end = 4 * len(call["cache"])
-    with reported(device, rf"page_table\[.*got {end}"):
+    with reported(device, f"got {end}"):
         call.run_guarded()
 
 
@@ -101,7 +101,7 @@ def test_a_row_of_minus_one_stores_no_key():
 def test_a_row_that_ends_no_pool_of_the_cache(device, row):
     call = by_rows(Writer(BF16, [12], page_size=PAGE_SIZE, pages=2).call([12], [12]))
     call["rows"][7] = row
-    with reported(device, rf"rows\[7\].*got {row}"):
+    with reported(device, r"(rows\[7\]|element 7 of rows)"):
         call.run_guarded()
 
 

@@ -61,7 +61,10 @@ class Comparison:
             theirs = stock(*args, **kwargs)
             their_pools = _exchange(pools, our_pools)
             self._compare_results(_tensors(ours), _tensors(theirs))
-            self._compare_pools(our_pools, their_pools, before)
+            contents: list[Sequence[Tensor]] = [our_pools, their_pools, before]
+            if hook.meaning:
+                contents = [hook.meaning(each, *args, **kwargs) for each in contents]
+            self._compare_pools(*contents)
             return ours
 
         setattr(hook.owner, hook.method, both_ways)
@@ -123,4 +126,4 @@ def _tensors(result: object) -> list[Tensor]:
 
 
 def _bits(pool: Tensor) -> Tensor:
-    return pool.view({1: torch.int8, 2: torch.int16, 4: torch.int32}[pool.element_size()])
+    return pool.view(torch.int32 if pool.element_size() == 4 else torch.int16)

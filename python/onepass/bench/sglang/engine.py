@@ -1,6 +1,5 @@
 """An SGLang engine in a process of its own, since the engine's settings are global."""
 
-import json
 import multiprocessing.util
 import os
 import random
@@ -128,7 +127,7 @@ def _start(setup: Setup, folder: Path, log: Path) -> None:
     both_ways = choose_stages() if setup.side == "both" else []
     if setup.side != "onepass":
         os.environ[SWITCH] = "off"
-    (folder / "config.json").write_text(json.dumps(setup.model.config(setup.layers)))
+    setup.model.write_config(folder, setup.layers, for_comparing=setup.for_comparing)
 
     from sglang.srt.entrypoints.engine import Engine
 

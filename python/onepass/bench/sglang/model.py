@@ -1,8 +1,10 @@
 """A model with random weights, as the benchmark describes it to the engine."""
 
+import json
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -47,6 +49,8 @@ class Model:
         typical: Distributions that come before the common ones.
         varied: The same, when results are compared.
         options: Arguments that the engine needs for it.
+        after_stages: FP8 projections that end a stage. They stay in 16 bits when results are
+            compared, since quantising their input would magnify any difference several times.
     """
 
     name: str
@@ -59,6 +63,14 @@ class Model:
     typical: Distributions = field(default_factory=dict)
     varied: Distributions = field(default_factory=dict)
     options: Mapping[str, Any] = field(default_factory=dict)
+    after_stages: tuple[str, ...] = ()
+
+    def write_config(self, folder: Path, layers: int, *, for_comparing: bool) -> None:
+        """Make ``folder`` a model of so many layers, for the engine's dummy loader."""
+        config = self.config(layers)
+        if for_comparing and self.after_stages:
+            config["quantization_config"]["modules_to_not_convert"] += self.after_stages
+        (folder / "config.json").write_text(json.dumps(config))
 
     def draw_weights(self, module: torch.nn.Module, *, for_comparing: bool) -> None:
         """Fill the parameters, alike in every engine."""

@@ -33,6 +33,8 @@ class Hook(NamedTuple):
         pools: Takes them too, and returns what later steps rely on such a call to have updated in
             place or left alone. Each tensor has a slot or a row on its first axis.
         reference: The engine's own way to the same results, for a method that may decline a call.
+        meaning: Takes the pools' contents and then the method's arguments, and returns the values
+            that later steps read from them, if those are not simply the contents.
     """
 
     owner: Any
@@ -41,6 +43,7 @@ class Hook(NamedTuple):
     serves: Callable[..., bool] | None = None
     pools: Callable[..., Sequence[Tensor]] | None = None
     reference: Callable[..., Any] | None = None
+    meaning: Callable[..., Sequence[Tensor]] | None = None
 
 
 class Family(NamedTuple):

@@ -101,6 +101,7 @@ QWEN3_5 = Model(
     fix_routing=_fix_routing,
     typical={_OFFSET_NORMS: (0.0, 0.0)},
     varied={_OFFSET_NORMS: (0.0, 0.1)},
+    after_stages=("linear_attn.out_proj",),
 )
 
 QWEN3_NEXT = replace(

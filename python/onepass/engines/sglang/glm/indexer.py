@@ -3,6 +3,7 @@
 Its cache and its tails keep the engine's layouts and rotation, so any batch can stay the engine's.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -39,7 +40,14 @@ def hooks(runner: Any) -> list[Hook]:
     for indexer in indexers:
         indexer.require_support(runner.dtype)
     return [
-        Hook(each.module, "_forward_cuda_impl", each.forward, each.serves, each.pools)
+        Hook(
+            each.module,
+            "_forward_cuda_impl",
+            each.forward,
+            each.serves,
+            each.pools,
+            meaning=_keys_and_tails,
+        )
         for each in indexers
     ]
 
@@ -53,6 +61,13 @@ class _Call(NamedTuple):
     forward_batch: Any
     layer_id: int
     return_indices: bool = True
+
+
+def _keys_and_tails(pools: Sequence[Tensor], *args: Any, **kwargs: Any) -> list[Tensor]:
+    codes, scales, *tails = pools
+    # After a prefill, the engine keeps fewer of the tokens that no later pool needs.
+    is_prefill = _Call(*args, **kwargs).forward_batch.forward_mode.is_extend_without_speculative()
+    return [codes.float() * scales[..., None], *([] if is_prefill else tails)]
 
 
 class _Requests(NamedTuple):
@@ -106,10 +121,8 @@ class _Indexer:
         main.wait_stream(gate_stream)
         return self._select(requests, q, weights)().flatten(0, -2)
 
-    def pools(self, *args: Any, **kwargs: Any) -> list[Tensor]:
-        # After a prefill, the engine keeps fewer of the tokens that no later pool needs.
-        is_prefill = _Call(*args, **kwargs).forward_batch.forward_mode.name in {"EXTEND", "MIXED"}
-        return [*self._cache(), *([] if is_prefill else self._tails())]
+    def pools(self, *_: object, **__: object) -> list[Tensor]:
+        return [*self._cache(), *self._tails()]
 
     def require_support(self, dtype: torch.dtype) -> None:
         module = self.module
