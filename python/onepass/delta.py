@@ -174,7 +174,7 @@ def _layer_arguments(layer: DeltaLayer) -> tuple[object, ...]:
     return (*weights, *numbers, layer.gate_activation, layer.normalize_qk, layer.activate_beta)
 
 
-def _mixer_checkpoints(given: Checkpoints | MaskedCheckpoints | None) -> tuple[Tensor | None, ...]:
+def _checkpoint_tables(given: Checkpoints | MaskedCheckpoints | None) -> tuple[Tensor | None, ...]:
     tables: tuple[Tensor | None, ...]
     if isinstance(given, MaskedCheckpoints):
         tables = (given.tokens, given.slots, given.conv_slots)
@@ -241,13 +241,13 @@ def delta_mixer(
     if out is None:
         out = v.new_empty(v.shape)
     tensors = (q, k, v, gate, beta, z, out, states, conv_states, conv_slots)
-    sequences = (cu_seqlens, slots, has_history, *_mixer_checkpoints(checkpoints), padding_slot)
+    sequences = (cu_seqlens, slots, has_history, *_checkpoint_tables(checkpoints), padding_slot)
     run_op(ops.delta_mixer, *tensors, *_layer_arguments(layer), *sequences)
     return out
 
 
 def _step_checkpoints(checkpoints: MaskedCheckpoints | None) -> tuple[Tensor | None, ...]:
-    tokens, checkpoint_slots, checkpoint_conv_slots, checkpoint_mask, rows = _mixer_checkpoints(
+    tokens, checkpoint_slots, checkpoint_conv_slots, checkpoint_mask, rows = _checkpoint_tables(
         checkpoints
     )
     if tokens is not None or rows is not None:

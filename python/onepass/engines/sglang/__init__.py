@@ -43,6 +43,6 @@ def _take_stages(_result: None, runner: Any) -> None:
 
 
 def _table(plan: Plan, title: str) -> str:
-    outcomes = dict.fromkeys(plan.taken, "onepass")
+    outcomes = {stage: f"onepass {hooks[0].caveat}".strip() for stage, hooks in plan.taken.items()}
     outcomes |= {stage: f"SGLang: {reason}" for stage, reason in plan.left.items()}
     return "\n".join([f"onepass {title}:", *(f"  {name:9}{who}" for name, who in outcomes.items())])

@@ -22,6 +22,7 @@ from onepass.engines.sglang.stage import (
 )
 
 _CHECKPOINT_GRID = 64
+_STOCK_DRAFTS = "for prefill only: verification needs --linear-attn-verify-backend flashinfer"
 
 
 class Projected(NamedTuple):
@@ -60,10 +61,7 @@ def hook_layers(layers: Sequence["Layer"], dtype: torch.dtype) -> list[Hook]:
         raise UnservedError("the model has no such layer")
     for layer in layers:
         layer.require_support(dtype)
-    return [
-        Hook(each.module, "forward", each.forward, each.serves, each.pools, each.reference)
-        for each in layers
-    ]
+    return [layer.hook() for layer in layers]
 
 
 @dataclass
@@ -89,6 +87,14 @@ class Layer(ABC):
     @abstractmethod
     def by_channel(self, histories: Tensor) -> Tensor:
         """View the engine's histories with their channels before their columns."""
+
+    def hook(self) -> Hook:
+        """Return the replacement for the module's forward pass."""
+        hook = Hook(self.module, "forward", self.forward, self.serves, self.pools, self.reference)
+        has_drafts = hasattr(self._cache(), "intermediate_conv_window")
+        return (
+            hook._replace(caveat=_STOCK_DRAFTS) if has_drafts and not self._keeps_drafts() else hook
+        )
 
     def serves(self, hidden_states: Tensor, forward_batch: Any, **_: object) -> bool:
         """Return whether a batch is of a kind that runs on onepass."""

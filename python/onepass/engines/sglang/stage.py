@@ -13,6 +13,9 @@ from onepass.support import supports
 # request of a warm-up batch.
 PADDING_SLOT = 0
 
+# For so many tokens, the engine's kernels for hyper-connections are faster than ours.
+SLOWER_HYPER_TOKENS = range(257, 1024)
+
 # Some options of the engine, each with the values that are known to be safe.
 Values = Mapping[str, tuple[object, ...]]
 
@@ -35,6 +38,7 @@ class Hook(NamedTuple):
         reference: The engine's own way to the same results, for a method that may decline a call.
         meaning: Takes the pools' contents and then the method's arguments, and returns the values
             that later steps read from them, if those are not simply the contents.
+        caveat: For the start-up table, if the server's options leave much of the work stock.
     """
 
     owner: Any
@@ -44,6 +48,7 @@ class Hook(NamedTuple):
     pools: Callable[..., Sequence[Tensor]] | None = None
     reference: Callable[..., Any] | None = None
     meaning: Callable[..., Sequence[Tensor]] | None = None
+    caveat: str = ""
 
 
 class Family(NamedTuple):

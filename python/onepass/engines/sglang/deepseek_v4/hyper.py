@@ -10,13 +10,10 @@ from typing import Any, cast
 from torch import Tensor
 
 from onepass.engines.sglang.deepseek_v4.layers import decoder_layers
-from onepass.engines.sglang.stage import Hook, UnservedError, require_support
+from onepass.engines.sglang.stage import SLOWER_HYPER_TOKENS, Hook, UnservedError, require_support
 from onepass.hyper import STREAMS, HyperMix, HyperRead, hyper_connection
 
 _FUNCTION = "apply_mhc_post_pre_boundary"
-
-# The engine's kernels are faster in this range, where a call is still small for our persistent one.
-_SLOWER = range(257, 1024)
 
 
 def hooks(runner: Any) -> list[Hook]:
@@ -57,7 +54,7 @@ def _require_support(layer: Any) -> None:
 def _serves(weights: set[int], *arguments: Tensor, **_: object) -> bool:
     """The draft model calls the same function, and is known by its weights."""
     update, _streams, _post, _comb, weight = arguments[:5]
-    return id(weight) in weights and len(update) not in _SLOWER
+    return id(weight) in weights and len(update) not in SLOWER_HYPER_TOKENS
 
 
 def _update_and_read(

@@ -10,7 +10,13 @@ from typing import Any, NamedTuple, cast
 
 from torch import Tensor
 
-from onepass.engines.sglang.stage import Hook, UnservedError, require_stock, require_support
+from onepass.engines.sglang.stage import (
+    SLOWER_HYPER_TOKENS,
+    Hook,
+    UnservedError,
+    require_stock,
+    require_support,
+)
 from onepass.hyper import STREAMS, HyperMix, HyperRead, hyper_connection
 
 
@@ -25,11 +31,22 @@ def hooks(runner: Any) -> list[Hook]:
         layer.require_support()
         state = module.attn_boundary.declaration.read.state
         result += [
-            Hook(state, "hc_attn_pre", layer.read_attention),
-            Hook(state, "hc_ffn_post_pre", layer.update_and_read_ffn, reference=layer.unfused),
-            Hook(state, "hc_post", layer.update),
+            Hook(state, "hc_attn_pre", layer.read_attention, _serves),
+            Hook(
+                state,
+                "hc_ffn_post_pre",
+                layer.update_and_read_ffn,
+                _serves,
+                reference=layer.unfused,
+            ),
+            Hook(state, "hc_post", layer.update, _serves),
         ]
     return result
+
+
+def _serves(*arguments: Tensor, **named: Tensor) -> bool:
+    """Each callback's first argument has a row for each token."""
+    return len(arguments[0] if arguments else named["hidden_states"]) not in SLOWER_HYPER_TOKENS
 
 
 class _Read(NamedTuple):

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
+from onepass.engines.sglang.glm.sparse import attention_layers
 from onepass.engines.sglang.stage import (
     PADDING_SLOT,
     Hook,
@@ -26,16 +27,13 @@ _AMAX_FLOOR = 1e-4  # The engine's, for keys and queries alike.
 
 def hooks(runner: Any) -> list[Hook]:
     """Replace the method that every kind of batch reaches, in each layer that has an indexer."""
-    layers = [layer for layer in runner.model.model.layers if not layer.is_linear_attn]
-    modules = [layer.self_attn.indexer for layer in layers if layer.self_attn.indexer is not None]
+    layers, backend = attention_layers(runner, "get_indexer_metadata")
+    modules = [layer.indexer for layer in layers if layer.indexer is not None]
     if not modules:
         raise UnservedError("the model has no indexer")
-    require_stock(runner.attn_backend, "HybridLinearAttnBackend")
-    backend = runner.attn_backend.full_attn_backend
-    require_stock(backend, "DeepseekSparseAttnBackend", "get_indexer_metadata")
     require_stock(backend.token_to_kv_pool, "HybridLinearKVPool")
     if not backend.use_fused_topk:
-        raise UnservedError("SGLANG_DSA_FUSE_TOPK is off")
+        raise UnservedError("the engine's top-k is not fused, as with SGLANG_DSA_FUSE_TOPK=0")
     indexers = [_Indexer(module, backend) for module in modules]
     for indexer in indexers:
         indexer.require_support(runner.dtype)
@@ -131,11 +129,14 @@ class _Indexer:
         if module.rope_head_dim and not module.skip_rope:
             raise UnservedError("expected no rotary channels")
         tokens = partial(module.k_norm.weight.new_empty, dtype=dtype)
-        table = tokens((2, 2), dtype=torch.int32)
-        requests = _Requests(table[0], table, table[0])
+        table = partial(tokens, dtype=torch.int32)
+        pages = table((2, -(-self.backend.max_kv_len // self.backend.physical_page_size)))
         keys, weights = tokens((2, module.head_dim)), tokens((2, module.n_heads))
-        require_support(self._append(requests, keys, keys))
-        require_support(self._select(requests, tokens((2, module.n_heads * KEY_SIZE)), weights))
+        q = tokens((2, module.n_heads * KEY_SIZE))
+        for cu_seqlens in (None, table(3)):
+            requests = _Requests(table(2), pages, table(2), cu_seqlens)
+            require_support(self._append(requests, keys, keys))
+            require_support(self._select(requests, q, weights))
 
     def _requests(self, call: _Call) -> _Requests:
         metadata, batch = self.backend.forward_metadata, call.forward_batch

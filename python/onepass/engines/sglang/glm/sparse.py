@@ -10,18 +10,24 @@ from onepass.attention import RowFormat, sparse_attention
 from onepass.engines.sglang.stage import Hook, UnservedError, require_stock, require_support
 
 
-def hooks(runner: Any) -> list[Hook]:
-    """Replace the two kernels that the engine has for this model on Hopper."""
+def attention_layers(runner: Any, *methods: str) -> tuple[list[Any], Any]:
+    """Return the sparse layers' attention modules, and their backend, with these methods stock."""
     layers = [layer for layer in runner.model.model.layers if not layer.is_linear_attn]
     if not layers:
         raise UnservedError("the model has no sparse attention")
     require_stock(runner.attn_backend, "HybridLinearAttnBackend")
     backend = runner.attn_backend.full_attn_backend
-    require_stock(backend, "DeepseekSparseAttnBackend", "_forward_fa3", "_forward_tilelang")
+    require_stock(backend, "DeepseekSparseAttnBackend", *methods)
+    return [layer.self_attn for layer in layers], backend
+
+
+def hooks(runner: Any) -> list[Hook]:
+    """Replace the two kernels that the engine has for this model on Hopper."""
+    layers, backend = attention_layers(runner, "_forward_fa3", "_forward_tilelang")
     if backend.dsa_index_kpool <= 1:
         raise UnservedError("without pooled keys, the engine attends with other kernels")
     for layer in layers:
-        _require_support(layer.self_attn.attn_mqa, backend, runner.dtype)
+        _require_support(layer.attn_mqa, backend, runner.dtype)
     return [
         Hook(backend, "_forward_fa3", _in_place_of_fa3, _has_every_length),
         Hook(

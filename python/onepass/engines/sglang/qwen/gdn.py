@@ -17,13 +17,15 @@ _REGROUPED_RATIOS = (1, 2, 4)
 
 def hooks(runner: Any) -> list[Hook]:
     """Replace the forward pass of each Gated DeltaNet layer."""
-    backend, layers = linear_backend(runner, "GDNAttnBackend"), runner.model.model.layers
-    modules = [layer.linear_attn for layer in layers if hasattr(layer, "linear_attn")]
+    backend = linear_backend(runner, "GDNAttnBackend")
+    modules = [
+        each.linear_attn for each in runner.model.model.layers if hasattr(each, "linear_attn")
+    ]
     layers = [_kind_of(module)(module, module.layer_id, backend) for module in modules]
     return hook_layers(layers, runner.dtype)
 
 
-def _kind_of(module: Any) -> type["_InOrder"]:
+def _kind_of(module: Any) -> type["_GatedDeltaNet"]:
     if module.head_k_dim != module.head_v_dim:
         raise UnservedError("its keys and values differ in width")
     if _ACTIVATIONS.get(module.attn.activation) != "silu":
@@ -32,14 +34,14 @@ def _kind_of(module: Any) -> type["_InOrder"]:
         raise UnservedError(f"expected a gate of silu or sigmoid, got {module.norm.activation}")
     if type(module).__name__ != "Qwen3GatedDeltaNet":
         require_stock(module, "Qwen3_5GatedDeltaNet", "forward")
-        return _InOrder
+        return _GatedDeltaNet
     require_stock(module, "Qwen3GatedDeltaNet", "forward")
     if (ratio := module.num_v_heads / module.num_k_heads) not in _REGROUPED_RATIOS:
         raise UnservedError(f"expected 1, 2 or 4 value heads for each key head, got {ratio:g}")
-    return _InGroups
+    return _GroupedProjections
 
 
-class _InOrder(Layer):
+class _GatedDeltaNet(Layer):
     """Qwen3.5 has all of q, then k, v and z in one projection, and beta before the gate."""
 
     def project_in(self, hidden_states: Tensor) -> Projected:
@@ -70,7 +72,7 @@ class _InOrder(Layer):
         return histories
 
 
-class _InGroups(_InOrder):
+class _GroupedProjections(_GatedDeltaNet):
     """Qwen3-Next has that order within each key head's group.
 
     No one stride then leads from a value head to the next, so the engine's regrouping stays.
