@@ -137,7 +137,7 @@ ONEPASS_API onepass_status onepass_gqa(const onepass_gqa_args* args,
 
 /* How a cache stores a row. The FP8 formats are for sparse_attention. They are named for their
  * bytes a row, hold one KV head, and go with bfloat16 queries. A value is its e4m3 code times its
- * group's scale. */
+ * group's scale, if the format has scales. */
 typedef enum onepass_row_format {
   /* Dk elements of the queries' type. */
   ONEPASS_ROWS_PLAIN = 0,
@@ -230,7 +230,8 @@ typedef struct onepass_key_list {
  * A query with no rows gets zeros. Rows that a query does not list never enter its sums, but the
  * order of those, and so its last bits, can depend on its neighbours.
  *
- * On CUDA, a query with a bad index or length gets NaN, in both statistics too. */
+ * A query that lists -2, which is a selection's NaN, gets NaN, in both statistics too. On CUDA, so
+ * does one with a bad index or length. */
 typedef struct onepass_sparse_attention_args {
   size_t struct_size;
   onepass_tensor q; /* [T, H, Dk], with rows that start at multiples of 16 bytes. */
@@ -279,7 +280,10 @@ typedef struct onepass_sparse_append_args {
   onepass_tensor slots;
 
   int32_t row_format; /* An onepass_row_format. */
-  bool ue8m0; /* Round FP8 scales up to powers of two, as ONEPASS_ROWS_FP8_584 always does. */
+
+  /* Round the scales up to powers of two, as ONEPASS_ROWS_FP8_584 always does. The format must have
+   * scales. */
+  bool ue8m0;
 } onepass_sparse_append_args;
 
 ONEPASS_API onepass_status onepass_sparse_append_query(const onepass_sparse_append_args* args,

@@ -95,8 +95,8 @@ typedef struct onepass_fp8_options {
 } onepass_fp8_options;
 
 /* A slot of a pool that an engine gives to all padding, as SGLang and vLLM do with slot 0. Wherever
- * a call names that slot, it then counts as -1. Argument structs hold this one by value, so it
- * cannot grow. */
+ * a call names that slot, it then counts as -1. Each pool must have it. Argument structs hold this
+ * one by value, so it cannot grow. */
 typedef struct onepass_padding_slot {
   int32_t slot;
   bool is_set;

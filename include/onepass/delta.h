@@ -150,7 +150,8 @@ typedef struct onepass_delta_mixer_args {
   onepass_tensor checkpoint_mask;
 
   /* Optional, in place of `checkpoint_tokens`: the row of q at which each checkpoint's history
-   * starts, so that its count is this + 3 - cu_seqlens[n]. It needs `checkpoint_mask`. */
+   * starts, so that its count is this + 3 - cu_seqlens[n]. It needs `checkpoint_mask`, which alone
+   * then makes an entry unused. */
   onepass_tensor checkpoint_history_rows;
 } onepass_delta_mixer_args;
 

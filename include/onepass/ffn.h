@@ -37,9 +37,9 @@ typedef struct onepass_swiglu_args {
   onepass_fp8_options fp8;
 
   /* If not 0, and without `ue8m0`, quantise as SGLang and LightLLM do: scale = amax * (1 / 448) and
-   * code = e4m3(y * (448 * (1 / amax))). That is as accurate, but ties fall differently. On CUDA
-   * 1 / amax is the hardware's approximation, as theirs is. The flag's 64 bits keep it out of the
-   * padding at the end of a shorter struct. */
+   * code = e4m3(y * (448 * (1 / amax))), with amax at least its floor. That is as accurate, but
+   * ties fall differently. On CUDA 1 / amax is the hardware's approximation, as theirs is. The
+   * flag's 64 bits keep it out of the padding at the end of a shorter struct. */
   int64_t multiply_by_inverse;
 } onepass_swiglu_args;
 
@@ -82,7 +82,7 @@ typedef struct onepass_fp8_gate_up_args {
   bool skip_activation_rounding;
   bool skip_product_rounding;
   onepass_fp8_options fp8;
-  int64_t multiply_by_inverse;
+  int64_t multiply_by_inverse; /* For a 16-bit x too. */
 } onepass_fp8_gate_up_args;
 
 ONEPASS_API onepass_status onepass_fp8_gate_up_query(const onepass_fp8_gate_up_args* args,

@@ -3,8 +3,8 @@
  * A selection is exact, and has one answer: -0 equals 0, and of equal scores the one with the lower
  * index wins. It is listed by ascending index, and then padded with -1.
  *
- * Where a float result would be NaN, a list holds -2, which is a bad index for
- * onepass_sparse_attention. So it is throughout if there are more than k candidates and one of
+ * Where a float result would be NaN, a list holds -2, which onepass_sparse_attention turns back
+ * into NaN. So it is throughout if there are more than k candidates and one of
  * their scores is NaN, and on CUDA wherever it depends on a bad value.
  */
 #ifndef ONEPASS_SELECT_H_
@@ -108,11 +108,12 @@ typedef struct onepass_select_keys_args {
 
   /* The keys that an entry of `page_table` stands for, if not a page of the cache. Page p is then
    * the cache's rows from p * table_page_size on, counted through all its own pages. So the
-   * attention's table serves here too, with its page size / pool_size. */
+   * attention's table serves here too, with its page size / pool_size. The cache must then have
+   * fewer than 2^31 rows. */
   int32_t table_page_size;
 
   /* Before a head is quantised, replace it with R(its product with Sylvester's Hadamard matrix,
-   * over sqrt(128)). The keys must have been rotated too. */
+   * over sqrt(128)). The keys must have been rotated too. It needs a 16-bit q and an e4m3 cache. */
   bool hadamard;
 } onepass_select_keys_args;
 
@@ -187,10 +188,10 @@ typedef struct onepass_select_append_args {
   /* Optional index tensor [B, S] or [T], in place of `page_table`: each token's row in the
    * attention's cache. A key goes to row rows[its pool's last token] / pool_size of this cache,
    * counted through all pages, unless that entry is -1. It is bad if the remainder is not
-   * pool_size - 1, or if the cache has no such row. */
+   * pool_size - 1, or if the cache has no such row. The cache must have fewer than 2^31 rows. */
   onepass_tensor rows;
 
-  onepass_padding_slot padding_slot; /* For `slots`. */
+  onepass_padding_slot padding_slot; /* It needs `slots`. */
   int32_t table_page_size;           /* As in onepass_select_keys_args. */
   bool hadamard;                     /* Likewise. */
 } onepass_select_append_args;

@@ -305,6 +305,7 @@ def sparse_append(
             that name one row, the last is stored.
         row_format: The cache's FP8 layout; ``rows`` is then bfloat16. A group's scale is
             ``max(amax, 1e-10) / 448``, and a group with NaN or an infinity becomes NaN throughout.
-        ue8m0: Round scales up to powers of two, as ``"fp8_584"`` always does.
+            ``"fp8_512"`` has no scales: a value beyond e4m3's range becomes NaN.
+        ue8m0: Round the format's scales up to powers of two, as ``"fp8_584"`` always does.
     """
     run_op(ops.sparse_append, rows, cache, slots, row_format, ue8m0)

@@ -83,7 +83,7 @@ def swiglu_quant(
         ue8m0: Round each scale up to a power of two. The ``packed`` layout requires it.
         amax_floor: Keeps the scale of an all-zero group positive. At least 1e-20.
         multiply_by_inverse: Make the codes ``y * (448 / amax)``, as SGLang and LightLLM do. That is
-            as accurate, but ties fall differently.
+            as accurate, but ties fall differently. With ``ue8m0`` it changes nothing.
         scale_layout: See :data:`onepass.fp8.ScaleLayout`. With ``out``, its strides decide instead.
         out: Codes and scales to write.
     """

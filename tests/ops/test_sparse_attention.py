@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 
+import onepass
 from support import cuda_only
 from support.compare import assert_equal, assert_same_bits
 from support.culprits import runs_and_names
@@ -27,7 +28,7 @@ from support.tensors import INT32_MAX, guarded, ints, pitched, poisoned, spread
 pytestmark = pytest.mark.usefixtures("default_device")
 
 BF16 = torch.bfloat16
-NO_ROWS = [-2, 1024, INT32_MAX, -INT32_MAX - 1]  # Of the usual cache.
+NO_ROWS = [-3, 1024, INT32_MAX, -INT32_MAX - 1]  # Of the usual cache.
 
 every_layout = pytest.mark.parametrize("layout", LAYOUTS)
 fp8_layouts = pytest.mark.parametrize("layout", FP8_FORMATS)
@@ -198,10 +199,25 @@ def test_a_bad_index_gives_nan_for_its_query_alone(layout, heads, shape, argumen
         check_bad_query(bad, argument, 2, place)
 
 
+@some_layouts
+@few_and_many_heads
+@pytest.mark.parametrize("argument", ["indices", "extra_indices"])
+def test_a_selections_nan_gives_nan_and_no_error(layout, heads, shape, argument):
+    """A server must outlive one request's NaN."""
+    call = with_two_lists(layout, heads, shape)
+    call[argument][2, 0] = -2
+    call.run()
+    onepass.check_bad_values()
+    for name in ("out", "log_sum_exp", "max_scores"):
+        is_nan = call[name].flatten(1).isnan()
+        assert is_nan[2].all()
+        assert is_nan.sum() == is_nan.shape[1]
+
+
 @few_and_many_heads
 def test_a_bad_index_in_a_list_without_rows(heads, shape):
     lists = random_lists(*shape)
-    lists[1], lists[1, -3] = -1, -2
+    lists[1], lists[1, -3] = -1, -3
     check_bad_query(sparse_call(BF16, lists, heads=heads), "indices", 1, shape[1] - 3)
 
 

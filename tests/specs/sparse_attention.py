@@ -56,7 +56,7 @@ def _sparse_groups(layout):
 def _domain(call, argument):
     prefix = "extra_" if argument.startswith("extra_") else ""
     return {
-        "indices": Domain(-1, row_count(call[f"{prefix}k"]) - 1, may_be_int64=False),
+        "indices": Domain(-1, row_count(call[f"{prefix}k"]) - 1, may_be_int64=False, has_nan=True),
         "lengths": Domain(0, call[f"{prefix}indices"].shape[1]),
     }[argument.removeprefix(prefix)]
 
@@ -186,8 +186,8 @@ SPEC = Spec(
     domain=_domain,
     bad_elements=[
         (
-            lambda: small_sparse().replace(indices=ints([[-1, 7, 0], [0, -2, 8]])),
-            "sparse_attention: indices[1, 1]: expected -1 to 7, got -2",
+            lambda: small_sparse().replace(indices=ints([[-1, 7, 0], [0, -3, 8]])),
+            "sparse_attention: indices[1, 1]: expected -1 to 7, got -3",
         ),
         (
             lambda: small_sparse(lengths=ints([1, 3])).replace(

@@ -34,7 +34,12 @@ def _places(argument, good, is_high):
 
 def _out_of_range(argument, good, domain):
     int32, int64 = torch.iinfo(torch.int32), torch.iinfo(torch.int64)
-    shifts = {domain.least - 1: 0, domain.most + 1: 0, int32.min: 0, int32.max: 0}
+    shifts = {
+        domain.least - 2 if domain.has_nan else domain.least - 1: 0,
+        domain.most + 1: 0,
+        int32.min: 0,
+        int32.max: 0,
+    }
     if domain.may_be_int64:
         shifts |= {int64.min: 0, int64.max: 0, -(2**32): good, 2**32: good}
     for value, shift in shifts.items():

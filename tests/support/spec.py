@@ -17,6 +17,7 @@ class Domain(NamedTuple):
     least: int
     most: int
     may_be_int64: bool = True
+    has_nan: bool = False  # The value below `least` is a list's NaN, and no error.
 
 
 def slots_of(count):

@@ -10,6 +10,7 @@
 #include "device/warp.cuh"
 #include "math/elementary.h"
 #include "ops/attention/sparse/sparse_attention.h"
+#include "ops/common/bad_index.h"
 
 namespace onepass {
 
@@ -68,7 +69,7 @@ class SparseEntries {
 };
 
 // The scans only notice that a query has a bad value, which keeps them short. One warp then calls
-// this to find it again.
+// this to find it again. kBadIndex also gives NaN, but like NaN itself it is not reported.
 __device__ inline void report_bad_value(const SparseAttentionParams& params, int query) {
   const SparseEntries entries(params, query);
   if (entries.has_bad_length()) {
@@ -82,7 +83,7 @@ __device__ inline void report_bad_value(const SparseAttentionParams& params, int
 #pragma unroll 1
   for (int position = lane_index(); position < entries.width(); position += kWarpSize) {
     const int index = entries.load(position);
-    if (!entries.is_bad(position, index)) continue;
+    if (!entries.is_bad(position, index) || index == kBadIndex) continue;
     const int first_width = params.lists[0].width;
     const bool is_extra = entries.is_extra(position);
     const int64_t element = is_extra

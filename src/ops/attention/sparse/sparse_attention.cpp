@@ -1,4 +1,5 @@
 #include "ops/attention/sparse/sparse_attention.h"
+#include "ops/common/bad_index.h"
 
 #include <array>
 #include <vector>
@@ -86,7 +87,7 @@ void check_entries(const ListTensors& tensors, const KeyList& list, const ValueC
     const int64_t query = i / list.width;
     const int64_t place = i % list.width;
     if (!lengths.empty() && place >= lengths[query]) continue;
-    if (entries[i] == -1 || list.rows.contains(entries[i])) continue;
+    if (entries[i] == -1 || entries[i] == kBadIndex || list.rows.contains(entries[i])) continue;
     reject(concat(tensors.indices.name(), "[", query, ", ", place, "]"),
            concat("-1 to ", list.rows.count - 1), entries[i]);
   }

@@ -9,6 +9,7 @@
 #include "math/fp8.h"
 #include "ops/attention/common/attention_cpu.h"
 #include "ops/attention/sparse/sparse_attention.h"
+#include "ops/common/bad_index.h"
 
 namespace onepass {
 namespace {
@@ -22,6 +23,14 @@ void for_each_listed_row(const SparseAttentionParams& params, int query, Body bo
       if (list.rows.contains(row)) body(list, row);
     }
   }
+}
+
+bool lists_bad_index(const SparseAttentionParams& params, int query) {
+  return !params.skip_outside && std::ranges::any_of(params.lists, [&](const KeyList& list) {
+    if (list.width == 0) return false;
+    return std::ranges::count(std::span(list.indices_of(query), list.length_of(query)), kBadIndex) >
+           0;
+  });
 }
 
 float read_scale(const std::byte* scales, int group, const Fp8Layout& layout) {
@@ -56,8 +65,11 @@ void store_statistics(const SparseAttentionParams& params, int query, int head,
 
 template <typename T, typename Element>
 void attend_and_report(const SparseAttentionParams& params, HeadGroup where,
-                       const std::vector<VisibleKey<Element>>& keys) {
+                       std::vector<VisibleKey<Element>> keys) {
   const AttentionParams& attention = params.attention;
+  const std::vector<Element> zeros(attention.sizes.key);
+  if (lists_bad_index(params, where.query))
+    keys.push_back({.key = zeros.data(), .value = zeros.data(), .bias = NAN});
   auto scores = score_keys(attention, load_queries<T>(attention, where), keys);
   for (int i = 0; i < attention.group; ++i) {
     store_statistics(params, where.query, where.kv_head * attention.group + i, scores[i]);
@@ -74,7 +86,7 @@ void attend_to_plain_rows(const SparseAttentionParams& params, HeadGroup where) 
                     .value = reinterpret_cast<const T*>(key + list.value_offset),
                     .bias = 0});
   });
-  attend_and_report<T>(params, where, keys);
+  attend_and_report<T>(params, where, std::move(keys));
 }
 
 void attend_to_fp8_rows(const SparseAttentionParams& params, HeadGroup where) {
@@ -85,7 +97,7 @@ void attend_to_fp8_rows(const SparseAttentionParams& params, HeadGroup where) {
         decoded.emplace_back(decode_row(list.rows, row, fp8_layout(params.format))).data();
     keys.push_back({.key = key, .value = key, .bias = 0});
   });
-  attend_and_report<BFloat16>(params, where, keys);
+  attend_and_report<BFloat16>(params, where, std::move(keys));
 }
 
 }  // namespace
