@@ -26,6 +26,7 @@ from onepass.engines.onnxruntime import onnxruntime_library
 from onepass.ffn import fp8_ffn, fp8_gate_up, swiglu, swiglu_quant
 from onepass.fp8 import empty_quantized
 from onepass.hyper import HyperMix, HyperRead, hyper_connection
+from onepass.mixture import moe
 from onepass.models import GraphDecoder, PatchReport, patch, unpatch
 from onepass.norm import mtp_norm, mtp_project, rms_norm, rms_norm_quant
 from onepass.runtime import (
@@ -66,6 +67,7 @@ __all__ = [
     "kda_prepare",
     "mask_to_indices",
     "masked_attention",
+    "moe",
     "mtp_norm",
     "mtp_project",
     "onnxruntime_library",

@@ -72,6 +72,11 @@ TEST_F(Limits, FeedForward) {
   }
 }
 
+TEST_F(Limits, Moe) {
+  expect_limit("moe", {}, {"experts", 1024}, "gate_up_weight: expected at most 1024 experts");
+  expect_limit("moe", {}, {"top_k", 32}, "ids: expected at most 32 routes");
+}
+
 TEST_F(Limits, Delta) {
   expect_limit("kda_prepare", {{"heads", 2}}, {"sequences", power(28)},
                "slots: expected at most 268435456 sequences of 4 heads");

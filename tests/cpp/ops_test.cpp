@@ -113,6 +113,22 @@ TEST_F(Ops, Fp8Ffn) {
   EXPECT_THAT(call(&args), StartsWith("invalid: fp8_ffn: up_"));
 }
 
+TEST_F(Ops, Moe) {
+  const Operation<onepass_moe_args> call{onepass_moe_query, onepass_moe};
+  onepass_moe_args args{.struct_size = sizeof(args),
+                        .x = bf16({1, 128}, {1.0F / 4}),
+                        .weights = tensor(ONEPASS_FLOAT32, {1, 2}, {0.5F, 9}),
+                        .ids = tensor(ONEPASS_INT32, {1, 2}, {0, -1}),
+                        .gate_up_weight = bf16({1, 256, 128}, {1}),
+                        .down_weight = bf16({1, 128, 128}, {1.0F / 128}),
+                        .out = bf16({1, 128})};
+  ASSERT_EQ(call(&args), "ok");
+  EXPECT_EQ(values_of(args.out), Values(128, 32 * 32 / 2));
+
+  args.down_scales = tensor(ONEPASS_FLOAT32, {1, 1, 1});
+  EXPECT_THAT(call(&args), StartsWith("invalid: moe: down_scales: "));
+}
+
 TEST_F(Ops, KdaPrepare) {
   const Operation<onepass_kda_prepare_args> call{onepass_kda_prepare_query, onepass_kda_prepare};
   constexpr int kChannels = 3 * 128;

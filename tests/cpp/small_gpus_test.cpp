@@ -107,6 +107,7 @@ TEST_F(SmallGpus, EveryOperationHasAPlanOnEachOfThem) {
     calls.push_back({"select_keys", {{"tokens", count}, {"keys", 1 << 17}}});
     calls.push_back({"mask_to_indices", {{"tokens", count}, {"keys", 1 << 20}}});
     calls.push_back({"fp8_ffn", {{"tokens", count}, {"width", 4096}}});
+    calls.push_back({"moe", {{"tokens", count}, {"experts", 288}, {"top_k", 8}}});
     for (const char* op : {"delta_mixer", "delta_step"}) calls.push_back({op, {{"heads", count}}});
   }
   for (const Gpu& gpu : every_gpu()) {

@@ -54,11 +54,18 @@ FAULTS = {
         _cases("mtp_project"),
     ),
     "matmul-persistent": Fault(
-        "does not store the last token's scales",
-        "matmul/persistent_sm90a.cu",
-        "&& token < tokens_) out_.scales.store",
-        "&& token < tokens_ - 1) out_.scales.store",
+        "does not store the first token's scales",
+        "matmul/wide_tile_sm90a.cuh",
+        "&& row >= 0) out.scales.store",
+        "&& row > 0) out.scales.store",
         _cases("fp8_gate_up"),
+    ),
+    "moe": Fault(
+        "drops the last route of each sorted token",
+        "moe/combine.cu",
+        "lane_index() < top_k;",
+        "lane_index() < top_k - 1;",
+        _cases("moe"),
     ),
     "kda_prepare": Fault(
         "reads the last column of a history that a new sequence does not have",

@@ -172,6 +172,31 @@ void fp8_ffn(Draft& call) {
   fp8_options(call, args.fp8);
 }
 
+void moe(Draft& call) {
+  auto& args = call.start(onepass_moe_query, onepass_moe);
+  const int64_t dtype = Types(call).activation;
+  const int64_t tokens = call.choose.size("tokens", {1, 0, 3});
+  const int64_t top_k = call.choose.size("top_k", {1, 3});
+  const int64_t experts = call.choose.size("experts", {1, 2});
+  const int64_t hidden = call.choose.size("depth", {128, 256});
+  const int64_t width = call.choose.size("width", {128, 256});
+  const bool is_fp8 = call.choose.flag("fp8");
+  const int64_t weight_dtype = is_fp8 ? kE4m3 : dtype;
+  call.reads("x", args.x, dtype, {tokens, hidden});
+  call.reads("weights", args.weights, kFloat, {tokens, top_k});
+  call.reads("ids", args.ids, ONEPASS_INT32, {tokens, top_k});
+  call.may_read("expert_map", args.expert_map, ONEPASS_INT64, {4});
+  call.reads("gate_up_weight", args.gate_up_weight, weight_dtype, {experts, 2 * width, hidden});
+  call.reads("gate_up_scales", args.gate_up_scales, kFloat, {experts, width / 64, hidden / 128},
+             is_fp8);
+  call.reads("down_weight", args.down_weight, weight_dtype, {experts, hidden, width});
+  call.reads("down_scales", args.down_scales, kFloat, {experts, hidden / 128, width / 128}, is_fp8);
+  call.may_read("shared", args.shared, dtype, {tokens, hidden});
+  call.writes("out", args.out, dtype, {tokens, hidden});
+  call.option("scale", args.scale, 2.5F);
+  fp8_options(call, args.fp8);
+}
+
 // The delta rule
 
 struct DeltaSizes {
@@ -621,6 +646,7 @@ std::span<const ValidCall> valid_calls() {
       {"swiglu", swiglu},
       {"fp8_gate_up", fp8_gate_up},
       {"fp8_ffn", fp8_ffn},
+      {"moe", moe},
       {"kda_prepare", kda_prepare},
       {"delta_mixer", delta_mixer},
       {"delta_step", delta_step},

@@ -64,7 +64,7 @@ def test_padding_changes_no_state_and_gets_defined_outputs(device, name):
     call = sample(name, device)
     arguments, results = spec_of(name).padding
     for argument in arguments:
-        call[argument].fill_(-1 if argument.endswith(("slots", "indices")) else 0)
+        call[argument].fill_(-1 if argument.endswith(("slots", "indices", "ids")) else 0)
     before = call.run_guarded()
     for argument, tensor in call.tensors.items():
         if argument in results:

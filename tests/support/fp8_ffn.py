@@ -59,7 +59,7 @@ def _scales(shape, typical, exact):
     return scales if exact else scales * (0.75 + torch.rand(shape) / 2)
 
 
-def _weights(name, rows, columns, exact):
+def fp8_weights(name, rows, columns, exact):
     """Return weights that make a unit input's product about 4."""
     codes, deviation = _codes((rows, columns), exact)
     blocks = (rows // GROUP_SIZE, columns // GROUP_SIZE)
@@ -67,9 +67,9 @@ def _weights(name, rows, columns, exact):
     return {f"{name}_weight": guarded(codes), f"{name}_scales": guarded(scales)}
 
 
-def _down_weights(rows, columns, exact):
+def fp8_down_weights(rows, columns, exact):
     """The activation's codes span all of e4m3, so an exact group has a single nonzero weight."""
-    weights = _weights("down", rows, columns, exact)
+    weights = fp8_weights("down", rows, columns, exact)
     weights["down_scales"] /= 16
     if exact:
         groups = (rows, columns // GROUP_SIZE, 1)
@@ -78,7 +78,7 @@ def _down_weights(rows, columns, exact):
     return weights
 
 
-def _inputs(dtype, shape, exact, coded, separate):
+def layer_inputs(dtype, shape, exact, coded, separate):
     *leading, hidden, width = shape
     codes, deviation = _codes((*leading, hidden), exact)
     scales = _scales((*leading, hidden // GROUP_SIZE), 1 / deviation, exact)
@@ -86,16 +86,16 @@ def _inputs(dtype, shape, exact, coded, separate):
         args = {"x": guarded(codes), "x_scales": guarded(scales), "dtype": dtype}
     else:
         args = {"x": guarded(dequantize(codes, scales).to(dtype)), "x_scales": None}
-    args |= _weights("gate_up", width if separate else 2 * width, hidden, exact)
+    args |= fp8_weights("gate_up", width if separate else 2 * width, hidden, exact)
     absent = {"up_weight": None, "up_scales": None}
-    return args | (_weights("up", width, hidden, exact) if separate else absent)
+    return args | (fp8_weights("up", width, hidden, exact) if separate else absent)
 
 
 def gate_up_call(
     dtype, shape, *, exact=True, coded=True, separate=False, scale_layout="row_major", **options
 ):
     """Return a call for ``shape = (*tokens, K, I)``. Unless ``coded``, its ``x`` has 16 bits."""
-    args = _inputs(dtype, shape, exact, coded, separate)
+    args = layer_inputs(dtype, shape, exact, coded, separate)
     outputs = empty_quantized((*shape[:-2], shape[-1]), args["x"].device, scale_layout=scale_layout)
     args["out"], args["scales"] = (guarded(poison_(output)) for output in outputs)
     args |= {"scale_layout": scale_layout, "ue8m0": scale_layout == "packed"}
@@ -104,7 +104,7 @@ def gate_up_call(
 
 def ffn_call(dtype, shape, *, exact=True, coded=True, separate=False, **options):
     """Return a call for ``shape = (*tokens, K, I)``. Unless ``coded``, its ``x`` has 16 bits."""
-    args = _inputs(dtype, shape, exact, coded, separate) | _down_weights(*shape[-2:], exact)
+    args = layer_inputs(dtype, shape, exact, coded, separate) | fp8_down_weights(*shape[-2:], exact)
     args["out"] = poisoned(*shape[:-1], dtype=dtype)
     return Call(_ffn, args | options)
 

@@ -9,7 +9,7 @@ import torch
 
 _SOURCES = Path(__file__).parents[2] / "src/ops"
 _DEFINITION = re.compile(r"__global__\s+void\s+(?:__\w+__\(.*?\)\s+)?(\w+)\(", re.DOTALL)
-_INSTANCE = re.compile(r"(?:void )?onepass::(?:\(anonymous namespace\)::)?(\w+)[<(]")
+_INSTANCE = re.compile(r"(?:void )?onepass::(?:\w+::)?(?:\(anonymous namespace\)::)?(\w+)[<(]")
 _KERNEL_NODE = 0
 
 

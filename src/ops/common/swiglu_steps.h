@@ -22,28 +22,35 @@ struct SwigluSteps {
     return round_activation && round_product && formula.up_offset == 0 && rounded_limit == limit;
   }
 
-  // The definition, which replaces each gate with its result.
+  // The definition.
+  template <typename T>
+  [[nodiscard]] ONEPASS_INLINE float of(float gate, float up) const {
+    float activated = formula.activate<T>(formula.clamp_gate(gate));
+    if (round_activation) activated = round_to<T>(activated);
+    const float product = activated * formula.clamp_up(up);
+    return round_product ? round_to<T>(product) : product;
+  }
+
+  // Replaces each gate with its result.
   template <typename T>
   void apply(std::span<float> gates, std::span<const float> ups) const {
-    for (size_t i = 0; i < gates.size(); ++i) {
-      float activated = formula.activate<T>(formula.clamp_gate(gates[i]));
-      if (round_activation) activated = round_to<T>(activated);
-      const float product = activated * formula.clamp_up(ups[i]);
-      gates[i] = round_product ? round_to<T>(product) : product;
-    }
+    for (size_t i = 0; i < gates.size(); ++i) gates[i] = of<T>(gates[i], ups[i]);
   }
 };
 
-// For any argument struct with the options of onepass_swiglu_args.
+// For any argument struct with the options of onepass_swiglu_args, or all but the last.
 template <typename Args>
 SwigluSteps check_swiglu_steps(const Args& args) {
   if (!(args.limit >= 0)) reject("limit", "a positive number", args.limit);
   require_not_negative("alpha", args.alpha);
+  bool round_product = true;
+  if constexpr (requires { args.skip_product_rounding; })
+    round_product = !args.skip_product_rounding;
   return {.formula = {.limit = args.limit == 0 ? kInfinity : args.limit,
                       .alpha = args.alpha == 0 ? 1.0F : args.alpha,
                       .up_offset = args.up_plus_one ? 1.0F : -0.0F},
           .round_activation = !args.skip_activation_rounding,
-          .round_product = !args.skip_product_rounding};
+          .round_product = round_product};
 }
 
 }  // namespace onepass

@@ -7,27 +7,6 @@
 
 namespace onepass {
 
-size_t ScratchRows::bytes() const {
-  const size_t groups = static_cast<size_t>(rows_) * (width_ / kFp8GroupSize);
-  return round_up<size_t>(groups * (kFp8GroupSize + sizeof(float)), 128);
-}
-
-RowOutput ScratchRows::as_output(void* memory) const {
-  void* scales = static_cast<char*>(memory) + int64_t{rows_} * width_;
-  return {.values = Rows::with_stride(memory, width_),
-          .scales = {.rows = Rows::with_stride(scales, 1),
-                     .column_stride = rows_,
-                     .groups = width_ / kFp8GroupSize,
-                     .packed = false,
-                     .options = options_}};
-}
-
-MatmulOperand ScratchRows::as_operand(void* memory) const {
-  const Fp8Scales scales = as_output(memory).scales;
-  return {
-      .data = memory, .pitch = width_, .scales = scales.rows, .group_stride = scales.column_stride};
-}
-
 MatmulOperand check_fp8_weight(const Tensor& weight, const Tensor& scales, int64_t rows,
                                int64_t k) {
   weight.expect_dtype({ONEPASS_FLOAT8_E4M3}).expect_shape({rows, k});

@@ -6,27 +6,9 @@
 #include "core/call.h"
 #include "ops/ffn/quantize.h"
 #include "ops/matmul/matmul.h"
+#include "ops/matmul/scratch_rows.h"
 
 namespace onepass {
-
-// Quantised rows in scratch memory: the FP8 values, and then their scales, column-major.
-class ScratchRows {
- public:
-  ScratchRows() = default;
-  ScratchRows(int rows, int width, const Fp8Options& options)
-      : rows_(rows), width_(width), options_(options) {}
-
-  // A multiple of 128, so that what follows is as well aligned.
-  [[nodiscard]] size_t bytes() const;
-
-  [[nodiscard]] RowOutput as_output(void* memory) const;
-  [[nodiscard]] MatmulOperand as_operand(void* memory) const;
-
- private:
-  int rows_ = 0;
-  int width_ = 0;
-  Fp8Options options_{};
-};
 
 // Checks e4m3 weights of the given shape and their block scales.
 MatmulOperand check_fp8_weight(const Tensor& weight, const Tensor& scales, int64_t rows, int64_t k);

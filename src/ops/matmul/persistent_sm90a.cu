@@ -16,40 +16,25 @@
 //   cluster, first   all         once the mbarriers are initialised    all, before they use any
 //   cluster, second  all         after the last tile                   all, before they exit
 //
-// A consumer takes both halves, so a gate, its up and their whole FP8 group of 128 outputs are in
-// the registers of four adjacent lanes.
+// The consumers' main loop is in wide_tile_sm90a.cuh.
 #include <algorithm>
 #include <array>
 #include <cstddef>
 
 #include "core/divisor.h"
 #include "device/async_copy.cuh"
-#include "device/fp8_quantize.cuh"
 #include "device/launch.cuh"
 #include "device/pipeline_sm90.cuh"
-#include "device/swizzle.cuh"
-#include "ops/common/swiglu_steps.cuh"
-#include "ops/matmul/operands_sm90a.cuh"
+#include "ops/matmul/wide_tile_sm90a.cuh"
 
 namespace onepass {
 namespace {
 
 using namespace persistent;
 
-constexpr int kConsumerWarps = 2 * kWarpgroupWarps;
 static_assert(kThreads == 3 * kWarpgroupSize);
 
 // ---- Shared memory ------------------------------------------------------------------------------
-
-struct Stage {
-  std::array<std::byte, kBlockTokens * kKBlockBytes> x;
-  std::array<std::array<std::byte, kWeightTileBytes>, 2> weights;
-};
-
-struct StageScales {
-  std::array<float, kBlockTokens> tokens;
-  std::array<float, 2> weights;
-};
 
 template <typename Epilogue>
 struct SharedStorage {
@@ -169,98 +154,7 @@ __device__ void produce_scales(const MatmulParams& params, const TileScheduler& 
   wait_for_all_copies();
 }
 
-// ---- Consumers ----------------------------------------------------------------------------------
-
-// A warp's 16 tokens by the columns of each half.
-using TileSums = std::array<Accumulator<kWeightBlock>, 2>;
-
-// Each K block has scales of its own, so a half's wgmmas must end before their result is scaled and
-// added. Meanwhile the tensor cores have only the other warpgroup's work. So everything else, such
-// as waiting for the next stage and reading its scales, is done while wgmmas run.
-template <typename Storage>
-class Consumer {
- public:
-  __device__ explicit Consumer(int warp) : warp_(warp) {}
-
-  __device__ __forceinline__ TileSums main_loop(int k_blocks) {
-    TileSums sums{};
-    Accumulator<kWeightBlock> unscaled;
-    Factors factors = wait_for_stage();
-#pragma unroll 1
-    for (int remaining = k_blocks - 1; remaining >= 0; --remaining) {
-      issue_wgmmas(unscaled, 0);
-      wgmma_wait<0>(std::span(unscaled));
-      add_scaled(sums[0], unscaled, factors[0]);
-
-      issue_wgmmas(unscaled, 1);
-      // Every block of the cluster multicasts into this stage, so lane i releases it to block i.
-      const RemoteMbarrier empty(PipelineBarriers(Storage::get().empty)[state_.slot()],
-                                 lane_index() & (cluster_size() - 1));
-      const RowFactors second = factors[1];
-      // The last K block waits for its own stage again, which returns at once.
-      if (remaining > 0) state_.advance();
-      factors = wait_for_stage();
-      wgmma_wait<0>(std::span(unscaled));
-      empty.arrive_if(lane_index() < cluster_size());
-      add_scaled(sums[1], unscaled, second);
-    }
-    state_.advance();
-    return sums;
-  }
-
- private:
-  // A half's scale times that of each of the lane's two tokens.
-  using RowFactors = std::array<float, 2>;
-  using Factors = std::array<RowFactors, 2>;  // By half.
-
-  [[nodiscard]] __device__ Factors wait_for_stage() const {
-    PipelineBarriers(Storage::get().full).wait(state_);
-    const StageScales& scales = Storage::get().scales[state_.slot()];
-    const float* tokens = &scales.tokens[16 * warp_ + lane_index() / 4];
-    const auto times = [&](float weights) {
-      return RowFactors{tokens[0] * weights, tokens[8] * weights};
-    };
-    return {times(scales.weights[0]), times(scales.weights[1])};
-  }
-
-  __device__ void issue_wgmmas(Accumulator<kWeightBlock>& result, int half) const {
-    const SharedTiles stage(shared_address(&Storage::get().stages[state_.slot()]));
-    const auto x = stage.at<SumOver::kColumns>(warp_ / kWarpgroupWarps * 64 * kKBlockBytes);
-    const auto weights =
-        stage.at<SumOver::kColumns>(offsetof(Stage, weights) + half * kWeightTileBytes);
-    wgmma_fence();
-#pragma unroll
-    for (int i = 0; i < kWgmmasPerKBlock; ++i)
-      wgmma<Float8>(std::span(result), x, i, weights, i, i > 0);
-    wgmma_commit();
-  }
-
-  __device__ static void add_scaled(Accumulator<kWeightBlock>& sums,
-                                    const Accumulator<kWeightBlock>& unscaled,
-                                    const RowFactors& factors) {
-#pragma unroll
-    for (int e = 0; e < kWeightBlock / 2; ++e)
-      sums[e / 4][e % 4] = fmaf(factors[e / 2 % 2], unscaled[e / 4][e % 4], sums[e / 4][e % 4]);
-    pin(std::span(sums));
-  }
-
-  int warp_;
-  PipelineState state_{Storage::kStages, 0, 1};
-};
-
 // ---- Epilogues ----------------------------------------------------------------------------------
-
-// A warp stages its fragments in 16 swizzled rows of 128 bytes, so that it can store whole rows.
-struct alignas(1024) Panel {
-  using Fragments = std::array<FragmentA, 4>;
-
-  std::array<std::byte, 16 * 128> bytes;
-
-  __device__ static void store(SharedAddress panel, const Fragments& fragments) {
-#pragma unroll
-    for (int i = 0; i < 4; ++i) store_fragment_a(panel + blocks_down<16>(0, 16 * i), fragments[i]);
-  }
-};
 
 // Rounds the sums. TMA stores them while the next tile's main loop runs.
 template <typename T>
@@ -302,7 +196,7 @@ class PlainEpilogue {
   CUtensorMap map_;
 };
 
-// Applies SwiGLU and quantises to FP8. Four lanes hold a token's whole group.
+// Applies SwiGLU and quantises to FP8.
 template <typename T, bool kInPairs>
 class SwigluEpilogue {
  public:
@@ -314,60 +208,12 @@ class SwigluEpilogue {
 
   __device__ __forceinline__ void store(const TileSums& sums, SharedAddress staging,
                                         int first_token, int group) const {
-    Panel::Fragments quantized;
-#pragma unroll
-    for (int row = 0; row < 2; ++row) {
-      std::array<Floats, 4> values;
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const Vector<T> gate = rounded(sums[0], row, i);
-        const Vector<T> up = rounded(sums[1], row, i);
-        values[i] = kInPairs ? unpack(swiglu_in_pairs(gate, up, steps_.formula))
-                             : swiglu_in_float(gate, up, steps_);
-      }
-      const GroupScale scaling =
-          out_.scales.options.scale_for(reduce_lanes<4>(largest_magnitude(values), max_or_nan));
-      const int token = first_token + row * 8 + lane_index() / 4;
-      if (lane_index() % 4 == 0 && token < tokens_) out_.scales.store(token, group, scaling.scale);
-      const std::array<uint2, 4> words = quantize_e4m3(values, scaling);
-#pragma unroll
-      for (int i = 0; i < 4; ++i)
-        quantized[i][row] = words[i].x, quantized[i][2 + row] = words[i].y;
-    }
-    __syncwarp();
-    Panel::store(staging, quantized);
-    __syncwarp();
-    store_rows(staging, first_token, group);
+    store_quantized_swiglu<T, kInPairs>(sums, steps_, staging, out_, group, [&](int row) {
+      return first_token + row < tokens_ ? first_token + row : -1;
+    });
   }
 
  private:
-  // The lane's 8 values of one of its two rows, in a quarter of the columns.
-  __device__ static Vector<T> rounded(const Accumulator<kWeightBlock>& sums, int row, int quarter) {
-    Vector<T> vector;
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const FragmentC& tile = sums[4 * quarter + i];
-      vector.words[i] = pack_pair<T>(tile[2 * row], tile[2 * row + 1]);
-    }
-    return vector;
-  }
-
-  // A staged word holds two FP8 values of one fragment and two of the next. The permutations put
-  // them back in column order.
-  __device__ void store_rows(SharedAddress panel, int first_token, int group) const {
-    const int vector = lane_index() % 8;
-#pragma unroll
-    for (int first = 0; first < 16; first += 4) {
-      const int row = first + lane_index() / 8;
-      const auto [a, b, c, d] = load_shared<T>(panel + swizzled_offset<16>(row, 8 * vector)).words;
-      if (first_token + row >= tokens_) continue;
-      store_words(
-          out_.values.row<uint8_t, true>(first_token + row) + group * kFp8GroupSize + 16 * vector,
-          uint4{__byte_perm(a, b, 0x5410), __byte_perm(c, d, 0x5410), __byte_perm(a, b, 0x7632),
-                __byte_perm(c, d, 0x7632)});
-    }
-  }
-
   SwigluSteps steps_;
   RowOutput out_;
   int tokens_;
@@ -392,7 +238,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   const int warp = uniform_warp_index();
   if (warp < kConsumerWarps) {
     grow_registers_to<232>();
-    Consumer<Storage> consumer(warp);
+    Consumer<Storage, Float8> consumer(warp);
     scheduler.for_each_tile([&](const WorkTile& tile) {
       epilogue.store(consumer.main_loop(params.shape.k_blocks()),
                      shared_address(&Storage::get().staging[warp]), tile.first_token + 16 * warp,

@@ -29,17 +29,20 @@ GLM.config["text_config"] |= {
     "vocab_size": VOCABULARY,
 }
 
-STAGES = ("kda", "hyper", "sparse", "indexer", "ffn")
+STAGES = ("kda", "hyper", "sparse", "indexer", "ffn", "experts")
 ALL_TAKEN = dict.fromkeys(STAGES, "onepass")
 
 # The model has three KDA layers, then a sparse one, and its first feed-forward layer is dense.
 INDEXER = {"select_append": 1, "select_keys": 1}
-BESIDE_KDA = {"hyper_connection": 9, "sparse_attention": 1, "fp8_ffn": 1, **INDEXER}
+BESIDE_KDA = {"hyper_connection": 9, "sparse_attention": 1, "fp8_ffn": 1, "moe": 3, **INDEXER}
 CALLS = {
     "EXTEND": {"delta_mixer": 3, **BESIDE_KDA},
     "DECODE": {"delta_step": 3, **BESIDE_KDA},
     "TARGET_VERIFY": {"delta_step_drafts": 3, **BESIDE_KDA},
 }
+
+# The engine's own kernels are as fast for so many tokens.
+STOCK_SIZES = {"fp8_ffn": range(33, 1024), "hyper_connection": range(257, 1024)}
 
 TWO_RANKS = {"tp_size": 2, "disable_custom_all_reduce": True}
 
@@ -67,8 +70,10 @@ def kinds_of_steps(steps):
 def assert_every_layer_ran(steps):
     for step in steps:
         expected = dict(CALLS[step.mode])
-        if sum(map(len, step.positions.values())) in range(33, 1024):
-            del expected["fp8_ffn"]  # The engine's own is as fast at these sizes.
+        tokens = sum(map(len, step.positions.values()))
+        for name, sizes in STOCK_SIZES.items():
+            if tokens in sizes:
+                del expected[name]
         if step.mode == "EXTEND" and max(each.stop for each in step.positions.values()) <= TOP_K:
             expected = {name: count for name, count in expected.items() if name not in INDEXER}
         assert step.operations == expected, step

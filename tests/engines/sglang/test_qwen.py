@@ -44,7 +44,7 @@ DENSE = SmallModel(
     },
 )
 
-TAKEN = {"gdn": "onepass"}
+TAKEN = {"gdn": "onepass", "experts": "onepass"}
 OPERATIONS = {
     "EXTEND": "delta_mixer",
     "MIXED": "delta_mixer",
@@ -85,7 +85,7 @@ BATCHES = [TWO, THREE, MIXED, *([text] for text in FIRSTS + SECONDS)]
 
 def assert_every_layer_ran(steps):
     for step in steps:
-        assert step.operations == {OPERATIONS[step.mode]: 2}, step
+        assert step.operations == {OPERATIONS[step.mode]: 2, "moe": 3}, step
 
 
 @pytest.fixture(scope="module")
@@ -131,15 +131,17 @@ def test_drafts_are_verified_and_the_rejected_ones_forgotten(launcher):
 
 def test_verification_stays_the_engines_when_it_keeps_no_drafts_states(launcher):
     run = launcher.run(DENSE, [ONE], **NO_GRAPHS, **MTP)
-    assert run.table == TAKEN
+    assert run.table["gdn"].startswith("onepass for prefill only: verification needs")
     assert "TARGET_VERIFY" in {step.mode for step in run.ranks[0]}
     assert run.operations == {"delta_mixer"}
 
 
 def test_16_bit_states_leave_the_stage(launcher):
     run = launcher.run(QWEN3_NEXT, [ONE], mamba_ssm_dtype="bfloat16", **NO_GRAPHS)
-    assert run.table == {"gdn": "SGLang: expected states of torch.float32, got torch.bfloat16"}
-    assert not run.operations
+    assert run.table == TAKEN | {
+        "gdn": "SGLang: expected states of torch.float32, got torch.bfloat16"
+    }
+    assert run.operations == {"moe"}
 
 
 def test_two_ranks_make_the_collectives_that_they_make_without_the_plugin(launcher):

@@ -17,6 +17,7 @@ from onepass.bench.cases import (
     masked,
     masked_sweep,
     model,
+    moe,
     norm,
     select_append,
     select_keys,
@@ -25,7 +26,7 @@ from onepass.bench.cases import (
 )
 
 _OPERATIONS = (
-    *(delta, delta_layer, norm, ffn, fp8_ffn, gqa, masked, masked_sweep, sparse),
+    *(delta, delta_layer, norm, ffn, fp8_ffn, moe, gqa, masked, masked_sweep, sparse),
     *(top_k, select_keys, select_append, hyper),
 )
 

@@ -18,6 +18,9 @@ from onepass.bench.sglang.engine import (
 from onepass.bench.sglang.model import FEWEST_LAYERS, Model
 
 STAGE_LIMIT = 0.02
+# The experts quantise their activations, which costs either side 4.4% against float64. A last bit
+# can change a group's scale and so all its roundings, and two independent such errors are 6% apart.
+EXPERTS_LIMIT = 0.06
 # A difference in one stage's last bit changes how later layers round their inputs to FP8.
 LOGITS_LIMIT = 0.1
 
@@ -106,7 +109,8 @@ def _run_scenarios(engine: Any) -> list[_Outcome]:
 
 def _stage_findings(scenario: str, outcome: _Outcome) -> Iterator[Finding]:
     for subject, distance in outcome.distances.items():
-        yield Finding(scenario, subject, distance["rows"], distance["worst"], STAGE_LIMIT)
+        limit = EXPERTS_LIMIT if subject.startswith("experts") else STAGE_LIMIT
+        yield Finding(scenario, subject, distance["rows"], distance["worst"], limit)
 
 
 def _logits_finding(scenario: str, ours: _Outcome, theirs: _Outcome) -> Finding:

@@ -63,7 +63,7 @@ _ANY_VALUE = (
     "speculative_moe_runner_backend",
     "speculative_num_draft_tokens",
     "speculative_num_steps",
-    # Stages that stay the engine's.
+    # Stages that stay the engine's, or that check its choice themselves.
     "*_shared_experts_fusion",
     "disable_flashinfer_autotune",
     "enable_custom_logit_processor",

@@ -1,5 +1,6 @@
 """GLM-5.3 Flash, and its MTP layer, which the engine runs as a model of its own."""
 
+from onepass.engines.sglang import experts
 from onepass.engines.sglang.glm import ffn, hyper, indexer, kda, mtp, sparse
 from onepass.engines.sglang.stage import Family
 
@@ -15,6 +16,7 @@ FAMILY = Family(
         "sparse": sparse.hooks,
         "indexer": indexer.hooks,
         "ffn": ffn.hooks,
+        "experts": experts.hooks,
     },
     backends={
         "attention_backend": ("dsa",),

@@ -1,5 +1,6 @@
 """Qwen3.5, dense or with experts, and Qwen3-Next."""
 
+from onepass.engines.sglang import experts
 from onepass.engines.sglang.qwen import gdn
 from onepass.engines.sglang.stage import Family
 
@@ -12,7 +13,7 @@ FAMILY = Family(
         "Qwen3_5MoeForConditionalGeneration",
         "Qwen3NextForCausalLM",
     ),
-    stages={"gdn": gdn.hooks},
+    stages={"gdn": gdn.hooks, "experts": experts.hooks},
     backends={
         "attention_backend": ("fa3", "flashinfer", "triton"),
         # These share the pools' layouts. The choice decides whether drafts' states are kept.

@@ -1,0 +1,88 @@
+"""The routed experts, from the router's choices to their weighted sum, in place of Triton's."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from onepass.engines.sglang.stage import Hook, UnservedError, require_stock, require_support
+from onepass.mixture import moe
+
+_STOCK_FUNCTION = "fused_experts_none_to_triton"
+_BLOCK = [128, 128]
+
+# Each of these changes the formula or the weights' layout, unless it is None or false.
+_OTHER_FORMULAS = ("apply_router_weight_on_input", "no_combine", "gemm1_alpha", "gemm1_clamp_limit")
+_OTHER_WEIGHTS = (
+    *("b13", "b2", "a13_scale", "a2_scale", "per_channel_quant", "fuse_swiglu_interleaved"),
+    *("use_mxfp8", "use_int8_w8a8", "use_int8_w8a16", "use_int4_w4a16"),
+)
+
+
+def hooks(runner: Any) -> list[Hook]:
+    """Replace the function that each layer's MoeRunner calls. Dispatch and collectives stay."""
+    layers = [module for module in runner.model.modules() if hasattr(module, "w13_weight")]
+    if not layers:
+        raise UnservedError("the model has no routed experts")
+    for layer in layers:
+        _require_support(layer, runner.dtype)
+    return [Hook(layer.quant_method.runner, "fused_func", _forward, _serves) for layer in layers]
+
+
+def _require_support(layer: Any, dtype: torch.dtype) -> None:
+    method = layer.quant_method
+    is_fp8 = layer.w13_weight.dtype == torch.float8_e4m3fn
+    require_stock(method, "Fp8MoEMethod" if is_fp8 else "UnquantizedFusedMoEMethod", "apply")
+    function = method.runner.fused_func
+    if getattr(function, "__name__", None) != _STOCK_FUNCTION or hasattr(function, "__wrapped__"):
+        raise UnservedError("expected the triton runner, with no all-to-all")
+    experts, config = method.get_triton_quant_info(layer), method.runner.config
+    if problem := _problem(experts, config):
+        raise UnservedError(problem)
+    tokens = partial(layer.w2_weight.new_empty, dtype=dtype)
+    x, routes = tokens((2, layer.w2_weight.shape[1])), (2, config.top_k)
+    require_support(_bind(x, tokens(routes), tokens(routes, dtype=torch.int32), experts, config))
+
+
+def _problem(experts: Any, config: Any) -> str | None:
+    if config.activation != "silu" or not config.is_gated:
+        return f"expected a gate with silu, got {config.activation}"
+    for owner, names in ((config, _OTHER_FORMULAS), (experts, _OTHER_WEIGHTS)):
+        for name in names:
+            if (value := getattr(owner, name)) is not None and value is not False:
+                return f"untried with {name}"
+    blocks = (experts.block_shape, experts.w2_block_shape or experts.block_shape)
+    if experts.use_fp8_w8a8 and any(list(block or ()) != _BLOCK for block in blocks):
+        return "expected a scale for each 128 x 128 block"
+    return None
+
+
+def _bind(x: Tensor, weights: Tensor, ids: Tensor, experts: Any, config: Any) -> partial[Tensor]:
+    gate_up, down = experts.w13_weight, experts.w2_weight
+    if experts.use_fp8_w8a8:
+        gate_up, down = (gate_up, experts.w13_scale), (down, experts.w2_scale)
+    return partial(
+        moe,
+        x,
+        weights,
+        ids,
+        gate_up,
+        down,
+        limit=config.swiglu_limit,
+        scale=1.0 if config.routed_scaling_factor is None else config.routed_scaling_factor,
+        round_activation=False,
+        multiply_by_inverse=True,
+    )
+
+
+def _serves(dispatched: Any, experts: Any, config: Any) -> bool:
+    """A model may change its runner's settings for one call, or hand over quantised tokens."""
+    return dispatched.hidden_states_pre_quant is None and _problem(experts, config) is None
+
+
+def _forward(dispatched: Any, experts: Any, config: Any) -> Any:
+    from sglang.srt.layers.moe.token_dispatcher.standard import StandardCombineInput
+
+    weights, ids, _logits = dispatched.topk_output
+    return StandardCombineInput(_bind(dispatched.hidden_states, weights, ids, experts, config)())

@@ -1,0 +1,130 @@
+// Chooses moe's kernels, and lays out their workspace.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "onepass/core.h"
+#include "ops/matmul/matmul_plan.h"
+#include "ops/moe/moe.h"
+#include "runtime/gpu.h"
+
+namespace onepass {
+
+// With few tokens, routes seldom share an expert. So each is a product with a vector, and nothing
+// is sorted.
+namespace by_route {
+
+inline constexpr int kMaxRoutes = 128;
+inline constexpr int kMaxWarps = 8;
+inline constexpr int kRows = 16;           // Of weights, that a block multiplies at a time.
+inline constexpr int kSegmentBytes = 128;  // Of each of them. In FP8 that is one scale group.
+inline constexpr int kWarpSegments = 4;    // That a warp loads at once.
+inline constexpr int kMaxSegments = 256;   // Whose sums a block keeps.
+
+}  // namespace by_route
+
+// Otherwise, the routes are sorted into *row tiles*, each of which has one expert.
+namespace by_expert {
+
+inline constexpr int kTileRows = persistent::kBlockTokens;
+inline constexpr int kStages = 4;
+inline constexpr int kSharedBytes = 218112;
+inline constexpr int kSpanRoutes = 4096;  // That one block sorts.
+inline constexpr int kSortThreads = 512;
+inline constexpr int kQuantizedGroups = kSortThreads / 8;  // In each block beside those.
+inline constexpr int kCombineWarps = 4;
+inline constexpr int kRunColumns = 256;
+inline constexpr int kCombineRuns = 4;  // For each warp, if there are many tokens.
+
+struct alignas(8) RowTile {
+  int expert;
+  int is_experts_only;  // If not 0, no other tile reads the same weights.
+};
+
+// What the sort leaves for the products. Its routes count from the chunk's first token.
+struct SortedRoutes {
+  int* tile_count;
+  RowTile* tiles;
+  int* routes;       // kTileRows for each tile, of which the last may be -1.
+  int* span_counts;  // [spans, experts], if there are several.
+  int spans;
+
+  // Blocks beyond the spans only help to fill up the tiles.
+  [[nodiscard]] ONEPASS_INLINE static int sorters(int spans) { return spans > 16 ? spans : 16; }
+};
+
+// The tokens that are sorted and multiplied together.
+struct Chunk {
+  int first_token;
+  int tokens;
+};
+
+// The columns of the down product that are stored before they are combined.
+struct Slab {
+  int first_column;
+  int columns;
+  void* results;  // A row of `columns` for each route of the chunk.
+};
+
+struct ChunkLaunches {
+  Launch count;
+  Launch sort;
+  Launch gate_up;
+  Launch down;
+  Launch combine;
+  int warp_runs;  // These two are for the combine.
+  int token_warps;
+};
+
+// Offsets are in the workspace, which begins with the number of tiles.
+struct Plan {
+  int chunk_tokens;
+  int slab_columns;
+  size_t tiles_offset;
+  size_t routes_offset;
+  size_t counts_offset;
+  size_t x_offset;  // Of the quantised tokens.
+  size_t activated_offset;
+  size_t results_offset;
+  ChunkLaunches whole;
+  ChunkLaunches last;  // The last chunk may be shorter.
+};
+
+}  // namespace by_expert
+
+enum class MoeKernels : uint8_t { kByRoute, kByExpert };
+
+struct MoePlan {
+  static constexpr size_t kMaxWorkspaceBytes = size_t{480} << 20;
+
+  MoeKernels kernels;
+  Launch gate_up;  // These two are for kByRoute.
+  Launch down;
+  by_expert::Plan sorted;
+  size_t workspace_bytes;
+  size_t counter_bytes;
+};
+
+MoePlan plan_moe(const MoeShape& shape, const Gpu& gpu);
+
+void moe_cuda(const MoeParams& params, const MoePlan& plan, const onepass_context& context);
+
+// The launchers that moe_cuda calls.
+void moe_by_route_cuda(const MoeParams& params, const MoePlan& plan, void* activated, void* stream);
+
+namespace by_expert {
+
+// `x` takes the chunk's tokens in FP8, if the weights are.
+void sort_cuda(const MoeParams& params, const Chunk& chunk, const SortedRoutes& sorted,
+               const RowOutput& x, const ChunkLaunches& planned, void* stream);
+void gate_up_cuda(const MoeParams& params, const SortedRoutes& sorted, const MatmulOperand& x,
+                  const RowOutput& activated, const Launch& planned, void* stream);
+void down_cuda(const MoeParams& params, const SortedRoutes& sorted, const MatmulOperand& activated,
+               const Slab& slab, const Launch& planned, void* stream);
+void combine_cuda(const MoeParams& params, const Chunk& chunk, const Slab& slab,
+                  const ChunkLaunches& planned, void* stream);
+
+}  // namespace by_expert
+
+}  // namespace onepass
