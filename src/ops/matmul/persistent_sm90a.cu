@@ -39,6 +39,7 @@ static_assert(kThreads == 3 * kWarpgroupSize);
 template <typename Epilogue>
 struct SharedStorage {
   static constexpr int kStages = pipeline_stages(Epilogue::kIsGated);
+  static constexpr bool kGathersRows = false;
 
   std::array<Stage, kStages> stages;
   std::array<typename Epilogue::Staging, kConsumerWarps> staging;

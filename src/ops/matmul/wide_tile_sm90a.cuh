@@ -34,7 +34,8 @@ struct StageScales {
 // A warp's 16 tokens by the columns of each half.
 using TileSums = std::array<Accumulator<kWeightBlock>, 2>;
 
-// `Storage` has the pipeline's `stages`, `scales`, `full` and `empty`.
+// `Storage` has the pipeline's `stages`, `scales`, `full` and `empty`, and says whether cp.async
+// fills the rows of x.
 //
 // In FP8 each K block has scales of its own, so a half's wgmmas must end before their result is
 // scaled and added. Meanwhile the tensor cores have only the other warpgroup's work. So everything
@@ -117,7 +118,10 @@ class Consumer {
             lane_index() & (cluster_size() - 1)};
   }
 
-  __device__ void wait_for_operands() const { PipelineBarriers(Storage::get().full).wait(state_); }
+  __device__ void wait_for_operands() const {
+    PipelineBarriers(Storage::get().full).wait(state_);
+    if constexpr (Storage::kGathersRows) fence_async_proxy();
+  }
 
   [[nodiscard]] __device__ Factors wait_for_stage() const {
     wait_for_operands();

@@ -5,24 +5,22 @@
 // tokens or routes, so nothing is ever copied into the experts' order. A warpgroup without rows
 // skips its products, and one alone still multiplies faster than memory can deliver the weights.
 //
-//   Warps 0-7  consumers: two warpgroups with 64 rows each, which also run the epilogue
-//   Warps 8-9  row producers: each gathers a warpgroup's rows and their scales, by cp.async
-//   Warp 10    weight producer: one lane issues TMA loads
-//   Warp 11    relay: one lane fences the gathered rows for wgmma. In a consumer, that fence would
-//              also wait for the last tile's stores.
+//   Warps 0-7   consumers: two warpgroups with 64 rows each, which also run the epilogue
+//   Warps 8-11  producers: each gathers 32 rows and their scales, by cp.async. The last, which most
+//               often has no rows, also loads the weights by TMA.
 //
-//   Barrier      Count  Arrives                                      Waits
-//   gathered[s]  64     each row producer's lane, after its copies   relay
-//   full[s]      2      relay; weight producer, with TMA's bytes     consumers
-//   empty[s]     8      each consumer warp, after its last wgmma     row and weight producers
+//   Barrier   Count    Arrives                                    Waits
+//   full[s]   128 + 1  each producer lane, after its copies;      consumers
+//                      one of them again, with TMA's bytes
+//   empty[s]  8        each consumer warp, after its last wgmma   producers
 //
-// One __syncthreads publishes the barriers.
-// In the down product only the row producers wait for the previous kernel, so the first weights
-// load while that one's last blocks still run.
+// One __syncthreads publishes the barriers. The down product loads its first weights before it
+// waits for the previous kernel, while that one's last blocks still run.
 #include <array>
 #include <bit>
 #include <cstddef>
 #include <type_traits>
+#include <utility>
 
 #include "core/divisor.h"
 #include "device/async_copy.cuh"
@@ -41,12 +39,12 @@ constexpr int kWarpgroupRows = kTileRows / 2;
 
 struct SharedStorage {
   static constexpr int kStages = by_expert::kStages;
+  static constexpr bool kGathersRows = true;
 
   std::array<Stage, kStages> stages;
   std::array<Panel, kConsumerWarps> staging;
   std::array<StageScales, kStages> scales;
   std::array<std::array<int, kTileRows>, kStages> routes;  // In a tile's first stage.
-  std::array<uint64_t, kStages> gathered;
   std::array<uint64_t, kStages> full;
   std::array<uint64_t, kStages> empty;
 
@@ -94,12 +92,6 @@ struct Product {
     }
   }
 
-  template <typename Body>
-  __device__ __forceinline__ void for_each_tile(Body body) const {
-    for_each_tile([](int /*row_tile*/) { return 0; },
-                  [&](int /*row_tile*/, int column_tile, int /*found*/) { body(column_tile); });
-  }
-
   [[nodiscard]] __device__ RowTile tile(int index) const {
     return std::bit_cast<RowTile>(__ldcg(reinterpret_cast<const int2*>(sorted.tiles + index)));
   }
@@ -107,144 +99,159 @@ struct Product {
 
 // ---- Producers ----------------------------------------------------------------------------------
 
-__device__ void produce_weights(const Product& product, const CUtensorMap& map) {
-  SharedStorage& storage = SharedStorage::get();
-  PipelineState state(kStages, 0, 1);
-  const auto look_up = [&](int row_tile) { return product.tile(row_tile); };
-  product.for_each_tile(look_up, [&](int /*row_tile*/, int column_tile, RowTile tile) {
-    const L2Policy policy = tile.is_experts_only != 0 ? L2Policy::kEvictFirst : L2Policy::kNormal;
-#pragma unroll 1
-    for (int k_block = 0; k_block < product.k_blocks; ++k_block, state.advance()) {
-      PipelineBarriers(storage.empty).wait_for_previous(state);
-      const Mbarrier full = PipelineBarriers(storage.full)[state.slot()];
-      full.arrive_expecting(2 * kWeightTileBytes);
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        const int row = product.weight_block(column_tile, half) * kWeightBlock;
-        tma_load(shared_address(&storage.stages[state.slot()].weights[half]), map,
-                 {0, tile.expert, row, k_block * kPanelChannels}, full, policy);
-      }
-    }
-  });
-}
-
-// One warp's rows of a tile. A place without a route holds zeros or stale bytes, which reach only
-// results that are never stored.
+// One warp's rows of a tile. A place without a route holds the warp's first row or stale bytes,
+// which reach only results that are never stored.
 //
-// The warp has about 1000 cycles for a stage, so a copy costs no more than one wide multiply-add.
+// A copy holds its address registers until shared memory has time for it between the wgmmas, and
+// copies that share those wait for each other. So addresses are made for a *run* of K blocks, which
+// obliges the compiler to keep each in registers of its own.
 class RowGather {
  public:
-  struct Found {
-    int expert;
-    std::array<int, 2> routes;  // Of places lane and lane + 32.
-  };
+  static constexpr int kRowsAtOnce = kWarpSize / 8;
+  static constexpr int kRunBlocks = 2;
 
-  __device__ RowGather(const Product& product, int warp, const Found& found)
-      : x_(product.x), first_place_(warp * kWarpgroupRows) {
+  // Lane l has the route of the warp's place l.
+  __device__ RowGather(const Product& product, int route)
+      : x_(product.x), has_rows_(any_lane(route >= 0)) {
+    const int first_route = max(uniform(route), 0);
+    own_row_ = product.routes_per_row.divide(route >= 0 ? route : first_route).quotient;
 #pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      const int route = found.routes[i];
-      scale_rows_[i] = product.routes_per_row.divide(max(route, 0)).quotient;
-      count_ += __popc(ballot(route >= 0));
-    }
+    for (int i = 0; i < kCopies; ++i)
+      rows_[i] = from_lane(own_row_, i * kRowsAtOnce + lane_index() / 8);
+  }
+
+  __device__ void start_run(int k_block) {
+    const uint64_t first =
+        opaque(std::bit_cast<uint64_t>(x_.data) + k_block * kKBlockBytes + lane_index() % 8 * 16);
 #pragma unroll
-    for (int i = 0; i < kCopies; ++i) {
-      const int first = i * kRowsAtOnce;
-      rows_[i] = from_lane(scale_rows_[first / kWarpSize], first % kWarpSize + lane_index() / 8);
-    }
+    for (int i = 0; i < kCopies; ++i) sources_[i] = opaque(first + rows_[i] * x_.pitch);
+    scales_ = x_.scales.row<const float, true>(own_row_) + k_block;
   }
 
   // Eight lanes copy each row. The swizzle repeats after eight rows.
-  __device__ void copy_rows(const Stage& stage, int k_block) const {
-    constexpr int kBatch = 4;
-    const int vector = lane_index() % 8;
-    const auto* source =
-        static_cast<const std::byte*>(x_.data) + k_block * kKBlockBytes + vector * 16;
-    const auto destination = [&](int copy) {
-      const int place = first_place_ + copy % 2 * kRowsAtOnce + lane_index() / 8;
-      return shared_address(&stage.x) + swizzled_offset<kTileRows>(place, 8 * vector) +
-             copy / 2 * 8 * kKBlockBytes;
-    };
-    const int own_count = count_ - lane_index() / 8;
+  __device__ void copy_rows(const std::array<SharedAddress, 2>& destinations, int in_run) const {
+    if (!has_rows_) return;
 #pragma unroll
     for (int i = 0; i < kCopies; ++i) {
-      if (i % kBatch == 0 && i * kRowsAtOnce >= count_) break;
-      copy_async(destination(i), source + rows_[i] * x_.pitch, i * kRowsAtOnce < own_count);
+      copy_async(destinations[i % 2] + i / 2 * 8 * kKBlockBytes,
+                 std::bit_cast<const std::byte*>(sources_[i]) + in_run * kKBlockBytes);
     }
   }
 
-  __device__ void copy_scales(const StageScales& scales, int k_block) const {
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      const int place = i * kWarpSize + lane_index();
-      if (place >= count_) continue;
-      copy_word_async(shared_address(&scales.tokens[first_place_ + place]),
-                      x_.scales.row<const float, true>(scale_rows_[i]) + k_block);
-    }
+  __device__ void copy_scale(SharedAddress destination, int in_run) const {
+    if (has_rows_) copy_word_async(destination, scales_ + in_run);
   }
 
  private:
-  static constexpr int kRowsAtOnce = kWarpSize / 8;
-  static constexpr int kCopies = kWarpgroupRows / kRowsAtOnce;
+  static constexpr int kCopies = kWarpSize / kRowsAtOnce;
 
   const MatmulOperand& x_;
-  int first_place_;
-  int count_ = 0;
-  std::array<int, 2> scale_rows_;
+  bool has_rows_;
+  int own_row_;
   std::array<uint32_t, kCopies> rows_;
+  std::array<uint64_t, kCopies> sources_;
+  const float* scales_ = nullptr;
 };
 
-// The warp also copies the scales of one half of the weights.
 template <bool kScaled>
-__device__ void produce_rows(const Product& product, int warp) {
-  SharedStorage& storage = SharedStorage::get();
-  const int own_place = warp * kWarpgroupRows + lane_index();
-  const auto own_routes = [&](int row_tile) {
-    return product.sorted.routes + row_tile * kTileRows + own_place;
-  };
-  const auto look_up = [&](int row_tile) -> RowGather::Found {
-    const int* routes = own_routes(row_tile);
-    return {product.tile(row_tile).expert, {__ldcg(routes), __ldcg(routes + kWarpSize)}};
-  };
-  PipelineState state(kStages, 0, 1);
-  product.for_each_tile(look_up, [&](int row_tile, int column_tile, const RowGather::Found& found) {
-    const RowGather gather(product, warp, found);
-    const int block = min(product.weight_block(column_tile, warp), product.last_block);
-#pragma unroll 1
-    for (int k_block = 0; k_block < product.k_blocks; ++k_block, state.advance()) {
-      PipelineBarriers(storage.empty).wait_for_previous(state);
-      if (k_block == 0) {
-        const SharedAddress routes = shared_address(&storage.routes[state.slot()][own_place]);
-        copy_word_async(routes, own_routes(row_tile));
-        copy_word_async(routes + kWarpSize * sizeof(int), own_routes(row_tile) + kWarpSize);
-      }
-      gather.copy_rows(storage.stages[state.slot()], k_block);
-      if constexpr (kScaled) {
-        const StageScales& scales = storage.scales[state.slot()];
-        gather.copy_scales(scales, k_block);
-        if (lane_index() == 0) {
-          copy_word_async(shared_address(&scales.weights[warp]),
-                          product.weights.scale(found.expert, block, k_block));
-        }
-      }
-      PipelineBarriers(storage.gathered)[state.slot()].arrive_after_copies();
+class Producer {
+ public:
+  __device__ Producer(const Product& product, const CUtensorMap& map, int warp)
+      : product_(product), map_(map), warp_(warp), place_(opaque(warp * kWarpSize + lane_index())) {
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const int place = warp * kWarpSize + i * RowGather::kRowsAtOnce + lane_index() / 8;
+      row_offsets_[i] =
+          opaque(static_cast<int>(swizzled_offset<kTileRows>(place, lane_index() % 8 * 8)));
     }
-  });
-  wait_for_all_copies();
-}
+  }
 
-__device__ void relay_rows(const Product& product) {
-  SharedStorage& storage = SharedStorage::get();
-  PipelineState state(kStages, 0, 1);
-  product.for_each_tile([&](int /*column_tile*/) {
-#pragma unroll 1
-    for (int k_block = 0; k_block < product.k_blocks; ++k_block, state.advance()) {
-      PipelineBarriers(storage.gathered).wait(state);
-      fence_async_proxy();
-      PipelineBarriers(storage.full)[state.slot()].arrive();
+  // The weights depend only on the sort, so the first stages' can load ahead of their rows.
+  __device__ void load_first_weights() {
+    early_stages_ = kStages;
+    if (warp_ != kWeightWarp || !elect_one()) return;
+    const int row_tiles = __ldcg(product_.sorted.tile_count);
+    for (int slot = 0; slot < kStages; ++slot) {
+      const int index = block_index() + slot / product_.k_blocks * static_cast<int>(gridDim.x);
+      const auto [row_tile, column_tile] = product_.column_tiles.divide(index);
+      if (row_tile >= row_tiles) return;
+      load_weights(product_.tile(row_tile), column_tile, slot % product_.k_blocks, slot);
     }
-  });
-}
+  }
+
+  __device__ __forceinline__ void run() {
+    const auto look_up = [&](int row_tile) {
+      return std::pair(product_.tile(row_tile), __ldcg(own_route(row_tile)));
+    };
+    product_.for_each_tile(look_up, [&](int row_tile, int column_tile, const auto& found) {
+      load_tile(found.first, column_tile, own_route(row_tile), RowGather(product_, found.second));
+    });
+    wait_for_all_copies();
+  }
+
+ private:
+  static constexpr int kWeightWarp = kWarpgroupWarps - 1;
+
+  [[nodiscard]] __device__ const int* own_route(int row_tile) const {
+    return product_.sorted.routes + row_tile * kTileRows + place_;
+  }
+
+  __device__ __forceinline__ void load_tile(RowTile tile, int column_tile, const int* route,
+                                            RowGather gather) {
+    SharedStorage& storage = SharedStorage::get();
+#pragma unroll 1
+    for (int first = 0; first < product_.k_blocks; first += RowGather::kRunBlocks) {
+      gather.start_run(first);
+#pragma unroll
+      for (int i = 0; i < RowGather::kRunBlocks; ++i, state_.advance()) {
+        if (i > 0 && first + i >= product_.k_blocks) break;
+        PipelineBarriers(storage.empty).wait_for_previous(state_);
+        const int slot = state_.slot();
+        if (early_stages_ > 0) {
+          --early_stages_;
+        } else if (warp_ == kWeightWarp && elect_one()) {
+          load_weights(tile, column_tile, first + i, slot);
+        }
+        const SharedAddress rows = shared_address(&storage.stages[slot].x);
+        gather.copy_rows({rows + row_offsets_[0], rows + row_offsets_[1]}, i);
+        if constexpr (kScaled)
+          gather.copy_scale(shared_address(&storage.scales[slot].tokens[place_]), i);
+        if (first + i == 0) copy_word_async(shared_address(&storage.routes[slot][place_]), route);
+        if (kScaled && warp_ < 2) copy_weight_scale(tile, column_tile, first + i);
+        PipelineBarriers(storage.full)[slot].arrive_after_copies();
+      }
+    }
+  }
+
+  // Each of the first two warps serves one half.
+  __device__ void copy_weight_scale(RowTile tile, int column_tile, int k_block) const {
+    const int block = min(product_.weight_block(column_tile, warp_), product_.last_block);
+    if (!elect_one()) return;
+    copy_word_async(shared_address(&SharedStorage::get().scales[state_.slot()].weights[warp_]),
+                    product_.weights.scale(tile.expert, block, k_block));
+  }
+
+  __device__ void load_weights(RowTile tile, int column_tile, int k_block, int slot) const {
+    SharedStorage& storage = SharedStorage::get();
+    const L2Policy policy = tile.is_experts_only != 0 ? L2Policy::kEvictFirst : L2Policy::kNormal;
+    const Mbarrier full = PipelineBarriers(storage.full)[slot];
+    full.arrive_expecting(2 * kWeightTileBytes);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int row = product_.weight_block(column_tile, half) * kWeightBlock;
+      tma_load(shared_address(&storage.stages[slot].weights[half]), map_,
+               {0, tile.expert, row, k_block * kPanelChannels}, full, policy);
+    }
+  }
+
+  const Product& product_;
+  const CUtensorMap& map_;
+  int warp_;
+  int place_;
+  int early_stages_ = 0;  // Whose weights are already on their way.
+  std::array<int, 2> row_offsets_;
+  PipelineState state_{kStages, 0, 1};
+};
 
 // ---- Epilogues ----------------------------------------------------------------------------------
 //
@@ -321,7 +328,8 @@ __device__ __forceinline__ void consume(const Product& product, const Epilogue& 
                                         int warp) {
   SharedStorage& storage = SharedStorage::get();
   Consumer<SharedStorage, Element> consumer(warp);
-  product.for_each_tile([&](int column_tile) {
+  const auto nothing = [](int /*row_tile*/) { return 0; };
+  product.for_each_tile(nothing, [&](int /*row_tile*/, int column_tile, int /*nothing*/) {
     // A tile's routes come first, and then its padding.
     const auto& routes = storage.routes[consumer.wait_for_tile()];
     const int own_route = routes[16 * warp + lane_index() % 16];
@@ -344,8 +352,7 @@ __global__ void __launch_bounds__(kThreads, 1)
                 const __grid_constant__ Epilogue epilogue) {
   if (thread_index() == kWarpSize) prefetch_tensor_map(map);
   set_up_barriers([] {
-    initialize_pipeline(SharedStorage::get().gathered, 2 * kWarpSize);
-    initialize_pipeline(SharedStorage::get().full, 2);
+    initialize_pipeline(SharedStorage::get().full, kWarpgroupSize + 1);
     initialize_pipeline(SharedStorage::get().empty, kConsumerWarps);
   });
   __syncthreads();
@@ -357,12 +364,12 @@ __global__ void __launch_bounds__(kThreads, 1)
     consume<Element>(product, epilogue, warp);
   } else {
     shrink_registers_to<56>();
-    if (const int producer = warp - kConsumerWarps; producer < 2) {
-      if constexpr (!Epilogue::kFollowsSort) follow_previous_launch();
-      produce_rows<std::is_same_v<Element, Float8>>(product, producer);
-    } else if (elect_one()) {
-      producer == 2 ? produce_weights(product, map) : relay_rows(product);
+    Producer<std::is_same_v<Element, Float8>> producer(product, map, warp - kConsumerWarps);
+    if constexpr (!Epilogue::kFollowsSort) {
+      producer.load_first_weights();
+      follow_previous_launch();
     }
+    producer.run();
   }
 }
 
