@@ -50,10 +50,10 @@ typedef struct onepass_moe_args {
   onepass_tensor down_scales;
 
   onepass_tensor shared; /* Optional, like x: the result of a shared expert. */
-  onepass_tensor out;    /* Like x. It may be `x` or `shared` itself. */
+  onepass_tensor out;    /* Like x. It may be `x` or `shared` itself, but not both. */
   float scale;           /* 0 stands for 1. */
 
-  /* As in onepass_swiglu_args. */
+  /* As in onepass_swiglu_args. The last two matter only with FP8 weights. */
   float limit;
   float alpha;
   bool up_plus_one;

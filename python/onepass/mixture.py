@@ -56,10 +56,11 @@ def moe(
         alpha: As in :func:`onepass.swiglu`.
         up_plus_one: As in :func:`onepass.swiglu`.
         round_activation: As in :func:`onepass.swiglu`.
-        ue8m0: As in :func:`onepass.swiglu_quant`.
+        ue8m0: As in :func:`onepass.swiglu_quant`. Like the next two, it needs FP8 weights to
+            matter.
         amax_floor: As in :func:`onepass.swiglu_quant`.
         multiply_by_inverse: As in :func:`onepass.swiglu_quant`.
-        out: Where to write. It may be ``x`` or ``shared`` itself.
+        out: Where to write. It may be ``x`` or ``shared`` itself, but not both.
     """
     gate_up_weight, gate_up_scales = _codes_and_scales("gate_up", gate_up)
     down_weight, down_scales = _codes_and_scales("down", down)

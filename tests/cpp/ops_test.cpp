@@ -123,7 +123,7 @@ TEST_F(Ops, Moe) {
                         .down_weight = bf16({1, 128, 128}, {1.0F / 128}),
                         .out = bf16({1, 128})};
   ASSERT_EQ(call(&args), "ok");
-  EXPECT_EQ(values_of(args.out), Values(128, 32 * 32 / 2));
+  EXPECT_EQ(values_of(args.out), Values(128, 32 * 32 * 0.5F));
 
   args.down_scales = tensor(ONEPASS_FLOAT32, {1, 1, 1});
   EXPECT_THAT(call(&args), StartsWith("invalid: moe: down_scales: "));

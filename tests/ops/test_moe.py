@@ -119,13 +119,13 @@ def test_the_last_expert_may_lie_past_2_to_the_32_bytes(tokens, fp8):
 @both_formats
 @pytest.mark.parametrize("tokens", [9000, 40_000], ids=["slabs", "chunks"])
 def test_a_long_batch_stays_within_the_workspace_limit(tokens, fp8):
-    ids = uniform_ids(tokens, 8, 16)
+    ids = uniform_ids(tokens, 8, 17) - 1
     call = moe_call(BF16, ids, (16, 4224, 128), fp8=fp8, with_shared=True)
-    assert call.peak_bytes() <= 481 << 20
-    rows = {name: call[name][-300:] for name in ("x", "weights", "ids", "shared", "out")}
-    last = call.replace(**rows).clone()
-    check_exact(last)
-    assert_same_bits(rows["out"], last["out"])
+    by_token = ("x", "weights", "ids", "shared", "out")
+    some = call.replace(**{name: call[name][::131].contiguous() for name in by_token}).clone()
+    check_exact(some)
+    assert call.replace(out=call["x"]).peak_bytes() <= 481 << 20
+    assert_same_bits(call["x"][::131], some["out"])
 
 
 @pytest.mark.parametrize(

@@ -43,14 +43,14 @@ template <typename Args>
 SwigluSteps check_swiglu_steps(const Args& args) {
   if (!(args.limit >= 0)) reject("limit", "a positive number", args.limit);
   require_not_negative("alpha", args.alpha);
-  bool round_product = true;
+  SwigluSteps steps{.formula = {.limit = args.limit == 0 ? kInfinity : args.limit,
+                                .alpha = args.alpha == 0 ? 1.0F : args.alpha,
+                                .up_offset = args.up_plus_one ? 1.0F : -0.0F},
+                    .round_activation = !args.skip_activation_rounding,
+                    .round_product = true};
   if constexpr (requires { args.skip_product_rounding; })
-    round_product = !args.skip_product_rounding;
-  return {.formula = {.limit = args.limit == 0 ? kInfinity : args.limit,
-                      .alpha = args.alpha == 0 ? 1.0F : args.alpha,
-                      .up_offset = args.up_plus_one ? 1.0F : -0.0F},
-          .round_activation = !args.skip_activation_rounding,
-          .round_product = round_product};
+    steps.round_product = !args.skip_product_rounding;
+  return steps;
 }
 
 }  // namespace onepass

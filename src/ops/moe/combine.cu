@@ -13,6 +13,34 @@
 namespace onepass::by_expert {
 namespace {
 
+// A lane's 8 columns in each of its warp's runs.
+template <typename T, int kRuns>
+struct Runs {
+  using Stored = std::array<Vector<T>, kRuns>;
+
+  int columns_left;  // From the lane's first to the end of the slab.
+
+  [[nodiscard]] __device__ bool has(int run) const { return run * kRunColumns < columns_left; }
+
+  __device__ Stored load(const T* first, bool exists) const {
+    Stored stored{};
+#pragma unroll
+    for (int run = 0; run < kRuns; ++run) {
+      if (exists && has(run)) stored[run] = stream_vector(first + run * kRunColumns);
+    }
+    return stored;
+  }
+
+  __device__ static void add(std::array<Floats, kRuns>& sums, float weight, const Stored& stored) {
+#pragma unroll
+    for (int run = 0; run < kRuns; ++run) {
+      const Floats values = unpack(stored[run]);
+#pragma unroll
+      for (int e = 0; e < kVectorSize; ++e) sums[run][e] = fmaf(weight, values[e], sums[run][e]);
+    }
+  }
+};
+
 template <typename T, int kRuns, int kRoutes>
 __global__ void __launch_bounds__(kCombineWarps* kWarpSize, 5)
     moe_combine(const __grid_constant__ MoeParams params, Chunk chunk, Slab slab,
@@ -28,48 +56,36 @@ __global__ void __launch_bounds__(kCombineWarps* kWarpSize, 5)
   if (index >= chunk.tokens) return;
 
   const int column = part * kRuns * kRunColumns + lane_index() * kVectorSize;
-  const auto is_inside = [&](int run) { return column + run * kRunColumns < slab.columns; };
+  const Runs<T, kRuns> runs{slab.columns - column};
   const T* rows =
       static_cast<const T*>(slab.results) + int64_t{index} * top_k * slab.columns + column;
   std::array<Floats, kRuns> sums{};
   while (present != 0) {
     const int routes = __popc(present);
-    std::array<std::array<Vector<T>, kRuns>, kRoutes> results;
+    std::array<typename Runs<T, kRuns>::Stored, kRoutes> results;
     std::array<float, kRoutes> weights;
 #pragma unroll
     for (int i = 0; i < kRoutes; ++i) {
       const int slot = i < routes ? pop_lowest_bit(present) : 0;
       weights[i] = from_lane(own_weight, slot);
-#pragma unroll
-      for (int run = 0; run < kRuns; ++run) {
-        const T* source = rows + int64_t{slot} * slab.columns + run * kRunColumns;
-        results[i][run] = i < routes && is_inside(run) ? stream_vector(source) : Vector<T>{};
-      }
+      results[i] = runs.load(rows + int64_t{slot} * slab.columns, i < routes);
     }
 #pragma unroll
-    for (int i = 0; i < kRoutes * kRuns; ++i) {
-      if (i / kRuns >= routes) break;
-      const Floats values = unpack(results[i / kRuns][i % kRuns]);
-#pragma unroll
-      for (int e = 0; e < kVectorSize; ++e)
-        sums[i % kRuns][e] = fmaf(weights[i / kRuns], values[e], sums[i % kRuns][e]);
+    for (int i = 0; i < kRoutes; ++i) {
+      if (i < routes) Runs<T, kRuns>::add(sums, weights[i], results[i]);
     }
   }
 
-  const auto out_column = [&](int run) { return slab.first_column + column + run * kRunColumns; };
-  std::array<Vector<T>, kRuns> shared{};
-#pragma unroll
-  for (int run = 0; run < kRuns; ++run) {
-    if (params.shared && is_inside(run))
-      shared[run] = load_vector(params.shared.row<const T, true>(token) + out_column(run));
-  }
+  const int out_column = slab.first_column + column;
+  const auto shared = runs.load(params.shared.row<const T, true>(token) + out_column,
+                                static_cast<bool>(params.shared));
+  T* const out = params.out.row<T, true>(token) + out_column;
 #pragma unroll
   for (int run = 0; run < kRuns; ++run) {
     const Floats addends = unpack(shared[run]);
 #pragma unroll
     for (int e = 0; e < kVectorSize; ++e) sums[run][e] = params.finish(sums[run][e], addends[e]);
-    if (is_inside(run))
-      store_vector(params.out.row<T, true>(token) + out_column(run), pack<T>(sums[run]));
+    if (runs.has(run)) store_vector(out + run * kRunColumns, pack<T>(sums[run]));
   }
 }
 

@@ -6,8 +6,9 @@
 // skips its products, and one alone still multiplies faster than memory can deliver the weights.
 //
 //   Warps 0-7   consumers: two warpgroups with 64 rows each, which also run the epilogue
-//   Warps 8-11  producers: each gathers 32 rows and their scales, by cp.async. The last, which most
-//               often has no rows, also loads the weights by TMA.
+//   Warps 8-11  producers: each gathers 32 rows and their scales, by cp.async. The first two also
+//               copy the weights' scales. The last, which most often has no rows, loads the weights
+//               by TMA.
 //
 //   Barrier   Count    Arrives                                    Waits
 //   full[s]   128 + 1  each producer lane, after its copies;      consumers
@@ -337,8 +338,10 @@ __device__ __forceinline__ void consume(const Product& product, const Epilogue& 
       consumer.skip_tile(product.k_blocks);
       return;
     }
+    const bool has_rows =
+        any_lane(own_route >= 0);  // This ends the read before the stage's release.
     const TileSums sums = consumer.main_loop(product.k_blocks);
-    if (!any_lane(own_route >= 0)) return;
+    if (!has_rows) return;
     epilogue.store(sums, shared_address(&storage.staging[warp]), column_tile,
                    [&](int row) { return from_lane(own_route, row); });
   });

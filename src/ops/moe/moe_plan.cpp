@@ -68,7 +68,7 @@ size_t lay_out(const MoeShape& shape, by_expert::Plan& plan) {
   const size_t tiles = most_tiles(shape, plan.chunk_tokens);
   size_t end = sizeof(int);
   const auto place = [&](size_t bytes) {
-    const size_t offset = round_up<size_t>(end, 128);
+    const auto offset = round_up<size_t>(end, 128);
     end = offset + bytes;
     return offset;
   };
@@ -94,15 +94,15 @@ by_expert::ChunkLaunches plan_chunk(const MoeShape& shape, const by_expert::Plan
                        .shared_bytes = kSharedBytes,
                        .overlaps_previous = true});
   };
-  const int counters = spans(shape, tokens);
+  const int span_count = spans(shape, tokens);
   const int64_t groups = shape.is_fp8 ? int64_t{tokens} * (shape.hidden / kFp8GroupSize) : 0;
   const int runs = tokens >= kManyTokens ? kCombineRuns : 1;
   const int token_warps = ceil_div(plan.slab_columns, runs * kRunColumns);
-  return {.count = gpu.accept({.blocks = counters, .threads = kSortThreads}),
-          .sort = gpu.accept({.blocks = SortedRoutes::sorters(counters) +
+  return {.count = gpu.accept({.blocks = span_count, .threads = kSortThreads}),
+          .sort = gpu.accept({.blocks = SortedRoutes::sorters(span_count) +
                                         ceil_div<int64_t>(groups, kQuantizedGroups),
                               .threads = kSortThreads,
-                              .overlaps_previous = counters > 1,
+                              .overlaps_previous = span_count > 1,
                               .makes_room_for_next = true}),
           .gate_up = product(shape.width / kWeightBlock),
           .down = product(ceil_div(plan.slab_columns, kTileColumns)),
@@ -131,7 +131,8 @@ MoePlan plan_by_expert(const MoeShape& shape, const Gpu& gpu) {
   while (!fits(chunks, kMostSlabs)) {
     if (sorted.chunk_tokens == 1) {
       reject("gate_up_weight", "experts for which one token's activations fit the workspace",
-             concat("a width of ", shape.width), ONEPASS_UNSUPPORTED);
+             concat("a hidden size of ", shape.hidden, " and a width of ", shape.width),
+             ONEPASS_UNSUPPORTED);
     }
     chunks += ceil_div(chunks, 8);
   }

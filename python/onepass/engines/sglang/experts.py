@@ -22,6 +22,10 @@ _OTHER_WEIGHTS = (
 
 def hooks(runner: Any) -> list[Hook]:
     """Replace the function that each layer's MoeRunner calls. Dispatch and collectives stay."""
+    from sglang.srt.environ import envs
+
+    if envs.SGLANG_OPT_MOE_QUANT_ONCE.get():
+        raise UnservedError("SGLANG_OPT_MOE_QUANT_ONCE hands over quantised tokens")
     layers = [module for module in runner.model.modules() if hasattr(module, "w13_weight")]
     if not layers:
         raise UnservedError("the model has no routed experts")
@@ -41,8 +45,9 @@ def _require_support(layer: Any, dtype: torch.dtype) -> None:
     if problem := _problem(experts, config):
         raise UnservedError(problem)
     tokens = partial(layer.w2_weight.new_empty, dtype=dtype)
-    x, routes = tokens((2, layer.w2_weight.shape[1])), (2, config.top_k)
-    require_support(_bind(x, tokens(routes), tokens(routes, dtype=torch.int32), experts, config))
+    for count in (1, 256):  # Few tokens and many have different kernels.
+        x, weights = tokens((count, layer.w2_weight.shape[1])), tokens((count, config.top_k))
+        require_support(_bind(x, weights, weights.int(), experts, config))
 
 
 def _problem(experts: Any, config: Any) -> str | None:
