@@ -14,7 +14,7 @@ _DENSE = _COMMON | {
     "head_dim": 64,
 }
 # Every token takes every expert, so that rounding cannot change the routing.
-_EXPERTS = {"moe_intermediate_size": 64, "num_experts_per_tok": 2}
+_EXPERTS = {"moe_intermediate_size": 128, "num_experts_per_tok": 2}
 _QWEN_EXPERTS = _EXPERTS | {"num_experts": 2, "shared_expert_intermediate_size": 64}
 _HYBRID = _DENSE | {
     "layer_types": ["linear_attention", "full_attention"],

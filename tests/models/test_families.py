@@ -20,8 +20,9 @@ GENERATE = {"max_new_tokens": 6, "output_logits": True, "return_dict_in_generate
 _HYBRID = {"gqa": 1, "delta_step": 1, "rms_norm": 5}
 DECODE_OPS = {
     **{name: {"gqa": 2, "rms_norm": 5} for name in ("llama", "mistral", "qwen2", "qwen3")},
-    **dict.fromkeys(("qwen3_5", "qwen3_5_moe", "qwen3_next"), _HYBRID),
-    "kimi_linear": {"delta_step": 1, "rms_norm": 7},
+    "qwen3_5": _HYBRID,
+    **dict.fromkeys(("qwen3_5_moe", "qwen3_next"), _HYBRID | {"moe": 2}),
+    "kimi_linear": {"delta_step": 1, "rms_norm": 7, "moe": 1},
     "glm5_next": {
         "delta_step": 1,
         "sparse_append": 2,
@@ -30,8 +31,15 @@ DECODE_OPS = {
         "sparse_attention": 2,
         "hyper_connection": 7,
         "rms_norm": 5,
+        "moe": 1,
     },
-    "deepseek_v4": {"select_keys": 1, "sparse_attention": 3, "hyper_connection": 8, "rms_norm": 13},
+    "deepseek_v4": {
+        "select_keys": 1,
+        "sparse_attention": 3,
+        "hyper_connection": 8,
+        "rms_norm": 13,
+        "moe": 3,
+    },
 }
 
 

@@ -77,7 +77,7 @@ def test_the_gated_norm_is_reported_under_the_op_that_runs_it():
 def test_each_way_to_run_experts(experts):
     ids = random_ids(8, 16)
     model = tiny_glm(experts_implementation=experts)
-    assert check_patched(model, lambda m: m(ids).last_hidden_state)["swiglu"] >= 4
+    assert check_patched(model, lambda m: m(ids).last_hidden_state)["moe"] == 1
 
 
 def test_float32_convolution_as_from_pretrained_loads_it(tmp_path):

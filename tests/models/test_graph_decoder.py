@@ -26,7 +26,6 @@ def test_graph_decoder(family, device):
     """On the GPU it replays a graph, which must give the bits of the same steps run eagerly."""
     model, ids, pads = tiny(family).to(device), random_ids(2, 42, device), [0, 5]
     fused = patched(model)
-    fused.set_experts_implementation("batched_mm")
 
     def decode(**options):
         decoder = onepass.GraphDecoder(fused, 42, **options)

@@ -12,8 +12,9 @@ from onepass.attention import KeyList, sparse_attention
 from onepass.hyper import STREAMS, HyperRead, hyper_connection
 from onepass.models.adapter import Adapter, FusedModule
 from onepass.models.children import epsilon
+from onepass.models.experts import UNFUSED_EXPERTS, FusedExperts
 from onepass.models.hyper import FusedHyperLayer, streams_obstacle
-from onepass.models.layers import FusedExperts, FusedMLP, FusedRMSNorm
+from onepass.models.layers import FusedMLP, FusedRMSNorm
 from onepass.models.padding import Padding, has_read_mask, require_all
 from onepass.models.sparse import (
     FusedSparseAttention,
@@ -254,7 +255,9 @@ ADAPTER = Adapter(
         *(FusedDeepseekRMSNorm, FusedDeepseekMLP, FusedDeepseekExperts),
         *(FusedDeepseekAttention, FusedDeepseekDecoderLayer, FusedDeepseekHyperHead),
     ),
-    unfused=dict.fromkeys(
-        (stock.DeepseekV4TopKRouter, stock.DeepseekV4HashRouter), "no op for routing"
-    ),
+    unfused={
+        **UNFUSED_EXPERTS,
+        stock.DeepseekV4TopKRouter: "no op for routing",
+        stock.DeepseekV4HashRouter: "no op for routing",
+    },
 )

@@ -11,8 +11,9 @@ from onepass.attention import sparse_append, sparse_attention
 from onepass.models.adapter import Adapter
 from onepass.models.children import is_plain_linear
 from onepass.models.delta import FusedKda
+from onepass.models.experts import UNFUSED_EXPERTS, FusedExperts
 from onepass.models.hyper import FusedHyperLayer
-from onepass.models.layers import FusedExperts, FusedGatedRMSNorm, FusedMLP, FusedRMSNorm
+from onepass.models.layers import FusedGatedRMSNorm, FusedMLP, FusedRMSNorm
 from onepass.models.sparse import FusedSparseAttention, indexer_obstacle, page_starts, row_obstacle
 from onepass.models.sparse_cache import Extent, SparseLayer
 from onepass.models.step import Step
@@ -190,6 +191,7 @@ ADAPTER = Adapter(
         *(FusedGlmLinearAttention, FusedGlmAttention, FusedGlmDecoderLayer),
     ),
     unfused={
+        **UNFUSED_EXPERTS,
         stock.Glm5NextTextTopkRouter: "no op for routing",
         stock.Glm5NextVisionModel: "only the language model is patched",
     },

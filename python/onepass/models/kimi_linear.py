@@ -4,7 +4,8 @@ from transformers.models.kimi_linear import modeling_kimi_linear as stock
 
 from onepass.models.adapter import Adapter
 from onepass.models.delta import FusedKda
-from onepass.models.layers import FusedExperts, FusedGatedRMSNorm, FusedMLP, FusedRMSNorm
+from onepass.models.experts import UNFUSED_EXPERTS, FusedExperts
+from onepass.models.layers import FusedGatedRMSNorm, FusedMLP, FusedRMSNorm
 from onepass.models.residual import FusedResidualLayer
 
 
@@ -37,6 +38,7 @@ ADAPTER = Adapter(
         FusedKimiLinearDecoderLayer,
     ),
     unfused={
+        **UNFUSED_EXPERTS,
         stock.KimiLinearAttention: "no op for dense latent attention",
         stock.KimiLinearTopkRouter: "no op for routing",
     },

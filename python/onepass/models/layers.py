@@ -12,7 +12,7 @@ from onepass.norm import rms_norm
 
 _WIDTH_MULTIPLE = 8
 _MAX_NORM_WIDTH = 16384
-_SILU = {"act_fn": (nn.SiLU, SiLUActivation)}
+SILU = {"act_fn": (nn.SiLU, SiLUActivation)}
 
 
 def width_obstacle(width: int, largest: int | None = None) -> str | None:
@@ -67,7 +67,7 @@ class FusedMLP(FusedModule):
 
     op = "swiglu"
     parts = "gate_proj up_proj down_proj act_fn"
-    absorbed = _SILU
+    absorbed = SILU
     merged = ("gate_proj", "up_proj")
 
     @classmethod
@@ -78,28 +78,10 @@ class FusedMLP(FusedModule):
         if self.difference(self):
             return super().forward(x)
         gate, up = self.project(x)
-        return self.down_proj(swiglu(gate, up=up, limit=_limit(self)))
+        return self.down_proj(swiglu(gate, up=up, limit=swiglu_limit(self)))
 
 
-class FusedExperts(FusedModule):
-    """Routed SwiGLU experts. transformers runs them, and calls ``_apply_gate`` in between."""
-
-    op = "swiglu"
-    parts = "gate_up_proj down_proj act_fn"
-    absorbed = _SILU
-
-    @classmethod
-    def obstacle(cls, module: Any) -> str | None:
-        return width_obstacle(module.intermediate_dim)
-
-    def _apply_gate(self, gate_up: Tensor) -> Any:
-        if self.difference(self):
-            return super()._apply_gate(gate_up)  # type: ignore[misc]
-        self.require_inference(gate_up)
-        return swiglu(gate_up, limit=_limit(self))
-
-
-def _limit(module: FusedModule) -> float | None:
+def swiglu_limit(module: FusedModule) -> float | None:
     """Return the clamp of a family that has one, under either of its names."""
     limit: float | None = module.__dict__.get("swiglu_limit", module.__dict__.get("limit"))
     return limit

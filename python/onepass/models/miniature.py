@@ -12,7 +12,8 @@ _SIZES = {
     "vocab_size": 128,
     "pad_token_id": 0,
     "hidden_size": 128,
-    **dict.fromkeys(("intermediate_size", "moe_intermediate_size"), 32),
+    # Narrower experts would be left alone, and so would pass unchecked.
+    **dict.fromkeys(("intermediate_size", "moe_intermediate_size"), 128),
     **dict.fromkeys(("shared_expert_intermediate_size", "q_lora_rank", "o_lora_rank"), 32),
     **dict.fromkeys(("num_attention_heads", "o_groups", "linear_num_value_heads"), 2),
     **dict.fromkeys(("linear_num_heads", "linear_num_key_heads", "n_group", "topk_group"), 1),

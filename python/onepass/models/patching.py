@@ -122,8 +122,7 @@ def _align_weights(module: FusedModule) -> None:
     """Copy the ops' own weights that a memory-mapped checkpoint has left at odd addresses."""
     for owner in with_children(module, module.absorbed):
         for weight in owner.parameters(recurse=False):
-            # The experts' stacks, which have three axes, are large and go to PyTorch.
-            if weight.dim() < 3 and weight.data_ptr() % _ALIGNMENT:
+            if weight.data_ptr() % _ALIGNMENT:
                 reallocate(weight)
 
 

@@ -4,8 +4,9 @@ from transformers.models.qwen3_5_moe import modeling_qwen3_5_moe as stock
 
 from onepass.models.adapter import Adapter
 from onepass.models.delta import FusedGatedDeltaNet
+from onepass.models.experts import UNFUSED_EXPERTS, FusedExperts
 from onepass.models.gqa import FusedGatedGqa
-from onepass.models.layers import FusedExperts, FusedGatedRMSNorm, FusedMLP, FusedRMSNorm
+from onepass.models.layers import FusedGatedRMSNorm, FusedMLP, FusedRMSNorm
 from onepass.models.residual import FusedResidualLayer
 
 
@@ -44,6 +45,7 @@ ADAPTER = Adapter(
         FusedQwen35MoeDecoderLayer,
     ),
     unfused={
+        **UNFUSED_EXPERTS,
         stock.Qwen3_5MoeTopKRouter: "no op for routing",
         stock.Qwen3_5MoeVisionModel: "only the language model is patched",
     },

@@ -5,8 +5,9 @@ from transformers.models.qwen3_next import modeling_qwen3_next as stock
 
 from onepass.models.adapter import Adapter
 from onepass.models.delta import FusedGatedDeltaNet, Projected
+from onepass.models.experts import UNFUSED_EXPERTS, FusedExperts
 from onepass.models.gqa import FusedGatedGqa
-from onepass.models.layers import FusedExperts, FusedGatedRMSNorm, FusedMLP, FusedRMSNorm
+from onepass.models.layers import FusedGatedRMSNorm, FusedMLP, FusedRMSNorm
 from onepass.models.residual import FusedResidualLayer
 
 
@@ -54,5 +55,5 @@ ADAPTER = Adapter(
         FusedQwen3NextAttention,
         FusedQwen3NextDecoderLayer,
     ),
-    unfused={stock.Qwen3NextTopKRouter: "no op for routing"},
+    unfused={**UNFUSED_EXPERTS, stock.Qwen3NextTopKRouter: "no op for routing"},
 )
