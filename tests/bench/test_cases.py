@@ -162,7 +162,8 @@ def test_a_recurrence_alone_is_compared_after_the_norm_that_it_lacks(monkeypatch
 
 
 def test_the_moe_slice_is_patched_in_every_layer_and_agrees_with_stock(monkeypatch):
-    case = replace(CASES["model/glm-moe-t8192"], tokens=20, overrides=NARROW_GLM)
+    overrides = (*NARROW_GLM, ("hidden_size", 128), ("moe_intermediate_size", 128))
+    case = replace(CASES["model/glm-moe-t8192"], tokens=20, overrides=overrides)
     model = case.inputs(Sampler("cpu")).model
     assert len({layer.mlp.experts.down_proj.data_ptr() for layer in model.layers}) == 1
     assert {f"layers.{i}.mlp.experts" for i in range(4)} <= onepass.patch(model).replaced.keys()
