@@ -42,7 +42,7 @@ CALLS = {
 }
 
 # The engine's own kernels are as fast for so many tokens.
-STOCK_SIZES = {"fp8_ffn": range(33, 1024), "hyper_connection": range(257, 1024)}
+STOCK_SIZES = {"fp8_ffn": range(33, 1024), "hyper_connection": range(257, 1536)}
 
 TWO_RANKS = {"tp_size": 2, "disable_custom_all_reduce": True}
 
