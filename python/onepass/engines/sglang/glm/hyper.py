@@ -30,13 +30,15 @@ def hooks(runner: Any) -> list[Hook]:
         layer = following = _Layer(module, following)
         layer.require_support()
         state = module.attn_boundary.declaration.read.state
+        # Some settings leave the engine without a fused callback to hand a call back to.
+        fuses = _serves if state.hc_ffn_post_pre is not None else None
         result += [
             Hook(state, "hc_attn_pre", layer.read_attention, _serves),
             Hook(
                 state,
                 "hc_ffn_post_pre",
                 layer.update_and_read_ffn,
-                _serves,
+                fuses,
                 reference=layer.unfused,
             ),
             Hook(state, "hc_post", layer.update, _serves),
