@@ -64,6 +64,10 @@ SMALL_CASES = [
     CASES["swiglu-quant/i12288-t1"],
     replace(CASES["swiglu-quant/i2048-t8192"], variant="i2048-t5", tokens=5),
     *SMALL_FP8_CASES,
+    *(
+        replace(CASES[f"moe/{name}"], tokens=5, experts=16, local=12, hidden=256, width=128)
+        for name in ("tp8-skewed-t8192", "bf16-t32")
+    ),
     *SMALL_GQA_CASES,
     CASES["mask-scan/q1"],
     CASES["mask-scan/q64-g8"],

@@ -74,6 +74,7 @@ class Step:
     mode: str
     positions: dict[str, range]  # Each request's id, and the positions of its tokens.
     in_graph: bool = False  # Whether a graph replayed any of the operations or collectives.
+    delta_in_graph: bool = False
     operations: Counter = field(default_factory=Counter)
     before: Counter = field(default_factory=Counter)  # The operations since the previous step.
     collectives: list = field(default_factory=list)
@@ -96,6 +97,7 @@ class Step:
                 self.lists = arguments["indices"].flatten(0, -2).clone()
             if name.startswith("delta_") and self.first_delta is None:
                 self.first_delta = arguments["out"].flatten(1).clone()
+                self.delta_in_graph = replayed
 
 
 @dataclass

@@ -146,7 +146,7 @@ _IN_PACKAGES = {
     "flash_mla.get_mla_metadata": lambda: (SimpleNamespace(), None),
     "sgl_kernel.fast_topk_transform_fused": _select_row_zero,
     "sgl_kernel.gemma_rmsnorm": lambda x, *_, **__: torch.rms_norm(x, x.shape[-1:]),
-    "sgl_kernel.rmsnorm": lambda x, *_, **__: torch.zeros_like(x),
+    "sgl_kernel.rmsnorm": lambda x, weight, eps, **_: torch.rms_norm(x, x.shape[-1:], weight, eps),
     "xgrammar.StructuralTag": dict,  # Pydantic wants a type that it knows.
 }
 

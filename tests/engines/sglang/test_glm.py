@@ -44,6 +44,9 @@ CALLS = {
 # The engine's own kernels are as fast for so many tokens.
 STOCK_SIZES = {"fp8_ffn": range(33, 1024), "hyper_connection": range(257, 1536)}
 
+# At those sizes, this makes the engine's own read of the streams compute.
+TORCH_READS = {"SGLANG_OPT_USE_TILELANG_MHC_PRE": "0"}
+
 TWO_RANKS = {"tp_size": 2, "disable_custom_all_reduce": True}
 
 
@@ -107,14 +110,14 @@ def test_every_stage_runs_in_graphs_and_outside_them(launcher):
 def test_chunks_cache_hits_and_padding_do_not_change_the_values(launcher):
     firsts, seconds, shared = zip(*HITS.values(), strict=True)
     batches = [TWO, THREE, MIXED, *([text] for text in firsts + seconds)]
-    run = launcher.run(GLM, batches, enable_mixed_chunk=True)
+    run = launcher.run(GLM, batches, environment=TORCH_READS, enable_mixed_chunk=True)
     assert "MIXED" in {step.mode for step in run.ranks[0]}
     hits = [reply["meta_info"]["cached_tokens"] for reply in run.replies[-len(HITS) :]]
     assert hits == list(shared)
     prefills = [step for step in run.ranks[0] if step.mode == "EXTEND"]
     in_graph = {each: step.in_graph for step in prefills for each in step.positions.values()}
     assert [in_graph[range(length)] for length in (1024, 600, 300)] == [False, False, True]
-    assert_same_values(run, cold_pass(launcher, GLM, batches))
+    assert_same_values(run, cold_pass(launcher, GLM, batches, environment=TORCH_READS))
 
 
 def test_drafts_are_verified_and_the_rejected_ones_forgotten(launcher):

@@ -22,7 +22,7 @@ def small(name, **changes):
         hidden_size=256,
         linear_num_key_heads=2,
         linear_num_value_heads=4,
-        moe_intermediate_size=128,
+        moe_intermediate_size=256,
         num_attention_heads=2,
         num_experts=16,
         shared_expert_intermediate_size=128,
@@ -113,7 +113,7 @@ def test_chunks_cache_hits_and_padding_do_not_change_the_values(launcher, cold, 
     # A graph pads this prompt, and holds the operation only if the engine has static tables.
     (step,) = (step for step in steps if range(100) in step.positions.values())
     assert len(step.first_delta) == 128
-    assert step.in_graph == static_tables
+    assert step.delta_in_graph == static_tables
     assert_same_values(run, cold)
 
 
