@@ -114,6 +114,17 @@ class DeltaLayer:
     gate_activation: GateActivation = "silu"
 
 
+class Projected(NamedTuple):
+    """A layer's raw projections, as the adapters hand them to these operations."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    gate: Tensor
+    beta: Tensor
+    z: Tensor
+
+
 class Checkpoints(NamedTuple):
     """Where :func:`delta_mixer` also stores the state and history, for prefix caching.
 

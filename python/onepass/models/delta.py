@@ -1,11 +1,11 @@
 """Linear attention with one op between its projections: ``delta_step`` or ``delta_mixer``."""
 
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
-from onepass.delta import HEAD_SIZE, DeltaLayer, delta_mixer, delta_step
+from onepass.delta import HEAD_SIZE, DeltaLayer, Projected, delta_mixer, delta_step
 from onepass.models.adapter import FusedModule
 from onepass.models.cache import CONV_SIZE, delta_states, has_plain_states
 from onepass.models.children import epsilon
@@ -14,24 +14,16 @@ from onepass.models.step import cache_of, step_of
 _MAX_VALUE_HEADS_PER_KEY = 8
 
 
-class Projected(NamedTuple):
-    """A step's raw projections, each ``[B, S, ...]`` with its heads in one axis or two."""
-
-    q: Tensor
-    k: Tensor
-    v: Tensor
-    gate: Tensor
-    beta: Tensor
-    z: Tensor
-
-
 class FusedDeltaRule(FusedModule):
     """What KDA and Gated DeltaNet share. A family gives its projections and its weights."""
 
     op = "delta_mixer"
 
     def projected(self, x: Tensor) -> Projected:
-        """Project ``x`` ``[B, S, D]``. ``gate`` ends in the axes that the ops take."""
+        """Project ``x`` ``[B, S, D]``.
+
+        Heads may lie in one axis or two. ``gate`` ends in the axes that the ops take.
+        """
         raise NotImplementedError
 
     def weights(self) -> DeltaLayer:

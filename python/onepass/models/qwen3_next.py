@@ -3,8 +3,9 @@
 from torch import Tensor
 from transformers.models.qwen3_next import modeling_qwen3_next as stock
 
+from onepass.delta import Projected
 from onepass.models.adapter import Adapter
-from onepass.models.delta import FusedGatedDeltaNet, Projected
+from onepass.models.delta import FusedGatedDeltaNet
 from onepass.models.experts import UNFUSED_EXPERTS, FusedExperts
 from onepass.models.gqa import FusedGatedGqa
 from onepass.models.layers import FusedGatedRMSNorm, FusedMLP, FusedRMSNorm

@@ -7,12 +7,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from onepass.delta import DeltaLayer, Drafts, MaskedCheckpoints, delta_mixer, delta_step
+from onepass.delta import DeltaLayer, Drafts, MaskedCheckpoints, Projected, delta_mixer, delta_step
 from onepass.engines.sglang.stage import (
     PADDING_SLOT,
     Hook,
@@ -23,17 +23,6 @@ from onepass.engines.sglang.stage import (
 
 _CHECKPOINT_GRID = 64
 _STOCK_DRAFTS = "for prefill only: verification needs --linear-attn-verify-backend flashinfer"
-
-
-class Projected(NamedTuple):
-    """A batch's raw projections, as the operations take them."""
-
-    q: Tensor
-    k: Tensor
-    v: Tensor
-    gate: Tensor
-    beta: Tensor
-    z: Tensor
 
 
 def linear_backend(runner: Any, class_name: str) -> Any:

@@ -4,8 +4,8 @@ from typing import Any
 
 from torch import Tensor
 
-from onepass.delta import DeltaLayer
-from onepass.engines.sglang.delta import Layer, Projected, hook_layers, linear_backend
+from onepass.delta import DeltaLayer, Projected
+from onepass.engines.sglang.delta import Layer, hook_layers, linear_backend
 from onepass.engines.sglang.stage import Hook, UnservedError, require_stock
 
 
