@@ -1,6 +1,6 @@
 // The first half of the mixer's intra-chunk stage. One warp applies the decays to a panel of a
-// chunk's q and k in place, and sums K K^T and Q K^T over the panel's channels. PanelDecay does so
-// for moderate decays, and PanelLevels for any.
+// chunk's q and k in place, and sums K K^T and Q K^T over the panel's channels. ScalarDecay does so
+// for a scalar gate, PanelDecay for moderate decays, and PanelLevels for any.
 #pragma once
 
 #include <array>
@@ -134,8 +134,8 @@ class TokenScales {
 #pragma unroll
     for (const int stream : {kQuery, kKey}) {
       squares_[stream] = factors.tokens.squares[stream][lane_index()];
-      factors_[stream] = (layer.normalize ? rsqrt_approx(squares_[stream] + kL2NormEps) : 1.0F) *
-                         (stream == kQuery ? layer.scale : 1.0F);
+      factors_[stream] =
+          (layer.normalize ? inverse_norm(stream) : 1.0F) * (stream == kQuery ? layer.scale : 1.0F);
     }
     if constexpr (kIsScaled<T>) {
       const auto longest = [&](int stream) {
@@ -149,6 +149,9 @@ class TokenScales {
   }
 
   [[nodiscard]] __device__ float of(int stream) const { return factors_[stream]; }
+  [[nodiscard]] __device__ float inverse_norm(int stream) const {
+    return rsqrt_approx(squares_[stream] + kL2NormEps);
+  }
   [[nodiscard]] __device__ ChunkRange range() const { return range_; }
 
   // The write strength that goes with the scaled keys.
@@ -186,6 +189,112 @@ class TokenScales {
   std::array<float, 2> squares_;
   std::array<float, 2> factors_;
   ChunkRange range_{};
+};
+
+// ---- A scalar gate ------------------------------------------------------------------------------
+//
+// A decay that all channels share factors out of their sum, so it may have any strength. The
+// products are then those of q and k as normalised and rounded, which is how FLA and transformers
+// take them. That matters where q . k cancels and the output's norm magnifies what is left.
+
+class ScalarDecay {
+ public:
+  __device__ ScalarDecay(const WyFactors& factors, int panel, const TokenScales<BFloat16>& scales,
+                         float query_scale)
+      : tiles_(factors, panel), scales_(scales), query_scale_(query_scale) {
+    const uint32_t pair = load_shared_word(shared_address(&factors.panels[panel].written_keys) +
+                                           swizzled_offset<kChunkTokens>(lane_index(), 0));
+    sum_ = to_float(Float16{static_cast<uint16_t>(pair)}) / kDecayScale;
+#pragma unroll
+    for (int distance = 1; distance < kWarpSize; distance *= 2) {
+      const float earlier = __shfl_up_sync(kAllLanes, sum_, distance);
+      if (lane_index() >= distance) sum_ += earlier;
+    }
+  }
+
+  __device__ TokenProducts apply() const {
+    TokenProducts products = multiply();
+    decay_block(products.keys.diagonal[0], products.queries.diagonal[0], 0, 0);
+    decay_block(products.keys.below, products.queries.below, 1, 0);
+    decay_block(products.keys.diagonal[1], products.queries.diagonal[1], 1, 1);
+    return products;
+  }
+
+ private:
+  using ByRun = std::array<float, 2 * kSubchunks>;
+
+  // From a value in each token's lane, those of the lane's rows in a fragment.
+  __device__ static ByRun by_run(float own) {
+    ByRun values;
+#pragma unroll
+    for (int run = 0; run < 2 * kSubchunks; ++run)
+      values[run] = from_lane(own, run * kRunTokens + lane_index() / 4);
+    return values;
+  }
+
+  __device__ static FragmentA scaled(const FragmentA& rows, const ByRun& factors, int subchunk) {
+    Floats values = unpack(Vector<BFloat16>{rows});
+#pragma unroll
+    for (int e = 0; e < kVectorSize; ++e) values[e] *= factors[2 * subchunk + e / 2 % 2];
+    return pack<BFloat16>(values).words;
+  }
+
+  // Returns the undecayed products, and leaves the decayed q and k for the recurrence.
+  [[nodiscard]] __device__ TokenProducts multiply() const {
+    const float from_start = exp2_approx(sum_);
+    const ByRun for_keys = by_run(scales_.of(kKey) * from_start);
+    const ByRun for_queries = by_run(scales_.of(kQuery) * from_start);
+    const ByRun to_end =
+        by_run(scales_.of(kKey) * exp2_approx(from_lane(sum_, kChunkTokens - 1) - sum_));
+    const ByRun key_norms = by_run(scales_.inverse_norm(kKey));
+    const ByRun query_norms = by_run(scales_.inverse_norm(kQuery));
+    TokenProducts products;
+#pragma unroll 1
+    for (int step = opaque(0); step < kPanelSteps; ++step) {
+      std::array<FragmentA, kSubchunks> keys;
+      std::array<FragmentA, kSubchunks> queries;
+#pragma unroll
+      for (int i = 0; i < kSubchunks; ++i) {
+        const FragmentA key = load_fragment_a(tiles_.keys(step, i));
+        const FragmentA query = load_fragment_a(tiles_.queries(step, i));
+        store_fragment_a(tiles_.keys(step, i), scaled(key, for_keys, i));
+        store_fragment_a(tiles_.queries(step, i), scaled(query, for_queries, i));
+        store_fragment_a(tiles_.written_keys(step, i), scaled(key, to_end, i));
+        keys[i] = scaled(key, key_norms, i);
+        queries[i] = scaled(query, query_norms, i);
+      }
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const auto columns = [&](int i) { return FragmentB{keys[i][half], keys[i][half + 2]}; };
+        mma<BFloat16>(products.keys.below[half], keys[1], columns(0));
+        mma<BFloat16>(products.queries.below[half], queries[1], columns(0));
+#pragma unroll
+        for (int i = 0; i < kSubchunks; ++i) {
+          mma<BFloat16>(products.keys.diagonal[i][half], keys[i], columns(i));
+          mma<BFloat16>(products.queries.diagonal[i][half], queries[i], columns(i));
+        }
+      }
+    }
+    return products;
+  }
+
+  // For the products of one subchunk's rows with another's columns.
+  __device__ void decay_block(Block& keys, Block& queries, int rows, int columns) const {
+#pragma unroll
+    for (int e = 0; e < kVectorSize; ++e) {
+      const int row = rows * kSubchunkTokens + e / 2 % 2 * kRunTokens + lane_index() / 4;
+      const int column =
+          columns * kSubchunkTokens + e / 4 * kRunTokens + lane_index() % 4 * 2 + e % 2;
+      const float decay = exp2_approx(from_lane(sum_, row) - from_lane(sum_, column));
+      keys[e / 4][e % 4] *= decay;
+      queries[e / 4][e % 4] *= decay * query_scale_;
+    }
+  }
+
+  PanelTiles tiles_;
+  const TokenScales<BFloat16>& scales_;
+  float query_scale_;
+  float sum_;  // G of the lane's token, in base 2.
 };
 
 // ---- Moderate decays ----------------------------------------------------------------------------

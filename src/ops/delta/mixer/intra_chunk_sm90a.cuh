@@ -249,7 +249,8 @@ class IntraChunkWarp {
     store_squares<T>(factors, solves() ? kKey : kQuery);
     const RunDecays runs = sum_runs(factors.panels[panel_].written_keys);
     store_decay(factors, panel_, runs);
-    const bool moderate = !kIsScaled<T> && (kRange == MixerRange::kBounded || is_moderate(runs));
+    const bool moderate = kRange == MixerRange::kBounded ||
+                          (kRange == MixerRange::kAny && !kIsScaled<T> && is_moderate(runs));
     if (moderate) make_scales(scratch_.as<ScaleTable>(), runs);
     named_barrier_sync<kPanels>(warp_pair_);
     const TokenScales<T> scales(layer_, factors);
@@ -258,10 +259,7 @@ class IntraChunkWarp {
       store_chunk_mode(factors, scales, chunk, is_sequential);
     if (is_sequential) return;
 
-    TokenProducts products = moderate ? PanelDecay(factors, panel_, scales.by_run(),
-                                                   scratch_.as<ScaleTable>(), triangle_)
-                                            .apply()
-                                      : products_for_any_decay(factors, panel_, scales);
+    TokenProducts products = decayed_products(factors, scales, moderate);
     solves() ? scratch_.offer(products.queries) : scratch_.offer(products.keys);
     named_barrier_sync<kPanels>(warp_pair_);
     if (solves()) {
@@ -285,6 +283,19 @@ class IntraChunkWarp {
   // In float16, beta * m^2 beyond this could overflow `solve` and the updates; see
   // config_sm90a.cuh.
   static constexpr float kLargestStrength = 4 / (kGain * kGain);
+
+  [[nodiscard]] __device__ TokenProducts decayed_products(const WyFactors& factors,
+                                                          const TokenScales<T>& scales,
+                                                          bool moderate) const {
+    if constexpr (kRange == MixerRange::kScalarGate) {
+      return ScalarDecay(factors, panel_, scales, layer_.scale).apply();
+    } else {
+      return moderate ? PanelDecay(factors, panel_, scales.by_run(), scratch_.as<ScaleTable>(),
+                                   triangle_)
+                            .apply()
+                      : products_for_any_decay(factors, panel_, scales);
+    }
+  }
 
   [[nodiscard]] __device__ float beta(const Chunk& chunk) const {
     const float beta = layer_.write_strength(raw_beta_.value(layer_.beta.first.dtype));

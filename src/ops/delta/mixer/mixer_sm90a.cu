@@ -749,7 +749,7 @@ __global__ void __launch_bounds__(kMixerThreads, 1)
   initialize_barriers(rank < recurrence_blocks, recurrence_blocks);
   run_role<T, kRange>(params, work, rank);
 
-  leave_cluster();
+  sync_cluster();
 }
 
 }  // namespace
@@ -763,6 +763,8 @@ void delta_mixer_chunks_cuda(const DeltaMixerParams& params, const DeltaMixerPla
   };
   if (plan.range == MixerRange::kBounded) {
     run.operator()<BFloat16, MixerRange::kBounded>();
+  } else if (plan.range == MixerRange::kScalarGate) {
+    run.operator()<BFloat16, MixerRange::kScalarGate>();
   } else if (params.layer.dtype == ONEPASS_BFLOAT16) {
     run.operator()<BFloat16, MixerRange::kAny>();
   } else {

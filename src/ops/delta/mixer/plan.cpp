@@ -39,10 +39,12 @@ int count_batch_splits(int heads, int sequences, int tokens, int resident) {
 }
 
 MixerRange range_of(const DeltaParams& layer) {
+  const bool may_overshoot = !layer.normalize || !layer.activate_beta;
+  if (may_overshoot || layer.dtype != ONEPASS_BFLOAT16) return MixerRange::kAny;
+  if (layer.scalar_gate) return MixerRange::kScalarGate;
   const bool decays_moderately = layer.decay_form == DecayForm::kBounded &&
                                  layer.lower_bound * kLog2E * kRunTokens >= kStrongestModerateRun;
-  const bool is_bounded = decays_moderately && layer.normalize && layer.activate_beta;
-  return is_bounded && layer.dtype == ONEPASS_BFLOAT16 ? MixerRange::kBounded : MixerRange::kAny;
+  return decays_moderately ? MixerRange::kBounded : MixerRange::kAny;
 }
 
 }  // namespace

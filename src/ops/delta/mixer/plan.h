@@ -28,10 +28,12 @@ inline constexpr int64_t kSequenceCost = 128;
 // bfloat16's range on either side for the keys and queries themselves.
 inline constexpr float kStrongestModerateRun = -64;
 
-// The instances of the main kernel. Where both can take a chunk, they give the same bits.
+// The instances of the main kernel. Where the first and the last can both take a chunk, they give
+// the same bits.
 enum class MixerRange : uint8_t {
   kBounded,  // For bfloat16 layers whose options rule out strong decays and writes that overshoot.
-  kAny,      // Has code for those too.
+  kScalarGate,  // For those that rule out such writes, and have one decay for all channels.
+  kAny,         // Has code for every case.
 };
 
 // A cluster takes one head through one of `batch_splits` consecutive ranges of the sequences.
