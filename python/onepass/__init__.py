@@ -26,7 +26,7 @@ from onepass.engines.onnxruntime import onnxruntime_library
 from onepass.ffn import fp8_ffn, fp8_gate_up, swiglu, swiglu_quant
 from onepass.fp8 import empty_quantized
 from onepass.hyper import HyperMix, HyperRead, hyper_connection
-from onepass.mixture import moe
+from onepass.mixture import grouped_ffn, moe, route
 from onepass.models import GraphDecoder, PatchReport, patch, unpatch
 from onepass.norm import mtp_norm, mtp_project, rms_norm, rms_norm_quant
 from onepass.runtime import (
@@ -63,6 +63,7 @@ __all__ = [
     "fp8_gate_up",
     "gpu_limits",
     "gqa",
+    "grouped_ffn",
     "hyper_connection",
     "kda_prepare",
     "mask_to_indices",
@@ -74,6 +75,7 @@ __all__ = [
     "patch",
     "rms_norm",
     "rms_norm_quant",
+    "route",
     "select_append",
     "select_keys",
     "set_dependent_launch",

@@ -19,6 +19,9 @@ struct BFloat16 {
 struct Float8 {  // e4m3
   uint8_t bits;
 };
+struct Float4Pair {  // Two e2m1 codes.
+  uint8_t bits;
+};
 
 template <typename T>
 inline constexpr onepass_dtype kDtypeOf =

@@ -65,8 +65,9 @@ __device__ inline void wait_for_cluster_reads() {
   asm volatile("barrier.cluster.wait;" ::: "memory");
 }
 
-// For the end of a kernel whose blocks also write to each other: waits until that has all landed.
-__device__ inline void leave_cluster() {
+// For blocks that also write to each other: waits until that has all landed. They must before they
+// exit.
+__device__ inline void sync_cluster() {
   __syncwarp();
   asm volatile("barrier.cluster.arrive.release; barrier.cluster.wait;" ::: "memory");
 }

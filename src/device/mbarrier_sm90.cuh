@@ -120,6 +120,16 @@ struct RemoteMbarrier {
                  : "memory");
   }
 
+  // Arrives, and stores a word in the barrier's block that those who wait for it will see.
+  __device__ void arrive_with_word(ClusterAddress destination, uint32_t word) const {
+    arrive_expecting(sizeof(word));
+    asm volatile(
+        "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %1, [%2];" ::"r"(
+            destination.value()),
+        "r"(word), "r"(address.value())
+        : "memory");
+  }
+
  private:
   template <int kCount>
   __device__ static void arrive_at(uint32_t barrier, bool condition) {

@@ -67,6 +67,19 @@ __device__ void tma_load_multicast(SharedAddress destination, const CUtensorMap&
       : "memory");
 }
 
+template <int kBlocks>
+__device__ void tma_load_multicast(SharedAddress destination, const CUtensorMap& map,
+                                   const TmaCoordinates& corner, Mbarrier barrier,
+                                   L2Policy policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::"
+      "cluster.L2::cache_hint [%0], [%1, {%2, %3, %4, %5}], [%6], %7, %8;" ::"r"(destination),
+      "l"(&map), "r"(corner[3]), "r"(corner[2]), "r"(corner[1]), "r"(corner[0]),
+      "r"(barrier.address), "h"(static_cast<uint16_t>((1 << kBlocks) - 1)),
+      "l"(static_cast<uint64_t>(policy))
+      : "memory");
+}
+
 // What lies outside the tensor is left out.
 __device__ inline void tma_store(const CUtensorMap& map, const TmaCoordinates& corner,
                                  SharedAddress source) {

@@ -31,6 +31,9 @@
 #define ONEPASS_PLACES_16                                                                    \
   "{" ONEPASS_TEN_PLACES() ONEPASS_TEN_PLACES(1) ONEPASS_TEN_PLACES(2) ONEPASS_TEN_PLACES(3) \
       ONEPASS_TEN_PLACES(4) ONEPASS_TEN_PLACES(5) "%60, %61, %62, %63}"
+#define ONEPASS_PLACES_18                                                                    \
+  "{" ONEPASS_TEN_PLACES() ONEPASS_TEN_PLACES(1) ONEPASS_TEN_PLACES(2) ONEPASS_TEN_PLACES(3) \
+      ONEPASS_TEN_PLACES(4) ONEPASS_TEN_PLACES(5) ONEPASS_TEN_PLACES(6) "%70, %71}"
 
 #define ONEPASS_TILE(tile) "+f"((tile)[0]), "+f"((tile)[1]), "+f"((tile)[2]), "+f"((tile)[3])
 #define ONEPASS_TWO_TILES(d, i) ONEPASS_TILE((d)[i]), ONEPASS_TILE((d)[(i) + 1])
@@ -43,6 +46,7 @@
 #define ONEPASS_RESULTS_16(d)                                              \
   ONEPASS_RESULTS_8(d), ONEPASS_TWO_TILES(d, 8), ONEPASS_TWO_TILES(d, 10), \
       ONEPASS_TWO_TILES(d, 12), ONEPASS_TWO_TILES(d, 14)
+#define ONEPASS_RESULTS_18(d) ONEPASS_RESULTS_16(d), ONEPASS_TWO_TILES(d, 16)
 
 // Has the user's ONEPASS_ISSUE spell the instruction for operands of type T. A step is 32 bytes of
 // them, and only 16-bit ones can be transposed.
@@ -190,9 +194,11 @@ __device__ void wgmma(std::span<FragmentC, kTiles> d, Left a, int a_step, Shared
     ONEPASS_WGMMA(6, "m64n48", "%24, %25", "%26", "0, %27")
   } else if constexpr (kTiles == 8) {
     ONEPASS_WGMMA(8, "m64n64", "%32, %33", "%34", "0, %35")
-  } else {
-    static_assert(kTiles == 16);
+  } else if constexpr (kTiles == 16) {
     ONEPASS_WGMMA(16, "m64n128", "%64, %65", "%66", "0, %67")
+  } else {
+    static_assert(kTiles == 18);
+    ONEPASS_WGMMA(18, "m64n144", "%72, %73", "%74", "0, %75")
   }
   // NOLINTEND(bugprone-branch-clone)
 #undef ONEPASS_ISSUE

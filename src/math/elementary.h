@@ -63,6 +63,16 @@ ONEPASS_INLINE float reciprocal_approx(float x) {
 #endif
 }
 
+ONEPASS_INLINE float sqrt_approx(float x) {
+#ifdef __CUDA_ARCH__
+  float result;
+  asm("sqrt.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+#else
+  return std::sqrt(x);
+#endif
+}
+
 ONEPASS_INLINE float rsqrt_approx(float x) {
 #ifdef __CUDA_ARCH__
   float result;

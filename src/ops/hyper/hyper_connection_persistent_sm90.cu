@@ -356,7 +356,7 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
     reducer.prepare();
     publish_to_cluster();
     reducer.run();
-    leave_cluster();
+    sync_cluster();
     reducer.finish_combs();
   } else {
     const StripWarp<T> strip(params, plan, scheduler);
@@ -365,7 +365,7 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
     strip.load_norm_weights();
     publish_to_cluster();
     strip.run();
-    leave_cluster();
+    sync_cluster();
   }
 }
 

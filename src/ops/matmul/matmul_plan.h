@@ -71,6 +71,7 @@ struct Pacing {
 namespace persistent {
 
 inline constexpr int kThreads = 384;
+inline constexpr int kConsumerWarps = 8;
 inline constexpr int kBlockTokens = 128;  // Of a thread block.
 inline constexpr int kMaxCluster = 2;
 

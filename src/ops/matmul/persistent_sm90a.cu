@@ -255,7 +255,7 @@ __global__ void __launch_bounds__(kThreads, 1)
       produce_operands<Storage>(params.shape, maps, scheduler);
     }
   }
-  leave_cluster();
+  sync_cluster();
 }
 
 }  // namespace

@@ -17,7 +17,7 @@
 
 namespace onepass::persistent {
 
-inline constexpr int kConsumerWarps = 2 * kWarpgroupWarps;
+static_assert(kConsumerWarps == 2 * kWarpgroupWarps);
 
 struct Stage {
   std::array<std::byte, kBlockTokens * kKBlockBytes> x;
@@ -34,9 +34,45 @@ struct StageScales {
 // A warp's 16 tokens by the columns of each half.
 using TileSums = std::array<Accumulator<kWeightBlock>, 2>;
 
-// `Storage` has the pipeline's `stages`, `scales`, `full` and `empty`, and says whether cp.async
-// fills the rows of x.
-//
+// A consumer warp's end of the pipeline. `Storage` has its `stages`, `scales`, `full` and `empty`,
+// and says whether cp.async fills the rows of x.
+template <typename Storage>
+class StageReader {
+ public:
+  // Returns the slot of the next tile's first stage, once that is full.
+  [[nodiscard]] __device__ int wait_for_tile() const {
+    wait_for_operands();
+    return state_.slot();
+  }
+
+  // Releases the stages of a tile in which this warpgroup has nothing to do.
+  __device__ void skip_tile(int k_blocks) {
+#pragma unroll 1
+    for (int k_block = 0; k_block < k_blocks; ++k_block, advance()) {
+      wait_for_operands();
+      __syncwarp();
+      empty_barrier().arrive_if(lane_index() < cluster_size());
+    }
+  }
+
+  __device__ void wait_for_operands() const {
+    PipelineBarriers(Storage::get().full).wait(state_);
+    if constexpr (Storage::kGathersRows) fence_async_proxy();
+  }
+
+  // Every block of the cluster multicasts into a stage, so lane i releases it to block i.
+  [[nodiscard]] __device__ RemoteMbarrier empty_barrier() const {
+    return {PipelineBarriers(Storage::get().empty)[state_.slot()],
+            lane_index() & (cluster_size() - 1)};
+  }
+
+  [[nodiscard]] __device__ int slot() const { return state_.slot(); }
+  __device__ void advance() { state_.advance(); }
+
+ private:
+  PipelineState state_{Storage::kStages, 0, 1};
+};
+
 // In FP8 each K block has scales of its own, so a half's wgmmas must end before their result is
 // scaled and added. Meanwhile the tensor cores have only the other warpgroup's work. So everything
 // else, such as waiting for the next stage and reading its scales, is done while wgmmas run.
@@ -45,27 +81,13 @@ class Consumer {
  public:
   __device__ explicit Consumer(int warp) : warp_(warp) {}
 
+  __device__ StageReader<Storage>& reader() { return reader_; }
+
   __device__ __forceinline__ TileSums main_loop(int k_blocks) {
     if constexpr (std::is_same_v<Element, Float8>) {
       return scaled_loop(k_blocks);
     } else {
       return plain_loop(k_blocks);
-    }
-  }
-
-  // Returns the slot of the next tile's first stage, once that is full.
-  [[nodiscard]] __device__ int wait_for_tile() const {
-    wait_for_operands();
-    return state_.slot();
-  }
-
-  // Releases the stages of a tile in which this warpgroup has no token.
-  __device__ void skip_tile(int k_blocks) {
-#pragma unroll 1
-    for (int k_block = 0; k_block < k_blocks; ++k_block, state_.advance()) {
-      wait_for_operands();
-      __syncwarp();
-      empty_barrier().arrive_if(lane_index() < cluster_size());
     }
   }
 
@@ -77,11 +99,11 @@ class Consumer {
   __device__ __forceinline__ TileSums plain_loop(int k_blocks) {
     TileSums sums{};
 #pragma unroll 1
-    for (int k_block = 0; k_block < k_blocks; ++k_block, state_.advance()) {
-      wait_for_operands();
+    for (int k_block = 0; k_block < k_blocks; ++k_block, reader_.advance()) {
+      reader_.wait_for_operands();
       issue_wgmmas(sums[0], 0, /*accumulate=*/true);
       issue_wgmmas(sums[1], 1, /*accumulate=*/true);
-      const RemoteMbarrier empty = empty_barrier();
+      const RemoteMbarrier empty = reader_.empty_barrier();
       wgmma_wait<0>(std::span(sums[0]), std::span(sums[1]));
       empty.arrive_if(lane_index() < cluster_size());
     }
@@ -99,33 +121,22 @@ class Consumer {
       add_scaled(sums[0], unscaled, factors[0]);
 
       issue_wgmmas(unscaled, 1);
-      const RemoteMbarrier empty = empty_barrier();
+      const RemoteMbarrier empty = reader_.empty_barrier();
       const RowFactors second = factors[1];
       // The last K block waits for its own stage again, which returns at once.
-      if (remaining > 0) state_.advance();
+      if (remaining > 0) reader_.advance();
       factors = wait_for_stage();
       wgmma_wait<0>(std::span(unscaled));
       empty.arrive_if(lane_index() < cluster_size());
       add_scaled(sums[1], unscaled, second);
     }
-    state_.advance();
+    reader_.advance();
     return sums;
   }
 
-  // Every block of the cluster multicasts into a stage, so lane i releases it to block i.
-  [[nodiscard]] __device__ RemoteMbarrier empty_barrier() const {
-    return {PipelineBarriers(Storage::get().empty)[state_.slot()],
-            lane_index() & (cluster_size() - 1)};
-  }
-
-  __device__ void wait_for_operands() const {
-    PipelineBarriers(Storage::get().full).wait(state_);
-    if constexpr (Storage::kGathersRows) fence_async_proxy();
-  }
-
   [[nodiscard]] __device__ Factors wait_for_stage() const {
-    wait_for_operands();
-    const StageScales& scales = Storage::get().scales[state_.slot()];
+    reader_.wait_for_operands();
+    const StageScales& scales = Storage::get().scales[reader_.slot()];
     const float* tokens = &scales.tokens[16 * warp_ + lane_index() / 4];
     const auto times = [&](float weights) {
       return RowFactors{tokens[0] * weights, tokens[8] * weights};
@@ -135,7 +146,7 @@ class Consumer {
 
   __device__ void issue_wgmmas(Accumulator<kWeightBlock>& result, int half,
                                bool accumulate = false) const {
-    const SharedTiles stage(shared_address(&Storage::get().stages[state_.slot()]));
+    const SharedTiles stage(shared_address(&Storage::get().stages[reader_.slot()]));
     const auto x = stage.at<SumOver::kColumns>(warp_ / kWarpgroupWarps * 64 * kKBlockBytes);
     const auto weights =
         stage.at<SumOver::kColumns>(offsetof(Stage, weights) + half * kWeightTileBytes);
@@ -156,7 +167,7 @@ class Consumer {
   }
 
   int warp_;
-  PipelineState state_{Storage::kStages, 0, 1};
+  StageReader<Storage> reader_;
 };
 
 // ---- Epilogues ----------------------------------------------------------------------------------
@@ -190,10 +201,10 @@ __device__ RowPointers row_pointers(void* first_byte, int64_t pitch, RowOf row_o
   return rows;
 }
 
-// Stores 128 bytes of each row, from `offset` on. arrange(words) puts 16 of them in order.
-template <typename Arrange>
+// Stores 128 bytes of each row, from `offset` on. store(address, words) writes 16 of them.
+template <typename Store>
 __device__ void store_panel(SharedAddress panel, const Panel::Fragments& fragments,
-                            const RowPointers& rows, int offset, Arrange arrange) {
+                            const RowPointers& rows, int offset, Store store) {
   __syncwarp();
   Panel::store(panel, fragments);
   __syncwarp();
@@ -205,7 +216,7 @@ __device__ void store_panel(SharedAddress panel, const Panel::Fragments& fragmen
   }
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
-    if (rows[i] != nullptr) store_words(rows[i] + offset, arrange(words[i]));
+    if (rows[i] != nullptr) store(rows[i] + offset, words[i]);
   }
 }
 
@@ -248,10 +259,10 @@ __device__ __forceinline__ void store_quantized_swiglu(const TileSums& sums,
       quantized[i][half] = words[i].x, quantized[i][2 + half] = words[i].y;
   }
   // A staged word holds two FP8 values of one fragment and two of the next.
-  const auto in_column_order = [](uint4 words) {
+  const auto in_column_order = [](std::byte* address, uint4 words) {
     const auto [a, b, c, d] = words;
-    return uint4{__byte_perm(a, b, 0x5410), __byte_perm(c, d, 0x5410), __byte_perm(a, b, 0x7632),
-                 __byte_perm(c, d, 0x7632)};
+    store_words(address, uint4{__byte_perm(a, b, 0x5410), __byte_perm(c, d, 0x5410),
+                               __byte_perm(a, b, 0x7632), __byte_perm(c, d, 0x7632)});
   };
   store_panel(panel, quantized, row_pointers(out.values.data, out.values.stride, row_of),
               group * kFp8GroupSize, in_column_order);

@@ -1,20 +1,23 @@
 // moe for few tokens: two kernels, in which each route is a product with a vector.
 //
 // The time goes into reading the weights, so they pass from global memory straight into mma's A
-// operand. A block multiplies 16 of their rows. Its warps divide the rows' *segments* of 128 bytes,
+// operand. A block multiplies 16 of their rows. Its warps divide the rows' *segments*, or K blocks,
 // and leave each segment's sums in shared memory, where one warp adds them in order.
 //
 // In the gate-up, the 16 rows are 8 of the gate and the same 8 of the up, and the SwiGLU is stored
 // in 16 bits. In the down product, a block's segments run through all routes of one token, so it
 // also combines them. For FP8 weights, each warp quantises the part of the vector that it needs.
 #include <array>
+#include <bit>
 #include <cstddef>
 #include <type_traits>
+#include <variant>
 
 #include "core/divisor.h"
 #include "device/fp8_quantize.cuh"
 #include "device/launch.cuh"
 #include "device/mma.cuh"
+#include "device/mxfp4.cuh"
 #include "device/pairs.cuh"
 #include "device/warp.cuh"
 #include "ops/moe/moe_plan.h"
@@ -32,21 +35,40 @@ using SegmentSums = std::array<float, kRows>;
 struct Segment {
   const std::byte* weights;  // In the first of the upper 8 rows.
   const void* vector;
-  std::array<const float*, 2> scales;  // Of the upper rows and the lower, in FP8.
+  std::array<const void*, 2> scales;  // Of the upper rows and the lower; in MXFP4, of their first.
 };
 
 struct RowStrides {
   int64_t row;
-  int64_t to_lower;  // From the upper 8 rows to the lower.
+  int64_t to_lower;   // From the upper 8 rows to the lower.
+  int64_t scale_row;  // In MXFP4.
 };
+
+template <typename Element>
+constexpr int kSegmentBytes = std::is_same_v<Element, Float4Pair> ? 64 : 128;
+
+template <typename Element>
+constexpr int kSegmentColumns = sizeof(Element) == 1 ? 128 : 64;
+
+template <typename Element>
+__device__ const void* scale_of(const ExpertWeights& weights, int expert, int row, int segment) {
+  if constexpr (std::is_same_v<Element, Float8>) {
+    return weights.scale(expert, row / kWeightBlock, segment);
+  } else if constexpr (std::is_same_v<Element, Float4Pair>) {
+    return weights.row_scales(expert, row) + segment * (kSegmentColumns<Element> / kMxfp4GroupSize);
+  } else {
+    return nullptr;
+  }
+}
 
 // Multiplies four segments, each of which is known to 8 adjacent lanes.
 //
-// A segment is two *pieces*, of which a lane loads 16 bytes in each of two rows. The order within a
-// piece does not matter, as long as the vector has the same. B's column n holds the vector's piece
-// n, so that B is loaded once and by all lanes, and the product with piece n of the weights keeps
-// only that column.
-template <typename T, bool kFp8>
+// A segment is two *pieces*, of which a lane loads 16 bytes in each of two rows. In MXFP4 the 16
+// bytes are one scale's codes, and their halves are the lane's part of both pieces. The order
+// within a piece does not matter, as long as the vector has the same. B's column n holds the
+// vector's piece n, so that B is loaded once and by all lanes, and the product with piece n of the
+// weights keeps only that column.
+template <typename T, typename Element>
 class SegmentProduct {
  public:
   __device__ SegmentProduct(const Segment& own, const RowStrides& strides) : own_(own) {
@@ -55,13 +77,17 @@ class SegmentProduct {
       const std::byte* first = pointer_from_lane(own.weights, 8 * segment);
       const std::byte* upper = first + lane_index() / 4 * strides.row + lane_index() % 4 * 16;
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
+      for (int i = 0; i < 2 * kLoads; ++i) {
         const auto* source =
             reinterpret_cast<const uint4*>(upper + i / 2 * 64 + i % 2 * strides.to_lower);
-        weights_[2 * segment + i / 2][i % 2] = first != nullptr ? stream_words(source) : uint4{};
+        weights_[kLoads * segment + i / 2][i % 2] =
+            first != nullptr ? stream_words(source) : uint4{};
       }
+      if constexpr (kMxfp4) load_exponents(segment, strides.scale_row);
     }
-    if (kFp8 && own.weights != nullptr) factors_ = {*own.scales[0], *own.scales[1]};
+    if (kFp8 && own.weights != nullptr)
+      factors_ = {*static_cast<const float*>(own.scales[0]),
+                  *static_cast<const float*>(own.scales[1])};
   }
 
   // The vector is read only now. `sums` has a place for each segment that exists.
@@ -70,7 +96,7 @@ class SegmentProduct {
     std::array<float, 2> own_sums{};  // Of segment lane % 4, in row lane / 4 and 8 rows below.
 #pragma unroll
     for (int piece = 0; piece < 2 * kWarpSegments; ++piece) {
-      const FragmentC product = multiply_piece(weights_[piece], vector);
+      const FragmentC product = multiply_piece(piece, vector);
       if (lane_index() % 4 != piece / 2) continue;
       own_sums[0] += product[piece % 2];
       own_sums[1] += product[2 + piece % 2];
@@ -84,16 +110,28 @@ class SegmentProduct {
   }
 
  private:
-  static constexpr int kSteps = kFp8 ? 4 : 2;  // Of 16 columns, in a piece.
+  static constexpr bool kFp8 = std::is_same_v<Element, Float8>;
+  static constexpr bool kMxfp4 = std::is_same_v<Element, Float4Pair>;
+  static constexpr int kLoads = kSegmentBytes<Element> / 64;    // In a row of a segment.
+  static constexpr int kSteps = kSegmentColumns<Element> / 32;  // Of 16 columns, in a piece.
 
   using Operand = std::array<FragmentB, kSteps>;
-  using Piece = std::array<uint4, 2>;  // In the upper row and the lower.
+
+  // A segment past the end has the last one's scales.
+  __device__ void load_exponents(int segment, int64_t row_stride) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const auto* first =
+          static_cast<const uint8_t*>(pointer_from_lane(own_.scales[half], 8 * segment));
+      exponents_[segment][half] = first[lane_index() / 4 * row_stride + lane_index() % 4];
+    }
+  }
 
   // FP8 codes are exact in float16.
   __device__ Operand load_vector_piece(const Fp8Options& options) {
-    constexpr int kVectors = kFp8 ? 2 : 1;
-    const T* source =
-        static_cast<const T*>(own_.vector) + lane_index() % 8 * kVectors * kVectorSize;
+    constexpr int kVectors = kSteps / 2;
+    const int part = kMxfp4 ? lane_index() % 4 * 2 + lane_index() / 4 % 2 : lane_index() % 8;
+    const T* source = static_cast<const T*>(own_.vector) + part * kVectors * kVectorSize;
     std::array<Vector<T>, kVectors> stored{};
 #pragma unroll
     for (int i = 0; i < kVectors; ++i) {
@@ -107,8 +145,7 @@ class SegmentProduct {
       const auto [low, high] = quantize_e4m3(values, scaling);
       return {widened(low.x), widened(low.y), widened(high.x), widened(high.y)};
     } else {
-      const auto& words = stored[0].words;
-      return {FragmentB{words[0], words[1]}, FragmentB{words[2], words[3]}};
+      return std::bit_cast<Operand>(stored);
     }
   }
 
@@ -117,20 +154,26 @@ class SegmentProduct {
     return {pairs.x, pairs.y};
   }
 
-  __device__ static FragmentC multiply_piece(const Piece& piece, const Operand& vector) {
-    const auto step_of = [](uint4 row, int step) -> FragmentB {
-      const std::array words{row.x, row.y, row.z, row.w};
-      if constexpr (kFp8) {
-        return widened(words[step]);
-      } else {
-        return {words[2 * step], words[2 * step + 1]};
-      }
-    };
+  // Of the upper row or the lower.
+  [[nodiscard]] __device__ FragmentB weight_step(int piece, int half, int step) const {
+    const auto words = std::bit_cast<std::array<uint32_t, 4>>(weights_[piece * kLoads / 2][half]);
+    if constexpr (kMxfp4) {
+      const uint32_t codes = words[piece % 2 * 2 + step / 2] >> step % 2 * 16;
+      return std::bit_cast<FragmentB>(
+          Mxfp4Scale<T>(exponents_[piece / 2][half]).dequantize(table_.biased(codes)));
+    } else if constexpr (kFp8) {
+      return widened(words[step]);
+    } else {
+      return {words[2 * step], words[2 * step + 1]};
+    }
+  }
+
+  [[nodiscard]] __device__ FragmentC multiply_piece(int piece, const Operand& vector) const {
     FragmentC product{};
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
-      const FragmentB upper = step_of(piece[0], step);
-      const FragmentB lower = step_of(piece[1], step);
+      const FragmentB upper = weight_step(piece, 0, step);
+      const FragmentB lower = weight_step(piece, 1, step);
       mma<std::conditional_t<kFp8, Float16, T>>(product, {upper[0], lower[0], upper[1], lower[1]},
                                                 vector[step]);
     }
@@ -138,13 +181,16 @@ class SegmentProduct {
   }
 
   Segment own_;
-  std::array<Piece, 2 * kWarpSegments> weights_;
+  std::conditional_t<kMxfp4, Mxfp4Table, std::monostate> table_;
+  std::array<std::array<uint4, 2>, kLoads * kWarpSegments>
+      weights_;  // The upper row and the lower.
+  std::array<std::array<uint32_t, 2>, kWarpSegments> exponents_;
   std::array<float, 2> factors_{};
 };
 
 // The block's warps multiply all segments. locate(segment) is called by all lanes of a warp, with
 // any number. after_loads() runs while a warp's weights are on their way.
-template <typename T, bool kFp8, typename Locate, typename AfterLoads>
+template <typename T, typename Element, typename Locate, typename AfterLoads>
 __device__ __forceinline__ void multiply_segments(const MoeParams& params,
                                                   const RowStrides& strides, int segments,
                                                   SegmentSums* sums, Locate locate,
@@ -155,7 +201,7 @@ __device__ __forceinline__ void multiply_segments(const MoeParams& params,
     const int own = first + lane_index() / 8;
     Segment segment = locate(min(own, segments - 1));
     if (own >= segments) segment.weights = nullptr;
-    SegmentProduct<T, kFp8> product(segment, strides);
+    SegmentProduct<T, Element> product(segment, strides);
     after_loads();
     product.multiply(params.fp8, sums + first, segments - first);
   }
@@ -167,9 +213,6 @@ __device__ float add_segments(const SegmentSums* sums, int count, int row) {
   for (int segment = 0; segment < count; ++segment) sum += sums[segment][row];
   return sum;
 }
-
-template <bool kFp8>
-constexpr int kSegmentColumns = kFp8 ? kSegmentBytes : kSegmentBytes / 2;
 
 // ---- Gate-up ------------------------------------------------------------------------------------
 
@@ -200,57 +243,67 @@ struct PresentRoutes {
   }
 };
 
-// Brings a unit's share of its expert's down weights into L2, so that memory does not idle between
-// the kernels.
-__device__ void prefetch_down(const MoeParams& params, Divisor row_lines, int expert, int unit) {
-  const int lines = params.shape.hidden * params.shape.weight_bytes() / kRows;
-  for (int line = thread_index(); line < lines; line += block_size()) {
-    const auto [row, in_row] = row_lines.divide(unit * lines + line);
-    prefetch_to_l2(params.down.row(expert, row) + in_row * kSegmentBytes);
+// The last units each bring an equal share of their expert's first down weights into L2,
+// so that memory does not idle between the kernels.
+template <typename Element>
+__device__ void prefetch_down(const MoeParams& params, Divisor row_segments, int expert, int unit) {
+  const int segments = params.shape.hidden / kSegmentColumns<Element> * (kRows / 2);
+  for (int segment = thread_index(); segment < segments; segment += block_size()) {
+    const auto [row, in_row] = row_segments.divide(unit * segments + segment);
+    prefetch_to_l2(params.down.row(expert, row) + in_row * kSegmentBytes<Element>);
   }
 }
 
 // Persistent blocks take *units* in turn: 8 outputs of one present route. Adjacent blocks have the
-// same unit of different routes, so that routes which share an expert meet its weights in L2.
-template <typename T, bool kFp8>
+// same unit of different routes, so that routes which share an expert meet its weights in L2. Where
+// there are enough blocks, each stays with one route.
+template <typename T, typename Element>
 __global__ void __launch_bounds__(kMaxWarps* kWarpSize, 2)
     moe_gate_up_by_route(const __grid_constant__ MoeParams params, Divisor down_segments,
                          T* activated) {
   constexpr int kOutputs = kRows / 2;
-  constexpr int64_t kMostPrefetchedBytes = 20 << 20;
+  constexpr int kPrefetchedBytes = 8 << 20;
   __shared__ PresentRoutes present;
   const MoeShape& shape = params.shape;
   follow_previous_launch();
   if (warp_index() == 0) present.list(params.routing, shape.tokens * shape.top_k);
   __syncthreads();
 
-  const int segments = shape.hidden / kSegmentColumns<kFp8>;
-  const int64_t row_stride = params.gate_up.rows.strides[1];
-  const RowStrides strides{.row = row_stride, .to_lower = shape.width * row_stride};
   const int routes = present.count;
-  const bool prefetches =
-      int64_t{routes} * shape.hidden * shape.width * shape.weight_bytes() <= kMostPrefetchedBytes;
+  if (routes == 0) return;
+  const auto blocks = static_cast<int>(gridDim.x);
+  const int stride = blocks >= routes ? blocks / routes * routes : blocks;
+  if (block_index() >= stride) return;
+
+  const int units = shape.width / kOutputs;
+  const int segments = shape.hidden / kSegmentColumns<Element>;
+  const int64_t row_stride = params.gate_up.rows.strides[1];
+  const RowStrides strides{.row = row_stride,
+                           .to_lower = shape.width * row_stride,
+                           .scale_row = params.gate_up.scales.strides[1]};
+  const int items = routes * units;
+  const int first_prefetching =
+      items - kPrefetchedBytes / (kOutputs * segments * kSegmentBytes<Element>);
   // The sums have two buffers, so that one barrier a unit is enough.
   int buffer = 0;
 #pragma unroll 1
-  for (int item = block_index(); item < routes * (shape.width / kOutputs);
-       item += static_cast<int>(gridDim.x), buffer ^= 1) {
-    const int unit = item / routes;
+  for (int item = block_index(); item < items; item += stride, buffer ^= 1) {
     const auto [route, expert] = present.entries[item % routes];
+    const int unit = item / routes;
     const int first_row = unit * kOutputs;
-    const T* x = params.x.row<const T, true>(params.routing.top_k.divide(route).quotient);
+    const T* x = params.token<T>(params.routing.top_k.divide(route).quotient);
     SegmentSums* sums = dynamic_shared<SegmentSums>() + buffer * segments;
     const auto locate = [&, expert = expert](int segment) -> Segment {
       const auto scale = [&](int row) {
-        return kFp8 ? params.gate_up.scale(expert, row / kWeightBlock, segment) : nullptr;
+        return scale_of<Element>(params.gate_up, expert, row, segment);
       };
-      return {.weights = params.gate_up.row(expert, first_row) + segment * kSegmentBytes,
-              .vector = x + segment * kSegmentColumns<kFp8>,
+      return {.weights = params.gate_up.row(expert, first_row) + segment * kSegmentBytes<Element>,
+              .vector = x + segment * kSegmentColumns<Element>,
               .scales = {scale(first_row), scale(shape.width + first_row)}};
     };
-    bool must_prefetch = prefetches;
-    multiply_segments<T, kFp8>(params, strides, segments, sums, locate, [&, expert = expert] {
-      if (must_prefetch) prefetch_down(params, down_segments, expert, unit);
+    bool must_prefetch = item >= first_prefetching;
+    multiply_segments<T, Element>(params, strides, segments, sums, locate, [&, expert = expert] {
+      if (must_prefetch) prefetch_down<Element>(params, down_segments, expert, units - 1 - unit);
       must_prefetch = false;
     });
     __syncthreads();
@@ -267,7 +320,7 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpSize, 2)
 
 // A block makes 16 outputs of one token. The gate-up has already waited for whatever wrote the
 // routing, so the weights load before that kernel ends.
-template <typename T, bool kFp8>
+template <typename T, typename Element>
 __global__ void __launch_bounds__(kMaxWarps* kWarpSize, 2)
     moe_down_by_route(const __grid_constant__ MoeParams params, Divisor tokens,
                       Divisor route_segments, const T* activated) {
@@ -280,21 +333,24 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpSize, 2)
   uint32_t present = ballot(own_expert >= 0);
 
   const int64_t row_stride = params.down.rows.strides[1];
-  const RowStrides strides{.row = row_stride, .to_lower = kRows / 2 * row_stride};
+  const RowStrides strides{.row = row_stride,
+                           .to_lower = kRows / 2 * row_stride,
+                           .scale_row = params.down.scales.strides[1]};
   auto* sums = dynamic_shared<SegmentSums>();
   const auto locate = [&, token = token](int segment) -> Segment {
     const auto [rank, in_route] = route_segments.divide(segment);
     const auto slot = static_cast<int>(__fns(present, 0, rank + 1));
     const int expert = from_lane(own_expert, slot);
-    const float* scale =
-        kFp8 ? params.down.scale(expert, first_row / kWeightBlock, in_route) : nullptr;
-    return {.weights = params.down.row(expert, first_row) + in_route * kSegmentBytes,
+    const auto scale = [&, in_route = in_route](int row) {
+      return scale_of<Element>(params.down, expert, row, in_route);
+    };
+    return {.weights = params.down.row(expert, first_row) + in_route * kSegmentBytes<Element>,
             .vector = activated + (token * shape.top_k + slot) * shape.width +
-                      in_route * kSegmentColumns<kFp8>,
-            .scales = {scale, scale}};
+                      in_route * kSegmentColumns<Element>,
+            .scales = {scale(first_row), scale(first_row + kRows / 2)}};
   };
-  multiply_segments<T, kFp8>(params, strides, __popc(present) * route_segments.value(), sums,
-                             locate, follow_previous_launch);
+  multiply_segments<T, Element>(params, strides, __popc(present) * route_segments.value(), sums,
+                                locate, follow_previous_launch);
   follow_previous_launch();  // For a warp without segments.
   __syncthreads();
   if (warp_index() != 0) return;
@@ -317,14 +373,12 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpSize, 2)
 void moe_by_route_cuda(const MoeParams& params, const MoePlan& plan, void* activated,
                        void* stream) {
   const MoeShape& shape = params.shape;
-  const Divisor route_segments(shape.width * shape.weight_bytes() / kSegmentBytes);
-  with_activation_type(params.dtype, [&]<typename T>() {
-    with_constant<false, true>(shape.is_fp8, [&]<bool kFp8>() {
-      auto* rows = static_cast<T*>(activated);
-      launch<moe_gate_up_by_route<T, kFp8>>(plan.gate_up, stream, params, route_segments, rows);
-      launch<moe_down_by_route<T, kFp8>>(plan.down, stream, params, Divisor(shape.tokens),
-                                         route_segments, rows);
-    });
+  const Divisor route_segments(shape.width / shape.k_block_columns());
+  with_expert_types(params, [&]<typename T, typename Element>() {
+    auto* rows = static_cast<T*>(activated);
+    launch<moe_gate_up_by_route<T, Element>>(plan.gate_up, stream, params, route_segments, rows);
+    launch<moe_down_by_route<T, Element>>(plan.down, stream, params, Divisor(shape.tokens),
+                                          route_segments, rows);
   });
 }
 

@@ -57,8 +57,7 @@ __global__ void __launch_bounds__(kCombineWarps* kWarpSize, 5)
 
   const int column = part * kRuns * kRunColumns + lane_index() * kVectorSize;
   const Runs<T, kRuns> runs{slab.columns - column};
-  const T* rows =
-      static_cast<const T*>(slab.results) + int64_t{index} * top_k * slab.columns + column;
+  const T* rows = slab.results.row<const T, true>(index * top_k) + column;
   std::array<Floats, kRuns> sums{};
   while (present != 0) {
     const int routes = __popc(present);
@@ -92,7 +91,7 @@ __global__ void __launch_bounds__(kCombineWarps* kWarpSize, 5)
 }  // namespace
 
 void combine_cuda(const MoeParams& params, const Chunk& chunk, const Slab& slab,
-                  const ChunkLaunches& planned, void* stream) {
+                  const SlabLaunches& planned, void* stream) {
   with_activation_type(params.dtype, [&]<typename T>() {
     with_constant<1, kCombineRuns>(planned.warp_runs, [&]<int kRuns>() {
       constexpr int kLoads = 10;  // Few models have more routes.

@@ -15,7 +15,7 @@ class ExpertInput {
       : quantized_(rows, width, options, ScaleOrder::kByRow),
         rows_(rows),
         width_(width),
-        is_fp8_(shape.is_fp8) {}
+        is_fp8_(shape.is_fp8()) {}
 
   [[nodiscard]] size_t bytes() const {
     return is_fp8_ ? quantized_.bytes() : sizeof(uint16_t) * rows_ * width_;

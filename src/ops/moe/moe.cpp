@@ -1,9 +1,8 @@
 #include "ops/moe/moe.h"
 
-#include "core/formats.h"
 #include "onepass/moe.h"
 #include "ops/common/entry.h"
-#include "ops/common/row_output.h"
+#include "ops/moe/expert_checks.h"
 #include "ops/moe/moe_plan.h"
 
 namespace onepass {
@@ -11,43 +10,22 @@ namespace {
 
 constexpr int64_t kAny = Tensor::kAny;
 
-ExpertWeights check_experts(const Tensor& weight, const Tensor& scales) {
-  weight.expect_contiguous_rows().expect_rows_aligned_to(16);
-  const bool is_fp8 = weight.dtype() == ONEPASS_FLOAT8_E4M3;
-  if (is_fp8 && !scales)
-    reject(scales.name(), concat("a tensor, since ", weight.name(), " is float8_e4m3fn"), "none");
-  if (!is_fp8 && scales) reject(scales.name(), "none for 16-bit weights", "a tensor");
-  scales.expect_dtype({ONEPASS_FLOAT32})
-      .expect_shape(
-          {weight.size(0), weight.size(1) / kWeightBlock, weight.size(2) / kFp8GroupSize});
-  return {.rows = weight.byte_strided(), .scales = scales.strided()};
-}
-
 class Moe {
  public:
   Moe(const onepass_moe_args& args, Call& call) {
     const Tensor x = call.required("x", args.x);
-    x.expect_activation_dtype().expect_shape({kAny, kAny});
-    params_.shape.tokens = x.count(0);
-    params_.shape.hidden = x.checked_width(kFp8GroupSize);
-    params_.dtype = x.dtype();
-    check_weights(args, call);
-    check_routing(args, call);
-
+    const Tensor x_scales = call.optional("x_scales", args.x_scales);
     const Tensor shared = call.optional("shared", args.shared);
     const Tensor out = call.required("out", args.out, Access::kWrite);
     const bool adds_in_place = shared && shared.data() == out.data();
     call.allow_in_place(out, adds_in_place ? shared : x);
-    for (const Tensor& tensor : {x, shared, out})
-      check_matrix_layout(tensor.expect_dtype({x.dtype()}).expect_shape(x.shape()));
-    params_.x = x.rows();
-    params_.shared = shared.rows();
-    params_.out = out.rows();
 
+    params_ = check_experts(call, x.expect_shape({kAny, kAny}), x_scales, out, args.experts);
+    check_routing(args, call);
+    check_matrix_layout(shared.expect_dtype({params_.dtype}).expect_shape(x.shape()));
+    params_.shared = shared.rows();
     require_finite("scale", args.scale);
     params_.scale = args.scale == 0 ? 1 : args.scale;
-    params_.swiglu = check_swiglu_steps(args);
-    params_.fp8 = check_fp8_options(args.fp8, args.multiply_by_inverse);
   }
 
   [[nodiscard]] bool empty() const { return params_.shape.tokens == 0; }
@@ -60,30 +38,6 @@ class Moe {
   }
 
  private:
-  void check_weights(const onepass_moe_args& args, Call& call) {
-    MoeShape& shape = params_.shape;
-    const Tensor gate_up = call.required("gate_up_weight", args.gate_up_weight);
-    const Tensor down = call.required("down_weight", args.down_weight);
-    gate_up.expect_dtype({params_.dtype, ONEPASS_FLOAT8_E4M3})
-        .expect_shape({kAny, kAny, shape.hidden});
-    shape.experts = gate_up.count(0);
-    if (shape.experts == 0) reject(gate_up.name(), "at least 1 expert", 0);
-    if (shape.experts > ONEPASS_MAX_EXPERTS) {
-      reject(gate_up.name(), concat("at most ", int{ONEPASS_MAX_EXPERTS}, " experts"),
-             shape.experts, ONEPASS_UNSUPPORTED);
-    }
-    if (const int rows = gate_up.count(1); rows == 0 || rows % (2 * kWeightBlock) != 0) {
-      reject(gate_up.name(),
-             concat("a gate and an up whose width is a positive multiple of ", kWeightBlock),
-             concat(rows, " rows for the two"), ONEPASS_UNSUPPORTED);
-    }
-    shape.width = gate_up.count(1) / 2;
-    shape.is_fp8 = gate_up.dtype() == ONEPASS_FLOAT8_E4M3;
-    down.expect_dtype({gate_up.dtype()}).expect_shape({shape.experts, shape.hidden, shape.width});
-    params_.gate_up = check_experts(gate_up, call.optional("gate_up_scales", args.gate_up_scales));
-    params_.down = check_experts(down, call.optional("down_scales", args.down_scales));
-  }
-
   void check_routing(const onepass_moe_args& args, Call& call) {
     MoeShape& shape = params_.shape;
     const Tensor ids = call.required("ids", args.ids);
@@ -104,6 +58,7 @@ class Moe {
     shape.known_ids = map ? map.count(0) : shape.experts;
     params_.routing = {.ids = ids.integers(),
                        .expert_map = map.integers(),
+                       .token_count = TokenCount(call.optional("token_count", args.token_count)),
                        .weights = weights.rows(),
                        .top_k = Divisor(shape.top_k),
                        .experts = shape.experts,

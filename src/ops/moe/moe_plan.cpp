@@ -9,22 +9,21 @@ namespace onepass {
 namespace {
 
 constexpr int kWarpThreads = 32;
-constexpr int kTileColumns = 2 * kWeightBlock;
+constexpr int kClusterColumns = by_expert::kCluster * 2 * kWeightBlock;  // Of the down product.
 
 // ---- By route -----------------------------------------------------------------------------------
 
-int gate_up_segments(const MoeShape& shape) {
-  return shape.hidden / by_route::kSegmentBytes * shape.weight_bytes();
-}
+int gate_up_segments(const MoeShape& shape) { return shape.hidden / shape.k_block_columns(); }
 
 int64_t down_segments(const MoeShape& shape) {
-  return int64_t{shape.top_k} * (shape.width / by_route::kSegmentBytes * shape.weight_bytes());
+  return int64_t{shape.top_k} * (shape.width / shape.k_block_columns());
 }
 
 // With a quarter as many routes as experts, uniform routing repeats an expert in one route of nine.
 bool suits_routes(const MoeShape& shape) {
   const int routes = shape.tokens * shape.top_k;
-  return (shape.tokens == 1 || routes <= std::min(by_route::kMaxRoutes, shape.known_ids / 4)) &&
+  return !shape.is_grouped && !shape.is_x_fp8 &&
+         (shape.tokens == 1 || routes <= std::min(by_route::kMaxRoutes, shape.known_ids / 4)) &&
          std::max<int64_t>(gate_up_segments(shape), down_segments(shape)) <= by_route::kMaxSegments;
 }
 
@@ -59,76 +58,89 @@ int most_tiles(const MoeShape& shape, int tokens) {
 }
 
 int spans(const MoeShape& shape, int tokens) {
-  return ceil_div(tokens * shape.top_k, by_expert::kSpanRoutes);
+  return shape.is_grouped ? 1 : ceil_div(tokens * shape.top_k, by_expert::kSpanRoutes);
 }
 
 // Fills in the offsets, and returns the size of the workspace.
 size_t lay_out(const MoeShape& shape, by_expert::Plan& plan) {
   const int routes = plan.chunk_tokens * shape.top_k;
   const size_t tiles = most_tiles(shape, plan.chunk_tokens);
-  size_t end = sizeof(int);
+  size_t end = sizeof(by_expert::Schedule);
   const auto place = [&](size_t bytes) {
     const auto offset = round_up<size_t>(end, 128);
     end = offset + bytes;
     return offset;
   };
   plan.tiles_offset = place(tiles * sizeof(by_expert::RowTile));
+  plan.unfinished_offset = place(tiles * sizeof(int));
   plan.routes_offset = place(tiles * by_expert::kTileRows * sizeof(int));
   plan.counts_offset = place(sizeof(int) * spans(shape, plan.chunk_tokens) * shape.experts);
   plan.x_offset =
-      place(shape.is_fp8 ? ExpertInput(shape, plan.chunk_tokens, shape.hidden).bytes() : 0);
+      place(shape.quantizes_x() ? ExpertInput(shape, plan.chunk_tokens, shape.hidden).bytes() : 0);
   plan.activated_offset = place(ExpertInput(shape, routes, shape.width).bytes());
-  plan.results_offset = place(sizeof(uint16_t) * routes * plan.slab_columns);
+  plan.results_offset = place(shape.is_grouped ? 0 : sizeof(uint16_t) * routes * plan.slab_columns);
   return end;
 }
 
-by_expert::ChunkLaunches plan_chunk(const MoeShape& shape, const by_expert::Plan& plan, int tokens,
-                                    const Gpu& gpu) {
+by_expert::SlabLaunches plan_slab(const MoeShape& shape, int tokens, int columns, const Gpu& gpu) {
   using namespace by_expert;
   constexpr int kManyTokens = 512;
-  const auto product = [&](int64_t column_tiles) {
-    const int64_t tiles = most_tiles(shape, tokens) * column_tiles;
-    return gpu.accept({.arch = Arch::kSm90a,
-                       .blocks = std::min<int64_t>(gpu.multiprocessors, tiles),
-                       .threads = persistent::kThreads,
-                       .shared_bytes = kSharedBytes,
-                       .overlaps_previous = true});
-  };
-  const int span_count = spans(shape, tokens);
-  const int64_t groups = shape.is_fp8 ? int64_t{tokens} * (shape.hidden / kFp8GroupSize) : 0;
+  const int64_t tickets =
+      int64_t{most_tiles(shape, tokens)} *
+      (ceil_div(shape.width, kCluster * kWeightBlock) + ceil_div(columns, kClusterColumns));
+  const int clusters = std::max(gpu.multiprocessors / gpu.require_cluster(kCluster), 1);
   const int runs = tokens >= kManyTokens ? kCombineRuns : 1;
-  const int token_warps = ceil_div(plan.slab_columns, runs * kRunColumns);
-  return {.count = gpu.accept({.blocks = span_count, .threads = kSortThreads}),
-          .sort = gpu.accept({.blocks = SortedRoutes::sorters(span_count) +
-                                        ceil_div<int64_t>(groups, kQuantizedGroups),
-                              .threads = kSortThreads,
-                              .overlaps_previous = span_count > 1,
-                              .makes_room_for_next = true}),
-          .gate_up = product(shape.width / kWeightBlock),
-          .down = product(ceil_div(plan.slab_columns, kTileColumns)),
-          .combine = gpu.accept({.blocks = ceil_div(tokens * token_warps, kCombineWarps),
+  SlabLaunches launches{
+      .products = gpu.accept({.arch = Arch::kSm90a,
+                              .blocks = std::min<int64_t>(clusters, tickets) * kCluster,
+                              .threads = persistent::kThreads,
+                              .cluster_size = kCluster,
+                              .shared_bytes = kSharedBytes,
+                              .overlaps_previous = true}),
+      .warp_runs = runs,
+      .token_warps = ceil_div(columns, runs * kRunColumns)};
+  if (shape.is_grouped) return launches;
+  launches.combine = gpu.accept({.blocks = ceil_div(tokens * launches.token_warps, kCombineWarps),
                                  .threads = kCombineWarps * kWarpThreads,
-                                 .overlaps_previous = true}),
-          .warp_runs = runs,
-          .token_warps = token_warps};
+                                 .overlaps_previous = true});
+  return launches;
+}
+
+by_expert::ChunkLaunches plan_chunk(const MoeShape& shape, int tokens, int slab_columns,
+                                    const Gpu& gpu) {
+  using namespace by_expert;
+  const int span_count = spans(shape, tokens);
+  const int64_t parts = int64_t{tokens} * ceil_div(shape.hidden, kWarpGroups * kFp8GroupSize);
+  const int64_t quantizers =
+      std::min<int64_t>(ceil_div<int64_t>(parts, kSortWarps),
+                        std::max(kResidentSortBlocks * gpu.multiprocessors -
+                                     SortedRoutes::sorters(span_count) - span_count,
+                                 1));
+  return {.count = gpu.accept({.blocks = span_count, .threads = kSortWarps * kWarpThreads}),
+          .sort = gpu.accept(
+              {.blocks = SortedRoutes::sorters(span_count) + (shape.quantizes_x() ? quantizers : 0),
+               .threads = kSortWarps * kWarpThreads,
+               .overlaps_previous = span_count > 1,
+               .makes_room_for_next = true}),
+          .whole = plan_slab(shape, tokens, slab_columns, gpu),
+          .last = plan_slab(shape, tokens, (shape.hidden - 1) % slab_columns + 1, gpu)};
 }
 
 // Every chunk reads all weights again, while a further slab only reads the activations again. So
 // the slabs narrow first.
 MoePlan plan_by_expert(const MoeShape& shape, const Gpu& gpu) {
-  constexpr int kMostSlabs = 4;
   constexpr int kMostChunkRoutes = 1 << 18;  // Each block of the sort reads all spans' counts.
   MoePlan plan{.kernels = MoeKernels::kByExpert};
   by_expert::Plan& sorted = plan.sorted;
-  const auto fits = [&](int chunks, int slabs) {
+  const auto fits = [&](int chunks, int slab_columns) {
     sorted.chunk_tokens = ceil_div(shape.tokens, chunks);
-    sorted.slab_columns =
-        std::min(round_up(ceil_div(shape.hidden, slabs), kTileColumns), shape.hidden);
+    sorted.slab_columns = std::min(slab_columns, shape.hidden);
     plan.workspace_bytes = lay_out(shape, sorted);
     return plan.workspace_bytes <= MoePlan::kMaxWorkspaceBytes;
   };
+  const int narrowest = round_up(ceil_div(shape.hidden, by_expert::kMaxSlabs), kClusterColumns);
   int chunks = ceil_div(shape.tokens * shape.top_k, kMostChunkRoutes);
-  while (!fits(chunks, kMostSlabs)) {
+  while (!fits(chunks, narrowest)) {
     if (sorted.chunk_tokens == 1) {
       reject("gate_up_weight", "experts for which one token's activations fit the workspace",
              concat("a hidden size of ", shape.hidden, " and a width of ", shape.width),
@@ -136,11 +148,12 @@ MoePlan plan_by_expert(const MoeShape& shape, const Gpu& gpu) {
     }
     chunks += ceil_div(chunks, 8);
   }
-  int slabs = 1;
-  while (!fits(chunks, slabs)) ++slabs;
+  int columns = round_up(shape.hidden, kClusterColumns);
+  while (!fits(chunks, columns)) columns -= kClusterColumns;
 
-  sorted.whole = plan_chunk(shape, sorted, sorted.chunk_tokens, gpu);
-  sorted.last = plan_chunk(shape, sorted, (shape.tokens - 1) % sorted.chunk_tokens + 1, gpu);
+  const int last_tokens = (shape.tokens - 1) % sorted.chunk_tokens + 1;
+  sorted.whole = plan_chunk(shape, sorted.chunk_tokens, sorted.slab_columns, gpu);
+  sorted.last = plan_chunk(shape, last_tokens, sorted.slab_columns, gpu);
   return plan;
 }
 
@@ -151,30 +164,34 @@ void run_chunk(const MoeParams& params, const by_expert::Plan& plan, const by_ex
   const MoeShape& shape = params.shape;
   const ChunkLaunches& launches = chunk.tokens == plan.chunk_tokens ? plan.whole : plan.last;
   auto* workspace = static_cast<std::byte*>(context.workspace);
-  const SortedRoutes sorted{.tile_count = reinterpret_cast<int*>(workspace),
-                            .tiles = reinterpret_cast<RowTile*>(workspace + plan.tiles_offset),
-                            .routes = reinterpret_cast<int*>(workspace + plan.routes_offset),
-                            .span_counts = reinterpret_cast<int*>(workspace + plan.counts_offset),
-                            .spans = spans(shape, chunk.tokens)};
+  const SortedRoutes sorted{
+      .schedule = reinterpret_cast<Schedule*>(workspace),
+      .tiles = reinterpret_cast<RowTile*>(workspace + plan.tiles_offset),
+      .unfinished = reinterpret_cast<int*>(workspace + plan.unfinished_offset),
+      .routes = reinterpret_cast<int*>(workspace + plan.routes_offset),
+      .span_counts = reinterpret_cast<int*>(workspace + plan.counts_offset),
+      .spans = spans(shape, chunk.tokens)};
   const ExpertInput quantized(shape, chunk.tokens, shape.hidden, params.fp8);
   const ExpertInput activated(shape, chunk.tokens * shape.top_k, shape.width, params.fp8);
   std::byte* const x_memory = workspace + plan.x_offset;
-  std::byte* const activated_memory = workspace + plan.activated_offset;
-  const MatmulOperand x = shape.is_fp8
-                              ? quantized.as_operand(x_memory)
-                              : MatmulOperand{.data = params.x.row<uint16_t>(chunk.first_token),
-                                              .pitch = params.x.stride * int64_t{sizeof(uint16_t)}};
+  const ChunkRows rows{.x = shape.quantizes_x() ? quantized.as_operand(x_memory) : params.x,
+                       .first_token = shape.quantizes_x() ? 0 : chunk.first_token,
+                       .activated_out = activated.as_output(workspace + plan.activated_offset),
+                       .activated = activated.as_operand(workspace + plan.activated_offset)};
 
   sort_cuda(params, chunk, sorted, quantized.as_output(x_memory), launches, context.stream);
-  gate_up_cuda(params, sorted, x, activated.as_output(activated_memory), launches.gate_up,
-               context.stream);
   for (int first = 0; first < shape.hidden; first += plan.slab_columns) {
-    const Slab slab{.first_column = first,
-                    .columns = std::min(plan.slab_columns, shape.hidden - first),
-                    .results = workspace + plan.results_offset};
-    down_cuda(params, sorted, activated.as_operand(activated_memory), slab, launches.down,
-              context.stream);
-    combine_cuda(params, chunk, slab, launches, context.stream);
+    const int columns = std::min(plan.slab_columns, shape.hidden - first);
+    const SlabLaunches& planned = columns == plan.slab_columns ? launches.whole : launches.last;
+    const Slab slab{.index = first / plan.slab_columns,
+                    .first_column = first,
+                    .columns = columns,
+                    .results = shape.is_grouped
+                                   ? Rows::with_stride(params.out.row<uint16_t>(chunk.first_token),
+                                                       params.out.stride)
+                                   : Rows::with_stride(workspace + plan.results_offset, columns)};
+    products_cuda(params, chunk, sorted, rows, slab, planned.products, context.stream);
+    if (planned.combine) combine_cuda(params, chunk, slab, planned, context.stream);
   }
 }
 #endif

@@ -1,6 +1,7 @@
-// Chooses moe's kernels, and lays out their workspace.
+// Chooses the kernels of moe and grouped_ffn, and lays out their workspace.
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 
@@ -17,10 +18,9 @@ namespace by_route {
 
 inline constexpr int kMaxRoutes = 128;
 inline constexpr int kMaxWarps = 8;
-inline constexpr int kRows = 16;           // Of weights, that a block multiplies at a time.
-inline constexpr int kSegmentBytes = 128;  // Of each of them. In FP8 that is one scale group.
-inline constexpr int kWarpSegments = 4;    // That a warp loads at once.
-inline constexpr int kMaxSegments = 256;   // Whose sums a block keeps.
+inline constexpr int kRows = 16;          // Of weights, that a block multiplies at a time.
+inline constexpr int kWarpSegments = 4;   // K blocks of those rows, that a warp loads at once.
+inline constexpr int kMaxSegments = 256;  // Whose sums a block keeps.
 
 }  // namespace by_route
 
@@ -28,24 +28,39 @@ inline constexpr int kMaxSegments = 256;   // Whose sums a block keeps.
 namespace by_expert {
 
 inline constexpr int kTileRows = persistent::kBlockTokens;
+inline constexpr int kCluster = 2;
 inline constexpr int kStages = 4;
 inline constexpr int kSharedBytes = 218112;
+inline constexpr int kMaxSlabs = 4;
 inline constexpr int kSpanRoutes = 4096;  // That one block sorts.
-inline constexpr int kSortThreads = 512;
-inline constexpr int kQuantizedGroups = kSortThreads / 8;  // In each block beside those.
+inline constexpr int kSortWarps = 16;
+inline constexpr int kResidentSortBlocks = 2;  // On a multiprocessor.
 inline constexpr int kCombineWarps = 4;
 inline constexpr int kRunColumns = 256;
 inline constexpr int kCombineRuns = 4;  // For each warp, if there are many tokens.
 
-struct alignas(8) RowTile {
-  int expert;
-  int is_experts_only;  // If not 0, no other tile reads the same weights.
+// The FP8 groups of a token that one warp quantises, in the blocks beside the sort's.
+inline constexpr int kWarpGroups = 8;
+
+// An expert's tiles are taken in pairs, which share their weights. Its last may be alone.
+enum class Pairing : uint8_t { kAlone, kFirst, kSecond };
+
+struct alignas(4) RowTile {
+  int16_t expert;
+  Pairing pairing;
+  bool is_only_reader;  // No tile outside its pair reads the same weights.
+};
+
+struct Schedule {
+  int row_tiles;
+  std::array<uint32_t, kMaxSlabs> claimed;  // The tickets that each slab's launch has handed out.
 };
 
 // What the sort leaves for the products. Its routes count from the chunk's first token.
 struct SortedRoutes {
-  int* tile_count;
+  Schedule* schedule;
   RowTile* tiles;
+  int* unfinished;   // For each tile, the warps that have yet to store their part of its gate-up.
   int* routes;       // kTileRows for each tile, of which the last may be -1.
   int* span_counts;  // [spans, experts], if there are several.
   int spans;
@@ -60,28 +75,35 @@ struct Chunk {
   int tokens;
 };
 
-// The columns of the down product that are stored before they are combined.
+// The columns of the down product that are stored before they are combined. The first slab's launch
+// also makes the gate-up.
 struct Slab {
+  int index;
   int first_column;
   int columns;
-  void* results;  // A row of `columns` for each route of the chunk.
+  Rows results;  // For each route of the chunk.
 };
 
-struct ChunkLaunches {
-  Launch count;
-  Launch sort;
-  Launch gate_up;
-  Launch down;
+struct SlabLaunches {
+  Launch products;
   Launch combine;
   int warp_runs;  // These two are for the combine.
   int token_warps;
 };
 
-// Offsets are in the workspace, which begins with the number of tiles.
+struct ChunkLaunches {
+  Launch count;
+  Launch sort;
+  SlabLaunches whole;
+  SlabLaunches last;  // The last slab may be narrower.
+};
+
+// Offsets are in the workspace, which begins with the Schedule.
 struct Plan {
   int chunk_tokens;
   int slab_columns;
   size_t tiles_offset;
+  size_t unfinished_offset;
   size_t routes_offset;
   size_t counts_offset;
   size_t x_offset;  // Of the quantised tokens.
@@ -89,6 +111,14 @@ struct Plan {
   size_t results_offset;
   ChunkLaunches whole;
   ChunkLaunches last;  // The last chunk may be shorter.
+};
+
+// The rows that a chunk's products read and write, besides the results.
+struct ChunkRows {
+  MatmulOperand x;
+  int first_token;  // The row of x at which the chunk starts.
+  RowOutput activated_out;
+  MatmulOperand activated;
 };
 
 }  // namespace by_expert
@@ -115,15 +145,13 @@ void moe_by_route_cuda(const MoeParams& params, const MoePlan& plan, void* activ
 
 namespace by_expert {
 
-// `x` takes the chunk's tokens in FP8, if the weights are.
+// `x` takes the chunk's tokens in FP8, if they are to be quantised.
 void sort_cuda(const MoeParams& params, const Chunk& chunk, const SortedRoutes& sorted,
                const RowOutput& x, const ChunkLaunches& planned, void* stream);
-void gate_up_cuda(const MoeParams& params, const SortedRoutes& sorted, const MatmulOperand& x,
-                  const RowOutput& activated, const Launch& planned, void* stream);
-void down_cuda(const MoeParams& params, const SortedRoutes& sorted, const MatmulOperand& activated,
-               const Slab& slab, const Launch& planned, void* stream);
+void products_cuda(const MoeParams& params, const Chunk& chunk, const SortedRoutes& sorted,
+                   const ChunkRows& rows, const Slab& slab, const Launch& planned, void* stream);
 void combine_cuda(const MoeParams& params, const Chunk& chunk, const Slab& slab,
-                  const ChunkLaunches& planned, void* stream);
+                  const SlabLaunches& planned, void* stream);
 
 }  // namespace by_expert
 

@@ -7,6 +7,7 @@
 #include <type_traits>
 
 #include "core/formats.h"
+#include "device/counters.cuh"
 #include "device/vector.cuh"
 #include "onepass/core.h"
 #include "ops/attention/common/softmax.cuh"
@@ -85,24 +86,6 @@ __device__ PartialQuad combine(const std::array<PartialQuad, kCount>& parts) {
 #pragma unroll
   for (float& value : total.values) value = sum_lanes<kLanes>(value);
   return total;
-}
-
-// Counts the arrival of one of `expected` parties. One thread calls it, after a barrier with the
-// threads whose stores it publishes. The last party gets true, sees every party's stores, and
-// leaves the counter at zero.
-__device__ inline bool arrives_last(void* counter, uint32_t expected) {
-  uint32_t earlier;
-  asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;"
-               : "=r"(earlier)
-               : "l"(counter), "r"(expected - 1)
-               : "memory");
-  return earlier == expected - 1;
-}
-
-// The same for a whole block.
-__device__ inline bool block_arrives_last(void* counter, uint32_t expected) {
-  __syncthreads();
-  return any_thread(thread_index() == 0 && arrives_last(counter, expected));
 }
 
 // The inverse of the softmax's denominator, to which the sink is added exactly once, here.

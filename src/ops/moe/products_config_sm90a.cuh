@@ -1,0 +1,97 @@
+// The parameters and the shared memory of the experts' kernel, products_sm90a.cu.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <type_traits>
+
+#include "ops/matmul/wide_tile_sm90a.cuh"
+#include "ops/moe/products_scheduler_sm90a.cuh"
+
+namespace onepass::by_expert {
+
+using persistent::kConsumerWarps;
+
+template <typename Element>
+inline constexpr bool kIsMxfp4 = std::is_same_v<Element, Float4Pair>;
+
+// The gate-up or the down product.
+struct Product {
+  MatmulOperand x;
+  int first_row;           // Of x, for the chunk's first route.
+  Divisor routes_per_row;  // Of x: k for tokens, and 1 for activations.
+  ExpertWeights weights;
+  int column_tiles;
+  int k_blocks;
+
+  // The halves of column tile c are the weight blocks first_block + c * tile_stride, and
+  // half_stride after that. The last tile's second half may lie past last_block.
+  int first_block;
+  int tile_stride;
+  int half_stride;
+  int last_block;
+
+  [[nodiscard]] __device__ int weight_block(int column_tile, int half) const {
+    return first_block + column_tile * tile_stride + half * half_stride;
+  }
+};
+
+struct Products {
+  std::array<CUtensorMap, 2> maps;  // These two are indexed by Work.
+  std::array<Product, 2> each;
+  SortedRoutes sorted;
+  TicketOrder order;
+  SwigluSteps swiglu;
+  RowOutput activated;
+  Slab slab;
+
+  // For grouped_ffn, whose results are weighted here.
+  Routing routing;
+  int first_token;
+  bool weights_results;
+
+  [[nodiscard]] __device__ const Product& of(Work work) const {
+    return each[static_cast<int>(work)];
+  }
+
+  [[nodiscard]] __device__ float result_weight(int route) const {
+    return route >= 0 ? routing.weight(first_token + route, 0) : 0;
+  }
+};
+
+// A K block of MXFP4 has 128 columns. The rows of codes have the 64-byte swizzle, which moves the
+// vectors of 16 bytes to place (vector ^ row / 2 % 4).
+struct Mxfp4Stage {
+  static constexpr int kRowBytes = 64;
+
+  std::array<std::byte, 2 * kTileRows * kKBlockBytes> x;  // Two panels.
+  std::array<std::array<std::byte, kWeightBlock * kRowBytes>, 2> weights;
+};
+
+using Mxfp4Scales = std::array<uint32_t, 2 * kWeightBlock>;  // Four for each row.
+
+template <typename Element>
+struct SharedStorage {
+  static constexpr int kStages = by_expert::kStages;
+  static constexpr bool kGathersRows = true;
+
+  using Stage = std::conditional_t<kIsMxfp4<Element>, Mxfp4Stage, persistent::Stage>;
+  using Scales = std::conditional_t<kIsMxfp4<Element>, Mxfp4Scales, persistent::StageScales>;
+
+  std::array<Stage, kStages> stages;
+  std::array<persistent::Panel, kIsMxfp4<Element> ? 0 : kConsumerWarps> staging;
+  std::array<Scales, kStages> scales;
+  std::array<WorkTile, kStages> tiles;  // These two are in a tile's first stage.
+  std::array<std::array<int, kTileRows>, kStages> routes;
+  std::array<uint64_t, kStages> full;
+  std::array<uint64_t, kStages> empty;
+  TicketRing tickets;
+
+  __device__ static SharedStorage& get() {
+    static_assert(sizeof(SharedStorage) <= kSharedBytes);
+    return *dynamic_shared<SharedStorage>();
+  }
+};
+
+}  // namespace onepass::by_expert
