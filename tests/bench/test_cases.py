@@ -66,7 +66,12 @@ SMALL_CASES = [
     *SMALL_FP8_CASES,
     *(
         replace(CASES[f"moe/{name}"], tokens=5, experts=16, local=12, hidden=256, width=128)
-        for name in ("tp8-skewed-t8192", "bf16-t32")
+        for name in ("tp8-skewed-t8192", "bf16-t32", "mxfp4-t32")
+    ),
+    CASES["route/t32"],
+    *(
+        replace(CASES[f"grouped-ffn/{name}"], tokens=128, local=3, hidden=256, width=128)
+        for name in ("low-latency-t1024", "expanded-t8192")
     ),
     *SMALL_GQA_CASES,
     CASES["mask-scan/q1"],

@@ -46,6 +46,11 @@ class Sampler:
         """Draw float32 values from U(0, 1)."""
         return torch.rand(shape, device=self.device, generator=self._generator)
 
+    def bytes(self, *shape: int) -> Tensor:
+        """Draw uint8 values, each as likely as any other."""
+        values = torch.empty(shape, dtype=torch.uint8, device=self.device)
+        return values.random_(generator=self._generator)
+
     def subsets(self, rows: int, size: int, population: int) -> Tensor:
         """Draw ``size`` distinct integers below ``population`` for each row, in no order."""
         keys = self.normal(rows, population, dtype=torch.float32)

@@ -13,12 +13,14 @@ from onepass.bench.cases import (
     ffn,
     fp8_ffn,
     gqa,
+    grouped_ffn,
     hyper,
     masked,
     masked_sweep,
     model,
     moe,
     norm,
+    route,
     select_append,
     select_keys,
     sparse,
@@ -26,8 +28,8 @@ from onepass.bench.cases import (
 )
 
 _OPERATIONS = (
-    *(delta, delta_layer, norm, ffn, fp8_ffn, moe, gqa, masked, masked_sweep, sparse),
-    *(top_k, select_keys, select_append, hyper),
+    *(delta, delta_layer, norm, ffn, fp8_ffn, route, moe, grouped_ffn),
+    *(gqa, masked, masked_sweep, sparse, top_k, select_keys, select_append, hyper),
 )
 
 CASES: dict[str, Case[Any]] = {
