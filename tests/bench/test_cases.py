@@ -19,7 +19,7 @@ from onepass.compat import flash_mla
 from support.select_peers import DEEP_GEMM, FLASHINFER, SMALL_SELECT_CASES
 
 GPU_ONLY_PEERS = {"FLA", "FlashKDA", "cuDNN frontend", "transformers with FLA"}
-GPU_ONLY_PEERS |= {"SGLang", delta_layer.VLLM, delta_layer.VLLM_RECURRENCE}
+GPU_ONLY_PEERS |= {"SGLang", "DeepGEMM", "Marlin", delta_layer.VLLM, delta_layer.VLLM_RECURRENCE}
 SMALL_DELTA_CASES = [
     replace(CASES["delta-mixer/h64-ragged"], heads=(2, 2), lengths=(70, 3, 19)),
     replace(CASES["delta-mixer/gdn-h64-t8192"], heads=(1, 4), lengths=(9,)),

@@ -60,6 +60,8 @@ def time_peers(jobs: Sequence[Job]) -> _Results:
     """
     # The work is already spread over processes; each would otherwise start a pool of its own.
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+    # SGLang would compile DeepGEMM for every batch size at its first call.
+    os.environ.setdefault("SGLANG_JIT_DEEPGEMM_PRECOMPILE", "0")
     with contextlib.suppress(ModuleNotFoundError):  # Some peers need no Triton.
         pin_toolchain()
     jobs = sorted(jobs, key=lambda job: (not job.is_model, job.is_generated))

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -11,24 +11,19 @@ from typing_extensions import override
 
 import onepass
 from onepass.bench.case import Call, Case, Implementation, Sampler, Series
+from onepass.bench.cases import sglang_moe
 from onepass.bench.cases.expert_weights import FP8
 from onepass.bench.cases.ffn import LIMIT
-from onepass.fp8 import GROUP_SIZE, Quantized
+from onepass.bench.cases.sglang_moe import Grouped, Rank
+from onepass.fp8 import GROUP_SIZE
 
 _ALIGNMENT = 128
-_SHARE = 8 / 288  # Of the tokens, that choose any one expert.
-
-
-class _Inputs(NamedTuple):
-    x: Quantized
-    gate_up: Quantized
-    down: Quantized
-    bounds: Tensor
-    """Each expert's count of rows, or in the expanded layout their end."""
+_EXPERTS = 288
+_TOP_K = 8
 
 
 @dataclass(frozen=True)
-class GroupedFfn(Case[_Inputs]):
+class GroupedFfn(Case[Grouped]):
     """:func:`onepass.grouped_ffn` on one rank's share of the tokens of all ranks."""
 
     tokens: int
@@ -42,7 +37,8 @@ class GroupedFfn(Case[_Inputs]):
         "`grouped_ffn`: the 36 FP8 experts of `moe/ep8`, on FP8 rows as DeepEP delivers them when "
         "all ranks together have `t` tokens. `low-latency` has room for `t` rows for each expert, "
         "of which about 28 are filled. `expanded` has about `t` rows in all, and each expert's "
-        "start at a multiple of 128. The results are not weighted."
+        "start at a multiple of 128. The results are not weighted. The peer is SGLang's runner: "
+        "DeepGEMM's two masked or contiguous products, and the engine's kernels between them."
     )
     tolerance = 0.1  # Another order of summation moves some codes by one step.
     fp8_products = True
@@ -50,7 +46,7 @@ class GroupedFfn(Case[_Inputs]):
     @property
     def counts(self) -> list[int]:
         """Each expert's rows. They decide a shape, so all input sets have the same."""
-        chosen = Sampler("cpu").uniform(self.tokens, self.local) < _SHARE
+        chosen = Sampler("cpu").uniform(self.tokens, self.local) < _TOP_K / _EXPERTS
         return chosen.sum(0).tolist()
 
     @property
@@ -78,19 +74,19 @@ class GroupedFfn(Case[_Inputs]):
         return 6 * self.hidden * self.width * sum(self.counts)
 
     @override
-    def inputs(self, sampler: Sampler) -> _Inputs:
+    def inputs(self, sampler: Sampler) -> Grouped:
         rows = (self._starts[-1],) if self.is_expanded else (self.local, self.tokens)
         deviation = 64
         codes = sampler.normal(*rows, self.hidden).mul_(deviation).to(torch.float8_e4m3fn)
         scales = (sampler.uniform(*rows, self.hidden // GROUP_SIZE) + 0.5) / deviation
-        return _Inputs(
+        return Grouped(
             (codes, scales.mT.contiguous().mT),  # DeepEP writes them by column, for DeepGEMM.
             *FP8.experts(sampler, self.local, self.hidden, self.width),
             sampler.integers(self._ends if self.is_expanded else self.counts),
         )
 
     @override
-    def ours(self, inputs: _Inputs) -> Call:
+    def ours(self, inputs: Grouped) -> Call:
         x, gate_up, down, bounds = inputs
         counts, ends = (None, bounds) if self.is_expanded else (bounds, None)
         alignment = _ALIGNMENT if self.is_expanded else 1
@@ -109,8 +105,11 @@ class GroupedFfn(Case[_Inputs]):
         )
 
     @override
-    def peers(self) -> Mapping[str, Implementation[_Inputs]]:
-        return {}
+    def peers(self) -> Mapping[str, Implementation[Grouped]]:
+        rank = Rank(_EXPERTS, self.local, self.hidden, self.width, _TOP_K)
+        if self.is_expanded:
+            return {"DeepGEMM": partial(sglang_moe.deep_gemm_expanded, rank, alignment=_ALIGNMENT)}
+        return {"DeepGEMM": partial(sglang_moe.deep_gemm_low_latency, rank)}
 
     @override
     def decode(self, results: Sequence[Tensor]) -> Sequence[Tensor]:

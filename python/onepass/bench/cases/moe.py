@@ -2,7 +2,8 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import ClassVar, Literal, NamedTuple
+from functools import partial
+from typing import ClassVar, Literal
 
 import torch
 from torch import Tensor
@@ -10,23 +11,17 @@ from typing_extensions import override
 
 import onepass
 from onepass.bench.case import Call, Case, Implementation, Sampler, Series
+from onepass.bench.cases import sglang_moe
 from onepass.bench.cases.expert_weights import BF16, FP8, MXFP4, WeightFormat
 from onepass.bench.cases.ffn import LIMIT
-from onepass.fp8 import GROUP_SIZE, Quantized
+from onepass.bench.cases.sglang_moe import Rank, Routed
+from onepass.fp8 import Quantized
 
 _DRAWS = 48  # Of a routing, among which the most typical is taken.
 
 
-class _Inputs(NamedTuple):
-    x: Tensor
-    weights: Tensor
-    ids: Tensor
-    gate_up: Tensor | Quantized
-    down: Tensor | Quantized
-
-
 @dataclass(frozen=True)
-class Experts(Case[_Inputs]):
+class Experts(Case[Routed]):
     """:func:`onepass.moe` on a rank that holds the first ``local`` of the experts."""
 
     tokens: int
@@ -48,8 +43,12 @@ class Experts(Case[_Inputs]):
         "takes every token and the other routes are uniform. Bytes are those that uniform routing "
         "is expected to touch. A few input sets do not average that out, so each has the routing, "
         f"of {_DRAWS} drawn, whose number of local experts in use is nearest the expectation. A "
-        "single token's is taken as drawn: under `ep8`, a third of those have no local route."
+        "single token's is taken as drawn: under `ep8`, a third of those have no local route. "
+        "The peers are SGLang's runners. `SGLang` is its default, in Triton. `DeepGEMM` "
+        "has memory to spare, so it takes the masked layout under `ep8`; narrower experts allow "
+        "only the contiguous one. Marlin's weights are repacked beforehand."
     )
+    absent_peers: ClassVar = {"FlashInfer and Alpha-MoE": "their FP8 kernels have no clamp"}
     tolerance = 0.1  # Another order of summation moves some codes by one step.
     fp8_products = True
     weight_format: ClassVar[WeightFormat[Tensor | Quantized]] = FP8
@@ -71,9 +70,9 @@ class Experts(Case[_Inputs]):
         return 6 * self.hidden * self.width * self.tokens * self.top_k * self.local // self.experts
 
     @override
-    def inputs(self, sampler: Sampler) -> _Inputs:
+    def inputs(self, sampler: Sampler) -> Routed:
         ids = self.draw_ids(sampler)
-        return _Inputs(
+        return Routed(
             sampler.normal(self.tokens, self.hidden),
             sampler.uniform(self.tokens, self.top_k),
             ids,
@@ -96,53 +95,46 @@ class Experts(Case[_Inputs]):
         return ids[distances.argmin(0, keepdim=True)][0].int()
 
     @override
-    def ours(self, inputs: _Inputs) -> Call:
+    def ours(self, inputs: Routed) -> Call:
         out = torch.empty_like(inputs.x)
         return lambda: (onepass.moe(*inputs, limit=LIMIT, out=out),)
 
     @override
-    def peers(self) -> Mapping[str, Implementation[_Inputs]]:
-        return {"SGLang": self._sglang}
+    def peers(self) -> Mapping[str, Implementation[Routed]]:
+        return {
+            "SGLang": partial(sglang_moe.triton, self._rank),
+            "DeepGEMM": partial(sglang_moe.deep_gemm, self._rank),
+        }
 
-    def _sglang(self, inputs: _Inputs) -> Call:
-        from sglang.srt.layers.moe.moe_runner.triton_utils.fused_moe import fused_experts_impl
-        from sglang.srt.runtime_context import get_context, get_parallel
-
-        # Under expert parallelism, the engine's dispatcher marks the other ranks' experts.
-        x, weights, ids, gate_up, down = inputs
-        ids = ids.where(ids < self.local, -1)
-        options: dict[str, object] = {"filter_expert": self.local < self.experts}
-        if self.fp8_products:
-            (gate_up, options["w1_scale"]), (down, options["w2_scale"]) = gate_up, down
-            options |= {"use_fp8_w8a8": True, "block_shape": [GROUP_SIZE, GROUP_SIZE]}
-        get_context().override_server_args().install()
-
-        def call() -> tuple[Tensor]:
-            with get_parallel().override(tp_group=None, attn_cp_size=1):
-                operands = (x, gate_up, down, weights, ids)
-                return (fused_experts_impl(*operands, swiglu_limit=LIMIT, **options),)
-
-        return call
+    @property
+    def _rank(self) -> Rank:
+        return Rank(self.experts, self.local, self.hidden, self.width, self.top_k)
 
 
 @dataclass(frozen=True)
 class PlainExperts(Experts):
     """The same with bfloat16 weights."""
 
+    absent_peers: ClassVar = {"FlashInfer": "the benchmark does not drive it"}
     fp8_products = False
     weight_format = BF16
+
+    @override
+    def peers(self) -> Mapping[str, Implementation[Routed]]:
+        return {"SGLang": partial(sglang_moe.triton, self._rank)}
 
 
 @dataclass(frozen=True)
 class Mxfp4Experts(Experts):
     """The same with MXFP4 weights."""
 
+    absent_peers: ClassVar = {"Humming and FlashInfer": "the benchmark does not drive them"}
     fp8_products = False
     weight_format = MXFP4
 
     @override
-    def peers(self) -> Mapping[str, Implementation[_Inputs]]:
-        return {}
+    def peers(self) -> Mapping[str, Implementation[Routed]]:
+        return {"Marlin": partial(sglang_moe.marlin, self._rank)}
 
 
 _TP8 = Experts("tp8", 0)

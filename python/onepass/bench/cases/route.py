@@ -10,6 +10,7 @@ from typing_extensions import override
 
 import onepass
 from onepass.bench.case import Call, Case, Implementation, Sampler, Series
+from onepass.bench.cases import sglang_moe
 
 _TOP_K = 8
 _SCALE = 2.5
@@ -32,7 +33,9 @@ class Route(Case[_Inputs]):
     family = "route"
     work = (
         "`route`: GLM-5.3 Flash's router on `t` tokens. It takes 288 float32 logits from a hidden "
-        "size of 4096, ranks their sigmoids plus a bias, and normalises the best 8."
+        "size of 4096, ranks their sigmoids plus a bias, and normalises the best 8. SGLang "
+        "multiplies with a kernel of its own up to 16 tokens and with cuBLAS above, and then runs "
+        "its fused top-k."
     )
     tolerance = 1e-3
 
@@ -64,7 +67,7 @@ class Route(Case[_Inputs]):
 
     @override
     def peers(self) -> Mapping[str, Implementation[_Inputs]]:
-        return {}
+        return {"SGLang": lambda inputs: sglang_moe.router(*inputs, _TOP_K, _SCALE)}
 
     @override
     def compared(self, inputs: _Inputs, results: Sequence[Tensor]) -> Sequence[Tensor]:
