@@ -90,6 +90,14 @@ def default_device(device):
 
 
 @pytest.fixture
+def gpu_limits():
+    """:func:`onepass.set_gpu_limits`, for the rest of the test."""
+    before = onepass.gpu_limits()
+    yield onepass.set_gpu_limits
+    onepass.set_gpu_limits(*before)
+
+
+@pytest.fixture
 def fresh_compiler():
     """Trace anew. The compiler's caches of graphs would not notice a change in our Python code."""
     torch.compiler.reset()

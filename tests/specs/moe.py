@@ -9,11 +9,9 @@ from specs.swiglu import draw_steps
 from support.agreement import assert_rows_within
 from support.backends import on_cpu
 from support.draw import Case, given
-from support.moe import check_exact, moe_call, uniform_ids
+from support.moe import FORMATS, WEIGHTS, check_exact, moe_call, uniform_ids
 from support.spec import Padding, Spec
 from support.tensors import BF16, FP16, INT32_MAX, guarded
-
-_WEIGHTS = ("gate_up_weight", "gate_up_scales", "down_weight", "down_scales")
 
 
 def _sample(tokens, experts, *, dtype=BF16, hidden=256, width=128, **options):
@@ -27,16 +25,29 @@ def _mapped_sample(tokens, **options):
     return moe_call(BF16, uniform_ids(tokens, 3, 32), (6, 256, 128), **options)
 
 
-def small_moe(**options):
-    return moe_call(BF16, uniform_ids(2, 3, 4), (4, 384, 128), **options)
+def _padded_sample(tokens, **options):
+    count = guarded(torch.randint(tokens // 2, tokens, (1,), dtype=torch.int32))
+    return _sample(tokens, 5, token_count=count, **options)
+
+
+def small_moe(hidden=384, width=128, **options):
+    return moe_call(BF16, uniform_ids(2, 3, 4), (4, hidden, width), **options)
 
 
 # Random calls
 
 
-def _compare(call, run):
+def compare_rows(call, run):
     """The activation may tip a code, which moves a route's whole result a little."""
     assert_rows_within(run(call)["out"], on_cpu(call)["out"], 1 / 8, "out")
+
+
+def draw_experts(draw):
+    """Return a format of weights, with options that suit it."""
+    options = draw_steps(draw) | {"form": draw.choice(FORMATS)}
+    if options["form"] == "fp8":
+        options |= {name: draw.chance() for name in ("coded", "ue8m0", "multiply_by_inverse")}
+    return options
 
 
 def _draw_ids(draw, tokens, top_k, known):
@@ -63,26 +74,30 @@ def _draw_case(draw):
         )
 
     tokens, top_k, *shape = draw.affordable(sizes)
-    known, options = shape[0], draw_steps(draw) | given(scale=draw.sometimes(2.5, -0.5))
+    known, options = shape[0], draw_experts(draw) | given(scale=draw.sometimes(2.5, -0.5))
     if draw.chance(0.3):
         known = draw.size(400)
         options["expert_map"] = guarded(torch.randint(-2, shape[0] + 2, (known,)))
-    if fp8 := draw.chance(0.6):
-        options |= {"ue8m0": draw.chance(), "multiply_by_inverse": draw.chance()}
+    if draw.chance(0.2):
+        options["token_count"] = torch.randint(tokens // 2 + 1, tokens + 3, (1,))
     dtype, ids = draw.dtype(), _draw_ids(draw, tokens, top_k, known)
-    call = moe_call(dtype, ids, shape, fp8=fp8, with_shared=draw.chance(), **options)
+    call = moe_call(dtype, ids, shape, with_shared=draw.chance(), **options)
     call = call.replace(weights=guarded(call["weights"].to(draw.real(dtype))))
-    call = draw.spaced(call, ("x", "shared", "gate_up_weight", "down_weight", "out"), alignment=16)
-    call = draw.spaced(draw.index_types(call, "ids", "expert_map"), ("ids", "weights"))
-    return Case(call, check_exact, _compare)
+    call = draw.spaced(call, ("x", "x_scales", "shared", *WEIGHTS, "out"), alignment=16)
+    call = draw.spaced(
+        draw.index_types(call, "ids", "expert_map", "token_count"), ("ids", "weights")
+    )
+    return Case(call, check_exact, compare_rows)
 
 
 SPEC = Spec(
     samples={
         "moe": lambda: _sample(2, 24),
-        "moe-16-bit": lambda: _mapped_sample(2, fp8=False),
+        "moe-16-bit": lambda: _mapped_sample(2, form="16-bit"),
         "moe-sorted": lambda: _mapped_sample(21),
-        "moe-sorted-16-bit": lambda: _sample(21, 4, fp8=False),
+        "moe-sorted-16-bit": lambda: _sample(21, 4, form="16-bit"),
+        "moe-fp8-tokens": lambda: _padded_sample(21, coded=True),
+        "moe-mxfp4-long": lambda: _padded_sample(400, hidden=640, width=384, form="mxfp4"),
         "moe-long": lambda: _sample(3000, 9, hidden=1152, width=384),
     },
     check=check_exact,
@@ -92,10 +107,12 @@ SPEC = Spec(
     other_kernels={"moe-spans": lambda: _sample(1400, 2, hidden=128)},
     other_instances={
         "moe-many-tokens": lambda: _sample(512, 2, hidden=128),
+        "moe-mxfp4": lambda: _sample(1, 4, form="mxfp4"),
+        "moe-sorted-mxfp4": lambda: _sample(140, 2, dtype=FP16, form="mxfp4"),
         "moe-float16": lambda: _sample(1, 4, dtype=FP16),
-        "moe-sorted-float16": lambda: _sample(150, 2, dtype=FP16, fp8=False),
+        "moe-sorted-float16": lambda: _sample(150, 2, dtype=FP16, form="16-bit"),
     },
-    own_inputs=("x", "weights", "ids", "shared"),
+    own_inputs=("x", "x_scales", "weights", "ids", "shared"),
     padding=Padding(["ids"], {"out": 0}),
     never_idle=("moe-16-bit", "moe-sorted"),
     domain=lambda _call, _argument: None,
@@ -107,8 +124,8 @@ SPEC = Spec(
         # In C, 0 stands for the default. In Python it must not silently do so.
         ("moe", "scale", 0),
     ],
-    product_weights=_WEIGHTS,
-    any_last_stride=("gate_up_scales", "down_scales"),
+    product_weights=WEIGHTS,
+    any_last_stride=("x_scales", "gate_up_scales", "down_scales"),
     free_axes=[("expert_map", 0)],
     aligned={"moe-16-bit": ("x", "shared", "gate_up_weight", "down_weight", "out")},
     overlaps=[("moe", "out", "x"), ("moe", "out", "down_weight"), ("moe-16-bit", "out", "shared")],
