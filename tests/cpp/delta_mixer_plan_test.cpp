@@ -85,6 +85,21 @@ TEST(DeltaMixerPlan, TakesTheBoundedInstanceOnlyWhereTheOptionsBoundTheRange) {
             MixerRange::kAny);
 }
 
+TEST(DeltaMixerPlan, TakesTheScalarGatesInstanceForAnyDecayButNoWriteThatOvershoots) {
+  const auto range = [](auto change) {
+    DeltaMixerParams params = mixer(8, 1, 64);
+    params.layer.scalar_gate = true;
+    change(params.layer);
+    return plan_delta_mixer(params, kH100).range;
+  };
+  EXPECT_EQ(range([](DeltaParams&) {}), MixerRange::kScalarGate);
+  EXPECT_EQ(range([](DeltaParams& layer) { layer.decay_form = DecayForm::kSoftplus; }),
+            MixerRange::kScalarGate);
+  EXPECT_EQ(range([](DeltaParams& layer) { layer.dtype = ONEPASS_FLOAT16; }), MixerRange::kAny);
+  EXPECT_EQ(range([](DeltaParams& layer) { layer.normalize = false; }), MixerRange::kAny);
+  EXPECT_EQ(range([](DeltaParams& layer) { layer.activate_beta = false; }), MixerRange::kAny);
+}
+
 TEST(DeltaMixerPlan, WidensTheClusterForFewHeads) {
   const auto shape = [](int heads) {
     const DeltaMixerPlan plan = plan_delta_mixer(mixer(heads, 1, 8192), kH100);

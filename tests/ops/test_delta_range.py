@@ -80,6 +80,16 @@ def test_strong_decays_among_weak_ones(dtype, scalar_gate, strong):
     check_layer(call)
 
 
+@cuda_only
+@pytest.mark.parametrize("log_decay", [-0.05, -3, -30, -math.inf])
+def test_the_worst_row_of_a_gated_deltanet_layer(log_decay):
+    """After a strong decay a row is q . k times v, so rounding q or k shows where that cancels."""
+    options = {"scalar_gate": True, "activate_beta": True, "heads": (2, 4), **NO_NORM}
+    call = one_sequence(mixer_call, BF16, 500, **options)
+    call["gate"].uniform_(0.5, 1).mul_(log_decay)
+    assert max(worst_errors(call)) < 0.02
+
+
 def test_a_lower_bound_of_any_strength(dtype):
     call = mixer_call(dtype, [200], lower_bound=-40.0)
     call["dt_bias"].add_(2)
