@@ -72,9 +72,33 @@ TEST_F(Limits, FeedForward) {
   }
 }
 
-TEST_F(Limits, Moe) {
-  expect_limit("moe", {}, {"experts", 1024}, "gate_up_weight: expected at most 1024 experts");
+TEST_F(Limits, RoutedExperts) {
+  expect_limit("route", {}, {"experts", 1024}, "weight: expected at most 1024 experts");
+  expect_limit("route", {{"experts", 64}}, {"top_k", 32}, "k: expected at most 32");
+  expect_limit("route", {{"experts", 192}}, {"groups", 32, 16}, "groups: expected at most 32");
+  for (const char* op : {"moe", "grouped_ffn"})
+    expect_limit(op, {}, {"experts", 1024}, "gate_up_weight: expected at most 1024 experts");
   expect_limit("moe", {}, {"top_k", 32}, "ids: expected at most 32 routes");
+}
+
+// GLM-5.3 Flash, whole and on one rank of eight.
+TEST_F(Limits, TheExpertsWorkspaceAtAnyNumberOfTokens) {
+  for (const int64_t format : {ONEPASS_BFLOAT16, ONEPASS_FLOAT8_E4M3, ONEPASS_UINT8}) {
+    for (const int64_t width : {256, 2048}) {
+      for (const int64_t tokens : {8192, 81920, 1 << 22}) {
+        SCOPED_TRACE(concat(tokens, " tokens, width ", width, ", format ", format));
+        Form form{{"tokens", tokens}, {"experts", 288}, {"depth", 4096}, {"width", width}};
+        form["format"] = format;
+        NamedCall grouped("grouped_ffn", form);
+        form["top_k"] = 8;
+        NamedCall routed("moe", form);
+        for (NamedCall* call : {&grouped, &routed}) {
+          ASSERT_EQ(call->query(), "ok");
+          EXPECT_LE(call->needs.workspace_bytes, 480 << 20);
+        }
+      }
+    }
+  }
 }
 
 TEST_F(Limits, Delta) {

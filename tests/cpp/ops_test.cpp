@@ -113,20 +113,57 @@ TEST_F(Ops, Fp8Ffn) {
   EXPECT_THAT(call(&args), StartsWith("invalid: fp8_ffn: up_"));
 }
 
+TEST_F(Ops, Route) {
+  const Operation<onepass_route_args> call{onepass_route_query, onepass_route};
+  onepass_route_args args{.struct_size = sizeof(args),
+                          .x = bf16({1, 8}, {1}),
+                          .weight = bf16({4, 8}, runs(8, {0, -8, 8, 0})),  // Scores 1/2, 0, 1, 1/2.
+                          .bias = tensor(ONEPASS_FLOAT32, {4}, {0, 0, 0, 1}),
+                          .weights = tensor(ONEPASS_FLOAT32, {1, 2}),
+                          .ids = tensor(ONEPASS_INT32, {1, 2}),
+                          .k = 2,
+                          .scale = 3};
+  ASSERT_EQ(call(&args), "ok");
+  EXPECT_EQ(values_of(args.ids), (Values{3, 2}));
+  EXPECT_THAT(values_of(args.weights), testing::Pointwise(testing::FloatEq(), Values{1, 2}));
+
+  args.score = 3;
+  EXPECT_THAT(call(&args), StartsWith("invalid: route: score: "));
+}
+
 TEST_F(Ops, Moe) {
   const Operation<onepass_moe_args> call{onepass_moe_query, onepass_moe};
   onepass_moe_args args{.struct_size = sizeof(args),
                         .x = bf16({1, 128}, {1.0F / 4}),
                         .weights = tensor(ONEPASS_FLOAT32, {1, 2}, {0.5F, 9}),
                         .ids = tensor(ONEPASS_INT32, {1, 2}, {0, -1}),
-                        .gate_up_weight = bf16({1, 256, 128}, {1}),
-                        .down_weight = bf16({1, 128, 128}, {1.0F / 128}),
+                        .experts = {.gate_up_weight = bf16({1, 256, 128}, {1}),
+                                    .down_weight = bf16({1, 128, 128}, {1.0F / 128})},
                         .out = bf16({1, 128})};
   ASSERT_EQ(call(&args), "ok");
   EXPECT_EQ(values_of(args.out), Values(128, 32 * 32 * 0.5F));
 
-  args.down_scales = tensor(ONEPASS_FLOAT32, {1, 1, 1});
+  args.experts.down_scales = tensor(ONEPASS_FLOAT32, {1, 1, 1});
   EXPECT_THAT(call(&args), StartsWith("invalid: moe: down_scales: "));
+}
+
+TEST_F(Ops, GroupedFfn) {
+  const Operation<onepass_grouped_ffn_args> call{onepass_grouped_ffn_query, onepass_grouped_ffn};
+  constexpr float kTwoOnes = 0x22;  // In MXFP4.
+  onepass_grouped_ffn_args args{
+      .struct_size = sizeof(args),
+      .x = bf16({1, 2, 128}, runs(128, {1.0F / 4, NAN})),
+      .counts = tensor(ONEPASS_INT32, {1}, {1}),
+      .experts = {.gate_up_weight = tensor(ONEPASS_UINT8, {1, 256, 64}, {kTwoOnes}),
+                  .gate_up_scales = tensor(ONEPASS_UINT8, {1, 256, 4}, {127}),
+                  .down_weight = tensor(ONEPASS_UINT8, {1, 128, 64}, {kTwoOnes}),
+                  .down_scales = tensor(ONEPASS_UINT8, {1, 128, 4}, {127 - 7})},
+      .out = bf16({1, 2, 128}, {5})};
+  ASSERT_EQ(call(&args), "ok");
+  EXPECT_EQ(values_of(args.out), runs(128, {32 * 32, 5}));
+
+  args.alignment = 2;
+  EXPECT_THAT(call(&args), StartsWith("invalid: grouped_ffn: alignment: "));
 }
 
 TEST_F(Ops, KdaPrepare) {

@@ -108,6 +108,9 @@ TEST_F(SmallGpus, EveryOperationHasAPlanOnEachOfThem) {
     calls.push_back({"mask_to_indices", {{"tokens", count}, {"keys", 1 << 20}}});
     calls.push_back({"fp8_ffn", {{"tokens", count}, {"width", 4096}}});
     calls.push_back({"moe", {{"tokens", count}, {"experts", 288}, {"top_k", 8}}});
+    calls.push_back({"grouped_ffn", {{"tokens", count}, {"experts", 36}, {"counts", 1}}});
+    for (const int64_t experts : {288, 1024})
+      calls.push_back({"route", {{"tokens", count}, {"experts", experts}, {"depth", 4096}}});
     for (const char* op : {"delta_mixer", "delta_step"}) calls.push_back({op, {{"heads", count}}});
   }
   for (const Gpu& gpu : every_gpu()) {

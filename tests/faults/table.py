@@ -67,6 +67,20 @@ FAULTS = {
         "lane_index() < top_k - 1;",
         _cases("moe"),
     ),
+    "grouped_ffn": Fault(
+        "gives half of the rows the weight of another",
+        "moe/products_sm90a.cu",
+        "weights[e / 2 % 2] * round_to<T>(sum)",
+        "weights[0] * round_to<T>(sum)",
+        _cases("grouped_ffn"),
+    ),
+    "route": Fault(
+        "ranks a group by its best expert alone",
+        "moe/route/selection.cuh",
+        "RouteParams::merit(first + second)",
+        "RouteParams::merit(first + fmaxf(first, second))",
+        Tests("ops/test_route.py::test_groups", "256"),
+    ),
     "kda_prepare": Fault(
         "reads the last column of a history that a new sequence does not have",
         "delta/kda_prepare.cu",

@@ -172,29 +172,98 @@ void fp8_ffn(Draft& call) {
   fp8_options(call, args.fp8);
 }
 
+// Routed experts
+
+void route(Draft& call) {
+  auto& args = call.start(onepass_route_query, onepass_route);
+  const Types types(call);
+  const int64_t tokens = call.choose.size("tokens", {1, 0, 3, 100});
+  const int64_t hidden = call.choose.size("depth", {8, 136});
+  const int64_t experts = call.choose.size("experts", {8, 40});
+  const int64_t top_k = call.choose.size("top_k", {1, 3});
+  const bool is_hashed = call.choose.flag("table");
+  const bool has_shared = call.choose.flag("shared_weight");
+  const int64_t groups = call.choose.size("groups", {1, 2});
+  call.reads("x", args.x, types.activation, {tokens, hidden});
+  call.reads("weight", args.weight, types.weight, {experts, hidden});
+  call.reads("bias", args.bias, types.weight, {experts}, call.choose.flag("bias") && !is_hashed);
+  call.may_read("logit_bias", args.logit_bias, types.weight, {experts});
+  call.reads("table", args.table, types.index, {5, top_k}, is_hashed);
+  call.reads("token_ids", args.token_ids, types.index, {tokens}, is_hashed);
+  call.may_read("token_count", args.token_count, types.index, {1});
+  const Shape routes{tokens, top_k + (has_shared ? 1 : 0)};
+  call.writes("weights", args.weights, kFloat, routes);
+  call.writes("ids", args.ids, kInt, routes);
+  call.may_write("logits", args.logits, kFloat, {tokens, experts});
+  call.option("k", args.k, top_k);
+  call.option("score", args.score,
+              call.choose.pick("score", {ONEPASS_SCORE_SIGMOID, ONEPASS_SCORE_SOFTMAX,
+                                         ONEPASS_SCORE_SQRT_SOFTPLUS}));
+  call.option("groups", args.groups, groups);
+  call.option("top_groups", args.top_groups, is_hashed ? 0 : 1);
+  call.option("scale", args.scale, 2.5F);
+  call.option("shared_weight", args.shared_weight, has_shared ? 1.0F : 0.0F);
+  call.may_set("skip_normalization", args.skip_normalization);
+  call.may_set("round_logits", args.round_logits);
+}
+
+// The tensors and options that moe and grouped_ffn share. Returns the shape of x.
+template <typename Args>
+Shape expert_layers(Draft& call, Args& args, int64_t dtype, const Shape& rows, int64_t count) {
+  const int64_t hidden = call.choose.size("depth", {128, 256});
+  const int64_t width = call.choose.size("width", {128, 256});
+  const int64_t format = call.choose.pick("format", {dtype, kE4m3, ONEPASS_UINT8, ONEPASS_INT8});
+  const bool is_x_fp8 = call.choose.flag("x_scales") && format == kE4m3;
+  call.reads("x", args.x, is_x_fp8 ? kE4m3 : dtype, rows + hidden);
+  call.reads("x_scales", args.x_scales, kFloat, rows + hidden / 128, is_x_fp8);
+  call.writes("out", args.out, dtype, rows + hidden);
+
+  const bool is_mxfp4 = format != dtype && format != kE4m3;
+  const auto codes = [&](int64_t n, int64_t k) { return Shape{count, n, is_mxfp4 ? k / 2 : k}; };
+  const auto scales = [&](int64_t n, int64_t k) {
+    return is_mxfp4 ? Shape{count, n, k / 32} : Shape{count, n / 128, k / 128};
+  };
+  const int64_t scale_dtype = is_mxfp4 ? int64_t{ONEPASS_UINT8} : kFloat;
+  onepass_experts& experts = args.experts;
+  call.reads("gate_up_weight", experts.gate_up_weight, format, codes(2 * width, hidden));
+  call.reads("gate_up_scales", experts.gate_up_scales, scale_dtype, scales(2 * width, hidden),
+             format != dtype);
+  call.reads("down_weight", experts.down_weight, format, codes(hidden, width));
+  call.reads("down_scales", experts.down_scales, scale_dtype, scales(hidden, width),
+             format != dtype);
+  call.option("limit", experts.limit, 10.0F);
+  call.option("alpha", experts.alpha, 0.0F);
+  call.may_set("up_plus_one", experts.up_plus_one);
+  fp8_options(call, experts.fp8);
+  return rows + hidden;
+}
+
 void moe(Draft& call) {
   auto& args = call.start(onepass_moe_query, onepass_moe);
-  const int64_t dtype = Types(call).activation;
+  const Types types(call);
   const int64_t tokens = call.choose.size("tokens", {1, 0, 3});
   const int64_t top_k = call.choose.size("top_k", {1, 3});
   const int64_t experts = call.choose.size("experts", {1, 2});
-  const int64_t hidden = call.choose.size("depth", {128, 256});
-  const int64_t width = call.choose.size("width", {128, 256});
-  const bool is_fp8 = call.choose.flag("fp8");
-  const int64_t weight_dtype = is_fp8 ? kE4m3 : dtype;
-  call.reads("x", args.x, dtype, {tokens, hidden});
-  call.reads("weights", args.weights, kFloat, {tokens, top_k});
-  call.reads("ids", args.ids, ONEPASS_INT32, {tokens, top_k});
-  call.may_read("expert_map", args.expert_map, ONEPASS_INT64, {4});
-  call.reads("gate_up_weight", args.gate_up_weight, weight_dtype, {experts, 2 * width, hidden});
-  call.reads("gate_up_scales", args.gate_up_scales, kFloat, {experts, width / 64, hidden / 128},
-             is_fp8);
-  call.reads("down_weight", args.down_weight, weight_dtype, {experts, hidden, width});
-  call.reads("down_scales", args.down_scales, kFloat, {experts, hidden / 128, width / 128}, is_fp8);
-  call.may_read("shared", args.shared, dtype, {tokens, hidden});
-  call.writes("out", args.out, dtype, {tokens, hidden});
+  const Shape shape = expert_layers(call, args, types.activation, {tokens}, experts);
+  call.reads("weights", args.weights, types.weight, {tokens, top_k});
+  call.reads("ids", args.ids, types.index, {tokens, top_k});
+  call.may_read("expert_map", args.expert_map, types.index, {4});
+  call.may_read("token_count", args.token_count, types.index, {1});
+  call.may_read("shared", args.shared, types.activation, shape);
   call.option("scale", args.scale, 2.5F);
-  fp8_options(call, args.fp8);
+}
+
+void grouped_ffn(Draft& call) {
+  auto& args = call.start(onepass_grouped_ffn_query, onepass_grouped_ffn);
+  const Types types(call);
+  const int64_t tokens = call.choose.size("tokens", {1, 0, 3});
+  const int64_t experts = call.choose.size("experts", {1, 2});
+  const bool has_counts = call.may_read("counts", args.counts, types.index, {experts});
+  const Shape rows = has_counts ? Shape{experts, tokens} : Shape{tokens};
+  call.reads("ends", args.ends, types.index, {experts}, !has_counts);
+  expert_layers(call, args, types.activation, rows, experts);
+  call.may_read("weights", args.weights, types.weight, rows);
+  call.option("alignment", args.alignment, has_counts ? 0 : call.choose.size("alignment", {1, 2}));
 }
 
 // The delta rule
@@ -646,7 +715,9 @@ std::span<const ValidCall> valid_calls() {
       {"swiglu", swiglu},
       {"fp8_gate_up", fp8_gate_up},
       {"fp8_ffn", fp8_ffn},
+      {"route", route},
       {"moe", moe},
+      {"grouped_ffn", grouped_ffn},
       {"kda_prepare", kda_prepare},
       {"delta_mixer", delta_mixer},
       {"delta_step", delta_step},

@@ -80,11 +80,11 @@ SPEC = Spec(
     domain=_domain,
     bad_elements=[
         (
-            lambda: small_grouped(room=2).replace(counts=ints([1, 3, 2])),
+            lambda: small_grouped(form="16-bit", room=2).replace(counts=ints([1, 3, 2])),
             "grouped_ffn: counts[1]: expected a value from 0 to the rows of an expert, got 3",
         ),
         (
-            lambda: small_grouped(alignment=4).replace(ends=ints([1, 3, 6])),
+            lambda: small_grouped(form="16-bit", alignment=4).replace(ends=ints([1, 3, 6])),
             f"grouped_ffn: ends[1]: expected a value {_RULE_OF_ENDS}, got 3",
         ),
     ],
