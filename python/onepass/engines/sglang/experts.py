@@ -26,15 +26,15 @@ def hooks(runner: Any) -> list[Hook]:
 
     if envs.SGLANG_OPT_MOE_QUANT_ONCE.get():
         raise UnservedError("SGLANG_OPT_MOE_QUANT_ONCE hands over quantised tokens")
+    if runner.model_config.is_fp4_experts and not envs.SGLANG_DSV4_FP4_DEQUANT.get():
+        raise UnservedError("the engine repacks MXFP4 experts for its own kernels")
     layers = [module for module in runner.model.modules() if hasattr(module, "w13_weight")]
     if not layers:
         raise UnservedError("the model has no routed experts")
-    for layer in layers:
-        _require_support(layer, runner.dtype)
-    return [Hook(layer.quant_method.runner, "fused_func", _forward, _serves) for layer in layers]
+    return [_hook(layer, runner.dtype) for layer in layers]
 
 
-def _require_support(layer: Any, dtype: torch.dtype) -> None:
+def _hook(layer: Any, dtype: torch.dtype) -> Hook:
     method = layer.quant_method
     is_fp8 = layer.w13_weight.dtype == torch.float8_e4m3fn
     require_stock(method, "Fp8MoEMethod" if is_fp8 else "UnquantizedFusedMoEMethod", "apply")
@@ -45,9 +45,25 @@ def _require_support(layer: Any, dtype: torch.dtype) -> None:
     if problem := _problem(experts, config):
         raise UnservedError(problem)
     tokens = partial(layer.w2_weight.new_empty, dtype=dtype)
+    expert_map = _local_ids(layer)
     for count in (1, 256):  # Few tokens and many have different kernels.
         x, weights = tokens((count, layer.w2_weight.shape[1])), tokens((count, config.top_k))
-        require_support(_bind(x, weights, weights.int(), experts, config))
+        call = _bind(x, weights, weights.int(), experts, config)
+        require_support(partial(call, expert_map=expert_map))
+    return Hook(method.runner, "fused_func", partial(_forward, expert_map), _serves)
+
+
+def _local_ids(layer: Any) -> Tensor | None:
+    """Return a map that changes no id, but whose length tells ``moe`` how far the routes spread.
+
+    Under expert parallelism the engine passes local ids, so ``moe`` would take every route to be
+    for this rank, and would sort them for the sake of repeated experts that hardly occur.
+    """
+    local = len(layer.w13_weight)
+    if local == layer.num_experts:
+        return None
+    entries = [*range(local), *[-1] * (layer.num_experts - local)]
+    return torch.tensor(entries, dtype=torch.int32, device=layer.w13_weight.device)
 
 
 def _problem(experts: Any, config: Any) -> str | None:
@@ -86,8 +102,9 @@ def _serves(dispatched: Any, experts: Any, config: Any) -> bool:
     return dispatched.hidden_states_pre_quant is None and _problem(experts, config) is None
 
 
-def _forward(dispatched: Any, experts: Any, config: Any) -> Any:
+def _forward(expert_map: Tensor | None, dispatched: Any, experts: Any, config: Any) -> Any:
     from sglang.srt.layers.moe.token_dispatcher.standard import StandardCombineInput
 
     weights, ids, _logits = dispatched.topk_output
-    return StandardCombineInput(_bind(dispatched.hidden_states, weights, ids, experts, config)())
+    call = _bind(dispatched.hidden_states, weights, ids, experts, config)
+    return StandardCombineInput(call(expert_map=expert_map))
