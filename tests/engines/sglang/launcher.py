@@ -17,8 +17,9 @@ import torch
 
 from engines.sglang import pretend_gpu, stand_ins
 from engines.sglang.runs import TOKENS, Step
-from onepass.bench.sglang.engine import generate
+from onepass.bench.sglang.engine import generate, status
 from onepass.bench.sglang.models import MODELS
+from onepass.bench.sglang.probe import Probe
 from onepass.engines.sglang import planning
 
 _SECONDS_PER_JOB = 300  # Ranks that disagree on a collective would wait for each other.
@@ -81,18 +82,24 @@ def serve(folder):
         Diary(folder).forward,
         HookType.AROUND,
     )
-    # The engine's own dummy weights are so small that a state would hardly affect a result.
-    HookRegistry.register(
-        "sglang.srt.model_loader.weight_utils.initialize_dummy_weights",
-        lambda module, *_, **__: MODELS[job["model"]].draw_weights(module, for_comparing=True),
-        HookType.REPLACE,
-    )
+    model = MODELS[job["model"]]
+    if job["compare"]:
+        stand_ins.run_routers()
+        Probe(model, for_comparing=True, free_routing=True, both_ways=["router"]).register()
+    else:
+        # The engine's own dummy weights are so small that a state would hardly affect a result.
+        HookRegistry.register(
+            "sglang.srt.model_loader.weight_utils.initialize_dummy_weights",
+            lambda module, *_, **__: model.draw_weights(module, for_comparing=True),
+            HookType.REPLACE,
+        )
     engine = Engine(model_path=str(folder), **job["options"])
     try:
         replies = [each for batch in job["batches"] for each in generate(engine, batch, TOKENS)]
+        distances = status(engine)["distances"] if job["compare"] else {}
     finally:
         engine.shutdown()
-    (folder / "replies.json").write_text(json.dumps(replies))
+    (folder / "replies.json").write_text(json.dumps([replies, distances]))
 
 
 def main():

@@ -146,7 +146,7 @@ class _OnCpu(TorchFunctionMode):
         if function is torch.Tensor.to:
             args = ["cpu" if isinstance(each, str | torch.device) else each for each in args]
         if dtype := kwargs.pop("out_dtype", None):  # Only CUDA's products have this argument.
-            return function(*args, **kwargs).to(dtype)
+            return function(*(each.to(dtype) for each in args), **kwargs)
         return _ZEROED.get(function, function)(*args, **kwargs)
 
 

@@ -80,6 +80,8 @@ class Step:
     collectives: list = field(default_factory=list)
     first_delta: torch.Tensor | None = None  # That layer's result, before its output projection.
     sinks: list = field(default_factory=list)  # Those of each sparse attention, a value a head.
+    routes: list = field(default_factory=list)  # The ids of each router.
+    expert_maps: list = field(default_factory=list)
     rows: torch.Tensor | None = None  # The attention cache's rows, by request and position.
     lists: torch.Tensor | None = None  # The rows that the last indexer chose for each token.
 
@@ -93,6 +95,10 @@ class Step:
             self.operations[name] += 1
             if name == "sparse_attention" and arguments["sinks"] is not None:
                 self.sinks.append(arguments["sinks"].tolist())
+            if name == "route":
+                self.routes.append(arguments["ids"].tolist())
+            if name == "moe" and arguments["expert_map"] is not None:
+                self.expert_maps.append(arguments["expert_map"].tolist())
             if name == "select_keys":
                 self.lists = arguments["indices"].flatten(0, -2).clone()
             if name.startswith("delta_") and self.first_delta is None:
@@ -108,6 +114,7 @@ class Run:
     prompts: list[list[int]]
     replies: list[dict]
     ranks: list[list[Step]]
+    distances: dict  # Those of the routers, if they ran both ways.
 
     @property
     def table(self):
@@ -142,12 +149,15 @@ class Launcher:
             start_new_session=True,
         )
 
-    def run(self, model, batches, *, stages="all", environment=None, **options):
-        """Start an engine with these options and this ONEPASS_SGLANG, and send each batch."""
+    def run(self, model, batches, *, stages="all", environment=None, compare=False, **options):
+        """Start an engine with these options and this ONEPASS_SGLANG, and send each batch.
+
+        With ``compare``, the routers run both ways, as in the benchmark.
+        """
         folder = self._folders.mktemp("engine")
         options = _OPTIONS | MODELS[model.name].options | options
         job = {"model": model.name, "batches": batches, "stages": stages, "options": options}
-        job["environment"] = environment or {}
+        job |= {"environment": environment or {}, "compare": compare}
         (folder / "config.json").write_text(json.dumps(model.config))
         (folder / "job.json").write_text(json.dumps(job))
         (folder / "log").touch()
@@ -157,9 +167,10 @@ class Launcher:
         log = (folder / "log").read_text(errors="replace")
         if status != "0":
             raise RuntimeError(f"the engine failed. {folder / 'log'} ends:\n{log[-5000:]}")
-        replies = json.loads((folder / "replies.json").read_text())
+        replies, distances = json.loads((folder / "replies.json").read_text())
         ranks = [torch.load(path, weights_only=False) for path in sorted(folder.glob("rank*.pt"))]
-        return Run(log, [prompt for batch in batches for prompt in batch], replies, ranks)
+        prompts = [prompt for batch in batches for prompt in batch]
+        return Run(log, prompts, replies, ranks, distances)
 
     def close(self):
         """End the process, and any engine that an interrupted test has left."""

@@ -4,6 +4,7 @@ Its kernels do nothing, except those that keep its books: they allocate rows, an
 """
 
 import importlib.machinery
+import os
 import sys
 from functools import partial
 from types import ModuleType, SimpleNamespace
@@ -167,6 +168,7 @@ _IN_ENGINE = {
     "srt.layers.attention.dsa.dsa_indexer_kpool._mqa_logits_row_chunks": (
         lambda num_rows, **_: (slice(0, num_rows),)
     ),
+    "srt.mem_cache.pool_host.common._cuda_host_register": returning(None),
     "srt.model_executor.runner_backend.full_cuda_graph_backend._upload_cuda_graph": returning(None),
 }
 
@@ -184,6 +186,22 @@ def install():
     for path, function in _IN_ENGINE.items():
         HookRegistry.register(f"sglang.{path}", function, HookType.REPLACE)
         HookRegistry.apply_hooks()
+
+
+def run_routers():
+    """Make the engine's routers compute, by its Triton kernel and by PyTorch, on random input."""
+    from sglang.kernels.ops.moe import moe_fused_gate
+    from sglang.srt.models import deepseek_v2
+
+    def draw_input(module, args):
+        if hasattr(module, "topk") and hasattr(module, "experts"):
+            args[0].normal_()  # The norm before it has done nothing.
+
+    torch.nn.modules.module.register_module_forward_pre_hook(draw_input)
+    deepseek_v2.tiny_router_gemm_max_tokens = returning(-1)
+    _BOOKKEEPING.add("_router_triton_kernel")
+    moe_fused_gate.is_arch_support_pdl = returning(False)
+    os.environ["SGLANG_OPT_USE_FUSED_HASH_TOPK"] = "0"
 
 
 def _replace_triton():

@@ -28,7 +28,7 @@ NARROW = {
     "vocab_size": VOCABULARY,
 }
 
-ALL_TAKEN = {"hyper": "onepass", "sparse": "onepass", "experts": "onepass"}
+ALL_TAKEN = dict.fromkeys(("hyper", "sparse", "router", "experts"), "onepass")
 
 
 def model(**changes):
@@ -52,7 +52,8 @@ def kinds_of_steps(steps):
 def assert_every_layer_ran(steps, heads=HEADS):
     for step in steps:
         # The first read and the last write-back stay the engine's.
-        expected = {"hyper_connection": 2 * LAYERS - 1, "sparse_attention": LAYERS, "moe": LAYERS}
+        expected = {"hyper_connection": 2 * LAYERS - 1, "sparse_attention": LAYERS}
+        expected |= {"route": LAYERS, "moe": LAYERS}
         if sum(map(len, step.positions.values())) in range(257, 1536):
             del expected["hyper_connection"]  # The engine's own are faster at these sizes.
         assert step.operations == expected, step
@@ -85,13 +86,15 @@ def test_drafts_are_verified(launcher):
     (steps,) = run.ranks
     assert_every_layer_ran(steps)
     assert {("TARGET_VERIFY", True), ("TARGET_VERIFY", False)} <= kinds_of_steps(steps)
+    assert run.logged("draft stages") == {"router": "onepass"}
+    assert steps[2].before == {"route": 3}
 
 
 def test_many_heads_leave_only_attention(launcher):
     run = launcher.run(model(num_attention_heads=32), [ONE])
     reason = "SGLang: no faster with more than 16 heads a rank, got 32"
     assert run.table == ALL_TAKEN | {"sparse": reason}
-    assert run.operations == {"hyper_connection", "moe"}
+    assert run.operations == {"hyper_connection", "route", "moe"}
 
 
 def test_two_ranks_keep_their_collectives_and_their_own_sinks(launcher):

@@ -29,12 +29,13 @@ GLM.config["text_config"] |= {
     "vocab_size": VOCABULARY,
 }
 
-STAGES = ("kda", "hyper", "sparse", "indexer", "ffn", "experts")
+STAGES = ("kda", "hyper", "sparse", "indexer", "ffn", "router", "experts")
 ALL_TAKEN = dict.fromkeys(STAGES, "onepass")
 
 # The model has three KDA layers, then a sparse one, and its first feed-forward layer is dense.
 INDEXER = {"select_append": 1, "select_keys": 1}
-BESIDE_KDA = {"hyper_connection": 9, "sparse_attention": 1, "fp8_ffn": 1, "moe": 3, **INDEXER}
+FEED_FORWARD = {"fp8_ffn": 1, "route": 3, "moe": 3}
+BESIDE_KDA = {"hyper_connection": 9, "sparse_attention": 1, **FEED_FORWARD, **INDEXER}
 CALLS = {
     "EXTEND": {"delta_mixer": 3, **BESIDE_KDA},
     "DECODE": {"delta_step": 3, **BESIDE_KDA},
@@ -126,9 +127,9 @@ def test_drafts_are_verified_and_the_rejected_ones_forgotten(launcher):
     (steps,) = run.ranks
     assert_every_layer_ran(steps)
     assert_lists_name_their_requests_rows(steps)
-    assert run.logged("draft stages") == {"mtp": "onepass"}
+    assert run.logged("draft stages") == {"mtp": "onepass", "router": "onepass"}
     # Between two steps, the draft model catches up once and then drafts twice.
-    assert steps[2].before == {"mtp_project": 3}
+    assert steps[2].before == {"mtp_project": 3, "route": 3}
     assert {("TARGET_VERIFY", True), ("TARGET_VERIFY", False)} <= kinds_of_steps(steps)
     first, second = (positions for step in steps[1:3] for positions in step.positions.values())
     assert first.start + 1 < second.start < first.stop

@@ -44,7 +44,7 @@ DENSE = SmallModel(
     },
 )
 
-TAKEN = {"gdn": "onepass", "experts": "onepass"}
+TAKEN = {"gdn": "onepass", "router": "onepass", "experts": "onepass"}
 OPERATIONS = {
     "EXTEND": "delta_mixer",
     "MIXED": "delta_mixer",
@@ -85,7 +85,7 @@ BATCHES = [TWO, THREE, MIXED, *([text] for text in FIRSTS + SECONDS)]
 
 def assert_every_layer_ran(steps):
     for step in steps:
-        assert step.operations == {OPERATIONS[step.mode]: 2, "moe": 3}, step
+        assert step.operations == {OPERATIONS[step.mode]: 2, "route": 3, "moe": 3}, step
 
 
 @pytest.fixture(scope="module")
@@ -124,6 +124,8 @@ def test_drafts_are_verified_and_the_rejected_ones_forgotten(launcher):
     assert_every_layer_ran(steps)
     kinds = {(step.mode, step.in_graph) for step in steps}
     assert {("TARGET_VERIFY", True), ("TARGET_VERIFY", False)} <= kinds
+    assert run.logged("draft stages") == {"router": "onepass"}
+    assert steps[2].before == {"route": 3}
     first, second = (positions for step in steps[1:3] for positions in step.positions.values())
     assert first.start + 1 < second.start < first.stop
     assert_same_values(run, cold_pass(launcher, QWEN3_NEXT, [ONE, THREE], **ATTENTION))
@@ -141,7 +143,7 @@ def test_16_bit_states_leave_the_stage(launcher):
     assert run.table == TAKEN | {
         "gdn": "SGLang: expected states of torch.float32, got torch.bfloat16"
     }
-    assert run.operations == {"moe"}
+    assert run.operations == {"route", "moe"}
 
 
 def test_two_ranks_make_the_collectives_that_they_make_without_the_plugin(launcher):

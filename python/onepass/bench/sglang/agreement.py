@@ -21,6 +21,9 @@ STAGE_LIMIT = 0.02
 # The experts quantise their activations, which costs either side 4.4% against float64. A last bit
 # can change a group's scale and so all its roundings, and two independent such errors are 6% apart.
 EXPERTS_LIMIT = 0.06
+# Both routers sum a logit in float32. If they then round it, a last bit of a logit from 4 to 8
+# changes a softmax's score by 3.2%.
+ROUTER_LIMIT, ROUNDING_ROUTER_LIMIT = 0.001, 0.04
 # A difference in one stage's last bit changes how later layers round their inputs to FP8.
 LOGITS_LIMIT = 0.1
 
@@ -63,7 +66,7 @@ class Finding(NamedTuple):
 
     def __str__(self) -> str:
         figure = f"{self.distance:8.2%} in the worst of {self.rows} rows"
-        return f"{self.scenario:28}{self.subject:16}{figure}{'' if self.holds else ': FAILED'}"
+        return f"{self.scenario:28}{self.subject:21}{figure}{'' if self.holds else ': FAILED'}"
 
     @property
     def holds(self) -> bool:
@@ -72,21 +75,26 @@ class Finding(NamedTuple):
 
 
 def compare(model: Model, options: Mapping[str, Any]) -> Iterator[Finding]:
-    """Run each scenario with and without drafts, most of which are rejected."""
+    """Run each scenario with and without drafts, most of which are rejected.
+
+    Two engines' logits agree only if their routing is fixed, which leaves a router little to do. So
+    the engine with drafts, whose logits are not compared, routes freely.
+    """
     plain = {**_OPTIONS, "enable_mixed_chunk": True, **options}
+    drafts = {**_OPTIONS, **MTP, **options}
     setups = [
         Setup("stock", model, FEWEST_LAYERS, plain, for_comparing=True),
         Setup("both", model, FEWEST_LAYERS, plain, for_comparing=True),
-        Setup("both", model, FEWEST_LAYERS, {**_OPTIONS, **MTP, **options}, for_comparing=True),
+        Setup("both", model, FEWEST_LAYERS, drafts, for_comparing=True, free_routing=True),
     ]
     with start_engines(setups) as workers:
         stock, both, drafting = [worker.submit(_run_scenarios) for worker in workers]
         for scenario, ours in zip(_SCENARIOS, both(), strict=True):
-            yield from _stage_findings(scenario.name, ours)
+            yield from _stage_findings(model, scenario.name, ours)
         for scenario, ours, theirs in zip(_SCENARIOS, both(), stock(), strict=True):
             yield _logits_finding(scenario.name, ours, theirs)
         for scenario, ours in zip(_SCENARIOS, drafting(), strict=True):
-            yield from _stage_findings(f"{scenario.name}, drafts", ours)
+            yield from _stage_findings(model, f"{scenario.name}, drafts", ours)
 
 
 def _run_scenarios(engine: Any) -> list[_Outcome]:
@@ -107,9 +115,11 @@ def _run_scenarios(engine: Any) -> list[_Outcome]:
     return outcomes
 
 
-def _stage_findings(scenario: str, outcome: _Outcome) -> Iterator[Finding]:
+def _stage_findings(model: Model, scenario: str, outcome: _Outcome) -> Iterator[Finding]:
+    router_limit = ROUNDING_ROUTER_LIMIT if model.rounds_logits else ROUTER_LIMIT
+    limits = {"experts": EXPERTS_LIMIT, "router": router_limit}
     for subject, distance in outcome.distances.items():
-        limit = EXPERTS_LIMIT if subject.startswith("experts") else STAGE_LIMIT
+        limit = limits.get(subject.removeprefix("draft ").split()[0], STAGE_LIMIT)
         yield Finding(scenario, subject, distance["rows"], distance["worst"], limit)
 
 

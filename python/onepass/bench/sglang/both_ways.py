@@ -20,17 +20,21 @@ class Distance(TypedDict):
     rows: int
 
 
-class _Tally:
+class Tally:
+    """The worst distance so far, and the number of rows that have counted."""
+
     def __init__(self, device: torch.device) -> None:
         self._worst = torch.zeros((), device=device)
         self._rows = torch.zeros((), device=device, dtype=torch.int64)
 
-    def add(self, ours: Tensor, theirs: Tensor, counts: Tensor) -> None:
-        worst = row_distances(ours, theirs).where(counts, 0).max()
+    def add(self, distances: Tensor, counts: Tensor) -> None:
+        """Take in the rows for which ``counts`` is true."""
+        worst = distances.where(counts, 0).max()
         torch.maximum(self._worst, worst, out=self._worst)
         self._rows += counts.sum()
 
     def take(self) -> Distance:
+        """Return the figures, and start anew."""
         distance = Distance(worst=self._worst.item(), rows=int(self._rows))
         self._worst.zero_()
         self._rows.zero_()
@@ -43,13 +47,13 @@ class Comparison:
     def __init__(self, tokens: Tensor) -> None:
         """``tokens`` counts the real rows of the present batch, and is 0 during a warm-up."""
         self._tokens = tokens
-        self._tallies = {"results": _Tally(tokens.device)}
+        self._tallies = {"results": Tally(tokens.device)}
 
     def install(self, hook: Hook) -> None:
         """Make the method run both ways. The model goes on with onepass's results."""
         stock = hook.reference or getattr(hook.owner, hook.method)
         if hook.pools:
-            self._tallies.setdefault("pools", _Tally(self._tokens.device))
+            self._tallies.setdefault("pools", Tally(self._tokens.device))
 
         def both_ways(*args: Any, **kwargs: Any) -> Any:
             if hook.serves and not hook.serves(*args, **kwargs):
@@ -60,7 +64,7 @@ class Comparison:
             our_pools = _exchange(pools, before)
             theirs = stock(*args, **kwargs)
             their_pools = _exchange(pools, our_pools)
-            self._compare_results(_tensors(ours), _tensors(theirs))
+            self._compare_results(hook, ours, theirs)
             contents: list[Sequence[Tensor]] = [our_pools, their_pools, before]
             if hook.meaning:
                 contents = [hook.meaning(each, *args, **kwargs) for each in contents]
@@ -73,12 +77,15 @@ class Comparison:
         """Return the figures since the last call."""
         return {subject: tally.take() for subject, tally in self._tallies.items()}
 
-    def _compare_results(self, ours: Sequence[Tensor], theirs: Sequence[Tensor]) -> None:
-        if not ours:  # The hook only steers the engine.
+    def _is_real(self, rows: Tensor) -> Tensor:
+        return torch.arange(len(rows), device=self._tokens.device) < self._tokens
+
+    def _compare_results(self, _hook: Hook, ours: Any, theirs: Any) -> None:
+        if not (results := _tensors(ours)):  # The hook only steers the engine.
             return
-        is_real = torch.arange(len(ours[0]), device=self._tokens.device) < self._tokens
-        for own, other in zip(ours, theirs, strict=True):
-            self._tallies["results"].add(own, other, is_real)
+        is_real = self._is_real(results[0])
+        for own, other in zip(results, _tensors(theirs), strict=True):
+            self._tallies["results"].add(row_distances(own, other), is_real)
 
     def _compare_pools(
         self, ours: Sequence[Tensor], theirs: Sequence[Tensor], before: Sequence[Tensor]
@@ -86,7 +93,7 @@ class Comparison:
         for own, other, old in zip(ours, theirs, before, strict=True):
             is_written = (_bits(own) != _bits(old)) | (_bits(other) != _bits(old))
             self._tallies["pools"].add(
-                own, other, is_written.flatten(1).any(1) & (self._tokens > 0)
+                row_distances(own, other), is_written.flatten(1).any(1) & (self._tokens > 0)
             )
 
 

@@ -15,7 +15,7 @@ _LONGEST = 600
 _COLOURS = dict(
     zip(
         STAGES,
-        ("#2a78b5", "#5fb0d9", "#2e9e6b", "#9bcf6a", "#d1603d", "#e9b44c", "#b6bec7"),
+        ("#8e5fb5", "#2a78b5", "#5fb0d9", "#2e9e6b", "#9bcf6a", "#d1603d", "#e9b44c", "#b6bec7"),
         strict=True,
     )
 )

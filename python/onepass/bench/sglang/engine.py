@@ -61,6 +61,7 @@ class Setup:
     layers: int
     options: Mapping[str, Any]
     for_comparing: bool = False
+    free_routing: bool = False
 
 
 class Worker:
@@ -131,7 +132,12 @@ def _start(setup: Setup, folder: Path, log: Path) -> None:
 
     from sglang.srt.entrypoints.engine import Engine
 
-    probe = Probe(setup.model, for_comparing=setup.for_comparing, both_ways=both_ways)
+    probe = Probe(
+        setup.model,
+        for_comparing=setup.for_comparing,
+        free_routing=setup.free_routing,
+        both_ways=both_ways,
+    )
     Engine.run_scheduler_process_func = staticmethod(partial(run_scheduler, probe))
     _engine = Engine(model_path=str(folder), **{**_OPTIONS, **setup.model.options, **setup.options})
     # A worker process skips atexit, and would wait for the engine's own processes forever.

@@ -31,7 +31,11 @@ _TYPICAL = {
 }
 
 # For comparing results, no parameter is neutral, so that a stage which misreads one is found out.
-_VARIED = {r"norm.*weight$": (1.0, 0.1), r"(_base|A_log)$": (0.0, 0.3)}
+_VARIED = {
+    r"norm.*weight$": (1.0, 0.1),
+    r"(_base|A_log)$": (0.0, 0.3),
+    r"correction_bias$": (0.0, 0.05),
+}
 
 
 @dataclass(frozen=True)
@@ -51,6 +55,7 @@ class Model:
         options: Arguments that the engine needs for it.
         after_stages: FP8 projections that end a stage. They stay in 16 bits when results are
             compared, since quantising their input would magnify any difference several times.
+        rounds_logits: Whether its routers round their logits to 16 bits.
     """
 
     name: str
@@ -64,6 +69,7 @@ class Model:
     varied: Distributions = field(default_factory=dict)
     options: Mapping[str, Any] = field(default_factory=dict)
     after_stages: tuple[str, ...] = ()
+    rounds_logits: bool = False
 
     def write_config(self, folder: Path, layers: int, *, for_comparing: bool) -> None:
         """Make ``folder`` a model of so many layers, for the engine's dummy loader."""
@@ -72,8 +78,10 @@ class Model:
             config["quantization_config"]["modules_to_not_convert"] += self.after_stages
         (folder / "config.json").write_text(json.dumps(config))
 
-    def draw_weights(self, module: torch.nn.Module, *, for_comparing: bool) -> None:
-        """Fill the parameters, alike in every engine."""
+    def draw_weights(
+        self, module: torch.nn.Module, *, for_comparing: bool, free_routing: bool = False
+    ) -> None:
+        """Fill the parameters, alike in every engine. Comparing fixes the routing, unless freed."""
         torch.manual_seed(0)
         tables = [*([self.varied, _VARIED] if for_comparing else []), self.typical, _TYPICAL]
         distributions = [each for table in tables for each in table.items()]
@@ -86,5 +94,5 @@ class Model:
                 weight.normal_(*next(each for key, each in distributions if re.search(key, name)))
         if self.prepare:
             self.prepare(module)
-        if for_comparing:
+        if for_comparing and not free_routing:
             self.fix_routing(module)

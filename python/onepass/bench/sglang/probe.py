@@ -8,6 +8,7 @@ import torch
 from onepass.bench.sglang.both_ways import Comparison, Distance
 from onepass.bench.sglang.model import Model
 from onepass.bench.sglang.profile import Step, is_wanted, profile
+from onepass.bench.sglang.routes import RouteComparison
 from onepass.engines.sglang import BACKENDS_READY
 from onepass.engines.sglang.planning import plan_stages
 from onepass.engines.sglang.stage import Plan
@@ -39,9 +40,12 @@ def run_scheduler(probe: "Probe", *args: Any, **kwargs: Any) -> None:
 class Probe:
     """Draws the weights, compares or profiles if asked, and adds a status to the server's state."""
 
-    def __init__(self, model: Model, *, for_comparing: bool, both_ways: list[str]) -> None:
+    def __init__(
+        self, model: Model, *, for_comparing: bool, free_routing: bool, both_ways: list[str]
+    ) -> None:
         self._model = model
         self._for_comparing = for_comparing
+        self._free_routing = free_routing
         self._both_ways = both_ways
         self._comparisons: dict[str, Comparison] = {}
         self._tokens: dict[Any, torch.Tensor] = {}  # For the target's runner, and any draft's.
@@ -66,7 +70,9 @@ class Probe:
             hook("model_executor.model_runner.ModelRunner.forward", self._count, HookType.BEFORE)
 
     def _draw(self, module: torch.nn.Module, *_: object, **__: object) -> None:
-        self._model.draw_weights(module, for_comparing=self._for_comparing)
+        self._model.draw_weights(
+            module, for_comparing=self._for_comparing, free_routing=self._free_routing
+        )
 
     def _profile(
         self, run_batch: Any, scheduler: Any, batch: Any, *args: Any, **kwargs: Any
@@ -86,7 +92,11 @@ class Probe:
         tokens = self._tokens[runner] = torch.zeros((), dtype=torch.int64, device=runner.device)
         runner.onepass_plan = plan = plan_stages(runner, self._both_ways)
         for stage, hooks in plan.taken.items():
-            comparison = self._comparisons[stage] = Comparison(tokens)
+            comparison = (RouteComparison if stage == "router" else Comparison)(tokens)
+            # A draft model may have a stage that the target has too.
+            self._comparisons[f"draft {stage}" if stage in self._comparisons else stage] = (
+                comparison
+            )
             for hook in hooks:
                 comparison.install(hook)
 

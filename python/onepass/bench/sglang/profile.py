@@ -13,11 +13,12 @@ PREFILLS, DECODES = "profile-prefill", "profile-decode"
 
 # A kernel belongs to the first stage whose pattern its name holds.
 _PATTERNS = {
+    "Routers": r"route_(few|many)_tokens|route_(warp|radix)|router_|hash_topk|tiny_(simt|gemm)",
     "Hyper-connections": r"hyper_|mhc|hc_",
     "Linear attention": r"delta|kda|gdn|conv1d|l2norm|chunk_|recompute_w|norm_gated|mamba|gating",
     "Attention": r"sparse_(att|mla|unions)|flash|main_kernel|_fwd_\w*kernel|set_mla_kv",
     "Indexer": r"select_[ka]|mqa_logits|kpool|topk_|hadamard|act_quant|_index_k|layer_norm",
-    "Experts": r"moe|route|expert|count_and_sort|tiny_(simt|gemm)",
+    "Experts": r"moe|route|expert|count_and_sort",
     "Projections": r"gemm|gemv|nvjet|cutlass|cublas|splitk|matmul",
     "Other": r"",
 }

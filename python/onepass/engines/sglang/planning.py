@@ -16,7 +16,9 @@ SWITCH = "ONEPASS_SGLANG"
 # The hooks rest on the engine's internals, which any release may change without an error.
 RELEASES = ("1.0.1",)
 
-FAMILIES = (glm.FAMILY, glm.DRAFT_FAMILY, qwen.FAMILY, deepseek_v4.FAMILY)
+FAMILIES = tuple(
+    family for each in (glm, qwen, deepseek_v4) for family in (each.FAMILY, each.DRAFT_FAMILY)
+)
 STAGES = tuple(dict.fromkeys(stage for family in FAMILIES for stage in family.stages))
 
 

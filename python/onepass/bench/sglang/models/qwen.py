@@ -102,6 +102,7 @@ QWEN3_5 = Model(
     typical={_OFFSET_NORMS: (0.0, 0.0)},
     varied={_OFFSET_NORMS: (0.0, 0.1)},
     after_stages=("linear_attn.out_proj",),
+    rounds_logits=True,
 )
 
 QWEN3_NEXT = replace(

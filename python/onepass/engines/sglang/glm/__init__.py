@@ -1,6 +1,6 @@
 """GLM-5.3 Flash, and its MTP layer, which the engine runs as a model of its own."""
 
-from onepass.engines.sglang import experts
+from onepass.engines.sglang import experts, router
 from onepass.engines.sglang.glm import ffn, hyper, indexer, kda, mtp, sparse
 from onepass.engines.sglang.stage import Family
 
@@ -16,6 +16,7 @@ FAMILY = Family(
         "sparse": sparse.hooks,
         "indexer": indexer.hooks,
         "ffn": ffn.hooks,
+        "router": router.hooks,
         "experts": experts.hooks,
     },
     backends={
@@ -28,6 +29,6 @@ FAMILY = Family(
 DRAFT_FAMILY = Family(
     title="its draft model",
     classes=("Glm5NextForConditionalGenerationNextN",),
-    stages={"mtp": mtp.hooks},
+    stages={"mtp": mtp.hooks, "router": router.hooks},
     backends=FAMILY.backends,
 )

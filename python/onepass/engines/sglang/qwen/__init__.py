@@ -1,6 +1,6 @@
 """Qwen3.5, dense or with experts, and Qwen3-Next."""
 
-from onepass.engines.sglang import experts
+from onepass.engines.sglang import experts, router
 from onepass.engines.sglang.qwen import gdn
 from onepass.engines.sglang.stage import Family
 
@@ -13,10 +13,17 @@ FAMILY = Family(
         "Qwen3_5MoeForConditionalGeneration",
         "Qwen3NextForCausalLM",
     ),
-    stages={"gdn": gdn.hooks, "experts": experts.hooks},
+    stages={"gdn": gdn.hooks, "router": router.hooks, "experts": experts.hooks},
     backends={
         "attention_backend": ("fa3", "flashinfer", "triton"),
         # These share the pools' layouts. The choice decides whether drafts' states are kept.
         "linear_attn_verify_backend": ("flashinfer", "triton"),
     },
+)
+
+DRAFT_FAMILY = Family(
+    title="their draft models",
+    classes=("Qwen3_5ForCausalLMMTP", "Qwen3NextForCausalLMMTP"),
+    stages={"router": router.hooks},
+    backends=FAMILY.backends,
 )
