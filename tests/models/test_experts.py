@@ -87,7 +87,7 @@ def test_report_and_unpatch(family):
     experts = model.get_submodule(name)
     expected, report = experts(*inputs), onepass.patch(model)
     assert report.replaced[name] == "moe"
-    assert report.skipped[name.replace("experts", "gate")] == "no op for routing"
+    assert report.replaced[name.replace("experts", "gate")] == "route"
     onepass.unpatch(model)
     with OpCalls() as calls:
         assert torch.equal(experts(*inputs), expected)
@@ -171,11 +171,73 @@ def test_the_self_check_notices_another_gate(family, monkeypatch):
     assert "self-check found moe" in onepass.patch(narrowed(model)).skipped[name]
 
 
-@each_family
-def test_fp8_experts_are_reported(family):
-    model, name = _build(family)
-    model = finegrained_fp8.replace_with_fp8_linear(narrowed(model), [], FineGrainedFP8Config())
-    assert "FP8 experts" in onepass.patch(model.to_empty(device="cpu")).skipped[name]
+def _quantized(family, *, mxfp4=False, **settings):
+    """Return a model with random quantised experts, their name, and a float32 twin of it."""
+    twin, name = _build(family)
+    model = narrowed(twin)
+    experts = model.get_submodule(name)
+    config = FineGrainedFP8Config(**{"scale_fmt": "ue8m0" if mxfp4 else "float"} | settings)
+    # transformers 5.17 reads the first, and 5.27 the second.
+    experts.config.expert_dtype = config.expert_dtype = "fp4" if mxfp4 else "fp8"
+    # The projections stay as they are, since their FP8 kernels would come from the hub.
+    holder = nn.ModuleDict({"mlp": nn.ModuleDict({"experts": experts})})
+    holder.config = model.config
+    finegrained_fp8.replace_with_fp8_linear(holder, [], config)
+    experts = holder.mlp.experts.to_empty(device="cpu").eval()
+    model.set_submodule(name, experts)
+    for part in ("gate_up_proj", "down_proj"):
+        codes, scales = getattr(experts, part), getattr(experts, f"{part}_scale_inv")
+        codes.copy_(
+            torch.randint(-128, 128, codes.shape) if mxfp4 else 3 * torch.randn(codes.shape)
+        )
+        scales.copy_(torch.randint(-6, -3, scales.shape).exp2())
+        weight = finegrained_fp8.Fp8Dequantize(None)._dequantize_one(codes, scales, torch.float32)
+        getattr(twin.get_submodule(name), part).copy_(weight)
+    return model, name, twin
+
+
+@pytest.mark.parametrize(
+    ("family", "mxfp4", "limit"),
+    [*((family, False, 0.07) for family in FAMILIES), ("deepseek_v4", True, 0.01)],
+)
+def test_quantized_experts_agree_with_their_dequantized_weights(family, mxfp4, limit, device):
+    """Rounding the activations to FP8 costs about 5%. With MXFP4 they stay in 16 bits."""
+    (model, name, twin), (x, ids, weights) = _quantized(family, mxfp4=mxfp4), _inputs(device)
+    assert onepass.patch(model.to(device)).replaced[name] == "moe"
+    with OpCalls() as calls:
+        actual = model.get_submodule(name)(x, ids, weights)
+    assert calls.counts == {"moe": 1}
+    exact = twin.to(device).get_submodule(name)(x.float(), ids, weights)
+    assert row_errors(actual, exact).mean() < limit
+    assert model(random_ids(1, 8, device)).logits.isfinite().all()
+    onepass.unpatch(model)
+    assert type(model.get_submodule(name)) is finegrained_fp8.FP8Experts
+
+
+@pytest.mark.parametrize(
+    ("settings", "reason"),
+    [
+        ({"scale_fmt": "ue8m0"}, "torch.float8_e4m3fn with scales in torch.float8_e8m0fnu"),
+        ({"mxfp4": True, "scale_fmt": "float"}, "torch.int8 with scales in torch.float32"),
+        ({"weight_block_size": (64, 64)}, "not 128 x 128"),
+        ({"activation_scheme": "static"}, "its activation_scheme is 'static'"),
+    ],
+)
+def test_other_quantizations_are_reported(settings, reason):
+    model, name, _ = _quantized("deepseek_v4", **settings)
+    assert reason in onepass.patch(model).skipped[name]
+
+
+@pytest.mark.parametrize("mxfp4", [False, True])
+def test_the_self_check_notices_another_meaning_of_the_scales(mxfp4, monkeypatch):
+    model, name, _ = _quantized("deepseek_v4", mxfp4=mxfp4)
+    stock = finegrained_fp8.Fp8Dequantize._dequantize_one
+
+    def dequantize(self, codes, *args):
+        return stock(self, codes, *args) * (1.03 if (codes.dtype == torch.int8) == mxfp4 else 1)
+
+    monkeypatch.setattr(finegrained_fp8.Fp8Dequantize, "_dequantize_one", dequantize)
+    assert "self-check found moe" in onepass.patch(model).skipped[name]
 
 
 def test_a_hook_on_them_runs():

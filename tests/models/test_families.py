@@ -21,8 +21,8 @@ _HYBRID = {"gqa": 1, "delta_step": 1, "rms_norm": 5}
 DECODE_OPS = {
     **{name: {"gqa": 2, "rms_norm": 5} for name in ("llama", "mistral", "qwen2", "qwen3")},
     "qwen3_5": _HYBRID,
-    **dict.fromkeys(("qwen3_5_moe", "qwen3_next"), _HYBRID | {"moe": 2}),
-    "kimi_linear": {"delta_step": 1, "rms_norm": 7, "moe": 1},
+    **dict.fromkeys(("qwen3_5_moe", "qwen3_next"), _HYBRID | {"route": 2, "moe": 2}),
+    "kimi_linear": {"delta_step": 1, "rms_norm": 7, "route": 1, "moe": 1},
     "glm5_next": {
         "delta_step": 1,
         "sparse_append": 2,
@@ -31,6 +31,7 @@ DECODE_OPS = {
         "sparse_attention": 2,
         "hyper_connection": 7,
         "rms_norm": 5,
+        "route": 1,
         "moe": 1,
     },
     "deepseek_v4": {
@@ -38,6 +39,7 @@ DECODE_OPS = {
         "sparse_attention": 3,
         "hyper_connection": 8,
         "rms_norm": 13,
+        "route": 3,
         "moe": 3,
     },
 }
@@ -124,7 +126,7 @@ def test_deepseek_as_from_pretrained_loads_it(tmp_path):
     model.save_pretrained(tmp_path)
     loaded = type(model).from_pretrained(tmp_path, dtype=torch.bfloat16)
     assert loaded.model.layers[0].input_layernorm.weight.dtype == torch.float32
-    assert set(onepass.patch(loaded).skipped.values()) == {"no op for routing"}
+    assert not onepass.patch(loaded).skipped
     with OpCalls() as calls:
         output = run_steps(loaded, ids, [28, 1, 1])
     assert_as_if_alone(model, ids, [0, 0], output, calls.selections)

@@ -64,6 +64,21 @@ class FusedModule(nn.Module):
                 return f"its {name} has a hook"
         return None
 
+    @classmethod
+    def results(cls, output: Any) -> Sequence[Tensor]:
+        """Return the parts of a call's output that the model goes on with."""
+        return output[:1] if isinstance(output, tuple) else (output,)
+
+    @classmethod
+    def compared(cls, output: Any) -> Sequence[Tensor]:
+        """Return those in a form that the self-check can compare, with a row for each token."""
+        return cls.results(output)
+
+    @classmethod
+    def sample_results(cls, _config: Any, _tokens: int, /) -> tuple[Tensor, Tensor] | None:
+        """Return the op's result and stock's, if no miniature of a model has this class."""
+        return None
+
     def require_inference(self, *inputs: Tensor | None) -> None:
         """Raise in training. The ops have no backward pass, so gradients would stop here unseen."""
         if self.training:

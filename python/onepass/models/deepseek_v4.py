@@ -6,16 +6,19 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
+from transformers.activations import SqrtSoftplusActivation
 from transformers.models.deepseek_v4 import modeling_deepseek_v4 as stock
 
 from onepass.attention import KeyList, sparse_attention
 from onepass.hyper import STREAMS, HyperRead, hyper_connection
 from onepass.models.adapter import Adapter, FusedModule
 from onepass.models.children import epsilon
-from onepass.models.experts import UNFUSED_EXPERTS, FusedExperts
+from onepass.models.experts import FusedExperts
 from onepass.models.hyper import FusedHyperLayer, streams_obstacle
 from onepass.models.layers import FusedMLP, FusedRMSNorm
 from onepass.models.padding import Padding, has_read_mask, require_all
+from onepass.models.quantized_experts import FusedQuantizedExperts
+from onepass.models.routers import FusedRouter
 from onepass.models.sparse import (
     FusedSparseAttention,
     indexer_obstacle,
@@ -27,11 +30,33 @@ from onepass.models.step import Step
 from onepass.norm import rms_norm
 from onepass.select import KEY_SIZE, select_keys
 
+_SQRT_SOFTPLUS = {"score_fn": (SqrtSoftplusActivation,)}
+
 
 class FusedDeepseekRMSNorm(FusedRMSNorm, stock.DeepseekV4RMSNorm): ...
 
 
 class FusedDeepseekMLP(FusedMLP, stock.DeepseekV4MLP): ...
+
+
+class FusedDeepseekRouter(FusedRouter, stock.DeepseekV4TopKRouter):
+    parts = "weight e_score_correction_bias score_fn"
+    absorbed = _SQRT_SOFTPLUS
+
+    def formula(self, _input_ids: Tensor | None, /) -> dict[str, Any]:
+        bias = self.e_score_correction_bias
+        return {"score": "sqrt_softplus", "scale": self.routed_scaling_factor, "bias": bias}
+
+
+class FusedDeepseekHashRouter(FusedRouter, stock.DeepseekV4HashRouter):
+    parts = "weight score_fn"
+    absorbed = _SQRT_SOFTPLUS
+
+    def formula(self, input_ids: Tensor | None, /) -> dict[str, Any]:
+        if input_ids is None:
+            raise ValueError("route: a hash layer needs input_ids")
+        lookup = {"table": self.tid2eid, "token_ids": input_ids.reshape(-1)}
+        return {"score": "sqrt_softplus", "scale": self.routed_scaling_factor, **lookup}
 
 
 class FusedDeepseekExperts(FusedExperts, stock.DeepseekV4Experts): ...
@@ -252,12 +277,8 @@ def _pools(extent: Extent, rate: int, span: int) -> tuple[Tensor, Tensor, Tensor
 ADAPTER = Adapter(
     backbone=stock.DeepseekV4Model,
     fused=(
-        *(FusedDeepseekRMSNorm, FusedDeepseekMLP, FusedDeepseekExperts),
+        *(FusedDeepseekRMSNorm, FusedDeepseekMLP, FusedDeepseekRouter, FusedDeepseekHashRouter),
+        *(FusedDeepseekExperts, FusedQuantizedExperts),
         *(FusedDeepseekAttention, FusedDeepseekDecoderLayer, FusedDeepseekHyperHead),
     ),
-    unfused={
-        **UNFUSED_EXPERTS,
-        stock.DeepseekV4TopKRouter: "no op for routing",
-        stock.DeepseekV4HashRouter: "no op for routing",
-    },
 )

@@ -1,18 +1,18 @@
 """The routed experts of every family that has them."""
 
-from typing import Any
+from types import ModuleType
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 from transformers.integrations import moe as stock
-from transformers.integrations.finegrained_fp8 import FP8Experts
 
+from onepass.fp8 import Quantized
 from onepass.mixture import moe
 from onepass.models.adapter import FusedModule
 from onepass.models.layers import SILU, swiglu_limit, with_dense_rows
 
-# Their own code needs a GPU, so the self-check has nothing to compare the op with.
-UNFUSED_EXPERTS: dict[type[nn.Module], str] = {FP8Experts: "the self-check cannot run FP8 experts"}
+Matrices = tuple[Tensor | Quantized, Tensor | Quantized]
 
 _WIDTH_MULTIPLE = 128
 _MAX_EXPERTS = 1024
@@ -21,11 +21,21 @@ _FLAGS = {
     **dict.fromkeys(("has_gate", "is_concatenated"), True),
     **dict.fromkeys(("is_transposed", "has_bias", "has_post_expert_norm"), False),
 }
-# What transformers registers under each name. It has nothing for "eager", and 5.17 has no "auto".
-_IMPLEMENTATIONS = {
-    name: getattr(stock, f"{name}_experts_forward", None)
-    for name in ("eager", "batched_mm", "grouped_mm", "auto")
-}
+
+
+def implementations(source: ModuleType, prefix: str = "") -> dict[str, Any]:
+    """Return what transformers registers: nothing for "eager", and in 5.17 nothing for "auto"."""
+    names = ("eager", "batched_mm", "grouped_mm", "auto")
+    return {name: getattr(source, f"{prefix}{name}_experts_forward", None) for name in names}
+
+
+def routing_obstacle(experts: int, routes: int) -> str | None:
+    """Return why the ops cannot take so many experts, or so many for each token."""
+    if experts > _MAX_EXPERTS:
+        return f"it has {experts} experts, above {_MAX_EXPERTS}"
+    if routes > _MAX_ROUTES:
+        return f"a token takes {routes} experts, above {_MAX_ROUTES}"
+    return None
 
 
 class FusedExperts(FusedModule):
@@ -33,31 +43,38 @@ class FusedExperts(FusedModule):
 
     transformers' ``ExpertsInterface`` is not used, because a model selects from it by its config,
     which other models may share.
+
+    Attributes:
+        registry: Where the stock class looks up its ``experts_implementation``.
+        registered: What it must find there.
     """
 
     op = "moe"
     parts = "gate_up_proj down_proj act_fn"
     absorbed = SILU
+    registry: ClassVar[Any] = stock.ALL_EXPERTS_FUNCTIONS
+    registered: ClassVar[dict[str, Any]] = implementations(stock)
 
     @classmethod
     def obstacle(cls, module: Any) -> str | None:
-        experts, hidden, width = module.down_proj.shape
+        return cls.size_obstacle(module, module.down_proj.shape[2])
+
+    @staticmethod
+    def size_obstacle(module: Any, width: int) -> str | None:
+        """Return why the op cannot take these experts, which are so wide."""
+        experts, hidden, _ = module.down_proj.shape
         for name, size in (("hidden size", hidden), ("width", width)):
             if size % _WIDTH_MULTIPLE:
                 return f"its {name} is {size}, not a multiple of {_WIDTH_MULTIPLE}"
-        if experts > _MAX_EXPERTS:
-            return f"it has {experts} experts, above {_MAX_EXPERTS}"
-        if (routes := module.config.num_experts_per_tok) > _MAX_ROUTES:
-            return f"a token takes {routes} experts, above {_MAX_ROUTES}"
-        return None
+        return routing_obstacle(experts, module.config.num_experts_per_tok)
 
     @classmethod
     def difference(cls, module: Any) -> str | None:
-        if (chosen := module.config._experts_implementation or "eager") not in _IMPLEMENTATIONS:
+        if (chosen := module.config._experts_implementation or "eager") not in cls.registered:
             return f"its experts_implementation is {chosen!r}"
         # Each of them counts, because "auto" and `generate` switch between them.
-        for name, function in _IMPLEMENTATIONS.items():
-            if stock.ALL_EXPERTS_FUNCTIONS.get(name) is not function:
+        for name, function in cls.registered.items():
+            if cls.registry.get(name) is not function:
                 return f"another library has replaced transformers' {name} experts"
         if "_apply_gate" in module.__dict__:
             return "another library has replaced its _apply_gate"
@@ -69,17 +86,33 @@ class FusedExperts(FusedModule):
             weight = module._parameters.get(part)
             if type(weight) is not nn.Parameter or weight.stride(-1) != 1:
                 return f"its {part} is not a plain parameter with dense rows"
-            if weight.dtype not in (torch.bfloat16, torch.float16):
-                return f"its {part} is {weight.dtype}, not bfloat16 or float16"
-        return cls.changed_child(module)
+        return cls.weights_difference(module) or cls.changed_child(module)
+
+    @classmethod
+    def weights_difference(cls, module: Any) -> str | None:
+        """Return why the op would not read the weights as the stock code does."""
+        for part in ("gate_up_proj", "down_proj"):
+            if (dtype := getattr(module, part).dtype) not in (torch.bfloat16, torch.float16):
+                return f"its {part} is {dtype}, not bfloat16 or float16"
+        return None
+
+    def takes(self, dtype: torch.dtype) -> bool:
+        """Return whether the op takes such input. Under autocast, stock takes other types too."""
+        return bool(dtype == self.gate_up_proj.dtype == self.down_proj.dtype)
+
+    def matrices(self) -> Matrices:
+        """Return the op's ``gate_up`` and ``down``."""
+        return self.gate_up_proj, self.down_proj
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Any:
-        gate_up, down = self.gate_up_proj, self.down_proj
-        # Under autocast, transformers also takes an input whose type is not the weights'.
-        if self.difference(self) or not hidden_states.dtype == gate_up.dtype == down.dtype:
+        if self.difference(self) or not self.takes(hidden_states.dtype):
             return super().forward(hidden_states, top_k_index, top_k_weights)
-        x, weights = with_dense_rows(hidden_states), with_dense_rows(top_k_weights)
-        self.require_inference(x, weights, gate_up, down)
+        return self.run(hidden_states, top_k_index, top_k_weights)
+
+    def run(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+        """Do with the op what the stock ``forward`` does."""
+        x, weights = with_dense_rows(x), with_dense_rows(weights)
+        self.require_inference(x, weights, self.gate_up_proj, self.down_proj)
         if weights.dtype != x.dtype:
             weights = weights.float()
-        return moe(x, weights, top_k_index, gate_up, down, limit=swiglu_limit(self))
+        return moe(x, weights, ids, *self.matrices(), limit=swiglu_limit(self))

@@ -11,9 +11,11 @@ from onepass.attention import sparse_append, sparse_attention
 from onepass.models.adapter import Adapter
 from onepass.models.children import is_plain_linear
 from onepass.models.delta import FusedKda
-from onepass.models.experts import UNFUSED_EXPERTS, FusedExperts
+from onepass.models.experts import FusedExperts
 from onepass.models.hyper import FusedHyperLayer
 from onepass.models.layers import FusedGatedRMSNorm, FusedMLP, FusedRMSNorm
+from onepass.models.quantized_experts import FusedQuantizedExperts
+from onepass.models.routers import FusedSigmoidRouter
 from onepass.models.sparse import FusedSparseAttention, indexer_obstacle, page_starts, row_obstacle
 from onepass.models.sparse_cache import Extent, SparseLayer
 from onepass.models.step import Step
@@ -30,6 +32,9 @@ class FusedGlmGatedRMSNorm(FusedGatedRMSNorm, stock.Glm5NextTextRMSNormGated): .
 
 
 class FusedGlmMLP(FusedMLP, stock.Glm5NextTextMLP): ...
+
+
+class FusedGlmRouter(FusedSigmoidRouter, stock.Glm5NextTextTopkRouter): ...
 
 
 class FusedGlmExperts(FusedExperts, stock.Glm5NextTextExperts): ...
@@ -187,12 +192,11 @@ def _per_head(x: Tensor, matrices: Tensor) -> Tensor:
 ADAPTER = Adapter(
     backbone=stock.Glm5NextTextModel,
     fused=(
-        *(FusedGlmRMSNorm, FusedGlmGatedRMSNorm, FusedGlmMLP, FusedGlmExperts),
+        *(FusedGlmRMSNorm, FusedGlmGatedRMSNorm, FusedGlmMLP),
+        *(FusedGlmRouter, FusedGlmExperts, FusedQuantizedExperts),
         *(FusedGlmLinearAttention, FusedGlmAttention, FusedGlmDecoderLayer),
     ),
     unfused={
-        **UNFUSED_EXPERTS,
-        stock.Glm5NextTextTopkRouter: "no op for routing",
         stock.Glm5NextVisionModel: "only the language model is patched",
     },
 )

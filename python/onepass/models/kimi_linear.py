@@ -4,9 +4,11 @@ from transformers.models.kimi_linear import modeling_kimi_linear as stock
 
 from onepass.models.adapter import Adapter
 from onepass.models.delta import FusedKda
-from onepass.models.experts import UNFUSED_EXPERTS, FusedExperts
+from onepass.models.experts import FusedExperts
 from onepass.models.layers import FusedGatedRMSNorm, FusedMLP, FusedRMSNorm
+from onepass.models.quantized_experts import FusedQuantizedExperts
 from onepass.models.residual import FusedResidualLayer
+from onepass.models.routers import FusedSigmoidRouter
 
 
 class FusedKimiLinearRMSNorm(FusedRMSNorm, stock.KimiLinearRMSNorm): ...
@@ -16,6 +18,9 @@ class FusedKimiLinearRMSNormGated(FusedGatedRMSNorm, stock.KimiLinearRMSNormGate
 
 
 class FusedKimiLinearMLP(FusedMLP, stock.KimiLinearMLP): ...
+
+
+class FusedKimiLinearRouter(FusedSigmoidRouter, stock.KimiLinearTopkRouter): ...
 
 
 class FusedKimiLinearExperts(FusedExperts, stock.KimiLinearExperts): ...
@@ -33,13 +38,13 @@ ADAPTER = Adapter(
         FusedKimiLinearRMSNorm,
         FusedKimiLinearRMSNormGated,
         FusedKimiLinearMLP,
+        FusedKimiLinearRouter,
         FusedKimiLinearExperts,
+        FusedQuantizedExperts,
         FusedKimiLinearDeltaAttention,
         FusedKimiLinearDecoderLayer,
     ),
     unfused={
-        **UNFUSED_EXPERTS,
         stock.KimiLinearAttention: "no op for dense latent attention",
-        stock.KimiLinearTopkRouter: "no op for routing",
     },
 )

@@ -7,6 +7,7 @@ import torch
 
 from onepass.models.adapter import Adapter
 
+_EXPERTS = 12  # A router has a choice among so many, and they fall into up to four equal groups.
 # Each replaces a setting that the config has. Head sizes stay, since RoPE's options depend on them.
 _SIZES = {
     "vocab_size": 128,
@@ -16,15 +17,16 @@ _SIZES = {
     **dict.fromkeys(("intermediate_size", "moe_intermediate_size"), 128),
     **dict.fromkeys(("shared_expert_intermediate_size", "q_lora_rank", "o_lora_rank"), 32),
     **dict.fromkeys(("num_attention_heads", "o_groups", "linear_num_value_heads"), 2),
-    **dict.fromkeys(("linear_num_heads", "linear_num_key_heads", "n_group", "topk_group"), 1),
-    # Every token takes every expert.
-    **dict.fromkeys(("num_experts", "n_routed_experts", "num_experts_per_tok"), 2),
+    **dict.fromkeys(("linear_num_heads", "linear_num_key_heads"), 1),
+    **dict.fromkeys(("num_experts", "n_routed_experts"), _EXPERTS),
+    "num_experts_per_tok": 2,
     # A short prompt must reach the clamp, the window's end and the indexer's limit.
     "swiglu_limit": 1.0,
     "sliding_window": 8,
     "index_n_heads": 8,
     **dict.fromkeys(("index_topk", "index_kpool"), 4),
 }
+_MOST = {"n_group": 4, "topk_group": 2}
 _MAX_COMPRESS_RATE = 8
 
 
@@ -39,6 +41,11 @@ def miniature(adapter: Adapter, config: Any) -> Any:
         else:
             weight.add_(torch.rand_like(weight) - 0.5)
         weight.data = weight.data.half()
+    for name, buffer in model.named_buffers():
+        if name.endswith("e_score_correction_bias"):
+            buffer.uniform_(-0.25, 0.25)
+        elif name.endswith("tid2eid"):
+            buffer.random_(_EXPERTS)
     return model
 
 
@@ -51,6 +58,9 @@ def _shrink(original: Any) -> Any:
     for name, size in _SIZES.items():
         if getattr(config, name, None):
             setattr(config, name, size)
+    for name, most in _MOST.items():
+        if size := getattr(config, name, 0):
+            setattr(config, name, min(size, most))
     if rates := getattr(config, "compress_rates", None):
         config.compress_rates = {kind: min(x, _MAX_COMPRESS_RATE) for kind, x in rates.items()}
     _keep_distinct_layers(config)

@@ -4,10 +4,12 @@ from transformers.models.qwen3_5_moe import modeling_qwen3_5_moe as stock
 
 from onepass.models.adapter import Adapter
 from onepass.models.delta import FusedGatedDeltaNet
-from onepass.models.experts import UNFUSED_EXPERTS, FusedExperts
+from onepass.models.experts import FusedExperts
 from onepass.models.gqa import FusedGatedGqa
 from onepass.models.layers import FusedGatedRMSNorm, FusedMLP, FusedRMSNorm
+from onepass.models.quantized_experts import FusedQuantizedExperts
 from onepass.models.residual import FusedResidualLayer
+from onepass.models.routers import FusedSoftmaxRouter
 
 
 class FusedQwen35MoeRMSNorm(FusedRMSNorm, stock.Qwen3_5MoeRMSNorm):
@@ -18,6 +20,9 @@ class FusedQwen35MoeRMSNormGated(FusedGatedRMSNorm, stock.Qwen3_5MoeRMSNormGated
 
 
 class FusedQwen35MoeMLP(FusedMLP, stock.Qwen3_5MoeMLP): ...
+
+
+class FusedQwen35MoeRouter(FusedSoftmaxRouter, stock.Qwen3_5MoeTopKRouter): ...
 
 
 class FusedQwen35MoeExperts(FusedExperts, stock.Qwen3_5MoeExperts): ...
@@ -39,14 +44,14 @@ ADAPTER = Adapter(
         FusedQwen35MoeRMSNorm,
         FusedQwen35MoeRMSNormGated,
         FusedQwen35MoeMLP,
+        FusedQwen35MoeRouter,
         FusedQwen35MoeExperts,
+        FusedQuantizedExperts,
         FusedQwen35MoeGatedDeltaNet,
         FusedQwen35MoeAttention,
         FusedQwen35MoeDecoderLayer,
     ),
     unfused={
-        **UNFUSED_EXPERTS,
-        stock.Qwen3_5MoeTopKRouter: "no op for routing",
         stock.Qwen3_5MoeVisionModel: "only the language model is patched",
     },
 )

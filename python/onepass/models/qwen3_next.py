@@ -6,10 +6,12 @@ from transformers.models.qwen3_next import modeling_qwen3_next as stock
 from onepass.delta import Projected
 from onepass.models.adapter import Adapter
 from onepass.models.delta import FusedGatedDeltaNet
-from onepass.models.experts import UNFUSED_EXPERTS, FusedExperts
+from onepass.models.experts import FusedExperts
 from onepass.models.gqa import FusedGatedGqa
 from onepass.models.layers import FusedGatedRMSNorm, FusedMLP, FusedRMSNorm
+from onepass.models.quantized_experts import FusedQuantizedExperts
 from onepass.models.residual import FusedResidualLayer
+from onepass.models.routers import FusedSoftmaxRouter
 
 
 class FusedQwen3NextRMSNorm(FusedRMSNorm, stock.Qwen3NextRMSNorm):
@@ -20,6 +22,9 @@ class FusedQwen3NextRMSNormGated(FusedGatedRMSNorm, stock.Qwen3NextRMSNormGated)
 
 
 class FusedQwen3NextMLP(FusedMLP, stock.Qwen3NextMLP): ...
+
+
+class FusedQwen3NextRouter(FusedSoftmaxRouter, stock.Qwen3NextTopKRouter): ...
 
 
 class FusedQwen3NextExperts(FusedExperts, stock.Qwen3NextExperts): ...
@@ -51,10 +56,11 @@ ADAPTER = Adapter(
         FusedQwen3NextRMSNorm,
         FusedQwen3NextRMSNormGated,
         FusedQwen3NextMLP,
+        FusedQwen3NextRouter,
         FusedQwen3NextExperts,
+        FusedQuantizedExperts,
         FusedQwen3NextGatedDeltaNet,
         FusedQwen3NextAttention,
         FusedQwen3NextDecoderLayer,
     ),
-    unfused={**UNFUSED_EXPERTS, stock.Qwen3NextTopKRouter: "no op for routing"},
 )

@@ -47,22 +47,39 @@ def _check(adapter: Adapter, config: Any) -> Failures:
         torch.default_generator.manual_seed(0)
         model = miniature(adapter, config)
         inputs = torch.randint(1, model.config.vocab_size, (_ROWS, sum(_STEPS)))
-        expected = defaultdict[nn.Module, list[Tensor]](list)
-        _run(model, inputs, model.modules(), lambda x, _, y: expected[x].append(_first(y)))
+        expected = defaultdict[nn.Module, list[Any]](list)
+        _run(model, inputs, model.modules(), lambda x, _, y: expected[x].append(y))
         model.register_forward_pre_hook(StepHook(adapter), with_kwargs=True)
-        failures: dict[type[FusedModule], str] = {}
+        failures = _check_apart(adapter, model.config)
         # When a class fails, the children that it absorbed get fused classes of their own.
         while errors := _errors(adapter, model, inputs, expected, failures):
             for fused, error in errors.items():
-                failures[fused] = f"the self-check found {fused.op} {error:.1%} from its own code"
+                failures[fused] = _verdict(fused, error)
         return failures
+
+
+def _check_apart(adapter: Adapter, config: Any) -> dict[type[FusedModule], str]:
+    """Judge the classes that only a quantised model has, and that the miniature therefore lacks."""
+    failures = {}
+    for fused in adapter.fused:
+        try:
+            results = fused.sample_results(config, _ROWS * sum(_STEPS))
+            if results and not (error := _error(*results)) <= _TOLERANCE:
+                failures[fused] = _verdict(fused, error)
+        except Exception as problem:  # It is no reason to leave the other classes alone.
+            failures[fused] = f"the self-check could not run: {problem!r}"
+    return failures
+
+
+def _verdict(fused: type[FusedModule], error: float) -> str:
+    return f"the self-check found {fused.op} {error:.1%} from its own code"
 
 
 def _errors(
     adapter: Adapter,
     model: nn.Module,
     inputs: Tensor,
-    expected: dict[nn.Module, list[Tensor]],
+    expected: dict[nn.Module, list[Any]],
     failures: Failures,
 ) -> dict[type[FusedModule], float]:
     """Run the model patched, and return the errors of the classes that exceed the tolerance."""
@@ -74,10 +91,13 @@ def _errors(
     errors = {}
 
     def compare(module: nn.Module, _args: Any, output: Any) -> None:
-        actual, stock = _first(output), next(remaining[module])
-        if not (error := _error(actual, stock)) <= _TOLERANCE:
-            errors[module] = error
-        actual.copy_(stock)  # The error goes no further, and so is not blamed on another module.
+        fused, stock = plan[module], next(remaining[module])
+        for pair in zip(fused.compared(output), fused.compared(stock), strict=True):
+            if not (error := _error(*pair)) <= _TOLERANCE:
+                errors[module] = error
+        # The error goes no further, and so is not blamed on another module.
+        for actual, right in zip(fused.results(output), fused.results(stock), strict=True):
+            actual.copy_(right)
 
     classes = {module: type(module) for module in plan}
     for module, fused in plan.items():
@@ -99,14 +119,10 @@ def _run(model: nn.Module, inputs: Tensor, modules: Iterable[nn.Module], hook: _
             cache = model(ids, use_cache=True, return_dict=True, **{name: cache})[name]
 
 
-def _first(output: Any) -> Any:
-    return output[0] if isinstance(output, tuple) else output
-
-
 def _error(actual: Tensor, stock: Tensor) -> float:
     """Return the relative error at the worst position, in the row where that is least.
 
-    Rounding may flip one row's choice of keys, but other arithmetic shows in every row.
+    Rounding may flip one row's choice of keys or experts, but other arithmetic shows in every row.
     """
     actual, stock = (x.float().reshape(_ROWS, -1, x.shape[-1]) for x in (actual, stock))
     errors = (actual - stock).norm(dim=2) / stock.norm(dim=2).clamp(min=_SMALLEST_NORM)
