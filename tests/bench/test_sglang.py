@@ -42,7 +42,10 @@ def spoiling(row, value):
 
 def test_both_ways_start_from_the_same_pools():
     distance, pool = compared(right)
-    assert distance == {"results": {"worst": 0, "rows": 2}, "pools": {"worst": 0, "rows": 1}}
+    assert distance == {
+        "results": {"worst": 0, "mean": 0, "rows": 2},
+        "pools": {"worst": 0, "mean": 0, "rows": 1},
+    }
     assert pool[1].tolist() == [2] * 4
 
 
@@ -64,7 +67,7 @@ def test_a_hooks_reference_stands_in_for_a_method_that_declines():
     owner, comparison = SimpleNamespace(run=lambda _x: None), Comparison(torch.tensor(1))
     comparison.install(Hook(owner, "run", lambda x: 3 * x, reference=lambda x: 2 * x))
     owner.run(torch.ones(1, 4))
-    assert comparison.take() == {"results": {"worst": 0.5, "rows": 1}}
+    assert comparison.take() == {"results": {"worst": 0.5, "mean": 0.5, "rows": 1}}
 
 
 def test_only_what_the_pools_mean_is_compared():
@@ -80,11 +83,11 @@ def test_only_what_the_pools_mean_is_compared():
     comparison = Comparison(torch.tensor(1))
     comparison.install(hook)
     owner.run()
-    assert comparison.take()["pools"] == {"worst": 0, "rows": 1}
+    assert comparison.take()["pools"] == {"worst": 0, "mean": 0, "rows": 1}
 
 
 def test_neither_a_warm_up_nor_a_stock_call_counts():
-    nothing = {subject: {"worst": 0, "rows": 0} for subject in ("results", "pools")}
+    nothing = {subject: {"worst": 0, "mean": 0, "rows": 0} for subject in ("results", "pools")}
     assert compared(lambda x, _pool: x, tokens=0)[0] == nothing
     assert compared(right, serves=lambda _x: False)[0] == nothing
     assert not agreement.Finding("any", "any", rows=0, distance=0, limit=1).holds

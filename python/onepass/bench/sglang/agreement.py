@@ -18,9 +18,9 @@ from onepass.bench.sglang.engine import (
 from onepass.bench.sglang.model import FEWEST_LAYERS, Model
 
 STAGE_LIMIT = 0.02
-# The experts quantise their activations, which costs either side 4.4% against float64. A last bit
-# can change a group's scale and so all its roundings, and two independent such errors are 6% apart.
-EXPERTS_LIMIT = 0.06
+# The experts quantise their activations, so a last bit can move one by a step of e4m3. In a narrow
+# expert a single activation may carry most of a row. The mean row still has the stages' limit.
+EXPERTS_LIMIT = 0.125
 # Both routers sum a logit in float32. If they then round it, a last bit of a logit from 4 to 8
 # changes a softmax's score by 3.2%.
 ROUTER_LIMIT, ROUNDING_ROUTER_LIMIT = 0.001, 0.04
@@ -63,9 +63,10 @@ class Finding(NamedTuple):
     rows: int
     distance: float
     limit: float
+    statistic: str = "worst"
 
     def __str__(self) -> str:
-        figure = f"{self.distance:8.2%} in the worst of {self.rows} rows"
+        figure = f"{self.distance:8.2%} in the {self.statistic} of {self.rows} rows"
         return f"{self.scenario:28}{self.subject:21}{figure}{'' if self.holds else ': FAILED'}"
 
     @property
@@ -119,8 +120,12 @@ def _stage_findings(model: Model, scenario: str, outcome: _Outcome) -> Iterator[
     router_limit = ROUNDING_ROUTER_LIMIT if model.rounds_logits else ROUTER_LIMIT
     limits = {"experts": EXPERTS_LIMIT, "router": router_limit}
     for subject, distance in outcome.distances.items():
-        limit = limits.get(subject.removeprefix("draft ").split()[0], STAGE_LIMIT)
+        limit = limits.get(stage := subject.removeprefix("draft ").split()[0], STAGE_LIMIT)
         yield Finding(scenario, subject, distance["rows"], distance["worst"], limit)
+        if stage == "experts":
+            yield Finding(
+                scenario, subject, distance["rows"], distance["mean"], STAGE_LIMIT, "mean"
+            )
 
 
 def _logits_finding(scenario: str, ours: _Outcome, theirs: _Outcome) -> Finding:

@@ -14,30 +14,36 @@ from onepass.engines.sglang.stage import Hook
 
 
 class Distance(TypedDict):
-    """The greatest relative L2 distance among so many rows."""
+    """The greatest and the mean relative L2 distance among so many rows."""
 
     worst: float
+    mean: float
     rows: int
 
 
 class Tally:
-    """The worst distance so far, and the number of rows that have counted."""
+    """The worst distance so far, their sum, and the number of rows that have counted."""
 
     def __init__(self, device: torch.device) -> None:
         self._worst = torch.zeros((), device=device)
+        self._sum = torch.zeros((), device=device)
         self._rows = torch.zeros((), device=device, dtype=torch.int64)
 
     def add(self, distances: Tensor, counts: Tensor) -> None:
         """Take in the rows for which ``counts`` is true."""
-        worst = distances.where(counts, 0).max()
-        torch.maximum(self._worst, worst, out=self._worst)
+        counted = distances.where(counts, 0)
+        torch.maximum(self._worst, counted.max(), out=self._worst)
+        self._sum += counted.sum()
         self._rows += counts.sum()
 
     def take(self) -> Distance:
         """Return the figures, and start anew."""
-        distance = Distance(worst=self._worst.item(), rows=int(self._rows))
-        self._worst.zero_()
-        self._rows.zero_()
+        rows = int(self._rows)
+        distance = Distance(
+            worst=self._worst.item(), mean=self._sum.item() / max(rows, 1), rows=rows
+        )
+        for figure in (self._worst, self._sum, self._rows):
+            figure.zero_()
         return distance
 
 
