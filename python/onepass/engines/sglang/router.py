@@ -4,7 +4,6 @@ Every path through an engine's block calls its gate, and hands the logits to its
 gate's input. So the gate's hook computes nothing, and the top-k's does it all if it gets no logits.
 """
 
-import sys
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -15,12 +14,8 @@ from torch import Tensor
 from onepass.engines.sglang.stage import Hook, UnservedError, require_stock, require_support
 from onepass.mixture import route
 
-# The numbers of tokens for which `route` is faster than the engine, by the type of the gate.
-SERVED_TOKENS = {
-    torch.bfloat16: range(1, sys.maxsize),
-    torch.float16: range(1, sys.maxsize),
-    torch.float32: range(1, 513),
-}
+# With more tokens, the engine's two kernels are as fast as `route` or faster.
+MOST_TOKENS = 32
 
 _DEEPSEEK_BLOCK, _QWEN_BLOCK = "DeepseekV2MoE", "Qwen2MoeSparseMoeBlock"
 _SCORES = {"sigmoid": "sigmoid", "softmax": "softmax", "sqrtsoftplus": "sqrt_softplus"}
@@ -91,13 +86,11 @@ def _block_hooks(block: Any, dtype: torch.dtype) -> list[Hook]:
     no_logits = (None, None) if is_qwen else None
 
     weight = block.gate.weight
-    served = SERVED_TOKENS[weight.dtype]
-    for count in (1, 512):  # Few tokens and many have different kernels.
-        x = weight.new_empty((count, weight.shape[1]), dtype=dtype)
-        token_ids = x.new_empty(count, dtype=torch.int64) if is_hash else None
-        require_support(router.bind(x, token_ids, None))
+    x = weight.new_empty((MOST_TOKENS, weight.shape[1]), dtype=dtype)
+    token_ids = x.new_empty(MOST_TOKENS, dtype=torch.int64) if is_hash else None
+    require_support(router.bind(x, token_ids, None))
     return [
-        Hook(block.gate, "forward", lambda *_: no_logits, lambda x, *_: len(x) in served),
+        Hook(block.gate, "forward", lambda *_: no_logits, _serves),
         Hook(block.topk, "forward", router, _lacks_logits, reference=partial(_stock_routes, block)),
     ]
 
@@ -162,6 +155,10 @@ def _scaling(config: Any, shared_share: float) -> dict[str, Any]:
     factor = config.routed_scaling_factor or 1.0
     now, later = (factor, 1.0) if config.apply_routed_scaling_factor_on_output else (1.0, factor)
     return {"scale": now, "shared_weight": shared_share / later if shared else None}
+
+
+def _serves(x: Tensor, *_: object) -> bool:
+    return 0 < len(x) <= MOST_TOKENS
 
 
 def _lacks_logits(_x: Tensor, logits: Tensor | None, **_: object) -> bool:
