@@ -57,9 +57,11 @@ def test_every_code_with_every_scale(dtype, batch):
 
 
 @pytest.mark.parametrize("tokens", [1, 37])
-@pytest.mark.parametrize(("dtype", "scale"), [(BF16, 255), (FP16, 255), (FP16, 143)], ids=str)
+@pytest.mark.parametrize(
+    ("dtype", "scale"), [(BF16, 250), (BF16, 255), (FP16, 255), (FP16, 143)], ids=str
+)
 @pytest.mark.parametrize("row", [5, WIDTH + 5], ids=["gate", "up"])
-def test_no_limit_hides_a_scale_that_is_not_finite(dtype, scale, tokens, row):
+def test_no_limit_hides_a_scale_that_is_too_large(dtype, scale, tokens, row):
     ids = torch.arange(tokens)[:, None] % 2
     call = moe_call(dtype, ids, (2, 256, WIDTH), "mxfp4", limit=10.0)
     call["gate_up_scales"][0, row, 6] = scale

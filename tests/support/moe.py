@@ -56,7 +56,8 @@ def mxfp4_values(packed, exponents, dtype):
     table = torch.tensor([*_E2M1, *(-value for value in _E2M1)], dtype=torch.float64)
     values = table[torch.stack([packed % 16, packed // 16], -1).flatten(-2)]
     scales = (exponents.long() + 1023 - 127 << 52).view(torch.float64).to(dtype).double()
-    scales = scales.where(scales.isfinite(), math.nan).repeat_interleave(MXFP4_GROUP, -1)
+    scales = scales.where(exponents > 0, 0).where(scales <= 2.0**122, math.nan)
+    scales = scales.repeat_interleave(MXFP4_GROUP, -1)
     return (values * scales).to(dtype).double()
 
 
