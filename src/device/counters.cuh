@@ -30,7 +30,7 @@ __device__ inline bool block_arrives_last(void* counter, uint32_t expected) {
 }
 
 // Publishes stores as count_arrival() does, to threads that wait for the counter to reach zero.
-__device__ inline void count_down(int* counter) {
+__device__ inline void count_down(void* counter) {
   asm volatile("red.release.gpu.global.add.s32 [%0], -1;" ::"l"(counter) : "memory");
 }
 

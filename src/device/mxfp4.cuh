@@ -14,7 +14,7 @@ namespace onepass {
 consteval uint32_t mxfp4_entries(int first, float sign) {
   uint32_t word = 0;
   for (int i = 0; i < 4; ++i)
-    word |= static_cast<uint32_t>(24 + 4 * sign * kE2m1Magnitudes.at(first + i)) << 8 * i;
+    word |= static_cast<uint32_t>(24 + 4 * sign * kE2m1Magnitudes[first + i]) << 8 * i;
   return word;
 }
 

@@ -76,6 +76,7 @@ struct RowGroups {
     }
     const int64_t before = expert > 0 ? std::clamp<int64_t>(table.at(expert - 1), 0, INT32_MAX) : 0;
     const int64_t first = round_up<uint32_t>(before, spacing);
+    // An expert without rows may end at its aligned start even if that is past the last row.
     if (entry <= first || entry > rows) return {0, 0, entry != first && entry != before};
     return {static_cast<int>(first), static_cast<int>(entry), false};
   }
@@ -131,7 +132,7 @@ struct MoeShape {
 
 struct MoeParams {
   MoeShape shape;
-  Routing routing;  // Of grouped_ffn's, only the weights and the counts are set.
+  Routing routing;  // For grouped_ffn it has no ids.
   RowGroups groups;
   MatmulOperand x;
   Rows shared;

@@ -63,7 +63,7 @@ void gather(const MoeParams& params, int token, const RowOutput& out, int row) {
     return;
   }
   std::copy_n(params.token<Float8>(token), hidden, out.values.row<Float8>(row));
-  const float* scales = params.x.scales.row<const float>(token);
+  const auto* scales = params.x.scales.row<const float>(token);
   for (int group = 0; group < hidden / kFp8GroupSize; ++group)
     out.scales.store(row, group, scales[group * params.x.group_stride]);
 }

@@ -148,34 +148,38 @@ class Producer {
   // one is late for the tiles that share its weights or need its result.
   __device__ __forceinline__ void load_tile(const Product& product, const WorkTile& tile,
                                             RowGather& gather) {
-    Storage& storage = Storage::get();
 #pragma unroll 1
     for (int first = 0; first < product.k_blocks; first += kRunBlocks) {
       if (first + kRunBlocks >= product.k_blocks) claim_ticket();
       gather.start_run(first * kStagePanels);
 #pragma unroll
       for (int i = 0; i < kRunBlocks; ++i) {
-        const int k_block = first + i;
-        if (i > 0 && k_block >= product.k_blocks) break;
-        const int slot = acquire_stage();
-        if (warp_ == kWeightWarp && elect_one()) {
-          if (k_block == 0) storage.tiles[slot] = tile;
-          load_weights(product, tile, k_block, slot);
-        }
-#pragma unroll
-        for (int panel = 0; panel < kStagePanels; ++panel) {
-          const SharedAddress rows =
-              shared_address(&storage.stages[slot].x) + panel * kTileRows * kKBlockBytes;
-          gather.copy_rows({rows + row_offsets_[0], rows + row_offsets_[1]}, i + panel);
-        }
-        if constexpr (std::is_same_v<Element, Float8>)
-          gather.copy_scale(shared_address(&storage.scales[slot].tokens[place_]), k_block);
-        if (k_block == 0)
-          copy_word_async(shared_address(&storage.routes[slot][place_]), own_route(tile.row_tile));
-        copy_weight_scales(product, tile, k_block, slot);
-        full(slot).arrive_after_copies();
+        if (i > 0 && first + i >= product.k_blocks) break;
+        load_stage(product, tile, gather, first + i, i);
       }
     }
+  }
+
+  __device__ __forceinline__ void load_stage(const Product& product, const WorkTile& tile,
+                                             const RowGather& gather, int k_block, int in_run) {
+    Storage& storage = Storage::get();
+    const int slot = acquire_stage();
+    if (warp_ == kWeightWarp && elect_one()) {
+      if (k_block == 0) storage.tiles[slot] = tile;
+      load_weights(product, tile, k_block, slot);
+    }
+#pragma unroll
+    for (int panel = 0; panel < kStagePanels; ++panel) {
+      const SharedAddress rows =
+          shared_address(&storage.stages[slot].x) + panel * kTileRows * kKBlockBytes;
+      gather.copy_rows({rows + row_offsets_[0], rows + row_offsets_[1]}, in_run + panel);
+    }
+    if constexpr (std::is_same_v<Element, Float8>)
+      gather.copy_scale(shared_address(&storage.scales[slot].tokens[place_]), k_block);
+    if (k_block == 0)
+      copy_word_async(shared_address(&storage.routes[slot][place_]), own_route(tile.row_tile));
+    copy_weight_scales(product, tile, k_block, slot);
+    full(slot).arrive_after_copies();
   }
 
   // In FP8, each of the first two warps serves one half. In MXFP4, a lane serves a row of each.
@@ -184,7 +188,7 @@ class Producer {
     const auto block = [&](int half) {
       return min(product.weight_block(tile.column_tile, half), product.last_block);
     };
-    auto& scales = Storage::get().scales[slot];
+    const auto& scales = Storage::get().scales[slot];
     if constexpr (std::is_same_v<Element, Float8>) {
       if (warp_ >= 2 || !elect_one()) return;
       copy_word_async(shared_address(&scales.weights[warp_]),

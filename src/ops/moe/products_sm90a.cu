@@ -21,6 +21,7 @@
 //   cluster, first   all         once the mbarriers are initialised     all, before they use any
 //   cluster, second  all         after the last tile                    all, before they exit
 #include <array>
+#include <bit>
 #include <cstddef>
 #include <type_traits>
 
@@ -147,7 +148,15 @@ __device__ void finish_gate_up(const SortedRoutes& sorted, const WorkTile& tile)
   __syncwarp();
   if (lane_index() < (tile.is_paired() ? 2 : 1))
     count_down(sorted.unfinished + tile.row_tile + lane_index() * to_other);
-  __syncwarp();
+  __syncwarp();  // Or the compiler takes the whole loop over the tiles to diverge.
+}
+
+// The shuffles let the compiler keep the main loop's state in uniform registers.
+__device__ WorkTile read_tile(const WorkTile& stored) {
+  auto words = std::bit_cast<std::array<int, 4>>(load_shared_words<uint4>(shared_address(&stored)));
+#pragma unroll
+  for (int& word : words) word = uniform(word);
+  return std::bit_cast<WorkTile>(words);
 }
 
 template <typename T, typename Element>
@@ -157,9 +166,7 @@ __device__ __forceinline__ void consume(const Products& products, int warp) {
 #pragma unroll 1
   for (;;) {
     const int slot = consumer.reader().wait_for_tile();
-    const uint4 words = load_shared_words<uint4>(shared_address(&storage.tiles[slot]));
-    const auto tile = std::bit_cast<WorkTile>(
-        int4{uniform(words.x), uniform(words.y), uniform(words.z), uniform(words.w)});
+    const WorkTile tile = read_tile(storage.tiles[slot]);
     if (tile.work == Work::kNone) return;
     if (tile.is_idle) {
       consumer.reader().skip_tile(products.of(tile.work).k_blocks);
@@ -175,7 +182,7 @@ __global__ void __launch_bounds__(kThreads, 1)
     moe_products(const __grid_constant__ Products products) {
   if (warp_index() == 1 && lane_index() < 2) prefetch_tensor_map(products.maps[lane_index()]);
   set_up_barriers([] {
-    auto& storage = SharedStorage<Element>::get();
+    const auto& storage = SharedStorage<Element>::get();
     initialize_pipeline(storage.full, kWarpgroupSize + 1);
     initialize_pipeline(storage.empty, kCluster * kConsumerWarps);
     initialize_pipeline(storage.tickets.sent, 1);

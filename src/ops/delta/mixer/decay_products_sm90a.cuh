@@ -134,8 +134,8 @@ class TokenScales {
 #pragma unroll
     for (const int stream : {kQuery, kKey}) {
       squares_[stream] = factors.tokens.squares[stream][lane_index()];
-      factors_[stream] =
-          (layer.normalize ? inverse_norm(stream) : 1.0F) * (stream == kQuery ? layer.scale : 1.0F);
+      factors_[stream] = (layer.normalize ? rsqrt_approx(squares_[stream] + kL2NormEps) : 1.0F) *
+                         (stream == kQuery ? layer.scale : 1.0F);
     }
     if constexpr (kIsScaled<T>) {
       const auto longest = [&](int stream) {
@@ -149,9 +149,6 @@ class TokenScales {
   }
 
   [[nodiscard]] __device__ float of(int stream) const { return factors_[stream]; }
-  [[nodiscard]] __device__ float inverse_norm(int stream) const {
-    return rsqrt_approx(squares_[stream] + kL2NormEps);
-  }
   [[nodiscard]] __device__ ChunkRange range() const { return range_; }
 
   // The write strength that goes with the scaled keys.
@@ -193,15 +190,14 @@ class TokenScales {
 
 // ---- A scalar gate ------------------------------------------------------------------------------
 //
-// A decay that all channels share factors out of their sum, so it may have any strength. The
-// products are then those of q and k as normalised and rounded, which is how FLA and transformers
-// take them. That matters where q . k cancels and the output's norm magnifies what is left.
+// A decay that all channels share factors out of their sum, as do the tokens' scales. So the decay
+// may have any strength, and q and k enter the products as they are. Rounding them again would show
+// where q . k cancels and the output's norm magnifies what is left.
 
 class ScalarDecay {
  public:
-  __device__ ScalarDecay(const WyFactors& factors, int panel, const TokenScales<BFloat16>& scales,
-                         float query_scale)
-      : tiles_(factors, panel), scales_(scales), query_scale_(query_scale) {
+  __device__ ScalarDecay(const WyFactors& factors, int panel, const TokenScales<BFloat16>& scales)
+      : tiles_(factors, panel), scales_(scales) {
     const uint32_t pair = load_shared_word(shared_address(&factors.panels[panel].written_keys) +
                                            swizzled_offset<kChunkTokens>(lane_index(), 0));
     sum_ = to_float(Float16{static_cast<uint16_t>(pair)}) / kDecayScale;
@@ -239,15 +235,13 @@ class ScalarDecay {
     return pack<BFloat16>(values).words;
   }
 
-  // Returns the undecayed products, and leaves the decayed q and k for the recurrence.
+  // Returns the plain products, and leaves the decayed q and k for the recurrence.
   [[nodiscard]] __device__ TokenProducts multiply() const {
     const float from_start = exp2_approx(sum_);
     const ByRun for_keys = by_run(scales_.of(kKey) * from_start);
     const ByRun for_queries = by_run(scales_.of(kQuery) * from_start);
     const ByRun to_end =
         by_run(scales_.of(kKey) * exp2_approx(from_lane(sum_, kChunkTokens - 1) - sum_));
-    const ByRun key_norms = by_run(scales_.inverse_norm(kKey));
-    const ByRun query_norms = by_run(scales_.inverse_norm(kQuery));
     TokenProducts products;
 #pragma unroll 1
     for (int step = opaque(0); step < kPanelSteps; ++step) {
@@ -255,13 +249,11 @@ class ScalarDecay {
       std::array<FragmentA, kSubchunks> queries;
 #pragma unroll
       for (int i = 0; i < kSubchunks; ++i) {
-        const FragmentA key = load_fragment_a(tiles_.keys(step, i));
-        const FragmentA query = load_fragment_a(tiles_.queries(step, i));
-        store_fragment_a(tiles_.keys(step, i), scaled(key, for_keys, i));
-        store_fragment_a(tiles_.queries(step, i), scaled(query, for_queries, i));
-        store_fragment_a(tiles_.written_keys(step, i), scaled(key, to_end, i));
-        keys[i] = scaled(key, key_norms, i);
-        queries[i] = scaled(query, query_norms, i);
+        keys[i] = load_fragment_a(tiles_.keys(step, i));
+        queries[i] = load_fragment_a(tiles_.queries(step, i));
+        store_fragment_a(tiles_.keys(step, i), scaled(keys[i], for_keys, i));
+        store_fragment_a(tiles_.queries(step, i), scaled(queries[i], for_queries, i));
+        store_fragment_a(tiles_.written_keys(step, i), scaled(keys[i], to_end, i));
       }
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
@@ -278,22 +270,23 @@ class ScalarDecay {
     return products;
   }
 
-  // For the products of one subchunk's rows with another's columns.
+  // For the products of one subchunk's rows with another's columns. Those above the diagonal may
+  // overflow, and are never used.
   __device__ void decay_block(Block& keys, Block& queries, int rows, int columns) const {
 #pragma unroll
     for (int e = 0; e < kVectorSize; ++e) {
       const int row = rows * kSubchunkTokens + e / 2 % 2 * kRunTokens + lane_index() / 4;
       const int column =
           columns * kSubchunkTokens + e / 4 * kRunTokens + lane_index() % 4 * 2 + e % 2;
-      const float decay = exp2_approx(from_lane(sum_, row) - from_lane(sum_, column));
-      keys[e / 4][e % 4] *= decay;
-      queries[e / 4][e % 4] *= decay * query_scale_;
+      const float factor = exp2_approx(from_lane(sum_, row) - from_lane(sum_, column)) *
+                           from_lane(scales_.of(kKey), column);
+      keys[e / 4][e % 4] *= factor * from_lane(scales_.of(kKey), row);
+      queries[e / 4][e % 4] *= factor * from_lane(scales_.of(kQuery), row);
     }
   }
 
   PanelTiles tiles_;
   const TokenScales<BFloat16>& scales_;
-  float query_scale_;
   float sum_;  // G of the lane's token, in base 2.
 };
 

@@ -288,7 +288,7 @@ class IntraChunkWarp {
                                                           const TokenScales<T>& scales,
                                                           bool moderate) const {
     if constexpr (kRange == MixerRange::kScalarGate) {
-      return ScalarDecay(factors, panel_, scales, layer_.scale).apply();
+      return ScalarDecay(factors, panel_, scales).apply();
     } else {
       return moderate ? PanelDecay(factors, panel_, scales.by_run(), scratch_.as<ScaleTable>(),
                                    triangle_)

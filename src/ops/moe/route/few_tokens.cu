@@ -180,7 +180,7 @@ class WarpProduct {
 
 // ---- The sums in the workspace ------------------------------------------------------------------
 
-__device__ void store_sums(float* destination, uint4 words) {
+__device__ void store_sums(void* destination, uint4 words) {
   asm volatile("st.relaxed.gpu.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(destination),
                "r"(words.x), "r"(words.y), "r"(words.z), "r"(words.w)
                : "memory");
@@ -212,7 +212,7 @@ __device__ void store_group(const Grid& grid, const Share& share, int group, uin
 // Adds up four experts' sums for a token, as soon as all have come.
 template <int kOwn>
 __device__ Quad collect(const Grid& grid, int token, int first_expert) {
-  const float* const first = std::bit_cast<const float*>(
+  const auto* const first = std::bit_cast<const float*>(
       opaque(std::bit_cast<uint64_t>(row_of<kOwn>(grid, token, 0) + first_expert)));
   std::array<uint4, kMaxSplits> parts{};
   uint32_t largest;

@@ -1,7 +1,6 @@
 // The router for many tokens: a GEMM whose logits stay in shared memory.
 //
 // A cluster takes 128 tokens. Each of its blocks multiplies them by a tile of the experts over a
-// A cluster takes 128 tokens. Each of its blocks multiplies them by a tile of the experts over a
 // part of the hidden size, and leaves the sums where its stages were. Each block also *owns* an
 // equal share of the tokens. A warp collects such a token's sums, adds them in order and chooses
 // its routes.
@@ -187,7 +186,7 @@ template <typename T, int kHalf, int kOwn>
 __global__ void __launch_bounds__(kThreads, 1)
     route_many_tokens(const __grid_constant__ RouteParams params,
                       const __grid_constant__ Problem problem) {
-  auto& storage = SharedStorage::get();
+  const auto& storage = SharedStorage::get();
   if (warp_index() == 1 && lane_index() < 2)
     prefetch_tensor_map(lane_index() == 0 ? problem.x : problem.weight);
   set_up_barriers([&] {

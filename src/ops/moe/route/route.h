@@ -139,7 +139,7 @@ enum class RouteKernel : uint8_t { kFewTokens, kManyTokens };
 
 struct RoutePlan {
   RouteKernel kernel;
-  int tile_experts;
+  int tile_experts;  // For kManyTokens.
   int expert_tiles;
   int splits;     // Of the hidden size.
   int finishers;  // For kFewTokens: at most this many blocks choose a tile of tokens' routes.

@@ -5,6 +5,7 @@
 #include <limits>
 #include <numeric>
 #include <span>
+#include <utility>
 #include <vector>
 
 #include "core/formats.h"
@@ -22,7 +23,8 @@ float element_or_zero(FloatArray array, int index) { return array ? load_float(a
 std::vector<int> ranking(std::span<const float> merits) {
   std::vector<int> order(merits.size());
   std::iota(order.begin(), order.end(), 0);
-  std::ranges::stable_sort(order, std::greater(), [&](int index) { return merits[index]; });
+  std::ranges::sort(order, std::greater(),
+                    [&](int index) { return std::pair(merits[index], -index); });
   return order;
 }
 

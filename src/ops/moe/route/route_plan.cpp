@@ -37,7 +37,6 @@ RoutePlan plan_few_tokens(const RouteShape& shape, const Gpu& gpu) {
   const int finishers = std::min(ceil_div(gpu.multiprocessors, 8), expert_tiles * splits);
   const size_t row_bytes = sizeof(float) * lane_experts(shape.experts) * kWarpThreads;
   return {.kernel = RouteKernel::kFewTokens,
-          .tile_experts = kExperts,
           .expert_tiles = expert_tiles,
           .splits = splits,
           .finishers = finishers,
