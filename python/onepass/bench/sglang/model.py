@@ -50,6 +50,7 @@ class Model:
         config: Makes the ``config.json`` of so many layers.
         fix_routing: Changes the drawn weights, so that no rounding can change a token's experts.
         prepare: Changes the engine's modules in ways that no ``config.json`` can ask for.
+        before_comparing: Changes them further when results are compared.
         typical: Distributions that come before the common ones.
         varied: The same, when results are compared.
         options: Arguments that the engine needs for it.
@@ -65,6 +66,7 @@ class Model:
     config: Callable[[int], dict[str, Any]]
     fix_routing: Callable[[torch.nn.Module], None]
     prepare: Callable[[torch.nn.Module], None] | None = None
+    before_comparing: Callable[[torch.nn.Module], None] | None = None
     typical: Distributions = field(default_factory=dict)
     varied: Distributions = field(default_factory=dict)
     options: Mapping[str, Any] = field(default_factory=dict)
@@ -94,5 +96,7 @@ class Model:
                 weight.normal_(*next(each for key, each in distributions if re.search(key, name)))
         if self.prepare:
             self.prepare(module)
+        if for_comparing and self.before_comparing:
+            self.before_comparing(module)
         if for_comparing and not free_routing:
             self.fix_routing(module)

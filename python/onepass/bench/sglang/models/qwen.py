@@ -92,6 +92,16 @@ def _fix_routing(model: torch.nn.Module) -> None:
             weight.zero_()
 
 
+def _widen_convolutions(model: Any) -> None:
+    """With 16-bit weights, the engine's convolution rounds each product.
+
+    A row of only 8 heads can magnify that beyond the limit. The weights keep their values.
+    """
+    for module in model.modules():
+        if hasattr(module, "conv_weights"):
+            module.conv_weights = module.conv_weights.float()
+
+
 QWEN3_5 = Model(
     name="qwen3.5",
     title="Qwen3.5-35B-A3B",
@@ -112,4 +122,5 @@ QWEN3_NEXT = replace(
     layers=48,
     gibibytes=32,
     config=_qwen3_next_config,
+    before_comparing=_widen_convolutions,
 )
