@@ -152,9 +152,9 @@ ONEPASS_API onepass_status onepass_check_bad_values(onepass_device device);
 
 /* Programmatic dependent launch, for the whole process. While it is on, a CUDA call's blocks may
  * start before the stream's previous kernel has ended. They wait for it before they touch any
- * tensor, except that matrix products, hyper_connection's included, start to load their weights and
- * those weights' scales. So the kernel just before such a call must not write them, nor any earlier
- * one that may still be running. A graph keeps the setting of its capture.
+ * tensor, except that matrix products, those of hyper_connection and route included, start to load
+ * their weights and those weights' scales. So the kernel just before such a call must not write
+ * them, nor any earlier one that may still be running. A graph keeps the setting of its capture.
  *
  * It starts off, unless the environment has ONEPASS_DEPENDENT_LAUNCH=1. */
 ONEPASS_API void onepass_set_dependent_launch(bool enabled);
@@ -169,6 +169,7 @@ ONEPASS_API bool onepass_dependent_launch(void);
  * stream to end. A call that cannot work with so small a cluster takes the least that it needs:
  *
  *   delta_mixer, fp8_gate_up, fp8_ffn   2
+ *   grouped_ffn, moe with many tokens   2
  *   delta_step with a convolution       the V heads of one Q/K head
  *   top_k, select_keys                  a block for each 2^19 candidates, as a power of two
  *

@@ -56,7 +56,8 @@ typedef struct onepass_route_args {
   int32_t score; /* onepass_score */
 
   /* The experts are `groups` equal runs of at least two, each ranked by the sum of its two largest
-   * s + bias. Only the best `top_groups` are chosen from. 0 stands for 1, and for all groups. */
+   * s + bias. The scores outside the best `top_groups` count as NaN. 0 stands for 1, and for all
+   * groups. */
   int32_t groups;
   int32_t top_groups;
 

@@ -22,7 +22,7 @@ def _values_and_scales(
 ) -> tuple[Tensor, Tensor | None]:
     if isinstance(value, Tensor):
         return value, None
-    if not isinstance(value, tuple | list) or len(value) != 2:
+    if not isinstance(value, tuple | list) or len(value) != 2 or not isinstance(value[0], Tensor):
         kind = type(value).__name__
         raise ValueError(f"{op}: {name}: expected a tensor or (codes, scales), got a {kind}")
     return value

@@ -27,7 +27,7 @@ def check_shape(dtype, shape, **options):
 @cuda_only_cases(
     "shape",
     [(1, 8, 1, 1), (7, 136, 5, 5), (9, 1032, 17, 3), (3, 4104, 33, 32), (2, 72, 1024, 32)],
-    [(96, 4096, 288, 8), (33, 9224, 100, 6), (8, 2056, 1000, 10)],
+    [(32, 4096, 288, 8), (256, 4096, 288, 8), (33, 9224, 100, 6), (8, 2056, 1000, 10)],
 )
 @pytest.mark.parametrize("weight_type", [None, torch.float32], ids=["16-bit", "float32"])
 def test_few_tokens(dtype, shape, weight_type):
@@ -42,16 +42,16 @@ def test_float32_weights_take_many_tokens_in_chunks(tokens):
 
 
 @cuda_only
-@pytest.mark.parametrize("experts", [3, 31, 128, 129, 256, 257, 288, 289, 513, 576, 577, 1024])
+@pytest.mark.parametrize("experts", [3, 31, 128, 129, 256, 257, 288, 289, 512, 513, 769, 1024])
 @pytest.mark.parametrize("hidden", [8, 200, 328, 1096])
 def test_many_tokens_in_every_tile_and_split(experts, hidden):
-    """A cluster has 1, 2 or 4 tiles of 128, 256 or 288 experts, and 1, 2, 4 or 8 parts of H."""
+    """A cluster has a tile of 128, 256 or 288 experts, or 2 or 4 of 256, and 1 to 8 parts of H."""
     dtype = torch.float16 if hidden in (8, 328) else BF16
     check_shape(dtype, (MANY, hidden, experts, min(experts, 8 if hidden > 8 else 32)))
 
 
 @cuda_only
-@pytest.mark.parametrize("tokens", [97, 128, 129, 1700, 3300, 17_000])
+@pytest.mark.parametrize("tokens", [257, 384, 385, 1700, 3300, 17_000])
 def test_more_tokens_leave_room_for_fewer_splits(tokens):
     check_shape(BF16, (tokens, 4096 if tokens < 4000 else 520, 288, 8))
 
@@ -59,9 +59,10 @@ def test_more_tokens_leave_room_for_fewer_splits(tokens):
 @cuda_only
 @pytest.mark.parametrize("limits", [(1, 1), (3, 2), (100, 1), (100, 4)], ids=str)
 @pytest.mark.parametrize("experts", [288, 512, 1024])
-def test_a_small_gpu(gpu_limits, limits, experts):
+@pytest.mark.parametrize("tokens", [45, MANY])
+def test_a_small_gpu(gpu_limits, limits, experts, tokens):
     gpu_limits(*limits)
-    check_shape(BF16, (300, 1096, experts, 8))
+    check_shape(BF16, (tokens, 1096, experts, 8))
 
 
 @both_kernels
@@ -97,18 +98,18 @@ def test_a_group_counts_its_two_best_experts_and_the_first_of_equal_groups_wins(
 @each_score
 @pytest.mark.parametrize(("experts", "k"), [(20, 20), (288, 8), (1024, 32)])
 def test_of_equals_the_lower_id_comes_first(tokens, score, experts, k):
-    """One lane of a warp looks at all experts with the same id % 32."""
+    """One lane of a warp looks at a run of 9, 17 or 32 experts, and 9 to 16 are in one."""
     ids = torch.arange(experts)
-    in_one_lane = (ids % 32 == 7).float()
+    in_one_lane = ((ids >= 9) & (ids < 17)).float()
     logits = torch.stack(
         [
             torch.zeros(experts),
             torch.randint(3, (experts,)),
             in_one_lane,
-            in_one_lane * ids // 32 / 8,
+            in_one_lane * ids / 8,
             in_one_lane * torch.randint(4, (experts,)),
             (ids % 16 == 15) * torch.randint(1, 3, (experts,)),
-            ids // 32 / 8,
+            ids % 32 / 8,
             (ids >= experts - 3).float(),
         ]
     )

@@ -76,7 +76,7 @@ def make_router(model, name, experts, k, options):
     return router, tensors
 
 
-@cuda_only_cases("tokens", [40], [200])
+@cuda_only_cases("tokens", [40], [300])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_agrees_with_transformers(family, tokens):
     *_, experts, k, options = FAMILIES[family]

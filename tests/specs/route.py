@@ -10,7 +10,7 @@ from support.route import check_route, hash_table, judge_route, route_call, with
 from support.spec import Incomplete, Padding, Spec
 from support.tensors import BF16, FP16, INT32_MAX, guarded
 
-MOST_FEW_TOKENS = 96
+MOST_FEW_TOKENS = 256
 """More tokens take the kernel for many, unless the weights are float32."""
 
 _BIASES = ("bias", "logit_bias")
@@ -94,7 +94,7 @@ SPEC = Spec(
     samples={
         "route": lambda: _grouped_sample((19, 1040, 40)),
         "route-hash": _hash_sample,
-        "route-many": lambda: _sample((130, 136, 40), 5, score="softmax"),
+        "route-many": lambda: _sample((270, 136, 40), 5, score="softmax"),
         "route-long": lambda: _grouped_sample((300, 1024, 576)),
     },
     check=check_route,
@@ -104,8 +104,9 @@ SPEC = Spec(
     other_instances={
         "route-float16": lambda: _sample((9, 72, 20), 2, dtype=FP16),
         "route-float32-weight": lambda: _sample((9, 72, 20), 2, weight_type=torch.float32),
-        "route-many-256": lambda: _sample((100, 64, 300), 8, dtype=FP16),
-        "route-many-288": lambda: _sample((100, 128, 288), 8),
+        "route-many-256": lambda: _sample((260, 64, 300), 8, dtype=FP16),
+        "route-tiles": lambda: _sample((70, 520, 40), 3),
+        "route-many-288": lambda: _sample((260, 128, 288), 8),
     },
     own_inputs=("x", "token_ids"),
     padding=Padding(["token_count"], {"weights": 0, "ids": -1}),
