@@ -12,7 +12,7 @@ from onepass.models.experts import routing_obstacle
 from onepass.models.layers import width_obstacle, with_dense_rows
 
 _MAX_GROUPS = 32
-_MAX_FLOAT32_TOKENS = 512  # For more, cuBLAS is faster with float32 weights.
+_MAX_FLOAT32_TOKENS = 512  # `route` takes float32 weights only in its kernel for few tokens.
 
 
 class FusedRouter(FusedModule):
