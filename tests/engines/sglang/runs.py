@@ -81,9 +81,14 @@ class Step:
     first_delta: torch.Tensor | None = None  # That layer's result, before its output projection.
     sinks: list = field(default_factory=list)  # Those of each sparse attention, a value a head.
     routes: list = field(default_factory=list)  # The ids of each router.
+    padded_tokens: int = 0  # As the experts got them.
     expert_maps: list = field(default_factory=list)
     rows: torch.Tensor | None = None  # The attention cache's rows, by request and position.
     lists: torch.Tensor | None = None  # The rows that the last indexer chose for each token.
+
+    def expected_routers(self, layers):
+        """The engine's own routers are faster for more than 32 tokens."""
+        return {"route": layers} if self.padded_tokens <= 32 else {}
 
     def observe(self, operator, arguments, replayed):
         library, name = operator._schema.name.split("::")
@@ -97,6 +102,8 @@ class Step:
                 self.sinks.append(arguments["sinks"].tolist())
             if name == "route":
                 self.routes.append(arguments["ids"].tolist())
+            if name == "moe":
+                self.padded_tokens = len(arguments["x"])
             if name == "moe" and arguments["expert_map"] is not None:
                 self.expert_maps.append(arguments["expert_map"].tolist())
             if name == "select_keys":

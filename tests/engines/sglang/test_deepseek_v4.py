@@ -53,7 +53,7 @@ def assert_every_layer_ran(steps, heads=HEADS):
     for step in steps:
         # The first read and the last write-back stay the engine's.
         expected = {"hyper_connection": 2 * LAYERS - 1, "sparse_attention": LAYERS}
-        expected |= {"route": LAYERS, "moe": LAYERS}
+        expected |= {"moe": LAYERS} | step.expected_routers(LAYERS)
         if sum(map(len, step.positions.values())) in range(257, 1536):
             del expected["hyper_connection"]  # The engine's own are faster at these sizes.
         assert step.operations == expected, step

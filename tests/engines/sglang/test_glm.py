@@ -34,7 +34,7 @@ ALL_TAKEN = dict.fromkeys(STAGES, "onepass")
 
 # The model has three KDA layers, then a sparse one, and its first feed-forward layer is dense.
 INDEXER = {"select_append": 1, "select_keys": 1}
-FEED_FORWARD = {"fp8_ffn": 1, "route": 3, "moe": 3}
+FEED_FORWARD = {"fp8_ffn": 1, "moe": 3}
 BESIDE_KDA = {"hyper_connection": 9, "sparse_attention": 1, **FEED_FORWARD, **INDEXER}
 CALLS = {
     "EXTEND": {"delta_mixer": 3, **BESIDE_KDA},
@@ -73,7 +73,7 @@ def kinds_of_steps(steps):
 
 def assert_every_layer_ran(steps):
     for step in steps:
-        expected = dict(CALLS[step.mode])
+        expected = CALLS[step.mode] | step.expected_routers(3)
         tokens = sum(map(len, step.positions.values()))
         for name, sizes in STOCK_SIZES.items():
             if tokens in sizes:
@@ -171,7 +171,7 @@ def test_16_bit_states_leave_only_kda(launcher):
     run = launcher.run(GLM, [ONE], mamba_ssm_dtype="bfloat16")
     reason = "SGLang: expected states of torch.float32, got torch.bfloat16"
     assert run.table == ALL_TAKEN | {"kda": reason}
-    assert run.operations == set(BESIDE_KDA)
+    assert run.operations == {*BESIDE_KDA, "route"}
 
 
 def test_two_ranks_make_the_collectives_that_they_make_without_the_plugin(launcher):

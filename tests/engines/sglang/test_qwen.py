@@ -85,7 +85,8 @@ BATCHES = [TWO, THREE, MIXED, *([text] for text in FIRSTS + SECONDS)]
 
 def assert_every_layer_ran(steps):
     for step in steps:
-        assert step.operations == {OPERATIONS[step.mode]: 2, "route": 3, "moe": 3}, step
+        expected = {OPERATIONS[step.mode]: 2, "moe": 3} | step.expected_routers(3)
+        assert step.operations == expected, step
 
 
 @pytest.fixture(scope="module")
