@@ -17,6 +17,13 @@ def require_rank(op: str, name: str, tensor: Tensor, rank: int) -> None:
         raise ValueError(f"{op}: {name}: expected {rank} axes, got shape {list(tensor.shape)}")
 
 
+def codes_and_scales(op: str, name: str, value: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+    """Return ``value``, which must be a pair that begins with a tensor."""
+    if not isinstance(value, tuple | list) or len(value) != 2 or not isinstance(value[0], Tensor):
+        raise ValueError(f"{op}: {name}: expected (codes, scales), got a {type(value).__name__}")
+    return value
+
+
 def row_width(op: str, name: str, tensor: Tensor) -> int:
     """Return the size of the last axis, which must exist."""
     if tensor.dim() == 0:

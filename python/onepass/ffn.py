@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from onepass._checks import require_rank, row_width
+from onepass._checks import codes_and_scales, require_rank, row_width
 from onepass._operators import operation, ops, run_op
 from onepass.fp8 import Quantized, ScaleLayout, new_quantized
 
@@ -97,12 +97,6 @@ def swiglu_quant(
     return codes, scales
 
 
-def _pair(op: str, name: str, value: Quantized) -> Quantized:
-    if not isinstance(value, tuple | list) or len(value) != 2:
-        raise ValueError(f"{op}: {name}: expected (codes, scales), got a {type(value).__name__}")
-    return value
-
-
 @operation
 def fp8_gate_up(
     x: Tensor | Quantized,
@@ -146,14 +140,14 @@ def fp8_gate_up(
         out: Codes ``[..., I]`` and scales to write.
     """
     op = "fp8_gate_up"
-    values, x_scales = (x, None) if isinstance(x, Tensor) else _pair(op, "x", x)
-    gate_up_weight, gate_up_scales = _pair(op, "gate_up", gate_up)
-    up_weight, up_scales = (None, None) if up is None else _pair(op, "up", up)
+    values, x_scales = (x, None) if isinstance(x, Tensor) else codes_and_scales(op, "x", x)
+    gate_up_weight, gate_up_scales = codes_and_scales(op, "gate_up", gate_up)
+    up_weight, up_scales = (None, None) if up is None else codes_and_scales(op, "up", up)
     if out is None:
         require_rank(op, "gate_up[0]", gate_up_weight, 2)
         width = gate_up_weight.shape[0] // 2 if up is None else gate_up_weight.shape[0]
         out = new_quantized((*values.shape[:-1], width), values.device, scale_layout)
-    codes, scales = _pair(op, "out", out)
+    codes, scales = codes_and_scales(op, "out", out)
     weights = (gate_up_weight, gate_up_scales, up_weight, up_scales)
     activation = (limit, alpha, up_plus_one, round_activation, round_product)
     fp8 = (ue8m0, amax_floor, multiply_by_inverse)
@@ -199,10 +193,10 @@ def fp8_ffn(
         out: Where to write ``[..., K]``. It may be a 16-bit ``x`` itself.
     """
     op = "fp8_ffn"
-    values, x_scales = (x, None) if isinstance(x, Tensor) else _pair(op, "x", x)
-    up_weight, up_scales = (None, None) if up is None else _pair(op, "up", up)
-    gate_up_weight, gate_up_scales = _pair(op, "gate_up", gate_up)
-    down_weight, down_scales = _pair(op, "down", down)
+    values, x_scales = (x, None) if isinstance(x, Tensor) else codes_and_scales(op, "x", x)
+    up_weight, up_scales = (None, None) if up is None else codes_and_scales(op, "up", up)
+    gate_up_weight, gate_up_scales = codes_and_scales(op, "gate_up", gate_up)
+    down_weight, down_scales = codes_and_scales(op, "down", down)
     weights = (gate_up_weight, gate_up_scales, up_weight, up_scales, down_weight, down_scales)
     dtype = _result_type(values, dtype, out)
     if out is None:

@@ -5,7 +5,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from onepass._checks import require_rank
+from onepass._checks import codes_and_scales, require_rank
 from onepass._operators import operation, ops, run_op
 from onepass.fp8 import Quantized
 
@@ -20,12 +20,7 @@ _MOST_ROUTES = 32  # The operator refuses a larger k, for which nothing should b
 def _values_and_scales(
     op: str, name: str, value: Tensor | Quantized
 ) -> tuple[Tensor, Tensor | None]:
-    if isinstance(value, Tensor):
-        return value, None
-    if not isinstance(value, tuple | list) or len(value) != 2 or not isinstance(value[0], Tensor):
-        kind = type(value).__name__
-        raise ValueError(f"{op}: {name}: expected a tensor or (codes, scales), got a {kind}")
-    return value
+    return (value, None) if isinstance(value, Tensor) else codes_and_scales(op, name, value)
 
 
 def _matrices(op: str, name: str, value: Tensor | Quantized) -> tuple[Tensor, Tensor | None]:
