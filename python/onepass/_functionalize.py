@@ -62,7 +62,8 @@ def _trace(
 ) -> None:
     """Replace each argument that lies in a written buffer by a description of where."""
     bases = [_base(mode, argument) for argument in args]
-    buffers = list({id(bases[at]): bases[at] for at in written if args[at] is not None}.values())
+    given = [at for at in written if at < len(args) and args[at] is not None]
+    buffers = list({id(bases[at]): bases[at] for at in given}.values())
     for buffer in buffers:
         if not buffer.is_base_tensor():
             raise UnsupportedMutationAliasingException(
@@ -101,6 +102,8 @@ def _run(
     """Put back the arguments that :func:`_trace` took out, and call the kernel."""
     arguments = list(others)
     for at, owner, dtype, rank in _parse_views(views):
+        while len(arguments) <= at:  # The dispatcher drops defaults from the end.
+            arguments.append(kernel._schema.arguments[len(arguments)].default_value)
         if dtype is None:
             arguments[at] = buffers[owner]
         else:

@@ -42,7 +42,10 @@ class Operator:
 
     def run(self, arguments: tuple[Any, ...]) -> None:
         """Run the kernel, and tell autograd what it wrote."""
-        written = [tensor for at in self._written if (tensor := arguments[at]) is not None]
+        count = len(arguments)  # The last ones may be left at their defaults.
+        written = [
+            tensor for at in self._written if at < count and (tensor := arguments[at]) is not None
+        ]
         if _autograd.is_recording(arguments):
             with _autograd.without_derivative(self._name, arguments, written):
                 call_kernel(self._call, arguments)
