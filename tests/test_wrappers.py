@@ -22,6 +22,11 @@ SYNONYMS = {
     ("out", "indices"),
     ("values", "x"),
     ("x", "out"),
+    # The first turn of linear's loop over its weights.
+    ("values", "weight_0"),
+    ("scales", "scales_0"),
+    ("biases[index]", "bias_0"),
+    ("results[index]", "out_0"),
 }
 
 
@@ -122,13 +127,14 @@ def tree_of(function):
 
 
 def resolved(node, function):
-    """Return the expression that ``function`` assigns to a name, or any other node as it is."""
+    """Return the expression that ``function`` assigns or adds to a name, or any other node."""
     if not isinstance(node, ast.Name):
         return node
     (value,) = (
         statement.value
         for statement in ast.walk(tree_of(function))
-        if isinstance(statement, ast.Assign) and ast.unparse(statement.targets[0]) == node.id
+        if (isinstance(statement, ast.Assign) and ast.unparse(statement.targets[0]) == node.id)
+        or (isinstance(statement, ast.AugAssign) and ast.unparse(statement.target) == node.id)
     )
     return value
 
