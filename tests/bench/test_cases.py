@@ -12,10 +12,11 @@ import torch
 import onepass
 from onepass.bench import CASES
 from onepass.bench.case import Sampler
-from onepass.bench.cases import delta_layer, gqa_layer
+from onepass.bench.cases import delta_layer, gqa_layer, linear
 from onepass.bench.cases.ffn import dequantized
 from onepass.bench.peers import MismatchError, check_peer
 from onepass.compat import flash_mla
+from onepass.fp8 import empty_quantized
 from support.select_peers import DEEP_GEMM, FLASHINFER, SMALL_SELECT_CASES
 
 GPU_ONLY_PEERS = {"FLA", "FlashKDA", "cuDNN frontend", "transformers with FLA"}
@@ -28,6 +29,7 @@ SMALL_DELTA_CASES = [
         for path in ("strong", "float16", "overshoot")
     ),
     replace(CASES["delta-step/h8-b32"], lengths=(1, 1, 1)),
+    replace(CASES["delta-step/h8-b1-low-rank"], lengths=(1, 1, 1)),
     replace(CASES["delta-verify/h64-b32-n4"], heads=(2, 2), lengths=(4, 4, 4)),
 ]
 
@@ -61,6 +63,10 @@ SMALL_CASES = [
     *SMALL_DELTA_CASES,
     CASES["mtp-norm/t64"],
     CASES["mtp-project/t1"],
+    *(
+        replace(CASES[f"linear/{name}-t32"], tokens=3, width=256)
+        for name in ("kda-in", "sparse-in", "sparse-q", "per-head")
+    ),
     CASES["swiglu-quant/i12288-t1"],
     replace(CASES["swiglu-quant/i2048-t8192"], variant="i2048-t5", tokens=5),
     *SMALL_FP8_CASES,
@@ -124,6 +130,14 @@ def fp8_gemm_nt(x, weight, out):
     out.copy_(dequantized(*x) @ dequantized(weight[0], row_scales).T)
 
 
+def sglang_quantize(x):
+    """Stand in for SGLang's quantisation, with its scales in DeepGEMM's layout."""
+    groups = x.float().unflatten(1, (-1, 128))
+    codes, scales = empty_quantized(x.shape, x.device, scale_layout="tma_aligned")
+    scales.copy_(groups.abs().amax(-1) / 448)
+    return codes.copy_((groups / scales[..., None]).flatten(1)), scales
+
+
 def test_every_family_has_a_small_case():
     assert {case.family for case in SMALL_CASES} == {case.family for case in CASES.values()}
 
@@ -150,6 +164,7 @@ def test_a_peers_formulation_agrees_with_ours(case, peer, monkeypatch):
     deep_gemm = SimpleNamespace(fp8_gemm_nt=fp8_gemm_nt, **DEEP_GEMM)
     monkeypatch.setitem(sys.modules, "deep_gemm", deep_gemm)
     monkeypatch.setitem(sys.modules, "flashinfer", SimpleNamespace(**FLASHINFER))
+    monkeypatch.setattr(linear, "_sglang_quantize", sglang_quantize)
     with torch.compiler.set_stance("force_eager"):
         check_peer(case, peer, "cpu")
 
@@ -224,6 +239,10 @@ def test_a_peer_that_differs_is_refused(name, spoil, message, monkeypatch):
         ("delta-mixer/gdn-h64-t8192", 480.5, 2),
         ("delta-step/h8-b1", 1.126, 48),
         ("delta-verify/h64-b32-n4", 698.1, 2),
+        ("delta-step/h8-b1-low-rank", 1.647, 48),
+        ("linear/kda-in-t1", 27.34, 8),
+        ("linear/sparse-in-t1", 11.03, 19),
+        ("linear/per-head-t32", 2.490, 48),
         ("mtp-norm/t1", 0.07373, 48),
         ("mtp-norm/t8192", 402.7, 2),
         ("mtp-project/t64", 69.75, 3),
@@ -245,6 +264,8 @@ def test_a_peer_that_differs_is_refused(name, spoil, message, monkeypatch):
         ("masked-batch/h64-d512-q2048", 520.1, 2),
         ("sparse-prefill/h8-k2048-fp8", 126.6, 2),
         ("sparse-decode/h8-b1-fp8", 1.369, 48),
+        ("sparse-decode/h16-b24-fp8", 26.94, 8),
+        ("gqa-decode/h8-b100-l1500", 77.26, 3),
         ("sparse-decode/h8-b32", 67.90, 3),
         ("sparse-decode/h64-b32-v4", 16.24, 13),
         ("top-k/r4096-n12288-k512", 209.7, 2),
@@ -384,6 +405,15 @@ def test_a_request_lists_distinct_rows_of_its_own_cache(name, rows, is_sorted):
     assert inputs.indices.unique().numel() == 2 * 2048
     rising = (inputs.indices.diff() > 0).float().mean().item()
     assert rising == (1 if is_sorted else pytest.approx(0.5, abs=0.05))
+
+
+def test_a_list_of_pools_has_sorted_runs_of_four():
+    inputs = replace(CASES["sparse-decode/h16-b24-fp8"], queries=2).inputs(Sampler("cpu"))
+    assert inputs.k.shape == (2 * 8192 // 64, 64, 1, 528)
+    assert (inputs.indices // 8192 == torch.arange(2)[:, None]).all()
+    assert (inputs.indices.diff() > 0).all()
+    runs = inputs.indices.view(2, 512, 4)
+    assert (runs == runs[..., :1] // 4 * 4 + torch.arange(4)).all()
 
 
 @pytest.mark.parametrize("row_format", ["fp8_656", "fp8_584", "fp8_528"])

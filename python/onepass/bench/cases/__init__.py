@@ -15,6 +15,7 @@ from onepass.bench.cases import (
     gqa,
     grouped_ffn,
     hyper,
+    linear,
     masked,
     masked_sweep,
     model,
@@ -28,7 +29,7 @@ from onepass.bench.cases import (
 )
 
 _OPERATIONS = (
-    *(delta, delta_layer, norm, ffn, fp8_ffn, route, moe, grouped_ffn),
+    *(delta, delta_layer, norm, linear, ffn, fp8_ffn, route, moe, grouped_ffn),
     *(gqa, masked, masked_sweep, sparse, top_k, select_keys, select_append, hyper),
 )
 

@@ -37,6 +37,8 @@ class _Inputs(NamedTuple):
     conv_states: Tensor
     cu_seqlens: Tensor
     slots: Tensor  # A row for each sequence.
+    low_rank: Tensor  # The first halves of a low-rank gate and z, as [2, T, 128].
+    gate_weights: Tensor | None = None  # Their second halves, if the case applies them.
 
     @property
     def qkv(self) -> Tensor:
@@ -94,7 +96,7 @@ class _LayerCase(Case[_Inputs]):
         (qk_heads, heads), tokens, sequences = self.heads, sum(self.lengths), len(self.lengths)
         # The projection ends with two low-rank gates, which small GEMMs expand to gate and z.
         widths = [qk_heads * HEAD_SIZE] * 2 + [heads * HEAD_SIZE, heads, 2 * HEAD_SIZE]
-        *qkv, beta, _ = sampler.normal(tokens, sum(widths)).split(widths, dim=1)
+        *qkv, beta, low_rank = sampler.normal(tokens, sum(widths)).split(widths, dim=1)
         q, k, v = (part.unflatten(1, (-1, HEAD_SIZE)) for part in qkv)
         layer = DeltaLayer(
             conv_weight=sampler.normal(self._channels, TAPS),
@@ -117,12 +119,13 @@ class _LayerCase(Case[_Inputs]):
             conv_states=sampler.normal(sequences, self._channels, HISTORY - 1 + self._kept_states),
             cu_seqlens=sampler.integers([0, *itertools.accumulate(self.lengths)]),
             slots=sampler.integers(range(slots)).view(sequences, -1),
+            low_rank=low_rank.unflatten(1, (2, HEAD_SIZE)).transpose(0, 1),
         )
 
 
 def _ours(op: Callable[..., Tensor], inputs: _Inputs, **sequences: Tensor) -> Call:
     q, k, v, gate, beta, layer, states, z, conv_states, *_ = inputs
-    options = {"z": z, "conv_states": conv_states, "out": torch.empty_like(z), **sequences}
+    options = {"z": z, "conv_states": conv_states, "out": v.new_empty(v.shape), **sequences}
     histories = inputs.histories
     return lambda: (op(q, k, v, gate, beta, layer, states, **options), states, *histories)
 
@@ -223,7 +226,9 @@ class DeltaStep(_LayerCase):
     family = "delta-step"
     work = (
         "`delta_step`: the same layer for one token of each of `b` requests, on a float32 pool. "
-        "FLA runs three convolution updates, its recurrent kernel in place, and its gated norm."
+        "FLA runs three convolution updates, its recurrent kernel in place, and its gated norm. "
+        "`low-rank` also expands the gate and z from 128 values each, which its peer leaves to one "
+        "batched product."
     )
     absent_peers: ClassVar = {"LightLLM's recurrence": "ships only inside that engine"}
 
@@ -234,6 +239,46 @@ class DeltaStep(_LayerCase):
     @override
     def peers(self) -> Mapping[str, Implementation[_Inputs]]:
         return {"FLA": _fla_recurrent}
+
+
+@dataclass(frozen=True)
+class LowRankStep(DeltaStep):
+    """:func:`onepass.delta_step` with the second halves of KDA's two low-rank gates."""
+
+    @property
+    @override
+    def bytes_moved(self) -> int:
+        heads, tokens = self.heads[1], sum(self.lengths)
+        # The weights are read, and a token has one row of the gate and of z for all its heads.
+        return super().bytes_moved + 2 * 2 * HEAD_SIZE * (heads * HEAD_SIZE - tokens * (heads - 1))
+
+    @override
+    def inputs(self, sampler: Sampler) -> _Inputs:
+        inputs = super().inputs(sampler)
+        weights = sampler.normal(2, self.heads[1] * HEAD_SIZE, HEAD_SIZE).mul_(HEAD_SIZE**-0.5)
+        return inputs._replace(gate_weights=weights)
+
+    @override
+    def ours(self, inputs: _Inputs) -> Call:
+        assert inputs.gate_weights is not None
+        (gate, z), (gate_weight, z_weight) = inputs.low_rank, inputs.gate_weights
+        step = functools.partial(onepass.delta_step, gate_weight=gate_weight, z_weight=z_weight)
+        return _ours(step, inputs._replace(gate=gate, z=z), slots=inputs.slots[:, 0])
+
+    @override
+    def peers(self) -> Mapping[str, Implementation[_Inputs]]:
+        return {"cuBLAS + delta_step": self._unfused}
+
+    def _unfused(self, inputs: _Inputs) -> Call:
+        assert inputs.gate_weights is not None
+        weights, expanded = inputs.gate_weights.mT, torch.stack((inputs.gate, inputs.z))
+        step = super().ours(inputs._replace(gate=expanded[0], z=expanded[1]))
+
+        def call() -> Sequence[Tensor]:
+            torch.bmm(inputs.low_rank, weights, out=expanded.flatten(2))
+            return step()
+
+        return call
 
 
 @dataclass(frozen=True)
@@ -457,6 +502,7 @@ CASES = (
     DeltaStep("h64-b128", (64, 64), (1,) * 128),
     DeltaStep("h8-b1", (8, 8), (1,)),
     DeltaStep("h8-b32", (8, 8), (1,) * 32),
+    LowRankStep("h8-b1-low-rank", (8, 8), (1,)),
     DeltaVerify("h64-b32-n4", (64, 64), (4,) * 32),
 )
 
@@ -481,6 +527,9 @@ SERIES = (
         "h8-batch",
         lambda n: DeltaStep("", (8, 8), (1,) * n),
         (1, 4, 5, 8, 9, 16, 17, 33, 34, 131, 132, 320),
+    ),
+    Series(
+        "h8-low-rank-batch", lambda n: LowRankStep("", (8, 8), (1,) * n), (1, 4, 5, 16, 17, 33, 64)
     ),
     Series(
         "h64-batch", lambda n: DeltaStep("", (64, 64), (1,) * n), (1, 2, 3, 4, 5, 16, 17, 128, 1280)

@@ -54,10 +54,10 @@ class _Fp8Layer(Case[_Inputs]):
 
     @override
     def inputs(self, sampler: Sampler) -> _Inputs:
-        codes, scales = _quantize(sampler.normal(self.tokens, _HIDDEN), block_rows=1)
+        codes, scales = quantize_blocks(sampler.normal(self.tokens, _HIDDEN), block_rows=1)
         _, aligned = empty_quantized(codes.shape, codes.device, scale_layout="tma_aligned")
         weights = (
-            _quantize(sampler.normal(rows, columns) * columns**-0.5, block_rows=GROUP_SIZE)
+            quantize_blocks(sampler.normal(rows, columns) * columns**-0.5, block_rows=GROUP_SIZE)
             for rows, columns in self._weight_shapes
         )
         return (codes, aligned.copy_(scales)), *weights
@@ -99,7 +99,7 @@ class GateUp(_Fp8Layer):
     def peers(self) -> Mapping[str, Implementation[_Inputs]]:
         return {
             _UNFUSED: self._unfused,
-            "DeepGEMM, product alone": lambda inputs: _deep_gemm(*inputs),
+            "DeepGEMM, product alone": lambda inputs: deep_gemm_product(*inputs),
         }
 
     @override
@@ -149,7 +149,7 @@ class Fp8Ffn(_Fp8Layer):
         x, gate_up, down = inputs
         activations = self._empty_activations(x[0].device)
         first_half = _unfused_gate_up(x, gate_up, activations)
-        second_half = _deep_gemm(activations, down)
+        second_half = deep_gemm_product(activations, down)
 
         def call() -> Sequence[Tensor]:
             first_half()
@@ -158,14 +158,16 @@ class Fp8Ffn(_Fp8Layer):
         return call
 
 
-def _quantize(values: Tensor, block_rows: int) -> Quantized:
+def quantize_blocks(values: Tensor, block_rows: int) -> Quantized:
+    """Return e4m3 codes, and a power of two for each block of so many rows and 128 columns."""
     blocks = values.view(len(values) // block_rows, block_rows, -1, GROUP_SIZE)
     scales = power_of_two_scales(blocks.abs().amax((1, 3)).float())
     codes = (blocks / scales[:, None, :, None]).to(torch.float8_e4m3fn)
     return codes.view(values.shape), scales
 
 
-def _deep_gemm(x: Quantized, weight: Quantized) -> Call:
+def deep_gemm_product(x: Quantized, weight: Quantized) -> Call:
+    """Set up DeepGEMM's product, with a bfloat16 result."""
     from deep_gemm import fp8_gemm_nt  # type: ignore[import-not-found]
 
     out = x[0].new_empty(len(x[0]), len(weight[0]), dtype=torch.bfloat16)
@@ -178,7 +180,7 @@ def _deep_gemm(x: Quantized, weight: Quantized) -> Call:
 
 
 def _unfused_gate_up(x: Quantized, gate_up: Quantized, out: Quantized) -> Call:
-    product = _deep_gemm(x, gate_up)
+    product = deep_gemm_product(x, gate_up)
     return lambda: onepass.swiglu_quant(product()[0], limit=LIMIT, ue8m0=True, out=out)
 
 

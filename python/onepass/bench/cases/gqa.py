@@ -49,7 +49,8 @@ class GqaDecode(GqaLayer):
     work = (
         "`gqa` on one token a request, with the work, heads and variants of `gqa-prefill`. `b` is "
         "the batch, `l` each request's length and `c` the cache's capacity, where that is larger. "
-        "`skewed` has one request of 32,768 tokens and 63 of 256. An 8-bit cache has one scale."
+        "`skewed` has one request of 32,768 tokens and 63 of 256. An 8-bit cache has one scale. "
+        "`h8` has 8 heads on 1, as one TP8 rank of a 70B model does."
     )
 
 
@@ -103,6 +104,7 @@ CASES = (
     replace(_MANY_REQUESTS, variant="b64-l4096-int8", cache_dtype=torch.int8),
     GqaDecode("b64-skewed", lengths=(32_768, *(256,) * 63)),
     GqaDecode("b16-l512-c32768", lengths=(512,) * 16, capacity=32_768),
+    GqaDecode("h8-b100-l1500", lengths=(1500,) * 100, heads=(8, 1)),
     GqaVerify("b8-l8192-s4", lengths=(8192,) * 8, tokens=4),
 )
 

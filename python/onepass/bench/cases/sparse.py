@@ -126,10 +126,14 @@ class SparsePrefill(_SparseCase):
 
 @dataclass(frozen=True)
 class SparseDecode(_SparseCase):
-    """One query a request, on its own part of a paged cache and, as in V4, a ``window`` too."""
+    """One query a request, on its own part of a paged cache and, as in V4, a ``window`` too.
+
+    A list is made of aligned runs of ``run`` rows, as an indexer that selects pools gives.
+    """
 
     cache_rows: int = 8192
     window: int = 0
+    run: int = 1
 
     family = "sparse-decode"
     work = (
@@ -137,8 +141,9 @@ class SparseDecode(_SparseCase):
         "cache. `h` is the number of heads and `b` the batch. With `fp8` that cache has 8192 rows "
         "of 656 bytes and lists are unsorted; otherwise it has 12,288 rows of 512 bfloat16 values, "
         "lists are sorted, and FlashMLA runs its prefill kernel. `v4` is DeepSeek V4: rows of 584 "
-        "bytes, a window of 128 in one cache and 512 of 8192 in another, and sinks. FlashMLA is "
-        "given its schedule, and queries already padded to 64 heads."
+        "bytes, a window of 128 in one cache and 512 of 8192 in another, and sinks. `b24` is "
+        "GLM-5.3 Flash: 8192 rows of 528 bytes, of which a list has 512 sorted runs of four. "
+        "FlashMLA is given its schedule, and queries already padded to 64 heads."
     )
 
     @property
@@ -152,8 +157,10 @@ class SparseDecode(_SparseCase):
         q = self._draw_queries(sampler)
         k = self._draw_cache(sampler, self.queries * self.cache_rows)
         requests = torch.arange(self.queries, device=sampler.device)[:, None]
-        lists = sampler.subsets(self.queries, self.listed, self.cache_rows)
-        order = (lists if self.row_format is None else sampler.uniform(*lists.shape)).argsort()
+        runs = sampler.subsets(self.queries, self.listed // self.run, self.cache_rows // self.run)
+        lists = (self.run * runs[..., None] + torch.arange(self.run, device=runs.device)).flatten(1)
+        is_sorted = self.row_format is None or self.run > 1
+        order = (lists if is_sorted else sampler.uniform(*lists.shape)).argsort()
         indices = (requests * self.cache_rows + lists.gather(1, order)).int()
         if not self.window:
             return _Inputs(q, k, indices)
@@ -166,7 +173,7 @@ class SparseDecode(_SparseCase):
     def peers(self) -> Mapping[str, Implementation[_Inputs]]:
         if self.row_format is None:
             return {"FlashMLA": lambda x: flash_mla_prefill(x.q, x.k.flatten(0, 1), x.indices)}
-        return {"FlashMLA": _flash_mla_decode}
+        return {} if self.row_format == "fp8_528" else {"FlashMLA": _flash_mla_decode}
 
 
 def _spread(sampler: Sampler, pages: Tensor, lists: Tensor) -> tuple[Tensor, Tensor]:
@@ -296,6 +303,8 @@ CASES = (
     SparseDecode("h8-b32-fp8", 8, 32, "fp8_656"),
     SparseDecode("h8-b128-fp8", 8, 128, "fp8_656"),
     SparseDecode("h64-b32-fp8", 64, 32, "fp8_656"),
+    SparseDecode("h16-b24-fp8", 16, 24, "fp8_528", run=4),
+    SparseDecode("h32-b24-fp8", 32, 24, "fp8_528", run=4),
     SparseDecode("h8-b32", 8, 32, cache_rows=12_288),
     SparseDecode("h64-b32-v4", 64, 32, "fp8_584", listed=512, window=128),
 )
