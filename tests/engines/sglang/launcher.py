@@ -11,11 +11,13 @@ import multiprocessing
 import os
 import pkgutil
 import sys
+from fnmatch import fnmatchcase
+from functools import partial
 from pathlib import Path
 
 import torch
 
-from engines.sglang import pretend_gpu, stand_ins
+from engines.sglang import computing, pretend_gpu, stand_ins
 from engines.sglang.runs import TOKENS, Step
 from onepass.bench.sglang.engine import generate, status
 from onepass.bench.sglang.models import MODELS
@@ -23,7 +25,7 @@ from onepass.bench.sglang.probe import Probe
 from onepass.engines.sglang import planning
 
 _SECONDS_PER_JOB = 300  # Ranks that disagree on a collective would wait for each other.
-_MODEL_FILES = ("deepseek_v4", "glm5_next", "qwen3_5", "qwen3_next")
+_MODEL_FILES = ("deepseek_v4*", "glm5_next*", "llama", "qwen2", "qwen3", "qwen3_5*", "qwen3_next*")
 _PRELOADED = (
     "entrypoints.engine",
     "layers.attention.deepseek_v4_backend",
@@ -66,6 +68,14 @@ def _positions(batch):
     return list(map(range, batch.extend_prefix_lens.tolist(), lengths))
 
 
+def _draw_weights(model, module, *_, **__):
+    """The engine's own dummy weights are so small that a state would hardly affect a result."""
+    model.draw_weights(module, for_comparing=True)
+    for name, weight in module.state_dict().items():
+        if "lm_head" in name:
+            weight.zero_()  # The model then says nothing but token 0, so a test knows its text.
+
+
 def serve(folder):
     """Be the engine's front process, which loads the plugins and then forks the schedulers."""
     from sglang.srt.entrypoints.engine import Engine
@@ -84,13 +94,15 @@ def serve(folder):
     )
     model = MODELS[job["model"]]
     if job["compare"]:
-        stand_ins.run_routers()
-        Probe(model, for_comparing=True, free_routing=True, both_ways=["router"]).register()
+        if "router" in job["compare"]:
+            stand_ins.run_routers()
+        else:
+            computing.run_layers()
+        Probe(model, for_comparing=True, free_routing=True, both_ways=job["compare"]).register()
     else:
-        # The engine's own dummy weights are so small that a state would hardly affect a result.
         HookRegistry.register(
             "sglang.srt.model_loader.weight_utils.initialize_dummy_weights",
-            lambda module, *_, **__: model.draw_weights(module, for_comparing=True),
+            partial(_draw_weights, model),
             HookType.REPLACE,
         )
     engine = Engine(model_path=str(folder), **job["options"])
@@ -102,6 +114,10 @@ def serve(folder):
     (folder / "replies.json").write_text(json.dumps([replies, distances]))
 
 
+def _is_needed(name):
+    return any(fnmatchcase(name, pattern) for pattern in _MODEL_FILES)
+
+
 def main():
     pretend_gpu.install()
     stand_ins.install()
@@ -109,7 +125,7 @@ def main():
 
     # SGLang would import hundreds of other models.
     models = pkgutil.iter_modules(importlib.import_module("sglang.srt.models").__path__)
-    others = [model.name for model in models if not model.name.startswith(_MODEL_FILES)]
+    others = [model.name for model in models if not _is_needed(model.name)]
     os.environ["SGLANG_DISABLED_MODEL_ARCHS"] = ",".join(others)
     for name in _PRELOADED:
         importlib.import_module(f"sglang.srt.{name}")

@@ -161,11 +161,17 @@ class _Recorder(TorchDispatchMode):
 
 def _run(operator, args, kwargs, *, replayed):
     result = operator(*args, **kwargs)
-    if operator.namespace != "aten":
+    if operator.namespace != "aten" or _is_kernel(operator):
         names = [argument.name for argument in operator._schema.arguments]
         for observe in observers:
             observe(operator, dict(zip(names, args, strict=False)) | kwargs, replayed)
     return result
+
+
+def _is_kernel(operator):
+    """On a GPU, views and allocations launch nothing. Here, every allocation is zeroed."""
+    name = operator._schema.name
+    return not (operator.is_view or any(part in name for part in ("empty", "zeros", "view")))
 
 
 def _replay(call, captured):

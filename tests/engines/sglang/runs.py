@@ -76,6 +76,7 @@ class Step:
     in_graph: bool = False  # Whether a graph replayed any of the operations or collectives.
     delta_in_graph: bool = False
     operations: Counter = field(default_factory=Counter)
+    launches: list = field(default_factory=list)  # Those and PyTorch's own kernels, in order.
     before: Counter = field(default_factory=Counter)  # The operations since the previous step.
     collectives: list = field(default_factory=list)
     first_delta: torch.Tensor | None = None  # That layer's result, before its output projection.
@@ -85,6 +86,13 @@ class Step:
     expert_maps: list = field(default_factory=list)
     rows: torch.Tensor | None = None  # The attention cache's rows, by request and position.
     lists: torch.Tensor | None = None  # The rows that the last indexer chose for each token.
+    last_read: torch.Tensor | None = None  # What the last hyper-connection gave.
+    last_product: torch.Tensor | None = None  # What the last linear layer got.
+
+    @property
+    def beside_products(self):
+        """The operations but `linear`, whose number in a prefill depends on its length."""
+        return {name: count for name, count in self.operations.items() if name != "linear"}
 
     def expected_routers(self, layers):
         """The engine's own routers are faster for more than 32 tokens."""
@@ -92,6 +100,10 @@ class Step:
 
     def observe(self, operator, arguments, replayed):
         library, name = operator._schema.name.split("::")
+        if library != "profiler":
+            self.launches.append(name if library == "onepass" else f"{library}.{name}")
+        if library == "aten":
+            return
         self.in_graph |= replayed
         if library == "c10d":
             tensors = filter(torch.is_tensor, tree_leaves(arguments))
@@ -106,11 +118,19 @@ class Step:
                 self.padded_tokens = len(arguments["x"])
             if name == "moe" and arguments["expert_map"] is not None:
                 self.expert_maps.append(arguments["expert_map"].tolist())
+            if name == "hyper_connection":
+                self.last_read = _copy(arguments["out"])
+            if name == "linear":
+                self.last_product = _copy(arguments["x"])
             if name == "select_keys":
                 self.lists = arguments["indices"].flatten(0, -2).clone()
             if name.startswith("delta_") and self.first_delta is None:
                 self.first_delta = arguments["out"].flatten(1).clone()
                 self.delta_in_graph = replayed
+
+
+def _copy(tensor):
+    return None if tensor is None else tensor.clone()
 
 
 @dataclass
@@ -121,7 +141,7 @@ class Run:
     prompts: list[list[int]]
     replies: list[dict]
     ranks: list[list[Step]]
-    distances: dict  # Those of the routers, if they ran both ways.
+    distances: dict  # Those of the stages that ran both ways.
 
     @property
     def table(self):
@@ -156,10 +176,10 @@ class Launcher:
             start_new_session=True,
         )
 
-    def run(self, model, batches, *, stages="all", environment=None, compare=False, **options):
+    def run(self, model, batches, *, stages="all", environment=None, compare=(), **options):
         """Start an engine with these options and this ONEPASS_SGLANG, and send each batch.
 
-        With ``compare``, the routers run both ways, as in the benchmark.
+        The stages in ``compare`` run both ways, as in the benchmark.
         """
         folder = self._folders.mktemp("engine")
         options = _OPTIONS | MODELS[model.name].options | options

@@ -168,6 +168,7 @@ _IN_ENGINE = {
     "srt.layers.attention.dsa.dsa_indexer_kpool._mqa_logits_row_chunks": (
         lambda num_rows, **_: (slice(0, num_rows),)
     ),
+    "srt.layers.dual_gemm.DualGemm._select_mode": returning(None),
     "srt.mem_cache.pool_host.common._cuda_host_register": returning(None),
     "srt.model_executor.runner_backend.full_cuda_graph_backend._upload_cuda_graph": returning(None),
 }

@@ -28,7 +28,7 @@ NARROW = {
     "vocab_size": VOCABULARY,
 }
 
-ALL_TAKEN = dict.fromkeys(("hyper", "sparse", "router", "experts"), "onepass")
+ALL_TAKEN = dict.fromkeys(("hyper", "sparse", "router", "experts", "linear"), "onepass")
 
 
 def model(**changes):
@@ -56,7 +56,7 @@ def assert_every_layer_ran(steps, heads=HEADS):
         expected |= {"moe": LAYERS} | step.expected_routers(LAYERS)
         if sum(map(len, step.positions.values())) in range(257, 1536):
             del expected["hyper_connection"]  # The engine's own are faster at these sizes.
-        assert step.operations == expected, step
+        assert step.beside_products == expected, step
         # The operation takes a sink for each head, so the queries came without padding.
         assert [len(sinks) for sinks in step.sinks] == [heads] * LAYERS
 
@@ -86,15 +86,16 @@ def test_drafts_are_verified(launcher):
     (steps,) = run.ranks
     assert_every_layer_ran(steps)
     assert {("TARGET_VERIFY", True), ("TARGET_VERIFY", False)} <= kinds_of_steps(steps)
-    assert run.logged("draft stages") == {"router": "onepass"}
-    assert steps[2].before == {"route": 3}
+    assert run.logged("draft stages") == {"router": "onepass", "linear": "onepass"}
+    assert steps[2].before["route"] == 3
+    assert steps[2].before.keys() == {"route", "linear"}
 
 
 def test_many_heads_leave_only_attention(launcher):
     run = launcher.run(model(num_attention_heads=32), [ONE])
     reason = "SGLang: no faster with more than 16 heads a rank, got 32"
     assert run.table == ALL_TAKEN | {"sparse": reason}
-    assert run.operations == {"hyper_connection", "route", "moe"}
+    assert run.operations == {"hyper_connection", "route", "moe", "linear"}
 
 
 def test_two_ranks_keep_their_collectives_and_their_own_sinks(launcher):

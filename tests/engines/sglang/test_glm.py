@@ -29,17 +29,19 @@ GLM.config["text_config"] |= {
     "vocab_size": VOCABULARY,
 }
 
-STAGES = ("kda", "hyper", "sparse", "indexer", "ffn", "router", "experts")
+STAGES = ("kda", "hyper", "sparse", "indexer", "mla", "ffn", "router", "experts", "linear")
 ALL_TAKEN = dict.fromkeys(STAGES, "onepass")
 
 # The model has three KDA layers, then a sparse one, and its first feed-forward layer is dense.
 INDEXER = {"select_append": 1, "select_keys": 1}
 FEED_FORWARD = {"fp8_ffn": 1, "moe": 3}
 BESIDE_KDA = {"hyper_connection": 9, "sparse_attention": 1, **FEED_FORWARD, **INDEXER}
+# Each KDA layer has two products, the sparse one has five, and the last gives the logits.
+FEW_TOKENS = {"linear": 3 * 2 + 5 + 1, "sparse_append": 1}
 CALLS = {
     "EXTEND": {"delta_mixer": 3, **BESIDE_KDA},
-    "DECODE": {"delta_step": 3, **BESIDE_KDA},
-    "TARGET_VERIFY": {"delta_step_drafts": 3, **BESIDE_KDA},
+    "DECODE": {"delta_step": 3, **BESIDE_KDA, **FEW_TOKENS},
+    "TARGET_VERIFY": {"delta_step_drafts": 3, **BESIDE_KDA, **FEW_TOKENS},
 }
 
 # The engine's own kernels are as fast for so many tokens.
@@ -80,7 +82,8 @@ def assert_every_layer_ran(steps):
                 del expected[name]
         if step.mode == "EXTEND" and max(each.stop for each in step.positions.values()) <= TOP_K:
             expected = {name: count for name, count in expected.items() if name not in INDEXER}
-        assert step.operations == expected, step
+        found = step.beside_products if step.mode == "EXTEND" else step.operations
+        assert found == expected, step
 
 
 def assert_lists_name_their_requests_rows(steps):
@@ -127,9 +130,9 @@ def test_drafts_are_verified_and_the_rejected_ones_forgotten(launcher):
     (steps,) = run.ranks
     assert_every_layer_ran(steps)
     assert_lists_name_their_requests_rows(steps)
-    assert run.logged("draft stages") == {"mtp": "onepass", "router": "onepass"}
+    assert run.logged("draft stages") == dict.fromkeys(("mtp", "router", "linear"), "onepass")
     # Between two steps, the draft model catches up once and then drafts twice.
-    assert steps[2].before == {"mtp_project": 3, "route": 3}
+    assert steps[2].before["mtp_project"] == steps[2].before["route"] == 3
     assert {("TARGET_VERIFY", True), ("TARGET_VERIFY", False)} <= kinds_of_steps(steps)
     first, second = (positions for step in steps[1:3] for positions in step.positions.values())
     assert first.start + 1 < second.start < first.stop
@@ -141,7 +144,7 @@ def test_the_switch_picks_a_stage(launcher):
     assert run.table == dict.fromkeys(STAGES, "SGLang: not asked for by ONEPASS_SGLANG") | {
         "kda": "onepass"
     }
-    assert run.operations == {"delta_mixer", "delta_step"}
+    assert run.operations == {"delta_mixer", "delta_step", "linear"}
 
 
 def test_the_switch_turns_the_plugin_off(launcher):
@@ -171,7 +174,7 @@ def test_16_bit_states_leave_only_kda(launcher):
     run = launcher.run(GLM, [ONE], mamba_ssm_dtype="bfloat16")
     reason = "SGLang: expected states of torch.float32, got torch.bfloat16"
     assert run.table == ALL_TAKEN | {"kda": reason}
-    assert run.operations == {*BESIDE_KDA, "route"}
+    assert run.operations == {*BESIDE_KDA, *FEW_TOKENS, "route"}
 
 
 def test_two_ranks_make_the_collectives_that_they_make_without_the_plugin(launcher):

@@ -44,7 +44,7 @@ DENSE = SmallModel(
     },
 )
 
-TAKEN = {"gdn": "onepass", "router": "onepass", "experts": "onepass"}
+TAKEN = {"gdn": "onepass", "router": "onepass", "experts": "onepass", "linear": "onepass"}
 OPERATIONS = {
     "EXTEND": "delta_mixer",
     "MIXED": "delta_mixer",
@@ -86,7 +86,10 @@ BATCHES = [TWO, THREE, MIXED, *([text] for text in FIRSTS + SECONDS)]
 def assert_every_layer_ran(steps):
     for step in steps:
         expected = {OPERATIONS[step.mode]: 2, "moe": 3} | step.expected_routers(3)
-        assert step.operations == expected, step
+        assert step.beside_products == expected, step
+        if step.mode in {"DECODE", "TARGET_VERIFY"}:
+            # Each layer has two products for attention and two for its shared expert.
+            assert step.operations["linear"] == 3 * 4 + 1, step
 
 
 @pytest.fixture(scope="module")
@@ -125,8 +128,8 @@ def test_drafts_are_verified_and_the_rejected_ones_forgotten(launcher):
     assert_every_layer_ran(steps)
     kinds = {(step.mode, step.in_graph) for step in steps}
     assert {("TARGET_VERIFY", True), ("TARGET_VERIFY", False)} <= kinds
-    assert run.logged("draft stages") == {"router": "onepass"}
-    assert steps[2].before == {"route": 3}
+    assert run.logged("draft stages") == {"router": "onepass", "linear": "onepass"}
+    assert steps[2].before == {"route": 3, "linear": 3 * 5}
     first, second = (positions for step in steps[1:3] for positions in step.positions.values())
     assert first.start + 1 < second.start < first.stop
     assert_same_values(run, cold_pass(launcher, QWEN3_NEXT, [ONE, THREE], **ATTENTION))
@@ -136,7 +139,7 @@ def test_verification_stays_the_engines_when_it_keeps_no_drafts_states(launcher)
     run = launcher.run(DENSE, [ONE], **NO_GRAPHS, **MTP)
     assert run.table["gdn"].startswith("onepass for prefill only: verification needs")
     assert "TARGET_VERIFY" in {step.mode for step in run.ranks[0]}
-    assert run.operations == {"delta_mixer"}
+    assert run.operations == {"delta_mixer", "linear"}
 
 
 def test_16_bit_states_leave_the_stage(launcher):
@@ -144,7 +147,7 @@ def test_16_bit_states_leave_the_stage(launcher):
     assert run.table == TAKEN | {
         "gdn": "SGLang: expected states of torch.float32, got torch.bfloat16"
     }
-    assert run.operations == {"route", "moe"}
+    assert run.operations == {"route", "moe", "linear"}
 
 
 def test_two_ranks_make_the_collectives_that_they_make_without_the_plugin(launcher):

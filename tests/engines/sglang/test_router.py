@@ -40,7 +40,9 @@ def glm(**changes):
     ],
 )
 def test_they_choose_what_the_engine_does(launcher, model, options, routes, limit):
-    run = launcher.run(model, [ONE], stages="off", compare=True, **NO_PREFILL_GRAPHS, **options)
+    run = launcher.run(
+        model, [ONE], stages="off", compare=["router"], **NO_PREFILL_GRAPHS, **options
+    )
     (steps,) = run.ranks
     assert {step.in_graph for step in steps} == {False, True}
     assert run.operations == {"route"}
@@ -83,4 +85,4 @@ def test_a_float32_gate_leaves_long_prompts(launcher):
 def test_other_duties_of_the_top_k_leave_only_the_routers(launcher, options, reason):
     run = launcher.run(test_qwen.QWEN3_5, [ONE], **test_qwen.NO_GRAPHS, **options)
     assert run.table == test_qwen.TAKEN | {"router": f"SGLang: untried with {reason}"}
-    assert run.operations == {"delta_mixer", "delta_step", "moe"}
+    assert run.operations == {"delta_mixer", "delta_step", "moe", "linear"}

@@ -4,13 +4,18 @@ The figures are gathered on the device, so this also works inside the engine's g
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from functools import partial
 from typing import Any, TypedDict
 
 import torch
 from torch import Tensor
 
 from onepass.engines.sglang.stage import Hook
+
+# Whether the present call is part of the engine's side of another stage's comparison.
+_IS_ENGINES_SIDE = ContextVar("is_engines_side", default=False)
 
 
 class Distance(TypedDict):
@@ -56,8 +61,13 @@ class Comparison:
         self._tallies = {"results": Tally(tokens.device)}
 
     def install(self, hook: Hook) -> None:
-        """Make the method run both ways. The model goes on with onepass's results."""
-        stock = hook.reference or getattr(hook.owner, hook.method)
+        """Make the method run both ways. The model goes on with onepass's results.
+
+        Within the engine's side of a larger stage it goes on with the engine's, so that this side
+        stays the engine's own, and the smaller stage is still compared.
+        """
+        stock = getattr(hook.owner, hook.method)
+        reference = hook.reference or stock
         if hook.pools:
             self._tallies.setdefault("pools", Tally(self._tokens.device))
 
@@ -66,22 +76,32 @@ class Comparison:
                 return stock(*args, **kwargs)
             pools = hook.pools(*args, **kwargs) if hook.pools else []
             before = [pool.clone() for pool in pools]
-            ours = hook.replacement(*args, **kwargs)
+            ours = self._run_ours(hook, partial(hook.replacement, *args, **kwargs))
             our_pools = _exchange(pools, before)
-            theirs = stock(*args, **kwargs)
-            their_pools = _exchange(pools, our_pools)
+            is_inner, token = _IS_ENGINES_SIDE.get(), _IS_ENGINES_SIDE.set(True)
+            try:
+                theirs = self._run_theirs(hook, partial(reference, *args, **kwargs))
+            finally:
+                _IS_ENGINES_SIDE.reset(token)
+            their_pools = pools if is_inner else _exchange(pools, our_pools)
             self._compare_results(hook, ours, theirs)
             contents: list[Sequence[Tensor]] = [our_pools, their_pools, before]
             if hook.meaning:
                 contents = [hook.meaning(each, *args, **kwargs) for each in contents]
             self._compare_pools(*contents)
-            return ours
+            return theirs if is_inner else ours
 
         setattr(hook.owner, hook.method, both_ways)
 
     def take(self) -> dict[str, Distance]:
         """Return the figures since the last call."""
         return {subject: tally.take() for subject, tally in self._tallies.items()}
+
+    def _run_ours(self, _hook: Hook, call: Callable[[], Any]) -> Any:
+        return call()
+
+    def _run_theirs(self, _hook: Hook, call: Callable[[], Any]) -> Any:
+        return call()
 
     def _is_real(self, rows: Tensor) -> Tensor:
         return torch.arange(len(rows), device=self._tokens.device) < self._tokens

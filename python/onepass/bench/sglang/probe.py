@@ -6,8 +6,10 @@ from typing import Any, Literal, TypedDict
 import torch
 
 from onepass.bench.sglang.both_ways import Comparison, Distance
+from onepass.bench.sglang.layers import ProductComparison, SparseLayerComparison
 from onepass.bench.sglang.model import Model
-from onepass.bench.sglang.profile import Step, is_wanted, profile
+from onepass.bench.sglang.pace import Tick, is_paced, tick
+from onepass.bench.sglang.profile import Profile, is_wanted, profile
 from onepass.bench.sglang.routes import RouteComparison
 from onepass.engines.sglang import BACKENDS_READY
 from onepass.engines.sglang.planning import plan_stages
@@ -18,6 +20,12 @@ Side = Literal["stock", "onepass", "both"]
 
 STATUS_KEY = "onepass_status"
 
+_COMPARISONS: dict[str, type[Comparison]] = {
+    "linear": ProductComparison,
+    "mla": SparseLayerComparison,
+    "router": RouteComparison,
+}
+
 
 class Status(TypedDict):
     """The stages that run on onepass, why the others do not, and what has been measured."""
@@ -25,7 +33,8 @@ class Status(TypedDict):
     taken: list[str]
     left: dict[str, str]
     distances: dict[str, Distance]
-    profiles: list[Step]
+    profiles: list[Profile]
+    ticks: list[Tick]
     peak_bytes: int
 
 
@@ -38,19 +47,27 @@ def run_scheduler(probe: "Probe", *args: Any, **kwargs: Any) -> None:
 
 
 class Probe:
-    """Draws the weights, compares or profiles if asked, and adds a status to the server's state."""
+    """Draws the weights, compares or times if asked, and adds a status to the server's state."""
 
     def __init__(
-        self, model: Model, *, for_comparing: bool, free_routing: bool, both_ways: list[str]
+        self,
+        model: Model,
+        *,
+        for_comparing: bool,
+        free_routing: bool,
+        both_ways: list[str],
+        states_per_request: int | None = None,
     ) -> None:
         self._model = model
         self._for_comparing = for_comparing
         self._free_routing = free_routing
         self._both_ways = both_ways
+        self._states_per_request = states_per_request
         self._comparisons: dict[str, Comparison] = {}
         self._tokens: dict[Any, torch.Tensor] = {}  # For the target's runner, and any draft's.
         self._runners: list[Any] = []
-        self._profiles: list[Step] = []
+        self._profiles: list[Profile] = []
+        self._ticks: list[Tick] = []
 
     def register(self) -> None:
         """Hook the engine. It applies these hooks together with those of its plugins."""
@@ -61,10 +78,16 @@ class Probe:
 
         hook("model_loader.weight_utils.initialize_dummy_weights", self._draw, HookType.REPLACE)
         hook("managers.scheduler.Scheduler.get_internal_state", self._add_status, HookType.AFTER)
-        hook("managers.scheduler.Scheduler.run_batch", self._profile, HookType.AROUND)
+        hook("managers.scheduler.Scheduler.run_batch", self._watch, HookType.AROUND)
         hook(
             "model_executor.model_runner.ModelRunner.load_model", self._note_runner, HookType.AFTER
         )
+        if self._states_per_request:
+            hook(
+                "mem_cache.kv_cache_configurator.KVCacheConfigurator._calculate_mamba_ratio",
+                lambda _configurator: self._states_per_request,
+                HookType.REPLACE,
+            )
         if self._both_ways:
             HookRegistry.register(BACKENDS_READY, self._compare_stages, HookType.AFTER)
             hook("model_executor.model_runner.ModelRunner.forward", self._count, HookType.BEFORE)
@@ -74,14 +97,15 @@ class Probe:
             module, for_comparing=self._for_comparing, free_routing=self._free_routing
         )
 
-    def _profile(
-        self, run_batch: Any, scheduler: Any, batch: Any, *args: Any, **kwargs: Any
-    ) -> Any:
+    def _watch(self, run_batch: Any, scheduler: Any, batch: Any, *args: Any, **kwargs: Any) -> Any:
         run = partial(run_batch, scheduler, batch, *args, **kwargs)
-        if not is_wanted(batch):
-            return run()
-        result, kernels = profile(run)
-        self._profiles.append((len(batch.reqs), kernels))
+        if is_wanted(batch):
+            result, kernels, counts = profile(run)
+            self._profiles.append(((len(batch.reqs), kernels), counts))
+            return result
+        result = run()
+        if is_paced(batch):
+            self._ticks.append(tick(batch, result))
         return result
 
     def _note_runner(self, _result: object, runner: Any) -> None:
@@ -92,7 +116,7 @@ class Probe:
         tokens = self._tokens[runner] = torch.zeros((), dtype=torch.int64, device=runner.device)
         runner.onepass_plan = plan = plan_stages(runner, self._both_ways)
         for stage, hooks in plan.taken.items():
-            comparison = (RouteComparison if stage == "router" else Comparison)(tokens)
+            comparison = _COMPARISONS.get(stage, Comparison)(tokens)
             # A draft model may have a stage that the target has too.
             self._comparisons[f"draft {stage}" if stage in self._comparisons else stage] = (
                 comparison
@@ -120,6 +144,7 @@ class Probe:
                 for subject, distance in comparison.take().items()
             },
             profiles=self._profiles,
+            ticks=self._ticks,
             peak_bytes=torch.cuda.max_memory_allocated(),
         )
-        self._profiles = []
+        self._profiles, self._ticks = [], []

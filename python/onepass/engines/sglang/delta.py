@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from onepass.delta import DeltaLayer, Drafts, MaskedCheckpoints, Projected, delta_mixer, delta_step
+from onepass.engines.sglang import products
 from onepass.engines.sglang.stage import (
     PADDING_SLOT,
     Hook,
@@ -50,20 +51,41 @@ def hook_layers(layers: Sequence["Layer"], dtype: torch.dtype) -> list[Hook]:
         raise UnservedError("the model has no such layer")
     for layer in layers:
         layer.require_support(dtype)
+        layer.projects_at_once = layer.can_project_at_once(dtype)
     return [layer.hook() for layer in layers]
 
 
 @dataclass
 class Layer(ABC):
-    """One of the engine's modules, and its number among the model's layers."""
+    """One of the engine's modules, and its number among the model's layers.
+
+    ``projects_at_once`` is whether a step of few tokens makes its input projections in one call.
+    """
 
     module: Any
     layer_id: int
     backend: Any
+    projects_at_once: bool = False
 
     @abstractmethod
     def project_in(self, hidden_states: Tensor) -> Projected:
-        """Run the input projections."""
+        """Run the input projections as the engine does."""
+
+    @abstractmethod
+    def input_layers(self) -> list[Any]:
+        """Return the engine's linear layers whose work a step of few tokens takes over."""
+
+    @abstractmethod
+    def input_parts(self) -> list[Any]:
+        """Return the layers or bare weights that such a step multiplies its input by."""
+
+    @abstractmethod
+    def arrange(self, *results: Tensor) -> Projected:
+        """View the products with those as the operations take them."""
+
+    def gate_weights(self) -> dict[str, Tensor]:
+        """Return the weights that ``delta_step`` has yet to apply to those products."""
+        return {}
 
     @abstractmethod
     def project_out(self, out: Tensor) -> Tensor:
@@ -101,10 +123,14 @@ class Layer(ABC):
         """Do what the module's own method does."""
         from sglang.srt.model_executor.runner_backend_utils import breakable_cuda_graph as graphs
 
-        inputs = self.project_in(hidden_states)
+        is_step = not forward_batch.forward_mode.is_extend_without_speculative()
+        if is_step and self.projects_at_once and products.takes(hidden_states):
+            inputs, weights = self._project_at_once(hidden_states), self.gate_weights()
+        else:
+            inputs, weights = self.project_in(hidden_states), {}
         out = inputs.v.new_empty(inputs.v.shape)
-        if not forward_batch.forward_mode.is_extend_without_speculative():
-            self._step(inputs, out, forward_batch)
+        if is_step:
+            self._step(inputs, weights, out, forward_batch)
         elif graphs.is_in_breakable_cuda_graph() and self.backend.prefill_graph_metadata is None:
             # Without static tables, a prefill graph must break at each layer, as the engine's does.
             graphs.eager_on_graph(self._prefill_at_break)(out, *inputs)
@@ -148,6 +174,21 @@ class Layer(ABC):
             step = bind(delta_step, self._cache().intermediate_ssm.shape[1])
             require_support(partial(step, slots[:1], drafts=self._drafts(1)))
 
+    def can_project_at_once(self, dtype: torch.dtype) -> bool:
+        """Return whether the operations take the projections' weights as they are."""
+        x = self._cache().temporal.new_zeros((2, self.module.hidden_size), dtype=dtype)
+        try:
+            products.require_plain(*self.input_layers())
+            require_support(products.bind(x, *self.input_parts()))
+            step = self._bind(delta_step, self._project_at_once(x))
+            require_support(partial(step, x.new_empty(2, dtype=torch.int32), **self.gate_weights()))
+        except UnservedError:
+            return False
+        return True
+
+    def _project_at_once(self, hidden_states: Tensor) -> Projected:
+        return self.arrange(*products.bind(hidden_states, *self.input_parts())())
+
     def _prefill(self, inputs: Projected, out: Tensor, forward_batch: Any) -> None:
         metadata, tables = self.backend.forward_metadata, self.backend.prefill_graph_metadata
         past = forward_batch.extend_prefix_lens if tables is None else tables.has_initial_state
@@ -161,10 +202,12 @@ class Layer(ABC):
 
         self._prefill(Projected(*inputs), out, get_forward_batch())
 
-    def _step(self, inputs: Projected, out: Tensor, forward_batch: Any) -> None:
+    def _step(
+        self, inputs: Projected, weights: dict[str, Tensor], out: Tensor, forward_batch: Any
+    ) -> None:
         metadata = self.backend.forward_metadata
         slots, mask = metadata.mamba_cache_indices, forward_batch.mamba_track_mask
-        step = partial(self._bind(delta_step, inputs), slots, out=out)
+        step = partial(self._bind(delta_step, inputs), slots, out=out, **weights)
         if forward_batch.forward_mode.is_target_verify():
             step(drafts=self._drafts(len(slots)))
         elif mask is None:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from onepass._native import cuda_problem
-from onepass.engines.sglang import deepseek_v4, glm, qwen
+from onepass.engines.sglang import deepseek_v4, dense, glm, qwen
 from onepass.engines.sglang.options import unknown_options
 from onepass.engines.sglang.stage import Family, Plan, UnservedError, require_stock
 
@@ -16,8 +16,9 @@ SWITCH = "ONEPASS_SGLANG"
 # The hooks rest on the engine's internals, which any release may change without an error.
 RELEASES = ("1.0.1",)
 
-FAMILIES = tuple(
-    family for each in (glm, qwen, deepseek_v4) for family in (each.FAMILY, each.DRAFT_FAMILY)
+FAMILIES = (
+    *(family for each in (glm, qwen, deepseek_v4) for family in (each.FAMILY, each.DRAFT_FAMILY)),
+    dense.FAMILY,
 )
 STAGES = tuple(dict.fromkeys(stage for family in FAMILIES for stage in family.stages))
 

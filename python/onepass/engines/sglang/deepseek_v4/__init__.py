@@ -1,6 +1,6 @@
 """DeepSeek V4."""
 
-from onepass.engines.sglang import experts, router
+from onepass.engines.sglang import experts, products, router
 from onepass.engines.sglang.deepseek_v4 import hyper, sparse
 from onepass.engines.sglang.stage import Family
 
@@ -12,6 +12,7 @@ FAMILY = Family(
         "sparse": sparse.hooks,
         "router": router.hooks,
         "experts": experts.hooks,
+        "linear": products.hooks,
     },
     backends={"attention_backend": ("dsv4",), "dsv4_attn_backend": ("flashmla",)},
 )
@@ -19,6 +20,6 @@ FAMILY = Family(
 DRAFT_FAMILY = Family(
     title="its draft model",
     classes=("DeepseekV4ForCausalLMNextN",),
-    stages={"router": router.hooks},
+    stages={"router": router.hooks, "linear": products.hooks},
     backends=FAMILY.backends,
 )

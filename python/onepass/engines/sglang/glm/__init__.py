@@ -1,7 +1,7 @@
 """GLM-5.3 Flash, and its MTP layer, which the engine runs as a model of its own."""
 
-from onepass.engines.sglang import experts, router
-from onepass.engines.sglang.glm import ffn, hyper, indexer, kda, mtp, sparse
+from onepass.engines.sglang import experts, products, router
+from onepass.engines.sglang.glm import ffn, hyper, indexer, kda, mla, mtp, sparse
 from onepass.engines.sglang.stage import Family
 
 # With pooled keys on Hopper, the engine runs FA3 for flashmla_sparse.
@@ -15,9 +15,11 @@ FAMILY = Family(
         "hyper": hyper.hooks,
         "sparse": sparse.hooks,
         "indexer": indexer.hooks,
+        "mla": mla.hooks,
         "ffn": ffn.hooks,
         "router": router.hooks,
         "experts": experts.hooks,
+        "linear": products.hooks,
     },
     backends={
         "attention_backend": ("dsa",),
@@ -29,6 +31,6 @@ FAMILY = Family(
 DRAFT_FAMILY = Family(
     title="its draft model",
     classes=("Glm5NextForConditionalGenerationNextN",),
-    stages={"mtp": mtp.hooks, "router": router.hooks},
+    stages={"mtp": mtp.hooks, "router": router.hooks, "linear": products.hooks},
     backends=FAMILY.backends,
 )

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
+from onepass.engines.sglang import products
 from onepass.engines.sglang.stage import Hook, UnservedError, require_stock, require_support
 from onepass.ffn import fp8_ffn
 
@@ -27,11 +28,8 @@ def hooks(runner: Any) -> list[Hook]:
 
 
 def _require_block_scales(linear: Any) -> None:
-    method = linear.quant_method
-    require_stock(method, "Fp8LinearMethod", "apply")
-    if method.weight_block_size != [128, 128] or method.use_marlin or method.use_mxfp8:
-        raise UnservedError("expected plain FP8 weights, with a scale for each 128 x 128 block")
-    if scale_format := getattr(method.quant_config, "scale_fmt", None):
+    products.require_block_scales(linear)
+    if scale_format := getattr(linear.quant_method.quant_config, "scale_fmt", None):
         raise UnservedError(f"untried with scales in {scale_format}")
 
 

@@ -1,7 +1,8 @@
 """Hyper-connections: each write-back and the read that follows it, as one call.
 
 The engine calls a layer's `hc_attn_pre`, `hc_ffn_post_pre` and `hc_post` in turn. So `hc_post` also
-makes the next layer's first read, and keeps it for that layer's `hc_attn_pre`.
+makes the next layer's first read, and keeps it for that layer's `hc_attn_pre`. The last layer's
+write-back also collapses the streams, and applies the model's last norm.
 """
 
 from dataclasses import dataclass
@@ -43,7 +44,7 @@ def hooks(runner: Any) -> list[Hook]:
             ),
             Hook(state, "hc_post", layer.update, _serves),
         ]
-    return result
+    return [*result, *_Ending(runner.model.model).hooks()]
 
 
 def _serves(*arguments: Tensor, **named: Tensor) -> bool:
@@ -133,6 +134,54 @@ class _Layer:
             norm_eps=norm.variance_epsilon,
             sinkhorn_rounds=config.hc_sinkhorn_iters,
         )
+
+
+@dataclass
+class _Ending:
+    """The last write-back, the mean of the streams and the model's norm, which follow at once."""
+
+    model: Any
+    is_normalized: bool = False  # Whether the norm's next input has had the norm already.
+
+    def hooks(self) -> list[Hook]:
+        update, norm = self._update(), self.model.norm
+        require_stock(update, "_FfnUpdate", "update")
+        require_stock(norm, "RMSNorm", "forward", "forward_cuda")
+        if not update.state.is_last_layer:
+            raise UnservedError("expected the last layer to collapse the streams")
+        streams = norm.weight.new_empty(2, STREAMS, len(norm.weight))
+        require_support(partial(hyper_connection, streams, read=self._weights()))
+        return [
+            Hook(update, "update", self.collapse, self.serves, reference=self.unfused),
+            Hook(norm, "forward", self.pass_on, lambda *_: self.is_normalized, reference=_same),
+        ]
+
+    def serves(self, update: Tensor, _streams: Tensor) -> bool:
+        return len(update) > 0 and _serves(update)  # The engine skips the norm of an idle batch.
+
+    def collapse(self, update: Tensor, streams: Tensor) -> Tensor:
+        state, self.is_normalized = self._update().state, True
+        mix = _mix(state.h_res, state.h_post)
+        return hyper_connection(_split(streams), update, mix, read=self._weights())[1]
+
+    def pass_on(self, x: Tensor) -> Tensor:
+        self.is_normalized = False
+        return x
+
+    def unfused(self, update: Tensor, streams: Tensor) -> Any:
+        owner, norm = self._update(), self.model.norm
+        return type(norm).forward(norm, type(owner).update(owner, update, streams))
+
+    def _update(self) -> Any:
+        return self.model.layers[-1].ffn_boundary.declaration.update
+
+    def _weights(self) -> HyperRead:
+        norm = self.model.norm
+        return HyperRead(norm_weight=norm.weight, norm_eps=norm.variance_epsilon)
+
+
+def _same(x: Tensor) -> Tensor:
+    return x
 
 
 def _split(streams: Tensor) -> Tensor:

@@ -31,10 +31,8 @@ def hooks(runner: Any) -> list[Hook]:
     modules = [layer.indexer for layer in layers if layer.indexer is not None]
     if not modules:
         raise UnservedError("the model has no indexer")
-    require_stock(backend.token_to_kv_pool, "HybridLinearKVPool")
-    if not backend.use_fused_topk:
-        raise UnservedError("the engine's top-k is not fused, as with SGLANG_DSA_FUSE_TOPK=0")
-    indexers = [_Indexer(module, backend) for module in modules]
+    require_fused_lists(backend)
+    indexers = [Indexer(module, backend) for module in modules]
     for indexer in indexers:
         indexer.require_support(runner.dtype)
     return [
@@ -50,6 +48,21 @@ def hooks(runner: Any) -> list[Hook]:
     ]
 
 
+def require_fused_lists(backend: Any) -> None:
+    """Leave the stage unless the engine's lists name rows of the latent cache, as ours do."""
+    require_stock(backend.token_to_kv_pool, "HybridLinearKVPool")
+    if not backend.use_fused_topk:
+        raise UnservedError("the engine's top-k is not fused, as with SGLANG_DSA_FUSE_TOPK=0")
+
+
+def is_whole_step(backend: Any, batch: Any, tokens: int) -> bool:
+    """Return whether a batch decodes or verifies, with as many tokens for every request."""
+    if batch.forward_mode.name == "TARGET_VERIFY":
+        drafts = batch.batch_size * backend.speculative_num_draft_tokens
+        return batch.ragged_verify_layout is None and tokens == drafts
+    return bool(batch.forward_mode.name == "DECODE" and tokens == batch.batch_size)
+
+
 class _Call(NamedTuple):
     """The method's arguments, which the engine passes by position or by name."""
 
@@ -62,13 +75,13 @@ class _Call(NamedTuple):
 
 
 def _keys_and_tails(pools: Sequence[Tensor], *args: Any, **kwargs: Any) -> list[Tensor]:
-    codes, scales, *tails = pools
+    keys, *tails = Indexer.keys_and_tails(pools)
     # After a prefill, the engine keeps fewer of the tokens that no later pool needs.
     is_prefill = _Call(*args, **kwargs).forward_batch.forward_mode.is_extend_without_speculative()
-    return [codes.float() * scales[..., None], *([] if is_prefill else tails)]
+    return [keys, *([] if is_prefill else tails)]
 
 
-class _Requests(NamedTuple):
+class Requests(NamedTuple):
     """A batch's tables. Without `cu_seqlens`, every request has as many tokens."""
 
     seq_lens: Tensor
@@ -77,15 +90,19 @@ class _Requests(NamedTuple):
     cu_seqlens: Tensor | None = None
 
     def split(self, tokens: Tensor) -> Tensor:
+        """View the tokens as the operations take them with these tables."""
         return tokens.unflatten(0, (len(self.slots), -1)) if self.cu_seqlens is None else tokens
 
 
 @dataclass
-class _Indexer:
+class Indexer:
+    """One of the engine's indexers, on the pools and tables of a backend."""
+
     module: Any
     backend: Any
 
     def serves(self, *args: Any, **kwargs: Any) -> bool:
+        """Return whether a batch is of a kind that runs on onepass."""
         call = _Call(*args, **kwargs)
         batch, mode = call.forward_batch, call.forward_batch.forward_mode
         if not call.return_indices or self.backend.get_topk_transform_method(mode).name != "PAGED":
@@ -93,14 +110,12 @@ class _Indexer:
         if mode.name in {"EXTEND", "MIXED"}:
             # In short prompts every key is selected, and the engine then skips the queries.
             return bool(batch.seq_lens_cpu.max() > self.module.index_topk)
-        if mode.name == "TARGET_VERIFY":
-            drafts = batch.batch_size * self.backend.speculative_num_draft_tokens
-            return batch.ragged_verify_layout is None and len(call.x) == drafts
-        return bool(mode.name == "DECODE" and len(call.x) == batch.batch_size)
+        return is_whole_step(self.backend, batch, len(call.x))
 
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:
+        """Do what the module's own method does."""
         call, module = _Call(*args, **kwargs), self.module
-        x, requests = call.x, self._requests(call)
+        x, requests = call.x, self.requests(call.forward_batch)
         main = torch.cuda.current_stream()
         key_stream, gate_stream = self._side_streams(requests) or (main, main)
         key_stream.wait_stream(main)
@@ -113,16 +128,24 @@ class _Indexer:
             # Only their ratios matter, so the weights need none of the engine's factors.
             weights = module.weights_proj(x.float())[0]
         with torch.cuda.stream(key_stream):
-            self._append(requests, keys, gates)()
+            self.append(requests, keys, gates)()
         q = module.wq_b(call.q_lora)[0]
         main.wait_stream(key_stream)
         main.wait_stream(gate_stream)
-        return self._select(requests, q, weights)().flatten(0, -2)
+        return self.select(requests, q, weights)().flatten(0, -2)
 
     def pools(self, *_: object, **__: object) -> list[Tensor]:
+        """Return the keys' codes and scales, and the tails."""
         return [*self._cache(), *self._tails()]
 
+    @staticmethod
+    def keys_and_tails(pools: Sequence[Tensor]) -> list[Tensor]:
+        """Return the values that those pools hold."""
+        codes, scales, *tails = pools
+        return [codes.float() * scales[..., None], *tails]
+
     def require_support(self, dtype: torch.dtype) -> None:
+        """Leave the stage unless every kind of call can run."""
         module = self.module
         require_stock(module, "IndexerKPool", "_forward_cuda_impl")
         require_stock(module.k_norm, "LayerNorm")
@@ -134,19 +157,20 @@ class _Indexer:
         keys, weights = tokens((2, module.head_dim)), tokens((2, module.n_heads))
         q = tokens((2, module.n_heads * KEY_SIZE))
         for cu_seqlens in (None, table(3)):
-            requests = _Requests(table(2), pages, table(2), cu_seqlens)
-            require_support(self._append(requests, keys, keys))
-            require_support(self._select(requests, q, weights))
+            requests = Requests(table(2), pages, table(2), cu_seqlens)
+            require_support(self.append(requests, keys, keys))
+            require_support(self.select(requests, q, weights))
 
-    def _requests(self, call: _Call) -> _Requests:
-        metadata, batch = self.backend.forward_metadata, call.forward_batch
+    def requests(self, batch: Any) -> Requests:
+        """Return the tables of the present batch."""
+        metadata = self.backend.forward_metadata
         lengths, pages = metadata.cache_seqlens_int32, metadata.real_page_table
         if batch.forward_mode.is_extend_without_speculative():
-            return _Requests(lengths, pages, batch.req_pool_indices, metadata.cu_seqlens_q)
+            return Requests(lengths, pages, batch.req_pool_indices, metadata.cu_seqlens_q)
         # The engine repeats a request's row of the table for each of its drafts.
-        return _Requests(lengths, pages[:: len(pages) // len(lengths)], batch.req_pool_indices)
+        return Requests(lengths, pages[:: len(pages) // len(lengths)], batch.req_pool_indices)
 
-    def _side_streams(self, requests: _Requests) -> tuple[Any, Any] | None:
+    def _side_streams(self, requests: Requests) -> tuple[Any, Any] | None:
         """A step's projections are so small that a graph gains by running them side by side."""
         module = self.module
         in_graph = requests.cu_seqlens is None and torch.cuda.is_current_stream_capturing()
@@ -163,7 +187,7 @@ class _Indexer:
         keys, gates = self.backend.token_to_kv_pool.get_compress_tail_buffers(self.module.layer_id)
         return keys, gates
 
-    def _shared_arguments(self, requests: _Requests) -> dict[str, Any]:
+    def _shared_arguments(self, requests: Requests) -> dict[str, Any]:
         (cache, scales), pool_size = self._cache(), self.module.index_kpool
         return {
             "cache": cache,
@@ -178,7 +202,8 @@ class _Indexer:
             "amax_floor": _AMAX_FLOOR,
         }
 
-    def _append(self, requests: _Requests, keys: Tensor, gates: Tensor) -> partial[None]:
+    def append(self, requests: Requests, keys: Tensor, gates: Tensor) -> partial[None]:
+        """Return the call that stores the new tokens' keys."""
         norm = self.module.k_norm
         return partial(
             select_append,
@@ -194,7 +219,8 @@ class _Indexer:
             **self._shared_arguments(requests),
         )
 
-    def _select(self, requests: _Requests, q: Tensor, weights: Tensor) -> partial[Tensor]:
+    def select(self, requests: Requests, q: Tensor, weights: Tensor) -> partial[Tensor]:
+        """Return the call that lists each token's rows."""
         return partial(
             select_keys,
             requests.split(q.unflatten(1, (-1, KEY_SIZE))),

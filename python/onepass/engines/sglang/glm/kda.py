@@ -26,8 +26,39 @@ class _Kda(Layer):
         project = module.forward_qkvbfg_fused if module.do_fuse_qkvbfg else module.forward_qkvbfg
         qkv, beta, gate, z = project(hidden_states, None)
         heads = (module.local_num_heads, module.head_dim)
-        q, k, v = qkv.unflatten(1, (3, *heads)).unbind(1)
-        return Projected(q, k, v, gate.unflatten(1, heads), beta, z.unflatten(1, heads))
+        return self.arrange(qkv, beta, gate.unflatten(1, heads), z.unflatten(1, heads))
+
+    def input_layers(self) -> list[Any]:
+        module = self.module
+        if module.do_fuse_qkvbfg:
+            return [module.fused_qkvbfg_a_proj]
+        if module.fuse_bfg:
+            return [module.qkv_proj, module.fused_bfg_a_proj]
+        return [*self.input_parts(), module.f_b_proj, module.g_b_proj]
+
+    def input_parts(self) -> list[Any]:
+        # A fused weight goes in as its parts. Each then has a result of its own, so the low-rank
+        # ones start at multiples of 16 bytes however many heads a rank has.
+        module = self.module
+        small = (module.local_num_heads, module.head_dim, module.head_dim)
+        if module.do_fuse_qkvbfg:
+            return [*module.fused_qkvbfg_a_proj.weight.split((module.split_sizes[0], *small))]
+        if module.fuse_bfg:
+            return [module.qkv_proj, *module.fused_bfg_a_proj.weight.split(small)]
+        return [module.qkv_proj, module.b_proj, module.f_a_proj, module.g_a_proj]
+
+    def arrange(self, *results: Tensor) -> Projected:
+        qkv, beta, gate, z = results
+        q, k, v = qkv.unflatten(1, (3, -1, self.module.head_dim)).unbind(1)
+        return Projected(q, k, v, gate, beta, z)
+
+    def gate_weights(self) -> dict[str, Tensor]:
+        module = self.module
+        if module.do_fuse_qkvbfg or module.fuse_bfg:
+            gate, z = module.fused_fg_b_proj.weight.unbind()
+        else:
+            gate, z = module.f_b_proj.weight, module.g_b_proj.weight
+        return {"gate_weight": gate, "z_weight": z}
 
     def project_out(self, out: Tensor) -> Tensor:
         projected: Tensor = self.module.o_proj(out)[0]

@@ -1,6 +1,6 @@
 """Qwen3.5, dense or with experts, and Qwen3-Next."""
 
-from onepass.engines.sglang import experts, router
+from onepass.engines.sglang import experts, products, router
 from onepass.engines.sglang.qwen import gdn
 from onepass.engines.sglang.stage import Family
 
@@ -13,7 +13,12 @@ FAMILY = Family(
         "Qwen3_5MoeForConditionalGeneration",
         "Qwen3NextForCausalLM",
     ),
-    stages={"gdn": gdn.hooks, "router": router.hooks, "experts": experts.hooks},
+    stages={
+        "gdn": gdn.hooks,
+        "router": router.hooks,
+        "experts": experts.hooks,
+        "linear": products.hooks,
+    },
     backends={
         "attention_backend": ("fa3", "flashinfer", "triton"),
         # These share the pools' layouts. The choice decides whether drafts' states are kept.
@@ -24,6 +29,6 @@ FAMILY = Family(
 DRAFT_FAMILY = Family(
     title="their draft models",
     classes=("Qwen3_5ForCausalLMMTP", "Qwen3NextForCausalLMMTP"),
-    stages={"router": router.hooks},
+    stages={"router": router.hooks, "linear": products.hooks},
     backends=FAMILY.backends,
 )

@@ -45,7 +45,16 @@ class _GatedDeltaNet(Layer):
     """Qwen3.5 has all of q, then k, v and z in one projection, and beta before the gate."""
 
     def project_in(self, hidden_states: Tensor) -> Projected:
-        qkvz, beta_and_gate = self.module._forward_input_proj(hidden_states)
+        return self.arrange(*self.module._forward_input_proj(hidden_states))
+
+    def input_layers(self) -> list[Any]:
+        return [self.module.in_proj_qkvz, self.module.in_proj_ba]
+
+    def input_parts(self) -> list[Any]:
+        return self.input_layers()
+
+    def arrange(self, *results: Tensor) -> Projected:
+        qkvz, beta_and_gate = results
         keys, values = self.module.attn.num_k_heads, self.module.attn.num_v_heads
         by_head = qkvz.unflatten(1, (-1, self.module.head_k_dim))
         q, k, v, z = by_head.split((keys, keys, values, values), 1)
@@ -78,12 +87,11 @@ class _GroupedProjections(_GatedDeltaNet):
     No one stride then leads from a value head to the next, so the engine's regrouping stays.
     """
 
-    def project_in(self, hidden_states: Tensor) -> Projected:
+    def arrange(self, *results: Tensor) -> Projected:
         from sglang.srt.models.qwen3_next import fused_qkvzba_split_reshape_cat as regroup
 
         module = self.module
         keys, values, size = module.attn.num_k_heads, module.attn.num_v_heads, module.head_k_dim
-        grouped = module._forward_input_proj(hidden_states)
-        qkv, z, beta, gate = regroup(*grouped, keys, values, size, size)
+        qkv, z, beta, gate = regroup(*results, keys, values, size, size)
         q, k, v = qkv.unflatten(1, (-1, size)).split((keys, keys, values), 1)
         return Projected(q, k, v, gate, beta, z)

@@ -1,0 +1,84 @@
+"""Makes the engine's linear and sparse layers compute, by PyTorch, so that they can be compared."""
+
+import torch
+
+from onepass.engines.sglang.glm.indexer import Indexer
+
+
+def run_layers():
+    """Replace the kernels that those layers call, and give each attention a random input."""
+    from sglang.srt.layers import layernorm
+    from sglang.srt.layers.attention import dsa_backend
+    from sglang.srt.layers.attention.dsa.dsa_indexer_kpool import IndexerKPool
+    from sglang.srt.layers.quantization import fp8_utils
+    from sglang.srt.mem_cache.memory_pool import MLATokenToKVPool
+    from sglang.srt.models.deepseek_v2 import DeepseekV2AttentionMLA
+
+    layernorm.RMSNorm.forward_cuda = _norm(layernorm.RMSNorm.forward_native)
+    for name in ("deepgemm_w8a8_block_fp8_linear_with_fallback", "triton_w8a8_block_fp8_linear"):
+        setattr(fp8_utils, name, _block_product(name))
+    MLATokenToKVPool._scatter_mla_rows = _store_rows
+    dsa_backend.DeepseekSparseAttnBackend._forward_fa3 = _attend_as_fa3
+    dsa_backend.DeepseekSparseAttnBackend._forward_tilelang = _attend_as_tilelang
+    IndexerKPool.forward_cuda = _select
+    initialize = DeepseekV2AttentionMLA.__init__
+
+    def initialize_and_watch(module, *args, **kwargs):
+        initialize(module, *args, **kwargs)
+        module.register_forward_pre_hook(_draw_input, with_kwargs=True)
+
+    DeepseekV2AttentionMLA.__init__ = initialize_and_watch
+
+
+def _draw_input(_module, _args, kwargs):
+    kwargs["hidden_states"].normal_()  # The kernels before it may have done nothing.
+
+
+def _norm(native):
+    return lambda norm, x, residual=None, *_, **__: native(norm, x, residual)
+
+
+def _block_product(name):
+    def product(weight, weight_scale, bias=None, act_scale_ue8m0=False, **others):
+        x = others["input"]
+        groups = x.float().unflatten(-1, (-1, 128))
+        largest = groups.abs().amax(-1, keepdim=True).clamp(min=1e-10)
+        scales, inverses = largest / 448, largest.reciprocal() * 448
+        if act_scale_ue8m0:
+            scales = scales.log2().ceil().exp2()
+            inverses = scales.reciprocal()
+        codes = (groups * inverses).clamp(-448, 448).to(weight.dtype)
+        blocks = weight_scale.repeat_interleave(128, 0).repeat_interleave(128, 1)
+        result = (codes.float() * scales).flatten(-2) @ (weight.float() * blocks[: len(weight)]).T
+        return (result if bias is None else result + bias).to(x.dtype)
+
+    product.__name__ = name
+    return product
+
+
+def _store_rows(_pool, cache, rows, latent, *_, **__):
+    cache[rows] = latent.reshape(len(rows), 1, -1)
+    cache[0] = 0  # The engine's kernel skips the padding.
+
+
+def _attend(q, cache, lists, scale):
+    rows = cache[:, 0].float()[lists.long().clamp(min=0)]
+    scores = (q.float() @ rows.mT * scale).masked_fill(lists[:, None] < 0, -torch.inf)
+    return (scores.softmax(2).nan_to_num() @ rows).to(q.dtype)
+
+
+def _attend_as_fa3(_backend, *, q_nope, kv_cache, page_table, cache_seqlens, sm_scale, **_):
+    counts = torch.arange(page_table.shape[1]) < cache_seqlens[: len(q_nope), None]
+    return _attend(q_nope, kv_cache, page_table.where(counts, -1), sm_scale)
+
+
+def _attend_as_tilelang(_backend, *, q_all, kv_cache, page_table_1, sm_scale, **_):
+    return _attend(q_all, kv_cache, page_table_1, sm_scale)
+
+
+def _select(module, **arguments):
+    """The engine's indexer has a dozen kernels, so the stage that replaces them stands in."""
+    from sglang.srt.model_executor.forward_context import get_attn_backend
+
+    mode = arguments["forward_batch"].forward_mode
+    return Indexer(module, get_attn_backend().resolve(mode)).forward(**arguments)

@@ -1,0 +1,139 @@
+"""Steps of a few tokens: their launches, and their values beside the engine's own."""
+
+import copy
+
+import pytest
+import torch
+
+from engines.sglang.runs import VOCABULARY, SmallModel
+from engines.sglang.test_glm import GLM, ONE, TOP_K, TWO
+from engines.sglang.values import assert_same_values, cold_pass, prompt
+from onepass.bench.sglang.agreement import STAGE_LIMIT
+from onepass.bench.sglang.engine import MTP
+from onepass.engines.sglang.products import MOST_TOKENS
+
+pytestmark = pytest.mark.heavy
+
+NO_PREFILL_GRAPHS = {"cuda_graph_backend_prefill": "disabled"}
+FP8_CACHE = {
+    "kv_cache_dtype": "fp8_e4m3",
+    "dsa_prefill_backend": "tilelang",
+    "dsa_decode_backend": "tilelang",
+}
+
+KDA = ["linear", "delta_step", "linear"]
+ATTENTION = ["linear", "sparse_attention", "linear", "linear"]
+SPARSE = ["linear", "linear", "select_append", "sparse_append", "select_keys", *ATTENTION]
+WITH_GIVEN_LISTS = ["linear", "linear", "sparse_append", *ATTENTION]
+
+
+def glm(*, quantized=(), scale_fmt=None, **changes):
+    """Return the small model with other settings, and with these of KDA's projections in FP8."""
+    model = copy.deepcopy(GLM)
+    model.config["text_config"] |= changes
+    quantization = model.config["quantization_config"]
+    names = tuple(f".{name}_proj" for name in quantized)
+    kept = quantization["modules_to_not_convert"]
+    quantization["modules_to_not_convert"] = [name for name in kept if not name.endswith(names)]
+    if scale_fmt:
+        quantization["scale_fmt"] = scale_fmt
+    return model
+
+
+def sharing_lists():
+    """The third layer is a sparse one too, and the fourth takes its lists."""
+    return glm(
+        layer_types=["linear_attention"] * 2 + ["deepseek_sparse_attention"] * 2,
+        indexer_types=["full"] * 3 + ["shared"],
+    )
+
+
+def sublayers(step):
+    """Return the launches after each hyper-connection."""
+    parts = " ".join(step.launches).split("hyper_connection")
+    return [part.split() for part in parts[1:]]
+
+
+def test_a_step_launches_nothing_but_the_operations(launcher):
+    run = launcher.run(sharing_lists(), [ONE], **NO_PREFILL_GRAPHS)
+    step = run.ranks[0][-1]
+    assert (step.mode, step.in_graph) == ("DECODE", True)
+    *layers, ending = sublayers(step)
+    assert layers[0::2] == [KDA, KDA, SPARSE, WITH_GIVEN_LISTS]
+    assert layers[1::2] == [["fp8_ffn"], *[["route", "moe"]] * 3]
+
+    # The last hyper-connection has collapsed and normalised, and the logits are made of just that.
+    assert ending[0] == "linear"
+    assert torch.equal(step.last_read, step.last_product)
+    assert step.last_read[0].float().square().mean().item() == pytest.approx(1, abs=0.2)
+
+
+@pytest.mark.parametrize(
+    "quantized",
+    [("q", "k", "v", "qkv"), ("q", "k", "v", "qkv", "g_a")],
+    ids=["two weights", "four weights"],
+)
+def test_kda_projects_unfused_weights_in_one_call(launcher, quantized):
+    model, batches = glm(quantized=quantized), [ONE]
+    run = launcher.run(model, batches, **NO_PREFILL_GRAPHS)
+    assert sublayers(run.ranks[0][-1])[0] == KDA
+    assert_same_values(run, cold_pass(launcher, model, batches))
+
+
+@pytest.mark.parametrize(
+    ("model", "options"),
+    [
+        pytest.param(sharing_lists(), {}, id="shared lists"),
+        pytest.param(glm(), MTP, id="drafts"),
+        pytest.param(glm(scale_fmt="ue8m0"), FP8_CACHE, id="an FP8 cache and rounded scales"),
+    ],
+)
+def test_sparse_and_linear_layers_agree_with_the_engines(launcher, model, options):
+    batches = [[prompt(TOP_K + 100, seed=0)], TWO]
+    run = launcher.run(
+        model, batches, stages="off", compare=["mla", "linear"], **NO_PREFILL_GRAPHS, **options
+    )
+    assert {"mla results", "mla lists", "mla pools", "linear results"} <= set(run.distances)
+    assert run.distances["mla results"]["worst"] > 0  # Zeros on both sides would prove nothing.
+    for subject, distance in run.distances.items():
+        assert distance["rows"] > 0, subject
+        assert distance["worst"] <= STAGE_LIMIT, subject
+
+
+def test_the_sparse_layers_stage_needs_no_other(launcher):
+    run = launcher.run(GLM, [ONE], stages="mla", **NO_PREFILL_GRAPHS)
+    prefill, *_, decode = run.ranks[0]
+    assert not prefill.operations
+    # The output projection is the `linear` stage's.
+    assert [name for name in decode.launches if "." not in name] == SPARSE[:-1]
+
+
+def test_more_tokens_stay_with_the_engines_layers(launcher):
+    drafts = {"speculative_num_steps": 11, "speculative_num_draft_tokens": 12}
+    batch = [prompt(5, seed) for seed in range(MOST_TOKENS // 12 + 1)]
+    run = launcher.run(GLM, [batch], stages="mla,linear", disable_cuda_graph=True, **MTP | drafts)
+    steps = [step for step in run.ranks[0] if step.mode == "TARGET_VERIFY"]
+    assert not next(step for step in steps if len(step.positions) == len(batch)).operations
+
+
+@pytest.mark.parametrize("name", ["Llama", "Qwen2", "Qwen3"])
+def test_dense_models_have_only_their_linear_layers_taken(launcher, name):
+    config = {
+        "architectures": [f"{name}ForCausalLM"],
+        "model_type": name.lower(),
+        "dtype": "bfloat16",
+        "head_dim": 128,
+        "hidden_size": 256,
+        "intermediate_size": 512,
+        "max_position_embeddings": 4096,
+        "num_attention_heads": 2,
+        "num_hidden_layers": 2,
+        "num_key_value_heads": 2,
+        "vocab_size": VOCABULARY,
+    }
+    batches = [[prompt(MOST_TOKENS + 1, seed=0)]]
+    run = launcher.run(SmallModel("glm", config), batches, attention_backend="triton")
+    assert run.table == {"linear": "onepass"}
+    prefill, *decodes = run.ranks[0]
+    assert prefill.operations == {"linear": 1}  # Only its last token has logits.
+    assert all(step.operations == {"linear": 2 * 4 + 1} for step in decodes)
