@@ -5,7 +5,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from onepass.bench import report
+from onepass.bench import report, sglang
 from onepass.bench.record import load
 
 ROOT = Path(__file__).parents[2]
@@ -72,5 +72,6 @@ def test_a_record_without_peers_renders(record):
 @pytest.mark.skipif(not (ROOT / report.RECORD).exists(), reason="there is no record yet")
 def test_the_committed_page_matches_the_committed_record():
     paths = (ROOT / report.RECORD, ROOT / report.SECOND_RECORD)
-    for path, text in report.render(*map(load, filter(Path.exists, paths))).items():
+    records = map(load, filter(Path.exists, paths))
+    for path, text in report.render(*records, engines=sglang.sections(ROOT)).items():
         assert (ROOT / path).read_text(encoding="utf-8") == text, "run `onepass bench --report`"

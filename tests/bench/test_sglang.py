@@ -1,5 +1,8 @@
 """The arithmetic of the benchmark in SGLang, on stand-ins for the engine."""
 
+import contextlib
+import itertools
+import json
 import math
 from types import SimpleNamespace
 from xml.etree import ElementTree
@@ -8,7 +11,18 @@ import pytest
 import torch
 
 from onepass import cli
-from onepass.bench.sglang import MODELS, agreement, chart, profile, timing
+from onepass.bench.sglang import (
+    MODELS,
+    EngineError,
+    agreement,
+    chart,
+    print_sweep,
+    print_times,
+    profile,
+    sweep,
+    tables,
+    timing,
+)
 from onepass.bench.sglang.both_ways import Comparison, row_distances
 from onepass.engines.sglang.stage import Hook
 
@@ -156,9 +170,145 @@ def test_routing_is_fixed_only_for_comparing():
         (["--engine", "sglang", "gqa"], "takes no selection"),
         (["--engine", "sglang", "--engine-options", "[1]"], "expected a JSON object"),
         (["--engine", "sglang", "--compare", "--json", "x"], "do not go with --compare"),
+        (["--engine", "sglang", "--report"], "do not go with --engine"),
+        (["--engine", "sglang", "--sweep", "--compare"], "do not go with --compare"),
+        (["--engine", "sglang", "--sweep", "--model", "qwen3.5"], "runs only --model glm"),
+        (["--engine", "sglang", "--sweep", "b3000"], "no point matches 'b3000'"),
         (["--engine", "sglang", "--layers", "3"], "--layers: expected 4 to 45, got 3"),
     ],
 )
 def test_misuse(arguments, message, capsys):
     assert cli.main(["bench", *arguments]) == 2
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("kernel", "stage"),
+    [
+        ("onepass::linear_few_tokens<onepass::BFloat16, 1>(onepass::LinearParams)", "Projections"),
+        ("onepass::delta_step_heads<onepass::BFloat16, float>", "Linear attention"),
+        ("onepass::hyper_few_tokens<onepass::BFloat16>", "Hyper-connections"),
+        ("onepass::select_keys_few_tokens<onepass::Float8>", "Indexer"),
+        ("onepass::few_tokens::route_few_tokens<onepass::BFloat16>", "Routers"),
+        ("onepass::copy_rows(onepass::SparseAppendParams)", "Attention"),
+        ("sglang::topk_mode_1::topk_main_kernel<true, 1>", "Indexer"),
+        ("main_kernel", "Attention"),
+        ("cutlass::device_kernel<flash::FlashAttnFwdCombine>", "Attention"),
+        ("flashinfer::norm::RMSNormKernel<8u, __nv_bfloat16>", "Other"),
+    ],
+)
+def test_a_kernels_stage(kernel, stage):
+    assert profile.stage_of(kernel) == stage
+
+
+def test_copies_count_as_launches():
+    counts = {"nvjet_tst": 3, "linear_few_tokens": 2, "Memcpy DtoD (Device -> Device)": 1}
+    assert profile.launches_by_stage([((1, {}), counts)] * 2) == {"Projections": 10, "Other": 2}
+
+
+def test_glms_floors_count_what_a_step_reads():
+    glm = MODELS["glm"]
+    one, many = (glm.decode_bytes(glm.config(45), requests, 8192) for requests in (1, 256))
+    assert list(one) == list(profile.STAGES[:-1])
+    weights = ("Routers", "Hyper-connections", "Experts", "Projections")
+    assert sum(one[stage] for stage in weights) == pytest.approx(3.31e9, rel=0.005)
+    assert many["Experts"] == pytest.approx(42 * 289 * 3 * 256 * 4096, rel=0.001)
+    assert many["Projections"] == one["Projections"]
+    assert many["Attention"] == 256 * 11 * 2048 * 1024
+    assert many["Indexer"] == 256 * 11 * 2048 * 132
+
+
+RUN = {"gpu": "Test GPU", "source_hash": "0" * 64, "date": "2000-01-01", "layers": 45}
+
+
+def test_a_run_records_launches_and_floors(monkeypatch, tmp_path, capsys):
+    def start_engines(setups):
+        return contextlib.nullcontext([worker(setup.side) for setup in setups])
+
+    def worker(side):
+        kernel, count = ("nvjet_tst", 7) if side == "stock" else ("linear_few_tokens", 3)
+        answers = {
+            timing._time: 1000.0,
+            timing._profile: [((1, {kernel: 100.0 * count}), {kernel: count})],
+            timing.status: {"peak_bytes": 1, "taken": [], "left": {}},
+        }
+        return SimpleNamespace(submit=lambda job: lambda: answers.get(getattr(job, "func", job)))
+
+    monkeypatch.setattr(timing, "start_engines", start_engines)
+    monkeypatch.setattr(timing, "describe_run", lambda *_: RUN | {"options": {}})
+    monkeypatch.setattr(timing, "measure_read_rate", lambda: 4e6)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (2**40, 2**40))
+    path = tmp_path / tables.STEPS_RECORD
+    assert print_times(MODELS["glm"], 45, {}, path) == 0
+    assert "7 to 3\n" in capsys.readouterr().out
+    cases = json.loads(path.read_text())["cases"]
+    with_floors = [name for name, case in cases.items() if "floor_stage_us" in case]
+    assert with_floors == ["sglang/glm/decode-b1", "sglang/glm/decode-b32"]
+    assert all((c["peers_launches"], c["launches"]) == ({"SGLang": 7}, 3) for c in cases.values())
+    assert path.with_suffix(".svg").read_text().count(">floor<") == 2
+    lines = "\n".join(tables.sections(tmp_path)).splitlines()
+    assert "| Projections | 700 | 300 | 470 | 7 | 3 |" in lines
+    assert "| Other | - | - | - | - | - |" in lines
+
+
+def ticks(batches, **changes):
+    """Steps of 3 ms, but for the first few and for one stall."""
+    gaps = [1 if step < 5 or step == 20 else 0.003 for step in range(len(batches))]
+    return [
+        {"seconds": seconds, "requests": batch, "shortest": 1033, "longest": 1040, "in_graph": True}
+        | changes
+        for seconds, batch in zip(itertools.accumulate(gaps), batches, strict=True)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("steps", "result"),
+    [
+        (ticks([4] * 41), 3000),
+        (ticks([2] * 6 + [4] * 35 + [2] * 6), 3000),
+        (ticks([3] * 41 + [1] * 41), "batches were [3, 3"),
+        (ticks([]), "batches were []"),
+        (ticks([4] * 41, shortest=9), "had 9 to 1040 tokens"),
+        (ticks([4] * 41, longest=2000), "had 1033 to 2000 tokens"),
+        (ticks([4] * 41, in_graph=False), "outside a CUDA graph"),
+    ],
+    ids=["whole", "ramp", "never whole", "none", "short", "long", "eager"],
+)
+def test_only_the_steps_that_were_asked_for_are_timed(steps, result):
+    found = sweep._median_step(sweep.Point(1024, 4), steps)
+    assert result in found if isinstance(result, str) else found == result
+
+
+@pytest.mark.parametrize("free_gibibytes", [139, 79], ids=["together", "in turn"])
+def test_a_sweep_that_is_cut_short_keeps_its_points(free_gibibytes, monkeypatch, tmp_path):
+    def answer(side, job):
+        if job is sweep.status:
+            return {"taken": ["kda"] * (side == "onepass"), "left": {}}
+        if job.func is sweep._prefill:
+            return None
+        if (side, job.args[0].id) == ("onepass", "l8k-b2"):
+            raise EngineError("out of memory")
+        results = {("stock", 1): 4000.0, ("stock", 2): 1000.0, ("stock", 4): "no whole batch"}
+        return results.get((side, job.args[0].batch), 2000.0)
+
+    def start_engines(setups):
+        assert len(setups) == 1 + (free_gibibytes == 139)
+        return contextlib.nullcontext(
+            [
+                SimpleNamespace(submit=lambda job, side=setup.side: lambda: answer(side, job))
+                for setup in setups
+            ]
+        )
+
+    monkeypatch.setattr(sweep, "start_engines", start_engines)
+    monkeypatch.setattr(sweep, "describe_run", lambda *_: RUN | {"options": {}})
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (free_gibibytes * 2**30, 0))
+    points = [sweep.POINTS[name] for name in ("l1k-b1", "l1k-b2", "l1k-b4", "l8k-b1", "l8k-b2")]
+    path = tmp_path / tables.SWEEP_RECORD
+    with pytest.raises(EngineError):
+        print_sweep(points, 45, {}, path)
+    record = json.loads(path.read_text())
+    assert (record["stages"], record["failures"]) == (["kda"], {"l1k-b4, stock": "no whole batch"})
+    lines = "\n".join(tables.sections(tmp_path)).splitlines()
+    assert "| 1 | 4.00 | 2.00 | 2.00 | 4.00 | 2.00 | 2.00 |" in lines
+    assert "| 2 | 1.00 | 2.00 | **0.50, a loss** | - | - | - |" in lines

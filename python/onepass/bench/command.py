@@ -68,7 +68,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     mode.add_argument(
         "--sweep",
         action="store_true",
-        help="time onepass alone along series of sizes, which PATTERN selects, and list the cliffs",
+        help="time onepass alone along series of sizes, which PATTERN selects, and list cliffs; "
+        "with --engine, time decode steps over batches and contexts, such as l8k-b32",
     )
     parser.add_argument(
         "--resume",
@@ -78,7 +79,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--json", type=Path, metavar="FILE", help="write the figures here too, and run no tests"
     )
-    mode.add_argument(
+    parser.add_argument(
         "--engine",
         choices=["sglang"],
         help="time whole steps of the installed engine, stock and with onepass's plugin",
@@ -145,30 +146,43 @@ def _require_gpu() -> None:
 
 
 def _bench_engine(args: argparse.Namespace) -> int:
-    if args.patterns or args.resume or args.no_peers or args.skip_peers or args.keep_peers:
-        raise _UsageError("--engine times all its cases on both sides, and takes no selection")
+    _check_engine_mode(args)
     if not isinstance(args.engine_options, dict):
         raise _UsageError(f"--engine-options: expected a JSON object, got {args.engine_options}")
-    if args.compare and (args.json or args.layers):
-        raise _UsageError("--json and --layers do not go with --compare")
     model = sglang.MODELS[args.model or "glm"]
     if args.layers is not None and not sglang.FEWEST_LAYERS <= args.layers <= model.layers:
         raise _UsageError(
             f"--layers: expected {sglang.FEWEST_LAYERS} to {model.layers}, got {args.layers}"
         )
+    points = _select(args.patterns or ["*"], sglang.POINTS, "point")
     if problem := release_problem():
         raise _UsageError(f"SGLang: {problem}")
     _require_gpu()
     if args.compare:
         return sglang.print_distances(model, args.engine_options)
-    return sglang.print_times(model, args.layers or model.layers, args.engine_options, args.json)
+    layers = args.layers or model.layers
+    if args.sweep:
+        return sglang.print_sweep(points, layers, args.engine_options, args.json)
+    return sglang.print_times(model, layers, args.engine_options, args.json)
+
+
+def _check_engine_mode(args: argparse.Namespace) -> None:
+    if args.record or args.report:
+        raise _UsageError("--record and --report do not go with --engine")
+    selects_peers = args.no_peers or args.skip_peers or args.keep_peers
+    if (args.patterns and not args.sweep) or args.resume or selects_peers:
+        raise _UsageError("--engine times all its cases on both sides, and takes no selection")
+    if args.compare and (args.json or args.layers or args.sweep):
+        raise _UsageError("--json, --layers and --sweep do not go with --compare")
+    if args.sweep and args.model not in (None, sglang.SWEPT_MODEL.name):
+        raise _UsageError(f"--sweep runs only --model {sglang.SWEPT_MODEL.name}")
 
 
 def _write_report() -> int:
     if not report.RECORD.is_file():
         raise _UsageError(f"no record at {report.RECORD}; make one with --record {report.RECORD}")
     second = load(report.SECOND_RECORD) if report.SECOND_RECORD.is_file() else None
-    for path, text in report.render(load(report.RECORD), second).items():
+    for path, text in report.render(load(report.RECORD), second, sglang.sections(Path())).items():
         path.write_text(text, encoding="utf-8")
         print(f"wrote {path}")
     return 0

@@ -1,7 +1,6 @@
 """The performance page, generated from a record."""
 
 import itertools
-import textwrap
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -10,6 +9,7 @@ from typing import Any
 from onepass.bench.case import COVERED_BYTES, MAX_SETS, MIN_SETS, Case
 from onepass.bench.cases import CASES
 from onepass.bench.chart import Row, speedup_chart
+from onepass.bench.markdown import paragraph, table, verdict
 from onepass.bench.record import Ceilings, Figures, Record
 from onepass.bench.timing import TIMED_REPLAYS
 
@@ -43,8 +43,13 @@ def speedup(figures: Figures) -> tuple[float, str] | None:
     return min(((us / figures["us"], peer) for peer, us in figures["peers"].items()), default=None)
 
 
-def render(record: Record, second: Record | None = None) -> dict[Path, str]:
-    """Return the text of the page and of its chart, by path. ``second`` is from another GPU."""
+def render(
+    record: Record, second: Record | None = None, engines: Iterable[str] = ()
+) -> dict[Path, str]:
+    """Return the text of the page and of its chart, by path.
+
+    ``second`` is from another GPU, and ``engines`` are the blocks of the sections on whole engines.
+    """
     title = f"Speed-up over the fastest peer measured, {record['gpu']}"
     blocks = [
         "# Performance",
@@ -55,6 +60,7 @@ def render(record: Record, second: Record | None = None) -> dict[Path, str]:
         *_kept(record),
         *_not_measured(record),
         *_method(record["ceilings"]),
+        *engines,
     ]
     return {
         PAGE: "\n\n".join(blocks) + "\n",
@@ -78,19 +84,19 @@ def _by_family(record: Record) -> Iterator[tuple[str, list[Case[Any]]]]:
 def _summary(record: Record, second: Record | None) -> Iterator[str]:
     versions = ", ".join(f"{name} {version}" for name, version in record["versions"].items())
     tests = record["tests"]
-    yield _paragraph(
+    yield paragraph(
         f"Measured on one {record['gpu']} on {record['date']}, with {versions}, from the sources "
         f"with hash `{record['source_hash'][:12]}`. In the same run {tests['passed']} CUDA tests "
         f"passed and {tests['failed']} failed."
     )
-    yield _paragraph(
+    yield paragraph(
         "Times are microseconds per call. The speed-up is the fastest measured peer's time over "
         "ours, so below 1 is a loss. Some strong peers were [not measured](#peers-not-measured)."
     )
     if any("kept_from" in figures for figures in record["cases"].values()):
         yield "Some peers' times are [kept from earlier runs](#peers-timed-earlier)."
     if second:
-        yield _paragraph(_second_summary(record, second))
+        yield paragraph(_second_summary(record, second))
 
 
 def _second_summary(record: Record, second: Record) -> str:
@@ -115,7 +121,7 @@ def _model(record: Record) -> str:
 def _families(record: Record, second: Record | None) -> Iterator[str]:
     for family, cases in _by_family(record):
         yield f"## {family}"
-        yield _paragraph(cases[0].work)
+        yield paragraph(cases[0].work)
         yield _grid(cases, record, second) if cases[0].cell else _comparison(cases, record, second)
 
 
@@ -126,7 +132,7 @@ def _grid(cases: Sequence[Case[Any]], record: Record, second: Record | None) -> 
             cells[case.cell] += f" ({_time(second['cases'][case.id]['us'])})"
     rows, columns = (list(dict.fromkeys(labels)) for labels in zip(*cells, strict=True))
     lines = ([row, *(cells.get((row, column), "-") for column in columns)] for row in rows)
-    return _table([f"({_model(second)})" if second else "", *columns], lines, align="--:")
+    return table([f"({_model(second)})" if second else "", *columns], lines, align="--:")
 
 
 def _comparison(cases: Sequence[Case[Any]], record: Record, second: Record | None) -> str:
@@ -142,7 +148,7 @@ def _comparison(cases: Sequence[Case[Any]], record: Record, second: Record | Non
         header.append(f"{_model(second)} (floor)")
         for case, line in zip(cases, lines, strict=True):
             line.append(_time_and_floor(second["cases"].get(case.id), second["ceilings"]))
-    return _table(header, lines, align="--:")
+    return table(header, lines, align="--:")
 
 
 def _time_and_floor(figures: Figures | None, ceilings: Ceilings) -> str:
@@ -150,16 +156,14 @@ def _time_and_floor(figures: Figures | None, ceilings: Ceilings) -> str:
 
 
 def _row(name: str, figures: Figures, peers: Sequence[str], ceilings: Ceilings) -> list[str]:
-    verdict = "-"
-    if best := speedup(figures):
-        verdict = f"{best[0]:.2f}" if best[0] >= 1 else f"**{best[0]:.2f}, a loss**"
+    best = speedup(figures)
     return [
         f"`{name}`",
         _time(figures["us"]),
         _time(floor_us(figures, ceilings)),
         *rates(figures).values(),
         *(_time(figures["peers"].get(peer)) for peer in peers),
-        verdict,
+        verdict(best[0]) if best else "-",
     ]
 
 
@@ -170,7 +174,7 @@ def _kept(record: Record) -> Iterator[str]:
             places[peer, date].append(name)
     if places:
         yield "## Peers timed earlier"
-        yield _paragraph(
+        yield paragraph(
             "These times are from earlier runs of the same cases, with the same model of GPU and "
             "the same versions. Cards differ by a few percent. A chain that includes an operation "
             "of ours has it as it was then."
@@ -195,7 +199,7 @@ def _not_measured(record: Record) -> Iterator[str]:
 def _peer_table(heading: str, places: Mapping[tuple[str, str], Sequence[str]]) -> str:
     """Give a row to each peer and remark, with the cases that it is true of."""
     rows = ([peer, _abbreviate(names), remark] for (peer, remark), names in places.items())
-    return _table(["Peer", "Cases", heading], rows, align="---")
+    return table(["Peer", "Cases", heading], rows, align="---")
 
 
 def _abbreviate(names: Sequence[str]) -> str:
@@ -207,7 +211,7 @@ def _abbreviate(names: Sequence[str]) -> str:
 
 def _method(ceilings: Ceilings) -> Iterator[str]:
     yield "## Method"
-    yield _paragraph(
+    yield paragraph(
         "Inputs are random normal, in bfloat16 unless stated. A case gets enough independent input "
         f"sets for the bytes that it touches to cover {COVERED_BYTES // 10**6} MB, at least "
         f"{MIN_SETS} and at most {MAX_SETS}, so all but the smallest cases miss L2. One CUDA graph "
@@ -215,7 +219,7 @@ def _method(ceilings: Ceilings) -> Iterator[str]:
         "after a warm-up, per call; replays are queued ahead, so no host time is in it. A case "
         "fails if one of its kernels reports a bad value."
     )
-    yield _paragraph(
+    yield paragraph(
         "Peers get equal inputs and the same method, after their results are checked against ours. "
         "`torch.compile` is the operation in plain PyTorch, compiled for each shape in the default "
         "mode. cuDNN is called through PyTorch's `scaled_dot_product_attention`. FLA is "
@@ -224,21 +228,21 @@ def _method(ceilings: Ceilings) -> Iterator[str]:
         "runs. vLLM's and SGLang's kernels are called from their wheels as their models call them, "
         "but on the versions of their dependencies above, which need not be those that they pin."
     )
-    yield _paragraph(
+    yield paragraph(
         "TB/s counts the fewest bytes that the operation must read and write. The floor is the "
         f"time of those bytes at the memory's rated {ceilings['bytes_per_us'] / 1e6:.2f} TB/s, "
         "which no kernel quite reaches, or that of a one-element kernel, "
         f"{ceilings['launch_us']:.2f} µs, if that is longer."
     )
     if "flops_per_us" in ceilings:
-        yield _paragraph(
+        yield paragraph(
             "TFLOP/s counts attention's two matrix products, over the scores that the mask leaves. "
             "Where it is given, the floor is also at least their time at the tensor cores' "
             f"{ceilings['flops_per_us'] / 1e6:.0f} TFLOP/s. That rate is for the highest clock, "
             "which the GPU need not hold under load."
         )
     if "fp8_flops_per_us" in ceilings:
-        yield _paragraph(
+        yield paragraph(
             "A projection counts two operations for each weight and token. Where its operands are "
             f"FP8, the floor takes their rate, {ceilings['fp8_flops_per_us'] / 1e6:.0f} TFLOP/s."
         )
@@ -256,13 +260,3 @@ def _method(ceilings: Ceilings) -> Iterator[str]:
 
 def _time(us: float | None) -> str:
     return "-" if us is None else f"{us:.2f}" if us < 100 else f"{us:.1f}"
-
-
-def _paragraph(text: str) -> str:
-    return textwrap.fill(text, 100, break_long_words=False, break_on_hyphens=False)
-
-
-def _table(header: Sequence[str], rows: Iterable[Sequence[str]], *, align: str) -> str:
-    lines = [header, ["---", *[align] * (len(header) - 1)], *rows]
-    escaped = ([cell.replace("|", r"\|") for cell in line] for line in lines)
-    return "\n".join(f"| {' | '.join(line)} |" for line in escaped)

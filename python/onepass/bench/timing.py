@@ -22,6 +22,7 @@ _RELEASED_BYTES_PER_SECOND = 1e11  # With a wide margin.
 _QUICK_REPLAYS = 5
 _QUICK_HEAD_START_CYCLES = 2_000_000
 _RESERVED_SHARE = 0.6  # Of the free memory. Workspaces and the odd larger input take the rest.
+_READ_SHAPE = (2**18, 4096)  # These 2 GiB leave L2 and the launch no share of the time.
 
 
 @functools.cache
@@ -115,6 +116,13 @@ def time_smallest_kernel() -> float:
     """Return the microseconds of a kernel that writes one element, timed as a small case is."""
     element = torch.empty(1, device="cuda")
     return time_calls([lambda: element.fill_(1)] * MAX_SETS)
+
+
+def measure_read_rate() -> float:
+    """Return the bytes per microsecond of the faster of two kernels that only read."""
+    matrix = torch.randn(_READ_SHAPE, dtype=torch.bfloat16, device="cuda")
+    reads = (matrix.view(torch.float32).sum, functools.partial(torch.mm, matrix[:1], matrix.T))
+    return matrix.nbytes / min(time_calls([read]) for read in reads)
 
 
 def release_unused_memory() -> None:

@@ -1,18 +1,31 @@
 """``onepass bench --engine sglang``: the plugin against stock, in the installed SGLang."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from onepass.bench.record import save
-from onepass.bench.sglang import agreement, timing
+from onepass.bench.sglang import agreement, sweep, timing
 from onepass.bench.sglang.chart import stage_chart
 from onepass.bench.sglang.engine import EngineError
 from onepass.bench.sglang.model import FEWEST_LAYERS, Model
 from onepass.bench.sglang.models import MODELS
+from onepass.bench.sglang.sweep import MODEL as SWEPT_MODEL
+from onepass.bench.sglang.sweep import POINTS
+from onepass.bench.sglang.tables import sections
 
-__all__ = ["FEWEST_LAYERS", "MODELS", "EngineError", "print_distances", "print_times"]
+__all__ = [
+    "FEWEST_LAYERS",
+    "MODELS",
+    "POINTS",
+    "SWEPT_MODEL",
+    "EngineError",
+    "print_distances",
+    "print_sweep",
+    "print_times",
+    "sections",
+]
 
 
 def print_times(model: Model, layers: int, options: Mapping[str, Any], path: Path | None) -> int:
@@ -27,6 +40,21 @@ def print_times(model: Model, layers: int, options: Mapping[str, Any], path: Pat
             path.with_suffix(".svg").write_text(stage_chart(title, record), encoding="utf-8")
     print(*timing.summary(record), sep="\n")
     return 0
+
+
+def print_sweep(
+    points: Sequence[sweep.Point], layers: int, options: Mapping[str, Any], path: Path | None
+) -> int:
+    """Time the points, and return 1 if any has no time. ``path`` gets the record as it grows."""
+    start, record = time.monotonic(), sweep.new_record(layers, options)
+    title = f"{SWEPT_MODEL.title}, {layers} layers with random weights, on {record['gpu']}"
+    print(title, flush=True)
+    for progress in sweep.measure(points, record):
+        print(f"{time.monotonic() - start:3.0f} s {progress}", flush=True)
+        if path and record["points"]:
+            save(record, path)
+    print(*sweep.summary(record), sep="\n")
+    return int(bool(record["failures"]))
 
 
 def print_distances(model: Model, options: Mapping[str, Any]) -> int:

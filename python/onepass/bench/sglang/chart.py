@@ -1,4 +1,4 @@
-"""A chart of each case's GPU time by stage, as SVG: a bar for stock, and one for onepass."""
+"""A chart of each case's GPU time by stage, as SVG: bars for stock, onepass and any floor."""
 
 from collections.abc import Iterator, Mapping
 
@@ -9,7 +9,8 @@ from onepass.bench.sglang.timing import PEER, Record
 _WIDTH = 880
 _TOP = 72
 _BAR = 18
-_CASE = 56
+_ROW = _BAR + 3
+_GAP = 14
 _LEFT = 190
 _LONGEST = 600
 _COLOURS = dict(
@@ -23,15 +24,18 @@ _COLOURS = dict(
 
 def stage_chart(title: str, record: Record) -> str:
     """Draw the record. Each case has its own scale, on which the longer bar fills the width."""
-    shapes = list(_legend())
-    for index, (name, case) in enumerate(record["cases"].items()):
-        y = _TOP + index * _CASE
+    shapes, y = list(_legend()), _TOP
+    for name, case in record["cases"].items():
         sides = {PEER: case["peers_stage_us"][PEER], "onepass": case["stage_us"]}
+        if "floor_stage_us" in case:
+            sides["floor"] = case["floor_stage_us"]
         scale = _LONGEST / max(sum(times.values()) for times in sides.values())
         shapes.append(svg.text(12, y + _BAR + 5, name.rpartition("/")[2], "start", svg.BOLD))
-        for row, (side, times) in enumerate(sides.items()):
-            shapes += _bar(y + row * (_BAR + 3), side, times, scale)
-    return svg.picture(_WIDTH, _TOP + _CASE * len(record["cases"]), title, shapes)
+        for side, times in sides.items():
+            shapes += _bar(y, side, times, scale)
+            y += _ROW
+        y += _GAP
+    return svg.picture(_WIDTH, y, title, shapes)
 
 
 def _legend() -> Iterator[str]:

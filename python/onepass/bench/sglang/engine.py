@@ -54,7 +54,10 @@ class EngineError(Exception):
 
 @dataclass(frozen=True)
 class Setup:
-    """What an engine runs. ``options`` are arguments of ``sglang.Engine``."""
+    """What an engine runs. ``options`` are arguments of ``sglang.Engine``.
+
+    ``states_per_request`` replaces the engine's own estimate, by which it limits its batch.
+    """
 
     side: Side
     model: Model
@@ -62,6 +65,7 @@ class Setup:
     options: Mapping[str, Any]
     for_comparing: bool = False
     free_routing: bool = False
+    states_per_request: int | None = None
 
 
 class Worker:
@@ -115,7 +119,7 @@ def generate(engine: Any, prompts: list[list[int]], tokens: int, **options: Any)
 
 
 def status(engine: Any) -> Status:
-    """Return the first rank's status, and start its distances and profiles anew."""
+    """Return the first rank's status, and start its measurements anew."""
     result: Status = engine.get_server_info()["internal_states"][0][STATUS_KEY]
     return result
 
@@ -137,6 +141,7 @@ def _start(setup: Setup, folder: Path, log: Path) -> None:
         for_comparing=setup.for_comparing,
         free_routing=setup.free_routing,
         both_ways=both_ways,
+        states_per_request=setup.states_per_request,
     )
     Engine.run_scheduler_process_func = staticmethod(partial(run_scheduler, probe))
     _engine = Engine(model_path=str(folder), **{**_OPTIONS, **setup.model.options, **setup.options})

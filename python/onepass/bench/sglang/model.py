@@ -57,6 +57,8 @@ class Model:
         after_stages: FP8 projections that end a stage. They stay in 16 bits when results are
             compared, since quantising their input would magnify any difference several times.
         rounds_logits: Whether its routers round their logits to 16 bits.
+        decode_bytes: Gives the bytes that each stage must read in a decode step, from the config,
+            the number of requests and their length.
     """
 
     name: str
@@ -72,6 +74,7 @@ class Model:
     options: Mapping[str, Any] = field(default_factory=dict)
     after_stages: tuple[str, ...] = ()
     rounds_logits: bool = False
+    decode_bytes: Callable[[Mapping[str, Any], int, int], dict[str, float]] | None = None
 
     def write_config(self, folder: Path, layers: int, *, for_comparing: bool) -> None:
         """Make ``folder`` a model of so many layers, for the engine's dummy loader."""

@@ -1,6 +1,7 @@
 """Where the GPU's time goes in a step of the engine."""
 
 import re
+from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, TypeVar
 
@@ -11,15 +12,21 @@ _T = TypeVar("_T")
 # The engine's scheduler profiles the steps of requests whose ids start with one of these.
 PREFILLS, DECODES = "profile-prefill", "profile-decode"
 
-# A kernel belongs to the first stage whose pattern its name holds.
+# A kernel belongs to the first stage whose pattern its name holds. "Linear attention" is the
+# delta rule, and the kernel of `onepass.linear` is a projection.
 _PATTERNS = {
     "Routers": r"route_(few|many)_tokens|route_(warp|radix)|router_|hash_topk|tiny_(simt|gemm)",
     "Hyper-connections": r"hyper_|mhc|hc_",
     "Linear attention": r"delta|kda|gdn|conv1d|l2norm|chunk_|recompute_w|norm_gated|mamba|gating",
-    "Attention": r"sparse_(att|mla|unions)|flash|main_kernel|_fwd_\w*kernel|set_mla_kv",
-    "Indexer": r"select_[ka]|mqa_logits|kpool|topk_|hadamard|act_quant|_index_k|layer_norm",
+    "Attention": (
+        r"sparse_(att|mla|unions)|sparseappend|flash(?!infer::norm)|\bmain_kernel|_fwd_\w*kernel"
+        r"|set_mla_kv"
+    ),
+    "Indexer": (
+        r"select_[ka]|mqa_logits|kpool|topk_|hadamard|act_quant|_index_k(?!ernel)|layer_norm"
+    ),
     "Experts": r"moe|route|expert|count_and_sort",
-    "Projections": r"gemm|gemv|nvjet|cutlass|cublas|splitk|matmul",
+    "Projections": r"gemm|gemv|nvjet|cutlass|cublas|splitk|matmul|linear_few_tokens",
     "Other": r"",
 }
 STAGES = tuple(_PATTERNS)
@@ -35,6 +42,8 @@ class Launch(NamedTuple):
 
 # A batch's size, and the microseconds of each of its kernels. It is sent as a plain tuple.
 Step = tuple[int, dict[str, float]]
+# A step, and how often it launched each kernel. A copy or a memset counts as a kernel.
+Profile = tuple[Step, dict[str, int]]
 
 
 def is_wanted(batch: Any) -> bool:
@@ -43,17 +52,18 @@ def is_wanted(batch: Any) -> bool:
     return any(request.rid.startswith(prefix) for request in batch.reqs)
 
 
-def profile(run: Callable[[], _T]) -> tuple[_T, dict[str, float]]:
-    """Run a step on an idle GPU, and return its result and the time of each of its kernels."""
+def profile(run: Callable[[], _T]) -> tuple[_T, dict[str, float], dict[str, int]]:
+    """Run a step on an idle GPU, and return its result, and each kernel's time and launches."""
     torch.cuda.synchronize()
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
         result = run()
         torch.cuda.synchronize()
-    return result, charge(
+    launches = [
         Launch(event.time_range.start, event.time_range.end, event.name)
         for event in profiler.events()
         if event.device_type.name == "CUDA"
-    )
+    ]
+    return result, charge(launches), dict(Counter(launch.name for launch in launches))
 
 
 def charge(launches: Iterable[Launch]) -> dict[str, float]:
@@ -66,10 +76,24 @@ def charge(launches: Iterable[Launch]) -> dict[str, float]:
     return times
 
 
+def stage_of(kernel: str) -> str:
+    """Return the stage of a kernel's name."""
+    return next(stage for stage in STAGES if re.search(_PATTERNS[stage], kernel.lower()))
+
+
+def launches_by_stage(profiles: Iterable[Profile]) -> dict[str, int]:
+    """Add up the steps' launches by stage."""
+    launches: Counter[str] = Counter()
+    for _, counts in profiles:
+        for name, count in counts.items():
+            launches[stage_of(name)] += count
+    return {stage: launches[stage] for stage in STAGES if launches[stage]}
+
+
 def by_stage(steps: Iterable[Step]) -> dict[str, float]:
     """Add up the steps' times by stage."""
     times = dict.fromkeys(STAGES, 0.0)
     for _, kernels in steps:
         for name, us in kernels.items():
-            times[next(each for each in STAGES if re.search(_PATTERNS[each], name.lower()))] += us
+            times[stage_of(name)] += us
     return {stage: round(us, 1) for stage, us in times.items() if us}

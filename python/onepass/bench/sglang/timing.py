@@ -4,7 +4,7 @@ import datetime
 import time
 from collections.abc import Iterator, Mapping
 from functools import partial
-from typing import Any, NamedTuple, TypedDict
+from typing import Any, NamedTuple, NotRequired, TypedDict
 
 import torch
 
@@ -22,7 +22,8 @@ from onepass.bench.sglang.engine import (
 )
 from onepass.bench.sglang.model import Model
 from onepass.bench.sglang.probe import Side
-from onepass.bench.sglang.profile import DECODES, PREFILLS, Step, by_stage
+from onepass.bench.sglang.profile import DECODES, PREFILLS, Profile, by_stage, launches_by_stage
+from onepass.bench.timing import measure_read_rate, release_unused_memory
 
 PEER = "SGLang"
 
@@ -55,7 +56,10 @@ _GROUPS: tuple[tuple[tuple[Case, ...], dict[str, Any]], ...] = (
 
 
 class Figures(TypedDict):
-    """A case's wall time, its GPU time by stage, and the most memory that its engine allocated."""
+    """A case's wall time, its GPU time by stage, and the most memory that its engine allocated.
+
+    Launches are those of the profiled step, or of all a prefill's chunks, with copies and memsets.
+    """
 
     us: float
     peers: dict[str, float]
@@ -64,10 +68,15 @@ class Figures(TypedDict):
     stages: list[str]
     stage_us: dict[str, float]
     peers_stage_us: dict[str, dict[str, float]]
+    launches: int
+    peers_launches: dict[str, int]
+    stage_launches: dict[str, int]
+    peers_stage_launches: dict[str, dict[str, int]]
+    floor_stage_us: NotRequired[dict[str, float]]
 
 
-class Record(TypedDict):
-    """A whole run."""
+class Run(TypedDict):
+    """Where a record was made, and with what."""
 
     gpu: str
     source_hash: str
@@ -75,33 +84,48 @@ class Record(TypedDict):
     versions: dict[str, str]
     layers: int
     options: dict[str, Any]
+
+
+class Record(Run):
+    """A whole run, and the rate at which its GPU reads."""
+
+    read_bytes_per_us: float
     cases: dict[str, Figures]
 
 
-def new_record(layers: int, options: Mapping[str, Any]) -> Record:
-    """Describe the GPU and software, with no case timed yet."""
-    return Record(
+def describe_run(layers: int, options: Mapping[str, Any]) -> Run:
+    """Describe the GPU and software."""
+    return Run(
         gpu=torch.cuda.get_device_name(),
         source_hash=source_hash(),
         date=datetime.datetime.now(datetime.UTC).date().isoformat(),
         versions=installed_versions(),
         layers=layers,
         options=dict(options),
-        cases={},
     )
+
+
+def new_record(layers: int, options: Mapping[str, Any]) -> Record:
+    """Return a record with no case timed yet."""
+    rate = round(measure_read_rate())
+    release_unused_memory()
+    return Record(**describe_run(layers, options), read_bytes_per_us=rate, cases={})
+
+
+def sides_that_fit(model: Model, layers: int, more_gibibytes: int = 0) -> list[tuple[Side, ...]]:
+    """Group the sides. Engines start together where they fit, since starting takes longest."""
+    weights = (model.gibibytes - _POOLS_GIBIBYTES) * layers / model.layers
+    needed = len(_SIDES) * (weights + _POOLS_GIBIBYTES + more_gibibytes) * 2**30
+    return [_SIDES] if torch.cuda.mem_get_info()[0] >= needed else [(side,) for side in _SIDES]
 
 
 def measure(model: Model, record: Record) -> Iterator[str]:
     """Add every case to the record, and yield a line of progress before or after each step."""
-    # Engines start together where they fit, since that takes longest, but are timed alone.
-    gibibytes = (
-        _POOLS_GIBIBYTES + (model.gibibytes - _POOLS_GIBIBYTES) * record["layers"] / model.layers
-    )
-    fit_together = torch.cuda.mem_get_info()[0] >= len(_SIDES) * gibibytes * 2**30
+    groups_of_sides = sides_that_fit(model, record["layers"])
     for cases, own_options in _GROUPS:
         options = {"cuda_graph_bs_prefill": [8192], **own_options, **record["options"]}
         times, statuses, profiles = {}, {}, {}
-        for sides in [_SIDES] if fit_together else [(side,) for side in _SIDES]:
+        for sides in groups_of_sides:
             yield f"Starting {' and '.join(sides)}; the first start compiles for minutes"
             with start_engines(
                 [Setup(side, model, record["layers"], options) for side in sides]
@@ -116,15 +140,23 @@ def measure(model: Model, record: Record) -> Iterator[str]:
                     for case in cases:  # The profiler goes last, as it slows later launches.
                         profiles[side, case] = worker.submit(partial(_profile, case))()
         for case in cases:
-            record["cases"][f"sglang/{model.name}/{case.name}"] = Figures(
+            ours, stock = profiles["onepass", case], profiles["stock", case]
+            launches, stock_launches = launches_by_stage(ours), launches_by_stage(stock)
+            figures = record["cases"][f"sglang/{model.name}/{case.name}"] = Figures(
                 us=times["onepass", case],
                 peers={PEER: times["stock", case]},
                 peak_bytes=statuses["onepass"]["peak_bytes"],
                 peers_peak_bytes={PEER: statuses["stock"]["peak_bytes"]},
                 stages=statuses["onepass"]["taken"],
-                stage_us=by_stage(profiles["onepass", case]),
-                peers_stage_us={PEER: by_stage(profiles["stock", case])},
+                stage_us=by_stage([step for step, _ in ours]),
+                peers_stage_us={PEER: by_stage([step for step, _ in stock])},
+                launches=sum(launches.values()),
+                peers_launches={PEER: sum(stock_launches.values())},
+                stage_launches=launches,
+                peers_stage_launches={PEER: stock_launches},
             )
+            if floors := _floors(model, case, options, record):
+                figures["floor_stage_us"] = floors
         for stage, reason in statuses["onepass"]["left"].items():
             yield f"The {stage} stage stayed SGLang's: {reason}"
         yield f"Timed {len(record['cases'])} of {len(_PLAIN) + len(_SPECULATIVE)} cases"
@@ -132,11 +164,24 @@ def measure(model: Model, record: Record) -> Iterator[str]:
 
 def summary(record: Record) -> Iterator[str]:
     """Yield the lines of a table of the record."""
-    yield f"{'':34}{'SGLang, ms':>12}{'onepass, ms':>13}{'speed-up':>10}{'peak GiB':>18}"
+    times = f"{'SGLang, ms':>12}{'onepass, ms':>13}{'speed-up':>10}"
+    yield f"{'':34}{times}{'peak GiB':>18}{'launches':>15}"
     for name, case in record["cases"].items():
         stock, ours = case["peers"][PEER] / 1000, case["us"] / 1000
         peaks = f"{case['peers_peak_bytes'][PEER] / 2**30:.2f} to {case['peak_bytes'] / 2**30:.2f}"
-        yield f"{name:34}{stock:12.2f}{ours:13.2f}{stock / ours:10.2f}{peaks:>18}"
+        launches = f"{case['peers_launches'][PEER]} to {case['launches']}"
+        yield f"{name:34}{stock:12.2f}{ours:13.2f}{stock / ours:10.2f}{peaks:>18}{launches:>15}"
+
+
+def _floors(
+    model: Model, case: Case, options: Mapping[str, Any], record: Record
+) -> dict[str, float]:
+    """Return each stage's least time in a decode step without drafts, on the model's own cache."""
+    is_plain = case.steps and not {"speculative_algorithm", "kv_cache_dtype"} & options.keys()
+    if not (is_plain and model.decode_bytes):
+        return {}
+    reads = model.decode_bytes(model.config(record["layers"]), case.requests, case.length)
+    return {stage: round(size / record["read_bytes_per_us"], 1) for stage, size in reads.items()}
 
 
 def _warm_up(cases: tuple[Case, ...], engine: Any) -> None:
@@ -155,17 +200,17 @@ def _time(case: Case, engine: Any) -> float:
     return round((long - short) / (long_steps - short_steps) * 1e6, 1)
 
 
-def _profile(case: Case, engine: Any) -> list[Step]:
+def _profile(case: Case, engine: Any) -> list[Profile]:
     """Return a prefill's chunks, or the median of some steps that have every request."""
     ids = [f"{DECODES if case.steps else PREFILLS}-{case.name}-{i}" for i in range(case.requests)]
     engine.flush_cache()
     prompts = random_prompts([case.length] * case.requests)
     generate(engine, prompts, _LEAD_TOKENS if case.steps else 1, rid=ids)
-    steps = status(engine)["profiles"]
+    profiles = status(engine)["profiles"]
     if not case.steps:
-        return steps
-    whole = [step for step in steps if step[0] == case.requests]
-    return [sorted(whole, key=lambda step: sum(step[1].values()))[len(whole) // 2]]
+        return profiles
+    whole = [(step, counts) for step, counts in profiles if step[0] == case.requests]
+    return [sorted(whole, key=lambda each: sum(each[0][1].values()))[len(whole) // 2]]
 
 
 def _run(engine: Any, case: Case, tokens: int) -> tuple[float, float]:
