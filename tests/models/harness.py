@@ -50,19 +50,25 @@ def run_steps(model, ids, steps, *, mask=None, cache=None, start=0):
 
 
 class OpCalls(TorchDispatchMode):
-    """Counts the ops that reach PyTorch's dispatcher, and keeps what ``select_keys`` chose."""
+    """Counts the ops that reach PyTorch's dispatcher, and keeps what ``select_keys`` chose.
+
+    ``linear`` counts among the products and not the ops, since the device decides who makes those.
+    """
 
     def __init__(self):
         super().__init__()
         self.counts = Counter()
         self.products = 0
+        self.linears = 0
         self.selections = []
 
     def __torch_dispatch__(self, func, _types, args=(), kwargs=None):
         result = func(*args, **kwargs or {})
         name = func.overloadpacket.__name__
-        self.products += name in ("mm", "addmm")
-        if func.namespace == "onepass":
+        is_linear = func.namespace == "onepass" and name == "linear"
+        self.linears += is_linear
+        self.products += is_linear or name in ("mm", "addmm")
+        if func.namespace == "onepass" and not is_linear:
             self.counts[name] += 1
         if name == "select_keys":
             offsets, _, rows = args[7:10]

@@ -9,6 +9,7 @@ from transformers.integrations import finegrained_fp8, moe
 import onepass
 from models.families import tiny
 from models.harness import OpCalls, assert_as_accurate, narrowed, patched, random_ids, row_errors
+from onepass.models import register_experts
 
 FAMILIES = ["glm5_next", "deepseek_v4", "qwen3_5_moe", "qwen3_next", "kimi_linear"]
 EXPERTS, ROUTES, TOKENS = 6, 3, 37
@@ -238,6 +239,28 @@ def test_the_self_check_notices_another_meaning_of_the_scales(mxfp4, monkeypatch
 
     monkeypatch.setattr(finegrained_fp8.Fp8Dequantize, "_dequantize_one", dequantize)
     assert "self-check found moe" in onepass.patch(model).skipped[name]
+
+
+@pytest.mark.parametrize(
+    ("family", "mxfp4"), [("glm5_next", False), ("qwen3_next", False), ("deepseek_v4", True)]
+)
+def test_the_interface_runs_quantized_experts_as_patch_does(family, mxfp4, device):
+    (model, name, _), (x, *routes) = _quantized(family, mxfp4=mxfp4), _inputs(device)
+    experts = model.to(device).get_submodule(name)
+    register_experts()
+    model.set_experts_implementation("onepass")
+    actual = experts(4 * x, *routes)
+    model.set_experts_implementation("eager")
+    assert onepass.patch(model).replaced[name] == "moe"
+    assert torch.equal(actual, experts(4 * x, *routes))
+
+
+def test_the_interface_refuses_other_quantizations():
+    model, name, _ = _quantized("deepseek_v4", activation_scheme="static")
+    register_experts()
+    model.set_experts_implementation("onepass")
+    with pytest.raises(onepass.UnsupportedError, match=r"FP8Experts: .* is 'static'"):
+        model.get_submodule(name)(*_inputs())
 
 
 def test_a_hook_on_them_runs():

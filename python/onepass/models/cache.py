@@ -174,10 +174,15 @@ def has_plain_states(cache: Cache | None, index: int) -> bool:
     return is_plain_cache(cache) and type(cache.layers[index]) is LinearAttentionLayer
 
 
+def has_past(cache: Cache | None, index: int) -> bool:
+    """Return whether a delta layer's plain states hold earlier tokens."""
+    return cache is not None and cache.layers[index].has_previous_state[0]
+
+
 def delta_states(
     cache: Cache | None, index: int, v: Tensor, channels: int
-) -> tuple[Tensor, Tensor, bool]:
-    """Return a delta layer's state and history, to update in place, and whether they hold a past.
+) -> tuple[Tensor, Tensor]:
+    """Return a delta layer's state and history, to update in place. They then count as a past.
 
     For values ``[B, S, H, D]``, they are float32 ``[B, H, D, D]`` and ``[B, channels, 3]``.
     transformers keeps one column more of history. That oldest column never reaches a result, so it
@@ -197,5 +202,5 @@ def delta_states(
         raise ValueError(f"past_key_values: expected a batch of {batch}, got {len(state)}")
     if hasattr(layer, "cumulative_length_linear"):  # Later releases count these tokens too.
         layer.cumulative_length_linear.add_(tokens)
-    warm, layer.has_previous_state[0] = layer.has_previous_state[0], True
-    return state, history, warm
+    layer.has_previous_state[0] = True
+    return state, history

@@ -6,6 +6,10 @@ from typing import Any
 from torch import nn
 from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
 
+from onepass.models.code import has_foreign_forward
+
+_LINEAR_FORWARD = None if has_foreign_forward(nn.Linear) else nn.Linear.forward
+
 Kind = str | tuple[type[nn.Module], ...]
 """What a module must be: one of these classes, or one of its family whose name ends so."""
 
@@ -60,7 +64,9 @@ def has_hooks(module: nn.Module) -> bool:
 
 def is_plain_linear(layer: Any) -> bool:
     """Return whether a call of it is one product with its weight, which nothing else sees."""
-    if type(layer) is not nn.Linear or "forward" in layer.__dict__ or has_hooks(layer):
+    if type(layer) is not nn.Linear or nn.Linear.forward is not _LINEAR_FORWARD:
+        return False
+    if "forward" in layer.__dict__ or has_hooks(layer):
         return False
     return type(layer._parameters.get("weight")) is nn.Parameter and "bias" in layer._parameters
 

@@ -15,8 +15,9 @@ from onepass.models.adapter import Adapter, FusedModule
 from onepass.models.children import epsilon
 from onepass.models.experts import FusedExperts
 from onepass.models.hyper import FusedHyperLayer, streams_obstacle
-from onepass.models.layers import FusedMLP, FusedRMSNorm
+from onepass.models.layers import FusedMLP, FusedRMSNorm, project_normalized
 from onepass.models.padding import Padding, has_read_mask, require_all
+from onepass.models.projections import project, project_one
 from onepass.models.quantized_experts import FusedQuantizedExperts
 from onepass.models.routers import FusedRouter
 from onepass.models.sparse import (
@@ -146,8 +147,10 @@ class FusedDeepseekAttention(FusedSparseAttention, stock.DeepseekV4Attention):
         x, (cos, sin) = hidden_states, position_embeddings[self.rope_layer_type]
         step, layer, extent = self.begin(x, past_key_values, kwargs)
         q_latent, kv = self.project(x)
-        q_latent, kv = self.q_a_norm(q_latent), self.kv_norm(kv)
-        q = self.q_b_proj(q_latent).unflatten(-1, (-1, self.head_dim))
+        indexer = getattr(self.compressor, "indexer", None)
+        readers = [self.q_b_proj] if indexer is None else [self.q_b_proj, indexer.q_b_proj]
+        queries = list(project_normalized(self.q_a_norm, readers, q_latent))
+        q, kv = queries.pop(0).unflatten(-1, (-1, self.head_dim)), self.kv_norm(kv)
         self.require_inference(q, kv, self.sinks)
 
         ones = step.once("ones", x.new_ones, self.head_dim)
@@ -157,7 +160,7 @@ class FusedDeepseekAttention(FusedSparseAttention, stock.DeepseekV4Attention):
         rows = step.once("window", _window_rows, window, extent)
         entries = None
         if self.compressor is not None:
-            entries = self._list_entries(x, q_latent, position_ids, layer, step, extent)
+            entries = self._list_entries(x, queries, position_ids, layer, step, extent)
         out = sparse_attention(
             *(q.flatten(0, 1), window[:, :, None], rows),
             extra_keys=entries,
@@ -167,7 +170,7 @@ class FusedDeepseekAttention(FusedSparseAttention, stock.DeepseekV4Attention):
         # A row is both key and value, so the result has the keys' rotation, which this undoes.
         out = self._rotate_(out.view(q.shape), cos, -sin)
         groups = self.o_a_proj(out.view(*x.shape[:2], self.config.o_groups, -1))
-        return self.o_b_proj(groups.flatten(2)), None
+        return project_one(self.o_b_proj, groups.flatten(2)), None
 
     def _rotate(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         """Rotate a copy of a child's result, which a hook may have kept."""
@@ -182,7 +185,7 @@ class FusedDeepseekAttention(FusedSparseAttention, stock.DeepseekV4Attention):
     def _list_entries(
         self,
         x: Tensor,
-        q_latent: Tensor,
+        for_indexer: list[Tensor],
         positions: Tensor,
         layer: SparseLayer,
         step: Step,
@@ -195,10 +198,11 @@ class FusedDeepseekAttention(FusedSparseAttention, stock.DeepseekV4Attention):
         else:
             keys = self._compress(indexer, "keys", x, layer, step, extent)
             rotation = indexer.rotary_emb(x, position_ids=positions, layer_type="compress")
-            q = self._rotate(indexer.q_b_proj(q_latent).unflatten(-1, (-1, KEY_SIZE)), *rotation)
+            q = self._rotate(for_indexer.pop().unflatten(-1, (-1, KEY_SIZE)), *rotation)
+            weights = project_one(indexer.scorer.weights_proj, x)
             counts = x.new_empty(x.shape[:2], dtype=torch.int32)
             rows = select_keys(
-                *(q, indexer.scorer.weights_proj(x), keys, extent.lengths, indexer.index_topk),
+                *(q, weights, keys, extent.lengths, indexer.index_topk),
                 pool_size=rate,
                 listing="pools",
                 row_offsets=page_starts(entries),
@@ -217,7 +221,7 @@ class FusedDeepseekAttention(FusedSparseAttention, stock.DeepseekV4Attention):
         rate, width = owner.compress_rate, owner.head_dim
         groups = owner.position_bias.shape[1] // width  # With two, an entry also pools the last's.
         span = groups * rate
-        new = torch.cat([owner.kv_proj(x), owner.gate_proj(x)], dim=-1)
+        new = torch.cat([*project((owner.kv_proj, owner.gate_proj), x)], dim=-1)
         self.require_inference(new, owner.position_bias)
         tokens = layer.slide(f"{name}' tokens", new, span - 1)
         requests, numbers, sources = step.once(("pools", rate, span), _pools, extent, rate, span)

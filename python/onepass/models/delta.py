@@ -7,8 +7,9 @@ from torch import Tensor, nn
 
 from onepass.delta import HEAD_SIZE, DeltaLayer, Projected, delta_mixer, delta_step
 from onepass.models.adapter import FusedModule
-from onepass.models.cache import CONV_SIZE, delta_states, has_plain_states
-from onepass.models.children import epsilon
+from onepass.models.cache import CONV_SIZE, delta_states, has_past, has_plain_states
+from onepass.models.children import epsilon, is_plain_linear
+from onepass.models.projections import can_multiply, has_few_tokens, project_one
 from onepass.models.step import cache_of, step_of
 
 _MAX_VALUE_HEADS_PER_KEY = 8
@@ -22,9 +23,13 @@ class FusedDeltaRule(FusedModule):
     def projected(self, x: Tensor) -> Projected:
         """Project ``x`` ``[B, S, D]``.
 
-        Heads may lie in one axis or two. ``gate`` ends in the axes that the ops take.
+        Heads may lie in one axis or two. Gates of low rank get only their first halves.
         """
         raise NotImplementedError
+
+    def finish_gates(self, raw: Projected, _is_step: bool, /) -> tuple[Projected, dict[str, Any]]:
+        """Apply the second halves of low-rank gates, or return them as ``delta_step``'s options."""
+        return raw, {}
 
     def weights(self) -> DeltaLayer:
         """Return the weights that the op reads."""
@@ -58,20 +63,25 @@ class FusedDeltaRule(FusedModule):
             raise ValueError(f"{self.op}: a patched model takes no packed sequences")
         x = hidden_states if attention_mask is None else hidden_states * attention_mask[..., None]
         batch, tokens = x.shape[:2]
+        cache = cache_of(kwargs, cache_params)
+        warm = has_past(cache, self.layer_idx)
+        is_step = warm and tokens == 1
         # The projections get the shapes that they get in stock, since a hook may index them.
-        raw = Projected(*(part.flatten(0, 1) for part in self.projected(x.to(hidden_states.dtype))))
+        raw, halves = self.finish_gates(self.projected(x.to(hidden_states.dtype)), is_step)
+        raw = Projected(*(part.flatten(0, 1) for part in raw))
         layer = self.weights()
         self.require_inference(
             *raw, layer.conv_weight, layer.a_log, layer.dt_bias, layer.norm_weight
         )
-        q, k, v, z = (_by_head(projection) for projection in (raw.q, raw.k, raw.v, raw.z))
+        q, k, v = (_by_head(projection) for projection in (raw.q, raw.k, raw.v))
+        z = raw.z if "z_weight" in halves else _by_head(raw.z)
 
-        cache, values = cache_of(kwargs, cache_params), v.unflatten(0, (batch, tokens))
-        states, history, warm = delta_states(cache, self.layer_idx, values, self.conv_dim)
+        values = v.unflatten(0, (batch, tokens))
+        states, history = delta_states(cache, self.layer_idx, values, self.conv_dim)
         slots = step_of(kwargs).once("requests", _requests, x)
         inputs = (q, k, v, raw.gate, raw.beta, layer, states)
-        if warm and tokens == 1:
-            mixed = delta_step(*inputs, slots, z=z, conv_states=history)
+        if is_step:
+            mixed = delta_step(*inputs, slots, z=z, conv_states=history, **halves)
         else:
             offsets, has_history = _sequences(x, warm)
             mixed = delta_mixer(*inputs, offsets, slots, has_history, z=z, conv_states=history)
@@ -98,15 +108,25 @@ class FusedKda(FusedDeltaRule):
 
     def projected(self, x: Tensor) -> Projected:
         q, k, v, decay, z, beta = self.project(x)
-        gate = self.forget_gate.f_b_proj(decay).unflatten(2, (-1, HEAD_SIZE))
-        return Projected(q, k, v, gate, beta, self.g_b_proj(z))
+        return Projected(q, k, v, decay, beta, z)
+
+    def finish_gates(self, raw: Projected, is_step: bool, /) -> tuple[Projected, dict[str, Any]]:
+        gate, z, halves = raw.gate, raw.z, {}
+        if is_step and _is_second_half(self.forget_gate.f_b_proj, gate):
+            halves["gate_weight"] = self.forget_gate.f_b_proj.weight
+        else:
+            gate = project_one(self.forget_gate.f_b_proj, gate).unflatten(2, (-1, HEAD_SIZE))
+        if is_step and _is_second_half(self.g_b_proj, z):
+            halves["z_weight"] = self.g_b_proj.weight
+        else:
+            z = project_one(self.g_b_proj, z)
+        return raw._replace(gate=gate, z=z), halves
 
     def weights(self) -> DeltaLayer:
         return _weights(self.conv1d, self.forget_gate, self.o_norm)
 
     def output(self, mixed: Tensor) -> Tensor:
-        output: Tensor = self.o_proj(mixed)
-        return output
+        return project_one(self.o_proj, mixed)
 
 
 class FusedGatedDeltaNet(FusedDeltaRule):
@@ -131,8 +151,7 @@ class FusedGatedDeltaNet(FusedDeltaRule):
         return _weights(self.conv1d, self, self.norm)
 
     def output(self, mixed: Tensor) -> Tensor:
-        output: Tensor = self.out_proj(mixed)
-        return output
+        return project_one(self.out_proj, mixed)
 
 
 def _obstacle(module: Any, head_size: int) -> str | None:
@@ -154,6 +173,13 @@ def _weights(convolution: Any, decay: Any, norm: Any) -> DeltaLayer:
         norm_eps=epsilon(norm),
         gate_activation=norm.activation,
     )
+
+
+def _is_second_half(layer: Any, x: Tensor) -> bool:
+    """Return whether ``delta_step`` can do what the layer would with ``x``."""
+    if not (has_few_tokens(x) and x.shape[-1] == HEAD_SIZE and is_plain_linear(layer)):
+        return False
+    return layer._parameters["bias"] is None and can_multiply(x, layer._parameters["weight"])
 
 
 def _by_head(projection: Tensor) -> Tensor:

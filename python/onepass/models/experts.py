@@ -14,6 +14,10 @@ from onepass.models.layers import SILU, swiglu_limit, with_dense_rows
 
 Matrices = tuple[Tensor | Quantized, Tensor | Quantized]
 
+NAME = "onepass"
+"""Our own ``experts_implementation``."""
+
+_ENTRY_HOME = "onepass.models.experts_interface"
 _WIDTH_MULTIPLE = 128
 _MAX_EXPERTS = 1024
 _MAX_ROUTES = 32
@@ -41,8 +45,8 @@ def routing_obstacle(experts: int, routes: int) -> str | None:
 class FusedExperts(FusedModule):
     """Routed SwiGLU experts. As in transformers, an id equal to their count is an absent route.
 
-    transformers' ``ExpertsInterface`` is not used, because a model selects from it by its config,
-    which other models may share.
+    ``patch`` does not select our entry in transformers' ``ExpertsInterface``, because that choice
+    lies in a config, which other models may share. The entry calls the class methods here.
 
     Attributes:
         registry: Where the stock class looks up its ``experts_implementation``.
@@ -57,36 +61,49 @@ class FusedExperts(FusedModule):
 
     @classmethod
     def obstacle(cls, module: Any) -> str | None:
-        return cls.size_obstacle(module, module.down_proj.shape[2])
+        return cls.size_obstacle(module, module.config.num_experts_per_tok)
 
     @staticmethod
-    def size_obstacle(module: Any, width: int) -> str | None:
-        """Return why the op cannot take these experts, which are so wide."""
+    def size_obstacle(module: Any, routes: int) -> str | None:
+        """Return why the op cannot take these experts, with so many for each token."""
         experts, hidden, _ = module.down_proj.shape
-        for name, size in (("hidden size", hidden), ("width", width)):
+        for name, size in (("hidden size", hidden), ("width", module.gate_up_proj.shape[1] // 2)):
             if size % _WIDTH_MULTIPLE:
                 return f"its {name} is {size}, not a multiple of {_WIDTH_MULTIPLE}"
-        return routing_obstacle(experts, module.config.num_experts_per_tok)
+        return routing_obstacle(experts, routes)
 
     @classmethod
     def difference(cls, module: Any) -> str | None:
-        if (chosen := module.config._experts_implementation or "eager") not in cls.registered:
+        chosen = module.config._experts_implementation or "eager"
+        is_ours = (
+            chosen == NAME and getattr(cls.registry.get(NAME), "__module__", "") == _ENTRY_HOME
+        )
+        if not is_ours and chosen not in cls.registered:
             return f"its experts_implementation is {chosen!r}"
         # Each of them counts, because "auto" and `generate` switch between them.
         for name, function in cls.registered.items():
             if cls.registry.get(name) is not function:
                 return f"another library has replaced transformers' {name} experts"
-        if "_apply_gate" in module.__dict__:
-            return "another library has replaced its _apply_gate"
-        for flag, expected in _FLAGS.items():
-            if getattr(module, flag, False) != expected:
-                return f"its {flag} is {not expected}"
+        difference = cls.gate_difference(module) or cls.layout_difference(module)
+        return difference or cls.changed_child(module)
+
+    @classmethod
+    def gate_difference(cls, module: Any) -> str | None:
+        """Return why its gate may not be the one that the self-check has seen."""
+        is_replaced = "_apply_gate" in module.__dict__
+        return "another library has replaced its _apply_gate" if is_replaced else None
+
+    @classmethod
+    def layout_difference(cls, module: Any) -> str | None:
+        """Return why its weights are not the two stacks of matrices that the op takes."""
+        if flags := [name for name, x in _FLAGS.items() if getattr(module, name, False) != x]:
+            return " and ".join(f"its {name} is {not _FLAGS[name]}" for name in flags)
         for part in ("gate_up_proj", "down_proj"):
             # A quantised or sharded tensor is a subclass, whose memory does not hold its values.
             weight = module._parameters.get(part)
             if type(weight) is not nn.Parameter or weight.stride(-1) != 1:
                 return f"its {part} is not a plain parameter with dense rows"
-        return cls.weights_difference(module) or cls.changed_child(module)
+        return cls.weights_difference(module)
 
     @classmethod
     def weights_difference(cls, module: Any) -> str | None:
@@ -96,23 +113,30 @@ class FusedExperts(FusedModule):
                 return f"its {part} is {dtype}, not bfloat16 or float16"
         return None
 
-    def takes(self, dtype: torch.dtype) -> bool:
+    @classmethod
+    def takes(cls, module: Any, dtype: torch.dtype) -> bool:
         """Return whether the op takes such input. Under autocast, stock takes other types too."""
-        return bool(dtype == self.gate_up_proj.dtype == self.down_proj.dtype)
+        return bool(dtype == module.gate_up_proj.dtype == module.down_proj.dtype)
 
-    def matrices(self) -> Matrices:
+    @classmethod
+    def matrices(cls, module: Any) -> Matrices:
         """Return the op's ``gate_up`` and ``down``."""
-        return self.gate_up_proj, self.down_proj
+        return module.gate_up_proj, module.down_proj
+
+    @classmethod
+    def compute(cls, module: Any, x: Tensor, ids: Tensor, weights: Tensor, **gate: Any) -> Tensor:
+        """Run the op on a module's weights, with these options for its SwiGLU."""
+        x, weights = with_dense_rows(x), with_dense_rows(weights)
+        if weights.dtype != x.dtype:
+            weights = weights.float()
+        return moe(x, weights, ids, *cls.matrices(module), **gate)
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Any:
-        if self.difference(self) or not self.takes(hidden_states.dtype):
+        if self.difference(self) or not self.takes(self, hidden_states.dtype):
             return super().forward(hidden_states, top_k_index, top_k_weights)
         return self.run(hidden_states, top_k_index, top_k_weights)
 
     def run(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         """Do with the op what the stock ``forward`` does."""
-        x, weights = with_dense_rows(x), with_dense_rows(weights)
         self.require_inference(x, weights, self.gate_up_proj, self.down_proj)
-        if weights.dtype != x.dtype:
-            weights = weights.float()
-        return moe(x, weights, ids, *self.matrices(), limit=swiglu_limit(self))
+        return self.compute(self, x, ids, weights, limit=swiglu_limit(self))

@@ -1,9 +1,9 @@
 """GLM-5.3 Flash: KDA layers, sparse attention over a shared latent, and hyper-connections."""
 
+from collections.abc import Iterable
 from typing import Any, ClassVar, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.models.glm5_next import modeling_glm5_next as stock
 
@@ -13,7 +13,8 @@ from onepass.models.children import is_plain_linear
 from onepass.models.delta import FusedKda
 from onepass.models.experts import FusedExperts
 from onepass.models.hyper import FusedHyperLayer
-from onepass.models.layers import FusedGatedRMSNorm, FusedMLP, FusedRMSNorm
+from onepass.models.layers import FusedGatedRMSNorm, FusedMLP, FusedRMSNorm, project_normalized
+from onepass.models.projections import has_few_tokens, multiply, multiply_heads, project_one
 from onepass.models.quantized_experts import FusedQuantizedExperts
 from onepass.models.routers import FusedSigmoidRouter
 from onepass.models.sparse import FusedSparseAttention, indexer_obstacle, page_starts, row_obstacle
@@ -100,33 +101,49 @@ class FusedGlmAttention(FusedSparseAttention, stock.Glm5NextTextAttention):
         x = hidden_states
         step, layer, extent = self.begin(x, past_key_values, kwargs)
         q_latent, latent, *for_indexer = self.project(x)
-        q_latent, latent = self.q_a_layernorm(q_latent), self.kv_a_layernorm(latent)
-        self.require_inference(q_latent, latent, self.kv_b_proj.weight)
+        latent = self.kv_a_layernorm(latent)
+        self.require_inference(latent, self.kv_b_proj.weight)
+
+        # A hook or a wrapper on either projection must see all tokens at once, as it does in stock.
+        run = tokens = x.shape[1]
+        if len(x) * tokens > _QUERY_RUN and all(map(is_plain_linear, (self.q_b_proj, self.o_proj))):
+            run = max(_QUERY_RUN // len(x), 1)
+        queries, index_queries = self._queries(q_latent, run)
 
         latents = layer.rows("latents", x, self.kv_lora_rank, step)
         new_rows, first_rows = step.once("rows", _rows, latents, extent)
         pages = latents[:, :, None]
         sparse_append(latent.flatten(0, 1), pages, new_rows)
         if self.indexer is not None:
-            selection = self._select(x, q_latent, for_indexer, layer, step, extent, first_rows)
+            selection = self._select(
+                x, index_queries.pop(), for_indexer, layer, step, extent, first_rows
+            )
         elif prev_topk_indices is not None:
             selection = prev_topk_indices
         else:
             raise ValueError("prev_topk_indices: a layer with no indexer needs an earlier layer's")
 
-        # A hook or a wrapper on either projection must see all tokens at once, as it does in stock.
-        run = tokens = x.shape[1]
-        if len(x) * tokens > _QUERY_RUN and all(map(is_plain_linear, (self.q_b_proj, self.o_proj))):
-            run = max(_QUERY_RUN // len(x), 1)
-        runs = (tensor.split(run, dim=1) for tensor in (q_latent, *selection))
-        results = [self._attend(pages, *run) for run in zip(*runs, strict=True)]
+        runs = (tensor.split(run, dim=1) for tensor in selection)
+        results = [self._attend(pages, *run) for run in zip(queries, *runs, strict=True)]
         output = results[0] if len(results) == 1 else torch.cat(results, dim=1)
         return output, None, selection if self.next_skip_topk else None
+
+    def _queries(self, q_latent: Tensor, run: int) -> tuple[Iterable[Tensor], list[Tensor]]:
+        """Return the absorbed queries of each run of tokens, and the indexer's if there is one."""
+        norm, others = self.q_a_layernorm, [] if self.indexer is None else [self.indexer.wq_b]
+        if has_few_tokens(q_latent):
+            q, *for_indexer = project_normalized(norm, [self.q_b_proj, *others], q_latent)
+            return [self._absorb(q)], for_indexer
+        q_latent = norm(q_latent)
+        self.require_inference(q_latent)
+        # A run's queries are made only when it attends, so that a long prompt never holds them all.
+        queries = (self._absorb(self.q_b_proj(part)) for part in q_latent.split(run, dim=1))
+        return queries, [layer(q_latent) for layer in others]
 
     def _select(
         self,
         x: Tensor,
-        q_latent: Tensor,
+        q: Tensor,
         projected: list[Tensor],
         layer: SparseLayer,
         step: Step,
@@ -143,11 +160,11 @@ class FusedGlmAttention(FusedSparseAttention, stock.Glm5NextTextAttention):
             norm_bias=indexer.k_norm.bias,
             norm_eps=indexer.k_norm.eps,
             pool_size=pool_size,
-            gates=F.linear(x, indexer.index_kpool_compress_gate),
+            gates=multiply(x, indexer.index_kpool_compress_gate),
             position_bias=indexer.index_kpool_compress_ape,
             recent=layer.fixed("recent", x, pool_size - 1, 2, KEY_SIZE) if pool_size > 1 else None,
         )
-        q = indexer.wq_b(q_latent).unflatten(-1, (-1, KEY_SIZE))
+        q = q.unflatten(-1, (-1, KEY_SIZE))
         counts = x.new_empty(x.shape[:2], dtype=torch.int32)
         rows = select_keys(
             *(q, weights, pools, extent.lengths, indexer.index_topk // pool_size),
@@ -158,35 +175,31 @@ class FusedGlmAttention(FusedSparseAttention, stock.Glm5NextTextAttention):
         )
         return Selection(rows, counts)
 
-    def _attend(self, pages: Tensor, q_latent: Tensor, rows: Tensor, counts: Tensor) -> Tensor:
-        expansion = self.kv_b_proj.weight.unflatten(0, (self.num_heads, -1))
-        to_key, to_value = expansion.split_with_sizes((self.qk_nope_head_dim, self.v_head_dim), 1)
-        q = _per_head(
-            self.q_b_proj(q_latent).flatten(0, 1).unflatten(1, (self.num_heads, -1)), to_key
+    def _expansions(self) -> tuple[Tensor, ...]:
+        """Return each head's weights from the latent to its keys, and to its values."""
+        expansion: Tensor = self.kv_b_proj.weight.unflatten(0, (self.num_heads, -1))
+        return expansion.split_with_sizes((self.qk_nope_head_dim, self.v_head_dim), 1)
+
+    def _absorb(self, q: Tensor) -> Tensor:
+        # This product sums down the weight's columns, which `linear` cannot do without a copy.
+        q = multiply_heads(
+            q.flatten(0, 1).unflatten(1, (self.num_heads, -1)), self._expansions()[0].mT
         )
         self.require_inference(q)
+        return q
+
+    def _attend(self, pages: Tensor, q: Tensor, rows: Tensor, counts: Tensor) -> Tensor:
         out = sparse_attention(
             q, pages, rows.flatten(0, 1), lengths=counts.flatten(), scale=self.scaling
         )
-        output: Tensor = self.o_proj(
-            _per_head(out, to_value.mT).flatten(1).unflatten(0, counts.shape)
-        )
-        return output
+        values = multiply_heads(out, self._expansions()[1])
+        return project_one(self.o_proj, values.flatten(1).unflatten(0, counts.shape))
 
 
 def _rows(latents: Tensor, extent: Extent) -> tuple[Tensor, Tensor]:
     """Return the cache's row for each new token, and that of each request's position 0."""
     starts = page_starts(latents)
     return (starts[:, None] + extent.slots).flatten(), starts + extent.first_slots
-
-
-def _per_head(x: Tensor, matrices: Tensor) -> Tensor:
-    """Multiply each head of ``x`` ``[T, H, K]`` by its matrix of ``[H, K, N]``."""
-    if torch.compiler.is_compiling() or x.requires_grad:  # Neither can take a strided `out=`.
-        return torch.bmm(x.transpose(0, 1), matrices).transpose(0, 1).contiguous()
-    out = x.new_empty((*x.shape[:2], matrices.shape[2]))
-    torch.bmm(x.transpose(0, 1), matrices, out=out.transpose(0, 1))
-    return out
 
 
 ADAPTER = Adapter(

@@ -15,6 +15,7 @@ from onepass.attention import gqa, masked_attention
 from onepass.models.adapter import FusedAttention
 from onepass.models.cache import Slots, append, require_room, reserve, writable_layer
 from onepass.models.children import epsilon
+from onepass.models.projections import project_one
 from onepass.models.step import Step, cache_of, step_of
 
 _HEAD_SIZES = (64, 96, 128, 256)
@@ -60,7 +61,7 @@ class FusedGqa(FusedAttention):
     ) -> tuple[Tensor, None]:
         q, k, v = (torch.unflatten(x, -1, (-1, self.head_dim)) for x in self.project(hidden_states))
         out = self.attend(q, k, v, position_embeddings, attention_mask, past_key_values, kwargs)
-        return self.o_proj(out.flatten(2)), None
+        return project_one(self.o_proj, out.flatten(2)), None
 
     def attend(
         self,

@@ -1,5 +1,6 @@
 """The norms and feed-forward layers that most families share."""
 
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 from torch import Tensor, nn
@@ -7,7 +8,14 @@ from transformers.activations import SiLUActivation
 
 from onepass.ffn import swiglu
 from onepass.models.adapter import FusedModule
-from onepass.models.children import epsilon
+from onepass.models.children import epsilon, has_hooks
+from onepass.models.projections import (
+    can_broadcast,
+    has_few_tokens,
+    project,
+    project_few,
+    project_one,
+)
 from onepass.norm import rms_norm
 
 _WIDTH_MULTIPLE = 8
@@ -46,6 +54,20 @@ class FusedRMSNorm(FusedModule):
         return rms_norm(x, weight, epsilon(self), unit_offset=self.unit_offset)
 
 
+def project_normalized(norm: Any, layers: Sequence[Any], x: Tensor) -> Sequence[Tensor]:
+    """Return each layer's result for ``norm(x)``, with the norm in their launch if it can be."""
+    is_ours = isinstance(norm, FusedRMSNorm) and type(norm).forward is FusedRMSNorm.forward
+    if has_few_tokens(x) and is_ours and "forward" not in norm.__dict__ and not has_hooks(norm):
+        norm.require_inference()
+        weight = norm.weight
+        options = {"norm_eps": epsilon(norm), "unit_offset": norm.unit_offset}
+        if can_broadcast(x, weight) and (
+            results := project_few(layers, x, norm_weight=weight, **options)
+        ):
+            return results
+    return project(layers, norm(x))
+
+
 class FusedGatedRMSNorm(FusedModule):
     """RMSNorm times an activated gate."""
 
@@ -78,7 +100,7 @@ class FusedMLP(FusedModule):
         if self.difference(self):
             return super().forward(x)
         gate, up = self.project(x)
-        return self.down_proj(swiglu(gate, up=up, limit=swiglu_limit(self)))
+        return project_one(self.down_proj, swiglu(gate, up=up, limit=swiglu_limit(self)))
 
 
 def swiglu_limit(module: FusedModule) -> float | None:

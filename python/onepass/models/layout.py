@@ -35,7 +35,11 @@ def require_known_arguments(stock: type[nn.Module]) -> None:
 def require_known_parts(module: nn.Module, fused: type[FusedModule]) -> None:
     """Raise if the module has a child or a parameter that the fused class would pass over."""
     for owner in with_children(module, fused.absorbed):
-        parts = {**owner._modules, **owner._parameters}
-        names = {name for name, part in parts.items() if part is not None}
-        if unknown := names - set(fused.parts.split()):
-            raise layout_error(f"{type(owner).__name__} has {', '.join(sorted(unknown))}")
+        if unknown := unknown_parts(owner, fused):
+            raise layout_error(f"{type(owner).__name__} has {unknown}")
+
+
+def unknown_parts(module: nn.Module, fused: type[FusedModule]) -> str:
+    """List the module's own children and parameters that the fused class does not know of."""
+    parts, known = {**module._modules, **module._parameters}, fused.parts.split()
+    return ", ".join(sorted(x for x, part in parts.items() if part is not None and x not in known))

@@ -13,7 +13,7 @@ from onepass.models.children import stock_type, with_children
 from onepass.models.code import Code
 from onepass.models.layout import layout_error
 from onepass.models.planning import Plan, backbones, foreign_code, make_plan
-from onepass.models.projections import merge, reallocate, separate
+from onepass.models.projections import align, merge, separate
 from onepass.models.report import PatchReport
 from onepass.models.self_check import self_check
 
@@ -23,7 +23,6 @@ FAMILIES = (
     *("qwen3_5", "qwen3_5_moe", "qwen3_next"),
 )
 _MAKE_MASKS = "create_masks_for_generate"
-_ALIGNMENT = 16
 
 
 def patch(model: nn.Module) -> PatchReport:
@@ -59,7 +58,8 @@ def patch(model: nn.Module) -> PatchReport:
         module.__class__ = fused
         if isinstance(module, FusedModule):
             merge(module.projections())
-            _align_weights(module)
+            for owner in with_children(module, module.absorbed):
+                align(owner)
     for adapter in adapters:
         _install_hooks(adapter, model)
     _release_moved_weights()
@@ -82,6 +82,17 @@ def unpatch(model: nn.Module) -> None:
         if getattr(vars(module).get(_MAKE_MASKS), "func", None) is masks_for_generate:
             delattr(module, _MAKE_MASKS)
     _release_moved_weights()
+
+
+def register_experts() -> None:
+    """Let transformers models take ``experts_implementation="onepass"``, which runs :func:`moe`.
+
+    It changes no model by itself, and a second call is harmless. Experts that select it and that
+    :func:`moe` cannot compute raise :class:`UnsupportedError` when they are called.
+    """
+    from onepass.models.experts_interface import register
+
+    register()
 
 
 def _require_module(function: str, model: object) -> None:
@@ -116,14 +127,6 @@ def _restore(module: nn.Module) -> None:
     if isinstance(module, FusedModule):
         separate(module.projections())
         module.__class__ = stock_type(module)
-
-
-def _align_weights(module: FusedModule) -> None:
-    """Copy the ops' own weights that a memory-mapped checkpoint has left at odd addresses."""
-    for owner in with_children(module, module.absorbed):
-        for weight in owner.parameters(recurse=False):
-            if weight.data_ptr() % _ALIGNMENT:
-                reallocate(weight)
 
 
 def _release_moved_weights() -> None:

@@ -1,9 +1,13 @@
-"""Runs several linear layers that share an input as one matrix product.
+"""Runs linear layers: those that share an input together, and a decode step's on ``linear``.
 
 Merging moves their weights end to end in one buffer, of which each parameter is then a view. That
 is the only record of it, so whatever moves, replaces or wraps a weight just ends the merge.
+
+``linear`` may read its weights while the previous kernel still runs, so it is given only parameters
+and views of them. One that would need a cast or a copy stays with torch.
 """
 
+import math
 from collections.abc import Iterable, MutableMapping, Sequence
 from typing import Any
 
@@ -12,8 +16,20 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from onepass.models.children import is_plain_linear
+from onepass.projection import linear
 
+FEW_TOKENS = 32
+"""The most tokens in a call whose products run on our ops."""
+
+_TUNED_DEVICES = ("cuda",)  # The CPU backend is a plain definition, which torch's product beats.
+_ACTIVATION_TYPES = (torch.bfloat16, torch.float16)
+_DENSE_TYPES = (nn.Parameter, Tensor)  # A quantised or sharded tensor is of a subclass.
+_WEIGHTS_PER_CALL = 4
+_ALIGNMENT = 16
 _WIDTH_MULTIPLE = 8  # Keeps each layer's part of a row at a multiple of 16 bytes.
+
+_Operands = tuple[list[Tensor], list[Tensor | None]]
+"""The weight and the bias of each of some layers."""
 
 
 def merge(layers: Sequence[Any]) -> None:
@@ -47,19 +63,90 @@ def reallocate(parameter: Tensor) -> None:
         parameter.data = parameter.data.clone()
 
 
+def align(module: nn.Module) -> None:
+    """Move the module's own weights that a memory-mapped checkpoint has left at odd addresses."""
+    for weight in module._parameters.values():
+        if weight is not None and weight.data_ptr() % _ALIGNMENT:
+            reallocate(weight)
+
+
+def has_few_tokens(x: Tensor, *, heads: int = 1) -> bool:
+    """Return whether products of ``x`` belong on our ops, given weights that those can read."""
+    if _is_traced() or type(x) is not Tensor or (device := x.device.type) not in _TUNED_DEVICES:
+        return False
+    # Autocast chooses the type of torch's product, and would not choose that of ours.
+    if x.dtype not in _ACTIVATION_TYPES or torch.is_autocast_enabled(device):
+        return False
+    if not 1 < x.dim() <= 3 or not 0 < x.numel() <= FEW_TOKENS * heads * x.shape[-1]:
+        return False
+    return x.shape[-1] % _WIDTH_MULTIPLE == 0 and _has_aligned_rows(x)
+
+
+def can_multiply(x: Tensor, weight: Tensor) -> bool:
+    """Return whether our ops can read this weight as it lies, for a product of ``x``."""
+    return type(weight) in _DENSE_TYPES and weight.dtype == x.dtype and _has_aligned_rows(weight)
+
+
+def can_broadcast(x: Tensor, vector: Tensor) -> bool:
+    """Return whether our ops can read this bias or norm's weight as it lies, beside ``x``."""
+    is_plain = type(vector) in _DENSE_TYPES and vector.dim() == 1
+    return is_plain and vector.dtype in (x.dtype, torch.float32) and _has_aligned_rows(vector)
+
+
 def project(layers: Sequence[Any], x: Tensor) -> Sequence[Tensor]:
-    """Return each layer's result: slices of one product, if they are still merged."""
-    # The compiler cannot trace addresses, and autograd must see which weights need a gradient.
-    opaque = torch.compiler.is_compiling() or torch.is_grad_enabled()
-    if not opaque and all(map(is_plain_linear, layers)):
-        # Reading them as attributes would take longer than the rest of this function.
-        weights = [layer._parameters["weight"] for layer in layers]
-        biases = [bias for layer in layers if (bias := layer._parameters["bias"]) is not None]
-        weight = _joined(weights)
-        bias = _joined(biases) if len(biases) == len(layers) else None
-        if weight is not None and (bias is not None or not biases):
-            return F.linear(x, weight, bias).split_with_sizes([w.shape[0] for w in weights], -1)
+    """Return each layer's result, from as few products as the layers and ``x`` allow."""
+    if (results := project_few(layers, x)) is not None:
+        return results
+    is_open = len(layers) > 1 and not _is_traced()
+    if is_open and (operands := _operands(layers)) and (merged := _merged(*operands)):
+        return _split(F.linear(x, *merged), operands[0])
     return [layer(x) for layer in layers]
+
+
+def project_one(layer: Any, x: Tensor) -> Tensor:
+    """Return one layer's result, in less host time than :func:`project` would take."""
+    if has_few_tokens(x) and is_plain_linear(layer):
+        weight, bias = layer._parameters["weight"], layer._parameters["bias"]
+        if _can_project(x, weight, bias):
+            return linear(x, weight, bias=bias)[0]
+    result: Tensor = layer(x)
+    return result
+
+
+def project_few(layers: Sequence[Any], x: Tensor, **norm: Any) -> Sequence[Tensor] | None:
+    """Return each layer's result from ``linear``, with its options for a norm, or else None."""
+    if not has_few_tokens(x) or (operands := _operands(layers)) is None:
+        return None
+    weights, biases = operands
+    # Merged layers count as one weight, so any number of them take one launch and one allocation.
+    if merged := _merged(weights, biases):
+        if not _can_project(x, *merged):
+            return None
+        return _split(linear(x, merged[0], bias=merged[1], **norm)[0], weights)
+    if not all(_can_project(x, *pair) for pair in zip(weights, biases, strict=True)):
+        return None
+    results: list[Tensor] = []
+    for first in range(0, len(weights), _WEIGHTS_PER_CALL):
+        part = slice(first, first + _WEIGHTS_PER_CALL)
+        results += linear(x, *weights[part], bias=biases[part], **norm)
+    return results
+
+
+def multiply(x: Tensor, weight: Tensor) -> Tensor:
+    """Return the product of ``x`` and a weight that is no layer's."""
+    is_ours = has_few_tokens(x) and can_multiply(x, weight)
+    return linear(x, weight)[0] if is_ours else F.linear(x, weight)
+
+
+def multiply_heads(x: Tensor, weights: Tensor) -> Tensor:
+    """Multiply each head of ``x`` ``[T, H, K]`` by its weight of ``[H, N, K]``."""
+    if has_few_tokens(x, heads=x.shape[1]) and can_multiply(x, weights):
+        return linear(x, weights)[0]
+    if torch.compiler.is_compiling() or x.requires_grad:  # Neither can take a strided `out=`.
+        return torch.bmm(x.transpose(0, 1), weights.mT).transpose(0, 1).contiguous()
+    out = x.new_empty((*x.shape[:2], weights.shape[1]))
+    torch.bmm(x.transpose(0, 1), weights.mT, out=out.transpose(0, 1))
+    return out
 
 
 def export_apart(state: MutableMapping[str, Tensor], layer_names: Iterable[str]) -> None:
@@ -72,8 +159,52 @@ def export_apart(state: MutableMapping[str, Tensor], layer_names: Iterable[str])
             state[key] = torch.from_dlpack(state[key])  # type: ignore[attr-defined]
 
 
+def _is_traced() -> bool:
+    """The compiler cannot trace addresses, and autograd must see which weights need a gradient."""
+    return torch.compiler.is_compiling() or torch.is_grad_enabled()
+
+
+def _has_aligned_rows(tensor: Tensor) -> bool:
+    """Strides count as those of a 16-bit type, which is enough for a wider one."""
+    if tensor.layout is not torch.strided:
+        return False
+    *leading, last = tensor.stride()
+    if last != 1 or tensor.data_ptr() % _ALIGNMENT:
+        return False
+    return math.gcd(*leading) % _WIDTH_MULTIPLE == 0
+
+
+def _can_project(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+    return can_multiply(x, weight) and (bias is None or can_broadcast(x, bias))
+
+
+def _operands(layers: Sequence[Any]) -> _Operands | None:
+    """Return the layers' parameters, if those can stand in for calls of them."""
+    if not all(map(is_plain_linear, layers)):
+        return None
+    # Reading them as attributes would take longer than the checks do.
+    tables = [layer._parameters for layer in layers]
+    return [table["weight"] for table in tables], [table["bias"] for table in tables]
+
+
+def _merged(
+    weights: Sequence[Tensor], biases: Sequence[Tensor | None]
+) -> tuple[Tensor, Tensor | None] | None:
+    """Return one weight and bias for several layers, if they are still merged."""
+    if len(weights) < 2 or (weight := _joined(weights)) is None:
+        return None
+    if not (present := [bias for bias in biases if bias is not None]):
+        return weight, None
+    bias = _joined(present) if len(present) == len(weights) else None
+    return None if bias is None else (weight, bias)
+
+
+def _split(product: Tensor, weights: Sequence[Tensor]) -> Sequence[Tensor]:
+    return product.split_with_sizes([weight.shape[0] for weight in weights], -1)
+
+
 def _is_part_of_a_buffer(tensor: Tensor) -> bool:
-    is_dense = type(tensor) in (Tensor, nn.Parameter) and not tensor.is_meta
+    is_dense = type(tensor) in _DENSE_TYPES and not tensor.is_meta
     return is_dense and tensor.untyped_storage().nbytes() > tensor.nbytes
 
 

@@ -31,20 +31,23 @@ class FusedQuantizedExperts(FusedExperts, stock.FP8Experts):
     def obstacle(cls, module: Any) -> str | None:
         if has_foreign_forward(stock.FP8Experts):
             return "another library has replaced FP8Experts.forward"
-        return cls.size_obstacle(module, module.intermediate_dim)
+        return super().obstacle(module)
 
     @classmethod
-    def weights_difference(cls, module: Any) -> str | None:
-        for name, method in _STOCK_METHODS.items():
-            if name in module.__dict__ or getattr(stock.FP8Experts, name) is not method:
-                return f"another library has replaced its {name}"
-        if module.activation_scheme != "dynamic":
-            return f"its activation_scheme is {module.activation_scheme!r}"
+    def gate_difference(cls, module: Any) -> str | None:
+        if _is_replaced(module, "_apply_gate"):
+            return "another library has replaced its _apply_gate"
         for name in _OTHER_GATES:
             if (value := getattr(module, name, None)) is not None and value is not False:
                 return f"its {name} is {value}"
-        if swiglu_limit(module) != module.limit:
-            return "its swiglu_limit is not its limit"
+        return None if swiglu_limit(module) == module.limit else "its swiglu_limit is not its limit"
+
+    @classmethod
+    def weights_difference(cls, module: Any) -> str | None:
+        if _is_replaced(module, "linear"):
+            return "another library has replaced its linear"
+        if module.activation_scheme != "dynamic":
+            return f"its activation_scheme is {module.activation_scheme!r}"
         for part in ("gate_up_proj", "down_proj"):
             codes, scales = getattr(module, part), getattr(module, f"{part}_scale_inv")
             if type(scales) is not nn.Parameter:
@@ -55,13 +58,15 @@ class FusedQuantizedExperts(FusedExperts, stock.FP8Experts):
                 return f"its block_size is {module.block_size}, not {_BLOCK} x {_BLOCK}"
         return None
 
-    def takes(self, dtype: torch.dtype) -> bool:
+    @classmethod
+    def takes(cls, _module: Any, dtype: torch.dtype) -> bool:
         return dtype in (torch.bfloat16, torch.float16)
 
-    def matrices(self) -> Matrices:
+    @classmethod
+    def matrices(cls, module: Any) -> Matrices:
         return (
-            (self.gate_up_proj, self.gate_up_proj_scale_inv),
-            (self.down_proj, self.down_proj_scale_inv),
+            (module.gate_up_proj, module.gate_up_proj_scale_inv),
+            (module.down_proj, module.down_proj_scale_inv),
         )
 
     @classmethod
@@ -77,6 +82,10 @@ class FusedQuantizedExperts(FusedExperts, stock.FP8Experts):
             experts.__class__ = cls
             actual.append(experts.run(x, ids, weights))
         return torch.stack(actual, dim=1), torch.stack(expected, dim=1)
+
+
+def _is_replaced(module: nn.Module, method: str) -> bool:
+    return method in module.__dict__ or getattr(type(module), method) is not _STOCK_METHODS[method]
 
 
 def _random_experts(config: Any, expert_dtype: str) -> Any:

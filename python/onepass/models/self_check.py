@@ -9,7 +9,7 @@ import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, TypeVar
 from unittest import mock
 
 import torch
@@ -28,17 +28,23 @@ _TOLERANCE = 0.01  # Rounding to float16 makes a module differ by about a tenth 
 _SMALLEST_NORM = 1e-3  # A query that sees no key gives zeros.
 _LOCK = threading.Lock()  # The check changes settings of the whole process while it runs.
 
+_T = TypeVar("_T")
 _Hook = Callable[[nn.Module, Any, Any], Any]
 
 
 def self_check(adapter: Adapter, config: Any) -> Failures:
     """Return the fused classes that disagree with their stock classes under this config."""
-    # A new thread has none of the caller's modes, such as autocast or a default device.
-    with _LOCK, ThreadPoolExecutor(1) as thread:
+    with _LOCK:
         try:
-            return thread.submit(_check, adapter, config).result()
+            return without_modes(_check, adapter, config)
         except Exception as error:  # The stock code may be anyone's, so the error may be anything.
             return dict.fromkeys(adapter.fused, f"the self-check could not run: {error!r}")
+
+
+def without_modes(function: Callable[..., _T], *args: Any) -> _T:
+    """Call it in a new thread, which has none of the caller's modes, such as a default device."""
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(function, *args).result()
 
 
 @torch.no_grad()
