@@ -60,6 +60,13 @@ FAULTS = {
         "&& row > 0) out.scales.store",
         _cases("fp8_gate_up"),
     ),
+    "linear": Fault(
+        "swaps the FP8 scales of neighbouring tokens",
+        "linear/linear_few_tokens.cu",
+        "(e % 2 == 0 ? first : second)",
+        "(e % 2 == 0 ? second : first)",
+        Tests("ops/test_linear.py::test_one_weight_alone", "fp8"),
+    ),
     "moe": Fault(
         "drops the last route of each sorted token",
         "moe/combine.cu",
@@ -160,9 +167,9 @@ FAULTS = {
     ),
     "hyper_connection": Fault(
         "leaves the last strip of a full group out of the logits",
-        "hyper/hyper_connection_split.cu",
-        "? plan.strips_of(warp_index()) : 0,",
-        "? min(plan.strips_of(warp_index()), 15) : 0,",
+        "hyper/read_token.cuh",
+        "? plan_.strips_of(group) : 0);",
+        "? min(plan_.strips_of(group), 15) : 0);",
         _cases("hyper_connection"),
     ),
 }

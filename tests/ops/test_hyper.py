@@ -1,9 +1,10 @@
 """hyper_connection against float64.
 
-On CUDA, a warp takes 32 columns of 8 tokens. Two kernels serve up to 2^15 such strips of a token,
-and persistent clusters serve more.
+On CUDA, a warp takes 32 columns of 8 tokens. One launch serves a token for each 8 multiprocessors,
+two serve up to 2^15 such strips of a token, and persistent clusters serve more.
 """
 
+import itertools
 import math
 
 import pytest
@@ -11,9 +12,10 @@ import torch
 
 import onepass
 from support import cuda_only, cuda_only_cases
-from support.compare import assert_same_bits
+from support.compare import assert_rounded, assert_same_bits
 from support.graphs import capture
-from support.hyper import READ_ROWS, check_hyper, hyper_call
+from support.hyper import READ_ROWS, check_hyper, hyper_call, mixing_weights
+from support.launches import kernel_of, launches
 from support.tensors import guarded, pitched
 
 pytestmark = pytest.mark.usefixtures("default_device")
@@ -56,6 +58,38 @@ def test_sinkhorn_rounds(rounds, eps):
     call = hyper_call(BF16, (9, 64), sinkhorn_rounds=rounds, mix_eps=eps)
     call["bias"].mul_(3)  # Far from doubly stochastic, so that each round shows.
     check_hyper(call)
+
+
+def check_comb(call):
+    """Judge each entry by its own size, since a large eps leaves them all small."""
+    exact = mixing_weights(call, call.run()["streams"])[2]
+    assert_rounded(call["next_comb"], exact, 2e-3 * exact + 1e-30, "next_comb")
+
+
+@pytest.mark.parametrize("eps", [0.0, 1e-6, 0.5, 1.5, 1e3])
+@pytest.mark.parametrize("rounds", [2, 25, 26, 1000])
+def test_sinkhorn_with_any_eps_and_logits_far_apart(rounds, eps):
+    """Its factors are folded into the matrix after every 24 rounds but the first."""
+    call = hyper_call(BF16, (2, 64), write=False, sinkhorn_rounds=rounds, mix_eps=eps)
+    call["bias"].uniform_(-20, 20)
+    check_comb(call)
+
+
+@pytest.mark.parametrize("eps", [0.0, 1e-6])
+@pytest.mark.parametrize("rounds", [25, 1000])
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        [[1, 0, 0, 0]] * 3 + [[0, 1, 1, 1]],
+        [[1] * count + [0] * (4 - count) for count in (1, 2, 3, 4)],
+    ],
+    ids=["unbalanced", "triangle"],
+)
+def test_sinkhorn_with_zeros_that_keep_it_from_converging(pattern, rounds, eps):
+    """The factors of the rows and columns then grow without end."""
+    call = hyper_call(BF16, (2, 64), write=False, sinkhorn_rounds=rounds, mix_eps=eps)
+    call["bias"][8:] = 1e4 * (torch.tensor(pattern).flatten() - 1)
+    check_comb(call)
 
 
 @cuda_only_cases("width", [512], [4096])
@@ -114,9 +148,25 @@ def test_a_tokens_bits_do_not_depend_on_its_batch(shape):
     parts.assert_same_bits(whole)
 
 
+@pytest.mark.parametrize("in_place", [False, True])
+@pytest.mark.parametrize(("write", "read"), [(True, "layer"), (False, "layer"), (True, "learned")])
+@cuda_only_cases("shape", [(40, 264)], [(1025, 520), (130, 8192)])
+def test_every_kernel_gives_the_same_bits(device, dtype, shape, write, read, in_place):
+    whole = hyper_call(dtype, shape, write=write, read=read)
+    copy = whole.in_place() if in_place else whole.clone()
+    edges = (0, 1, 9, 26, shape[0])
+    parts = [tokens_of(copy, slice(*ends)).run() for ends in itertools.pairwise(edges)]
+    for name in whole.run().outputs:
+        assert_same_bits(copy[name], whole[name], name)
+    if device == "cuda":
+        few, split, persistent = (launches(call.run) for call in (parts[1], parts[3], whole))
+        assert [len(few), len(split), len(persistent)] == [1, 2, 1]
+        assert len(set(map(kernel_of, few + split + persistent))) == 4
+
+
 @pytest.mark.parametrize("value", [math.nan, math.inf])
 @pytest.mark.parametrize("name", ["streams", "update", "post", "comb"])
-@cuda_only_cases("shape", [(17, 264)], [(601, 4096)])
+@cuda_only_cases("shape", [(8, 264), (17, 264)], [(601, 4096)])
 def test_a_bad_token_spoils_no_other(shape, name, value):
     clean = hyper_call(BF16, shape)
     spoilt = clean.clone()

@@ -1,7 +1,7 @@
 """linear against float64 and against separate steps, and what a token's bits may depend on.
 
-On CUDA, a block has up to 32 tokens in tiles of 8, and one or two tiles of 16 rows. Its 8 warps
-take 128 bytes of each row in turn, each through a ring of up to 6 stages.
+On CUDA, a block has up to 32 tokens in tiles of 8, or 16 beside an FP8 weight, and one or two tiles
+of 16 rows. Its 8 warps take 128 bytes of each row in turn, each through a ring of up to 6 stages.
 """
 
 import itertools
@@ -37,6 +37,7 @@ FP32 = torch.float32
 TWO_TILES = MOST_SINGLE_TILE_ROWS + 5
 
 with_and_without_norm = pytest.mark.parametrize("norm", [None, FP32], ids=["plain", "norm"])
+with_and_without_fp8 = pytest.mark.parametrize("fp8", [False, True], ids=["no-fp8", "fp8"])
 each_weight_type = pytest.mark.parametrize(
     "weight_type", [None, E4M3, FP32], ids=["16-bit", "fp8", "fp32"]
 )
@@ -60,13 +61,15 @@ def test_a_call_is_one_launch_and_the_instances_differ():
 @cuda_only_cases("rows", [37], [TWO_TILES])
 @pytest.mark.parametrize("tokens", [1, 8, 9, 16, 17, 32, 33, 64])
 def test_token_counts(tokens, rows, norm):
-    check_linear(every_type(BF16, (tokens, 1152), rows, norm=norm))
+    for fp8 in (True, False) if tokens > 16 else (True,):
+        check_linear(every_type(BF16, (tokens, 1152), rows, fp8=fp8, norm=norm))
 
 
 @with_and_without_norm
 @pytest.mark.parametrize("width", [8, 24, 40, 72, 264, 520, 3096])
 def test_widths_that_end_within_a_stage(width, norm):
-    check_linear(linear_call(FP16, (3, width), Weight(17), Weight(15, FP32), norm=norm))
+    for tokens in (3, 19):
+        check_linear(linear_call(FP16, (tokens, width), Weight(17), Weight(15, FP32), norm=norm))
 
 
 @each_weight_type
@@ -76,10 +79,10 @@ def test_one_weight_alone(rows, weight_type):
 
 
 @with_and_without_norm
-@cuda_only_cases("tokens", [1], [12, 64])
+@cuda_only_cases("tokens", [1], [2, 3, 7, 12, 64])
 def test_rings_that_wrap(tokens, norm):
-    """Even in FP8, each warp has more blocks of K than the longest ring has stages."""
-    check_linear(every_type(BF16, (tokens, 7296), norm=norm))
+    """Even in FP8, each warp has more blocks of K than its ring or its buffer of tokens holds."""
+    check_linear(every_type(BF16, (tokens, 8320), fp8=tokens < 64, norm=norm))
 
 
 @with_and_without_norm
@@ -201,12 +204,13 @@ def test_a_token_of_zeros_gives_the_bias(norm):
 
 @with_and_without_norm
 @cuda_only_cases("shape", [(640, 37)], [(4224, 1301)])
-def test_a_tokens_bits_do_not_depend_on_its_batch(shape, norm):
+@with_and_without_fp8
+def test_a_tokens_bits_do_not_depend_on_its_batch(shape, fp8, norm):
     width, rows = shape
-    whole = every_type(BF16, (64, width), rows, norm=norm)
+    whole = every_type(BF16, (64, width), rows, fp8=fp8, norm=norm)
     blank = whole.clone()
     whole.run()
-    for edges in ((0, 1, 9, 18, 34, 64), (0, 33, 50, 64)):
+    for edges in ((0, 1, 9, 18, 34, 64), (0, 33, 50, 52, 55, 64)):
         parts = blank.clone()
         for start, end in itertools.pairwise(edges):
             on_tokens(parts, slice(start, end)).run()
@@ -216,9 +220,9 @@ def test_a_tokens_bits_do_not_depend_on_its_batch(shape, norm):
 @with_and_without_norm
 @cuda_only_cases("shape", [(256, 37)], [(256, TWO_TILES), (4224, TWO_TILES)])
 def test_a_products_bits_do_not_depend_on_the_other_weights(shape, norm):
-    """Those decide the block's warps, its tiles of rows and its stages."""
+    """Those decide the block's warps, its tiles and its stages."""
     width, rows = shape
-    whole = every_type(BF16, (9, width), rows, norm=norm)
+    whole = every_type(BF16, (19, width), rows, norm=norm)
     alone, backwards = whole.clone(), whole.clone()
     whole.run()
     for index in range(4):
@@ -251,7 +255,7 @@ def test_the_bits_do_not_depend_on_the_gpus_size(gpu_limits, tokens):
 @pytest.mark.parametrize("tokens", [6, 34])
 def test_a_bad_token_spoils_no_other(tokens, value, norm):
     """The last token is bad, and spare lanes of a tile repeat it."""
-    clean = every_type(BF16, (tokens, 256), norm=norm)
+    clean = every_type(BF16, (tokens, 256), fp8=tokens < 16, norm=norm)
     spoilt = clean.clone()
     spoilt["x"][1::2, 200] = value
     good = slice(0, None, 2)

@@ -8,6 +8,8 @@ import torch
 from support import cuda_only, cuda_only_cases
 from support.compare import assert_equal, assert_same_bits
 from support.culprits import runs_and_names
+from support.norm import exact_norm
+from support.refusals import assert_names
 from support.sparse import assert_sparse, random_lists, sparse_call
 from support.sparse_cache import (
     FP8_FORMATS,
@@ -16,6 +18,7 @@ from support.sparse_cache import (
     assert_appended,
     check_append,
     read_rows,
+    with_norm,
 )
 from support.tensors import INT32_MAX, guarded, ints, pitched, spread
 
@@ -89,6 +92,12 @@ def test_padding_is_skipped(row_format, slot_type):
 
 
 @every_format
+@pytest.mark.parametrize("padding_slot", [0, 63])
+def test_the_padding_slot_is_skipped_too(row_format, padding_slot):
+    check_append(append_call(BF16, ints([0, 63, -1, 5, 0]), row_format, padding_slot=padding_slot))
+
+
+@every_format
 @pytest.mark.parametrize("slot", [-2, 64, INT32_MAX, 2**32 + 5, -(2**63)])
 def test_a_slot_outside_the_cache_is_reported(row_format, slot):
     call = append_call(BF16, ints([-1, 63, 7, 9, 0, slot, 2], torch.int64), row_format)
@@ -139,6 +148,49 @@ def test_rows_without_a_head_axis_at_any_stride(row_format, gap, offset):
 def test_cache_of_bytes(row_format):
     call = append_call(BF16, some_slots(9), row_format)
     check_append(call.replace(cache=guarded(call["cache"].view(torch.uint8))))
+
+
+@pytest.mark.parametrize(
+    ("heads", "width", "channels"), [(1, 8, 8), (1, 576, 512), (3, 264, 136), (1, 768, 768)]
+)
+@pytest.mark.parametrize("is_float32", [False, True])
+def test_a_norm_of_plain_rows(dtype, heads, width, channels, is_float32):
+    call = append_call(dtype, some_slots(7), heads=heads, width=width)
+    call = with_norm(call, channels, torch.float32 if is_float32 else dtype)
+    call["rows"].mul_(1 + torch.rand(width))  # Their squares need not add up exactly.
+    check_append(call)
+
+
+@every_coding
+@pytest.mark.parametrize("channels", [8, 456, 512, None], ids=str)
+def test_a_norm_is_rounded_before_it_is_quantised(row_format, ue8m0, channels):
+    call = append_call(BF16, some_slots(9), row_format, ue8m0=ue8m0)
+    check_append(with_norm(call, channels or call["rows"].shape[-1]))
+
+
+@fp8_formats
+def test_stored_rows_are_close_to_the_norm_of_any_given_ones(row_format):
+    call = with_norm(append_call(BF16, some_slots(9), row_format), 512)
+    call["rows"].normal_()
+    stored = read_rows(call.run()["cache"], call["slots"].long(), row_format)[..., :512]
+    exact = exact_norm(call["rows"][..., :512], call["norm_weight"], call["norm_eps"])
+    torch.testing.assert_close(stored, exact, rtol=2**-4 + 2**-7, atol=2**-9)
+
+
+@pytest.mark.parametrize("row_format", [None, "fp8_656"])
+def test_a_norm_sees_only_its_own_row_and_channels(row_format):
+    call = with_norm(append_call(BF16, ints([5, 6, -1, 7, 8]), row_format, width=576), 512)
+    call["rows"][0] = 0
+    call["rows"][1:3, 0, 3] = call["rows"][3, 0, 512:] = math.nan
+    check_append(call.replace(rows=pitched(call["rows"], 3)))
+    stored = read_rows(call["cache"], torch.arange(5, 9), row_format)[:, 0, :512]
+    assert_equal(stored.isnan(), [[False], [True], [False], [False]])
+
+
+def test_a_norms_weight_is_aligned():
+    call = with_norm(append_call(BF16, some_slots(2)), 512)
+    call = call.replace(norm_weight=guarded(call["norm_weight"], offset=4))
+    assert_names(call.refusal(), "sparse_append", "norm_weight", "16 bytes")
 
 
 @pytest.mark.parametrize("layout", ["576", *FP8_FORMATS])

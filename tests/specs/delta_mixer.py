@@ -20,6 +20,7 @@ from support.delta_layer import (
     assert_normed,
     check_layer,
     mixer_call,
+    without_norm,
     written_pool,
 )
 from support.draw import Case
@@ -132,7 +133,7 @@ def _assert_heads_alike(actual, expected, name, errors, least_size=0.0):
 
 def compare_layer(call, run, errors):
     """Compare the recurrence, and judge the norm by itself: it magnifies a row that cancels."""
-    bare = call.replace(**NO_NORM)
+    bare = without_norm(call)
     actual, expected = run(bare), on_cpu(bare)
     if call["conv_states"] is not None:
         histories = (written_pool(each, "conv_states") for each in (actual, expected))

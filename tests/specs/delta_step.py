@@ -13,7 +13,7 @@ from specs.delta_mixer import (
 )
 from specs.kda_prepare import delta_domain
 from support.compare import FLOAT32_ERROR
-from support.delta_layer import NO_CONV, check_layer, drafts_call, step_call
+from support.delta_layer import NO_CONV, check_layer, drafts_call, step_call, with_low_rank
 from support.draw import MULTIPROCESSORS, Case
 from support.spec import Incomplete, Padding, Spec
 from support.tensors import BF16, FP16, ints, poisoned
@@ -96,6 +96,10 @@ def _draw_case(draw):
         options["checkpoint_slots"] = draw.spoil_(pool + torch.randperm(count)[:, None], -1)
         pool += count
     call = draw_layer(draw, build, lengths, heads, pool, **options)
+    gates = [name for name in ("gate", "z") if call[name] is not None and call[name].dim() == 3]
+    if names := [name for name in gates if draw.chance(0.3)]:
+        call = with_low_rank(call, names, is_shared=draw.chance(0.7))
+        call = draw.spaced(call, (*names, "gate_weight", "z_weight"), alignment=16)
     return Case(call, check_layer, _compare_step)
 
 
@@ -104,6 +108,7 @@ SPEC = Spec(
         "delta_step": _delta_step,
         "delta_step-checkpoints": _delta_step_checkpoints,
         "delta_step-drafts": _delta_step_drafts,
+        "delta_step-low-rank": lambda: with_low_rank(_delta_step()),
     },
     check=check_layer,
     empty={
@@ -120,6 +125,9 @@ SPEC = Spec(
             drafts_call(FP16, [8, 2], state_type=BF16)
         ),
         "delta_step-unsplit": lambda: step_call(BF16, [1] * 9, heads=(8, 8)),
+        "delta_step-unsplit-low-rank": lambda: with_low_rank(
+            drafts_call(FP16, [2] * 9, heads=(8, 8))
+        ),
         "delta_step-long": lambda: step_call(BF16, [1] * 17, heads=(64, 64)),
     },
     own_inputs=("q", "k", "v", "gate", "beta", "z"),
@@ -189,14 +197,21 @@ SPEC = Spec(
             "delta_step-drafts", ("draft_conv_states",), "draft_conv_states", "conv_weight", "none"
         ),
         Incomplete("delta_step-drafts", tuple(NO_CONV), "conv_weight", "draft_conv_states", "none"),
+        Incomplete("delta_step-low-rank", ("z",), "z", "z_weight", "none"),
     ],
+    product_weights=("gate_weight", "z_weight"),
     any_last_stride=("conv_states", "draft_conv_states", "beta"),
     free_axes=[("conv_states", 0), ("states", 0), ("slots", 1)],
-    aligned={"delta_step": ("states",), "delta_step-drafts": ("draft_states",)},
+    aligned={
+        "delta_step": ("states",),
+        "delta_step-drafts": ("draft_states",),
+        "delta_step-low-rank": ("gate_weight", "z_weight"),
+    },
     misalignment=2,
     overlaps=[
         ("delta_step", "out", "z"),
         ("delta_step", "out", "states"),
+        ("delta_step-low-rank", "out", "gate_weight"),
         ("delta_step-drafts", "draft_states", "states"),
         ("delta_step-drafts", "draft_conv_states", "conv_states"),
     ],

@@ -8,12 +8,13 @@ import torch
 import onepass
 from support.agreement import assert_rounded_alike, assert_within, differs
 from support.backends import on_cpu
-from support.draw import Case
+from support.draw import MULTIPROCESSORS, Case
 from support.hyper import MIX_ERROR, check_hyper, hyper_call
 from support.spec import Incomplete, Spec
 from support.tensors import BF16, FP16
 
 _STRIP = 32
+_MOST_FEW_TOKENS = math.ceil(MULTIPROCESSORS / 8)  # Up to these, a call is one launch.
 _MOST_SPLIT_STRIPS = 2**15  # A call with more takes the persistent kernel.
 _WRITE_BACK = ("update", "post", "comb", "new_streams")
 
@@ -48,7 +49,10 @@ def _draw_case(draw):
     dtype, read = draw.dtype(), draw.pick("layer", "layer", "layer", "learned", "mean", None)
 
     def shape():
-        tokens, width = draw.size(3000, least=0), draw.size(8192, 512, 8192, step=8)
+        tokens, width = (
+            draw.size(3000, _MOST_FEW_TOKENS, least=0),
+            draw.size(8192, 512, 8192, step=8),
+        )
         return tokens * (0.5 * width + 10) + 2 * width, (tokens, width)
 
     tokens, width = draw.affordable(shape)
@@ -72,6 +76,7 @@ def _draw_case(draw):
 SPEC = Spec(
     samples={
         "hyper_connection": lambda: hyper_call(BF16, (9, 264)),
+        "hyper_connection-split": lambda: hyper_call(BF16, (_MOST_FEW_TOKENS + 1, 264)),
         "hyper_connection-write_back": lambda: hyper_call(BF16, (9, 264), read=None),
         "hyper_connection-collapse": lambda: hyper_call(
             BF16, (9, 264), write=False, read="learned"
@@ -84,7 +89,8 @@ SPEC = Spec(
     share=2,
     other_kernels={"hyper_connection-tiles": lambda: hyper_call(BF16, (257, 4096))},
     other_instances={
-        "hyper_connection-fp16": lambda: hyper_call(FP16, (3, 4096), weight_type=FP16)
+        "hyper_connection-fp16": lambda: hyper_call(FP16, (3, 4096), weight_type=FP16),
+        "hyper_connection-split-fp16": lambda: hyper_call(FP16, (19, 520), weight_type=FP16),
     },
     own_inputs=("streams", "update", "post", "comb"),
     bad_options=[

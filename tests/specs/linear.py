@@ -26,11 +26,14 @@ _SCALES = tuple(f"scales_{index}" for index in range(MOST_WEIGHTS))
 # Samples and variants
 
 
-def every_type(dtype, shape, rows=37, **options):
-    """Return a call with each type of weight, bias and result. No N fills its last tile."""
+def every_type(dtype, shape, rows=37, *, fp8=True, **options):
+    """Return a call with each type of weight, bias and result. No N fills its last tile.
+
+    Only without ``fp8`` does a block take more than 16 tokens.
+    """
     weights = (
         Weight(rows, bias=dtype),
-        Weight(133, E4M3, bias=FP32),
+        Weight(133, E4M3 if fp8 else dtype, bias=FP32),
         Weight(3, FP32, out=dtype),
         Weight(19, out=FP32),
     )
@@ -47,7 +50,9 @@ def _grouped_sample():
 
 
 INSTANCES = {
-    f"linear-{name}-{tokens}-{rows}": partial(every_type, dtype, (tokens, 128), rows, norm=dtype)
+    f"linear-{name}-{tokens}-{rows}": partial(
+        every_type, dtype, (tokens, 128), rows, fp8=tokens <= 16, norm=dtype
+    )
     for name, dtype in (("bf16", BF16), ("fp16", FP16))
     for tokens in (1, 16, 17)
     for rows in (37, MOST_SINGLE_TILE_ROWS + 5)
@@ -113,7 +118,7 @@ SPEC = Spec(
     samples={
         "linear": _sample,
         "linear-groups": _grouped_sample,
-        # Two blocks of tokens and two tiles of rows, in rings that wrap for each type of weight.
+        # Several blocks of tokens and two tiles of rows, in rings that wrap for each weight.
         "linear-long": lambda: every_type(BF16, (33, 3200), 1301, norm=FP32, ue8m0=True),
     },
     check=check_linear,

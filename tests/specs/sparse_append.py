@@ -9,9 +9,19 @@ from specs.sparse_attention import draw_gaps, draw_pages
 from support.agreement import compare_bits
 from support.draw import Case, given
 from support.refusals import unaligned
-from support.sparse_cache import FP8_FORMATS, SCALED_FORMATS, append_call, check_append, row_count
+from support.sparse_cache import (
+    FP8_FORMATS,
+    SCALED_FORMATS,
+    append_call,
+    assert_appended,
+    check_append,
+    row_count,
+    with_norm,
+)
 from support.spec import Padding, Spec, slots_of
-from support.tensors import BF16, guarded, ints
+from support.tensors import BF16, FP16, guarded, ints
+
+WIDEST_NORMED_ROW = 768
 
 # Samples and variants
 
@@ -35,12 +45,18 @@ def _domain(call, argument):
 # Random calls
 
 
+def _compare_normed(call, run):
+    """The backends' inverse square roots differ, so this judges one by its own norm."""
+    assert_appended(run(call), guarded(call["cache"]), run)
+
+
 def _draw_case(draw):
-    row_format = draw.pick(None, None, *FP8_FORMATS)
+    row_format, has_norm = draw.pick(None, None, *FP8_FORMATS), draw.chance(0.3)
+    widest = WIDEST_NORMED_ROW if has_norm else 8192
 
     def shape():
         tokens = draw.size(1000, least=0)
-        heads, width = (1, 512) if row_format else (draw.size(8), draw.size(8192, 8192, step=8))
+        heads, width = (1, 512) if row_format else (draw.size(8), draw.size(widest, widest, step=8))
         capacity, page_size = draw_pages(draw, tokens + draw.size(50))
         return 0.05 * capacity * heads * width, (tokens, heads, width, capacity, page_size)
 
@@ -53,21 +69,27 @@ def _draw_case(draw):
         heads=heads,
         width=width,
         gaps=draw_gaps(draw, row_format),
+        padding_slot=draw.sometimes(0, capacity - 1),
         **given(ue8m0=draw.chance() if row_format in SCALED_FORMATS else None),
     )
     rows = call["rows"].mul_(10 ** (6 * torch.rand(tokens, 1, 1) - 3))
+    if has_norm:
+        channels = draw.pick(rows.shape[-1], draw.size(rows.shape[-1], 512, step=8))
+        call = with_norm(call, channels, draw.real(rows.dtype))
     draw.spoil_(rows, 0, math.inf, math.nan)
     rows[torch.rand(tokens) < 0.05] = 0
     call = call.replace(rows=rows[:, 0] if heads == 1 and draw.chance() else rows)
     if row_format and draw.chance():
         call = call.replace(cache=guarded(call["cache"].view(torch.uint8)))
-    return Case(draw.index_types(draw.spaced(call, ["rows"]), "slots"), check_append, compare_bits)
+    call = draw.index_types(draw.spaced(call, ["rows"]), "slots")
+    return Case(call, check_append, _compare_normed if has_norm else compare_bits)
 
 
 SPEC = Spec(
     samples={
         "sparse_append": lambda: _sparse_append(heads=2, width=256),
         "sparse_append-fp8": lambda: _sparse_append("fp8_656"),
+        "sparse_append-norm": lambda: with_norm(_sparse_append("fp8_656"), 512),
     },
     check=check_append,
     empty={
@@ -77,7 +99,10 @@ SPEC = Spec(
     generator=_draw_case,
     share=1,
     other_instances={
-        **{f"sparse_append-{n}": partial(_unaligned_rows, n) for n in ("fp8_584", "fp8_528")}
+        **{f"sparse_append-{n}": partial(_unaligned_rows, n) for n in ("fp8_584", "fp8_528")},
+        "sparse_append-plain-norm": lambda: with_norm(
+            append_call(FP16, ints([63, 0, -1]), heads=2, width=576), 520, torch.float32
+        ),
     },
     has_outputs=False,
     padding=Padding(["slots"], {}),
@@ -88,8 +113,15 @@ SPEC = Spec(
             "sparse_append: slots[2]: expected -1 to 63, got 64",
         ),
     ],
-    bad_options=[("sparse_append", "row_format", "fp8")],
+    bad_options=[
+        ("sparse_append", "row_format", "fp8"),
+        ("sparse_append-norm", "norm_eps", -1),
+        ("sparse_append", "padding_slot", 64),
+    ],
     free_axes=[("cache", 0), ("cache", 1)],
-    aligned={"sparse_append": ("cache",), "sparse_append-fp8": ("cache",)},
-    overlaps=[("sparse_append", "cache", "rows")],
+    aligned={
+        "sparse_append": ("cache",),
+        "sparse_append-fp8": ("cache",),
+    },
+    overlaps=[("sparse_append", "cache", "rows"), ("sparse_append-norm", "cache", "norm_weight")],
 )

@@ -18,7 +18,7 @@ from support.compare import FLOAT32_ERROR, assert_equal, assert_rounded, assert_
 from support.delta import HISTORY
 from support.delta_rule import delta_rule
 from support.norm import EPS, exact_norm
-from support.tensors import ints, poisoned
+from support.tensors import coarse, guarded, ints, poisoned
 
 CHUNK = 64
 FORMS = ("bounded", "softplus", "activated")
@@ -254,6 +254,34 @@ def drafts_call(dtype, lengths, *, width=None, pool=None, rows=None, **options):
     return dataclasses.replace(call.replace(**drafts), updates=tuple(drafts))
 
 
+def with_low_rank(call, names=("gate", "z"), *, is_shared=True):
+    """Return a step in which these gates are low-rank. Their sums are exact in any order."""
+    tokens, heads, _ = call["v"].shape
+    dtype, changes = call["v"].dtype, {}
+    for name in names:
+        first = coarse(tokens, *(() if is_shared else (heads,)), HEAD_SIZE)
+        weight = coarse(heads * HEAD_SIZE, HEAD_SIZE) / 8
+        if name == "gate" and call["a_log"] is None:  # It is the decay's logarithm itself.
+            first, weight = first.abs(), -weight.abs() / 128
+        first[_idle_rows(call)] = math.nan
+        changes |= {name: guarded(first.to(dtype)), f"{name}_weight": guarded(weight.to(dtype))}
+    return call.replace(**changes)
+
+
+def full_gate(call, name):
+    """Return what a call's "gate" or "z" stands for."""
+    first, weight = call[name], call.get(f"{name}_weight")
+    if weight is None:
+        return first
+    by_head = first.double()[None] if first.dim() == 2 else first.double().transpose(0, 1)
+    products = by_head @ weight.double().unflatten(0, (-1, HEAD_SIZE)).mT
+    return products.transpose(0, 1).contiguous().to(first.dtype)
+
+
+def without_norm(call):
+    return call.replace(**NO_NORM, **dict.fromkeys(call.args.keys() & {"z_weight"}))
+
+
 def as_step(call, slots):
     """Return a step on the tokens, weights and pools of a prefill."""
     args = {name: arg for name, arg in call.args.items() if name != "has_history"}
@@ -295,7 +323,7 @@ def _convolve(call, x):
 
 
 def _decay_and_beta(call):
-    gate, beta = (torch.atleast_3d(call[name].double()) for name in ("gate", "beta"))
+    gate, beta = (torch.atleast_3d(x.double()) for x in (full_gate(call, "gate"), call["beta"]))
     if call["a_log"] is not None:
         rate = call["a_log"].double().exp()[:, None]
         if call["dt_bias"] is not None:
@@ -361,7 +389,8 @@ def _assert_heads_close(actual, exact, name, *, tensor_cores):
 
 def assert_normed(out, o, call, rows):
     """Require ``out`` to be the norm of ``o``, which has lost bits if it is a float16 denormal."""
-    gate = None if call["z"] is None else call["z"][rows], call.get("gate_activation", "silu")
+    z = full_gate(call, "z")
+    gate = None if z is None else z[rows], call.get("gate_activation", "silu")
     lost = (o.abs() <= 2**-14) * (2**-25 if o.dtype == torch.float16 else 0)
     normed, moved = (
         exact_norm(x, call["norm_weight"], call.get("norm_eps", EPS), *gate)
@@ -375,7 +404,7 @@ def check_layer(call):
     """Judge the recurrence and the norm each by itself, and every slot of both pools."""
     is_mixer, idle = call.op is _mixer, _idle_rows(call)
     exact = exact_layer(call)
-    o = call.clone().replace(**NO_NORM).run()["out"]
+    o = without_norm(call.clone()).run()["out"]
     before = call.run_guarded()
 
     assert_equal(call["out"][idle], 0, "rows in no sequence")

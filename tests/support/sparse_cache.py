@@ -7,9 +7,10 @@ import torch
 
 import onepass
 from support.call import Call
-from support.compare import assert_same_bits, bits
+from support.compare import assert_rounded, assert_same_bits, bits
 from support.fp8 import quantize
-from support.tensors import guarded, poison_
+from support.norm import EPS, exact_norm
+from support.tensors import BF16, coarse, guarded, poison_
 
 E4M3 = torch.float8_e4m3fn
 
@@ -125,11 +126,34 @@ def append_call(
     return Call(onepass.sparse_append, args | options, outputs=(), updates=("cache",))
 
 
-def assert_appended(call, expected):
+def with_norm(call, channels, weight_type=BF16):
+    """Return a call with a norm, and with new rows whose squares add up exactly in any order."""
+    rows = call["rows"]
+    magnitudes = 2.0 ** torch.randint(-9, 7, (*rows.shape[:-1], 1))
+    rows.copy_(magnitudes * coarse(*rows.shape))
+    return call.replace(norm_weight=guarded(torch.randn(channels).to(weight_type)), norm_eps=EPS)
+
+
+def _normed(call, rows, run):
+    """Return the rows as the backend stores them in a plain cache, having judged those."""
+    tokens, heads, width = rows.shape
+    cache = nan_cache(rows.dtype, (1, tokens, heads, width))
+    plain = call.replace(cache=cache, slots=torch.arange(tokens), row_format=None, ue8m0=False)
+    normed, channels = run(plain)["cache"][0], len(call["norm_weight"])
+    exact = exact_norm(rows[..., :channels], call["norm_weight"], call["norm_eps"])
+    assert_rounded(normed[..., :channels], exact, name="the norm")
+    assert_same_bits(normed[..., channels:], rows[..., channels:], "the other channels")
+    return normed
+
+
+def assert_appended(call, expected, run=Call.run):
     """Require the bytes that torch gives, in every row. ``expected`` is the cache as it was."""
     rows, slots = call["rows"], call["slots"].long()
     rows = rows if rows.dim() == 3 else rows[:, None]
+    if call.get("norm_weight") is not None:
+        rows = _normed(call, rows, run)
     last_writers = {slot: token for token, slot in enumerate(slots.tolist())}
+    last_writers.pop(call.get("padding_slot"), None)
     stored = [token for slot, token in last_writers.items() if 0 <= slot < row_count(expected)]
     write_rows(expected, slots[stored], rows[stored], call["row_format"], call.get("ue8m0", False))
     assert_same_bits(call["cache"], expected, "cache")

@@ -16,6 +16,11 @@ def ints(values, dtype=torch.int32):
     return torch.as_tensor(values, dtype=dtype)
 
 
+def coarse(*shape):
+    """Return normal values of 7 bits. float32 adds 1024 of their products exactly."""
+    return (16 * torch.randn(shape)).round().clamp(-64, 64) / 16
+
+
 def poison_(tensor):
     """Fill a tensor with poison."""
     integers = bits(tensor)

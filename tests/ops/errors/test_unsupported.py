@@ -10,6 +10,7 @@ from specs.fp8_ffn import small_ffn
 from specs.fp8_gate_up import small_gate_up
 from specs.gqa import small_gqa
 from specs.kda_prepare import small_kda
+from specs.linear import small_linear
 from specs.masked_attention import small_masked
 from specs.select_append import small_append
 from specs.select_keys import small_select
@@ -21,9 +22,10 @@ from support.fp8 import quantized
 from support.fp8_ffn import gate_up_call
 from support.gqa import packed, rotary_tables
 from support.hyper import hyper_call
+from support.linear import Weight, linear_call
 from support.norm import norm_call
 from support.refusals import altered, assert_names, codes
-from support.sparse_cache import append_call
+from support.sparse_cache import append_call, with_norm
 from support.tensors import BF16, guarded, ints, pitched
 from support.top_k import top_k_call
 
@@ -342,6 +344,31 @@ from support.top_k import top_k_call
             ("select_append", "recent", "at least 3", 2),
         ),
         (lambda: small_append(recent=None, slots=None), ("select_append", "recent", "pool_size")),
+        (
+            lambda: with_norm(append_call(BF16, ints([0]), width=776), 512),
+            ("sparse_append", "rows", "at most 768", 776),
+        ),
+        (
+            lambda: with_norm(append_call(BF16, ints([0])), 520),
+            ("sparse_append", "norm_weight", 512, 520),
+        ),
+        (lambda: small_linear((65, 8)), ("linear", "x", "at most 64 tokens", 65)),
+        (lambda: small_linear((5, 13, 8)), ("linear", "x", "at most 64 tokens", 65)),
+        (lambda: small_linear((2, 12)), ("linear", "x", 8, 12)),
+        (
+            lambda: linear_call(BF16, (2, 192), Weight(8, torch.float8_e4m3fn)),
+            ("linear", "weight_0", 128, 192),
+        ),
+        (
+            lambda: linear_call(BF16, (2, 8), Weight(8), Weight(8, torch.float16)),
+            ("linear", "weight_1", "bfloat16", "float16"),
+        ),
+        (lambda: small_linear(scales_0=torch.ones(1, 1)), ("linear", "scales_0", "none", "tensor")),
+        (lambda: small_linear(unit_offset=True), ("linear", "norm_weight", "unit_offset", "none")),
+        (
+            lambda: altered(small_linear((2, 3, 8), grouped=True), "x", lambda x: x[0, 0]),
+            ("linear", "x", "an axis of groups", [8]),
+        ),
         (lambda: hyper_call(BF16, (2, 12)), ("hyper_connection", "streams", 8, 12)),
         (lambda: hyper_call(BF16, (1, 8200)), ("hyper_connection", "streams", 8192, 8200)),
         (
@@ -377,6 +404,7 @@ def test_unsupported_call(build, parts):
         (lambda: small_gqa(head_size=264), onepass.UnsupportedError),
         (lambda: small_masked(head_sizes=(80, 80)), onepass.UnsupportedError),
         (lambda: step_call(BF16, [9]), onepass.UnsupportedError),
+        (lambda: small_linear((65, 8)), onepass.UnsupportedError),
         (lambda: small_gqa(heads=(7, 3)), ValueError),
         (lambda: small_gqa().replace(window=0), ValueError),
     ],
