@@ -284,6 +284,14 @@ typedef struct onepass_sparse_append_args {
   /* Round the scales up to powers of two, as ONEPASS_ROWS_FP8_584 always does. The format must have
    * scales. */
   bool ue8m0;
+
+  /* Optional [C], in the rows' type or float32, with C a multiple of 8 up to D, and D up to 768. It
+   * is contiguous, and starts at a multiple of 16 bytes. The first C channels of each row become
+   * R(N(those channels, norm_weight)) before they are stored, with N as in norm.h. */
+  onepass_tensor norm_weight;
+  float norm_eps;
+
+  onepass_padding_slot padding_slot; /* A row of the cache that stands for -1. */
 } onepass_sparse_append_args;
 
 ONEPASS_API onepass_status onepass_sparse_append_query(const onepass_sparse_append_args* args,

@@ -201,6 +201,13 @@ typedef struct onepass_delta_step_args {
   onepass_tensor checkpoint_slots;
   onepass_tensor checkpoint_conv_slots;
   onepass_tensor checkpoint_mask;
+
+  /* The second halves of KDA's low-rank gates: optional [Hv * 128, 128] each, in the activation
+   * type, with contiguous rows that start at multiples of 16 bytes. The tensors' `gate` or `z` is
+   * then what the first half gave, in the activation type, with a stride of 0 from head to head if
+   * they share it. It stands for R(it * transpose(the head's 128 rows of the weight)). */
+  onepass_tensor gate_weight;
+  onepass_tensor z_weight;
 } onepass_delta_step_args;
 
 ONEPASS_API onepass_status onepass_delta_step_query(const onepass_delta_step_args* args,

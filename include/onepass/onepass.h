@@ -7,6 +7,7 @@
 #include "onepass/delta.h"
 #include "onepass/ffn.h"
 #include "onepass/hyper.h"
+#include "onepass/linear.h"
 #include "onepass/moe.h"
 #include "onepass/norm.h"
 #include "onepass/select.h"

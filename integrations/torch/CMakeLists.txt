@@ -11,7 +11,7 @@ endif()
 
 add_library(onepass_torch MODULE binding.cpp failure.cpp fields.cpp operation.cpp)
 target_sources(onepass_torch PRIVATE
-  attention.cpp delta.cpp ffn.cpp hyper.cpp moe.cpp norm.cpp select.cpp)
+  attention.cpp delta.cpp ffn.cpp hyper.cpp linear.cpp moe.cpp norm.cpp select.cpp)
 target_include_directories(onepass_torch SYSTEM PRIVATE ${torch_root}/include)
 target_compile_definitions(onepass_torch PRIVATE TORCH_TARGET_VERSION=0x020a000000000000)
 target_link_libraries(onepass_torch PRIVATE onepass onepass_warnings

@@ -153,6 +153,9 @@ struct SparseAppend
     field("slots", args.slots, kRead);
     field("row_format", args.row_format, or_none(kSparseRowFormat));
     field("ue8m0", args.ue8m0, kFlag);
+    field("norm_weight", args.norm_weight, kRarelyRead);
+    field("norm_eps", args.norm_eps, with_default(kFloat, "1e-6"));
+    field("padding_slot", args.padding_slot, kPaddingSlot);
   }
 };
 

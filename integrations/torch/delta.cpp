@@ -107,6 +107,8 @@ struct DeltaStep
     field("checkpoint_conv_slots", args.checkpoint_conv_slots, kRarelyRead,
           "checkpoints.conv_slots");
     field("checkpoint_mask", args.checkpoint_mask, kRarelyRead, "checkpoints.mask");
+    field("gate_weight", args.gate_weight, kRarelyRead);
+    field("z_weight", args.z_weight, kRarelyRead);
   }
 };
 

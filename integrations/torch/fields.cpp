@@ -90,6 +90,10 @@ int32_t to_saturated_size(const Argument& argument) {
   return static_cast<int32_t>(std::min<int64_t>(size, INT32_MAX));
 }
 
+int32_t to_positive_int32(const Argument& argument) {
+  return to_saturated_size(argument) == 0 ? 0 : to_int32(argument);
+}
+
 bool to_flag(const Argument& argument) { return argument.as<bool>(); }
 
 bool to_negated_flag(const Argument& argument) { return !argument.as<bool>(); }

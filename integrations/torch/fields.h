@@ -75,6 +75,7 @@ onepass_tensor to_tensor(const Argument& argument);
 float to_float(const Argument& argument);
 float to_positive_float(const Argument& argument);
 int32_t to_int32(const Argument& argument);
+int32_t to_positive_int32(const Argument& argument);
 int32_t to_saturated_size(const Argument& argument);
 
 bool to_flag(const Argument& argument);
@@ -87,6 +88,7 @@ inline constexpr Kind<onepass_tensor> kWrite{{Type::kTensor, /*is_written=*/true
 inline constexpr Kind<float> kFloat{{Type::kFloat}, to_float};
 inline constexpr Kind<float> kPositiveFloat{{Type::kFloat}, to_positive_float};
 inline constexpr Kind<int32_t> kInt32{{Type::kSymInt}, to_int32};
+inline constexpr Kind<int32_t> kPositiveInt32{{Type::kSymInt}, to_positive_int32};
 inline constexpr Kind<int32_t> kGateActivation{{Type::kString}, to_gate_activation};
 inline constexpr Kind<bool> kFlag{{Type::kBool}, to_flag};
 

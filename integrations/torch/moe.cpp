@@ -14,12 +14,6 @@ float to_factor(const Argument& argument) {
   return factor;
 }
 
-int32_t to_positive_int32(const Argument& argument) {
-  const int32_t value = to_int32(argument);
-  if (value == 0 && !argument.is_none()) argument.reject("a positive number", "0");
-  return value;
-}
-
 int32_t to_score(const Argument& argument) {
   const auto& name = argument.as<std::string>();
   if (name == "sigmoid") return ONEPASS_SCORE_SIGMOID;
@@ -29,7 +23,6 @@ int32_t to_score(const Argument& argument) {
 }
 
 constexpr Kind<float> kFactor{{Type::kFloat}, to_factor};
-constexpr Kind<int32_t> kPositiveInt32{{Type::kSymInt}, to_positive_int32};
 constexpr Kind<int32_t> kScore{{Type::kString}, to_score};
 
 struct Route : Operation<onepass_route_args, onepass_route_query, onepass_route> {

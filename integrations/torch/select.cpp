@@ -16,13 +16,7 @@ int32_t to_listing(const Argument& argument) {
   argument.reject("'pools', 'tokens' or 'tokens_and_tail'", "'" + name + "'");
 }
 
-// These sizes are positive like a window's, but must not saturate.
-int32_t to_exact_size(const Argument& argument) {
-  return to_saturated_size(argument) == 0 ? 0 : to_int32(argument);
-}
-
 constexpr Kind<int32_t> kListing{{Type::kString}, to_listing};
-constexpr Kind<int32_t> kExactSize{{Type::kSymInt}, to_exact_size};
 
 struct TopK : Operation<onepass_top_k_args, onepass_top_k_query, onepass_top_k> {
   static constexpr const char* kName = "top_k";
@@ -52,11 +46,11 @@ struct SelectKeys
     field("indices", args.indices, kWrite, "out");
     field("counts", args.counts, or_none(kWrite));
     field("k", args.k, kInt32);
-    field("pool_size", args.pool_size, kExactSize);
+    field("pool_size", args.pool_size, kPositiveInt32);
     field("listing", args.listing, kListing);
-    field("row_page_size", args.row_page_size, or_none(kExactSize));
+    field("row_page_size", args.row_page_size, or_none(kPositiveInt32));
     fp8_fields(field, args.fp8);
-    field("table_page_size", args.table_page_size, with_default(or_none(kExactSize), "None"));
+    field("table_page_size", args.table_page_size, with_default(or_none(kPositiveInt32), "None"));
     field("hadamard", args.hadamard, with_default(kFlag, "False"));
   }
 };
@@ -80,10 +74,10 @@ struct SelectAppend
     field("recent_gates", args.recent_gates, or_none(kWrite), "recent[1]");
     field("slots", args.slots, or_none(kRead));
     field("rows", args.rows, or_none(kRead));
-    field("pool_size", args.pool_size, kExactSize);
+    field("pool_size", args.pool_size, kPositiveInt32);
     field("norm_eps", args.norm_eps, kFloat);
     fp8_fields(field, args.fp8);
-    field("table_page_size", args.table_page_size, with_default(or_none(kExactSize), "None"));
+    field("table_page_size", args.table_page_size, with_default(or_none(kPositiveInt32), "None"));
     field("hadamard", args.hadamard, with_default(kFlag, "False"));
     field("padding_slot", args.padding_slot, kPaddingSlot);
   }

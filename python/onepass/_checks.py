@@ -24,6 +24,13 @@ def codes_and_scales(op: str, name: str, value: tuple[Tensor, Tensor]) -> tuple[
     return value
 
 
+def values_and_scales(
+    op: str, name: str, value: Tensor | tuple[Tensor, Tensor]
+) -> tuple[Tensor, Tensor | None]:
+    """Return a plain tensor with no scales, or a pair of codes and scales."""
+    return (value, None) if isinstance(value, Tensor) else codes_and_scales(op, name, value)
+
+
 def row_width(op: str, name: str, tensor: Tensor) -> int:
     """Return the size of the last axis, which must exist."""
     if tensor.dim() == 0:

@@ -295,6 +295,9 @@ def sparse_append(
     *,
     row_format: RowFormat | None = None,
     ue8m0: bool = False,
+    norm_weight: Tensor | None = None,
+    norm_eps: float = 1e-6,
+    padding_slot: int | None = None,
 ) -> None:
     """Store new rows in a cache for :func:`sparse_attention`, quantising them if it is FP8.
 
@@ -307,5 +310,10 @@ def sparse_append(
             ``max(amax, 1e-10) / 448``, and a group with NaN or an infinity becomes NaN throughout.
             ``"fp8_512"`` has no scales: a value beyond e4m3's range becomes NaN.
         ue8m0: Round the format's scales up to powers of two, as ``"fp8_584"`` always does.
+        norm_weight: ``[C]``, in the rows' type or float32: first apply :func:`rms_norm` to the
+            first ``C`` channels of each row, which is then at most 768 wide.
+        norm_eps: That norm's ``eps``.
+        padding_slot: A row of the cache that the engine sets aside for padding. It counts as -1.
     """
-    run_op(ops.sparse_append, rows, cache, slots, row_format, ue8m0)
+    options = (row_format, ue8m0, norm_weight, norm_eps, padding_slot)
+    run_op(ops.sparse_append, rows, cache, slots, *options)

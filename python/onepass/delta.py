@@ -269,6 +269,12 @@ def _step_checkpoints(checkpoints: MaskedCheckpoints | None) -> tuple[Tensor | N
     return checkpoint_slots, checkpoint_conv_slots, checkpoint_mask
 
 
+def _for_each_head(low_rank: Tensor, v: Tensor) -> Tensor:
+    """View the input that a low-rank gate's heads share as one for each."""
+    is_shared = low_rank.dim() == 2 and v.dim() == 3
+    return low_rank[:, None].expand(-1, v.shape[1], -1) if is_shared else low_rank
+
+
 @operation
 def delta_step(
     q: Tensor,
@@ -288,6 +294,8 @@ def delta_step(
     drafts: Drafts | None = None,
     checkpoints: MaskedCheckpoints | None = None,
     padding_slot: int | None = None,
+    gate_weight: Tensor | None = None,
+    z_weight: Tensor | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
     """Decode one token a request, or verify up to 8, in one launch, and return ``[T, Hv, 128]``.
@@ -318,14 +326,20 @@ def delta_step(
             ``conv_states``, and ``accepted`` is refused.
         checkpoints: With one token a request, a second place for its new state and history.
         padding_slot: As in :func:`delta_mixer`.
+        gate_weight: ``[Hv * 128, 128]`` in the type of ``v``: the second half of a low-rank gate.
+            ``gate`` is then what the first half gave, ``[T, 128]``, and stands for its product.
+        z_weight: The same for ``z``.
         out: Where to write.
     """
     if out is None:
         out = v.new_empty(v.shape)
+    gate = gate if gate_weight is None else _for_each_head(gate, v)
+    z = z if z is None or z_weight is None else _for_each_head(z, v)
     tensors = (q, k, v, gate, beta, z, out, states, conv_states, conv_slots)
     draft_states, draft_rows, draft_conv_states = drafts or (None, None, None)
     saves = (draft_states, draft_rows, draft_conv_states)
     op = ops.delta_step if drafts is None else ops.delta_step_drafts
     requests = (slots, cu_seqlens, accepted, *saves, padding_slot)
-    run_op(op, *tensors, *_layer_arguments(layer), *requests, *_step_checkpoints(checkpoints))
+    options = (*_step_checkpoints(checkpoints), gate_weight, z_weight)
+    run_op(op, *tensors, *_layer_arguments(layer), *requests, *options)
     return out

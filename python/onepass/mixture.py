@@ -5,7 +5,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from onepass._checks import codes_and_scales, require_rank
+from onepass._checks import require_rank, values_and_scales
 from onepass._operators import operation, ops, run_op
 from onepass.fp8 import Quantized
 
@@ -17,15 +17,9 @@ _MXFP4_GROUP_BYTES = 16
 _MOST_ROUTES = 32  # The operator refuses a larger k, for which nothing should be allocated first.
 
 
-def _values_and_scales(
-    op: str, name: str, value: Tensor | Quantized
-) -> tuple[Tensor, Tensor | None]:
-    return (value, None) if isinstance(value, Tensor) else codes_and_scales(op, name, value)
-
-
 def _matrices(op: str, name: str, value: Tensor | Quantized) -> tuple[Tensor, Tensor | None]:
     """Checkpoints spell MXFP4 in several ways, and the operator takes it as rows of bytes."""
-    codes, scales = _values_and_scales(op, name, value)
+    codes, scales = values_and_scales(op, name, value)
     if scales is None or codes.dtype not in _PACKED_TYPES:
         return codes, scales
     if codes.dtype == torch.float4_e2m1fn_x2:
@@ -154,7 +148,7 @@ def moe(
         multiply_by_inverse: As in :func:`onepass.swiglu_quant`.
         out: Where to write. It may be ``x`` or ``shared`` itself, but not both.
     """
-    x, x_scales = _values_and_scales("moe", "x", x)
+    x, x_scales = values_and_scales("moe", "x", x)
     gate_up_weight, gate_up_scales = _matrices("moe", "gate_up", gate_up)
     down_weight, down_scales = _matrices("moe", "down", down)
     if out is None:
@@ -209,7 +203,7 @@ def grouped_ffn(
         multiply_by_inverse: As in :func:`moe`.
         out: Where to write. It may be ``x`` itself.
     """
-    x, x_scales = _values_and_scales("grouped_ffn", "x", x)
+    x, x_scales = values_and_scales("grouped_ffn", "x", x)
     gate_up_weight, gate_up_scales = _matrices("grouped_ffn", "gate_up", gate_up)
     down_weight, down_scales = _matrices("grouped_ffn", "down", down)
     if out is None:

@@ -31,7 +31,7 @@ class Call {
     Access access = Access::kRead;
     std::string_view in_place_of;
   };
-  static constexpr size_t kMaxTensors = 24;
+  static constexpr size_t kMaxTensors = 28;
 
   std::array<Entry, kMaxTensors> entries_;
   size_t size_ = 0;

@@ -8,6 +8,7 @@
 
 #include "core/views.h"
 #include "device/vector.cuh"
+#include "math/rms.h"
 
 namespace onepass {
 
@@ -29,6 +30,16 @@ __device__ std::array<Floats, kCount> load_float_vectors(
     load_all.template operator()<T>();
   }
   return values;
+}
+
+template <typename T>
+__device__ Vector<T> normalize_vector(const Vector<T>& x, const RmsFormula& formula,
+                                      float inverse_rms, const Floats& weights) {
+  Floats values = unpack(x);
+#pragma unroll
+  for (int i = 0; i < kVectorSize; ++i)
+    values[i] = formula.normalize(values[i], inverse_rms, weights[i]);
+  return pack<T>(values);
 }
 
 // A vector of a FloatArray whose type is float or T, as stored, for a load that should stay in
@@ -71,6 +82,8 @@ class StoredFloat {
   __device__ void load(const T* source) {
     asm volatile("ld.global.u16 %0, [%1];" : "=r"(bits_) : "l"(source));
   }
+
+  __device__ void set(T value) { bits_ = value.bits; }
 
   [[nodiscard]] __device__ T stored() const { return {static_cast<uint16_t>(bits_)}; }
   [[nodiscard]] __device__ float value() const { return to_float(stored()); }

@@ -60,6 +60,19 @@ __device__ inline void mma_tf32(FragmentC& c, const FragmentA& a, const Fragment
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
 }
 
+// The same for an `a` of any floats, which it takes as sums of two tf32 numbers.
+__device__ inline void mma_float32(FragmentC& c, const FragmentA& a, const FragmentB& b) {
+  FragmentA high;
+  FragmentA low;
+#pragma unroll
+  for (int e = 0; e < 4; ++e) {
+    high[e] = a[e] & 0xFFFFE000;
+    low[e] = bits_of(float_of(a[e]) - float_of(high[e]));
+  }
+  mma_tf32(c, low, b);
+  mma_tf32(c, high, b);
+}
+
 // Rounds two results that lie side by side into the left operand of another product.
 template <typename T>
 __device__ FragmentA to_fragment_a(const FragmentC& left, const FragmentC& right) {

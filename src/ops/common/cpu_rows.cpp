@@ -44,4 +44,15 @@ void add_scaled(std::span<float> sum, float factor, std::span<const float> row) 
   add_in_lanes(sum.data(), factor, row.data(), sum.size());
 }
 
+std::vector<float> widen_e4m3(const uint8_t* codes, int count) {
+  static const auto kValues = [] {
+    std::array<float, 256> values{};
+    for (size_t code = 0; code < values.size(); ++code) values.at(code) = from_e4m3(code);
+    return values;
+  }();
+  std::vector<float> row(count);
+  std::transform(codes, codes + count, row.begin(), [](uint8_t code) { return kValues[code]; });
+  return row;
+}
+
 }  // namespace onepass

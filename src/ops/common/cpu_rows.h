@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <cstdint>
 #include <exception>
 #include <span>
 #include <vector>
@@ -16,6 +17,8 @@ std::vector<float> widen(const T* source, int count) {
   std::transform(source, source + count, row.begin(), [](T value) { return to_float(value); });
   return row;
 }
+
+std::vector<float> widen_e4m3(const uint8_t* codes, int count);
 
 template <typename T>
 void narrow(std::span<const float> row, T* destination) {

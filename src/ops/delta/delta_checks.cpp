@@ -84,9 +84,9 @@ CheckedLayer::CheckedLayer(const onepass_delta_layer* layer, const onepass_delta
   const Tensor q = call.required("q", tensors_.q);
   const Tensor k = call.required("k", tensors_.k);
   const Tensor v = call.required("v", tensors_.v);
-  const Tensor gate = call.required("gate", tensors_.gate);
+  const Tensor& gate = gate_ = call.required("gate", tensors_.gate);
   const Tensor beta = call.required("beta", tensors_.beta);
-  const Tensor z = call.optional("z", tensors_.z);
+  const Tensor& z = z_ = call.optional("z", tensors_.z);
   const Tensor out = call.required("out", tensors_.out, Access::kWrite);
   const Tensor states = call.required("states", tensors_.states, pools);
   conv_states_ = call.optional("conv_states", tensors_.conv_states, pools);
@@ -156,10 +156,7 @@ CheckedLayer::CheckedLayer(const onepass_delta_layer* layer, const onepass_delta
              .a_log = a_log.float_array(),
              .dt_bias = dt_bias.float_array(),
              .norm_weight = norm_weight.float_array(),
-             .norm = {.width = kDeltaHeadSize,
-                      .inverse_width = 1.0F / kDeltaHeadSize,
-                      .eps = layer_.norm_eps,
-                      .weight_offset = -0.0F},
+             .norm = RmsFormula::of(kDeltaHeadSize, layer_.norm_eps),
              .group = Divisor(heads / qk_heads),
              .conv_slot_count = conv_slot_count,
              .tokens = tokens,

@@ -40,10 +40,14 @@ class CheckedLayer {
   [[nodiscard]] const PaddingSlot& padding() const { return params_.conv_slots.padding; }
   [[nodiscard]] Slots slots(const Tensor& tensor) const { return {tensor.integers(), padding()}; }
   [[nodiscard]] const Tensor& conv_slots() const { return conv_slots_; }
+  [[nodiscard]] const Tensor& gate() const { return gate_; }
+  [[nodiscard]] const Tensor& z() const { return z_; }
 
  private:
   onepass_delta_layer layer_;
   onepass_delta_tensors tensors_;
+  Tensor gate_;
+  Tensor z_;
   Tensor conv_weight_;
   Tensor conv_bias_;
   Tensor conv_states_;

@@ -38,8 +38,9 @@ void for_each_element(const StatePool& pool, int slot, int head, Body body) {
 template <typename T>
 class Recurrence {
  public:
-  Recurrence(const DeltaParams& layer, int head, int first_token)
-      : layer_(layer), head_(head), first_token_(first_token), state_(kSize) {}
+  Recurrence(const DeltaParams& layer, int head, int first_token,
+             const LowRankWeights& low_rank = {})
+      : layer_(layer), low_rank_(low_rank), head_(head), first_token_(first_token), state_(kSize) {}
 
   void load_state(int slot) {
     for_each_element(layer_.states, slot, head_, [&](auto stored, int key, int value) {
@@ -92,8 +93,10 @@ class Recurrence {
     query_checksum_ = std::transform_reduce(q.begin(), q.end(), 0U, std::plus(), bits_of);
 
     const float rate = layer_.decay_rate(head_);
+    const HeadRow gate =
+        projected(low_rank_.gate, [&](int key) { return layer_.raw_gate(token, head_, key); });
     for (int key = 0; key < kSize; ++key) {
-      const float u = layer_.raw_gate(token, head_, key) + layer_.decay_bias(head_, key);
+      const float u = gate[key] + layer_.decay_bias(head_, key);
       const float decay = std::exp(log_decay(layer_.decay_form, u, rate, layer_.lower_bound));
       for (float& value : state_[key]) value *= decay;
       add_scaled(update, -k[key], state_[key]);
@@ -137,6 +140,18 @@ class Recurrence {
     return row;
   }
 
+  // The row given(0) to given(127), or its product with this head's part of a low-rank `weight`.
+  template <typename Given>
+  [[nodiscard]] HeadRow projected(const Rows& weight, Given given) const {
+    HeadRow input;
+    for (int i = 0; i < kSize; ++i) input[i] = given(i);
+    if (!weight) return input;
+    HeadRow row;
+    for (int i = 0; i < kSize; ++i)
+      row[i] = round_to<T>(dot(input, widen(weight.row<const T>(head_ * kSize + i), kSize)));
+    return row;
+  }
+
   [[nodiscard]] HeadRow normalized(HeadRow row) const {
     if (!layer_.normalize) return row;
     const float inverse_norm = rsqrt_approx(dot(row, row) + kL2NormEps);
@@ -147,16 +162,19 @@ class Recurrence {
   void store_output(int token, HeadRow& row) const {
     if (layer_.norm_weight) {
       const float inverse_rms = layer_.norm.inverse_rms(dot(row, row));
-      for (int i = 0; i < kSize; ++i) {
+      for (int i = 0; i < kSize; ++i)
         row[i] = layer_.norm.normalize(row[i], inverse_rms, load_float(layer_.norm_weight, i));
-        if (layer_.z.data != nullptr)
-          row[i] *= layer_.output_gate(to_float(layer_.z.at<const T>(token, head_)[i]));
-      }
+    }
+    if (layer_.z.data != nullptr) {
+      const T* given = layer_.z.at<const T>(token, head_);
+      const HeadRow z = projected(low_rank_.z, [&](int i) { return to_float(given[i]); });
+      for (int i = 0; i < kSize; ++i) row[i] *= layer_.output_gate(z[i]);
     }
     narrow(row, layer_.out.at<T>(token, head_));
   }
 
   const DeltaParams& layer_;
+  LowRankWeights low_rank_;
   int head_;
   int first_token_;
   uint32_t query_checksum_ = 0;
@@ -193,7 +211,7 @@ void step_request(const DeltaStepParams& params, int index, int head) {
   const StepDrafts& drafts = params.drafts;
   const StepRequest request = params.request(index, static_cast<bool>(drafts));
   if (request.is_skipped) return;
-  Recurrence<T> recurrence(params.layer, head, request.start);
+  Recurrence<T> recurrence(params.layer, head, request.start, params.low_rank);
   recurrence.load_state(request.source);
   recurrence.load_history(request.conv_slot, request.first_column);
   for (int t = 0; t < request.length; ++t) {

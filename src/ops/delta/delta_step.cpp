@@ -140,13 +140,17 @@ class DeltaStep {
       reject("checkpoint_slots", "none, since any of a request's tokens may be the last one kept",
              "a tensor");
     }
-    params_ = {.offsets = {cu_seqlens_.integers(), layer.tokens, requests},
-               .slots = layer_.slots(slots_),
-               .accepted = accepted_.integers(),
-               .max_tokens = max_tokens,
-               .layer = layer,
-               .drafts = drafts_.params(),
-               .checkpoints = checkpoints_.check(layer_, requests, 1)};
+    params_ = {
+        .offsets = {cu_seqlens_.integers(), layer.tokens, requests},
+        .slots = layer_.slots(slots_),
+        .accepted = accepted_.integers(),
+        .max_tokens = max_tokens,
+        .layer = layer,
+        .drafts = drafts_.params(),
+        .checkpoints = checkpoints_.check(layer_, requests, 1),
+        .low_rank = {
+            .gate = check_low_rank(call.optional("gate_weight", args.gate_weight), layer_.gate()),
+            .z = check_low_rank(call.optional("z_weight", args.z_weight), layer_.z())}};
   }
 
   [[nodiscard]] bool empty() const { return params_.layer.tokens == 0; }
@@ -179,6 +183,16 @@ class DeltaStep {
   }
 
  private:
+  [[nodiscard]] Rows check_low_rank(const Tensor& weight, const Tensor& input) const {
+    if (!weight) return {};
+    const DeltaParams& layer = layer_.params();
+    expect_with(input, weight);
+    input.expect_dtype({layer.dtype}).expect_shape({layer.tokens, layer.heads, kDeltaHeadSize});
+    input.expect_rows_aligned_to(16);
+    weight.expect_dtype({layer.dtype}).expect_shape({layer.heads * kDeltaHeadSize, kDeltaHeadSize});
+    return weight.expect_contiguous_rows().expect_rows_aligned_to(16).rows();
+  }
+
   static void check_request(const DeltaStepParams& host, int index) {
     const DeltaParams& layer = host.layer;
     const int64_t first_slot = host.slots[index * host.slots_each(static_cast<bool>(host.drafts))];
@@ -266,11 +280,14 @@ DeltaStepPlan plan_delta_step(const DeltaStepParams& params, const Gpu& gpu) {
   // With cu_seqlens there is one more row of blocks, for the tokens in no request.
   const int rows = params.offsets.sequences + (params.offsets.cu_seqlens ? 1 : 0);
   const int warps = kStepInputWarps + (bits > 0 ? kStepStateWarps >> bits : 0);
+  const bool has_low_rank = params.low_rank.gate || params.low_rank.z;
   return {.schedule = schedule,
           .launch = gpu.accept({.arch = Arch::kSm90,
                                 .blocks = int64_t{rows} * params.layer.heads << bits,
                                 .threads = warps * 32,
-                                .cluster_size = schedule.cluster_size})};
+                                .cluster_size = schedule.cluster_size,
+                                .shared_bytes = has_low_rank ? 2 * kLowRankGateBytes : 0,
+                                .makes_room_for_next = bits > 0})};
 }
 
 }  // namespace onepass

@@ -60,6 +60,15 @@ struct StepDrafts {
   }
 };
 
+// The second halves of low-rank gates. Where one is given, the layer's tensor is its input.
+struct LowRankWeights {
+  Rows gate;
+  Rows z;
+};
+
+// The shared memory that a head of one of them takes.
+inline constexpr int kLowRankGateBytes = 2 * kDeltaHeadSize * kDeltaHeadSize;
+
 struct DeltaStepParams {
   PackedOffsets offsets;  // Without cu_seqlens, every request has `max_tokens`.
   Slots slots;
@@ -68,6 +77,7 @@ struct DeltaStepParams {
   DeltaParams layer;
   StepDrafts drafts;
   CheckpointSlots checkpoints;
+  LowRankWeights low_rank;
 
   // The kernel knows `has_drafts` when it is compiled, so that a plain step pays nothing for them.
   [[nodiscard]] ONEPASS_INLINE int slots_each(bool has_drafts) const {

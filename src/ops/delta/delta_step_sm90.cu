@@ -23,6 +23,7 @@
 #include "device/warp.cuh"
 #include "ops/delta/audit.cuh"
 #include "ops/delta/delta_step.h"
+#include "ops/delta/low_rank_gate.cuh"
 #include "ops/delta/padding.cuh"
 #include "ops/delta/state_rounding.h"
 
@@ -167,14 +168,30 @@ class ConvChannel {
 template <typename T, int kTokens>
 class GateChannel {
  public:
-  __device__ GateChannel(const DeltaParams& layer, const ChannelIndex& where) {
+  // These are weights, so they may load before the previous kernel has ended.
+  __device__ static void copy_low_rank_weights(const LowRankWeights& low_rank, int head) {
+    if (low_rank.gate) low_rank_gate(0).copy_weights(low_rank.gate, head);
+    if (low_rank.z) low_rank_gate(1).copy_weights(low_rank.z, head);
+  }
+
+  __device__ GateChannel(const DeltaParams& layer, const LowRankWeights& low_rank,
+                         const ChannelIndex& where) {
     const int channel = layer.scalar_gate ? 0 : where.channel;
+    const int start = where.request.start;
 #pragma unroll
     for (int t = 0; t < kTokens; ++t) {
       if (t >= where.request.length) break;
-      gates_[t].load(layer.gate.at(where.request.start + t, where.head), channel);
-      if (layer.z.data != nullptr)
-        z_[t].load(layer.z.at<const T>(where.request.start + t, where.head) + where.channel);
+      if (!low_rank.gate) gates_[t].load(layer.gate.at(start + t, where.head), channel);
+      if (!low_rank.z && layer.z.data != nullptr)
+        z_[t].load(layer.z.at<const T>(start + t, where.head) + where.channel);
+    }
+    if (low_rank.gate) {
+      low_rank_gate_.load(static_cast<const T*>(layer.gate.at(start, where.head).data),
+                          layer.gate.token_stride, where.request.length);
+    }
+    if (low_rank.z) {
+      low_rank_z_.load(layer.z.at<const T>(start, where.head), layer.z.strides[0],
+                       where.request.length);
     }
     if (where.channel < where.request.length)
       beta_.load(layer.beta.at(where.request.start + where.channel, where.head));
@@ -183,8 +200,10 @@ class GateChannel {
     if (layer.norm_weight) weight_.load(layer.norm_weight, where.channel);
   }
 
-  __device__ void publish(const DeltaParams& layer, const ChannelIndex& where,
-                          std::array<TokenInputs, kTokens>& tokens) const {
+  __device__ void publish(const DeltaParams& layer, const LowRankWeights& low_rank,
+                          const ChannelIndex& where, std::array<TokenInputs, kTokens>& tokens) {
+    if (low_rank.gate) low_rank_gate_.multiply(gates_);
+    if (low_rank.z) low_rank_z_.multiply(z_);
     const float rate = exp_approx(a_log_.value(layer.a_log.dtype));
 #pragma unroll
     for (int t = 0; t < kTokens; ++t) {
@@ -201,6 +220,12 @@ class GateChannel {
   }
 
  private:
+  __device__ static LowRankGate<T> low_rank_gate(int which) {
+    return {which, warp_index() * kWarpSize % kDeltaHeadSize};
+  }
+
+  LowRankGate<T> low_rank_gate_ = low_rank_gate(0);
+  LowRankGate<T> low_rank_z_ = low_rank_gate(1);
   std::array<StoredFloat<T>, kTokens> gates_;
   std::array<StoredFloat<T>, kTokens> z_;
   StoredFloat<T> beta_;
@@ -628,6 +653,9 @@ __global__ void __maxnreg__(128)
   const int split_bits = schedule.split_bits;
   const auto [index, head] = heads.divide(block_index() >> split_bits);
   const int split = block_index() & ((1 << split_bits) - 1);
+  const int warp = uniform_warp_index();
+  if (warp / (kStepInputWarps / 2) == 1 && index < params.offsets.sequences)
+    GateChannel<T, kTokens>::copy_low_rank_weights(params.low_rank, head);
   wait_for_previous_launch();
   if (index == params.offsets.sequences) {
     zero_unused_outputs<T>(layer, head, params.offsets);
@@ -636,10 +664,10 @@ __global__ void __maxnreg__(128)
   const StepRequest request = params.request(index, kDrafts);
   if (request.is_skipped) {
     skip_request<T, kDrafts>(params, log, request, index, head);
+    wait_for_all_copies();
     return;
   }
 
-  const int warp = uniform_warp_index();
   const int state_warp = split_bits == 0 ? warp : warp - kStepInputWarps;
   const bool holds_state = state_warp >= 0;
   StateTile<State> state(split * (kStepStateWarps >> split_bits) + state_warp);
@@ -661,10 +689,10 @@ __global__ void __maxnreg__(128)
     value.publish(layer, where, tokens, histories);
   } else if (warp < kStepInputWarps) {
     const ConvChannel<T, kTokens, kKey> key(layer, where);
-    const GateChannel<T, kTokens> gates(layer, where);
+    GateChannel<T, kTokens> gates(layer, params.low_rank, where);
     request_state();
     key.publish(layer, where, tokens, histories);
-    gates.publish(layer, where, tokens);
+    gates.publish(layer, params.low_rank, where, tokens);
   }
   if (holds_state) state.load(layer.states, request.source, head);
   allow_next_launch();

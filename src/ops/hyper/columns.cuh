@@ -4,6 +4,7 @@
 
 #include <array>
 
+#include "device/float_array.cuh"
 #include "device/vector.cuh"
 #include "device/warp.cuh"
 #include "ops/hyper/hyper_connection.h"
@@ -64,6 +65,13 @@ __device__ inline PerStream load_weight_row(const HyperParams& params, int token
                                   : params.weights.post.at<const float>(token, 0));
 }
 
+__device__ inline TokenWeights load_token_weights(const HyperParams& params, int token) {
+  TokenWeights weights;
+#pragma unroll
+  for (int row = 0; row < kWriteRows; ++row) weights[row] = load_weight_row(params, token, row);
+  return weights;
+}
+
 template <typename T>
 class WriteBack {
  public:
@@ -71,9 +79,9 @@ class WriteBack {
       : streams_(coord.load_streams<T>(params.streams)),
         update_(params.weights ? coord.load<T>(params.update) : Vector<T>{}) {}
 
-  // Returns the new streams, which are the old ones in a call without the write-back.
-  [[nodiscard]] __device__ StreamVectors<T> finish(const HyperParams& params, const Coord& coord,
-                                                   const TokenWeights& weights) const {
+  // They are the old ones in a call without the write-back.
+  [[nodiscard]] __device__ StreamVectors<T> new_streams(const HyperParams& params,
+                                                        const TokenWeights& weights) const {
     if (!params.weights) return streams_;
     StreamVectors<T> x;
 #pragma unroll
@@ -82,6 +90,14 @@ class WriteBack {
       for (int j = 0; j < kStreams; ++j)
         x[j].words[word] = pack_pair<T>(sum(weights, j, 2 * word), sum(weights, j, 2 * word + 1));
     }
+    return x;
+  }
+
+  // Stores the new streams, and returns them.
+  [[nodiscard]] __device__ StreamVectors<T> finish(const HyperParams& params, const Coord& coord,
+                                                   const TokenWeights& weights) const {
+    if (!params.weights) return streams_;
+    const StreamVectors<T> x = new_streams(params, weights);
 #pragma unroll
     for (int j = 0; j < kStreams; ++j) coord.store(params.new_streams, x[j], j);
     return x;
@@ -120,12 +136,7 @@ __device__ float squares_of_strip(const Vector<T>& h) {
 template <typename T>
 __device__ Vector<T> normalize(const HyperParams& params, const Vector<T>& h, float inverse_rms,
                                const Floats& weights) {
-  if (!params.norm_weight) return h;
-  Floats values = unpack(h);
-#pragma unroll
-  for (int c = 0; c < kVectorSize; ++c)
-    values[c] = params.out_norm.normalize(values[c], inverse_rms, weights[c]);
-  return pack<T>(values);
+  return params.norm_weight ? normalize_vector(h, params.out_norm, inverse_rms, weights) : h;
 }
 
 // Adds `count` terms in order: the strips of a group, or the groups of a row. It loads all of them

@@ -17,10 +17,7 @@ void expect_given_if(const Tensor& tensor, std::string_view name, bool is_needed
 
 RmsFormula check_norm(std::string_view name, float eps, int width) {
   require_not_negative(name, eps);
-  return {.width = width,
-          .inverse_width = 1.0F / static_cast<float>(width),
-          .eps = eps,
-          .weight_offset = -0.0F};
+  return RmsFormula::of(width, eps);
 }
 
 class HyperConnection {
@@ -52,6 +49,9 @@ class HyperConnection {
 
   void run_cuda(const HyperLaunchPlan& plan, const onepass_context& context) const {
     switch (plan.kernel) {
+      case HyperKernel::kFewTokens:
+        hyper_few_tokens_cuda(params_, plan, context);
+        break;
       case HyperKernel::kSplit:
         hyper_split_cuda(params_, plan, context.workspace, context.stream);
         break;

@@ -44,6 +44,7 @@ struct HyperParams {
 };
 
 enum class HyperKernel : uint8_t {
+  kFewTokens,   // One kernel, whose last blocks each read a token.
   kSplit,       // Two kernels, with the projection's partial sums in the workspace between them.
   kPersistent,  // Clusters that keep the projection in shared memory.
 };
@@ -85,6 +86,7 @@ struct HyperLaunchPlan : HyperPlan {
   static constexpr int kReadMemoryBytes = 3072;
   static constexpr int kPersistentMemoryBytes = 18688;  // Without the projection.
 
+  Launch few_tokens;
   Launch write;
   Launch read;
   Launch persistent;  // Its grid is an upper bound, which shrinks to the resident clusters.
@@ -102,6 +104,8 @@ struct HyperShape {
 HyperLaunchPlan plan_hyper_connection(const HyperShape& shape, const Gpu& gpu);
 
 void hyper_connection_cpu(const HyperParams& params);
+void hyper_few_tokens_cuda(const HyperParams& params, const HyperLaunchPlan& plan,
+                           const onepass_context& context);
 void hyper_split_cuda(const HyperParams& params, const HyperLaunchPlan& plan, void* workspace,
                       void* stream);
 void hyper_persistent_cuda(const HyperParams& params, const HyperLaunchPlan& plan, void* stream);

@@ -1,6 +1,7 @@
 // Chooses hyper_connection's kernels, and fixes their launches.
 #include <algorithm>
 #include <bit>
+#include <cstdlib>
 
 #include "core/error.h"
 #include "core/tensor.h"
@@ -53,7 +54,8 @@ size_t partial_sums_bytes(const HyperPlan& plan, int tokens) {
 LaunchShape write_shape(const HyperPlan& plan, int tokens) {
   return {.blocks = int64_t{ceil_div(tokens, Plan::kWriteWarps * Plan::kTileTokens)} * plan.strips,
           .threads = Plan::kWriteWarps * kWarpThreads,
-          .shared_bytes = Plan::kStripProjectionBytes};
+          .shared_bytes = Plan::kStripProjectionBytes,
+          .makes_room_for_next = true};
 }
 
 // Where the block has room, the next write-back's weights get a warp of their own.
@@ -63,7 +65,24 @@ LaunchShape read_shape(const HyperPlan& plan, const HyperShape& shape, bool foll
   return {.blocks = shape.tokens,
           .threads = std::min(warps * kWarpThreads, Plan::kMaxReadThreads),
           .shared_bytes = Plan::kReadMemoryBytes,
-          .overlaps_previous = follows_write};
+          .overlaps_previous = follows_write,
+          .makes_room_for_next = true};
+}
+
+// Finishers wait for blocks that may have yet to start, so they must leave those ample room.
+int most_finishers(const HyperPlan& plan, const Gpu& gpu) {
+  if (const char* v = std::getenv("HF")) return std::atoi(v);
+  return std::min(
+      {ceil_div(gpu.multiprocessors, 8), plan.strips, Plan::kWriteWarps * Plan::kTileTokens});
+}
+
+// Any block may come to read a token, and has a warp to count it in besides those of its strip.
+LaunchShape few_tokens_shape(const HyperPlan& plan, const HyperShape& shape) {
+  return {.blocks = plan.strips,
+          .threads = std::max(read_shape(plan, shape, false).threads,
+                              (Plan::kWriteWarps + 1) * kWarpThreads),
+          .shared_bytes = Plan::kStripProjectionBytes,
+          .makes_room_for_next = true};
 }
 
 }  // namespace
@@ -84,8 +103,15 @@ HyperLaunchPlan plan_hyper_connection(const HyperShape& shape, const Gpu& gpu) {
     return plan;
   }
 
-  plan.kernel = HyperKernel::kSplit;
   if (has_projection) plan.workspace_bytes = partial_sums_bytes(plan, shape.tokens);
+  if (has_projection && shape.tokens <= most_finishers(plan, gpu)) {
+    plan.kernel = HyperKernel::kFewTokens;
+    plan.few_tokens = gpu.accept(few_tokens_shape(plan, shape));
+    plan.counter_bytes = sizeof(uint32_t);
+    return plan;
+  }
+
+  plan.kernel = HyperKernel::kSplit;
   const bool writes = shape.writes_back || has_projection;
   if (writes) plan.write = gpu.accept(write_shape(plan, shape.tokens));
   if (shape.reads) plan.read = gpu.accept(read_shape(plan, shape, writes));

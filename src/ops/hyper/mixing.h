@@ -32,9 +32,12 @@ struct MixFormula {
     }
   };
 
+  [[nodiscard]] ONEPASS_INLINE static int scale_index(int index) {
+    return index < 2 * kStreams ? index / kStreams : 2;
+  }
+
   [[nodiscard]] ONEPASS_INLINE Affine affine(int index) const {
-    return {load_float(scale, index < 2 * kStreams ? index / kStreams : 2),
-            load_float(bias, index)};
+    return {load_float(scale, scale_index(index)), load_float(bias, index)};
   }
 
   [[nodiscard]] ONEPASS_INLINE float pre(float logit) const { return sigmoid_approx(logit) + eps; }
@@ -47,22 +50,48 @@ struct MixFormula {
       const float inverse = reciprocal_approx((row[0] + row[1]) + (row[2] + row[3]));
       for (float& value : row) value = std::fma(value, inverse, eps);
     }
-    normalize_columns(matrix);
-    for (int round = 1; round < sinkhorn_rounds; ++round) {
-      for (PerStream& row : matrix) normalize(row[0], row[1], row[2], row[3]);
-      normalize_columns(matrix);
+    for (int j = 0; j < kStreams; ++j) {
+      const float inverse =
+          reciprocal_approx((matrix[0][j] + matrix[1][j]) + (matrix[2][j] + matrix[3][j]) + eps);
+      for (PerStream& row : matrix) row[j] *= inverse;
     }
+    // A factor grows at most 16-fold in a round, so it stays finite for this many.
+    constexpr int kRoundsAtOnce = 24;
+    for (int left = sinkhorn_rounds - 1; left > 0; left -= kRoundsAtOnce)
+      balance(matrix, left < kRoundsAtOnce ? left : kRoundsAtOnce);
     return matrix;
   }
 
  private:
-  ONEPASS_INLINE void normalize(float& a, float& b, float& c, float& d) const {
-    const float inverse = reciprocal_approx((a + b) + (c + d) + eps);
-    a *= inverse, b *= inverse, c *= inverse, d *= inverse;
+  // What each row, or each column, has been multiplied by so far.
+  struct Scaling {
+    PerStream factors{1, 1, 1, 1};
+    PerStream divisors{1, 1, 1, 1};  // Their reciprocals.
+  };
+
+  // Sinkhorn's rounds, each of which divides the rows and then the columns by their sums plus eps.
+  // They are a decode step's longest chain, which is shorter if only the factors are kept up.
+  ONEPASS_INLINE void balance(StreamMatrix& matrix, int rounds) const {
+    Scaling rows;
+    Scaling columns;
+    for (int round = 0; round < rounds; ++round) {
+      rescale(rows, columns, [&](int i, int j) { return matrix[i][j]; });
+      rescale(columns, rows, [&](int j, int i) { return matrix[i][j]; });
+    }
+    for (int i = 0; i < kStreams; ++i) {
+      for (int j = 0; j < kStreams; ++j) matrix[i][j] *= rows.factors[i] * columns.factors[j];
+    }
   }
 
-  ONEPASS_INLINE void normalize_columns(StreamMatrix& m) const {
-    for (int j = 0; j < kStreams; ++j) normalize(m[0][j], m[1][j], m[2][j], m[3][j]);
+  template <typename Entry>
+  ONEPASS_INLINE void rescale(Scaling& own, const Scaling& across, Entry entry) const {
+    for (int i = 0; i < kStreams; ++i) {
+      float& divisor = own.divisors[i];
+      divisor *= eps;
+      for (int j = 0; j < kStreams; ++j)
+        divisor = std::fma(entry(i, j), across.factors[j], divisor);
+      own.factors[i] = reciprocal_approx(divisor);
+    }
   }
 };
 

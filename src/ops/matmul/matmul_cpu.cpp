@@ -1,6 +1,5 @@
 // The definition of the GEMM.
 #include <algorithm>
-#include <array>
 #include <span>
 #include <vector>
 
@@ -16,16 +15,8 @@ using Matrix = std::vector<std::vector<float>>;
 template <typename T>
 std::vector<float> read_row(const MatmulOperand& operand, int row, const MatmulShape& shape) {
   const void* start = static_cast<const char*>(operand.data) + row * operand.pitch;
-  if (!shape.is_fp8) return widen(static_cast<const T*>(start), shape.k);
-  static const auto kValues = [] {
-    std::array<float, 256> values{};
-    for (size_t code = 0; code < values.size(); ++code) values.at(code) = from_e4m3(code);
-    return values;
-  }();
-  std::vector<float> values(shape.k);
-  const std::span codes(static_cast<const uint8_t*>(start), values.size());
-  std::ranges::transform(codes, values.begin(), [](uint8_t code) { return kValues[code]; });
-  return values;
+  return shape.is_fp8 ? widen_e4m3(static_cast<const uint8_t*>(start), shape.k)
+                      : widen(static_cast<const T*>(start), shape.k);
 }
 
 float scale_of(const MatmulOperand& operand, int row, int group) {

@@ -30,10 +30,7 @@ RmsFormula check_rms_formula(const Tensor& x, float eps, bool unit_offset) {
   const int width = x.checked_width(8, kMaxNormWidth);
   x.expect_activation_dtype().expect_contiguous_rows();
   require_not_negative("eps", eps);
-  return {.width = width,
-          .inverse_width = 1.0F / static_cast<float>(width),
-          .eps = eps,
-          .weight_offset = unit_offset ? 1.0F : -0.0F};
+  return RmsFormula::of(width, eps, unit_offset);
 }
 
 NormPlan plan_rms_norm(const RmsNormParams& params, bool aligned, const Gpu& gpu) {

@@ -6,17 +6,11 @@
 #include "math/activations.h"
 #include "math/rounding.h"
 #include "ops/common/cpu_rows.h"
+#include "ops/common/row_norm.h"
 #include "ops/norm/norm.h"
 
 namespace onepass {
 namespace {
-
-void normalize(std::span<float> row, FloatArray weight, const RmsFormula& formula) {
-  const float inverse_rms = formula.inverse_rms(dot(row, row));
-  for (int i = 0; i < formula.width; ++i) {
-    row[i] = formula.normalize(row[i], inverse_rms, load_float(weight, i));
-  }
-}
 
 template <typename T>
 void rms_norm_row(const RmsNormParams& params, int index) {
@@ -27,7 +21,7 @@ void rms_norm_row(const RmsNormParams& params, int index) {
     for (int i = 0; i < width; ++i) row[i] = round_to<T>(row[i] + to_float(residual[i]));
     narrow(row, residual);
   }
-  normalize(row, params.weight, params.formula);
+  normalize_cpu(row, params.weight, params.formula);
   if (params.gate) {
     const T* gate = params.gate.row<const T>(index);
     const auto activation = params.sigmoid_gate ? sigmoid_approx : silu_approx;
@@ -42,14 +36,14 @@ void mtp_norm_row(const MtpNormParams& params, int index) {
   const int width = params.formula.width;
   std::vector<float> embedding = widen(params.embeddings.row<const T>(index), width);
   if (params.positions && params.positions[index] == 0) std::ranges::fill(embedding, 0.0F);
-  normalize(embedding, params.embedding_weight, params.formula);
+  normalize_cpu(embedding, params.embedding_weight, params.formula);
 
   std::vector<float> hidden = widen(params.hidden.row<const T>(index), width);
   if (params.final_weight) {
-    normalize(hidden, params.final_weight, params.formula);
+    normalize_cpu(hidden, params.final_weight, params.formula);
     round_all<T>(hidden);
   }
-  normalize(hidden, params.hidden_weight, params.formula);
+  normalize_cpu(hidden, params.hidden_weight, params.formula);
 
   narrow(embedding, params.out.row<T>(index));
   narrow(hidden, params.out.row<T>(index) + width);

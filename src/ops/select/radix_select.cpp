@@ -42,8 +42,7 @@ RadixSelectPlan plan_radix_select(int rows, int columns, const Gpu& gpu) {
       gpu.require_cluster(static_cast<int>(std::bit_ceil(ceil_div(words, longest_run))));
   const unsigned blocks =
       std::min<unsigned>(std::max(to_fill_gpu, to_fit), std::max(gpu.largest_cluster, min_blocks));
-  // A row that starts within a vector can take one more word.
-  const unsigned max_words = std::max(ceil_div(words + 1, blocks), kMinWords);
+  const unsigned max_words = RadixSelectPlan::block_words(columns, static_cast<int>(blocks));
 
   // With few blocks, only more threads can hide the latency of memory.
   const bool has_many_blocks = int64_t{rows} * blocks > int64_t{2} * gpu.multiprocessors;

@@ -1,6 +1,7 @@
 // The selection that top_k and select_keys share: its order, its definition and its plan.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <optional>
 #include <span>
@@ -48,13 +49,20 @@ struct RadixSelectPlan {
   int threads;
   int max_words;  // Of a block.
 
+  // The most that one of a row's `blocks` has. A row that starts within a vector can take one more.
+  static constexpr int block_words(int columns, int blocks) {
+    return std::max(ceil_div(ceil_div(columns, 32) + 1, blocks), kMinWords);
+  }
+
+  static constexpr int memory_bytes(int words) { return kMemoryBytes + words * kBytesPerWord; }
+
   // A launch may have fewer rows than were planned for.
   [[nodiscard]] LaunchShape shape(int rows) const {
     return {.arch = Arch::kSm90,
             .blocks = int64_t{rows} * cluster_size,
             .threads = threads,
             .cluster_size = cluster_size,
-            .shared_bytes = kMemoryBytes + max_words * kBytesPerWord};
+            .shared_bytes = memory_bytes(max_words)};
   }
 };
 

@@ -1,11 +1,14 @@
 #include "ops/select/select_keys.h"
 
 #include <bit>
+#include <cstdlib>
+#include <optional>
 
 #include "core/formats.h"
 #include "onepass/select.h"
 #include "ops/common/entry.h"
 #include "ops/common/row_output.h"
+#include "runtime/packing.h"
 
 namespace onepass {
 namespace {
@@ -39,6 +42,10 @@ class SelectKeys {
   void run_cuda(const SelectKeysPlan& plan, const onepass_context& context) const {
     SelectKeysParams params = params_;
     params.log = BadValueLog(kRules);
+    if (plan.few_tokens) {
+      select_few_tokens_cuda(params, plan, context);
+      return;
+    }
     const int tokens = params.requests.tokens();
     for (int first = 0; first < tokens; first += plan.chunk_tokens) {
       const ScoreChunk chunk{.scores = static_cast<float*>(context.workspace),
@@ -119,6 +126,43 @@ class SelectKeys {
   SelectKeysParams params_{};
 };
 
+// Returns nothing if the call needs the kernels for many tokens.
+std::optional<LaunchShape> few_tokens_shape(const SelectKeysParams& params, int pitch,
+                                            const Gpu& gpu) {
+  using Kernel = FewTokensSelection;
+  constexpr int kLargestCluster = 8;
+  constexpr int kLeastClusters = 4;  // For each token, so that equal shares waste few blocks.
+  constexpr int kBlockKeys = Kernel::kThreads / 128 * SelectKeysPlan::kTileKeys;  // At least.
+  const int tokens = params.requests.tokens();
+  const int shared_bytes = Kernel::memory_bytes(params.cache.is_fp8());
+  const int room = gpu.multiprocessor_shared_bytes / shared_bytes * gpu.multiprocessors;
+  if (tokens > std::min(Kernel::kMaxTokens, room) || params.heads > Kernel::kMaxHeads ||
+      std::getenv("S0"))
+    return {};
+
+  const int useful = ceil_div(pitch, kBlockKeys);  // For each token.
+  const char* sc = std::getenv("SC");
+  const char* sb = std::getenv("SB");
+  const auto cluster = sc ? std::atoi(sc)
+                          : static_cast<int>(std::bit_floor<unsigned>(
+                                std::clamp(std::min(room / (kLeastClusters * tokens), useful), 1,
+                                           std::min(kLargestCluster, gpu.largest_cluster))));
+  if (RadixSelectPlan::memory_bytes(RadixSelectPlan::block_words(pitch, cluster)) >
+      Kernel::kKeyBytes)
+    return {};
+  // With very few tokens, a block for each multiprocessor has all their keys in flight at once.
+  const int usable = usable_multiprocessors(gpu, cluster);
+  const int blocks = sb            ? std::atoi(sb)
+                     : tokens <= 2 ? usable
+                                   : room / gpu.multiprocessors * usable;
+  const int clusters = std::clamp(blocks / cluster, tokens, tokens * ceil_div(useful, cluster));
+  return LaunchShape{.arch = Arch::kSm90a,
+                     .blocks = int64_t{clusters} * cluster,
+                     .threads = Kernel::kThreads,
+                     .cluster_size = cluster,
+                     .shared_bytes = shared_bytes};
+}
+
 }  // namespace
 
 SelectKeysPlan plan_select_keys(const SelectKeysParams& params, const Gpu& gpu) {
@@ -136,6 +180,12 @@ SelectKeysPlan plan_select_keys(const SelectKeysParams& params, const Gpu& gpu) 
     plan.chunk_tokens =
         std::min(round_up(ceil_div(plan.chunk_tokens, chunks), group), plan.chunk_tokens);
     plan.workspace_bytes = plan.chunk_tokens * row_bytes;
+
+    if (const auto shape = few_tokens_shape(params, plan.pitch, gpu); shape && chunks == 1) {
+      plan.few_tokens = gpu.accept(*shape);
+      plan.counter_bytes = tokens * sizeof(uint32_t);
+      return plan;
+    }
 
     const int64_t tiles = int64_t{plan.chunk_tokens} * plan.pitch / SelectKeysPlan::kTileKeys;
     LaunchShape scores{.arch = Arch::kSm90a,

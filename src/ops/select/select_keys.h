@@ -82,6 +82,12 @@ class SelectedList {
     return row <= INT32_MAX ? static_cast<int32_t>(row) : kBadIndex;
   }
 
+  // The entry of `row_table` that row_of() reads, or null.
+  [[nodiscard]] ONEPASS_INLINE const void* page_entry(int index) const {
+    if (shifted(index) > INT32_MAX) return nullptr;
+    return params_->row_table.entry(request_, static_cast<int>(shifted(index)));
+  }
+
   [[nodiscard]] ONEPASS_INLINE Culprit culprit(int index) const {
     const PageTable& table = params_->row_table;
     const int64_t covered = table ? int64_t{table.columns} * table.page_size.value() : 0;
@@ -119,7 +125,19 @@ struct ScoreChunk {
   }
 };
 
-// For each chunk of tokens, one kernel computes the scores and the next makes the lists.
+// The one kernel that scores and lists the tokens of a decode step.
+struct FewTokensSelection {
+  static constexpr int kMaxTokens = 32;
+  static constexpr int kMaxHeads = 64;
+  static constexpr int kThreads = 512;
+
+  // The size of its shared memory, and of the part that then holds the radix select's.
+  static constexpr int memory_bytes(bool is_fp8) { return is_fp8 ? 109840 : 147728; }
+  static constexpr int kKeyBytes = 96 << 10;
+};
+
+// Unless `few_tokens` is planned, one kernel computes the scores of each chunk of tokens, and the
+// next makes the lists.
 struct SelectKeysPlan {
   static constexpr int kTileKeys = 64;
   static constexpr int kBlockHeads = 384;  // Scored at a time, over all of a block's queries.
@@ -132,6 +150,7 @@ struct SelectKeysPlan {
   int chunk_tokens;
   int pitch;        // 0 if every pool that the cache can hold is selected, so that none is scored.
   int query_heads;  // The heads, padded to 32, 64 or 128.
+  Launch few_tokens;
   Launch first_scores;
   Launch later_scores;  // These overlap the previous chunk's lists.
   Launch lists;
@@ -143,6 +162,8 @@ struct SelectKeysPlan {
 SelectKeysPlan plan_select_keys(const SelectKeysParams& params, const Gpu& gpu);
 
 void select_keys_cpu(const SelectKeysParams& params);
+void select_few_tokens_cuda(const SelectKeysParams& params, const SelectKeysPlan& plan,
+                            const onepass_context& context);
 void score_keys_cuda(const SelectKeysParams& params, const SelectKeysPlan& plan,
                      const ScoreChunk& chunk, void* stream);
 void list_keys_cuda(const SelectKeysParams& params, const SelectKeysPlan& plan,

@@ -18,12 +18,11 @@
 #include <cstdint>
 
 #include "device/async_copy.cuh"
-#include "device/fp8_quantize.cuh"
 #include "device/launch.cuh"
 #include "device/pipeline_sm90.cuh"
 #include "device/swizzle.cuh"
 #include "device/wgmma_sm90a.cuh"
-#include "ops/select/hadamard.cuh"
+#include "ops/select/index_operands.cuh"
 #include "ops/select/score_scheduler.cuh"
 
 namespace onepass {
@@ -63,23 +62,6 @@ struct ScoreGrid {
 };
 
 // ---- Producer -----------------------------------------------------------------------------------
-
-// This stands in for the keys and scales of a bad page, so that no token that sees one gets a list.
-// Set bits are NaN in every format. Nothing writes it, but StoredKey has no constant form.
-// NOLINTNEXTLINE(*-throwing-static-initialization,*-non-const-global-variables)
-alignas(16) __device__ std::array<uint32_t, kIndexChannels / 2> nan_key = [] {
-  std::array<uint32_t, kIndexChannels / 2> words{};
-  words.fill(UINT32_MAX);
-  return words;
-}();
-
-__device__ StoredKey find_key(const SelectKeysParams& params, int request, int pool) {
-  const StoredKey key = params.cache.key(request, pool);
-  if (key.channels != nullptr) [[likely]]
-    return key;
-  params.cache.report_page(request, pool, params.log);
-  return {reinterpret_cast<std::byte*>(&nan_key), reinterpret_cast<float*>(&nan_key)};
-}
 
 // Each lane looks up two keys, and then the lanes of a row copy it together.
 template <typename Memory>
@@ -190,39 +172,15 @@ class QueryLoader {
     return operand.rows + swizzled_offset<kOperandHeads>(row, 8 * vector);
   }
 
-  // Eight lanes take a head.
   __device__ void quantize(const QueryOperand& operand) const {
-    constexpr int kLanes = 8;
-    const int vector = thread() % kLanes;
+    const int vector = thread() % kHeadLanes;
 #pragma unroll 4
-    for (int index = thread() / kLanes; index < kOperandHeads; index += kWarpgroupSize / kLanes) {
-      const auto* row = reinterpret_cast<const Float16*>(source(index));
-      std::array<Floats, 2> values;
-#pragma unroll
-      for (int i = 0; i < 2; ++i) {
-        const Vector<Float16> stored =
-            row != nullptr ? load_vector(row + (2 * vector + i) * kVectorSize) : Vector<Float16>{};
-        values[i] = is_float16() ? unpack(stored) : unpack(Vector<BFloat16>{stored.words});
-      }
-      if (params_->hadamard && any_lane(row != nullptr)) rotate(values);
-      const GroupScale scaling =
-          params_->fp8.scale_for(reduce_lanes<kLanes>(largest_magnitude(values), max_or_nan));
-      const auto [low, high] = quantize_e4m3(values, scaling);
-      store_shared(address(operand, index, vector), uint4{low.x, low.y, high.x, high.y});
-      if (vector == 0) operand.weights[index] = weight(index) * scaling.scale;
+    for (int index = thread() / kHeadLanes; index < kOperandHeads;
+         index += kWarpgroupSize / kHeadLanes) {
+      const float scale = quantize_head(*params_, source(index), address(operand, index, vector));
+      if (vector == 0) operand.weights[index] = weight(index) * scale;
     }
   }
-
-  __device__ void rotate(std::array<Floats, 2>& values) const {
-    auto channels = std::bit_cast<std::array<float, 2 * kVectorSize>>(values);
-    hadamard_across_lanes(channels);
-    values = std::bit_cast<std::array<Floats, 2>>(channels);
-#pragma unroll
-    for (Floats& half : values)
-      half = is_float16() ? unpack(pack<Float16>(half)) : unpack(pack<BFloat16>(half));
-  }
-
-  [[nodiscard]] __device__ bool is_float16() const { return params_->q_dtype == ONEPASS_FLOAT16; }
 
   const SelectKeysParams* params_;
   int head_bits_;

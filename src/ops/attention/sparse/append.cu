@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "device/float_array.cuh"
 #include "device/launch.cuh"
 #include "device/vector.cuh"
 #include "device/warp.cuh"
@@ -45,12 +46,13 @@ class LastWriters {
       table[bucket] = {.slot = kFree, .last_token = 0};
     __syncthreads();
 
-    const bool has_row = params_.cache.contains(own_);
-    const auto slot = static_cast<int>(own_);
+    const int64_t own = params_.padding.translate(own_);
+    const bool has_row = params_.cache.contains(own);
+    const auto slot = static_cast<int>(own);
     int own_bucket = 0;
     if (lane_index() == 0 && has_row) own_bucket = insert(table, slot, own_token());
-    if (lane_index() == 0 && !has_row && own_ != -1)
-      params_.log.report(SparseAppendRule::kSlot, own_token(), own_);
+    if (lane_index() == 0 && !has_row && own != -1)
+      params_.log.report(SparseAppendRule::kSlot, own_token(), own);
     __syncthreads();
 
     note_later_writers(table);
@@ -116,6 +118,31 @@ class LastWriters {
   std::array<int32_t, TokenRun::kSlotsPerThread> low_words_;  // Of the later tokens' slots.
 };
 
+// ---- The norm -----------------------------------------------------------------------------------
+
+// The warp holds a row, and this lane's vector i starts at channel(i).
+template <typename T, size_t kVectors, typename Channel>
+__device__ void normalize_row(std::array<Vector<T>, kVectors>& vectors, const RowNorm& norm,
+                              Channel channel) {
+  std::array<StoredFloatVector<T>, kVectors> weights;
+  float squares = 0;
+#pragma unroll
+  for (size_t i = 0; i < kVectors; ++i) {
+    if (channel(i) < norm.formula.width) weights[i].load(norm.weight.from(channel(i)));
+  }
+#pragma unroll
+  for (size_t i = 0; i < kVectors; ++i) {
+    if (channel(i) < norm.formula.width) squares += sum_of_squares(unpack(vectors[i]));
+  }
+  const float inverse_rms = norm.formula.inverse_rms(sum_lanes<kWarpSize>(squares));
+#pragma unroll
+  for (size_t i = 0; i < kVectors; ++i) {
+    if (channel(i) >= norm.formula.width) continue;
+    vectors[i] = normalize_vector(vectors[i], norm.formula, inverse_rms,
+                                  weights[i].unpack(norm.weight.dtype));
+  }
+}
+
 // ---- The kernels --------------------------------------------------------------------------------
 
 // This many FP8 values make one 16-byte store.
@@ -125,8 +152,8 @@ constexpr int kMostThreads = TokenRun::kMostWarps * kWarpSize;
 
 constexpr int kPieceVectors = kAppendPieceChannels / (kWarpSize * kVectorSize);  // For a lane.
 
-// Moves bits, so it serves float16 too. `pieces` are those of one head.
-template <bool kAligned>
+// `pieces` are those of one head.
+template <typename T, bool kAligned>
 __global__ void __launch_bounds__(kMostThreads, 1)
     copy_rows(const __grid_constant__ SparseAppendParams params, TokenRun run, Divisor pieces) {
   follow_previous_launch();
@@ -136,21 +163,21 @@ __global__ void __launch_bounds__(kMostThreads, 1)
     return piece * kAppendPieceChannels + (i * kWarpSize + lane_index()) * kVectorSize;
   };
   const LastWriters writers(params, run, block);
-  const auto* source = params.rows.at<const BFloat16>(min(writers.own_token(), run.end - 1), head);
-  std::array<Vector<BFloat16>, kPieceVectors> vectors{};
+  const auto* source = params.rows.at<const T>(min(writers.own_token(), run.end - 1), head);
+  std::array<Vector<T>, kPieceVectors> vectors{};
 #pragma unroll
   for (int i = 0; i < kPieceVectors; ++i) {
     if (channel(i) < params.width) vectors[i] = load_vector<kAligned>(source + channel(i));
   }
   issue_loads_now();
+  if (params.norm) normalize_row(vectors, params.norm, channel);
 
   const int slot = writers.own_slot();
   if (slot < 0) return;
   std::byte* row = params.cache.body(slot) + head * params.cache.head_stride;
 #pragma unroll
   for (int i = 0; i < kPieceVectors; ++i) {
-    if (channel(i) < params.width)
-      store_vector(reinterpret_cast<BFloat16*>(row) + channel(i), vectors[i]);
+    if (channel(i) < params.width) store_vector(reinterpret_cast<T*>(row) + channel(i), vectors[i]);
   }
 }
 
@@ -192,10 +219,15 @@ __global__ void __launch_bounds__(kMostThreads, 1)
   const bool has_tail = tail_channel < kLayout.channels();
 
   const auto* row = params.rows.at<const BFloat16>(min(writers.own_token(), run.end - 1), 0);
-  const auto low = load_vector<kAligned>(row + channel);
-  const auto high = load_vector<kAligned>(row + channel + kVectorSize);
-  const auto tail = has_tail ? load_vector<kAligned>(row + tail_channel) : Vector<BFloat16>{};
+  const auto channel_of = [&](size_t i) {
+    return i < 2 ? channel + static_cast<int>(i) * kVectorSize : tail_channel;
+  };
+  std::array vectors{load_vector<kAligned>(row + channel_of(0)),
+                     load_vector<kAligned>(row + channel_of(1)),
+                     has_tail ? load_vector<kAligned>(row + channel_of(2)) : Vector<BFloat16>{}};
   issue_loads_now();
+  if (params.norm) normalize_row(vectors, params.norm, channel_of);
+  const auto& [low, high, tail] = vectors;
 
   const int slot = writers.own_slot();
   if (slot < 0) return;
@@ -238,7 +270,9 @@ void append_run(const SparseAppendParams& params, const SparseAppendPlan& plan, 
                 void* stream) {
   const Launch& planned = run.end == params.tokens ? plan.last_run : plan.full_run;
   if (plan.kernel == SparseAppendKernel::kCopy) {
-    launch<copy_rows<kAligned>>(planned, stream, params, run, plan.pieces);
+    with_activation_type(params.dtype, [&]<typename T>() {
+      launch<copy_rows<T, kAligned>>(planned, stream, params, run, plan.pieces);
+    });
     return;
   }
   with_fp8_format(params.format, [&]<onepass_row_format kFormat>() {

@@ -13,6 +13,16 @@ constexpr int64_t kAny = Tensor::kAny;
 
 constexpr std::array kRules{ValueRule{"sparse_append", "slots", "-1 or a row of cache"}};
 
+// A warp must hold the whole row.
+RowNorm check_norm(const Tensor& weight, const Tensor& rows, float eps) {
+  if (weight && rows.size(-1) > kAppendPieceChannels) {
+    reject("rows", concat("at most ", kAppendPieceChannels, " channels with norm_weight"),
+           rows.size(-1), ONEPASS_UNSUPPORTED);
+  }
+  const int width = weight ? weight.checked_width(8, rows.size(-1)) : rows.count(-1);
+  return check_row_norm(weight, width, rows.dtype(), eps, /*unit_offset=*/false);
+}
+
 class SparseAppend {
  public:
   SparseAppend(const onepass_sparse_append_args& args, Call& call) {
@@ -39,14 +49,18 @@ class SparseAppend {
     if (args.ue8m0 && !fp8_layout(format).has_scales())
       reject("row_format", "a format with scales, as ue8m0 is set", "FP8 rows of 512 bytes");
 
-    params_ = {.slots = slots_.integers(),
-               .rows = rows.strided(),
-               .cache = cache_rows,
-               .kv_heads = Divisor(std::max(kv_heads, 1)),
-               .tokens = rows.count(0),
-               .width = width,
-               .format = format,
-               .ue8m0 = args.ue8m0 || format == ONEPASS_ROWS_FP8_584};
+    params_ = {
+        .slots = slots_.integers(),
+        .padding = PaddingSlot(args.padding_slot, cache_rows.count),
+        .rows = rows.strided(),
+        .cache = cache_rows,
+        .norm = check_norm(call.optional("norm_weight", args.norm_weight), rows, args.norm_eps),
+        .kv_heads = Divisor(std::max(kv_heads, 1)),
+        .tokens = rows.count(0),
+        .width = width,
+        .format = format,
+        .dtype = rows.dtype(),
+        .ue8m0 = args.ue8m0 || format == ONEPASS_ROWS_FP8_584};
     empty_ = rows.empty();
     aligned_ = all_rows_aligned({rows});
   }

@@ -6,6 +6,8 @@
 #include "core/divisor.h"
 #include "core/views.h"
 #include "ops/attention/common/row_formats.h"
+#include "ops/common/row_norm.h"
+#include "ops/common/slots.h"
 #include "runtime/bad_value_log.h"
 #include "runtime/gpu.h"
 
@@ -15,12 +17,15 @@ enum class SparseAppendRule : uint8_t { kSlot };
 
 struct SparseAppendParams {
   Integers slots;
+  PaddingSlot padding;
   Strided rows;  // [token, kv_head]
   PagedRows cache;
+  RowNorm norm;
   Divisor kv_heads;
   int tokens;
   int width;
   onepass_row_format format;
+  onepass_dtype dtype;
   bool ue8m0;
   BadValueLog log;
 };

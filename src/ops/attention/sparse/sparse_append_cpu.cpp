@@ -12,18 +12,31 @@
 namespace onepass {
 namespace {
 
-// Both activation types are copied alike.
-void copy_row(const SparseAppendParams& params, int token, int slot) {
-  for (int head = 0; head < params.kv_heads.value(); ++head) {
-    std::memcpy(params.cache.body(slot) + head * params.cache.head_stride,
-                params.rows.at<const uint16_t>(token, head), params.width * sizeof(uint16_t));
+template <typename T>
+std::vector<T> read_row(const SparseAppendParams& params, int token, int head) {
+  const T* given = params.rows.at<const T>(token, head);
+  std::vector<T> row(given, given + params.width);
+  if (params.norm) {
+    std::vector<float> values = widen(given, params.norm.formula.width);
+    normalize_cpu(values, params.norm.weight, params.norm.formula);
+    narrow(values, row.data());
   }
+  return row;
+}
+
+void copy_row(const SparseAppendParams& params, int token, int slot) {
+  with_activation_type(params.dtype, [&]<typename T>() {
+    for (int head = 0; head < params.kv_heads.value(); ++head) {
+      std::memcpy(params.cache.body(slot) + head * params.cache.head_stride,
+                  read_row<T>(params, token, head).data(), params.width * sizeof(T));
+    }
+  });
 }
 
 void encode_row(const SparseAppendParams& params, int token, int slot) {
   const Fp8Layout layout = fp8_layout(params.format);
-  const auto* row = params.rows.at<const BFloat16>(token, 0);
-  const std::vector<float> values = widen(row, layout.fp8_channels);
+  const std::vector<BFloat16> row = read_row<BFloat16>(params, token, 0);
+  const std::vector<float> values = widen(row.data(), layout.fp8_channels);
   std::byte* body = params.cache.body(slot);
   if (!layout.has_scales()) {
     for (int i = 0; i < layout.fp8_channels; ++i)
@@ -46,7 +59,7 @@ void encode_row(const SparseAppendParams& params, int token, int slot) {
       reinterpret_cast<float*>(scales)[group] = scale;
     }
   }
-  std::memcpy(body + layout.plain_offset, row + layout.fp8_channels,
+  std::memcpy(body + layout.plain_offset, row.data() + layout.fp8_channels,
               layout.plain_channels * sizeof(BFloat16));
 }
 
@@ -56,7 +69,7 @@ void sparse_append_cpu(const SparseAppendParams& params) {
   std::unordered_map<int64_t, int> last_writers;
   for (int token = 0; token < params.tokens; ++token) last_writers[params.slots[token]] = token;
   parallel_for(params.tokens, [&](int token) {
-    const int64_t slot = params.slots[token];
+    const int64_t slot = params.padding.translate(params.slots[token]);
     if (slot == -1 || last_writers.at(slot) != token) return;
     const auto store = params.format == ONEPASS_ROWS_PLAIN ? copy_row : encode_row;
     store(params, token, static_cast<int>(slot));

@@ -2,18 +2,14 @@
 //
 // Few tokens must not leave most of the GPU idle while the weights load. So a block multiplies a
 // tile of 32 tokens by only 16 experts over a part of the hidden size, straight from global memory,
-// and leaves its sums in the workspace. A few of the tile's blocks, its *finishers*, add the sums
-// up in order and choose the routes.
-//
-// A fence and a counter after the product would take two more trips to L2. So while the weights
-// load, a further warp marks the block's sums as missing, and counts the block in. The last to be
-// counted are the finishers. Once all are in, they read the sums until none is missing.
+// and leaves its sums in the workspace. A few of the tile's blocks, its finishers (see
+// finishers.cuh), add the sums up in order and choose the routes.
 #include <algorithm>
 #include <array>
 #include <bit>
 #include <type_traits>
 
-#include "device/counters.cuh"
+#include "device/finishers.cuh"
 #include "device/launch.cuh"
 #include "device/mma.cuh"
 #include "ops/moe/route/selection.cuh"
@@ -22,8 +18,7 @@ namespace onepass::few_tokens {
 namespace {
 
 constexpr int kThreads = (kWarps + 1) * kWarpSize;
-constexpr uint32_t kMissing = 0xFFFFFFFF;  // A NaN that no arithmetic gives.
-constexpr int kGroupTokens = 8;            // Of one mma.
+constexpr int kGroupTokens = 8;  // Of one mma.
 constexpr int kGroups = kTokens / kGroupTokens;
 
 struct Grid {
@@ -76,25 +71,17 @@ __device__ void multiply(FragmentC& sums, const std::array<Vector<T>, 2>& weight
   }
 }
 
-// The token is exact in tf32, and a weight is taken as the sum of two such numbers.
+// The token is exact in tf32.
 template <typename T>
 __device__ void multiply(FragmentC& sums, const std::array<Vector<float>, 2>& weights,
                          const Vector<T>& x) {
+  const auto& [upper, lower] = weights;
   const Floats values = unpack(x);
   FragmentC own{};
 #pragma unroll
   for (int i = 0; i < kVectorSize; i += 2) {
-    FragmentA high;
-    FragmentA low;
-#pragma unroll
-    for (int e = 0; e < 4; ++e) {
-      const uint32_t word = weights[e % 2].words[i + e / 2];
-      high[e] = word & 0xFFFFE000;
-      low[e] = bits_of(float_of(word) - float_of(high[e]));
-    }
-    const FragmentB token{bits_of(values[i]), bits_of(values[i + 1])};
-    mma_tf32(own, low, token);
-    mma_tf32(own, high, token);
+    mma_float32(own, {upper.words[i], lower.words[i], upper.words[i + 1], lower.words[i + 1]},
+                {bits_of(values[i]), bits_of(values[i + 1])});
   }
   add_to(sums, own);
 }
@@ -180,21 +167,6 @@ class WarpProduct {
 
 // ---- The sums in the workspace ------------------------------------------------------------------
 
-__device__ void store_sums(void* destination, uint4 words) {
-  asm volatile("st.relaxed.gpu.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(destination),
-               "r"(words.x), "r"(words.y), "r"(words.z), "r"(words.w)
-               : "memory");
-}
-
-__device__ uint4 load_sums(const float* source) {
-  uint4 words;
-  asm volatile("ld.relaxed.gpu.global.v4.b32 {%0, %1, %2, %3}, [%4];"
-               : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
-               : "l"(source)
-               : "memory");
-  return words;
-}
-
 template <int kOwn>
 __device__ float* row_of(const Grid& grid, int token, int split) {
   return grid.sums +
@@ -224,7 +196,7 @@ __device__ Quad collect(const Grid& grid, int token, int first_expert) {
     largest = 0;
 #pragma unroll
     for (const auto [a, b, c, d] : parts) largest = max(largest, max(max(a, b), max(c, d)));
-  } while (largest == kMissing);
+  } while (largest == kMissingSum);
   Quad sums = unpack_quad<float>(parts[0]);
 #pragma unroll
   for (int split = 1; split < kMaxSplits; ++split) add_to(sums, unpack_quad<float>(parts[split]));
@@ -264,16 +236,12 @@ __device__ void count_in(const Grid& grid, const Share& share, int finishers,
   follow_previous_launch();
 #pragma unroll 1
   for (int group = 0; share.has_group(group); ++group)
-    store_group<kOwn>(grid, share, group, {kMissing, kMissing, kMissing, kMissing});
+    store_group<kOwn>(grid, share, group, {kMissingSum, kMissingSum, kMissingSum, kMissingSum});
   __syncwarp();
   named_barrier_arrive<kWarps + 1>(0);
   if (lane_index() != 0) return;
   const int blocks = grid.splits.value() * grid.expert_tiles.value();
-  int* const counter = grid.counters + share.tile;
-  const int later_blocks = blocks - 1 - static_cast<int>(count_arrival(counter, blocks));
-  storage.later_blocks = later_blocks;
-  if (later_blocks == 0 || later_blocks >= finishers) return;
-  while (load_counter(counter) != 0) continue;
+  storage.later_blocks = count_block_in(grid.counters + share.tile, blocks, finishers);
 }
 
 // The block chooses the routes of up to kFinishedTokens, from `first` on.

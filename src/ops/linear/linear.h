@@ -1,0 +1,129 @@
+// The checked form of linear, its plan and its backends.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+
+#include "core/formats.h"
+#include "core/views.h"
+#include "math/fp8.h"
+#include "onepass/linear.h"
+#include "ops/common/row_norm.h"
+#include "ops/matmul/matmul_plan.h"
+#include "ops/matmul/warp_tile.h"
+#include "runtime/gpu.h"
+
+namespace onepass {
+
+// Rows by token and group.
+struct GroupedRows {
+  Rows tokens;
+  int64_t group_stride;
+
+  template <typename T>
+  [[nodiscard]] ONEPASS_INLINE T* row(int token, int group) const {
+    return tokens.row<T>(token) + group * group_stride;
+  }
+};
+
+struct Projection {
+  Strided weight;  // [group, row]
+  Strided scales;  // [group, block of rows, block of columns]
+  FloatArray bias;
+  int64_t bias_stride;  // From group to group.
+  GroupedRows out;
+  int rows;
+  onepass_dtype weight_dtype;
+  bool is_out_float32;
+
+  [[nodiscard]] ONEPASS_INLINE bool is_fp8() const { return weight_dtype == ONEPASS_FLOAT8_E4M3; }
+
+  // The last step for one element.
+  template <typename T>
+  ONEPASS_INLINE void store(int token, int group, int row, float sum) const {
+    if (bias) sum += load_float(bias, group * bias_stride + row);
+    if (is_out_float32) {
+      out.row<float>(token, group)[row] = sum;
+    } else {
+      out.row<T>(token, group)[row] = from_float<T>(sum);
+    }
+  }
+};
+
+struct LinearParams {
+  GroupedRows x;
+  RowNorm norm;
+  Fp8Options fp8;
+  int tokens;
+  int groups;
+  int k;
+  int count;  // Of projections.
+  onepass_dtype dtype;
+  std::array<Projection, ONEPASS_MAX_PROJECTIONS> projections;
+};
+
+// A block's shared memory: each token's inverse RMS, each warp's scales of FP8 weights and its
+// buffer of tokens, and then the slots of the rings. A slot has one stage of every warp, so that a
+// short K can do without the last slots.
+struct LinearLayout {
+  static constexpr int kMaxWarps = 8;
+  static constexpr int kMaxStages = 6;
+
+  // The padding after an item spreads the items over the banks, and holds an FP8 item's scale.
+  static constexpr int kItemBytes = kWarpTileRowBytes + 16;
+
+  int row_tiles;    // 1 or 2.
+  int token_tiles;  // Of 8 tokens: 1, 2 or 4.
+
+  [[nodiscard]] ONEPASS_INLINE constexpr int rows() const { return row_tiles * kWarpTileRows; }
+  [[nodiscard]] ONEPASS_INLINE constexpr int items() const { return token_tiles * 8; }
+
+  // Within half of a multiprocessor, the next kernel can load its weights while this one runs.
+  [[nodiscard]] ONEPASS_INLINE constexpr int stages() const {
+    return (token_tiles == 1 ? kMaxStages : 4) / row_tiles;
+  }
+
+  [[nodiscard]] ONEPASS_INLINE static constexpr int scales_offset(int warp) {
+    return 128 + warp * 32;
+  }
+  [[nodiscard]] ONEPASS_INLINE constexpr int items_offset(int warp) const {
+    return scales_offset(kMaxWarps) + warp * items() * kItemBytes;
+  }
+  [[nodiscard]] ONEPASS_INLINE constexpr int slot_bytes() const {
+    return kMaxWarps * row_tiles * kWarpTileBytes;
+  }
+  [[nodiscard]] ONEPASS_INLINE constexpr int stage_offset(int slot, int warp) const {
+    return items_offset(kMaxWarps) + slot * slot_bytes() + warp * row_tiles * kWarpTileBytes;
+  }
+};
+
+// The part of the plan that the kernel reads. A block multiplies some rows of one projection, in
+// one group, by some of the tokens.
+struct LinearSchedule {
+  static constexpr int kMaxBlockTokens = 32;
+  static constexpr int kMaxFp8BlockTokens = 16;  // Quantising more would be most of its work.
+
+  struct Part {
+    int first_block;
+    Divisor row_blocks;  // In a group.
+  };
+
+  std::array<Part, ONEPASS_MAX_PROJECTIONS> parts;
+  Divisor token_blocks;
+  int block_tokens;
+  int prefetched_turns;  // How many K blocks beyond its ring a warp brings into L2 at its start.
+};
+
+struct LinearPlan {
+  LinearSchedule schedule;
+  LinearLayout layout;
+  Launch launch;
+};
+
+LinearPlan plan_linear(const LinearParams& params, const Gpu& gpu);
+
+void linear_cpu(const LinearParams& params);
+void linear_cuda(const LinearParams& params, const LinearPlan& plan, void* stream);
+
+}  // namespace onepass

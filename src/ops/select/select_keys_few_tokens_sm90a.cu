@@ -1,0 +1,285 @@
+// select_keys in one launch, for the tokens of a decode step.
+//
+// The clusters are dealt to the tokens by their lengths, which only the device knows. A token's
+// warpgroups take its tiles of 64 keys in turn, each through a ring of stages of its own, and store
+// the scores to the workspace. The last of its clusters to finish makes the list.
+//
+// The products and the order of their sums are those of select_keys_scores, and so are the bits.
+//
+//   Barrier               Arrive and wait       Completes when
+//   __syncthreads         all warps             the query is in shared memory
+//   named, a warpgroup    its warps             a tile has arrived, and the one before is done with
+//   sync_cluster          the cluster           its scores are stored
+//   sync_cluster, twice   the cluster           with several clusters: all know whether it is last
+//
+// Those of the radix select follow.
+#include <array>
+#include <cstddef>
+#include <cstdint>
+
+#include "device/async_copy.cuh"
+#include "device/counters.cuh"
+#include "device/launch.cuh"
+#include "device/swizzle.cuh"
+#include "device/tma_sm90.cuh"
+#include "device/wgmma_sm90a.cuh"
+#include "ops/select/index_operands.cuh"
+#include "ops/select/token_list_sm90.cuh"
+
+namespace onepass {
+namespace {
+
+// ---- Configuration and shared memory ------------------------------------------------------------
+
+constexpr int kThreads = FewTokensSelection::kThreads;
+constexpr int kWarpgroups = kThreads / kWarpgroupSize;
+constexpr int kHeads = FewTokensSelection::kMaxHeads;
+constexpr int kLaneHeads = kHeads / 4;
+constexpr int kTileKeys = SelectKeysPlan::kTileKeys;
+constexpr int kWarpKeys = kTileKeys / kWarpgroupWarps;
+static_assert(FewTokensSelection::kMaxTokens == kWarpSize && kHeads * kHeadLanes == kThreads);
+
+template <typename Element>
+struct Memory {
+  static constexpr bool kIsFp8 = std::is_same_v<Element, Float8>;
+  static constexpr int kRowBytes = kIndexChannels * sizeof(Element);
+  static constexpr int kStages = kIsFp8 ? 3 : 2;
+
+  // The radix select's memory later takes their place.
+  std::array<std::array<std::byte, kTileKeys * kRowBytes>, kWarpgroups * kStages> keys;
+  std::array<std::byte, kHeads * kRowBytes> query;
+  alignas(16) std::array<float, kHeads> weights;  // By lane, then by head.
+  std::array<std::array<float, kTileKeys>, kIsFp8 ? kWarpgroups * kStages : 0> scales;
+  int is_last;
+
+  __device__ static Memory& get() { return *dynamic_shared<Memory>(); }
+};
+
+// ---- Dealing the clusters -----------------------------------------------------------------------
+
+// A cluster's token, and its place among that token's clusters. With none, `clusters` is 0.
+struct Share {
+  int token;
+  int index;
+  int clusters;
+
+  // Each warp works this out alike, with a lane for each token.
+  __device__ Share(const SelectKeysParams& params, int all_clusters) {
+    const int tokens = params.requests.tokens();
+    const int keys = lane_index() < tokens ? SelectedList(params, lane_index()).visible_pools() : 0;
+    const int tiles = keys > params.k ? ceil_div(keys, kTileKeys) : 0;
+    // Rounding up costs each token less than one cluster.
+    const int each =
+        max(ceil_div(sum_warp(tiles), all_clusters - tokens + 1), cluster_size() * kWarpgroups);
+    const int own = lane_index() < tokens ? max(ceil_div(tiles, each), 1) : 0;
+    const int end = running_sum(own);
+    token = min(__popc(ballot(end <= cluster_index())), tokens - 1);
+    clusters = from_lane(own, token);
+    index = cluster_index() - (from_lane(end, token) - clusters);
+    if (index >= clusters) clusters = 0;
+  }
+};
+
+// ---- The query ----------------------------------------------------------------------------------
+
+// The query is the B operand. Of four adjacent lanes, the first two get the even and the odd heads
+// below 32 in their accumulators, and the other two those from 32 on.
+template <typename Element>
+__device__ void load_query(const SelectKeysParams& params, int token) {
+  Memory<Element>& memory = Memory<Element>::get();
+  const int head = thread_index() / kHeadLanes;
+  const int part = thread_index() % kHeadLanes;
+  const int lane = head / 32 * 2 + head % 2;
+  const int place = head % 32 / 2;
+  const auto address = [&](int vector) {
+    return shared_address(&memory.query) +
+           swizzled_offset<kHeads>(place / 2 * 8 + lane * 2 + place % 2, 8 * vector);
+  };
+  const std::byte* source = head < params.heads ? params.head(token, head) : nullptr;
+  float weight = head < params.heads ? params.weight(token, head) : 0;
+  if (Memory<Element>::kIsFp8 && params.q_dtype != ONEPASS_FLOAT8_E4M3) {
+    weight *= quantize_head(params, source, address(part));
+  } else {
+#pragma unroll
+    for (int vector = part; vector < Memory<Element>::kRowBytes / 16; vector += kHeadLanes) {
+      store_shared(address(vector),
+                   source != nullptr ? reinterpret_cast<const uint4*>(source)[vector] : uint4{});
+    }
+  }
+  if (part == 0) memory.weights[lane * kLaneHeads + place] = weight;
+  fence_async_proxy();
+  __syncthreads();
+}
+
+// ---- The scores ---------------------------------------------------------------------------------
+
+// One warpgroup. Each of its warps copies the 16 keys whose scores it will hold.
+template <typename Element>
+class Scorer {
+ public:
+  __device__ Scorer(const SelectKeysParams& params, const SelectedList& list, const Share& share)
+      : params_(params),
+        list_(list),
+        warpgroup_(uniform_warp_index() / kWarpgroupWarps),
+        blocks_(share.clusters * cluster_size()),
+        first_key_((warpgroup_ * blocks_ + share.index * cluster_size() + cluster_rank()) *
+                   kTileKeys) {}
+
+  __device__ void load_first_tiles() const {
+#pragma unroll 1
+    for (int slot = 0; slot < kStages - 1; ++slot) copy_tile(first_key_ + slot * step(), slot);
+  }
+
+  // The main loop.
+  __device__ void score(float* scores) const {
+    int slot = 0;
+#pragma unroll 1
+    for (int first = first_key_; first < list_.visible_pools(); first += step()) {
+      wait_for_copies<kStages - 2>();
+      fence_async_proxy();
+      named_barrier_sync<kWarpgroupWarps>(warpgroup_);
+      copy_tile(first + (kStages - 1) * step(), slot > 0 ? slot - 1 : kStages - 1);
+      const std::array<float, 2> sums = score_tile(warpgroup_ * kStages + slot);
+      if (lane_index() % 4 == 0)
+        scores[first + own_key()] = sums[0], scores[first + own_key() + 8] = sums[1];
+      slot = slot + 1 < kStages ? slot + 1 : 0;
+    }
+  }
+
+ private:
+  using Shared = Memory<Element>;
+  static constexpr int kStages = Shared::kStages;
+
+  [[nodiscard]] __device__ int step() const { return blocks_ * kWarpgroups * kTileKeys; }
+  __device__ static int first_row() { return warp_index() % kWarpgroupWarps * kWarpKeys; }
+  __device__ static int own_key() { return first_row() + lane_index() / 4; }
+
+  // Each stage is a group of copies, even past the last key.
+  __device__ void copy_tile(int first_key, int slot) const {
+    constexpr int kRowLanes = Shared::kRowBytes / 16;
+    Shared& memory = Shared::get();
+    const int stage = warpgroup_ * kStages + slot;
+    if (first_key < list_.visible_pools()) {
+      const int pool = first_key + first_row() + lane_index() % kWarpKeys;
+      const StoredKey key =
+          pool < list_.visible_pools() ? find_key(params_, list_.request(), pool) : StoredKey{};
+      const int vector = lane_index() % kRowLanes;
+#pragma unroll
+      for (int first = 0; first < kWarpKeys; first += kWarpSize / kRowLanes) {
+        const int row = first + lane_index() / kRowLanes;
+        const std::byte* source = pointer_from_lane(key.channels, row);
+        copy_async(shared_address(&memory.keys[stage]) +
+                       swizzled_offset<kTileKeys>(first_row() + row, 8 * vector),
+                   source + 16 * vector, source != nullptr);
+      }
+      if constexpr (Shared::kIsFp8) {
+        if (lane_index() < kWarpKeys) {
+          copy_word_async(shared_address(&memory.scales[stage][first_row() + lane_index()]),
+                          key.scale, key.scale != nullptr);
+        }
+      }
+    }
+    commit_copies();
+  }
+
+  [[nodiscard]] __device__ std::array<float, 2> score_tile(int stage) const {
+    Shared& memory = Shared::get();
+    const SharedTiles keys(shared_address(&memory.keys[stage]));
+    const SharedTiles query(shared_address(&memory.query));
+    Accumulator<kHeads> products;
+    wgmma_fence();
+#pragma unroll
+    for (int step = 0; step < Shared::kRowBytes / 32; ++step) {
+      wgmma<Element>(std::span(products), keys.at<SumOver::kColumns>(step / 4 * kTileKeys * 128),
+                     step % 4, query.at<SumOver::kColumns>(step / 4 * kHeads * 128), step % 4,
+                     step > 0);
+    }
+    wgmma_commit();
+    wgmma_wait<0>(std::span(products));
+
+    // Epilogue: ReLU, the weighted sum over heads, and the keys' scales.
+    std::array<float, 2> sums{};
+#pragma unroll
+    for (int first = 0; first < kLaneHeads; first += 4) {
+      const Quad weights = load_quad(&memory.weights[lane_index() % 4 * kLaneHeads + first]);
+#pragma unroll
+      for (int e = 0; e < 8; ++e) {
+        const int head = first + e / 2;
+        const float product = products[head / 2][e % 2 * 2 + head % 2];
+        sums[e % 2] = fmaf(weights[e / 2], max_or_nan(product, 0), sums[e % 2]);
+      }
+    }
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      sums[half] = sum_lanes<2>(sums[half]);
+      if constexpr (Shared::kIsFp8) sums[half] *= memory.scales[stage][own_key() + 8 * half];
+      if (params_.heads > kHeads / 2) sums[half] = sum_lanes<4, 2>(sums[half]);
+    }
+    return sums;
+  }
+
+  const SelectKeysParams& params_;
+  const SelectedList& list_;
+  int warpgroup_;
+  int blocks_;  // Of the token.
+  int first_key_;
+};
+
+// The whole cluster calls this once it has stored its scores. The last then sees the token's all.
+__device__ bool cluster_arrives_last(int* counter, int clusters, int& is_last) {
+  sync_cluster();
+  if (clusters == 1) return true;
+  if (cluster_rank() == 0 && thread_index() == 0) is_last = arrives_last(counter, clusters) ? 1 : 0;
+  sync_cluster();
+  const bool answer = any_lane(ClusterAddress(shared_address(&is_last), 0).load_int() != 0);
+  finish_cluster_reads();
+  wait_for_cluster_reads();
+  return answer;
+}
+
+// ---- The kernel ---------------------------------------------------------------------------------
+
+template <typename Element>
+__global__ void __launch_bounds__(kThreads, 2)
+    select_keys_few_tokens(const __grid_constant__ SelectKeysParams params, ScoreChunk chunk,
+                           int clusters, int* counters) {
+  static_assert(sizeof(Memory<Element>) ==
+                FewTokensSelection::memory_bytes(Memory<Element>::kIsFp8));
+  static_assert(sizeof(Memory<Element>::keys) >= FewTokensSelection::kKeyBytes);
+  follow_previous_launch();
+  const Share share(params, clusters);
+  if (block_index() + 1 == static_cast<int>(gridDim.x)) report_bad_requests(params);
+  if (share.clusters == 0) return;
+
+  const SelectedList list(params, share.token);
+  if (list.visible_pools() > params.k) {
+    const Scorer<Element> scorer(params, list, share);
+    scorer.load_first_tiles();
+    load_query<Element>(params, share.token);
+    scorer.score(chunk.of(share.token));
+    if (!cluster_arrives_last(counters + share.token, share.clusters,
+                              Memory<Element>::get().is_last))
+      return;
+  }
+  list_token(params, list, share.token, chunk.of(share.token));
+}
+
+}  // namespace
+
+void select_few_tokens_cuda(const SelectKeysParams& params, const SelectKeysPlan& plan,
+                            const onepass_context& context) {
+  const LaunchShape& shape = plan.few_tokens.shape();
+  const ScoreChunk chunk{.scores = static_cast<float*>(context.workspace),
+                         .pitch = plan.pitch,
+                         .first_token = 0,
+                         .end_token = params.requests.tokens()};
+  const auto run = [&]<typename Element>() {
+    launch<select_keys_few_tokens<Element>>(plan.few_tokens, context.stream, params, chunk,
+                                            static_cast<int>(shape.blocks / shape.cluster_size),
+                                            static_cast<int*>(context.counters));
+  };
+  params.cache.is_fp8() ? run.template operator()<Float8>()
+                        : with_activation_type(params.cache.dtype, run);
+}
+
+}  // namespace onepass
