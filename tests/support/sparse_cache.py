@@ -138,7 +138,8 @@ def _normed(call, rows, run):
     """Return the rows as the backend stores them in a plain cache, having judged those."""
     tokens, heads, width = rows.shape
     cache = nan_cache(rows.dtype, (1, tokens, heads, width))
-    plain = call.replace(cache=cache, slots=torch.arange(tokens), row_format=None, ue8m0=False)
+    options = {"row_format": None, "ue8m0": False, "padding_slot": None}
+    plain = call.replace(cache=cache, slots=torch.arange(tokens), **options)
     normed, channels = run(plain)["cache"][0], len(call["norm_weight"])
     exact = exact_norm(rows[..., :channels], call["norm_weight"], call["norm_eps"])
     assert_rounded(normed[..., :channels], exact, name="the norm")
