@@ -11,6 +11,7 @@ add_executable(
   gather_plan_test.cpp
   gqa_plan_test.cpp
   hyper_plan_test.cpp
+  linear_plan_test.cpp
   matmul_plan_test.cpp
   ops_test.cpp
   overlap_test.cpp

@@ -40,9 +40,10 @@ TEST(HyperPlan, GroupsFitAClusterAndCoverTheWidth) {
 
 TEST(HyperPlan, ATokensBlockHasAWarpForEachGroupAndALaneForEachVector) {
   for (int width = kWidthStep; width <= kMaxHyperWidth; width += kWidthStep) {
-    const HyperLaunchPlan plan = plan_of(1, width);
+    const HyperLaunchPlan plan = plan_of(64, width);
     ASSERT_LE(plan.groups, ceil_div(width, 32 * kWidthStep));
     ASSERT_GE(plan.read.shape().threads * kWidthStep, width);
+    ASSERT_GE(plan_of(1, width).few_tokens.shape().threads, plan.read.shape().threads);
   }
 }
 
@@ -66,8 +67,39 @@ TEST(HyperPlan, ClustersServeOnlyLargeProjections) {
   EXPECT_EQ(mean.workspace_bytes, 0);
 }
 
+TEST(HyperPlan, OneLaunchServesFewTokensWithAProjection) {
+  const HyperLaunchPlan few = plan_of(17, 4096);
+  EXPECT_EQ(few.kernel, HyperKernel::kFewTokens);
+  EXPECT_FALSE(few.write || few.read);
+  EXPECT_GT(few.counter_bytes, 0);
+  EXPECT_EQ(plan_of(18, 4096).kernel, HyperKernel::kSplit);
+  EXPECT_EQ(plan_of(18, 4096).counter_bytes, 0);
+  EXPECT_EQ(plan_hyper_connection({.tokens = 1, .width = 4096, .reads = true}, kH100).kernel,
+            HyperKernel::kSplit);
+}
+
+// A finisher waits for the other blocks, and a lone one is the last to arrive.
+void check_finishers(const HyperLaunchPlan& plan, int tokens, const Gpu& gpu) {
+  const LaunchShape& shape = plan.few_tokens.shape();
+  EXPECT_EQ(shape.blocks, plan.strips);
+  EXPECT_LE(tokens, shape.blocks);
+  EXPECT_LE(tokens - 1, gpu.multiprocessors / 8);
+  EXPECT_GT(shape.threads, 32 * HyperLaunchPlan::kWriteWarps);
+}
+
+TEST(HyperPlan, EachOfFewTokensHasABlockThatLeavesTheOthersRoom) {
+  for (const Gpu& gpu : every_gpu()) {
+    for (const int width : {8, 520, kMaxHyperWidth}) {
+      for (int tokens = 1; tokens <= 32; ++tokens) {
+        const HyperLaunchPlan plan = plan_of(tokens, width, gpu);
+        if (plan.kernel == HyperKernel::kFewTokens) check_finishers(plan, tokens, gpu);
+      }
+    }
+  }
+}
+
 TEST(HyperPlan, AReadOverlapsOnlyAWriteOfItsOwnCall) {
-  EXPECT_TRUE(plan_of(1, 4096).read.shape().overlaps_previous);
+  EXPECT_TRUE(plan_of(64, 4096).read.shape().overlaps_previous);
   const HyperLaunchPlan mean =
       plan_hyper_connection({.tokens = 1, .width = 4096, .reads = true}, kH100);
   EXPECT_FALSE(mean.write);

@@ -62,6 +62,14 @@ TEST_F(Limits, Norms) {
   expect_limit("mtp_project", {}, {"tokens", 64}, "embeddings: expected at most 64 tokens");
 }
 
+TEST_F(Limits, Linear) {
+  expect_limit("linear", {}, {"tokens", 64}, "x: expected at most 64 tokens");
+  expect_limit("linear", {{"batched", 1}, {"grouped", 1}}, {"tokens", 32},
+               "x: expected at most 64 tokens");
+  expect_limit("linear", {{"grouped", 1}, {"groups", 4}, {"depth", 8}}, {"outputs_0", power(28)},
+               "weight_0: expected at most 1073741824 rows");
+}
+
 TEST_F(Limits, FeedForward) {
   expect_limit("swiglu", {{"width", 256}}, {"tokens", power(29)},
                "gate_up: expected at most 1073741824 groups");
@@ -132,6 +140,8 @@ TEST_F(Limits, Attention) {
                {"extra_indices", power(29)}, "extra_indices: expected at most 1073741824 columns");
   expect_limit("sparse_append", {}, {"head_size", 8192, 8},
                "rows: expected a width of at most 8192");
+  expect_limit("sparse_append", {{"norm_weight", 1}}, {"head_size", 768, 8},
+               "rows: expected at most 768 channels with norm_weight");
 }
 
 TEST_F(Limits, Selection) {

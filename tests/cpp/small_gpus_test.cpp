@@ -112,6 +112,8 @@ TEST_F(SmallGpus, EveryOperationHasAPlanOnEachOfThem) {
     for (const int64_t experts : {288, 1024})
       calls.push_back({"route", {{"tokens", count}, {"experts", experts}, {"depth", 4096}}});
     for (const char* op : {"delta_mixer", "delta_step"}) calls.push_back({op, {{"heads", count}}});
+    calls.push_back({"delta_step", {{"heads", count}, {"gate_weight", 1}}});
+    calls.push_back({"hyper_connection", {{"tokens", count}, {"width", 4096}}});
   }
   for (const Gpu& gpu : every_gpu()) {
     onepass_set_gpu_limits(gpu.multiprocessors, gpu.largest_cluster);

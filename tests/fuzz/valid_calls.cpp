@@ -103,6 +103,43 @@ void mtp_project(Draft& call) {
   call.writes("out", args.out, types.activation, rows + outputs);
 }
 
+// Linear layers
+
+void linear(Draft& call) {
+  constexpr std::array<std::array<std::string_view, 6>, ONEPASS_MAX_PROJECTIONS> kNames{{
+      {"weight_0", "scales_0", "bias_0", "out_0", "format_0", "outputs_0"},
+      {"weight_1", "scales_1", "bias_1", "out_1", "format_1", "outputs_1"},
+      {"weight_2", "scales_2", "bias_2", "out_2", "format_2", "outputs_2"},
+      {"weight_3", "scales_3", "bias_3", "out_3", "format_3", "outputs_3"},
+  }};
+  auto& args = call.start(onepass_linear_query, onepass_linear);
+  const Types types(call);
+  const Shape groups =
+      call.choose.flag("grouped") ? Shape{call.choose.size("groups", {2, 0, 3})} : Shape{};
+  const Shape rows = groups.empty() ? leading_axes(call) : leading_axes(call) + groups[0];
+  const int64_t depth = call.choose.size("depth", {128, 8, 72, 384});
+  const int64_t count = call.choose.pick("weights", {1, 2, 3, 4});
+  call.reads("x", args.x, types.activation, rows + depth);
+  for (int index = 0; index < ONEPASS_MAX_PROJECTIONS; ++index) {
+    const auto [weight, scales, bias, out, format, size] = kNames.at(index);
+    onepass_projection& own = args.projections[index];
+    const bool is_given = index < count;
+    const int64_t dtype = call.choose.pick(format, {types.activation, kFloat, kE4m3});
+    const int64_t outputs = call.choose.size(size, {8, 0, 1, 130});
+    call.reads(weight, own.weight, dtype, groups + outputs + depth, is_given);
+    call.reads(scales, own.scales, kFloat, groups + ceil_div<int64_t>(outputs, 128) + depth / 128,
+               is_given && dtype == kE4m3);
+    call.reads(bias, own.bias, types.weight, groups + outputs, call.choose.flag(bias) && is_given);
+    call.writes(out, own.out, call.choose.pick(out, {types.activation, kFloat}), rows + outputs,
+                is_given);
+  }
+  const bool norms = call.may_read("norm_weight", args.norm_weight, types.weight, {depth});
+  call.option("norm_eps", args.norm_eps, 1e-6F);
+  call.option("unit_offset", args.unit_offset, call.choose.flag("unit_offset") && norms);
+  call.may_set("multiply_by_inverse", args.multiply_by_inverse);
+  fp8_options(call, args.fp8);
+}
+
 // Feed-forward layers
 
 template <typename Args>
@@ -390,6 +427,12 @@ void delta_step(Draft& call) {
   call.writes("draft_conv_states", args.draft_conv_states, types.activation,
               {rows, each, sizes.channels, 3},
               drafts && tensors.conv_states.dtype != ONEPASS_ABSENT);
+  const Shape low_rank{sizes.heads * 128, 128};
+  const bool has_full_gate = tensors.gate.rank == 3 && tensors.gate.dtype == types.activation;
+  call.reads("gate_weight", args.gate_weight, types.activation, low_rank,
+             call.choose.flag("gate_weight") && has_full_gate);
+  call.reads("z_weight", args.z_weight, types.activation, low_rank,
+             call.choose.flag("z_weight") && tensors.z.dtype != ONEPASS_ABSENT);
 }
 
 // Attention
@@ -602,6 +645,10 @@ void sparse_append(Draft& call) {
   call.reads("slots", args.slots, Types(call).index, {tokens});
   call.option("row_format", args.row_format, cache.format);
   call.option("ue8m0", args.ue8m0, call.choose.flag("ue8m0") && !cache.is_plain);
+  call.may_read("norm_weight", args.norm_weight,
+                call.choose.pick("norm_dtype", {cache.activation, kFloat}),
+                {call.choose.size("norm_channels", {cache.size, 8, 256})});
+  call.option("norm_eps", args.norm_eps, 1e-6F);
 }
 
 // Selection
@@ -712,6 +759,7 @@ std::span<const ValidCall> valid_calls() {
       {"rms_norm", rms_norm},
       {"mtp_norm", mtp_norm},
       {"mtp_project", mtp_project},
+      {"linear", linear},
       {"swiglu", swiglu},
       {"fp8_gate_up", fp8_gate_up},
       {"fp8_ffn", fp8_ffn},
