@@ -37,11 +37,10 @@ struct TileSource {
   template <int kTiles>
   __device__ void copy_to(SharedAddress tiles, int rows) const {
     const std::byte* source = own;
-    const auto place = [&](int row) -> SharedAddress {
-      return opaque(static_cast<int>(
-          tiles + swizzled_offset<kWarpTileRows>(first_row() + row, first_byte() / 2)));
-    };
-    const std::array places{place(0), place(4)};
+    // The swizzle comes last, as stream_async needs.
+    const SharedAddress first =
+        (tiles + first_row() * kWarpTileRowBytes + first_byte()) ^ first_row() * 16;
+    const std::array places{first, (first + 4 * kWarpTileRowBytes) ^ 4 * 16};
 #pragma unroll
     for (int row = 0; row < kTiles * kWarpTileRows; row += 4, source += four_rows) {
       stream_async(places[row / 4 % 2] + row / 8 * 8 * kWarpTileRowBytes, source,

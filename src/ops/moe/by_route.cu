@@ -1,8 +1,8 @@
 // moe for few tokens: two kernels, in which each route is a product with a vector.
 //
-// The time goes into reading the weights, so they pass from global memory straight into mma's A
-// operand. A block multiplies 16 of their rows. Its warps divide the rows' *segments*, or K blocks,
-// and leave each segment's sums in shared memory, where one warp adds them in order.
+// The time goes into reading the weights. A block multiplies 16 of their rows. Its warps divide the
+// rows' *segments*, or K blocks, and leave each segment's sums in shared memory, where one warp
+// adds them in order. A warp has four segments on their way at all times, across rows too.
 //
 // In the gate-up, the 16 rows are 8 of the gate and the same 8 of the up, and the SwiGLU is stored
 // in 16 bits. In the down product, a block's segments run through all routes of one token, so it
@@ -10,10 +10,12 @@
 #include <array>
 #include <bit>
 #include <cstddef>
+#include <optional>
 #include <type_traits>
 #include <variant>
 
 #include "core/divisor.h"
+#include "device/async_copy.cuh"
 #include "device/fp8_quantize.cuh"
 #include "device/launch.cuh"
 #include "device/mma.cuh"
@@ -61,9 +63,10 @@ __device__ const void* scale_of(const ExpertWeights& weights, int expert, int ro
   }
 }
 
-// Multiplies four segments, each of which is known to 8 adjacent lanes.
+// Multiplies *batches* of four segments, each of which is known to 8 adjacent lanes. The weights
+// pass through a stage of shared memory for each segment, which the next batch refills at once.
 //
-// A segment is two *pieces*, of which a lane loads 16 bytes in each of two rows. In MXFP4 the 16
+// A segment is two *pieces*, of which a lane takes 16 bytes in each of two rows. In MXFP4 the 16
 // bytes are one scale's codes, and their halves are the lane's part of both pieces. The order
 // within a piece does not matter, as long as the vector has the same. B's column n holds the
 // vector's piece n, so that B is loaded once and by all lanes, and the product with piece n of the
@@ -71,40 +74,75 @@ __device__ const void* scale_of(const ExpertWeights& weights, int expert, int ro
 template <typename T, typename Element>
 class SegmentProduct {
  public:
-  __device__ SegmentProduct(const Segment& own, const RowStrides& strides) : own_(own) {
-#pragma unroll
-    for (int segment = 0; segment < kWarpSegments; ++segment) {
-      const std::byte* first = pointer_from_lane(own.weights, 8 * segment);
-      const std::byte* upper = first + lane_index() / 4 * strides.row + lane_index() % 4 * 16;
-#pragma unroll
-      for (int i = 0; i < 2 * kLoads; ++i) {
-        const auto* source =
-            reinterpret_cast<const uint4*>(upper + i / 2 * 64 + i % 2 * strides.to_lower);
-        weights_[kLoads * segment + i / 2][i % 2] =
-            first != nullptr ? stream_words(source) : uint4{};
-      }
-      if constexpr (kMxfp4) load_exponents(segment, strides.scale_row);
+  __device__ SegmentProduct(const RowStrides& strides, const Fp8Options& options)
+      : strides_(strides),
+        options_(options),
+        stages_(shared_address(dynamic_shared<char>(warp_index() * kWarpSegments * kStageBytes))) {}
+
+  // Loads return in order, so a batch's small ones should precede its weights.
+  __device__ void load_scales(const Segment& own) {
+    next_weights_ = own.weights;
+    if (kFp8 && own.weights != nullptr) {
+      next_scales_ = {*static_cast<const float*>(own.scales[0]),
+                      *static_cast<const float*>(own.scales[1])};
     }
-    if (kFp8 && own.weights != nullptr)
-      factors_ = {*static_cast<const float*>(own.scales[0]),
-                  *static_cast<const float*>(own.scales[1])};
+    // A segment past the end has the last one's scales.
+#pragma unroll
+    for (int i = 0; kMxfp4 && i < 2 * kWarpSegments; ++i) {
+      const auto* first =
+          static_cast<const uint8_t*>(pointer_from_lane(own.scales[i % 2], i / 2 * 8));
+      next_exponents_[i] = first[lane_index() / 4 * strides_.scale_row + lane_index() % 4];
+    }
   }
 
-  // The vector is read only now. `sums` has a place for each segment that exists.
-  __device__ void multiply(const Fp8Options& options, SegmentSums* sums, int segments) {
-    const Operand vector = load_vector_piece(options);
+  // A block that stays with one route, and a warp with one batch of it, need their vector once.
+  __device__ void load_vector_piece(const Segment& own) {
+    const void* wanted = own.weights != nullptr ? own.vector : nullptr;
+    is_vector_new_ = any_lane(wanted != vector_source_);
+    vector_source_ = wanted;
+    if (!is_vector_new_) return;
+    const int part = kMxfp4 ? lane_index() % 4 * 2 + lane_index() / 4 % 2 : lane_index() % 8;
+    const T* source = static_cast<const T*>(wanted) + part * kVectors * kVectorSize;
+#pragma unroll
+    for (int i = 0; i < kVectors; ++i)
+      next_vector_[i] = wanted != nullptr ? load_vector(source + i * kVectorSize) : Vector<T>{};
+  }
+
+  __device__ void copy_first_weights() const {
+#pragma unroll
+    for (int segment = 0; segment < kWarpSegments; ++segment) copy_weights(segment);
+  }
+
+  // Multiplies the batch that has been loaded. `sums` has a place for each segment that exists.
+  // `next` is the following batch, if there is one.
+  __device__ void multiply(SegmentSums* sums, int segments, const std::optional<Segment>& next) {
+    if (is_vector_new_) prepare_vector();
+    const std::array factors{vector_scale_ * next_scales_[0], vector_scale_ * next_scales_[1]};
+    const auto exponents = next_exponents_;
+    if (next) {
+      load_scales(*next);
+      load_vector_piece(*next);
+    } else {
+      next_weights_ = nullptr;
+    }
+
     std::array<float, 2> own_sums{};  // Of segment lane % 4, in row lane / 4 and 8 rows below.
 #pragma unroll
-    for (int piece = 0; piece < 2 * kWarpSegments; ++piece) {
-      const FragmentC product = multiply_piece(piece, vector);
-      if (lane_index() % 4 != piece / 2) continue;
-      own_sums[0] += product[piece % 2];
-      own_sums[1] += product[2 + piece % 2];
+    for (int segment = 0; segment < kWarpSegments; ++segment) {
+      const Weights weights = take_weights(segment);
+#pragma unroll
+      for (int piece = 0; piece < 2; ++piece) {
+        const FragmentC product =
+            multiply_piece(weights, piece, {exponents[2 * segment], exponents[2 * segment + 1]});
+        if (lane_index() % 4 != segment) continue;
+        own_sums[0] += product[piece];
+        own_sums[1] += product[2 + piece];
+      }
     }
     const int segment = lane_index() % 4;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      if constexpr (kFp8) own_sums[half] *= from_lane(factors_[half], 8 * segment);
+      if constexpr (kFp8) own_sums[half] *= from_lane(factors[half], 8 * segment);
       if (segment < segments) sums[segment][8 * half + lane_index() / 4] = own_sums[half];
     }
   }
@@ -112,40 +150,66 @@ class SegmentProduct {
  private:
   static constexpr bool kFp8 = std::is_same_v<Element, Float8>;
   static constexpr bool kMxfp4 = std::is_same_v<Element, Float4Pair>;
-  static constexpr int kLoads = kSegmentBytes<Element> / 64;    // In a row of a segment.
+  static constexpr int kRowBytes = kSegmentBytes<Element>;
+  static constexpr int kStageBytes = kRows * kRowBytes;
+  static constexpr int kLoads = kRowBytes / 64;                 // In a row of a segment.
   static constexpr int kSteps = kSegmentColumns<Element> / 32;  // Of 16 columns, in a piece.
+  static constexpr int kVectors = kSteps / 2;
 
   using Operand = std::array<FragmentB, kSteps>;
+  using Weights = std::array<std::array<uint4, 2>, kLoads>;  // The upper row and the lower.
 
-  // A segment past the end has the last one's scales.
-  __device__ void load_exponents(int segment, int64_t row_stride) {
+  // Odd rows of 128 bytes have their halves swapped, so that two rows' pieces fill the banks.
+  [[nodiscard]] __device__ SharedAddress place(int row, int byte) const {
+    return (stages_ + row * kRowBytes + byte) ^ (kLoads == 2 ? row % 2 * 64 : 0);
+  }
+
+  __device__ void copy_weights(int segment) const {
+    constexpr int kRowLanes = kRowBytes / 16;
+    constexpr int kRowsAtOnce = kWarpSize / kRowLanes;
+    const std::byte* first = pointer_from_lane(next_weights_, 8 * segment);
+    const int row = lane_index() / kRowLanes;
+    const int byte = lane_index() % kRowLanes * 16;
+    const std::byte* own = first + row * strides_.row + byte;
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const auto* first =
-          static_cast<const uint8_t*>(pointer_from_lane(own_.scales[half], 8 * segment));
-      exponents_[segment][half] = first[lane_index() / 4 * row_stride + lane_index() % 4];
+    for (int i = 0; i < kRows; i += kRowsAtOnce) {
+      stream_async(place(row, byte) + segment * kStageBytes + i * kRowBytes,
+                   own + i % 8 * strides_.row + i / 8 * strides_.to_lower, first != nullptr);
     }
+    commit_copies();
+  }
+
+  // Reads a stage, and starts to refill it.
+  [[nodiscard]] __device__ Weights take_weights(int segment) const {
+    wait_for_copies<kWarpSegments - 1>();
+    __syncwarp();
+    Weights weights;
+#pragma unroll
+    for (int i = 0; i < 2 * kLoads; ++i) {
+      weights[i / 2][i % 2] =
+          load_shared_words<uint4>(place(lane_index() / 4, i / 2 * 64 + lane_index() % 4 * 16) +
+                                   segment * kStageBytes + i % 2 * kStageBytes / 2);
+    }
+    __syncwarp();
+    if (any_lane(next_weights_ != nullptr)) {
+      copy_weights(segment);
+    } else {
+      commit_copies();
+    }
+    return weights;
   }
 
   // FP8 codes are exact in float16.
-  __device__ Operand load_vector_piece(const Fp8Options& options) {
-    constexpr int kVectors = kSteps / 2;
-    const int part = kMxfp4 ? lane_index() % 4 * 2 + lane_index() / 4 % 2 : lane_index() % 8;
-    const T* source = static_cast<const T*>(own_.vector) + part * kVectors * kVectorSize;
-    std::array<Vector<T>, kVectors> stored{};
-#pragma unroll
-    for (int i = 0; i < kVectors; ++i) {
-      if (own_.weights != nullptr) stored[i] = load_vector(source + i * kVectorSize);
-    }
+  __device__ void prepare_vector() {
     if constexpr (kFp8) {
-      const std::array values{unpack(stored[0]), unpack(stored[1])};
+      const std::array values{unpack(next_vector_[0]), unpack(next_vector_[1])};
       const GroupScale scaling =
-          options.scale_for(reduce_lanes<8>(largest_magnitude(values), max_or_nan));
-      factors_ = {scaling.scale * factors_[0], scaling.scale * factors_[1]};
+          options_.scale_for(reduce_lanes<8>(largest_magnitude(values), max_or_nan));
       const auto [low, high] = quantize_e4m3(values, scaling);
-      return {widened(low.x), widened(low.y), widened(high.x), widened(high.y)};
+      vector_ = {widened(low.x), widened(low.y), widened(high.x), widened(high.y)};
+      vector_scale_ = scaling.scale;
     } else {
-      return std::bit_cast<Operand>(stored);
+      vector_ = std::bit_cast<Operand>(next_vector_);
     }
   }
 
@@ -155,12 +219,12 @@ class SegmentProduct {
   }
 
   // Of the upper row or the lower.
-  [[nodiscard]] __device__ FragmentB weight_step(int piece, int half, int step) const {
-    const auto words = std::bit_cast<std::array<uint32_t, 4>>(weights_[piece * kLoads / 2][half]);
+  [[nodiscard]] __device__ FragmentB weight_step(uint4 row, uint32_t exponent, int piece,
+                                                 int step) const {
+    const auto words = std::bit_cast<std::array<uint32_t, 4>>(row);
     if constexpr (kMxfp4) {
-      const uint32_t codes = words[piece % 2 * 2 + step / 2] >> step % 2 * 16;
-      return std::bit_cast<FragmentB>(
-          Mxfp4Scale<T>(exponents_[piece / 2][half]).dequantize(table_.biased(codes)));
+      const uint32_t codes = words[piece * 2 + step / 2] >> step % 2 * 16;
+      return std::bit_cast<FragmentB>(Mxfp4Scale<T>(exponent).dequantize(table_.biased(codes)));
     } else if constexpr (kFp8) {
       return widened(words[step]);
     } else {
@@ -168,43 +232,53 @@ class SegmentProduct {
     }
   }
 
-  [[nodiscard]] __device__ FragmentC multiply_piece(int piece, const Operand& vector) const {
+  [[nodiscard]] __device__ FragmentC multiply_piece(const Weights& weights, int piece,
+                                                    std::array<uint32_t, 2> exponents) const {
+    const auto& rows = weights[piece * kLoads / 2];
     FragmentC product{};
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
-      const FragmentB upper = weight_step(piece, 0, step);
-      const FragmentB lower = weight_step(piece, 1, step);
+      const FragmentB upper = weight_step(rows[0], exponents[0], piece, step);
+      const FragmentB lower = weight_step(rows[1], exponents[1], piece, step);
       mma<std::conditional_t<kFp8, Float16, T>>(product, {upper[0], lower[0], upper[1], lower[1]},
-                                                vector[step]);
+                                                vector_[step]);
     }
     return product;
   }
 
-  Segment own_;
+  const RowStrides& strides_;
+  const Fp8Options& options_;
+  SharedAddress stages_;
   std::conditional_t<kMxfp4, Mxfp4Table, std::monostate> table_;
-  std::array<std::array<uint4, 2>, kLoads * kWarpSegments>
-      weights_;  // The upper row and the lower.
-  std::array<std::array<uint32_t, 2>, kWarpSegments> exponents_;
-  std::array<float, 2> factors_{};
+  Operand vector_{};
+  float vector_scale_ = 0;
+  const void* vector_source_ = nullptr;
+  bool is_vector_new_ = false;
+
+  // Of the batch whose loads have been started.
+  const std::byte* next_weights_ = nullptr;
+  std::array<float, 2> next_scales_{};
+  std::array<uint32_t, 2 * kWarpSegments> next_exponents_{};
+  std::array<Vector<T>, kVectors> next_vector_{};
 };
 
-// The block's warps multiply all segments. locate(segment) is called by all lanes of a warp, with
-// any number. after_loads() runs while a warp's weights are on their way.
-template <typename T, typename Element, typename Locate, typename AfterLoads>
-__device__ __forceinline__ void multiply_segments(const MoeParams& params,
-                                                  const RowStrides& strides, int segments,
-                                                  SegmentSums* sums, Locate locate,
-                                                  AfterLoads after_loads) {
-  const int stride = block_size() / kWarpSize * kWarpSegments;
-#pragma unroll 1
-  for (int first = uniform_warp_index() * kWarpSegments; first < segments; first += stride) {
-    const int own = first + lane_index() / 8;
-    Segment segment = locate(min(own, segments - 1));
-    if (own >= segments) segment.weights = nullptr;
-    SegmentProduct<T, Element> product(segment, strides);
-    after_loads();
-    product.multiply(params.fp8, sums + first, segments - first);
-  }
+// A warp's batches start at these segments.
+__device__ int first_batch() { return uniform_warp_index() * kWarpSegments; }
+__device__ int batch_stride() { return block_size() / kWarpSize * kWarpSegments; }
+
+// This lane's segment of the batch from `first` on. All lanes of the warp call locate(segment).
+template <typename Locate>
+__device__ Segment own_segment(int first, int segments, Locate locate) {
+  const int own = first + lane_index() / 8;
+  Segment segment = locate(min(own, segments - 1));
+  if (own >= segments) segment.weights = nullptr;
+  return segment;
+}
+
+// The segments' sums follow the warps' stages.
+template <typename Element>
+__device__ SegmentSums* segment_sums() {
+  return dynamic_shared<SegmentSums>(batch_stride() * kRows * kSegmentBytes<Element>);
 }
 
 __device__ float add_segments(const SegmentSums* sums, int count, int row) {
@@ -258,11 +332,10 @@ __device__ void prefetch_down(const MoeParams& params, Divisor row_segments, int
 // same unit of different routes, so that routes which share an expert meet its weights in L2. Where
 // there are enough blocks, each stays with one route.
 template <typename T, typename Element>
-__global__ void __launch_bounds__(kMaxWarps* kWarpSize, 2)
+__global__ void __launch_bounds__(kMaxWarps* kWarpSize, 3)
     moe_gate_up_by_route(const __grid_constant__ MoeParams params, Divisor down_segments,
-                         T* activated) {
+                         int prefetching_units, T* activated) {
   constexpr int kOutputs = kRows / 2;
-  constexpr int kPrefetchedBytes = 8 << 20;
   __shared__ PresentRoutes present;
   const MoeShape& shape = params.shape;
   follow_previous_launch();
@@ -273,39 +346,56 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpSize, 2)
   if (routes == 0) return;
   const auto blocks = static_cast<int>(gridDim.x);
   const int stride = blocks >= routes ? blocks / routes * routes : blocks;
-  if (block_index() >= stride) return;
-
   const int units = shape.width / kOutputs;
+  const int items = routes * units;
+  if (block_index() >= min(stride, items)) return;
+
   const int segments = shape.hidden / kSegmentColumns<Element>;
   const int64_t row_stride = params.gate_up.rows.strides[1];
   const RowStrides strides{.row = row_stride,
                            .to_lower = shape.width * row_stride,
                            .scale_row = params.gate_up.scales.strides[1]};
-  const int items = routes * units;
-  const int first_prefetching =
-      items - kPrefetchedBytes / (kOutputs * segments * kSegmentBytes<Element>);
-  // The sums have two buffers, so that one barrier a unit is enough.
-  int buffer = 0;
-#pragma unroll 1
-  for (int item = block_index(); item < items; item += stride, buffer ^= 1) {
-    const auto [route, expert] = present.entries[item % routes];
+  const int first_prefetching = items - prefetching_units;
+  const auto batch_of = [&](int item, int first) {
     const int unit = item / routes;
+    const auto [route, expert] = present.entries[item - unit * routes];
     const int first_row = unit * kOutputs;
     const T* x = params.token<T>(params.routing.top_k.divide(route).quotient);
-    SegmentSums* sums = dynamic_shared<SegmentSums>() + buffer * segments;
-    const auto locate = [&, expert = expert](int segment) -> Segment {
+    return own_segment(first, segments, [&, expert = expert](int segment) -> Segment {
       const auto scale = [&](int row) {
         return scale_of<Element>(params.gate_up, expert, row, segment);
       };
       return {.weights = params.gate_up.row(expert, first_row) + segment * kSegmentBytes<Element>,
               .vector = x + segment * kSegmentColumns<Element>,
               .scales = {scale(first_row), scale(shape.width + first_row)}};
-    };
-    bool must_prefetch = item >= first_prefetching;
-    multiply_segments<T, Element>(params, strides, segments, sums, locate, [&, expert = expert] {
-      if (must_prefetch) prefetch_down<Element>(params, down_segments, expert, units - 1 - unit);
-      must_prefetch = false;
     });
+  };
+  SegmentProduct<T, Element> product(strides, params.fp8);
+  const Segment own = batch_of(block_index(), first_batch());
+  product.load_scales(own);
+  product.load_vector_piece(own);
+  product.copy_first_weights();
+
+  // The sums have two buffers, so that one barrier a unit is enough.
+  int buffer = 0;
+#pragma unroll 1
+  for (int item = block_index(); item < items; item += stride, buffer ^= 1) {
+    const int unit = item / routes;
+    const auto [route, expert] = present.entries[item - unit * routes];
+    const int first_row = unit * kOutputs;
+    if (item >= first_prefetching)
+      prefetch_down<Element>(params, down_segments, expert, units - 1 - unit);
+    SegmentSums* sums = segment_sums<Element>() + buffer * segments;
+#pragma unroll 1
+    for (int first = first_batch(); first < segments; first += batch_stride()) {
+      const bool ends_unit = first + batch_stride() >= segments;
+      std::optional<Segment> next;
+      if (!ends_unit || item + stride < items) {
+        next = batch_of(ends_unit ? item + stride : item,
+                        ends_unit ? first_batch() : first + batch_stride());
+      }
+      product.multiply(sums + first, segments - first, next);
+    }
     __syncthreads();
     if (warp_index() != 0) continue;
     const float gate = round_to<T>(add_segments(sums, segments, lane_index() % kRows));
@@ -321,7 +411,7 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpSize, 2)
 // A block makes 16 outputs of one token. The gate-up has already waited for whatever wrote the
 // routing, so the weights load before that kernel ends.
 template <typename T, typename Element>
-__global__ void __launch_bounds__(kMaxWarps* kWarpSize, 2)
+__global__ void __launch_bounds__(kMaxWarps* kWarpSize, 3)
     moe_down_by_route(const __grid_constant__ MoeParams params, Divisor tokens,
                       Divisor route_segments, const T* activated) {
   const MoeShape& shape = params.shape;
@@ -336,7 +426,7 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpSize, 2)
   const RowStrides strides{.row = row_stride,
                            .to_lower = kRows / 2 * row_stride,
                            .scale_row = params.down.scales.strides[1]};
-  auto* sums = dynamic_shared<SegmentSums>();
+  SegmentSums* sums = segment_sums<Element>();
   const auto locate = [&, token = token](int segment) -> Segment {
     const auto [rank, in_route] = route_segments.divide(segment);
     const auto slot = static_cast<int>(__fns(present, 0, rank + 1));
@@ -349,9 +439,24 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpSize, 2)
                       in_route * kSegmentColumns<Element>,
             .scales = {scale(first_row), scale(first_row + kRows / 2)}};
   };
-  multiply_segments<T, Element>(params, strides, __popc(present) * route_segments.value(), sums,
-                                locate, follow_previous_launch);
-  follow_previous_launch();  // For a warp without segments.
+  const int segments = __popc(present) * route_segments.value();
+  if (first_batch() < segments) {
+    SegmentProduct<T, Element> product(strides, params.fp8);
+    const Segment own = own_segment(first_batch(), segments, locate);
+    product.load_scales(own);
+    product.copy_first_weights();
+    follow_previous_launch();
+    product.load_vector_piece(own);
+#pragma unroll 1
+    for (int first = first_batch(); first < segments; first += batch_stride()) {
+      std::optional<Segment> next;
+      if (first + batch_stride() < segments)
+        next = own_segment(first + batch_stride(), segments, locate);
+      product.multiply(sums + first, segments - first, next);
+    }
+  } else {
+    follow_previous_launch();
+  }
   __syncthreads();
   if (warp_index() != 0) return;
 
@@ -376,7 +481,8 @@ void moe_by_route_cuda(const MoeParams& params, const MoePlan& plan, void* activ
   const Divisor route_segments(shape.width / shape.k_block_columns());
   with_expert_types(params, [&]<typename T, typename Element>() {
     auto* rows = static_cast<T*>(activated);
-    launch<moe_gate_up_by_route<T, Element>>(plan.gate_up, stream, params, route_segments, rows);
+    launch<moe_gate_up_by_route<T, Element>>(plan.gate_up, stream, params, route_segments,
+                                             plan.prefetching_units, rows);
     launch<moe_down_by_route<T, Element>>(plan.down, stream, params, Divisor(shape.tokens),
                                           route_segments, rows);
   });

@@ -1,6 +1,7 @@
 #include "ops/moe/moe_plan.h"
 
 #include <algorithm>
+#include <cstdlib>
 
 #include "core/error.h"
 #include "ops/moe/expert_input.h"
@@ -33,21 +34,34 @@ MoePlan plan_by_route(const MoeShape& shape, const Gpu& gpu) {
     return std::min(ceil_div(static_cast<int>(segments), kWarpSegments), kMaxWarps);
   };
   constexpr int kSegmentSumBytes = kRows * sizeof(float);
-  constexpr int kResidentWarps = 16;  // On a multiprocessor, which their registers then fill.
+  const auto knob = [](const char* name, int fallback) {
+    const char* value = std::getenv(name);
+    return value != nullptr ? std::atoi(value) : fallback;
+  };
+  const int kResidentWarps = knob("MW", 24);  // On a multiprocessor, which their stages then fill.
+  const int kPrefetchedBytes = knob("MP", 8) << 20;
+  const int segment_bytes = kRows * (shape.format == WeightFormat::kMxfp4 ? 64 : 128);
+  const auto shape_for = [&](int64_t segments, int buffers) {
+    const int warps = warps_for(segments);
+    return LaunchShape{.threads = warps * kWarpThreads,
+                       .shared_bytes = warps * kWarpSegments * segment_bytes +
+                                       buffers * static_cast<int>(segments) * kSegmentSumBytes,
+                       .makes_room_for_next = true};
+  };
+  LaunchShape gate_up = shape_for(gate_up_segments(shape), 2);
   const int routes = shape.tokens * shape.top_k;
-  const int warps = warps_for(gate_up_segments(shape));
-  const int64_t units = int64_t{routes} * (2 * shape.width / kRows);
-  return {
-      .kernels = MoeKernels::kByRoute,
-      .gate_up = gpu.accept({.blocks = std::min<int64_t>(
-                                 units, int64_t{gpu.multiprocessors} * (kResidentWarps / warps)),
-                             .threads = warps * kWarpThreads,
-                             .shared_bytes = 2 * gate_up_segments(shape) * kSegmentSumBytes}),
-      .down = gpu.accept({.blocks = int64_t{shape.tokens} * (shape.hidden / kRows),
-                          .threads = warps_for(down_segments(shape)) * kWarpThreads,
-                          .shared_bytes = static_cast<int>(down_segments(shape)) * kSegmentSumBytes,
-                          .overlaps_previous = true}),
-      .workspace_bytes = sizeof(uint16_t) * routes * shape.width};
+  const int resident = std::min(kResidentWarps / warps_for(gate_up_segments(shape)),
+                                gpu.multiprocessor_shared_bytes / (gate_up.shared_bytes + 3072));
+  gate_up.blocks = std::min(int64_t{routes} * (2 * shape.width / kRows),
+                            int64_t{gpu.multiprocessors} * std::max(resident, 1));
+  LaunchShape down = shape_for(down_segments(shape), 1);
+  down.blocks = int64_t{shape.tokens} * (shape.hidden / kRows);
+  down.overlaps_previous = true;
+  return {.kernels = MoeKernels::kByRoute,
+          .gate_up = gpu.accept(gate_up),
+          .down = gpu.accept(down),
+          .prefetching_units = kPrefetchedBytes / (gate_up_segments(shape) * segment_bytes / 2),
+          .workspace_bytes = sizeof(uint16_t) * routes * shape.width};
 }
 
 // ---- By expert ----------------------------------------------------------------------------------
