@@ -319,14 +319,16 @@ __device__ void multiply(Sums<kLayout>& sums, const LinearParams& params, const 
   constexpr int kTurnColumns = KBlocks<Element>::kTurnColumns;
   WeightRing<Element, kLayout> ring(params, share);
 #pragma unroll 1
-  for (int slot = 0; slot < kLayout.stages(); ++slot) ring.copy_next(slot);
-  ring.prefetch(prefetched_turns);
+  for (int slot = 0; prefetched_turns >= 0 && slot < kLayout.stages(); ++slot) ring.copy_next(slot);
+  ring.prefetch(abs(prefetched_turns));
   if (params.norm) prefetch_norm_weight(params, prefetch_to_l2);
   WarpTokens<T, Element, kLayout> tokens(params, share);
   int column = KBlocks<Element>::first_column();
   follow_previous_launch();
 
   tokens.load(column);
+#pragma unroll 1
+  for (int slot = 0; prefetched_turns < 0 && slot < kLayout.stages(); ++slot) ring.copy_next(slot);
   if (params.norm) {
     prefetch_norm_weight(params, prefetch_to_l1);
     find_inverse_rms<T>(params, share);
