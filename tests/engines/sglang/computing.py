@@ -57,8 +57,9 @@ def _block_product(name):
 
 
 def _store_rows(_pool, cache, rows, latent, *_, **__):
+    padding = cache[0].clone()
     cache[rows] = latent.reshape(len(rows), 1, -1)
-    cache[0] = 0  # The engine's kernel skips the padding.
+    cache[0] = padding  # The engine's kernel skips it.
 
 
 def _attend(q, cache, lists, scale):

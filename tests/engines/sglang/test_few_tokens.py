@@ -85,6 +85,7 @@ def test_kda_projects_unfused_weights_in_one_call(launcher, quantized):
     [
         pytest.param(sharing_lists(), {}, id="shared lists"),
         pytest.param(glm(), MTP, id="drafts"),
+        pytest.param(glm(index_share_for_mtp_iteration=True), MTP, id="drafts that share lists"),
         pytest.param(glm(scale_fmt="ue8m0"), FP8_CACHE, id="an FP8 cache and rounded scales"),
     ],
 )
@@ -94,6 +95,7 @@ def test_sparse_and_linear_layers_agree_with_the_engines(launcher, model, option
         model, batches, stages="off", compare=["mla", "linear"], **NO_PREFILL_GRAPHS, **options
     )
     assert {"mla results", "mla lists", "mla pools", "linear results"} <= set(run.distances)
+    assert ("draft mla results" in run.distances) == (options is MTP)
     assert run.distances["mla results"]["worst"] > 0  # Zeros on both sides would prove nothing.
     for subject, distance in run.distances.items():
         assert distance["rows"] > 0, subject

@@ -87,15 +87,21 @@ def assert_every_layer_ran(steps):
 
 
 def assert_lists_name_their_requests_rows(steps):
-    """The stand-ins make every score 0, so the first pools win. Then comes the token's tail."""
+    """A list has as many of its request's whole pools as fit, and then the token's tail."""
     for step in filter(lambda step: step.lists is not None, steps):
         requests = zip(step.rows, step.positions.values(), strict=True)
         tokens = [(rows, position) for rows, positions in requests for position in positions]
         for (rows, position), entries in zip(tokens, step.lists, strict=False):
             pooled = (position + 1) // 4 * 4
-            chosen = rows[[*range(min(pooled, TOP_K)), *range(pooled, position + 1)]]
-            assert chosen.all()  # Row 0 is the padding's.
-            assert entries[entries != -1].tolist() == chosen.tolist()
+            listed, count = entries[entries != -1], min(pooled, TOP_K)
+            assert listed.all()  # Row 0 is the padding's.
+            chosen, pools = (
+                {tuple(pool) for pool in each.view(-1, 4).tolist()}
+                for each in (listed[:count], rows[:pooled])
+            )
+            assert len(chosen) == count // 4
+            assert chosen <= pools
+            assert listed[count:].tolist() == rows[pooled : position + 1].tolist()
 
 
 def test_every_stage_runs_in_graphs_and_outside_them(launcher):
@@ -130,9 +136,12 @@ def test_drafts_are_verified_and_the_rejected_ones_forgotten(launcher):
     (steps,) = run.ranks
     assert_every_layer_ran(steps)
     assert_lists_name_their_requests_rows(steps)
-    assert run.logged("draft stages") == dict.fromkeys(("mtp", "router", "linear"), "onepass")
+    assert run.logged("draft stages") == dict.fromkeys(
+        ("mtp", "mla", "router", "linear"), "onepass"
+    )
     # Between two steps, the draft model catches up once and then drafts twice.
     assert steps[2].before["mtp_project"] == steps[2].before["route"] == 3
+    assert steps[2].before["sparse_attention"] == 2
     assert {("TARGET_VERIFY", True), ("TARGET_VERIFY", False)} <= kinds_of_steps(steps)
     first, second = (positions for step in steps[1:3] for positions in step.positions.values())
     assert first.start + 1 < second.start < first.stop

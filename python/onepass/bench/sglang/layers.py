@@ -8,7 +8,7 @@ from torch import Tensor
 
 from onepass.bench.sglang.both_ways import Comparison, Tally, row_distances
 from onepass.engines.sglang.glm.mla import SparseLayer
-from onepass.engines.sglang.stage import Hook
+from onepass.engines.sglang.stage import PADDING_SLOT, Hook
 
 
 class ProductComparison(Comparison):
@@ -37,6 +37,7 @@ class SparseLayerComparison(Comparison):
         self._tallies["lists"] = Tally(tokens.device)
         self._ours: dict[str, Tensor] = {}
         self._theirs: dict[str, Tensor] = {}
+        self._counts = tokens > 0  # Which rows of the present call are real.
 
     def _run_ours(self, hook: Hook, call: Callable[[], Any]) -> Any:
         layer = cast("SparseLayer", hook.replacement)
@@ -45,6 +46,8 @@ class SparseLayerComparison(Comparison):
         def watch(x: Tensor, batch: Any, given: Tensor | None) -> tuple[Tensor, Tensor]:
             heads, lists = attend(x, batch, given)
             self._ours = {"results": heads, "lists": lists}
+            # A draft's graph may hold a finished request's row, which is then padding too.
+            self._counts = self._is_real(x) & (batch.out_cache_loc != PADDING_SLOT)
             self._theirs = {} if given is None else {"lists": given}
             return heads, lists
 
@@ -71,5 +74,5 @@ class SparseLayerComparison(Comparison):
     def _compare_results(self, _hook: Hook, _ours: Any, _theirs: Any) -> None:
         for subject, own in self._ours.items():
             distances = row_distances(own, self._theirs[subject])
-            self._tallies[subject].add(distances, self._is_real(own))
+            self._tallies[subject].add(distances, self._counts)
         self._ours, self._theirs = {}, {}

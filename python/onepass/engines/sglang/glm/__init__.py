@@ -31,6 +31,11 @@ FAMILY = Family(
 DRAFT_FAMILY = Family(
     title="its draft model",
     classes=("Glm5NextForConditionalGenerationNextN",),
-    stages={"mtp": mtp.hooks, "router": router.hooks, "linear": products.hooks},
+    stages={
+        "mtp": mtp.hooks,
+        "mla": mla.draft_hooks,
+        "router": router.hooks,
+        "linear": products.hooks,
+    },
     backends=FAMILY.backends,
 )

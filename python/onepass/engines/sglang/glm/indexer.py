@@ -48,9 +48,9 @@ def hooks(runner: Any) -> list[Hook]:
     ]
 
 
-def require_fused_lists(backend: Any) -> None:
+def require_fused_lists(backend: Any, pool: str = "HybridLinearKVPool") -> None:
     """Leave the stage unless the engine's lists name rows of the latent cache, as ours do."""
-    require_stock(backend.token_to_kv_pool, "HybridLinearKVPool")
+    require_stock(backend.token_to_kv_pool, pool)
     if not backend.use_fused_topk:
         raise UnservedError("the engine's top-k is not fused, as with SGLANG_DSA_FUSE_TOPK=0")
 

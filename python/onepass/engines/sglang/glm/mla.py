@@ -15,11 +15,18 @@ from onepass.attention import sparse_append
 from onepass.engines.sglang import products
 from onepass.engines.sglang.glm import sparse
 from onepass.engines.sglang.glm.indexer import Indexer, is_whole_step, require_fused_lists
-from onepass.engines.sglang.stage import Hook, UnservedError, require_stock, require_support
+from onepass.engines.sglang.stage import (
+    PADDING_SLOT,
+    Hook,
+    UnservedError,
+    require_stock,
+    require_support,
+)
 
 # Whether a graph runs the appends, and the queries' absorption, beside the indexer's longer path.
 USES_SIDE_STREAM = True
 
+_BACKEND_METHODS = ("forward_decode", "forward_extend", "get_indexer_metadata")
 _METHODS = (
     *("forward", "forward_prepare", "forward_core", "forward_absorb_prepare"),
     *("forward_absorb_core", "prepare_qkv_latent", "run_mla_indexer", "project_mla_values"),
@@ -28,12 +35,23 @@ _METHODS = (
 
 def hooks(runner: Any) -> list[Hook]:
     """Replace the forward pass of each sparse layer."""
-    methods = ("forward_decode", "forward_extend", "get_indexer_metadata")
-    modules, backend = sparse.attention_layers(runner, *methods)
+    modules, backend = sparse.attention_layers(runner, *_BACKEND_METHODS)
     require_fused_lists(backend)
+    return _hooks(modules, backend, runner.dtype)
+
+
+def draft_hooks(runner: Any) -> list[Hook]:
+    """Do so for the draft model's one layer. Its pass over the accepted tokens stays stock."""
+    backend = runner.attn_backend
+    require_stock(backend, "DeepseekSparseAttnBackend", *_BACKEND_METHODS)
+    require_fused_lists(backend, "DSATokenToKVPool")
+    return _hooks([runner.model.model.decoder.self_attn], backend, runner.dtype)
+
+
+def _hooks(modules: list[Any], backend: Any, dtype: torch.dtype) -> list[Hook]:
     layers = [SparseLayer(module) for module in modules]
     for layer in layers:
-        layer.require_support(backend, runner.dtype)
+        layer.require_support(backend, dtype)
     return [
         Hook(each.module, "forward", each, each.serves, each.pools, meaning=each.meaning)
         for each in layers
@@ -86,10 +104,10 @@ class SparseLayer:
         return heads.flatten(1), lists
 
     def pools(self, *, forward_batch: Any, **_: object) -> list[Tensor]:
-        """Return the latent cache without the padding's row, and then any pools of the indexer."""
+        """Return the latent cache, and then any pools of the indexer."""
         backend, indexer = _backend(forward_batch), self.module.indexer
         keys = [] if indexer is None else Indexer(indexer, backend).pools()
-        return [self._cache(backend)[1:], *keys]
+        return [self._cache(backend), *keys]
 
     def meaning(self, pools: list[Tensor], **_: object) -> list[Tensor]:
         """Return the pools with the indexer's keys as values."""
@@ -111,7 +129,7 @@ class SparseLayer:
         products.require_plain(*layers)
 
         def tokens(*shape: int) -> Tensor:
-            return module.w_kc.new_empty((products.MOST_TOKENS, *shape), dtype=dtype)  # type: ignore[no-any-return]
+            return self._cache(backend).new_empty((products.MOST_TOKENS, *shape), dtype=dtype)
 
         latent = tokens(module.q_lora_rank + module.kv_lora_rank)
         rows = latent.new_empty(len(latent), dtype=torch.int64)
@@ -183,6 +201,7 @@ class SparseLayer:
             row_format=sparse.row_format(cache),
             norm_weight=norm.weight,
             norm_eps=norm.variance_epsilon,
+            padding_slot=PADDING_SLOT,
         )
 
     def _queries(self, latent: Tensor, indexer: Any) -> partial[tuple[Tensor, ...]]:
