@@ -158,7 +158,7 @@ def test_every_kernel_gives_the_same_bits(device, dtype, shape, write, read, in_
     parts = [tokens_of(copy, slice(*ends)).run() for ends in itertools.pairwise(edges)]
     for name in whole.run().outputs:
         assert_same_bits(copy[name], whole[name], name)
-    if device == "cuda":
+    if shape[0] > 100:  # These shapes, which only a GPU gets, need every kernel.
         few, split, persistent = (launches(call.run) for call in (parts[1], parts[3], whole))
         assert [len(few), len(split), len(persistent)] == [1, 2, 1]
         assert len(set(map(kernel_of, few + split + persistent))) == 4

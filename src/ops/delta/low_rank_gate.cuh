@@ -43,8 +43,8 @@ class LowRankGate {
     std::array<FragmentC, kRowTiles> sums{};
 #pragma unroll
     for (int i = 0; i < kRowTiles * kKBlocks; ++i) {
-      multiply_tile<T>(sums[i % kRowTiles], load_tile(tile_at(i / kRowTiles, i % kRowTiles)),
-                       inputs_[i / kRowTiles]);
+      add_to(sums[i % kRowTiles], multiply_tile<T>(load_tile(tile_at(i / kRowTiles, i % kRowTiles)),
+                                                   inputs_[i / kRowTiles]));
     }
     __syncwarp();
     const SharedAddress own = memory_ + (lane_index() / 4 * 8 + lane_index() % 4 * 2) * 4;

@@ -65,11 +65,17 @@ __device__ inline PerStream load_weight_row(const HyperParams& params, int token
                                   : params.weights.post.at<const float>(token, 0));
 }
 
-__device__ inline TokenWeights load_token_weights(const HyperParams& params, int token) {
-  TokenWeights weights;
-#pragma unroll
-  for (int row = 0; row < kWriteRows; ++row) weights[row] = load_weight_row(params, token, row);
-  return weights;
+// What each row is multiplied by for one new stream.
+using StreamWeights = std::array<float, kWriteRows>;
+
+__device__ inline StreamWeights load_stream_weights(const HyperParams& params, int token,
+                                                    int stream) {
+  if (!params.weights || token >= params.tokens) return {};
+  const auto comb = [&](int row) {
+    return params.weights.comb.at<const float>(token, row)[stream];
+  };
+  return {comb(0), comb(1), comb(2), comb(3),
+          params.weights.post.at<const float>(token, 0)[stream]};
 }
 
 template <typename T>
@@ -79,36 +85,40 @@ class WriteBack {
       : streams_(coord.load_streams<T>(params.streams)),
         update_(params.weights ? coord.load<T>(params.update) : Vector<T>{}) {}
 
-  // They are the old ones in a call without the write-back.
-  [[nodiscard]] __device__ StreamVectors<T> new_streams(const HyperParams& params,
-                                                        const TokenWeights& weights) const {
+  [[nodiscard]] __device__ Vector<T> new_stream(const StreamWeights& weights) const {
+    Vector<T> x;
+#pragma unroll
+    for (int word = 0; word < kVectorSize / 2; ++word) x.words[word] = pair(weights, word);
+    return x;
+  }
+
+  // Returns the new streams, which are the old ones in a call without the write-back.
+  [[nodiscard]] __device__ StreamVectors<T> finish(const HyperParams& params, const Coord& coord,
+                                                   const TokenWeights& weights) const {
     if (!params.weights) return streams_;
     StreamVectors<T> x;
 #pragma unroll
     for (int word = 0; word < kVectorSize / 2; ++word) {
 #pragma unroll
-      for (int j = 0; j < kStreams; ++j)
-        x[j].words[word] = pack_pair<T>(sum(weights, j, 2 * word), sum(weights, j, 2 * word + 1));
+      for (int j = 0; j < kStreams; ++j) {
+        x[j].words[word] =
+            pair({weights[0][j], weights[1][j], weights[2][j], weights[3][j], weights[4][j]}, word);
+      }
     }
-    return x;
-  }
-
-  // Stores the new streams, and returns them.
-  [[nodiscard]] __device__ StreamVectors<T> finish(const HyperParams& params, const Coord& coord,
-                                                   const TokenWeights& weights) const {
-    if (!params.weights) return streams_;
-    const StreamVectors<T> x = new_streams(params, weights);
 #pragma unroll
     for (int j = 0; j < kStreams; ++j) coord.store(params.new_streams, x[j], j);
     return x;
   }
 
  private:
-  [[nodiscard]] __device__ float sum(const TokenWeights& weights, int stream, int column) const {
-    float sum = weights[kStreams][stream] * unpack(update_)[column];
+  [[nodiscard]] __device__ uint32_t pair(const StreamWeights& weights, int word) const {
+    return pack_pair<T>(sum(weights, 2 * word), sum(weights, 2 * word + 1));
+  }
+
+  [[nodiscard]] __device__ float sum(const StreamWeights& weights, int column) const {
+    float sum = weights[kStreams] * unpack(update_)[column];
 #pragma unroll
-    for (int i = 0; i < kStreams; ++i)
-      sum = fmaf(weights[i][stream], unpack(streams_[i])[column], sum);
+    for (int i = 0; i < kStreams; ++i) sum = fmaf(weights[i], unpack(streams_[i])[column], sum);
     return sum;
   }
 

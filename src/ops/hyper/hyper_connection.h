@@ -63,6 +63,7 @@ struct HyperPlan {
   int groups;  // A power of two.
   int group_strips;
   HyperKernel kernel;
+  int late;
   int multiprocessors;  // How many the persistent kernel may fill.
   size_t workspace_bytes;
   size_t counter_bytes;
@@ -83,6 +84,7 @@ struct HyperLaunchPlan : HyperPlan {
 
   // Bytes of shared memory, which the kernels check against their structs.
   static constexpr int kStripProjectionBytes = 12288;
+  static constexpr int kTileStripBytes = 2048;  // A strip of all streams, for a tile of tokens.
   static constexpr int kReadMemoryBytes = 3072;
   static constexpr int kPersistentMemoryBytes = 18688;  // Without the projection.
 

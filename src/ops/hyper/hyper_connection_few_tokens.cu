@@ -1,16 +1,19 @@
 // hyper_connection in one launch, for the tokens of a decode step.
 //
-// As in the split kernels, each block projects one strip, so that the whole GPU fetches the
-// projection. Then each token has a finisher (see finishers.cuh), which reads it. A finisher
-// repeats the write-back, since waiting for the other blocks' streams would take a fence. It alone
-// stores the token, and only once every strip's sums are in, so any output may replace its input.
+// As in the split kernels, each block writes back and projects one strip, so that the whole GPU
+// fetches the projection. The last blocks to have done so are the *finishers*, which wait for the
+// rest, and then read a token each.
 //
-//   Barrier         Arrives                    Completes when
-//   named 1         the 12 strip warps, and    the strip's projection is in shared memory, and its
-//                   the last warp, not waiting sums are marked as missing
-//   __syncthreads   all warps                  the block knows whether it is a finisher
-//   __syncthreads   all warps                  each group's sums are in shared memory
-//   named 0         the warps with columns     each strip's squares are in shared memory
+// A warp's instructions follow each other slowly, so four warps divide a tile of tokens: by stream
+// in the write-back, and then by rows of the projection.
+//
+//   Barrier         Arrive and wait          Completes when
+//   __syncthreads   all warps                the projection and the new streams are in shared
+//   memory
+//   __syncthreads   all warps                the strip's streams and sums are stored
+//   __syncthreads   all warps                the block knows whether it is a finisher
+//   __syncthreads   all warps                each group's sums are in shared memory
+//   named           the warps with columns   each strip's squares are in shared memory
 #include <array>
 
 #include "device/finishers.cuh"
@@ -20,97 +23,72 @@
 namespace onepass {
 namespace {
 
-constexpr int kStripWarps = HyperLaunchPlan::kWriteWarps;
-constexpr int kProjectionBarrier = 1;
+static_assert(kLogitTiles + 1 == kStreams, "A tile's last warp sums the squares.");
 
-// Each warp loads a subtile of the projection, and then takes a tile of tokens.
 template <typename T>
-__device__ void project_strip(const HyperParams& params, const PartialSums& partials) {
+__device__ void write_strip(const HyperParams& params, const PartialSums& partials, int late) {
   const int strip = block_index();
-  const int tile = warp_index();
-  const auto subtile = StripProjection<T>::load_subtile(params, strip, tile);
-  follow_previous_launch();
-
+  const int warp = uniform_warp_index();
+  const bool has_subtile = warp < StripProjection<T>::kSubtiles;
+  const auto subtile =
+      has_subtile ? StripProjection<T>::load_subtile(params, strip, warp) : StoredFloatVector<T>{};
+  const int tile = warp / kStreams;
+  const int stream = warp % kStreams;
+  const bool has_tokens = tile * kTileTokens < params.tokens;
   const Coord coord = Coord::in_strip(params, tile, strip);
-  const WriteBack<T> write_back(params, coord);
-  const TokenWeights weights = load_token_weights(params, coord.token);
-  issue_loads_now();
-
   const StripProjection<T> projection(shared_address(dynamic_shared<char>()));
-  projection.store_subtile(tile, subtile.unpack(params.projection.dtype));
-  named_barrier_sync<kStripWarps + 1>(kProjectionBarrier);
-  if (tile * kTileTokens >= params.tokens) return;
-  projection.multiply(write_back.new_streams(params, weights))
-      .for_each([&](int row, int index, float sum) {
-        const int token = tile * kTileTokens + index;
-        if (token < params.tokens) store_sums(partials.of(token, strip) + row, bits_of(sum));
-      });
-}
+  const auto place_of = [&](int each) {
+    return shared_address(dynamic_shared<Vector<T>>(StripProjection<T>::kBytes) +
+                          (tile * kStreams + each) * kWarpSize + lane_index());
+  };
+  wait_for_previous_launch();
+  if (!late) allow_next_launch();
 
-// The marks precede the barrier, and so the sums that replace them.
-__device__ void count_in(const HyperParams& params, const PartialSums& partials, int* counter,
-                         int& later_blocks) {
-  follow_previous_launch();
-#pragma unroll 1
-  for (int token = lane_index() / 8; token < params.tokens; token += kWarpSize / 8) {
-    store_sums(partials.of(token, block_index()) + lane_index() % 8 * 4,
-               uint4{kMissingSum, kMissingSum, kMissingSum, kMissingSum});
+  const auto store_subtile = [&] {
+    if (has_subtile) projection.store_subtile(warp, subtile.unpack(params.projection.dtype));
+  };
+  if (!has_tokens) {
+    store_subtile();
+    __syncthreads();
+    return;
   }
-  __syncwarp();
-  named_barrier_arrive<kStripWarps + 1>(kProjectionBarrier);
-  if (lane_index() == 0)
-    later_blocks = count_block_in(counter, partials.strips.value(), params.tokens);
-}
+  const WriteBack<T> write_back(params, coord);
+  const StreamWeights weights = load_stream_weights(params, coord.token, stream);
+  issue_loads_now();
+  store_subtile();
+  const Vector<T> own =
+      params.weights ? write_back.new_stream(weights) : coord.load<T>(params.streams, stream);
+  store_shared(place_of(stream), own);
+  __syncthreads();
 
-// Adds up the sums of some strips, as soon as all have come.
-__device__ float collect(const float* first, int strips) {
-  std::array<uint32_t, HyperPlan::kMaxGroupStrips> sums{};
-  uint32_t largest;
-  do {
+  // The other warps have now read the stream that this may replace.
+  if (params.weights) coord.store(params.new_streams, own, stream);
+  StreamVectors<T> x;
 #pragma unroll
-    for (int strip = 0; strip < HyperPlan::kMaxGroupStrips; ++strip) {
-      if (strip < strips) sums[strip] = load_sum(first + strip * HyperPlan::kStripSums);
-    }
-    largest = 0;
-#pragma unroll
-    for (const uint32_t sum : sums) largest = max(largest, sum);
-  } while (largest == kMissingSum);
-  return sum_in_order(HyperPlan::kMaxGroupStrips, [&](int strip) { return float_of(sums[strip]); });
-}
-
-template <typename T>
-__device__ void finish_token(const HyperParams& params, const HyperPlan& plan,
-                             const PartialSums& partials, int token) {
-  // The projection is no longer needed.
-  TokenRead<T> read(params, plan, *dynamic_shared<ReadMemory>(), token);
-  const WriteBack<T> write_back(params, read.coord());
-  const PerStream own_row = load_weight_row(params, token, min(lane_index(), kWriteRows - 1));
-  const float logit = read.find_logit(partials, collect);
-  read.load_norm_weight();
-  read.finish(logit, [&] {
-    TokenWeights weights;
-#pragma unroll
-    for (int e = 0; e < kWriteRows * kStreams; ++e)
-      weights[e / kStreams][e % kStreams] = from_lane(own_row[e % kStreams], e / kStreams);
-    return write_back.finish(params, read.coord(), weights);
-  });
+  for (int each = 0; each < kStreams; ++each) x[each] = load_shared<T>(place_of(each));
+  const auto store = [&](int row, int index, float sum) {
+    const int token = tile * kTileTokens + index;
+    if (token < params.tokens) partials.of(token, strip)[row] = sum;
+  };
+  if (stream < kLogitTiles) {
+    StripSums::for_each_product(stream, projection.multiply_rows(stream, x), store);
+  } else {
+    StripSums::for_each_square(StripProjection<T>::multiply_gram(x), store);
+  }
 }
 
 template <typename T>
 __global__ void __launch_bounds__(HyperLaunchPlan::kMaxReadThreads)
     hyper_few_tokens(const __grid_constant__ HyperParams params,
                      const __grid_constant__ HyperPlan plan, PartialSums partials, int* counter) {
-  __shared__ int later_blocks;  // NOLINT(bugprone-dynamic-static-initializers): it has none.
   if (block_index() == 0) TokenRead<T>::prefetch_parameters(params);
-  if (const int warp = uniform_warp_index(); warp < kStripWarps) {
-    project_strip<T>(params, partials);
-  } else if (warp == block_size() / kWarpSize - 1) {
-    count_in(params, partials, counter, later_blocks);
-  } else {
-    follow_previous_launch();
-  }
+  write_strip<T>(params, partials, plan.late);
+
+  int& later_blocks = *dynamic_shared<int>(sizeof(ReadMemory));  // The projection is done with.
   __syncthreads();
-  if (later_blocks < params.tokens) finish_token<T>(params, plan, partials, later_blocks);
+  if (thread_index() == 0) later_blocks = count_block_in(counter, plan.strips, params.tokens);
+  __syncthreads();
+  if (later_blocks < params.tokens) TokenRead<T>(params, plan, later_blocks).run(partials);
 }
 
 }  // namespace

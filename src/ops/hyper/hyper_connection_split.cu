@@ -35,7 +35,10 @@ __global__ void __launch_bounds__(kWriteWarps* kWarpSize, 2)
   const int tile = tiles * kWriteWarps + warp_index();
   const Coord coord = Coord::in_strip(params, tile, strip);
   const WriteBack<T> write_back(params, coord);
-  const TokenWeights weights = load_token_weights(params, coord.token);
+  TokenWeights weights;
+#pragma unroll
+  for (int row = 0; row < kWriteRows; ++row)
+    weights[row] = load_weight_row(params, coord.token, row);
   issue_loads_now();
 
   const StripProjection<T> projection(shared_address(dynamic_shared<char>()));
@@ -58,15 +61,7 @@ __global__ void __launch_bounds__(kMaxReadThreads)
                       const __grid_constant__ HyperPlan plan, PartialSums partials) {
   TokenRead<T>::prefetch_parameters(params);
   follow_previous_launch();
-
-  TokenRead<T> read(params, plan, *dynamic_shared<ReadMemory>(), block_index());
-  const auto x =
-      read.coord().template load_streams<T>(params.weights ? params.new_streams : params.streams);
-  read.load_norm_weight();
-  const auto add_strips = [](const float* first, int strips) {
-    return sum_in_order(strips, [&](int strip) { return first[strip * HyperPlan::kStripSums]; });
-  };
-  read.finish(params.projection ? read.find_logit(partials, add_strips) : 0, [&] { return x; });
+  TokenRead<T>(params, plan, block_index()).run(partials);
 }
 
 }  // namespace

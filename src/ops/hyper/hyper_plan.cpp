@@ -72,16 +72,17 @@ LaunchShape read_shape(const HyperPlan& plan, const HyperShape& shape, bool foll
 // Finishers wait for blocks that may have yet to start, so they must leave those ample room.
 int most_finishers(const HyperPlan& plan, const Gpu& gpu) {
   if (const char* v = std::getenv("HF")) return std::atoi(v);
-  return std::min(
-      {ceil_div(gpu.multiprocessors, 8), plan.strips, Plan::kWriteWarps * Plan::kTileTokens});
+  constexpr int kMostTokens = Plan::kMaxReadThreads / kWarpThreads / kStreams * Plan::kTileTokens;
+  return std::min({ceil_div(gpu.multiprocessors, 8), plan.strips, kMostTokens});
 }
 
-// Any block may come to read a token, and has a warp to count it in besides those of its strip.
+// Any block may come to read a token.
 LaunchShape few_tokens_shape(const HyperPlan& plan, const HyperShape& shape) {
+  const int tiles = ceil_div(shape.tokens, Plan::kTileTokens);
+  const int warps = std::max(tiles * kStreams, Plan::kWriteWarps);
   return {.blocks = plan.strips,
-          .threads = std::max(read_shape(plan, shape, false).threads,
-                              (Plan::kWriteWarps + 1) * kWarpThreads),
-          .shared_bytes = Plan::kStripProjectionBytes,
+          .threads = std::max(read_shape(plan, shape, false).threads, warps * kWarpThreads),
+          .shared_bytes = Plan::kStripProjectionBytes + tiles * Plan::kTileStripBytes,
           .makes_room_for_next = true};
 }
 
@@ -93,6 +94,7 @@ HyperLaunchPlan plan_hyper_connection(const HyperShape& shape, const Gpu& gpu) {
   plan.groups =
       static_cast<int>(std::bit_ceil<unsigned>(ceil_div(plan.strips, Plan::kMaxGroupStrips)));
   plan.group_strips = ceil_div(plan.strips, plan.groups);
+  plan.late = std::getenv("HT") != nullptr;
   plan.multiprocessors = gpu.multiprocessors;
 
   const bool has_projection = shape.logits > 0;

@@ -25,14 +25,23 @@ struct StripSums {
   // Calls visit(row, token of the tile, sum) for what this lane holds.
   template <typename Visit>
   __device__ void for_each(Visit visit) const {
-    const int row = lane_index() / 4;
-    const int first_token = lane_index() % 4 * 2;
 #pragma unroll
-    for (int e = 0; e < 2 * kLogitTiles; ++e)
-      visit(e / 2 * 8 + row, first_token + e % 2,
-            products[e / 2][e % 2] + products[e / 2][2 + e % 2]);
-    const int token = row;  // On the diagonal.
-    if (token / 2 == first_token / 2) visit(kSquaresRow, token, token % 2 == 0 ? gram[0] : gram[1]);
+    for (int tile = 0; tile < kLogitTiles; ++tile) for_each_product(tile, products[tile], visit);
+    for_each_square(gram, visit);
+  }
+
+  template <typename Visit>
+  __device__ static void for_each_product(int tile, const FragmentC& product, Visit visit) {
+#pragma unroll
+    for (int e = 0; e < 2; ++e)
+      visit(tile * 8 + lane_index() / 4, lane_index() % 4 * 2 + e, product[e] + product[2 + e]);
+  }
+
+  template <typename Visit>
+  __device__ static void for_each_square(const FragmentC& gram, Visit visit) {
+    const int token = lane_index() / 4;  // On the diagonal.
+    if (token / 2 == lane_index() % 4)
+      visit(kSquaresRow, token, token % 2 == 0 ? gram[0] : gram[1]);
   }
 };
 
@@ -75,20 +84,47 @@ class StripProjection {
   [[nodiscard]] __device__ StripSums multiply(const StreamVectors<T>& x) const {
     StripSums sums;
 #pragma unroll
-    for (int step = 0; step < 2 * kStreams; ++step) {
-      const auto& words = x[step / 2].words;
-      const FragmentB tokens{words[step % 2 * 2], words[step % 2 * 2 + 1]};
+    for (int step = 0; step < kSteps; ++step) {
 #pragma unroll
-      for (int tile = 0; tile < kLogitTiles; ++tile) {
-        mma<T>(sums.products[tile],
-               load_shared<T>(address(tile * kStreams + step / 2, step % 2)).words, tokens);
-      }
-      mma<T>(sums.gram, {tokens[0], 0, tokens[1], 0}, tokens);
+      for (int tile = 0; tile < kLogitTiles; ++tile) add_rows(sums.products[tile], tile, x, step);
+      add_gram(sums.gram, x, step);
     }
     return sums;
   }
 
+  // The same in parts, for warps that divide it.
+  [[nodiscard]] __device__ FragmentC multiply_rows(int tile, const StreamVectors<T>& x) const {
+    FragmentC product{};
+#pragma unroll
+    for (int step = 0; step < kSteps; ++step) add_rows(product, tile, x, step);
+    return product;
+  }
+
+  [[nodiscard]] __device__ static FragmentC multiply_gram(const StreamVectors<T>& x) {
+    FragmentC gram{};
+#pragma unroll
+    for (int step = 0; step < kSteps; ++step) add_gram(gram, x, step);
+    return gram;
+  }
+
  private:
+  static constexpr int kSteps = 2 * kStreams;
+
+  __device__ static FragmentB tokens_of(const StreamVectors<T>& x, int step) {
+    return {x[step / 2].words[step % 2 * 2], x[step / 2].words[step % 2 * 2 + 1]};
+  }
+
+  __device__ void add_rows(FragmentC& product, int tile, const StreamVectors<T>& x,
+                           int step) const {
+    mma<T>(product, load_shared<T>(address(tile * kStreams + step / 2, step % 2)).words,
+           tokens_of(x, step));
+  }
+
+  __device__ static void add_gram(FragmentC& gram, const StreamVectors<T>& x, int step) {
+    const FragmentB tokens = tokens_of(x, step);
+    mma<T>(gram, {tokens[0], 0, tokens[1], 0}, tokens);
+  }
+
   [[nodiscard]] __device__ SharedAddress address(int subtile, int step) const {
     return memory_ + (2 * subtile + step) * kStepBytes;
   }

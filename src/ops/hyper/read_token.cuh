@@ -6,6 +6,7 @@
 
 #include <array>
 
+#include "device/dependent_launch.cuh"
 #include "device/float_array.cuh"
 #include "ops/hyper/projection.cuh"
 
@@ -30,14 +31,8 @@ static_assert(sizeof(ReadMemory) == HyperLaunchPlan::kReadMemoryBytes);
 template <typename T>
 class TokenRead {
  public:
-  __device__ TokenRead(const HyperParams& params, const HyperPlan& plan, ReadMemory& memory,
-                       int token)
-      : params_(params),
-        plan_(plan),
-        memory_(memory),
-        coord_(params, token, thread_index() * kVectorSize) {}
-
-  [[nodiscard]] __device__ const Coord& coord() const { return coord_; }
+  __device__ TokenRead(const HyperParams& params, const HyperPlan& plan, int token)
+      : params_(params), plan_(plan), coord_(params, token, thread_index() * kVectorSize) {}
 
   // A prefetch into L2 is safe even while the previous kernel writes.
   __device__ static void prefetch_parameters(const HyperParams& params) {
@@ -50,58 +45,61 @@ class TokenRead {
     }
   }
 
-  __device__ void load_norm_weight() {
+  __device__ void run(const PartialSums& partials) const {
+    const auto x = coord_.load_streams<T>(params_.weights ? params_.new_streams : params_.streams);
+    StoredFloatVector<T> norm_weight;
     if (params_.norm_weight && coord_.exists)
-      norm_weight_.load(params_.norm_weight.from(coord_.column));
+      norm_weight.load(params_.norm_weight.from(coord_.column));
+    const float logit = params_.projection ? find_logit(partials) : 0;
+    allow_next_launch();
+    if (thread_index() < column_threads()) store_output(logit, x, norm_weight);
+    if (params_.next_weights && thread_index() >= block_size() - kWarpSize)
+      store_next_weights(logit);
   }
 
-  // Returns logit i in lane i of every warp. Warp g adds up group g, by add_strips(the first
-  // strip's sum, the number of strips).
-  template <typename AddStrips>
-  __device__ float find_logit(const PartialSums& partials, AddStrips add_strips) const {
+ private:
+  __device__ static ReadMemory& memory() { return *dynamic_shared<ReadMemory>(); }
+
+  // Returns logit i in lane i of every warp. Warp g adds the partial sums of group g.
+  [[nodiscard]] __device__ float find_logit(const PartialSums& partials) const {
     const int row = lane_index();
     const int index = min(row, params_.logits - 1);
     StoredFloat<T> scale;
     StoredFloat<T> bias;
     scale.load(params_.mix.scale, MixFormula::scale_index(index));
     bias.load(params_.mix.bias, index);
-    if (const int group = warp_index(); group < plan_.groups) {
-      memory_.group_sums[group][row] =
-          add_strips(partials.of(coord_.token, group * plan_.group_strips) + row,
-                     row <= kSquaresRow ? plan_.strips_of(group) : 0);
+    auto& group_sums = memory().group_sums;
+    if (const int group = uniform_warp_index(); group < plan_.groups) {
+      const float* first =
+          partials.of(coord_.token, group * plan_.group_strips) + min(row, kSquaresRow);
+      group_sums[group][row] = sum_in_order(
+          plan_.strips_of(group), [&](int strip) { return first[strip * HyperPlan::kStripSums]; });
     }
     __syncthreads();
-    const float sum =
-        sum_in_order(plan_.groups, [&](int group) { return memory_.group_sums[group][row]; });
+    const float sum = sum_in_order(plan_.groups, [&](int group) { return group_sums[group][row]; });
     const MixFormula::Affine affine{scale.value(params_.mix.scale.dtype),
                                     bias.value(params_.mix.bias.dtype)};
     return affine.logit(sum, params_.streams_norm.inverse_rms(from_lane(sum, kSquaresRow)));
   }
 
-  // streams() gives the thread's columns, and is called only in the warps that have some.
-  template <typename Streams>
-  __device__ void finish(float logit, Streams streams) const {
-    if (thread_index() < column_threads()) store_output(logit, streams());
-    if (params_.next_weights && thread_index() >= block_size() - kWarpSize)
-      store_next_weights(logit);
-  }
-
- private:
   [[nodiscard]] __device__ int column_threads() const {
     return round_up(plan_.strips * kStripLanes, kWarpSize);
   }
 
   [[nodiscard]] __device__ float sum_over_strips(float own) const {
-    auto& squares = memory_.strip_squares;
+    auto& squares = memory().strip_squares;
     if (thread_index() % kStripLanes == 0) squares[thread_index() / kStripLanes] = own;
     named_barrier_sync(0, column_threads() / kWarpSize);
     const float of_group = sum_in_order(plan_.strips_of(lane_index()), [&](int strip) {
       return squares[lane_index() * plan_.group_strips + strip];
     });
-    return sum_in_order(plan_.groups, [&](int group) { return from_lane(of_group, group); });
+    // The lanes beyond the groups hold zero.
+    return sum_in_order(HyperPlan::kMaxGroups,
+                        [&](int group) { return from_lane(of_group, group); });
   }
 
-  __device__ void store_output(float logit, const StreamVectors<T>& x) const {
+  __device__ void store_output(float logit, const StreamVectors<T>& x,
+                               const StoredFloatVector<T>& norm_weight) const {
     const float own_pre = params_.projection ? params_.mix.pre(logit) : 1.0F / kStreams;
     PerStream pre;
 #pragma unroll
@@ -109,7 +107,7 @@ class TokenRead {
     const Vector<T> h = collapse(x, pre);
     const float squares = sum_over_strips(squares_of_strip(h));
     coord_.store(params_.out, normalize(params_, h, params_.out_norm.inverse_rms(squares),
-                                        norm_weight_.unpack(params_.norm_weight.dtype)));
+                                        norm_weight.unpack(params_.norm_weight.dtype)));
   }
 
   __device__ void store_next_weights(float logit) const {
@@ -128,9 +126,7 @@ class TokenRead {
 
   const HyperParams& params_;
   const HyperPlan& plan_;
-  ReadMemory& memory_;
   Coord coord_;
-  StoredFloatVector<T> norm_weight_;
 };
 
 }  // namespace onepass

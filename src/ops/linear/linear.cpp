@@ -44,7 +44,8 @@ class Linear {
   [[nodiscard]] LinearPlan plan(const Gpu& gpu) const { return plan_linear(params_, gpu); }
 
   void run_cuda(const LinearPlan& plan, const onepass_context& context) const {
-    linear_cuda(params_, plan, context.stream);
+    const auto run = plan.layout.is_cluster() ? linear_split_k_cuda : linear_few_tokens_cuda;
+    run(params_, plan, context.stream);
   }
 
  private:

@@ -63,56 +63,62 @@ struct LinearParams {
   std::array<Projection, ONEPASS_MAX_PROJECTIONS> projections;
 };
 
-// A block's shared memory: each token's inverse RMS, each warp's scales of FP8 weights and its
-// buffer of tokens, and then the slots of the rings. A slot has one stage of every warp, so that a
-// short K can do without the last slots.
+// A block's shape and its shared memory: each token's inverse RMS, each warp's scales of FP8
+// weights, each team's items, and then the slots of the rings. A slot has one stage of every warp,
+// so that a short K can do without the last slots. See product.cuh and token_items.cuh.
 struct LinearLayout {
-  static constexpr int kMaxWarps = 8;
-  static constexpr int kMaxStages = 6;
+  static constexpr int kWarps = 8;  // At most.
+  static constexpr int kParts = 8;
+  static constexpr int kTurnBytes = kParts * kWarpTileRowBytes;  // Of a row of weights.
 
   // The padding after an item spreads the items over the banks, and holds an FP8 item's scale.
   static constexpr int kItemBytes = kWarpTileRowBytes + 16;
 
-  int row_tiles;    // 1 or 2.
-  int token_tiles;  // Of 8 tokens: 1, 2 or 4.
+  int row_tiles;    // Of a warp: 1 or 2.
+  int token_tiles;  // Of 8 tokens: 1 in linear_few_tokens, and 2, 4 or 8 in linear_split_k.
 
-  [[nodiscard]] ONEPASS_INLINE constexpr int rows() const { return row_tiles * kWarpTileRows; }
-  [[nodiscard]] ONEPASS_INLINE constexpr int items() const { return token_tiles * 8; }
+  [[nodiscard]] ONEPASS_INLINE constexpr bool is_cluster() const { return token_tiles > 1; }
+  [[nodiscard]] ONEPASS_INLINE constexpr int tokens() const { return token_tiles * 8; }
+  [[nodiscard]] ONEPASS_INLINE constexpr int warp_rows() const { return row_tiles * kWarpTileRows; }
+  [[nodiscard]] ONEPASS_INLINE constexpr int rows() const {
+    return is_cluster() ? kWarps * warp_rows() : warp_rows();
+  }
 
   // Within half of a multiprocessor, the next kernel can load its weights while this one runs.
+  [[nodiscard]] ONEPASS_INLINE constexpr int items() const { return is_cluster() ? 256 : 8; }
   [[nodiscard]] ONEPASS_INLINE constexpr int stages() const {
-    return (token_tiles == 1 ? kMaxStages : 4) / row_tiles;
+    return (is_cluster() ? 4 : 6) / row_tiles;
   }
 
   [[nodiscard]] ONEPASS_INLINE static constexpr int scales_offset(int warp) {
-    return 128 + warp * 32;
+    return ONEPASS_MAX_LINEAR_TOKENS * sizeof(float) + warp * 32;
   }
   [[nodiscard]] ONEPASS_INLINE constexpr int items_offset(int warp) const {
-    return scales_offset(kMaxWarps) + warp * items() * kItemBytes;
+    return scales_offset(kWarps) + (is_cluster() ? 0 : warp * items() * kItemBytes);
   }
   [[nodiscard]] ONEPASS_INLINE constexpr int slot_bytes() const {
-    return kMaxWarps * row_tiles * kWarpTileBytes;
+    return kWarps * row_tiles * kWarpTileBytes;
   }
   [[nodiscard]] ONEPASS_INLINE constexpr int stage_offset(int slot, int warp) const {
-    return items_offset(kMaxWarps) + slot * slot_bytes() + warp * row_tiles * kWarpTileBytes;
+    return items_offset(kWarps - 1) + items() * kItemBytes + slot * slot_bytes() +
+           warp * row_tiles * kWarpTileBytes;
   }
+
+  // In floats, from token to token of a cluster's block. The padding spreads them over the banks.
+  [[nodiscard]] ONEPASS_INLINE constexpr int sums_pitch() const { return rows() + 4; }
 };
 
-// The part of the plan that the kernel reads. A block multiplies some rows of one projection, in
-// one group, by some of the tokens.
+// The part of the plan that the kernels read. A block, or a cluster, multiplies some rows of one
+// projection, in one group, by some of the tokens.
 struct LinearSchedule {
-  static constexpr int kMaxBlockTokens = 32;
-  static constexpr int kMaxFp8BlockTokens = 16;  // Quantising more would be most of its work.
-
-  struct Part {
-    int first_block;
-    Divisor row_blocks;  // In a group.
+  struct RowBlocks {
+    int first;
+    Divisor in_group;
   };
 
-  std::array<Part, ONEPASS_MAX_PROJECTIONS> parts;
+  std::array<RowBlocks, ONEPASS_MAX_PROJECTIONS> blocks;
   Divisor token_blocks;
-  int block_tokens;
-  int prefetched_turns;  // How many K blocks beyond its ring a warp brings into L2 at its start.
+  int prefetched_bytes;  // Of each row, beyond what the rings hold.
 };
 
 struct LinearPlan {
@@ -124,6 +130,7 @@ struct LinearPlan {
 LinearPlan plan_linear(const LinearParams& params, const Gpu& gpu);
 
 void linear_cpu(const LinearParams& params);
-void linear_cuda(const LinearParams& params, const LinearPlan& plan, void* stream);
+void linear_few_tokens_cuda(const LinearParams& params, const LinearPlan& plan, void* stream);
+void linear_split_k_cuda(const LinearParams& params, const LinearPlan& plan, void* stream);
 
 }  // namespace onepass

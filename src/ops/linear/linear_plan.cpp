@@ -1,4 +1,4 @@
-// Divides linear's products among blocks, and their shared memory among stages.
+// Chooses linear's kernel, and divides the products among its blocks.
 #include <algorithm>
 #include <bit>
 #include <cstdlib>
@@ -8,8 +8,6 @@
 
 namespace onepass {
 namespace {
-
-using Schedule = LinearSchedule;
 
 constexpr int kWarpThreads = 32;
 constexpr int kTileTokens = 8;
@@ -23,47 +21,68 @@ std::span<const Projection> projections_of(const LinearParams& params) {
   return std::span(params.projections).first(params.count);
 }
 
-int64_t count_tiles(const LinearParams& params) {
-  int64_t tiles = 0;
+// Over all projections and groups.
+int64_t count_row_blocks(const LinearParams& params, int rows) {
+  int64_t blocks = 0;
   for (const Projection& projection : projections_of(params))
-    tiles += int64_t{params.groups} * ceil_div(projection.rows, kWarpTileRows);
-  return tiles;
+    blocks += int64_t{params.groups} * ceil_div(projection.rows, rows);
+  return blocks;
+}
+
+// Of the projection that has the most.
+int count_k_blocks(const LinearParams& params) {
+  int most = 1;
+  for (const Projection& projection : projections_of(params))
+    most = std::max(most,
+                    ceil_div(params.k, kWarpTileRowBytes / element_bytes(projection.weight_dtype)));
+  return most;
+}
+
+LinearLayout choose_layout(const LinearParams& params, int parts, const Gpu& gpu) {
+  const bool has_clusters = gpu.largest_cluster >= static_cast<int>(std::bit_ceil<unsigned>(parts));
+  const int tiles = ceil_div(params.tokens, kTileTokens);
+  LinearLayout layout{.row_tiles = 1,
+                      .token_tiles = has_clusters && tiles > knob("LT", 1)
+                                         ? static_cast<int>(std::bit_ceil<unsigned>(tiles))
+                                         : 1};
+  const int64_t blocks =
+      count_row_blocks(params, layout.rows()) * (layout.is_cluster() ? parts : tiles);
+  // Two tiles share their tokens, but one leaves fewer multiprocessors idle.
+  layout.row_tiles = knob("LR", blocks > gpu.multiprocessors * 5 / 4 ? 2 : 1);
+  return layout;
 }
 
 }  // namespace
 
 LinearPlan plan_linear(const LinearParams& params, const Gpu& gpu) {
-  const bool has_fp8 = std::ranges::any_of(projections_of(params), &Projection::is_fp8);
-  const int most_tokens = has_fp8 ? Schedule::kMaxFp8BlockTokens : Schedule::kMaxBlockTokens;
-  const int token_blocks = ceil_div(params.tokens, std::min(most_tokens, knob("LT", 32)));
-  Schedule schedule{.parts = {},
-                    .token_blocks = Divisor(token_blocks),
-                    .block_tokens = ceil_div(params.tokens, token_blocks),
-                    .prefetched_turns = knob("LP", 0)};
-  // Two tiles share their tokens, but one leaves fewer multiprocessors idle.
-  const bool has_many_tiles = count_tiles(params) * token_blocks > gpu.multiprocessors * 5 / 4;
-  const LinearLayout layout{
-      .row_tiles = knob("LR", has_many_tiles ? 2 : 1),
-      .token_tiles =
-          static_cast<int>(std::bit_ceil<unsigned>(ceil_div(schedule.block_tokens, kTileTokens)))};
+  const int64_t kPrefetchedBytes = knob("LP", 20) << 20;  // More would leave L2 before its use.
+  const int k_blocks = count_k_blocks(params);
+  const int parts = std::min(k_blocks, LinearLayout::kParts);
+  const LinearLayout layout = choose_layout(params, parts, gpu);
 
+  const int64_t row_turns =
+      kPrefetchedBytes / LinearLayout::kTurnBytes / count_row_blocks(params, 1);
+  LinearSchedule schedule{
+      .blocks = {},
+      .token_blocks = Divisor(ceil_div(params.tokens, layout.tokens())),
+      .prefetched_bytes = static_cast<int>(row_turns) * LinearLayout::kTurnBytes};
   int64_t blocks = 0;
-  int64_t k_blocks = 1;
   for (int index = 0; const Projection& projection : projections_of(params)) {
-    const int row_blocks = ceil_div(projection.rows, layout.rows());
-    schedule.parts.at(index++) = {.first_block = static_cast<int>(blocks),
-                                  .row_blocks = Divisor(std::max(row_blocks, 1))};
-    blocks += int64_t{params.groups} * row_blocks;
-    const int64_t row_bytes = int64_t{params.k} * element_bytes(projection.weight_dtype);
-    k_blocks = std::max(k_blocks, ceil_div<int64_t>(row_bytes, kWarpTileRowBytes));
+    const int in_group = ceil_div(projection.rows, layout.rows());
+    schedule.blocks.at(index++) = {.first = static_cast<int>(blocks),
+                                   .in_group = Divisor(std::max(in_group, 1))};
+    blocks += int64_t{params.groups} * in_group;
   }
-  const auto warps = static_cast<int>(std::min<int64_t>(k_blocks, LinearLayout::kMaxWarps));
-  const auto slots =
-      static_cast<int>(std::min<int64_t>(ceil_div<int64_t>(k_blocks, warps), layout.stages()));
+
+  const int cluster = layout.is_cluster() ? static_cast<int>(std::bit_ceil<unsigned>(parts)) : 1;
+  const int warps = layout.is_cluster() ? LinearLayout::kWarps : parts;
+  const int slots = std::min(ceil_div(k_blocks, parts), layout.stages());
   return {.schedule = schedule,
           .layout = layout,
-          .launch = gpu.accept({.blocks = blocks * token_blocks,
+          .launch = gpu.accept({.arch = layout.is_cluster() ? Arch::kSm90 : Arch::kSm80,
+                                .blocks = blocks * schedule.token_blocks.value() * cluster,
                                 .threads = warps * kWarpThreads,
+                                .cluster_size = cluster,
                                 .shared_bytes = layout.stage_offset(slots - 1, warps),
                                 .makes_room_for_next = true})};
 }

@@ -65,13 +65,15 @@ __device__ inline TileTokens load_tile_tokens(SharedAddress row) {
   return {{{low[0], low[1]}, {low[2], low[3]}, {high[0], high[1]}, {high[2], high[3]}}};
 }
 
-// sums += weights * transpose(tokens). FP8 codes are exact in float16, and float32 tokens must be
-// so in tf32.
+// Returns weights * transpose(tokens). FP8 codes are exact in float16, and float32 tokens must be
+// so in tf32. The steps form several chains, since each product waits for the one before.
 template <typename Element>
-__device__ void multiply_tile(FragmentC& sums, const TileWeights& weights,
-                              const TileTokens& tokens) {
+__device__ FragmentC multiply_tile(const TileWeights& weights, const TileTokens& tokens) {
+  constexpr int kChains = std::is_same_v<Element, float> ? 4 : sizeof(Element) == 1 ? 2 : 1;
+  std::array<FragmentC, kChains> chains{};
 #pragma unroll
   for (int step = 0; step < kWarpTileSteps; ++step) {
+    FragmentC& sums = chains[step % kChains];
     if constexpr (std::is_same_v<Element, float>) {
       mma_float32(sums, weights[step], tokens[step]);
     } else if constexpr (std::is_same_v<Element, Float8>) {
@@ -86,6 +88,9 @@ __device__ void multiply_tile(FragmentC& sums, const TileWeights& weights,
       mma<Element>(sums, weights[step], tokens[step]);
     }
   }
+#pragma unroll
+  for (int chain = 1; chain < kChains; ++chain) add_to(chains[0], chains[chain]);
+  return chains[0];
 }
 
 }  // namespace onepass

@@ -21,6 +21,7 @@
 #include "device/mma.cuh"
 #include "device/mxfp4.cuh"
 #include "device/pairs.cuh"
+#include "device/prefetch.cuh"
 #include "device/warp.cuh"
 #include "ops/moe/moe_plan.h"
 
@@ -115,7 +116,8 @@ class SegmentProduct {
 
   // Multiplies the batch that has been loaded. `sums` has a place for each segment that exists.
   // `next` is the following batch, if there is one.
-  __device__ void multiply(SegmentSums* sums, int segments, const std::optional<Segment>& next) {
+  __device__ void multiply(SegmentSums* sums, int segments, const std::optional<Segment>& next,
+                           int trigger = -1) {
     if (is_vector_new_) prepare_vector();
     const std::array factors{vector_scale_ * next_scales_[0], vector_scale_ * next_scales_[1]};
     const auto exponents = next_exponents_;
@@ -130,6 +132,7 @@ class SegmentProduct {
 #pragma unroll
     for (int segment = 0; segment < kWarpSegments; ++segment) {
       const Weights weights = take_weights(segment);
+      if (segment == trigger) allow_next_launch();
 #pragma unroll
       for (int piece = 0; piece < 2; ++piece) {
         const FragmentC product =
@@ -321,11 +324,12 @@ struct PresentRoutes {
 // so that memory does not idle between the kernels.
 template <typename Element>
 __device__ void prefetch_down(const MoeParams& params, Divisor row_segments, int expert, int unit) {
-  const int segments = params.shape.hidden / kSegmentColumns<Element> * (kRows / 2);
-  for (int segment = thread_index(); segment < segments; segment += block_size()) {
-    const auto [row, in_row] = row_segments.divide(unit * segments + segment);
-    prefetch_to_l2(params.down.row(expert, row) + in_row * kSegmentBytes<Element>);
-  }
+  const int rows =
+      row_segments.divide(params.shape.hidden / kSegmentColumns<Element> * (kRows / 2)).quotient;
+  const int bytes = row_segments.value() * kSegmentBytes<Element>;
+  const std::byte* first = params.down.row(expert, unit * rows);
+  if (thread_index() == 0 && rows > 0 && params.down.rows.strides[1] == bytes)
+    prefetch_range(first, rows * bytes);
 }
 
 // Persistent blocks take *units* in turn: 8 outputs of one present route. Adjacent blocks have the
@@ -338,7 +342,10 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpSize, 3)
   constexpr int kOutputs = kRows / 2;
   __shared__ PresentRoutes present;
   const MoeShape& shape = params.shape;
-  follow_previous_launch();
+  wait_for_previous_launch();
+  const int trigger = prefetching_units % 8 - 1;
+  prefetching_units /= 8;
+  if (trigger < 0) allow_next_launch();
   if (warp_index() == 0) present.list(params.routing, shape.tokens * shape.top_k);
   __syncthreads();
 
@@ -394,7 +401,7 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpSize, 3)
         next = batch_of(ends_unit ? item + stride : item,
                         ends_unit ? first_batch() : first + batch_stride());
       }
-      product.multiply(sums + first, segments - first, next);
+      product.multiply(sums + first, segments - first, next, trigger);
     }
     __syncthreads();
     if (warp_index() != 0) continue;
@@ -420,7 +427,10 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpSize, 3)
   const bool has_slot = lane_index() < shape.top_k;  // Lane j looks at slot j.
   const int own_expert = has_slot ? params.routing.expert(token, lane_index()) : -1;
   const float own_weight = has_slot ? params.routing.weight(token, lane_index()) : 0;
-  uint32_t present = ballot(own_expert >= 0);
+  const uint32_t present = ballot(own_expert >= 0);
+  // And now at the jth route that is present, if there are so many.
+  const auto slot_by_rank = static_cast<int>(__fns(present, 0, lane_index() + 1) % kWarpSize);
+  const float weight_by_rank = from_lane(own_weight, slot_by_rank);
 
   const int64_t row_stride = params.down.rows.strides[1];
   const RowStrides strides{.row = row_stride,
@@ -429,7 +439,7 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpSize, 3)
   SegmentSums* sums = segment_sums<Element>();
   const auto locate = [&, token = token](int segment) -> Segment {
     const auto [rank, in_route] = route_segments.divide(segment);
-    const auto slot = static_cast<int>(__fns(present, 0, rank + 1));
+    const int slot = from_lane(slot_by_rank, rank);
     const int expert = from_lane(own_expert, slot);
     const auto scale = [&, in_route = in_route](int row) {
       return scale_of<Element>(params.down, expert, row, in_route);
@@ -457,17 +467,26 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpSize, 3)
   } else {
     follow_previous_launch();
   }
+  const int row = lane_index() % kRows;
+  const float shared = params.shared && warp_index() == 0
+                           ? to_float(params.shared.row<const T, true>(token)[first_row + row])
+                           : 0;
+  __syncthreads();
+
+  // Each route's sum replaces that of its first segment.
+  const int routes = __popc(present);
+#pragma unroll 1
+  for (int route = thread_index() / kRows; route < routes; route += block_size() / kRows) {
+    SegmentSums* own = sums + route * route_segments.value();
+    (*own)[row] = round_to<T>(add_segments(own, route_segments.value(), row));
+  }
   __syncthreads();
   if (warp_index() != 0) return;
-
-  const int row = lane_index() % kRows;
-  const float shared =
-      params.shared ? to_float(params.shared.row<const T, true>(token)[first_row + row]) : 0;
   float routed = 0;
-  for (; present != 0; sums += route_segments.value()) {
-    const float weight = from_lane(own_weight, pop_lowest_bit(present));
-    routed = fmaf(weight, round_to<T>(add_segments(sums, route_segments.value(), row)), routed);
-  }
+#pragma unroll 4
+  for (int route = 0; route < routes; ++route)
+    routed =
+        fmaf(from_lane(weight_by_rank, route), sums[route * route_segments.value()][row], routed);
   __syncwarp();  // The result may replace `shared`, which two lanes read.
   if (lane_index() < kRows)
     params.out.row<T, true>(token)[first_row + row] = from_float<T>(params.finish(routed, shared));

@@ -57,11 +57,13 @@ MoePlan plan_by_route(const MoeShape& shape, const Gpu& gpu) {
   LaunchShape down = shape_for(down_segments(shape), 1);
   down.blocks = int64_t{shape.tokens} * (shape.hidden / kRows);
   down.overlaps_previous = true;
-  return {.kernels = MoeKernels::kByRoute,
-          .gate_up = gpu.accept(gate_up),
-          .down = gpu.accept(down),
-          .prefetching_units = kPrefetchedBytes / (gate_up_segments(shape) * segment_bytes / 2),
-          .workspace_bytes = sizeof(uint16_t) * routes * shape.width};
+  return {
+      .kernels = MoeKernels::kByRoute,
+      .gate_up = gpu.accept(gate_up),
+      .down = gpu.accept(down),
+      .prefetching_units =
+          8 * (kPrefetchedBytes / (gate_up_segments(shape) * segment_bytes / 2)) + knob("MT", 0),
+      .workspace_bytes = sizeof(uint16_t) * routes * shape.width};
 }
 
 // ---- By expert ----------------------------------------------------------------------------------

@@ -36,12 +36,6 @@ struct PageTable {
     return {column < columns ? pages.at(request * columns + column, request) : -1, row};
   }
 
-  // The address of the entry that find() reads, or null.
-  [[nodiscard]] ONEPASS_INLINE const void* entry(int request, int index) const {
-    const int column = page_size.divide(index).quotient;
-    return column < columns ? pages.address(request * columns + column, request) : nullptr;
-  }
-
   // The entry that find() reads, in row-major order.
   [[nodiscard]] ONEPASS_INLINE int element_of(int request, int index) const {
     return request * columns + page_size.divide(index).quotient;

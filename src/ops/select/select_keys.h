@@ -82,10 +82,13 @@ class SelectedList {
     return row <= INT32_MAX ? static_cast<int32_t>(row) : kBadIndex;
   }
 
-  // The entry of `row_table` that row_of() reads, or null.
-  [[nodiscard]] ONEPASS_INLINE const void* page_entry(int index) const {
-    if (shifted(index) > INT32_MAX) return nullptr;
-    return params_->row_table.entry(request_, static_cast<int>(shifted(index)));
+  // Whether `count` indices have the rows from that of the first on.
+  [[nodiscard]] ONEPASS_INLINE bool are_adjacent(int first, int32_t first_row, int count) const {
+    if (first_row == kBadIndex || first_row > INT32_MAX - count ||
+        shifted(first) + count > INT32_MAX)
+      return false;
+    const Divisor& page = params_->row_table.page_size;
+    return !params_->row_table || page.divide(first_row).remainder + count <= page.value();
   }
 
   [[nodiscard]] ONEPASS_INLINE Culprit culprit(int index) const {
@@ -132,7 +135,7 @@ struct FewTokensSelection {
   static constexpr int kThreads = 512;
 
   // The size of its shared memory, and of the part that then holds the radix select's.
-  static constexpr int memory_bytes(bool is_fp8) { return is_fp8 ? 109840 : 147728; }
+  static constexpr int memory_bytes(bool is_fp8) { return is_fp8 ? 109888 : 147776; }
   static constexpr int kKeyBytes = 96 << 10;
 };
 

@@ -7,6 +7,7 @@
 // The products and the order of their sums are those of select_keys_scores, and so are the bits.
 //
 //   Barrier               Arrive and wait       Completes when
+//   __syncthreads         all warps             the cluster has its token
 //   __syncthreads         all warps             the query is in shared memory
 //   named, a warpgroup    its warps             a tile has arrived, and the one before is done with
 //   sync_cluster          the cluster           its scores are stored
@@ -24,12 +25,12 @@
 #include "device/tma_sm90.cuh"
 #include "device/wgmma_sm90a.cuh"
 #include "ops/select/index_operands.cuh"
+#include "ops/select/radix_select_sm90.cuh"
+#include "ops/select/register_select_sm90.cuh"
 #include "ops/select/token_list_sm90.cuh"
 
 namespace onepass {
 namespace {
-
-// ---- Configuration and shared memory ------------------------------------------------------------
 
 constexpr int kThreads = FewTokensSelection::kThreads;
 constexpr int kWarpgroups = kThreads / kWarpgroupSize;
@@ -38,6 +39,35 @@ constexpr int kLaneHeads = kHeads / 4;
 constexpr int kTileKeys = SelectKeysPlan::kTileKeys;
 constexpr int kWarpKeys = kTileKeys / kWarpgroupWarps;
 static_assert(FewTokensSelection::kMaxTokens == kWarpSize && kHeads * kHeadLanes == kThreads);
+
+// ---- Dealing the clusters -----------------------------------------------------------------------
+
+// A cluster's token, and its place among that token's clusters. With none, `clusters` is 0.
+struct Share {
+  SelectedList list;
+  int token;
+  int index;
+  int clusters;
+};
+
+// A warp calls this, with a lane for each token. One of them stores `share`.
+__device__ void deal(const SelectKeysParams& params, int all_clusters, Share& share) {
+  const int tokens = params.requests.tokens();
+  const int token = min(lane_index(), tokens - 1);
+  const SelectedList list(params, token);
+  const bool is_scored = lane_index() < tokens && list.visible_pools() > params.k;
+  const int tiles = is_scored ? ceil_div(list.visible_pools(), kTileKeys) : 0;
+  // Rounding up costs each token less than one cluster.
+  const int each =
+      max(ceil_div(sum_warp(tiles), all_clusters - tokens + 1), cluster_size() * kWarpgroups);
+  const int own = lane_index() < tokens ? max(ceil_div(tiles, each), 1) : 0;
+  const int end = running_sum(own);
+  const int index = cluster_index() - (end - own);
+  if (lane_index() == min(__popc(ballot(end <= cluster_index())), tokens - 1))
+    share = {.list = list, .token = token, .index = index, .clusters = index < own ? own : 0};
+}
+
+// ---- Shared memory ------------------------------------------------------------------------------
 
 template <typename Element>
 struct Memory {
@@ -50,34 +80,10 @@ struct Memory {
   std::array<std::byte, kHeads * kRowBytes> query;
   alignas(16) std::array<float, kHeads> weights;  // By lane, then by head.
   std::array<std::array<float, kTileKeys>, kIsFp8 ? kWarpgroups * kStages : 0> scales;
+  Share share;
   int is_last;
 
   __device__ static Memory& get() { return *dynamic_shared<Memory>(); }
-};
-
-// ---- Dealing the clusters -----------------------------------------------------------------------
-
-// A cluster's token, and its place among that token's clusters. With none, `clusters` is 0.
-struct Share {
-  int token;
-  int index;
-  int clusters;
-
-  // Each warp works this out alike, with a lane for each token.
-  __device__ Share(const SelectKeysParams& params, int all_clusters) {
-    const int tokens = params.requests.tokens();
-    const int keys = lane_index() < tokens ? SelectedList(params, lane_index()).visible_pools() : 0;
-    const int tiles = keys > params.k ? ceil_div(keys, kTileKeys) : 0;
-    // Rounding up costs each token less than one cluster.
-    const int each =
-        max(ceil_div(sum_warp(tiles), all_clusters - tokens + 1), cluster_size() * kWarpgroups);
-    const int own = lane_index() < tokens ? max(ceil_div(tiles, each), 1) : 0;
-    const int end = running_sum(own);
-    token = min(__popc(ballot(end <= cluster_index())), tokens - 1);
-    clusters = from_lane(own, token);
-    index = cluster_index() - (from_lane(end, token) - clusters);
-    if (index >= clusters) clusters = 0;
-  }
 };
 
 // ---- The query ----------------------------------------------------------------------------------
@@ -97,7 +103,8 @@ __device__ void load_query(const SelectKeysParams& params, int token) {
   };
   const std::byte* source = head < params.heads ? params.head(token, head) : nullptr;
   float weight = head < params.heads ? params.weight(token, head) : 0;
-  if (Memory<Element>::kIsFp8 && params.q_dtype != ONEPASS_FLOAT8_E4M3) {
+  if (Memory<Element>::kIsFp8 && params.q_dtype != ONEPASS_FLOAT8_E4M3 &&
+      any_lane(source != nullptr)) {
     weight *= quantize_head(params, source, address(part));
   } else {
 #pragma unroll
@@ -119,7 +126,8 @@ class Scorer {
  public:
   __device__ Scorer(const SelectKeysParams& params, const SelectedList& list, const Share& share)
       : params_(params),
-        list_(list),
+        request_(list.request()),
+        keys_(list.visible_pools()),
         warpgroup_(uniform_warp_index() / kWarpgroupWarps),
         blocks_(share.clusters * cluster_size()),
         first_key_((warpgroup_ * blocks_ + share.index * cluster_size() + cluster_rank()) *
@@ -134,7 +142,7 @@ class Scorer {
   __device__ void score(float* scores) const {
     int slot = 0;
 #pragma unroll 1
-    for (int first = first_key_; first < list_.visible_pools(); first += step()) {
+    for (int first = first_key_; first < keys_; first += step()) {
       wait_for_copies<kStages - 2>();
       fence_async_proxy();
       named_barrier_sync<kWarpgroupWarps>(warpgroup_);
@@ -159,10 +167,9 @@ class Scorer {
     constexpr int kRowLanes = Shared::kRowBytes / 16;
     Shared& memory = Shared::get();
     const int stage = warpgroup_ * kStages + slot;
-    if (first_key < list_.visible_pools()) {
+    if (first_key < keys_) {
       const int pool = first_key + first_row() + lane_index() % kWarpKeys;
-      const StoredKey key =
-          pool < list_.visible_pools() ? find_key(params_, list_.request(), pool) : StoredKey{};
+      const StoredKey key = pool < keys_ ? find_key(params_, request_, pool) : StoredKey{};
       const int vector = lane_index() % kRowLanes;
 #pragma unroll
       for (int first = 0; first < kWarpKeys; first += kWarpSize / kRowLanes) {
@@ -219,7 +226,8 @@ class Scorer {
   }
 
   const SelectKeysParams& params_;
-  const SelectedList& list_;
+  int request_;
+  int keys_;
   int warpgroup_;
   int blocks_;  // Of the token.
   int first_key_;
@@ -247,11 +255,13 @@ __global__ void __launch_bounds__(kThreads, 2)
                 FewTokensSelection::memory_bytes(Memory<Element>::kIsFp8));
   static_assert(sizeof(Memory<Element>::keys) >= FewTokensSelection::kKeyBytes);
   follow_previous_launch();
-  const Share share(params, clusters);
+  if (warp_index() == 0) deal(params, clusters, Memory<Element>::get().share);
+  __syncthreads();
+  const Share& share = Memory<Element>::get().share;
   if (block_index() + 1 == static_cast<int>(gridDim.x)) report_bad_requests(params);
   if (share.clusters == 0) return;
 
-  const SelectedList list(params, share.token);
+  const SelectedList& list = share.list;
   if (list.visible_pools() > params.k) {
     const Scorer<Element> scorer(params, list, share);
     scorer.load_first_tiles();
@@ -261,7 +271,15 @@ __global__ void __launch_bounds__(kThreads, 2)
                               Memory<Element>::get().is_last))
       return;
   }
-  list_token(params, list, share.token, chunk.of(share.token));
+  list_token(params, list, share.token, [&](auto store) {
+    using InRegisters = RegisterSelect<kThreads>;
+    static_assert(sizeof(InRegisters::Memory) <= FewTokensSelection::kKeyBytes);
+    const float* scores = chunk.of(share.token);
+    const int count = list.visible_pools();
+    return count > params.k && count <= cluster_size() * InRegisters::kBlockScores
+               ? InRegisters(scores, count).run(params.k, store)
+               : radix_select(scores, count, params.k, store);
+  });
 }
 
 }  // namespace

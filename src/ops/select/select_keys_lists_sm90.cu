@@ -1,6 +1,7 @@
 // The second step of select_keys: a radix select from each token's scores to its list, with a
 // cluster for each token.
 #include "device/launch.cuh"
+#include "ops/select/radix_select_sm90.cuh"
 #include "ops/select/token_list_sm90.cuh"
 
 namespace onepass {
@@ -15,7 +16,9 @@ __global__ void __launch_bounds__(RadixSelectPlan::kMaxThreads)
   const SelectedList list(params, token);
   if (token == 0 && cluster_rank() == 0) report_bad_requests(params);
   follow_previous_launch();
-  list_token(params, list, token, chunk.of(token));
+  list_token(params, list, token, [&](auto store) {
+    return radix_select(chunk.of(token), list.visible_pools(), params.k, store);
+  });
 }
 
 }  // namespace

@@ -1,7 +1,8 @@
 // From a token's scores to its list, by the blocks of a cluster.
 #pragma once
 
-#include "ops/select/radix_select_sm90.cuh"
+#include "device/cluster_sm90.cuh"
+#include "device/warp.cuh"
 #include "ops/select/select_keys.h"
 
 namespace onepass {
@@ -16,17 +17,18 @@ class ListWriter {
   template <typename Pool>
   __device__ void store_pools(int first, int count, Pool pool) const {
     int32_t* entries = this->entries() + first * each();
-    store(entries, count * each(), [&](int entry) {
-      const auto [i, member] = params_.pool_entries.divide(entry);
-      return pool(i) * each() + member;
-    });
+    int without_row = -1;
+#pragma unroll 1
+    for (int i = thread_index(); i < count; i += block_size())
+      without_row = max(without_row, store_run(entries + i * each(), pool(i) * each(), each()));
+    report(without_row);
   }
 
-  // The tail, the padding and the count.
+  // The tail, the padding and the count. The last warp is the likeliest to be idle.
   __device__ void store_rest() const {
     const int first = min(list_.visible_pools(), params_.k) * each();
-    store(entries() + first, list_.tail(),
-          [&](int i) { return list_.visible_pools() * each() + i; });
+    if (thread_index() == block_size() - 1 && list_.tail() > 0)
+      report(store_run(entries() + first, list_.visible_pools() * each(), list_.tail()));
     fill(first + list_.tail(), -1);
     store_count(first + list_.tail());
   }
@@ -41,25 +43,29 @@ class ListWriter {
   [[nodiscard]] __device__ int each() const { return params_.pool_entries.value(); }
   [[nodiscard]] __device__ int32_t* entries() const { return params_.indices.row<int32_t>(token_); }
 
-  template <typename IndexOf>
-  __device__ void store(int32_t* entries, int count, IndexOf index_of) const {
-    // The stores would keep a thread's lookups from overlapping, so those first bring their lines.
-    if (params_.row_table) {
-      for (int entry = block_size() + thread_index(); entry < count; entry += block_size()) {
-        if (const void* page = list_.page_entry(index_of(entry))) prefetch_to_l1(page);
-      }
+  // Stores the rows of `count` adjacent indices, and returns an index that has none, or -1. They
+  // are usually in one page, which is then looked up once.
+  __device__ int store_run(int32_t* entries, int first, int count) const {
+    const int32_t first_row = list_.row_of(first);
+    if (list_.are_adjacent(first, first_row, count)) [[likely]] {
+#pragma unroll 4
+      for (int i = 0; i < count; ++i) entries[i] = first_row + i;
+      return -1;
     }
     int without_row = -1;
-    for (int entry = thread_index(); entry < count; entry += block_size()) {
-      const int index = index_of(entry);
-      const int32_t row = list_.row_of(index);
-      entries[entry] = row;
-      if (row == kBadIndex) without_row = index;
+#pragma unroll 1
+    for (int i = 0; i < count; ++i) {
+      entries[i] = list_.row_of(first + i);
+      if (entries[i] == kBadIndex) without_row = first + i;
     }
-    if (without_row >= 0) [[unlikely]] {
-      const auto [rule, element, value] = list_.culprit(without_row);
-      params_.log.report(rule, element, value);
-    }
+    return without_row;
+  }
+
+  __device__ void report(int without_row) const {
+    if (without_row < 0) [[likely]]
+      return;
+    const auto [rule, element, value] = list_.culprit(without_row);
+    params_.log.report(rule, element, value);
   }
 
   __device__ void fill(int first, int32_t value) const {
@@ -86,16 +92,17 @@ __device__ inline void report_bad_requests(const SelectKeysParams& params) {
   }
 }
 
-// All threads of the cluster call this.
+// All threads of the cluster call this. select(store) is like radix_select.
+template <typename Select>
 __device__ __forceinline__ void list_token(const SelectKeysParams& params, const SelectedList& list,
-                                           int token, const float* scores) {
+                                           int token, Select select) {
   const ListWriter writer(params, list, token);
+  const bool is_good = list.visible_pools() >= 0;
+  if (is_good && cluster_rank() == 0) writer.store_rest();
   const auto store = [&](int first, int count, auto pool) {
     writer.store_pools(first, count, pool);
   };
-  const bool is_listed =
-      list.visible_pools() >= 0 && radix_select(scores, list.visible_pools(), params.k, store);
-  if (cluster_rank() == 0) is_listed ? writer.store_rest() : writer.store_bad_list();
+  if (!(is_good && select(store)) && cluster_rank() == 0) writer.store_bad_list();
 }
 
 }  // namespace onepass

@@ -2,8 +2,12 @@
 //
 // Few tokens must not leave most of the GPU idle while the weights load. So a block multiplies a
 // tile of 32 tokens by only 16 experts over a part of the hidden size, straight from global memory,
-// and leaves its sums in the workspace. A few of the tile's blocks, its finishers (see
-// finishers.cuh), add the sums up in order and choose the routes.
+// and leaves its sums in the workspace. A few of the tile's blocks, its *finishers*, add the sums
+// up in order and choose the routes.
+//
+// A fence and a counter after the product would take two more trips to L2. So while the weights
+// load, a further warp marks the block's sums as missing, and counts the block in. The last to be
+// counted are the finishers. Once all are in, they read the sums until none is missing.
 #include <algorithm>
 #include <array>
 #include <bit>
@@ -18,7 +22,8 @@ namespace onepass::few_tokens {
 namespace {
 
 constexpr int kThreads = (kWarps + 1) * kWarpSize;
-constexpr int kGroupTokens = 8;  // Of one mma.
+constexpr uint32_t kMissing = 0xFFFFFFFF;  // A NaN that no arithmetic gives.
+constexpr int kGroupTokens = 8;            // Of one mma.
 constexpr int kGroups = kTokens / kGroupTokens;
 
 struct Grid {
@@ -167,6 +172,21 @@ class WarpProduct {
 
 // ---- The sums in the workspace ------------------------------------------------------------------
 
+__device__ void store_sums(void* destination, uint4 words) {
+  asm volatile("st.relaxed.gpu.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(destination),
+               "r"(words.x), "r"(words.y), "r"(words.z), "r"(words.w)
+               : "memory");
+}
+
+__device__ uint4 load_sums(const float* source) {
+  uint4 words;
+  asm volatile("ld.relaxed.gpu.global.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
+               : "l"(source)
+               : "memory");
+  return words;
+}
+
 template <int kOwn>
 __device__ float* row_of(const Grid& grid, int token, int split) {
   return grid.sums +
@@ -196,7 +216,7 @@ __device__ Quad collect(const Grid& grid, int token, int first_expert) {
     largest = 0;
 #pragma unroll
     for (const auto [a, b, c, d] : parts) largest = max(largest, max(max(a, b), max(c, d)));
-  } while (largest == kMissingSum);
+  } while (largest == kMissing);
   Quad sums = unpack_quad<float>(parts[0]);
 #pragma unroll
   for (int split = 1; split < kMaxSplits; ++split) add_to(sums, unpack_quad<float>(parts[split]));
@@ -236,7 +256,7 @@ __device__ void count_in(const Grid& grid, const Share& share, int finishers,
   follow_previous_launch();
 #pragma unroll 1
   for (int group = 0; share.has_group(group); ++group)
-    store_group<kOwn>(grid, share, group, {kMissingSum, kMissingSum, kMissingSum, kMissingSum});
+    store_group<kOwn>(grid, share, group, {kMissing, kMissing, kMissing, kMissing});
   __syncwarp();
   named_barrier_arrive<kWarps + 1>(0);
   if (lane_index() != 0) return;

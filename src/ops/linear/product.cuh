@@ -1,0 +1,183 @@
+// The product of linear, which both of its kernels share.
+//
+// The time goes into reading the weights, and in a decode step they are the only operand that is
+// known early. So under dependent launch a block fills its shared memory with them, and has the
+// rest fetched into L2, while the previous kernel still runs.
+//
+// K is cut into *K blocks* of 128 bytes of weights, which are dealt out to 8 *parts* in *turns*. A
+// warp multiplies one or two tiles of rows over one part, through a ring of stages of its own. The
+// kernels differ in where a row's 8 warps are, but both add the parts in order, to the same bits.
+#pragma once
+
+#include <array>
+#include <bit>
+#include <cstddef>
+#include <type_traits>
+
+#include "device/dependent_launch.cuh"
+#include "device/prefetch.cuh"
+#include "ops/linear/token_items.cuh"
+
+namespace onepass {
+
+template <typename Element, LinearLayout kLayout>
+class WeightRing {
+ public:
+  __device__ WeightRing(const LinearParams& params, const LinearShare& share)
+      : source_(share.projection->weight.at<const Element>(share.group, share.warp_row) +
+                    share.part * KBlocks<Element>::kColumns,
+                share.projection->weight.strides[1] * int64_t{sizeof(Element)}),
+        scale_(share.projection->scales.at<const float>(share.group, share.warp_row / kWeightBlock,
+                                                        share.part)),
+        scale_stride_(share.projection->scales.strides[2] * LinearLayout::kParts),
+        tiles_(shared_at(kLayout.stage_offset(0, uniform_warp_index()))),
+        scales_(shared_at(kLayout.scales_offset(uniform_warp_index()))),
+        rows_(share.projection->rows - share.warp_row),
+        columns_left_(rows_ > 0 ? params.k - share.part * KBlocks<Element>::kColumns : 0) {}
+
+  // Starts to copy the next turn's K block. It is a group of copies, even past the last one.
+  __device__ void copy_next(int slot) {
+    if (columns_left_ > 0) {
+      const int own_column = TileSource::first_byte() / static_cast<int>(sizeof(Element));
+      source_.copy_to<kLayout.row_tiles>(tile(slot, 0), own_column < columns_left_ ? rows_ : 0);
+      if (std::is_same_v<Element, Float8> && lane_index() == 0)
+        copy_word_async(scales_ + slot * sizeof(float), scale_);
+      source_.own += LinearLayout::kTurnBytes;
+      scale_ += scale_stride_;
+      columns_left_ -= KBlocks<Element>::kTurnColumns;
+    }
+    commit_copies();
+  }
+
+  [[nodiscard]] __device__ SharedAddress tile(int slot, int tile) const {
+    return tiles_ + slot * kLayout.slot_bytes() + tile * kWarpTileBytes;
+  }
+
+  [[nodiscard]] __device__ float scale(int slot) const {
+    return float_of(load_shared_word(scales_ + slot * sizeof(float)));
+  }
+
+ private:
+  TileSource source_;
+  const float* scale_;
+  int64_t scale_stride_;
+  SharedAddress tiles_;
+  SharedAddress scales_;
+  int rows_;
+  int columns_left_;
+};
+
+// Fetches up to `bytes` of each row into L2, from where the rings end. The parts divide the rows.
+template <typename Element, LinearLayout kLayout>
+__device__ void prefetch_weights(const LinearParams& params, const LinearShare& share, int bytes) {
+  constexpr int kRows = kLayout.row_tiles * kWarpTileRows / LinearLayout::kParts;
+  constexpr int kFirstColumn = kLayout.stages() * KBlocks<Element>::kTurnColumns;
+  const int row = share.warp_row + share.part * kRows + lane_index();
+  const int columns = min(params.k - kFirstColumn, bytes / static_cast<int>(sizeof(Element)));
+  if (columns <= 0 || lane_index() >= kRows || row >= share.projection->rows) return;
+  prefetch_range(share.projection->weight.at<const Element>(share.group, row) + kFirstColumn,
+                 columns * static_cast<int>(sizeof(Element)));
+}
+
+template <LinearLayout kLayout>
+using LinearSums = std::array<std::array<FragmentC, kLayout.token_tiles>, kLayout.row_tiles>;
+
+template <typename T, typename Element, LinearLayout kLayout>
+__device__ void multiply_turn(LinearSums<kLayout>& sums, WeightRing<Element, kLayout>& ring,
+                              int slot, const TokenItems<T, Element, kLayout>& items, int turn) {
+  constexpr bool kFp8 = std::is_same_v<Element, Float8>;
+  wait_for_copies<kLayout.stages() - 1>();
+  __syncwarp();
+  std::array<TileWeights, kLayout.row_tiles> weights;
+#pragma unroll
+  for (int row_tile = 0; row_tile < kLayout.row_tiles; ++row_tile)
+    weights[row_tile] = load_tile(ring.tile(slot, row_tile));
+  const float scale = kFp8 ? ring.scale(slot) : 1;
+  TileTokens tokens = items.tile(turn, 0);
+  __syncwarp();
+  ring.copy_next(slot);
+
+#pragma unroll
+  for (int tile = 0; tile < kLayout.token_tiles; ++tile) {
+    if (tile > 0) tokens = items.tile(turn, tile);
+    const auto [first, second] = kFp8 ? items.scales(turn, tile) : std::array<float, 2>{};
+#pragma unroll
+    for (int row_tile = 0; row_tile < kLayout.row_tiles; ++row_tile) {
+      const FragmentC product = multiply_tile<Element>(weights[row_tile], tokens);
+      FragmentC& own = sums[row_tile][tile];
+#pragma unroll
+      for (int e = 0; e < 4; ++e)
+        own[e] = kFp8 ? fmaf(product[e], (e % 2 == 0 ? first : second) * scale, own[e])
+                      : own[e] + product[e];
+    }
+  }
+}
+
+// The main loop. With a norm, all threads call find_norms(), which leaves each token's inverse RMS
+// in shared memory.
+template <typename T, typename Element, LinearLayout kLayout, typename FindNorms>
+__device__ void multiply_part(LinearSums<kLayout>& sums, const LinearParams& params,
+                              const LinearSchedule& schedule, const LinearShare& share,
+                              FindNorms find_norms) {
+  WeightRing<Element, kLayout> ring(params, share);
+#pragma unroll 1
+  for (int slot = 0; slot < kLayout.stages(); ++slot) ring.copy_next(slot);
+  prefetch_weights<Element, kLayout>(params, share, schedule.prefetched_bytes);
+  if (params.norm) prefetch_norm_weight(params, prefetch_to_l2);
+  TokenItems<T, Element, kLayout> items(params, share);
+  int column = share.part * KBlocks<Element>::kColumns;
+  follow_previous_launch();
+
+  items.load(column);
+  if (params.norm) {
+    prefetch_norm_weight(params, prefetch_to_l1);
+    find_norms();
+  }
+  int slot = 0;
+#pragma unroll 1
+  while (column < params.k) {
+    items.prepare(column);
+    const int next = column + items.batch_turns() * KBlocks<Element>::kTurnColumns;
+    // Many tokens' sums leave no registers for the next batch.
+    if (!kLayout.is_cluster() && next < params.k) items.load(next);
+#pragma unroll 1
+    for (int turn = 0; column < min(next, params.k); ++turn) {
+      multiply_turn(sums, ring, slot, items, turn);
+      slot = slot + 1 < kLayout.stages() ? slot + 1 : 0;
+      column += KBlocks<Element>::kTurnColumns;
+    }
+    if (kLayout.is_cluster() && next < params.k) items.load(next);
+    items.synchronize();
+  }
+}
+
+// Returns this warp's sums. Beyond the rows and the tokens, they may be anything.
+template <typename T, LinearLayout kLayout, typename FindNorms>
+__device__ LinearSums<kLayout> multiply_part(const LinearParams& params,
+                                             const LinearSchedule& schedule,
+                                             const LinearShare& share, FindNorms find_norms) {
+  LinearSums<kLayout> sums{};
+  if (share.projection->weight_dtype == kDtypeOf<T>) {
+    multiply_part<T, T, kLayout>(sums, params, schedule, share, find_norms);
+  } else if (share.projection->is_fp8()) {
+    multiply_part<T, Float8, kLayout>(sums, params, schedule, share, find_norms);
+  } else {
+    multiply_part<T, float, kLayout>(sums, params, schedule, share, find_norms);
+  }
+  return sums;
+}
+
+// Stores a warp's sums in shared memory, by token and then by row.
+template <LinearLayout kLayout>
+__device__ void store_part(float* first, int token_pitch, const LinearSums<kLayout>& sums) {
+  float* own = first + lane_index() % 4 * 2 * token_pitch + lane_index() / 4;
+#pragma unroll
+  for (int i = 0; i < kLayout.row_tiles * kLayout.token_tiles * 4; ++i) {
+    const int row_tile = i / 4 / kLayout.token_tiles;
+    const int tile = i / 4 % kLayout.token_tiles;
+    own[(tile * 8 + i % 2) * token_pitch + row_tile * kWarpTileRows + i % 4 / 2 * 8] =
+        sums[row_tile][tile][i % 4];
+  }
+}
+
+}  // namespace onepass
