@@ -56,9 +56,7 @@ def level_of(source):
 
 def level_needed(source):
     """Return the least architecture for a file's own instructions and for what it includes."""
-    # A wrapper may use an instruction that it has a fallback for.
-    text = re.sub(r"#if __CUDA_ARCH__ >= 900\n[^#]*#else\n", "", text_of(source))
-    assembly = "".join(re.findall(r'"(?:[^"\\\n]|\\.)*"', text))
+    assembly = "".join(re.findall(r'"(?:[^"\\\n]|\\.)*"', text_of(source)))
     own = [SUFFIXES.index(name) for name, used in INSTRUCTIONS.items() if re.search(used, assembly)]
     return max([0, *own, *map(level_of, includes(source))])
 

@@ -62,6 +62,7 @@ struct HyperPlan {
   int strips;
   int groups;  // A power of two.
   int group_strips;
+  Divisor by_group_strips;
   HyperKernel kernel;
   int late;
   int multiprocessors;  // How many the persistent kernel may fill.
@@ -85,7 +86,8 @@ struct HyperLaunchPlan : HyperPlan {
   // Bytes of shared memory, which the kernels check against their structs.
   static constexpr int kStripProjectionBytes = 12288;
   static constexpr int kTileStripBytes = 2048;  // A strip of all streams, for a tile of tokens.
-  static constexpr int kReadMemoryBytes = 3072;
+  static constexpr int kReadMemoryBytes = 3840;
+  static constexpr int kFewTokensMemoryBytes = kReadMemoryBytes + kStripProjectionBytes;
   static constexpr int kPersistentMemoryBytes = 18688;  // Without the projection.
 
   Launch few_tokens;

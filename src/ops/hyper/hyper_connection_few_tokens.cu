@@ -36,9 +36,9 @@ __device__ void write_strip(const HyperParams& params, const PartialSums& partia
   const int stream = warp % kStreams;
   const bool has_tokens = tile * kTileTokens < params.tokens;
   const Coord coord = Coord::in_strip(params, tile, strip);
-  const StripProjection<T> projection(shared_address(dynamic_shared<char>()));
+  const StripProjection<T> projection(shared_address(dynamic_shared<char>(sizeof(ReadMemory))));
   const auto place_of = [&](int each) {
-    return shared_address(dynamic_shared<Vector<T>>(StripProjection<T>::kBytes) +
+    return shared_address(dynamic_shared<Vector<T>>(HyperLaunchPlan::kFewTokensMemoryBytes) +
                           (tile * kStreams + each) * kWarpSize + lane_index());
   };
   wait_for_previous_launch();
@@ -82,13 +82,17 @@ __global__ void __launch_bounds__(HyperLaunchPlan::kMaxReadThreads)
     hyper_few_tokens(const __grid_constant__ HyperParams params,
                      const __grid_constant__ HyperPlan plan, PartialSums partials, int* counter) {
   if (block_index() == 0) TokenRead<T>::prefetch_parameters(params);
+  TokenRead<T>::clear();
   write_strip<T>(params, partials, plan.late);
+  __syncthreads();
 
-  int& later_blocks = *dynamic_shared<int>(sizeof(ReadMemory));  // The projection is done with.
+  // The last warp counts, since it has no columns to prepare. The projection is done with.
+  int& later_blocks = *dynamic_shared<int>(sizeof(ReadMemory));
+  if (thread_index() == block_size() - 1)
+    later_blocks = count_block_in(counter, plan.strips, params.tokens);
+  const TokenRead<T> read(params, plan);
   __syncthreads();
-  if (thread_index() == 0) later_blocks = count_block_in(counter, plan.strips, params.tokens);
-  __syncthreads();
-  if (later_blocks < params.tokens) TokenRead<T>(params, plan, later_blocks).run(partials);
+  if (later_blocks < params.tokens) read.run(partials, later_blocks);
 }
 
 }  // namespace

@@ -60,8 +60,10 @@ __global__ void __launch_bounds__(kMaxReadThreads)
     hyper_read_tokens(const __grid_constant__ HyperParams params,
                       const __grid_constant__ HyperPlan plan, PartialSums partials) {
   TokenRead<T>::prefetch_parameters(params);
+  TokenRead<T>::clear();
+  __syncthreads();
   follow_previous_launch();
-  TokenRead<T>(params, plan, block_index()).run(partials);
+  TokenRead<T>(params, plan).run(partials, block_index());
 }
 
 }  // namespace

@@ -82,7 +82,7 @@ LaunchShape few_tokens_shape(const HyperPlan& plan, const HyperShape& shape) {
   const int warps = std::max(tiles * kStreams, Plan::kWriteWarps);
   return {.blocks = plan.strips,
           .threads = std::max(read_shape(plan, shape, false).threads, warps * kWarpThreads),
-          .shared_bytes = Plan::kStripProjectionBytes + tiles * Plan::kTileStripBytes,
+          .shared_bytes = Plan::kFewTokensMemoryBytes + tiles * Plan::kTileStripBytes,
           .makes_room_for_next = true};
 }
 
@@ -94,6 +94,7 @@ HyperLaunchPlan plan_hyper_connection(const HyperShape& shape, const Gpu& gpu) {
   plan.groups =
       static_cast<int>(std::bit_ceil<unsigned>(ceil_div(plan.strips, Plan::kMaxGroupStrips)));
   plan.group_strips = ceil_div(plan.strips, plan.groups);
+  plan.by_group_strips = Divisor(plan.group_strips);
   plan.late = std::getenv("HT") != nullptr;
   plan.multiprocessors = gpu.multiprocessors;
 

@@ -39,15 +39,23 @@ struct Projection {
 
   [[nodiscard]] ONEPASS_INLINE bool is_fp8() const { return weight_dtype == ONEPASS_FLOAT8_E4M3; }
 
-  // The last step for one element.
-  template <typename T>
-  ONEPASS_INLINE void store(int token, int group, int row, float sum) const {
-    if (bias) sum += load_float(bias, group * bias_stride + row);
-    if (is_out_float32) {
-      out.row<float>(token, group)[row] = sum;
-    } else {
-      out.row<T>(token, group)[row] = from_float<T>(sum);
+  // The last step, for the first `count` sums, which are those of adjacent rows.
+  template <typename T, size_t kMost>
+  ONEPASS_INLINE void store(int token, int group, int row, std::array<float, kMost> sums,
+                            int count = kMost) const {
+    const auto store_all = [&]<typename Out>(Out* first) {
+      ONEPASS_UNROLL
+      for (int i = 0; i < static_cast<int>(kMost); ++i) {
+        if (i < count) first[row + i] = from_float<Out>(sums[i]);
+      }
+    };
+    if (bias) {
+      ONEPASS_UNROLL
+      for (int i = 0; i < static_cast<int>(kMost); ++i) {
+        if (i < count) sums[i] += load_float(bias, group * bias_stride + row + i);
+      }
     }
+    is_out_float32 ? store_all(out.row<float>(token, group)) : store_all(out.row<T>(token, group));
   }
 };
 
@@ -74,7 +82,7 @@ struct LinearLayout {
   // The padding after an item spreads the items over the banks, and holds an FP8 item's scale.
   static constexpr int kItemBytes = kWarpTileRowBytes + 16;
 
-  int row_tiles;    // Of a warp: 1 or 2.
+  int row_tiles;    // Of a warp: 1, or 2 in linear_split_k.
   int token_tiles;  // Of 8 tokens: 1 in linear_few_tokens, and 2, 4 or 8 in linear_split_k.
 
   [[nodiscard]] ONEPASS_INLINE constexpr bool is_cluster() const { return token_tiles > 1; }
@@ -114,11 +122,11 @@ struct LinearSchedule {
   struct RowBlocks {
     int first;
     Divisor in_group;
+    int rows;  // Of each.
   };
 
   std::array<RowBlocks, ONEPASS_MAX_PROJECTIONS> blocks;
   Divisor token_blocks;
-  int prefetched_bytes;  // Of each row, beyond what the rings hold.
 };
 
 struct LinearPlan {

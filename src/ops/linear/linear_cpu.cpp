@@ -1,5 +1,6 @@
 // The definition of linear.
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <span>
 #include <vector>
@@ -60,7 +61,7 @@ void project(const LinearParams& params, const Projection& projection, int group
         sum += scales[i] * *projection.scales.at<const float>(group, row / kWeightBlock, i) *
                dot(group_of(values, i), group_of(weights, i));
       }
-      projection.store<T>(t, group, row, sum);
+      projection.store<T>(t, group, row, std::array{sum});
     }
   });
 }

@@ -12,15 +12,15 @@
 namespace onepass {
 namespace {
 
-template <typename T, int kRowTiles>
+template <typename T>
 __global__ void __launch_bounds__(LinearLayout::kWarps* kWarpSize, 3)
     linear_few_tokens(const __grid_constant__ LinearSchedule schedule,
                       const __grid_constant__ LinearParams params) {
-  constexpr LinearLayout kLayout{kRowTiles, 1};
+  constexpr LinearLayout kLayout{.row_tiles = 1, .token_tiles = 1};
   constexpr int kRows = kLayout.rows();
   const LinearShare share(params, schedule, kLayout, block_index(), uniform_warp_index());
   const int warps = block_size() / kWarpSize;
-  const auto sums = multiply_part<T, kLayout>(params, schedule, share, [&] {
+  const auto sums = multiply_part<T, kLayout>(params, share, [&] {
 #pragma unroll 1
     for (int token = share.part; token < share.tokens; token += warps)
       find_inverse_rms<T>(params, share, token);
@@ -33,14 +33,15 @@ __global__ void __launch_bounds__(LinearLayout::kWarps* kWarpSize, 3)
   store_part<kLayout>(sums_of(share.part), kRows, sums);
   __syncthreads();
   const int row = share.block_row + thread_index() % kRows;
-  if (row >= share.projection->rows) return;
+  if (row >= share.end_row) return;
 #pragma unroll 1
   for (int i = thread_index(); i < share.tokens * kRows; i += block_size()) {
     float sum = 0;
 #pragma unroll
     for (int part = 0; part < LinearLayout::kParts; ++part)
       sum += part < warps ? sums_of(part)[i] : 0;
-    share.projection->store<T>(share.first_token + not_negative(i) / kRows, share.group, row, sum);
+    share.projection->store<T>(share.first_token + not_negative(i) / kRows, share.group, row,
+                               std::array{sum});
   }
 }
 
@@ -48,9 +49,7 @@ __global__ void __launch_bounds__(LinearLayout::kWarps* kWarpSize, 3)
 
 void linear_few_tokens_cuda(const LinearParams& params, const LinearPlan& plan, void* stream) {
   with_activation_type(params.dtype, [&]<typename T>() {
-    with_constant<1, 2>(plan.layout.row_tiles, [&]<int kRowTiles>() {
-      launch<linear_few_tokens<T, kRowTiles>>(plan.launch, stream, plan.schedule, params);
-    });
+    launch<linear_few_tokens<T>>(plan.launch, stream, plan.schedule, params);
   });
 }
 

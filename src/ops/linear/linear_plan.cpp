@@ -39,38 +39,42 @@ int count_k_blocks(const LinearParams& params) {
 }
 
 LinearLayout choose_layout(const LinearParams& params, int parts, const Gpu& gpu) {
-  const bool has_clusters = gpu.largest_cluster >= static_cast<int>(std::bit_ceil<unsigned>(parts));
   const int tiles = ceil_div(params.tokens, kTileTokens);
+  const bool has_clusters = gpu.largest_cluster >= static_cast<int>(std::bit_ceil<unsigned>(parts));
+  if (tiles <= knob("LT", 1) || !has_clusters) return {.row_tiles = 1, .token_tiles = 1};
   LinearLayout layout{.row_tiles = 1,
-                      .token_tiles = has_clusters && tiles > knob("LT", 1)
-                                         ? static_cast<int>(std::bit_ceil<unsigned>(tiles))
-                                         : 1};
-  const int64_t blocks =
-      count_row_blocks(params, layout.rows()) * (layout.is_cluster() ? parts : tiles);
+                      .token_tiles = static_cast<int>(std::bit_ceil<unsigned>(tiles))};
   // Two tiles share their tokens, but one leaves fewer multiprocessors idle.
-  layout.row_tiles = knob("LR", blocks > gpu.multiprocessors * 5 / 4 ? 2 : 1);
+  if (knob("LR",
+           count_row_blocks(params, layout.rows()) * parts > 2 * gpu.multiprocessors ? 2 : 1) == 2)
+    layout.row_tiles = 2;
   return layout;
+}
+
+// A small float32 weight, such as a gate's, would otherwise leave its few blocks the last to end.
+int block_rows(const Projection& projection, const LinearLayout& layout) {
+  constexpr int kFewRows = 128;
+  const bool is_small_float32 =
+      projection.weight_dtype == ONEPASS_FLOAT32 && projection.rows <= kFewRows;
+  return is_small_float32 && !layout.is_cluster() ? knob("LF", 4) : layout.rows();
 }
 
 }  // namespace
 
 LinearPlan plan_linear(const LinearParams& params, const Gpu& gpu) {
-  const int64_t kPrefetchedBytes = knob("LP", 20) << 20;  // More would leave L2 before its use.
   const int k_blocks = count_k_blocks(params);
   const int parts = std::min(k_blocks, LinearLayout::kParts);
   const LinearLayout layout = choose_layout(params, parts, gpu);
 
-  const int64_t row_turns =
-      kPrefetchedBytes / LinearLayout::kTurnBytes / count_row_blocks(params, 1);
-  LinearSchedule schedule{
-      .blocks = {},
-      .token_blocks = Divisor(ceil_div(params.tokens, layout.tokens())),
-      .prefetched_bytes = static_cast<int>(row_turns) * LinearLayout::kTurnBytes};
+  LinearSchedule schedule{.blocks = {},
+                          .token_blocks = Divisor(ceil_div(params.tokens, layout.tokens()))};
   int64_t blocks = 0;
   for (int index = 0; const Projection& projection : projections_of(params)) {
-    const int in_group = ceil_div(projection.rows, layout.rows());
+    const int rows = block_rows(projection, layout);
+    const int in_group = ceil_div(projection.rows, rows);
     schedule.blocks.at(index++) = {.first = static_cast<int>(blocks),
-                                   .in_group = Divisor(std::max(in_group, 1))};
+                                   .in_group = Divisor(std::max(in_group, 1)),
+                                   .rows = rows};
     blocks += int64_t{params.groups} * in_group;
   }
 

@@ -39,7 +39,7 @@ template <typename T, LinearLayout kLayout>
 __device__ void add_parts(const LinearShare& share, const float* sums) {
   constexpr int kQuads = kLayout.rows() / 4;
   const int first_row = thread_index() % kQuads * 4;
-  const int rows = share.projection->rows - share.block_row - first_row;
+  const int rows = share.end_row - share.block_row - first_row;
 #pragma unroll 1
   for (int token = thread_index() / kQuads * cluster_size() + cluster_rank();
        rows > 0 && token < share.tokens; token += kThreads / kQuads * cluster_size()) {
@@ -52,11 +52,7 @@ __device__ void add_parts(const LinearShare& share, const float* sums) {
     Quad total{};
 #pragma unroll
     for (const float4& part : parts) add_to(total, {part.x, part.y, part.z, part.w});
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      if (i < rows)
-        share.projection->store<T>(token, share.group, share.block_row + first_row + i, total[i]);
-    }
+    share.projection->store<T>(token, share.group, share.block_row + first_row, total, rows);
   }
 }
 
@@ -68,8 +64,7 @@ __global__ void __launch_bounds__(kThreads, kRowTiles* kTokenTiles > 8 ? 1 : 2)
   static_assert(kLayout.items_offset(0) + sizeof(float) * kLayout.tokens() * kLayout.sums_pitch() <=
                 kLayout.stage_offset(1, 0));
   const LinearShare share(params, schedule, kLayout, cluster_index(), cluster_rank());
-  const auto own =
-      multiply_part<T, kLayout>(params, schedule, share, [&] { find_norms<T>(params, share); });
+  const auto own = multiply_part<T, kLayout>(params, share, [&] { find_norms<T>(params, share); });
 
   auto* sums = dynamic_shared<float>(kLayout.items_offset(0));
   store_part<kLayout>(sums + warp_index() * kLayout.warp_rows(), kLayout.sums_pitch(), own);

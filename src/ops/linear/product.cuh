@@ -1,8 +1,8 @@
 // The product of linear, which both of its kernels share.
 //
 // The time goes into reading the weights, and in a decode step they are the only operand that is
-// known early. So under dependent launch a block fills its shared memory with them, and has the
-// rest fetched into L2, while the previous kernel still runs.
+// known early. So under dependent launch a block fills its shared memory with them while the
+// previous kernel still runs.
 //
 // K is cut into *K blocks* of 128 bytes of weights, which are dealt out to 8 *parts* in *turns*. A
 // warp multiplies one or two tiles of rows over one part, through a ring of stages of its own. The
@@ -15,7 +15,6 @@
 #include <type_traits>
 
 #include "device/dependent_launch.cuh"
-#include "device/prefetch.cuh"
 #include "ops/linear/token_items.cuh"
 
 namespace onepass {
@@ -32,7 +31,7 @@ class WeightRing {
         scale_stride_(share.projection->scales.strides[2] * LinearLayout::kParts),
         tiles_(shared_at(kLayout.stage_offset(0, uniform_warp_index()))),
         scales_(shared_at(kLayout.scales_offset(uniform_warp_index()))),
-        rows_(share.projection->rows - share.warp_row),
+        rows_(share.end_row - share.warp_row),
         columns_left_(rows_ > 0 ? params.k - share.part * KBlocks<Element>::kColumns : 0) {}
 
   // Starts to copy the next turn's K block. It is a group of copies, even past the last one.
@@ -66,18 +65,6 @@ class WeightRing {
   int rows_;
   int columns_left_;
 };
-
-// Fetches up to `bytes` of each row into L2, from where the rings end. The parts divide the rows.
-template <typename Element, LinearLayout kLayout>
-__device__ void prefetch_weights(const LinearParams& params, const LinearShare& share, int bytes) {
-  constexpr int kRows = kLayout.row_tiles * kWarpTileRows / LinearLayout::kParts;
-  constexpr int kFirstColumn = kLayout.stages() * KBlocks<Element>::kTurnColumns;
-  const int row = share.warp_row + share.part * kRows + lane_index();
-  const int columns = min(params.k - kFirstColumn, bytes / static_cast<int>(sizeof(Element)));
-  if (columns <= 0 || lane_index() >= kRows || row >= share.projection->rows) return;
-  prefetch_range(share.projection->weight.at<const Element>(share.group, row) + kFirstColumn,
-                 columns * static_cast<int>(sizeof(Element)));
-}
 
 template <LinearLayout kLayout>
 using LinearSums = std::array<std::array<FragmentC, kLayout.token_tiles>, kLayout.row_tiles>;
@@ -117,12 +104,10 @@ __device__ void multiply_turn(LinearSums<kLayout>& sums, WeightRing<Element, kLa
 // in shared memory.
 template <typename T, typename Element, LinearLayout kLayout, typename FindNorms>
 __device__ void multiply_part(LinearSums<kLayout>& sums, const LinearParams& params,
-                              const LinearSchedule& schedule, const LinearShare& share,
-                              FindNorms find_norms) {
+                              const LinearShare& share, FindNorms find_norms) {
   WeightRing<Element, kLayout> ring(params, share);
 #pragma unroll 1
   for (int slot = 0; slot < kLayout.stages(); ++slot) ring.copy_next(slot);
-  prefetch_weights<Element, kLayout>(params, share, schedule.prefetched_bytes);
   if (params.norm) prefetch_norm_weight(params, prefetch_to_l2);
   TokenItems<T, Element, kLayout> items(params, share);
   int column = share.part * KBlocks<Element>::kColumns;
@@ -153,16 +138,15 @@ __device__ void multiply_part(LinearSums<kLayout>& sums, const LinearParams& par
 
 // Returns this warp's sums. Beyond the rows and the tokens, they may be anything.
 template <typename T, LinearLayout kLayout, typename FindNorms>
-__device__ LinearSums<kLayout> multiply_part(const LinearParams& params,
-                                             const LinearSchedule& schedule,
-                                             const LinearShare& share, FindNorms find_norms) {
+__device__ LinearSums<kLayout> multiply_part(const LinearParams& params, const LinearShare& share,
+                                             FindNorms find_norms) {
   LinearSums<kLayout> sums{};
   if (share.projection->weight_dtype == kDtypeOf<T>) {
-    multiply_part<T, T, kLayout>(sums, params, schedule, share, find_norms);
+    multiply_part<T, T, kLayout>(sums, params, share, find_norms);
   } else if (share.projection->is_fp8()) {
-    multiply_part<T, Float8, kLayout>(sums, params, schedule, share, find_norms);
+    multiply_part<T, Float8, kLayout>(sums, params, share, find_norms);
   } else {
-    multiply_part<T, float, kLayout>(sums, params, schedule, share, find_norms);
+    multiply_part<T, float, kLayout>(sums, params, share, find_norms);
   }
   return sums;
 }

@@ -18,6 +18,7 @@ struct LinearShare {
   const Projection* projection;
   int group;
   int block_row;
+  int end_row;
   int warp_row;
   int first_token;
   int tokens;
@@ -37,7 +38,8 @@ struct LinearShare {
     const auto [own_group, row_block] =
         schedule.blocks[own].in_group.divide(block - schedule.blocks[own].first);
     group = own_group;
-    block_row = row_block * layout.rows();
+    block_row = row_block * schedule.blocks[own].rows;
+    end_row = min(block_row + schedule.blocks[own].rows, projection->rows);
     warp_row = block_row + (layout.is_cluster() ? uniform_warp_index() * layout.warp_rows() : 0);
     first_token = token_block * layout.tokens();
     tokens = min(layout.tokens(), params.tokens - first_token);

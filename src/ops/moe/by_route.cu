@@ -21,7 +21,6 @@
 #include "device/mma.cuh"
 #include "device/mxfp4.cuh"
 #include "device/pairs.cuh"
-#include "device/prefetch.cuh"
 #include "device/warp.cuh"
 #include "ops/moe/moe_plan.h"
 
@@ -116,8 +115,7 @@ class SegmentProduct {
 
   // Multiplies the batch that has been loaded. `sums` has a place for each segment that exists.
   // `next` is the following batch, if there is one.
-  __device__ void multiply(SegmentSums* sums, int segments, const std::optional<Segment>& next,
-                           int trigger = -1) {
+  __device__ void multiply(SegmentSums* sums, int segments, const std::optional<Segment>& next) {
     if (is_vector_new_) prepare_vector();
     const std::array factors{vector_scale_ * next_scales_[0], vector_scale_ * next_scales_[1]};
     const auto exponents = next_exponents_;
@@ -132,7 +130,6 @@ class SegmentProduct {
 #pragma unroll
     for (int segment = 0; segment < kWarpSegments; ++segment) {
       const Weights weights = take_weights(segment);
-      if (segment == trigger) allow_next_launch();
 #pragma unroll
       for (int piece = 0; piece < 2; ++piece) {
         const FragmentC product =
@@ -320,32 +317,16 @@ struct PresentRoutes {
   }
 };
 
-// The last units each bring an equal share of their expert's first down weights into L2,
-// so that memory does not idle between the kernels.
-template <typename Element>
-__device__ void prefetch_down(const MoeParams& params, Divisor row_segments, int expert, int unit) {
-  const int rows =
-      row_segments.divide(params.shape.hidden / kSegmentColumns<Element> * (kRows / 2)).quotient;
-  const int bytes = row_segments.value() * kSegmentBytes<Element>;
-  const std::byte* first = params.down.row(expert, unit * rows);
-  if (thread_index() == 0 && rows > 0 && params.down.rows.strides[1] == bytes)
-    prefetch_range(first, rows * bytes);
-}
-
 // Persistent blocks take *units* in turn: 8 outputs of one present route. Adjacent blocks have the
 // same unit of different routes, so that routes which share an expert meet its weights in L2. Where
 // there are enough blocks, each stays with one route.
 template <typename T, typename Element>
 __global__ void __launch_bounds__(kMaxWarps* kWarpSize, 3)
-    moe_gate_up_by_route(const __grid_constant__ MoeParams params, Divisor down_segments,
-                         int prefetching_units, T* activated) {
+    moe_gate_up_by_route(const __grid_constant__ MoeParams params, T* activated) {
   constexpr int kOutputs = kRows / 2;
   __shared__ PresentRoutes present;
   const MoeShape& shape = params.shape;
-  wait_for_previous_launch();
-  const int trigger = prefetching_units % 8 - 1;
-  prefetching_units /= 8;
-  if (trigger < 0) allow_next_launch();
+  follow_previous_launch();
   if (warp_index() == 0) present.list(params.routing, shape.tokens * shape.top_k);
   __syncthreads();
 
@@ -362,7 +343,6 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpSize, 3)
   const RowStrides strides{.row = row_stride,
                            .to_lower = shape.width * row_stride,
                            .scale_row = params.gate_up.scales.strides[1]};
-  const int first_prefetching = items - prefetching_units;
   const auto batch_of = [&](int item, int first) {
     const int unit = item / routes;
     const auto [route, expert] = present.entries[item - unit * routes];
@@ -390,8 +370,6 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpSize, 3)
     const int unit = item / routes;
     const auto [route, expert] = present.entries[item - unit * routes];
     const int first_row = unit * kOutputs;
-    if (item >= first_prefetching)
-      prefetch_down<Element>(params, down_segments, expert, units - 1 - unit);
     SegmentSums* sums = segment_sums<Element>() + buffer * segments;
 #pragma unroll 1
     for (int first = first_batch(); first < segments; first += batch_stride()) {
@@ -401,7 +379,7 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpSize, 3)
         next = batch_of(ends_unit ? item + stride : item,
                         ends_unit ? first_batch() : first + batch_stride());
       }
-      product.multiply(sums + first, segments - first, next, trigger);
+      product.multiply(sums + first, segments - first, next);
     }
     __syncthreads();
     if (warp_index() != 0) continue;
@@ -500,8 +478,7 @@ void moe_by_route_cuda(const MoeParams& params, const MoePlan& plan, void* activ
   const Divisor route_segments(shape.width / shape.k_block_columns());
   with_expert_types(params, [&]<typename T, typename Element>() {
     auto* rows = static_cast<T*>(activated);
-    launch<moe_gate_up_by_route<T, Element>>(plan.gate_up, stream, params, route_segments,
-                                             plan.prefetching_units, rows);
+    launch<moe_gate_up_by_route<T, Element>>(plan.gate_up, stream, params, rows);
     launch<moe_down_by_route<T, Element>>(plan.down, stream, params, Divisor(shape.tokens),
                                           route_segments, rows);
   });

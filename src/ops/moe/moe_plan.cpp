@@ -1,7 +1,6 @@
 #include "ops/moe/moe_plan.h"
 
 #include <algorithm>
-#include <cstdlib>
 
 #include "core/error.h"
 #include "ops/moe/expert_input.h"
@@ -34,12 +33,8 @@ MoePlan plan_by_route(const MoeShape& shape, const Gpu& gpu) {
     return std::min(ceil_div(static_cast<int>(segments), kWarpSegments), kMaxWarps);
   };
   constexpr int kSegmentSumBytes = kRows * sizeof(float);
-  const auto knob = [](const char* name, int fallback) {
-    const char* value = std::getenv(name);
-    return value != nullptr ? std::atoi(value) : fallback;
-  };
-  const int kResidentWarps = knob("MW", 24);  // On a multiprocessor, which their stages then fill.
-  const int kPrefetchedBytes = knob("MP", 8) << 20;
+  constexpr int kResidentWarps = 24;  // On a multiprocessor, which their registers then fill.
+  constexpr int kOtherBytes = 3072;   // The list of routes, and what the hardware keeps of a block.
   const int segment_bytes = kRows * (shape.format == WeightFormat::kMxfp4 ? 64 : 128);
   const auto shape_for = [&](int64_t segments, int buffers) {
     const int warps = warps_for(segments);
@@ -50,20 +45,18 @@ MoePlan plan_by_route(const MoeShape& shape, const Gpu& gpu) {
   };
   LaunchShape gate_up = shape_for(gate_up_segments(shape), 2);
   const int routes = shape.tokens * shape.top_k;
-  const int resident = std::min(kResidentWarps / warps_for(gate_up_segments(shape)),
-                                gpu.multiprocessor_shared_bytes / (gate_up.shared_bytes + 3072));
+  const int resident =
+      std::min(kResidentWarps / warps_for(gate_up_segments(shape)),
+               gpu.multiprocessor_shared_bytes / (gate_up.shared_bytes + kOtherBytes));
   gate_up.blocks = std::min(int64_t{routes} * (2 * shape.width / kRows),
                             int64_t{gpu.multiprocessors} * std::max(resident, 1));
   LaunchShape down = shape_for(down_segments(shape), 1);
   down.blocks = int64_t{shape.tokens} * (shape.hidden / kRows);
   down.overlaps_previous = true;
-  return {
-      .kernels = MoeKernels::kByRoute,
-      .gate_up = gpu.accept(gate_up),
-      .down = gpu.accept(down),
-      .prefetching_units =
-          8 * (kPrefetchedBytes / (gate_up_segments(shape) * segment_bytes / 2)) + knob("MT", 0),
-      .workspace_bytes = sizeof(uint16_t) * routes * shape.width};
+  return {.kernels = MoeKernels::kByRoute,
+          .gate_up = gpu.accept(gate_up),
+          .down = gpu.accept(down),
+          .workspace_bytes = sizeof(uint16_t) * routes * shape.width};
 }
 
 // ---- By expert ----------------------------------------------------------------------------------

@@ -131,7 +131,6 @@ struct MoePlan {
   MoeKernels kernels;
   Launch gate_up;  // These two are for kByRoute.
   Launch down;
-  int prefetching_units;  // So many of the gate-up's last units bring down weights into L2.
   by_expert::Plan sorted;
   size_t workspace_bytes;
   size_t counter_bytes;

@@ -1,7 +1,6 @@
 #include "ops/select/select_keys.h"
 
 #include <bit>
-#include <cstdlib>
 #include <optional>
 
 #include "core/formats.h"
@@ -136,25 +135,18 @@ std::optional<LaunchShape> few_tokens_shape(const SelectKeysParams& params, int 
   const int tokens = params.requests.tokens();
   const int shared_bytes = Kernel::memory_bytes(params.cache.is_fp8());
   const int room = gpu.multiprocessor_shared_bytes / shared_bytes * gpu.multiprocessors;
-  if (tokens > std::min(Kernel::kMaxTokens, room) || params.heads > Kernel::kMaxHeads ||
-      std::getenv("S0"))
-    return {};
+  if (tokens > std::min(Kernel::kMaxTokens, room) || params.heads > Kernel::kMaxHeads) return {};
 
   const int useful = ceil_div(pitch, kBlockKeys);  // For each token.
-  const char* sc = std::getenv("SC");
-  const char* sb = std::getenv("SB");
-  const auto cluster = sc ? std::atoi(sc)
-                          : static_cast<int>(std::bit_floor<unsigned>(
-                                std::clamp(std::min(room / (kLeastClusters * tokens), useful), 1,
-                                           std::min(kLargestCluster, gpu.largest_cluster))));
+  const auto cluster = static_cast<int>(
+      std::bit_floor<unsigned>(std::clamp(std::min(room / (kLeastClusters * tokens), useful), 1,
+                                          std::min(kLargestCluster, gpu.largest_cluster))));
   if (RadixSelectPlan::memory_bytes(RadixSelectPlan::block_words(pitch, cluster)) >
       Kernel::kKeyBytes)
     return {};
   // With very few tokens, a block for each multiprocessor has all their keys in flight at once.
   const int usable = usable_multiprocessors(gpu, cluster);
-  const int blocks = sb            ? std::atoi(sb)
-                     : tokens <= 2 ? usable
-                                   : room / gpu.multiprocessors * usable;
+  const int blocks = tokens <= 2 ? usable : room / gpu.multiprocessors * usable;
   const int clusters = std::clamp(blocks / cluster, tokens, tokens * ceil_div(useful, cluster));
   return LaunchShape{.arch = Arch::kSm90a,
                      .blocks = int64_t{clusters} * cluster,

@@ -262,16 +262,18 @@ __global__ void __launch_bounds__(kThreads, 2)
   if (share.clusters == 0) return;
 
   const SelectedList& list = share.list;
-  if (list.visible_pools() > params.k) {
-    const Scorer<Element> scorer(params, list, share);
-    scorer.load_first_tiles();
+  const bool is_scored = list.visible_pools() > params.k;
+  const Scorer<Element> scorer(params, list, share);
+  if (is_scored) scorer.load_first_tiles();
+  if (share.index == 0 && cluster_rank() == 0) list_rest(params, list, share.token);
+  if (is_scored) {
     load_query<Element>(params, share.token);
     scorer.score(chunk.of(share.token));
     if (!cluster_arrives_last(counters + share.token, share.clusters,
                               Memory<Element>::get().is_last))
       return;
   }
-  list_token(params, list, share.token, [&](auto store) {
+  list_pools(params, list, share.token, [&](auto store) {
     using InRegisters = RegisterSelect<kThreads>;
     static_assert(sizeof(InRegisters::Memory) <= FewTokensSelection::kKeyBytes);
     const float* scores = chunk.of(share.token);

@@ -16,7 +16,8 @@ __global__ void __launch_bounds__(RadixSelectPlan::kMaxThreads)
   const SelectedList list(params, token);
   if (token == 0 && cluster_rank() == 0) report_bad_requests(params);
   follow_previous_launch();
-  list_token(params, list, token, [&](auto store) {
+  if (cluster_rank() == 0) list_rest(params, list, token);
+  list_pools(params, list, token, [&](auto store) {
     return radix_select(chunk.of(token), list.visible_pools(), params.k, store);
   });
 }

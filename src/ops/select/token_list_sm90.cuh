@@ -92,17 +92,22 @@ __device__ inline void report_bad_requests(const SelectKeysParams& params) {
   }
 }
 
+// The part of a token's list that needs no scores. One block calls this, and its stores must
+// precede the barriers of the selection.
+__device__ inline void list_rest(const SelectKeysParams& params, const SelectedList& list,
+                                 int token) {
+  if (list.visible_pools() >= 0) ListWriter(params, list, token).store_rest();
+}
+
 // All threads of the cluster call this. select(store) is like radix_select.
 template <typename Select>
-__device__ __forceinline__ void list_token(const SelectKeysParams& params, const SelectedList& list,
+__device__ __forceinline__ void list_pools(const SelectKeysParams& params, const SelectedList& list,
                                            int token, Select select) {
   const ListWriter writer(params, list, token);
-  const bool is_good = list.visible_pools() >= 0;
-  if (is_good && cluster_rank() == 0) writer.store_rest();
   const auto store = [&](int first, int count, auto pool) {
     writer.store_pools(first, count, pool);
   };
-  if (!(is_good && select(store)) && cluster_rank() == 0) writer.store_bad_list();
+  if (!(list.visible_pools() >= 0 && select(store)) && cluster_rank() == 0) writer.store_bad_list();
 }
 
 }  // namespace onepass
