@@ -64,7 +64,6 @@ struct HyperPlan {
   int group_strips;
   Divisor by_group_strips;
   HyperKernel kernel;
-  int late;
   int multiprocessors;  // How many the persistent kernel may fill.
   size_t workspace_bytes;
   size_t counter_bytes;

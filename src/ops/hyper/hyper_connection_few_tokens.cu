@@ -26,7 +26,7 @@ namespace {
 static_assert(kLogitTiles + 1 == kStreams, "A tile's last warp sums the squares.");
 
 template <typename T>
-__device__ void write_strip(const HyperParams& params, const PartialSums& partials, int late) {
+__device__ void write_strip(const HyperParams& params, const PartialSums& partials) {
   const int strip = block_index();
   const int warp = uniform_warp_index();
   const bool has_subtile = warp < StripProjection<T>::kSubtiles;
@@ -41,8 +41,7 @@ __device__ void write_strip(const HyperParams& params, const PartialSums& partia
     return shared_address(dynamic_shared<Vector<T>>(HyperLaunchPlan::kFewTokensMemoryBytes) +
                           (tile * kStreams + each) * kWarpSize + lane_index());
   };
-  wait_for_previous_launch();
-  if (!late) allow_next_launch();
+  follow_previous_launch();
 
   const auto store_subtile = [&] {
     if (has_subtile) projection.store_subtile(warp, subtile.unpack(params.projection.dtype));
@@ -63,6 +62,7 @@ __device__ void write_strip(const HyperParams& params, const PartialSums& partia
 
   // The other warps have now read the stream that this may replace.
   if (params.weights) coord.store(params.new_streams, own, stream);
+  if (!params.projection) return;
   StreamVectors<T> x;
 #pragma unroll
   for (int each = 0; each < kStreams; ++each) x[each] = load_shared<T>(place_of(each));
@@ -83,7 +83,7 @@ __global__ void __launch_bounds__(HyperLaunchPlan::kMaxReadThreads)
                      const __grid_constant__ HyperPlan plan, PartialSums partials, int* counter) {
   if (block_index() == 0) TokenRead<T>::prefetch_parameters(params);
   TokenRead<T>::clear();
-  write_strip<T>(params, partials, plan.late);
+  write_strip<T>(params, partials);
   __syncthreads();
 
   // The last warp counts, since it has no columns to prepare. The projection is done with.

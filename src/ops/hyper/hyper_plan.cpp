@@ -1,7 +1,6 @@
 // Chooses hyper_connection's kernels, and fixes their launches.
 #include <algorithm>
 #include <bit>
-#include <cstdlib>
 
 #include "core/error.h"
 #include "core/tensor.h"
@@ -71,7 +70,6 @@ LaunchShape read_shape(const HyperPlan& plan, const HyperShape& shape, bool foll
 
 // Finishers wait for blocks that may have yet to start, so they must leave those ample room.
 int most_finishers(const HyperPlan& plan, const Gpu& gpu) {
-  if (const char* v = std::getenv("HF")) return std::atoi(v);
   constexpr int kMostTokens = Plan::kMaxReadThreads / kWarpThreads / kStreams * Plan::kTileTokens;
   return std::min({ceil_div(gpu.multiprocessors, 8), plan.strips, kMostTokens});
 }
@@ -95,7 +93,6 @@ HyperLaunchPlan plan_hyper_connection(const HyperShape& shape, const Gpu& gpu) {
       static_cast<int>(std::bit_ceil<unsigned>(ceil_div(plan.strips, Plan::kMaxGroupStrips)));
   plan.group_strips = ceil_div(plan.strips, plan.groups);
   plan.by_group_strips = Divisor(plan.group_strips);
-  plan.late = std::getenv("HT") != nullptr;
   plan.multiprocessors = gpu.multiprocessors;
 
   const bool has_projection = shape.logits > 0;
@@ -107,7 +104,8 @@ HyperLaunchPlan plan_hyper_connection(const HyperShape& shape, const Gpu& gpu) {
   }
 
   if (has_projection) plan.workspace_bytes = partial_sums_bytes(plan, shape.tokens);
-  if (has_projection && shape.tokens <= most_finishers(plan, gpu)) {
+  const bool writes = shape.writes_back || has_projection;
+  if (writes && shape.reads && shape.tokens <= most_finishers(plan, gpu)) {
     plan.kernel = HyperKernel::kFewTokens;
     plan.few_tokens = gpu.accept(few_tokens_shape(plan, shape));
     plan.counter_bytes = sizeof(uint32_t);
@@ -115,7 +113,6 @@ HyperLaunchPlan plan_hyper_connection(const HyperShape& shape, const Gpu& gpu) {
   }
 
   plan.kernel = HyperKernel::kSplit;
-  const bool writes = shape.writes_back || has_projection;
   if (writes) plan.write = gpu.accept(write_shape(plan, shape.tokens));
   if (shape.reads) plan.read = gpu.accept(read_shape(plan, shape, writes));
   return plan;

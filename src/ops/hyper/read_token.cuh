@@ -6,7 +6,6 @@
 
 #include <array>
 
-#include "device/dependent_launch.cuh"
 #include "device/float_array.cuh"
 #include "ops/hyper/projection.cuh"
 
@@ -82,7 +81,6 @@ class TokenRead {
       if (has_columns_) x[i] = load_vector(first + i * streams.strides[1]);
     }
     const float logit = params_.projection ? find_logit(sums) : 0;
-    allow_next_launch();
     if (thread_index() < column_threads()) store_output(token, logit, x);
     if (params_.next_weights && thread_index() >= block_size() - kWarpSize)
       store_next_weights(token, logit);

@@ -1,7 +1,6 @@
 // Chooses linear's kernel, and divides the products among its blocks.
 #include <algorithm>
 #include <bit>
-#include <cstdlib>
 #include <span>
 
 #include "ops/linear/linear.h"
@@ -11,11 +10,6 @@ namespace {
 
 constexpr int kWarpThreads = 32;
 constexpr int kTileTokens = 8;
-
-int knob(const char* name, int fallback) {
-  const char* value = std::getenv(name);
-  return value != nullptr ? std::atoi(value) : fallback;
-}
 
 std::span<const Projection> projections_of(const LinearParams& params) {
   return std::span(params.projections).first(params.count);
@@ -41,12 +35,13 @@ int count_k_blocks(const LinearParams& params) {
 LinearLayout choose_layout(const LinearParams& params, int parts, const Gpu& gpu) {
   const int tiles = ceil_div(params.tokens, kTileTokens);
   const bool has_clusters = gpu.largest_cluster >= static_cast<int>(std::bit_ceil<unsigned>(parts));
-  if (tiles <= knob("LT", 1) || !has_clusters) return {.row_tiles = 1, .token_tiles = 1};
+  if (tiles == 1 || !has_clusters) return {.row_tiles = 1, .token_tiles = 1};
   LinearLayout layout{.row_tiles = 1,
                       .token_tiles = static_cast<int>(std::bit_ceil<unsigned>(tiles))};
-  // Two tiles share their tokens, but one leaves fewer multiprocessors idle.
-  if (knob("LR",
-           count_row_blocks(params, layout.rows()) * parts > 2 * gpu.multiprocessors ? 2 : 1) == 2)
+  // Two tiles share their tokens, but one leaves fewer multiprocessors idle. With the most tokens,
+  // preparing them twice on one multiprocessor costs more than that.
+  const int resident = layout.tokens() == ONEPASS_MAX_LINEAR_TOKENS ? 1 : 2;
+  if (count_row_blocks(params, layout.rows()) * parts > int64_t{resident} * gpu.multiprocessors)
     layout.row_tiles = 2;
   return layout;
 }
@@ -56,7 +51,7 @@ int block_rows(const Projection& projection, const LinearLayout& layout) {
   constexpr int kFewRows = 128;
   const bool is_small_float32 =
       projection.weight_dtype == ONEPASS_FLOAT32 && projection.rows <= kFewRows;
-  return is_small_float32 && !layout.is_cluster() ? knob("LF", 4) : layout.rows();
+  return is_small_float32 && !layout.is_cluster() ? 4 : layout.rows();
 }
 
 }  // namespace
