@@ -1,7 +1,10 @@
 """Makes the engine's linear and sparse layers compute, by PyTorch, so that they can be compared."""
 
+from functools import partial
+
 import torch
 
+from engines.sglang import stand_ins
 from onepass.engines.sglang.glm.indexer import Indexer
 
 
@@ -21,6 +24,7 @@ def run_layers():
     dsa_backend.DeepseekSparseAttnBackend._forward_fa3 = _attend_as_fa3
     dsa_backend.DeepseekSparseAttnBackend._forward_tilelang = _attend_as_tilelang
     IndexerKPool.forward_cuda = _select
+    stand_ins.interpret("_kpool_decode_update_and_maybe_write_cache_kernel")
     initialize = DeepseekV2AttentionMLA.__init__
 
     def initialize_and_watch(module, *args, **kwargs):
@@ -78,8 +82,22 @@ def _attend_as_tilelang(_backend, *, q_all, kv_cache, page_table_1, sm_scale, **
 
 
 def _select(module, **arguments):
-    """The engine's indexer has a dozen kernels, so the stage that replaces them stands in."""
+    """The engine's indexer has a dozen kernels, so the stage that replaces them stands in.
+
+    Only the engine can say what a draft step stores, so there its own kernel appends the keys.
+    """
     from sglang.srt.model_executor.forward_context import get_attn_backend
 
-    mode = arguments["forward_batch"].forward_mode
-    return Indexer(module, get_attn_backend().resolve(mode)).forward(**arguments)
+    batch = arguments["forward_batch"]
+    backend = get_attn_backend().resolve(batch.forward_mode)
+    indexer = Indexer(module, backend)
+
+    def append_as_the_engine(_requests, keys, gates):
+        metadata = backend.get_indexer_metadata(module.layer_id, batch)
+        normalized = module.k_norm.forward_native(keys)
+        places = batch.positions, batch, module.layer_id, metadata
+        return partial(module._compress_write_decode, normalized, gates, *places)
+
+    if batch.forward_mode.is_decode() and backend.speculative_num_steps:
+        indexer.append = append_as_the_engine
+    return indexer.forward(**arguments)

@@ -192,6 +192,11 @@ def install():
         HookRegistry.apply_hooks()
 
 
+def interpret(kernel):
+    """Make one more of the engine's Triton kernels run."""
+    _BOOKKEEPING.add(kernel)
+
+
 def run_routers():
     """Make the engine's routers compute, by its Triton kernel and by PyTorch, on random input."""
     from sglang.kernels.ops.moe import moe_fused_gate
@@ -203,7 +208,7 @@ def run_routers():
 
     torch.nn.modules.module.register_module_forward_pre_hook(draw_input)
     deepseek_v2.tiny_router_gemm_max_tokens = returning(-1)
-    _BOOKKEEPING.add("_router_triton_kernel")
+    interpret("_router_triton_kernel")
     moe_fused_gate.is_arch_support_pdl = returning(False)
     os.environ["SGLANG_OPT_USE_FUSED_HASH_TOPK"] = "0"
 

@@ -1,6 +1,7 @@
 """Steps of a few tokens: their launches, and their values beside the engine's own."""
 
 import copy
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -10,7 +11,9 @@ from engines.sglang.test_glm import GLM, ONE, TOP_K, TWO
 from engines.sglang.values import assert_same_values, cold_pass, prompt
 from onepass.bench.sglang.agreement import STAGE_LIMIT
 from onepass.bench.sglang.engine import MTP
+from onepass.engines.sglang.glm.indexer import UnreadTables
 from onepass.engines.sglang.products import MOST_TOKENS
+from onepass.engines.sglang.stage import install
 
 pytestmark = pytest.mark.heavy
 
@@ -25,6 +28,7 @@ KDA = ["linear", "delta_step", "linear"]
 ATTENTION = ["linear", "sparse_attention", "linear", "linear"]
 SPARSE = ["linear", "linear", "select_append", "sparse_append", "select_keys", *ATTENTION]
 WITH_GIVEN_LISTS = ["linear", "linear", "sparse_append", *ATTENTION]
+POOLED_TABLE = "aten.floor_divide"  # The engine makes its indexer's table of pages with this.
 
 
 def glm(*, quantized=(), scale_fmt=None, **changes):
@@ -61,6 +65,7 @@ def test_a_step_launches_nothing_but_the_operations(launcher):
     *layers, ending = sublayers(step)
     assert layers[0::2] == [KDA, KDA, SPARSE, WITH_GIVEN_LISTS]
     assert layers[1::2] == [["fp8_ffn"], *[["route", "moe"]] * 3]
+    assert POOLED_TABLE not in step.launches
 
     # The last hyper-connection has collapsed and normalised, and the logits are made of just that.
     assert ending[0] == "linear"
@@ -108,6 +113,24 @@ def test_the_sparse_layers_stage_needs_no_other(launcher):
     assert not prefill.operations
     # The output projection is the `linear` stage's.
     assert [name for name in decode.launches if "." not in name] == SPARSE[:-1]
+    assert POOLED_TABLE in decode.launches
+
+
+def test_a_graph_with_the_engines_indexer_keeps_its_tables_fresh():
+    backend, ours, theirs = Mock(), Mock(), Mock()
+    names = ("_refresh_paged_mqa_schedule_metadata", "_update_kpool_metadata_replay")
+    refreshes = {name: getattr(backend, name) for name in names}
+    answer = backend.get_indexer_metadata.return_value
+    for hook in UnreadTables(backend).hooks():
+        install(hook)
+
+    backend.forward_metadata = theirs
+    assert backend.get_indexer_metadata(3, "batch") is answer
+    backend.forward_metadata = ours
+    for name, refresh in refreshes.items():
+        for metadata in (ours, theirs):
+            getattr(backend, name)(metadata, "lengths")
+        refresh.assert_called_once_with(theirs, "lengths")
 
 
 def test_more_tokens_stay_with_the_engines_layers(launcher):

@@ -142,6 +142,7 @@ def test_drafts_are_verified_and_the_rejected_ones_forgotten(launcher):
     # Between two steps, the draft model catches up once and then drafts twice.
     assert steps[2].before["mtp_project"] == steps[2].before["route"] == 3
     assert steps[2].before["sparse_attention"] == 2
+    assert not steps[2].before["select_append"]  # It would overwrite an accepted token's key.
     assert {("TARGET_VERIFY", True), ("TARGET_VERIFY", False)} <= kinds_of_steps(steps)
     first, second = (positions for step in steps[1:3] for positions in step.positions.values())
     assert first.start + 1 < second.start < first.stop

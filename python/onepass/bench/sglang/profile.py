@@ -13,7 +13,7 @@ _T = TypeVar("_T")
 PREFILLS, DECODES = "profile-prefill", "profile-decode"
 
 # A kernel belongs to the first stage whose pattern its name holds. "Linear attention" is the
-# delta rule, and the kernel of `onepass.linear` is a projection.
+# delta rule, and the kernels of `onepass.linear` are projections.
 _PATTERNS = {
     "Routers": r"route_(few|many)_tokens|route_(warp|radix)|router_|hash_topk|tiny_(simt|gemm)",
     "Hyper-connections": r"hyper_|mhc|hc_",
@@ -26,7 +26,7 @@ _PATTERNS = {
         r"select_[ka]|mqa_logits|kpool|topk_|hadamard|act_quant|_index_k(?!ernel)|layer_norm"
     ),
     "Experts": r"moe|route|expert|count_and_sort",
-    "Projections": r"gemm|gemv|nvjet|cutlass|cublas|splitk|matmul|linear_few_tokens",
+    "Projections": r"gemm|gemv|nvjet|cutlass|cublas|splitk|matmul|linear_(few_tokens|split_k)",
     "Other": r"",
 }
 STAGES = tuple(_PATTERNS)

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
@@ -24,10 +25,13 @@ from onepass.select import KEY_SIZE, select_append, select_keys, split_select_ca
 
 _AMAX_FLOOR = 1e-4  # The engine's, for keys and queries alike.
 
+# Before each replay, these backend methods renew tables that only the engine's indexer reads.
+_REFRESHES = ("_refresh_paged_mqa_schedule_metadata", "_update_kpool_metadata_replay")
+
 
 def hooks(runner: Any) -> list[Hook]:
     """Replace the method that every kind of batch reaches, in each layer that has an indexer."""
-    layers, backend = attention_layers(runner, "get_indexer_metadata")
+    layers, backend = attention_layers(runner, "get_indexer_metadata", *_REFRESHES)
     modules = [layer.indexer for layer in layers if layer.indexer is not None]
     if not modules:
         raise UnservedError("the model has no indexer")
@@ -35,7 +39,7 @@ def hooks(runner: Any) -> list[Hook]:
     indexers = [Indexer(module, backend) for module in modules]
     for indexer in indexers:
         indexer.require_support(runner.dtype)
-    return [
+    replacements = [
         Hook(
             each.module,
             "_forward_cuda_impl",
@@ -46,6 +50,38 @@ def hooks(runner: Any) -> list[Hook]:
         )
         for each in indexers
     ]
+    return [*replacements, *UnreadTables(backend).hooks()]
+
+
+class UnreadTables:
+    """Spares a graph the refreshes of the engine's indexer, unless that indexer runs in it.
+
+    Each graph keeps one metadata object, which the engine's indexer asks the backend for whenever
+    it runs. So the capture shows whether a replay will read those tables. An eager batch builds its
+    own metadata by other methods.
+    """
+
+    def __init__(self, backend: Any) -> None:
+        self._backend = backend
+        self._hand_out = backend.get_indexer_metadata
+        self._read: WeakValueDictionary[int, Any] = WeakValueDictionary()
+
+    def hooks(self) -> list[Hook]:
+        """Return a hook that watches the engine's indexer, and one for each refresh."""
+        skips = [Hook(self._backend, name, _skip, self._is_unread) for name in _REFRESHES]
+        return [Hook(self._backend, "get_indexer_metadata", self._note_reader), *skips]
+
+    def _note_reader(self, *args: Any, **kwargs: Any) -> Any:
+        metadata = self._backend.forward_metadata
+        self._read[id(metadata)] = metadata
+        return self._hand_out(*args, **kwargs)
+
+    def _is_unread(self, metadata: Any, *_: object, **__: object) -> bool:
+        return id(metadata) not in self._read
+
+
+def _skip(*_: object, **__: object) -> None:
+    pass
 
 
 def require_fused_lists(backend: Any, pool: str = "HybridLinearKVPool") -> None:

@@ -37,7 +37,7 @@ def hooks(runner: Any) -> list[Hook]:
     """Replace the forward pass of each sparse layer."""
     modules, backend = sparse.attention_layers(runner, *_BACKEND_METHODS)
     require_fused_lists(backend)
-    return _hooks(modules, backend, runner.dtype)
+    return _hooks([SparseLayer(module) for module in modules], backend, runner.dtype)
 
 
 def draft_hooks(runner: Any) -> list[Hook]:
@@ -45,11 +45,11 @@ def draft_hooks(runner: Any) -> list[Hook]:
     backend = runner.attn_backend
     require_stock(backend, "DeepseekSparseAttnBackend", *_BACKEND_METHODS)
     require_fused_lists(backend, "DSATokenToKVPool")
-    return _hooks([runner.model.model.decoder.self_attn], backend, runner.dtype)
+    layer = SparseLayer(runner.model.model.decoder.self_attn, is_draft=True)
+    return _hooks([layer], backend, runner.dtype)
 
 
-def _hooks(modules: list[Any], backend: Any, dtype: torch.dtype) -> list[Hook]:
-    layers = [SparseLayer(module) for module in modules]
+def _hooks(layers: list["SparseLayer"], backend: Any, dtype: torch.dtype) -> list[Hook]:
     for layer in layers:
         layer.require_support(backend, dtype)
     return [
@@ -60,18 +60,26 @@ def _hooks(modules: list[Any], backend: Any, dtype: torch.dtype) -> list[Hook]:
 
 @dataclass
 class SparseLayer:
-    """Takes the place of an attention module's forward pass, which the engine calls by keywords."""
+    """Takes the place of an attention module's forward pass, which the engine calls by keywords.
+
+    A draft step's lengths count only the accepted tokens. Its own token lies beyond them, so the
+    engine stores no index key for it, and `select_append` would overwrite the last accepted one's.
+    """
 
     module: Any
+    is_draft: bool = False
 
     def serves(self, *, hidden_states: Tensor, forward_batch: Any, **others: object) -> bool:
         """Return whether this is a decode or a verification of a few tokens."""
         if not products.takes(hidden_states) or others.get("llama_4_scaling") is not None:
             return False
+        backend = _backend(forward_batch)
+        if self.is_draft and backend.draft_decode_len:
+            return False  # A checkpoint can ask for lengths that count the drafts too.
         tokens, lists = len(hidden_states), others.get("prev_topk_indices")
         has_lists = isinstance(lists, Tensor) and len(lists) == tokens
         return (
-            is_whole_step(_backend(forward_batch), forward_batch, tokens)
+            is_whole_step(backend, forward_batch, tokens)
             and len(forward_batch.out_cache_loc) == tokens
             and (has_lists or self.module.should_run_indexer(lists))
         )
@@ -152,7 +160,8 @@ class SparseLayer:
         side.wait_stream(main)
         q, index_q = self._queries(latent, indexer.module)()
         with torch.cuda.stream(side):
-            indexer.append(requests, keys, gates)()
+            if not self.is_draft:
+                indexer.append(requests, keys, gates)()
             has_keys = side.record_event()
             self._append(latent, cache, batch.out_cache_loc)()
         side.wait_stream(main)
