@@ -6,6 +6,7 @@
 
 #include "gpus.h"
 #include "ops/hyper/hyper_connection.h"
+#include "runtime/finishers.h"
 
 namespace onepass {
 namespace {
@@ -84,7 +85,9 @@ void check_finishers(const HyperLaunchPlan& plan, int tokens, const Gpu& gpu) {
   EXPECT_EQ(shape.blocks, plan.strips);
   EXPECT_LE(tokens, shape.blocks);
   EXPECT_LE(tokens - 1, gpu.multiprocessors / 8);
-  EXPECT_GT(shape.threads, 32 * HyperLaunchPlan::kWriteWarps);
+  EXPECT_LE(tokens, kMaxFinishers);
+  EXPECT_GE(shape.threads, 32 * HyperLaunchPlan::kWriteWarps);  // A warp for each subtile.
+  EXPECT_GE(shape.threads, 32 * kStreams * ceil_div(tokens, HyperPlan::kTileTokens));
 }
 
 TEST(HyperPlan, EachOfFewTokensHasABlockThatLeavesTheOthersRoom) {

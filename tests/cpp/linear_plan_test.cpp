@@ -1,4 +1,4 @@
-// What linear's kernel relies on in any plan.
+// What linear's kernels rely on in any plan, and which of them a call gets.
 #include <gtest/gtest.h>
 
 #include <algorithm>
@@ -10,11 +10,13 @@
 namespace onepass {
 namespace {
 
+constexpr int kGroups = 2;
+
 // A 16-bit weight, and one of another type.
 LinearParams params_of(int tokens, int k, int rows, onepass_dtype other) {
   LinearParams params{};
   params.tokens = tokens;
-  params.groups = 2;
+  params.groups = kGroups;
   params.k = k;
   for (const onepass_dtype dtype : {onepass_dtype{ONEPASS_BFLOAT16}, other}) {
     Projection& projection = params.projections.at(params.count++);
@@ -25,36 +27,42 @@ LinearParams params_of(int tokens, int k, int rows, onepass_dtype other) {
 }
 
 void check_tokens(const LinearParams& params, const LinearPlan& plan) {
-  const LinearSchedule& schedule = plan.schedule;
-  EXPECT_EQ(ceil_div(params.tokens, schedule.block_tokens), schedule.token_blocks.value());
-  EXPECT_LE(schedule.block_tokens, plan.layout.items());
-  EXPECT_LE(plan.layout.items(), params.projections[1].is_fp8() ? LinearSchedule::kMaxFp8BlockTokens
-                                                                : LinearSchedule::kMaxBlockTokens);
+  const int blocks = plan.schedule.token_blocks.value();
+  EXPECT_EQ(blocks, ceil_div(params.tokens, plan.layout.tokens()));
+  EXPECT_LE(plan.layout.tokens(), plan.layout.items());
+  EXPECT_TRUE(blocks == 1 || !plan.layout.is_cluster());
 }
 
 void check_rows(const LinearParams& params, const LinearPlan& plan) {
-  const int each = params.groups * ceil_div(params.projections[0].rows, plan.layout.rows());
-  EXPECT_EQ(plan.schedule.parts[0].first_block, 0);
-  EXPECT_EQ(plan.schedule.parts[1].first_block, each);
-  EXPECT_EQ(plan.launch.shape().blocks, 2 * each * plan.schedule.token_blocks.value());
+  int first = 0;
+  for (int index = 0; index < params.count; ++index) {
+    const LinearSchedule::RowBlocks& blocks = plan.schedule.blocks.at(index);
+    EXPECT_EQ(blocks.first, first);
+    EXPECT_LE(blocks.rows, plan.layout.rows());
+    EXPECT_EQ(blocks.in_group.value(), ceil_div(params.projections.at(index).rows, blocks.rows));
+    first += kGroups * blocks.in_group.value();
+  }
+  const LaunchShape& shape = plan.launch.shape();
+  EXPECT_EQ(shape.blocks, first * plan.schedule.token_blocks.value() * shape.cluster_size);
 }
 
-// Warp w takes each K block whose index is w modulo kMaxWarps, whatever the block's size.
+// Part p takes each K block whose index is p modulo kParts. It is a warp, or a cluster's block.
 void check_rings(const LinearParams& params, const LinearPlan& plan) {
   const LinearLayout& layout = plan.layout;
   const LaunchShape& shape = plan.launch.shape();
+  const int warps = shape.threads / 32;
   const int bytes = std::max<int>(2, element_bytes(params.projections[1].weight_dtype));
+  ASSERT_TRUE(layout.is_cluster() ? warps == LinearLayout::kWarps : shape.cluster_size == 1);
   for (int block = 0; block * kWarpTileRowBytes < params.k * bytes; ++block) {
-    const int warp = block % LinearLayout::kMaxWarps;
-    const int slot = block / LinearLayout::kMaxWarps % layout.stages();
-    ASSERT_LT(32 * warp, shape.threads);
-    ASSERT_LE(layout.stage_offset(slot, warp + 1), shape.shared_bytes);
+    const int slot = block / LinearLayout::kParts % layout.stages();
+    ASSERT_LT(block % LinearLayout::kParts, layout.is_cluster() ? shape.cluster_size : warps);
+    ASSERT_LE(layout.stage_offset(slot, warps), shape.shared_bytes);
   }
 }
 
 void for_each_plan(auto check) {
-  constexpr std::array<std::array<int, 2>, 4> kShapes{
-      {{128, 1}, {640, 33}, {1152, 4096}, {4096, 40}}};
+  constexpr std::array<std::array<int, 2>, 5> kShapes{
+      {{128, 1}, {384, 129}, {640, 33}, {1152, 4096}, {4096, 40}}};
   for (const Gpu& gpu : every_gpu()) {
     for (const auto [k, rows] : kShapes) {
       for (int tokens = 1; tokens <= ONEPASS_MAX_LINEAR_TOKENS; ++tokens) {
@@ -72,6 +80,25 @@ void for_each_plan(auto check) {
 TEST(LinearPlan, BlocksCoverTheTokensAndNoneIsEmpty) { for_each_plan(check_tokens); }
 TEST(LinearPlan, BlocksCoverEachWeightsRowsInEachGroup) { for_each_plan(check_rows); }
 TEST(LinearPlan, EachKBlockHasAWarpAndAStage) { for_each_plan(check_rings); }
+
+LinearLayout layout_of(int tokens, int k, int rows, const Gpu& gpu) {
+  return plan_linear(params_of(tokens, k, rows, ONEPASS_FLOAT8_E4M3), gpu).layout;
+}
+
+TEST(LinearPlan, MoreThanATileOfTokensTakesAClusterWithABlockForEachPart) {
+  EXPECT_FALSE(layout_of(8, 512, 64, {132}).is_cluster());
+  EXPECT_TRUE(layout_of(9, 512, 64, {132}).is_cluster());
+  EXPECT_FALSE(layout_of(9, 512, 64, {132, 4}).is_cluster());
+  EXPECT_TRUE(layout_of(9, 256, 64, {132, 4}).is_cluster());
+}
+
+// With one tile, each 128 rows of both weights in both groups are four clusters of 8 blocks.
+TEST(LinearPlan, AWarpTakesTwoTilesOfRowsOnceTheBlocksOutgrowTheGpu) {
+  EXPECT_EQ(layout_of(32, 512, 8 * 128, {128}).row_tiles, 1);
+  EXPECT_EQ(layout_of(32, 512, 8 * 128 + 1, {128}).row_tiles, 2);
+  EXPECT_EQ(layout_of(33, 512, 4 * 128, {128}).row_tiles, 1);
+  EXPECT_EQ(layout_of(33, 512, 4 * 128 + 1, {128}).row_tiles, 2);
+}
 
 }  // namespace
 }  // namespace onepass

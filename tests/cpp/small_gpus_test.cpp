@@ -1,6 +1,7 @@
 // Calls that have only a part of the GPU, through their stream or through limits.
 #include <gmock/gmock.h>
 
+#include <algorithm>
 #include <tuple>
 
 #include "core/error.h"
@@ -106,6 +107,7 @@ TEST_F(SmallGpus, EveryOperationHasAPlanOnEachOfThem) {
     calls.push_back({"gqa", {{"tokens", 64 * count}, {"slots", 1 << 17}}});
     calls.push_back({"select_keys", {{"tokens", count}, {"keys", 1 << 17}}});
     calls.push_back({"mask_to_indices", {{"tokens", count}, {"keys", 1 << 20}}});
+    calls.push_back({"linear", {{"tokens", std::min<int64_t>(count, ONEPASS_MAX_LINEAR_TOKENS)}}});
     calls.push_back({"fp8_ffn", {{"tokens", count}, {"width", 4096}}});
     calls.push_back({"moe", {{"tokens", count}, {"experts", 288}, {"top_k", 8}}});
     calls.push_back({"grouped_ffn", {{"tokens", count}, {"experts", 36}, {"counts", 1}}});

@@ -1,10 +1,12 @@
 // What the radix select and select_keys rely on in any plan, however the heuristics choose.
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <bit>
 
 #include "core/error.h"
 #include "gpus.h"
+#include "onepass/core.h"
 #include "ops/select/radix_select.h"
 #include "ops/select/select_keys.h"
 
@@ -68,11 +70,13 @@ int64_t clusters_of(const Launch& launch) {
 void check_chunks(int tokens, int capacity, const Gpu& gpu) {
   SCOPED_TRACE(testing::Message() << tokens << " x " << capacity << " on " << gpu.multiprocessors);
   const SelectKeysPlan plan = plan_select_keys(one_request(tokens, capacity), gpu);
+  EXPECT_LE(plan.workspace_bytes, SelectKeysPlan::kMaxWorkspaceBytes);
+  if (plan.few_tokens) return;
   const int chunks = ceil_div(tokens, plan.chunk_tokens);
   EXPECT_EQ(clusters_of(plan.lists), plan.chunk_tokens);
   EXPECT_EQ((chunks - 1) * plan.chunk_tokens + clusters_of(plan.last_lists), tokens);
   EXPECT_LE(plan.first_scores.shape().blocks, gpu.multiprocessors);
-  EXPECT_LE(plan.workspace_bytes, SelectKeysPlan::kMaxWorkspaceBytes);
+  EXPECT_EQ(plan.counter_bytes, 0);
 }
 
 TEST(SelectKeysPlan, TheChunksListEveryTokenOnce) {
@@ -80,6 +84,59 @@ TEST(SelectKeysPlan, TheChunksListEveryTokenOnce) {
     for (const int capacity : {2048, 2049, 1 << 17, 1 << 22}) {
       for (const Gpu& gpu : every_gpu()) check_chunks(tokens, capacity, gpu);
     }
+  }
+}
+
+// Dealing the clusters takes one for each token, and the radix select takes the keys' memory.
+void check_one_launch(const SelectKeysPlan& plan, int tokens, const Gpu& gpu) {
+  const LaunchShape& shape = plan.few_tokens.shape();
+  EXPECT_GE(clusters_of(plan.few_tokens), tokens);
+  EXPECT_LE(shape.cluster_size, gpu.largest_cluster);
+  EXPECT_LE(
+      RadixSelectPlan::memory_bytes(RadixSelectPlan::block_words(plan.pitch, shape.cluster_size)),
+      FewTokensSelection::kKeyBytes);
+  EXPECT_EQ(plan.workspace_bytes, sizeof(float) * tokens * plan.pitch);
+  EXPECT_EQ(plan.counter_bytes, sizeof(uint32_t) * tokens);
+  EXPECT_FALSE(shape.overlaps_previous || plan.first_scores || plan.lists);
+}
+
+TEST(SelectKeysPlan, OneLaunchHasAClusterARowAndACounterForEachToken) {
+  for (const Gpu& gpu : every_gpu()) {
+    EXPECT_TRUE(plan_select_keys(one_request(1, 1 << 17), gpu).few_tokens);
+    for (int tokens = 1; tokens <= FewTokensSelection::kMaxTokens; ++tokens) {
+      for (const int capacity : {2049, 1 << 17, 1 << 20, 1 << 22}) {
+        for (const onepass_dtype dtype : {ONEPASS_BFLOAT16, ONEPASS_FLOAT8_E4M3}) {
+          SCOPED_TRACE(concat(tokens, " x ", capacity, " on ", gpu.multiprocessors));
+          SelectKeysParams params = one_request(tokens, capacity);
+          params.cache.dtype = dtype;
+          const SelectKeysPlan plan = plan_select_keys(params, gpu);
+          if (plan.few_tokens) check_one_launch(plan, tokens, gpu);
+        }
+      }
+    }
+  }
+}
+
+TEST(SelectKeysPlan, ADecodeStepIsOneLaunch) {
+  const auto is_one_launch = [](int tokens, int heads, int capacity) {
+    SelectKeysParams params = one_request(tokens, capacity);
+    params.heads = heads;
+    return static_cast<bool>(plan_select_keys(params, kH100).few_tokens);
+  };
+  EXPECT_TRUE(is_one_launch(32, 64, 1 << 17));
+  EXPECT_TRUE(is_one_launch(1, 64, 1 << 20));
+  EXPECT_FALSE(is_one_launch(33, 64, 1 << 17));
+  EXPECT_FALSE(is_one_launch(1, 65, 1 << 17));
+  EXPECT_FALSE(is_one_launch(1, 64, 1 << 22));
+}
+
+// The tests of rows that just fit a cluster's registers count on this.
+TEST(SelectKeysPlan, UpToEightTokensWithFp8KeysTakeTheLargestClusterUpToEight) {
+  SelectKeysParams params = one_request(8, 4097);
+  params.cache.dtype = ONEPASS_FLOAT8_E4M3;
+  for (const int largest : {1, 2, 8, 16}) {
+    const SelectKeysPlan plan = plan_select_keys(params, {132, largest});
+    EXPECT_EQ(plan.few_tokens.shape().cluster_size, std::min(largest, 8));
   }
 }
 

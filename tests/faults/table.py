@@ -62,10 +62,17 @@ FAULTS = {
     ),
     "linear": Fault(
         "swaps the FP8 scales of neighbouring tokens",
-        "linear/linear_few_tokens.cu",
+        "linear/product.cuh",
         "(e % 2 == 0 ? first : second)",
         "(e % 2 == 0 ? second : first)",
         Tests("ops/test_linear.py::test_one_weight_alone", "fp8"),
+    ),
+    "linear-split-k": Fault(
+        "leaves the last block of a full cluster out of the sum",
+        "linear/linear_split_k_sm90.cu",
+        "if (part < cluster_size())",
+        "if (part < min(cluster_size(), 7))",
+        Tests("ops/test_linear.py::test_widths_that_end_within_a_stage", "520 and plain"),
     ),
     "moe": Fault(
         "drops the last route of each sorted token",
@@ -156,7 +163,14 @@ FAULTS = {
         "select/select_keys_scores_sm90a.cu",
         "[own_key() + 8]",
         "[own_key() + 7]",
-        _cases("select_keys"),
+        Tests("ops/test_select_keys.py::test_heads_and_types", "fp8"),
+    ),
+    "select_keys-few-tokens": Fault(
+        "gives half of the FP8 keys the previous one's scale",
+        "select/select_keys_few_tokens_sm90a.cu",
+        "[own_key() + 8 * half]",
+        "[own_key() + 7 * half]",
+        Tests("ops/test_select_few_tokens.py::test_heads_and_types", "fp8"),
     ),
     "select_append": Fault(
         "pools normalised keys that it has not rounded",
@@ -168,8 +182,8 @@ FAULTS = {
     "hyper_connection": Fault(
         "leaves the last strip of a full group out of the logits",
         "hyper/read_token.cuh",
-        "? plan_.strips_of(group) : 0);",
-        "? min(plan_.strips_of(group), 15) : 0);",
+        "if (strip < strips)",
+        "if (strip < min(strips, 15))",
         _cases("hyper_connection"),
     ),
 }

@@ -1,7 +1,8 @@
 """linear against float64 and against separate steps, and what a token's bits may depend on.
 
-On CUDA, a block has up to 32 tokens in tiles of 8, or 16 beside an FP8 weight, and one or two tiles
-of 16 rows. Its 8 warps take 128 bytes of each row in turn, each through a ring of up to 6 stages.
+On CUDA, up to 8 parts take 128 bytes of each row in turn, each through a ring of up to 6 stages.
+For up to 8 tokens, or without room for a cluster, the parts are the warps of a block that has 16
+rows. Otherwise they are the blocks of a cluster that has 128 or 256 rows, and 16, 32 or 64 tokens.
 """
 
 import itertools
@@ -18,7 +19,7 @@ from support.compare import assert_equal, assert_same_bits
 from support.fp8 import quantize
 from support.fp8_ffn import E4M3, dequantize
 from support.graphs import capture
-from support.launches import launches
+from support.launches import kernel_of, launches
 from support.linear import (
     Weight,
     check_linear,
@@ -37,7 +38,6 @@ FP32 = torch.float32
 TWO_TILES = MOST_SINGLE_TILE_ROWS + 5
 
 with_and_without_norm = pytest.mark.parametrize("norm", [None, FP32], ids=["plain", "norm"])
-with_and_without_fp8 = pytest.mark.parametrize("fp8", [False, True], ids=["no-fp8", "fp8"])
 each_weight_type = pytest.mark.parametrize(
     "weight_type", [None, E4M3, FP32], ids=["16-bit", "fp8", "fp32"]
 )
@@ -55,14 +55,17 @@ def test_a_call_is_one_launch_and_the_instances_differ():
     enqueued = [launches(build().run) for build in INSTANCES.values()]
     assert {len(kernels) for kernels in enqueued} == {1}
     assert len({kernels[0] for kernels in enqueued}) == len(INSTANCES)
+    assert {kernel_of(kernels[0]) for kernels in enqueued} == {
+        "linear_few_tokens",
+        "linear_split_k",
+    }
 
 
 @with_and_without_norm
 @cuda_only_cases("rows", [37], [TWO_TILES])
 @pytest.mark.parametrize("tokens", [1, 8, 9, 16, 17, 32, 33, 64])
 def test_token_counts(tokens, rows, norm):
-    for fp8 in (True, False) if tokens > 16 else (True,):
-        check_linear(every_type(BF16, (tokens, 1152), rows, fp8=fp8, norm=norm))
+    check_linear(every_type(BF16, (tokens, 1152), rows, norm=norm))
 
 
 @with_and_without_norm
@@ -72,6 +75,14 @@ def test_widths_that_end_within_a_stage(width, norm):
         check_linear(linear_call(FP16, (tokens, width), Weight(17), Weight(15, FP32), norm=norm))
 
 
+@with_and_without_norm
+@pytest.mark.parametrize("parts", [1, 2, 3, 5])
+def test_a_short_k_has_fewer_parts(parts, norm):
+    """A cluster of 4 or 8 then has blocks without columns, which still norm and store tokens."""
+    for tokens in (7, 9, 64):
+        check_linear(linear_call(BF16, (tokens, 128 * parts), Weight(131, E4M3), norm=norm))
+
+
 @each_weight_type
 @pytest.mark.parametrize("rows", [1, 16, 129])
 def test_one_weight_alone(rows, weight_type):
@@ -79,10 +90,10 @@ def test_one_weight_alone(rows, weight_type):
 
 
 @with_and_without_norm
-@cuda_only_cases("tokens", [1], [2, 3, 7, 12, 64])
+@cuda_only_cases("tokens", [1], [2, 3, 7, 12, 17, 64])
 def test_rings_that_wrap(tokens, norm):
     """Even in FP8, each warp has more blocks of K than its ring or its buffer of tokens holds."""
-    check_linear(every_type(BF16, (tokens, 8320), fp8=tokens < 64, norm=norm))
+    check_linear(every_type(BF16, (tokens, 8320), norm=norm))
 
 
 @with_and_without_norm
@@ -204,10 +215,9 @@ def test_a_token_of_zeros_gives_the_bias(norm):
 
 @with_and_without_norm
 @cuda_only_cases("shape", [(640, 37)], [(4224, 1301)])
-@with_and_without_fp8
-def test_a_tokens_bits_do_not_depend_on_its_batch(shape, fp8, norm):
+def test_a_tokens_bits_do_not_depend_on_its_batch(shape, norm):
     width, rows = shape
-    whole = every_type(BF16, (64, width), rows, fp8=fp8, norm=norm)
+    whole = every_type(BF16, (64, width), rows, norm=norm)
     blank = whole.clone()
     whole.run()
     for edges in ((0, 1, 9, 18, 34, 64), (0, 33, 50, 52, 55, 64)):
@@ -220,7 +230,7 @@ def test_a_tokens_bits_do_not_depend_on_its_batch(shape, fp8, norm):
 @with_and_without_norm
 @cuda_only_cases("shape", [(256, 37)], [(256, TWO_TILES), (4224, TWO_TILES)])
 def test_a_products_bits_do_not_depend_on_the_other_weights(shape, norm):
-    """Those decide the block's warps, its tiles and its stages."""
+    """Those decide the number of parts, and a warp's tiles and stages."""
     width, rows = shape
     whole = every_type(BF16, (19, width), rows, norm=norm)
     alone, backwards = whole.clone(), whole.clone()
@@ -246,8 +256,9 @@ def test_a_group_has_the_bits_of_a_call_of_its_own():
 def test_the_bits_do_not_depend_on_the_gpus_size(gpu_limits, tokens):
     blank = every_type(BF16, (tokens, 1152), norm=BF16)
     expected = blank.clone().run()
-    gpu_limits(1, 1)
-    blank.run().assert_same_bits(expected)
+    for limits in ((1, 1), (24, 4), (8, 8)):  # The last has clusters, with two tiles of rows.
+        gpu_limits(*limits)
+        blank.clone().run().assert_same_bits(expected)
 
 
 @with_and_without_norm
@@ -255,7 +266,7 @@ def test_the_bits_do_not_depend_on_the_gpus_size(gpu_limits, tokens):
 @pytest.mark.parametrize("tokens", [6, 34])
 def test_a_bad_token_spoils_no_other(tokens, value, norm):
     """The last token is bad, and spare lanes of a tile repeat it."""
-    clean = every_type(BF16, (tokens, 256), fp8=tokens < 16, norm=norm)
+    clean = every_type(BF16, (tokens, 256), norm=norm)
     spoilt = clean.clone()
     spoilt["x"][1::2, 200] = value
     good = slice(0, None, 2)

@@ -1,6 +1,7 @@
 """select_keys against float64 scores, on inputs that make every sum exact unless a test says not.
 
 On CUDA, groups of 12, 6 or 3 queries meet tiles of 64 keys, and blocks share those tiles evenly.
+Calls of up to 32 tokens and 64 heads have another kernel: see test_select_few_tokens.py.
 """
 
 import math
@@ -14,13 +15,20 @@ from support.compare import assert_equal, assert_rows_close, assert_same_bits, b
 from support.culprits import runs_and_names
 from support.graphs import MIB
 from support.select_cache import KEY_SIZE, store_keys
-from support.select_keys import TYPES, check_select, check_select_by_score, select_call
+from support.select_keys import (
+    TYPES,
+    assert_bad_lists,
+    check_select,
+    check_select_by_score,
+    select_call,
+)
 from support.tensors import INT32_MAX, guarded, ints, pitched, poison_, poisoned
 
 pytestmark = pytest.mark.usefixtures("default_device")
 
 every_type = pytest.mark.parametrize("types", TYPES)
 both_widths = pytest.mark.parametrize("types", ["bf16", "fp8"])
+both_paths = pytest.mark.parametrize("heads", [4, 65], ids=["one-kernel", "two-kernels"])
 TAIL = {"pool_size": 4, "listing": "tokens_and_tail"}
 
 
@@ -180,19 +188,13 @@ def test_deep_gemms_packed_cache(shape):
     check_select(call.replace(cache=cache, cache_scales=scales))
 
 
-def assert_bad_lists(call, valid, tokens):
-    """Require bad lists for these tokens, and the results of the call ``valid`` for all others."""
-    check_select(valid)
-    valid["indices"][tokens], valid["counts"][tokens] = -2, valid["indices"].shape[-1]
-    for name in ("indices", "counts"):
-        assert_same_bits(call[name], valid[name], name)
-
-
 @pytest.mark.parametrize("k", [8, 24])
 @pytest.mark.parametrize("page_size", [None, 8])
-def test_a_bad_length_gives_bad_lists(page_size, k):
+@both_paths
+def test_a_bad_length_gives_bad_lists(page_size, k, heads):
     """The cache has room for 24 pools, and so for a tail after them."""
-    valid = select_call("fp8", [99, 99, 0], 3, k=k, capacity=24, page_size=page_size, **TAIL)
+    options = {"k": k, "heads": heads, "capacity": 24, "page_size": page_size}
+    valid = select_call("fp8", [99, 99, 0], 3, **options, **TAIL)
     for length in (100, -1, INT32_MAX, 2**32 + 50, -(2**63)):
         call = valid.clone().replace(seq_lens=ints([99, length, 0], torch.int64))
         if runs_and_names(call, "seq_lens", 1):
@@ -201,8 +203,9 @@ def test_a_bad_length_gives_bad_lists(page_size, k):
 
 @both_widths
 @pytest.mark.parametrize("page_size", [5, 64])
-def test_a_bad_page_gives_bad_lists_to_the_tokens_that_see_it(types, page_size):
-    valid = select_call(types, [5 * page_size + 2] * 2, 4, page_size=page_size)
+@both_paths
+def test_a_bad_page_gives_bad_lists_to_the_tokens_that_see_it(types, page_size, heads):
+    valid = select_call(types, [5 * page_size + 2] * 2, 4, heads=heads, page_size=page_size)
     for page in (-1, len(valid["cache"]), 2**32, -(2**63)):
         call = valid.clone().replace(page_table=valid["page_table"].long())
         call["page_table"][1, 5] = page
@@ -221,8 +224,9 @@ def test_values_that_are_never_used_may_be_anything():
 @pytest.mark.parametrize(
     ("element", "offset", "tokens"), [(0, -7, slice(4)), (3, 16, slice(9, None))]
 )
-def test_an_offset_outside_the_tokens_gives_bad_lists(element, offset, tokens):
-    valid = select_call("bf16", [50, 60, 70], [4, 5, 6])
+@both_paths
+def test_an_offset_outside_the_tokens_gives_bad_lists(element, offset, tokens, heads):
+    valid = select_call("bf16", [50, 60, 70], [4, 5, 6], heads=heads)
     call = valid.clone()
     call["cu_seqlens"][element] = offset
     if runs_and_names(call, "cu_seqlens", element):
@@ -236,8 +240,9 @@ def test_offsets_that_decrease_are_reported():
 
 
 @every_type
-def test_nan_in_a_score_gives_a_bad_list(types):
-    valid = select_call(types, [100] * 3, 4, **TAIL)
+@both_paths
+def test_nan_in_a_score_gives_a_bad_list(types, heads):
+    valid = select_call(types, [100] * 3, 4, heads=heads, **TAIL)
     call = valid.clone()
     poison_(call["cache"][0, 24])  # Only the last token sees this key.
     poison_(call["q"][1, 1, 2])

@@ -16,8 +16,11 @@ from support.tensors import BF16, FP16, guarded
 
 FP32 = torch.float32
 
-MOST_SINGLE_TILE_ROWS = 16 * (MULTIPROCESSORS * 5 // 4)
-"""With more rows, a block takes two tiles of 16."""
+MOST_SINGLE_TILE_ROWS = 128 * (2 * MULTIPROCESSORS // 8)
+"""With more rows, each warp in a cluster of 8 blocks takes two tiles of 16.
+
+From 33 tokens on, half as many are enough.
+"""
 
 _WEIGHTS = tuple(f"weight_{index}" for index in range(MOST_WEIGHTS))
 _SCALES = tuple(f"scales_{index}" for index in range(MOST_WEIGHTS))
@@ -26,23 +29,20 @@ _SCALES = tuple(f"scales_{index}" for index in range(MOST_WEIGHTS))
 # Samples and variants
 
 
-def every_type(dtype, shape, rows=37, *, fp8=True, **options):
-    """Return a call with each type of weight, bias and result. No N fills its last tile.
-
-    Only without ``fp8`` does a block take more than 16 tokens.
-    """
+def every_type(dtype, shape, rows=37, **options):
+    """Return a call with each type of weight, bias and result. No N fills its last tile."""
     weights = (
         Weight(rows, bias=dtype),
-        Weight(133, E4M3 if fp8 else dtype, bias=FP32),
+        Weight(133, E4M3, bias=FP32),
         Weight(3, FP32, out=dtype),
         Weight(19, out=FP32),
     )
     return linear_call(dtype, shape, *weights, **options)
 
 
-def _sample():
+def _sample(tokens):
     weights = (Weight(21, bias=BF16), Weight(130, E4M3), Weight(7, FP32, bias=FP32), Weight(16))
-    return linear_call(BF16, (9, 256), *weights, norm=BF16)
+    return linear_call(BF16, (tokens, 256), *weights, norm=BF16)
 
 
 def _grouped_sample():
@@ -50,14 +50,13 @@ def _grouped_sample():
 
 
 INSTANCES = {
-    f"linear-{name}-{tokens}-{rows}": partial(
-        every_type, dtype, (tokens, 128), rows, fp8=tokens <= 16, norm=dtype
-    )
+    f"linear-{name}-{tokens}-{rows}": partial(every_type, dtype, (tokens, 256), rows, norm=dtype)
     for name, dtype in (("bf16", BF16), ("fp16", FP16))
-    for tokens in (1, 16, 17)
+    for tokens in (1, 9, 17, 33)
     for rows in (37, MOST_SINGLE_TILE_ROWS + 5)
+    if tokens > 8 or rows == 37
 }
-"""A call of each instance of the kernel: by type, tiles of tokens, and tiles of rows."""
+"""A call of each instance of both kernels: by type, tiles of tokens, and tiles of rows."""
 
 
 def small_linear(shape=(2, 8), **options):
@@ -116,10 +115,11 @@ def _draw_case(draw):
 
 SPEC = Spec(
     samples={
-        "linear": _sample,
+        "linear": partial(_sample, 9),
+        "linear-few": partial(_sample, 3),
         "linear-groups": _grouped_sample,
-        # Several blocks of tokens and two tiles of rows, in rings that wrap for each weight.
-        "linear-long": lambda: every_type(BF16, (33, 3200), 1301, norm=FP32, ue8m0=True),
+        # The most tiles of tokens and of rows, in rings that wrap for each weight.
+        "linear-long": lambda: every_type(BF16, (33, 3200), 1701, norm=FP32, ue8m0=True),
     },
     check=check_linear,
     empty={

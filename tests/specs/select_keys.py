@@ -1,5 +1,7 @@
 """What the shared tests know of select_keys."""
 
+from functools import partial
+
 import torch
 
 import onepass
@@ -26,9 +28,9 @@ BATCH_INDICES = ("seq_lens", "cu_seqlens", "page_table")
 # Samples and variants
 
 
-def _select_keys():
+def _select_keys(tokens):
     lengths = torch.randint(20, 91, (3,)).tolist()
-    return select_call("bf16", lengths, 5, capacity=90, exact=False)
+    return select_call("bf16", lengths, tokens, capacity=90, exact=False)
 
 
 def _select_keys_packed():
@@ -162,7 +164,8 @@ def _draw_case(draw):
 
 SPEC = Spec(
     samples={
-        "select_keys": _select_keys,
+        "select_keys": partial(_select_keys, 5),
+        "select_keys-two-kernels": partial(_select_keys, 11),
         "select_keys-packed": _select_keys_packed,
         "select_keys-skewed-long": _select_keys_skewed,
         "select_keys-chunks-long": _select_keys_chunks,
@@ -177,6 +180,10 @@ SPEC = Spec(
     share=3,
     other_instances={
         "select_keys-fp16": lambda: select_call("fp16", [200, 70], 3, heads=64),
+        "select_keys-fp16-two-kernels": lambda: select_call("fp16", [200, 70], 17, heads=64),
+        "select_keys-bf16-fp8-two-kernels": lambda: select_call("bf16-fp8", [200, 70], 17),
+        # A row that takes the registers of two blocks.
+        "select_keys-registers": lambda: select_call("fp8", [4200], k=300),
         "select_keys-fp8": lambda: select_call("fp8", [200, 70], 3, heads=128, page_size=64),
     },
     sanitized_long=("select_keys-skewed-long", "select_keys-chunks-long"),

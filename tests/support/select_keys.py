@@ -147,6 +147,14 @@ def check_select(call):
         assert_same_bits(call["counts"].flatten(), counts, "counts")
 
 
+def assert_bad_lists(call, valid, tokens):
+    """Require bad lists for these tokens, and the results of the call ``valid`` for all others."""
+    check_select(valid)
+    valid["indices"][tokens], valid["counts"][tokens] = -2, valid["indices"].shape[-1]
+    for name in ("indices", "counts"):
+        assert_same_bits(call[name], valid[name], name)
+
+
 def assert_selects_by_score(call, pools, error):
     """Require lists of pools to be the best, but for scores within ``error`` times their bound."""
     for _, rows, _, scores, visible, bound in scored_runs(call):

@@ -30,7 +30,9 @@ KEYS = 2**17
 # On a whole H100, each of these launches clusters of 16 blocks.
 WIDEST = {
     "top_k-widest": lambda: top_k_call(torch.randn(2, KEYS), 512),
-    "select_keys-widest": lambda: select_call("fp8", [KEYS], k=512, page_size=64, exact=False),
+    "select_keys-widest": lambda: select_call(
+        "fp8", [KEYS], heads=65, k=512, page_size=64, exact=False
+    ),
     "hyper_connection-widest": lambda: hyper_call(BF16, (300, 7168)),
 }
 

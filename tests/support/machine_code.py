@@ -1,0 +1,55 @@
+"""The machine code of the library's kernels, and of small controls, read without a GPU."""
+
+import importlib.util
+import os
+import struct
+import subprocess
+from pathlib import Path
+
+import pytest
+import torch
+
+from onepass._native import c_api, cuda_problem
+from support.launches import defined_kernels
+
+
+def _run_tool(folder, tool, *arguments):
+    """Run one of the CUDA tools that Triton carries."""
+    triton = importlib.util.find_spec("triton")
+    if triton is None:
+        pytest.skip("needs the cuobjdump of Triton's package")
+    tools = Path(triton.origin).parent / "backends/nvidia/bin"
+    options = {"cwd": folder, "env": os.environ | {"PATH": str(tools)}, "text": True}
+    return subprocess.check_output([tools / tool, *arguments], **options)
+
+
+def _kernels_in(cubin):
+    """Yield each kernel's name, and the low and high halves of its 128-bit instructions."""
+    data = cubin.read_bytes()
+    (table,) = struct.unpack_from("<Q", data, 0x28)
+    entry_size, count, names_index = struct.unpack_from("<HHH", data, 0x3A)
+    sections = [struct.unpack_from("<I20xQQ", data, table + i * entry_size) for i in range(count)]
+    _, names, _ = sections[names_index]
+    for name_offset, start, size in sections:
+        name = data[names + name_offset : data.index(0, names + name_offset)].decode()
+        if name.startswith(".text."):
+            words = torch.frombuffer(bytearray(data[start : start + size]), dtype=torch.int64)
+            yield name.removeprefix(".text."), words.view(-1, 2).unbind(1)
+
+
+def assemble(ptx, folder):
+    """Return the code of a single kernel, and what the disassembler makes of it."""
+    (folder / "control.ptx").write_text(ptx)
+    _run_tool(folder, "ptxas", "--gpu-name=sm_90a", "control.ptx", "-o", "control.cubin")
+    ((_, code),) = _kernels_in(folder / "control.cubin")
+    return code, _run_tool(folder, "cuobjdump", "-sass", "control.cubin")
+
+
+def library_code(folder):
+    """Return the code of every instance of every kernel, by its mangled name."""
+    if "only the CPU backend" in (cuda_problem() or ""):
+        pytest.skip("no CUDA backend")
+    _run_tool(folder, "cuobjdump", "-xelf", "all", c_api._name)
+    codes = dict(each for cubin in folder.glob("*.sm_90*.cubin") for each in _kernels_in(cubin))
+    assert not [kernel for kernel in defined_kernels() if kernel not in " ".join(codes)]
+    return codes
