@@ -125,7 +125,8 @@ typedef struct onepass_context {
   size_t workspace_bytes;
 
   /* Device memory that the caller zeroes once and every call leaves at zero. Calls that may run
-   * at the same time need separate counters. See onepass_stream_counters. */
+   * at the same time need separate counters. If this is null, a call that needs some gets them from
+   * onepass_stream_counters, which may allocate. */
   void* counters;
   size_t counter_bytes;
 } onepass_context;
@@ -135,8 +136,8 @@ typedef struct onepass_context {
 ONEPASS_API const char* onepass_last_error(void);
 
 /* Lends ONEPASS_COUNTER_BYTES of counters to `stream` or, while that stream is being captured, to
- * the graph under capture, until that graph and its instances are destroyed. Unlike an operation,
- * this may allocate; it is still safe during capture. A stream's block is not reclaimed when the
+ * the graph under capture, until that graph and its instances are destroyed. This may allocate,
+ * but is safe during capture. A stream's block is not reclaimed when the
  * stream is destroyed, so a program that creates streams without end should keep its own. */
 ONEPASS_API onepass_status onepass_stream_counters(onepass_device device, void* stream,
                                                    void** counters);

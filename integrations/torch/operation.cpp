@@ -33,10 +33,6 @@ void* current_stream(onepass_device device) {
 std::optional<torch::stable::Tensor> provide_scratch(const onepass_needs& needs,
                                                      onepass_device device,
                                                      onepass_context& context) {
-  if (needs.counter_bytes > 0) {
-    check(onepass_stream_counters(device, context.stream, &context.counters));
-    context.counter_bytes = ONEPASS_COUNTER_BYTES;
-  }
   if (needs.workspace_bytes == 0) return std::nullopt;
   const auto size = static_cast<int64_t>(needs.workspace_bytes);
   const int64_t stride = 1;

@@ -17,7 +17,8 @@ enum class Action : uint8_t { kRun, kQuery };
 
 void* current_stream(onepass_device device);
 
-// Adds what a query asked for to `context`, and returns the workspace, which must outlive the call.
+// Adds the workspace that a query asked for to `context`, and returns it. It must outlive the call.
+// The library lends its own counters.
 std::optional<torch::stable::Tensor> provide_scratch(const onepass_needs& needs,
                                                      onepass_device device,
                                                      onepass_context& context);
@@ -65,10 +66,7 @@ struct Operation {
     check(kRun(&args, &context));
   }
 
-  bool needs_scratch(void* stream) const {
-    const onepass_needs needs = query(stream);
-    return needs.workspace_bytes > 0 || needs.counter_bytes > 0;
-  }
+  bool needs_scratch(void* stream) const { return query(stream).workspace_bytes > 0; }
 };
 
 }  // namespace onepass::torch_bridge

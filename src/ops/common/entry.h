@@ -70,7 +70,7 @@ onepass_status run_op(const char* name, const Args* their_args,
                       const onepass_context* their_context) {
   return guarded(name, [&] {
     const Args args = read_versioned("args", their_args);
-    const onepass_context context =
+    onepass_context context =
         their_context != nullptr ? read_versioned("context", their_context) : onepass_context{};
     Call call;
     const Op op(args, call);
@@ -94,7 +94,12 @@ onepass_status run_op(const char* name, const Args* their_args,
     check_values();
     if (op.empty()) return;
     const auto plan = op.plan(describe_gpu(context.stream).limited());
-    check_scratch(needs_of(plan), context);
+    const onepass_needs needs = needs_of(plan);
+    if (needs.counter_bytes > 0 && context.counters == nullptr) {
+      context.counters = lend_counters(context.stream);
+      context.counter_bytes = ONEPASS_COUNTER_BYTES;
+    }
+    check_scratch(needs, context);
 #ifdef ONEPASS_WITH_CUDA
     op.run_cuda(plan, context);
 #endif

@@ -287,7 +287,7 @@ DeltaStepPlan plan_delta_step(const DeltaStepParams& params, const Gpu& gpu) {
                                 .threads = warps * 32,
                                 .cluster_size = schedule.cluster_size,
                                 .shared_bytes = has_low_rank ? 2 * kLowRankGateBytes : 0,
-                                .makes_room_for_next = bits > 0})};
+                                .makes_room_for_next = bits > 0 && onepass_dependent_launch()})};
 }
 
 }  // namespace onepass

@@ -1,17 +1,16 @@
 // hyper_connection in one launch, for the tokens of a decode step.
 //
 // As in the split kernels, each block writes back and projects one strip, so that the whole GPU
-// fetches the projection. The last blocks to have done so are the *finishers*, which wait for the
-// rest, and then read a token each.
+// fetches the projection. The last blocks to have done so then read a token each; see
+// finishers.cuh.
 //
 // A warp's instructions follow each other slowly, so four warps divide a tile of tokens: by stream
 // in the write-back, and then by rows of the projection.
 //
 //   Barrier         Arrive and wait          Completes when
-//   __syncthreads   all warps                the projection and the new streams are in shared
-//   memory
+//   __syncthreads   all warps                the projection and the streams are in shared memory
 //   __syncthreads   all warps                the strip's streams and sums are stored
-//   __syncthreads   all warps                the block knows whether it is a finisher
+//   __syncthreads   all warps                the block knows which tokens it reads
 //   __syncthreads   all warps                each group's sums are in shared memory
 //   named           the warps with columns   each strip's squares are in shared memory
 #include <array>
@@ -23,6 +22,7 @@
 namespace onepass {
 namespace {
 
+static_assert(ceil_div(kMaxFinishers, kTileTokens) * kStreams <= HyperLaunchPlan::kWriteWarps);
 static_assert(kLogitTiles + 1 == kStreams, "A tile's last warp sums the squares.");
 
 template <typename T>
@@ -43,22 +43,18 @@ __device__ void write_strip(const HyperParams& params, const PartialSums& partia
   };
   follow_previous_launch();
 
-  const auto store_subtile = [&] {
-    if (has_subtile) projection.store_subtile(warp, subtile.unpack(params.projection.dtype));
-  };
-  if (!has_tokens) {
-    store_subtile();
-    __syncthreads();
-    return;
-  }
+  // A warp without tokens loads zeros.
   const WriteBack<T> write_back(params, coord);
   const StreamWeights weights = load_stream_weights(params, coord.token, stream);
   issue_loads_now();
-  store_subtile();
-  const Vector<T> own =
-      params.weights ? write_back.new_stream(weights) : coord.load<T>(params.streams, stream);
-  store_shared(place_of(stream), own);
+  if (has_subtile) projection.store_subtile(warp, subtile.unpack(params.projection.dtype));
+  Vector<T> own{};
+  if (has_tokens) {
+    own = params.weights ? write_back.new_stream(weights) : coord.load<T>(params.streams, stream);
+    store_shared(place_of(stream), own);
+  }
   __syncthreads();
+  if (!has_tokens) return;
 
   // The other warps have now read the stream that this may replace.
   if (params.weights) coord.store(params.new_streams, own, stream);
@@ -87,12 +83,16 @@ __global__ void __launch_bounds__(HyperLaunchPlan::kMaxReadThreads)
   __syncthreads();
 
   // The last warp counts, since it has no columns to prepare. The projection is done with.
-  int& later_blocks = *dynamic_shared<int>(sizeof(ReadMemory));
+  uint32_t& own_tokens = *dynamic_shared<uint32_t>(sizeof(ReadMemory));
   if (thread_index() == block_size() - 1)
-    later_blocks = count_block_in(counter, plan.strips, params.tokens);
+    own_tokens = count_block_in(counter, plan.strips, params.tokens);
   const TokenRead<T> read(params, plan);
   __syncthreads();
-  if (later_blocks < params.tokens) read.run(partials, later_blocks);
+#pragma unroll 1
+  for (uint32_t tokens = own_tokens; tokens != 0;) {
+    read.run(partials, pop_lowest_bit(tokens));
+    if (tokens != 0) __syncthreads();
+  }
 }
 
 }  // namespace

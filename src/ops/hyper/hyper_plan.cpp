@@ -5,6 +5,7 @@
 #include "core/error.h"
 #include "core/tensor.h"
 #include "ops/hyper/hyper_connection.h"
+#include "runtime/finishers.h"
 
 namespace onepass {
 namespace {
@@ -54,7 +55,7 @@ LaunchShape write_shape(const HyperPlan& plan, int tokens) {
   return {.blocks = int64_t{ceil_div(tokens, Plan::kWriteWarps * Plan::kTileTokens)} * plan.strips,
           .threads = Plan::kWriteWarps * kWarpThreads,
           .shared_bytes = Plan::kStripProjectionBytes,
-          .makes_room_for_next = true};
+          .makes_room_for_next = onepass_dependent_launch()};
 }
 
 // Where the block has room, the next write-back's weights get a warp of their own.
@@ -65,23 +66,17 @@ LaunchShape read_shape(const HyperPlan& plan, const HyperShape& shape, bool foll
           .threads = std::min(warps * kWarpThreads, Plan::kMaxReadThreads),
           .shared_bytes = Plan::kReadMemoryBytes,
           .overlaps_previous = follows_write,
-          .makes_room_for_next = true};
-}
-
-// Finishers wait for blocks that may have yet to start, so they must leave those ample room.
-int most_finishers(const HyperPlan& plan, const Gpu& gpu) {
-  constexpr int kMostTokens = Plan::kMaxReadThreads / kWarpThreads / kStreams * Plan::kTileTokens;
-  return std::min({ceil_div(gpu.multiprocessors, 8), plan.strips, kMostTokens});
+          .makes_room_for_next = onepass_dependent_launch()};
 }
 
 // Any block may come to read a token.
 LaunchShape few_tokens_shape(const HyperPlan& plan, const HyperShape& shape) {
   const int tiles = ceil_div(shape.tokens, Plan::kTileTokens);
-  const int warps = std::max(tiles * kStreams, Plan::kWriteWarps);
-  return {.blocks = plan.strips,
-          .threads = std::max(read_shape(plan, shape, false).threads, warps * kWarpThreads),
-          .shared_bytes = Plan::kFewTokensMemoryBytes + tiles * Plan::kTileStripBytes,
-          .makes_room_for_next = true};
+  return {
+      .blocks = plan.strips,
+      .threads = std::max(read_shape(plan, shape, false).threads, Plan::kWriteWarps * kWarpThreads),
+      .shared_bytes = Plan::kFewTokensMemoryBytes + tiles * Plan::kTileStripBytes,
+      .makes_room_for_next = onepass_dependent_launch()};
 }
 
 }  // namespace
@@ -105,7 +100,7 @@ HyperLaunchPlan plan_hyper_connection(const HyperShape& shape, const Gpu& gpu) {
 
   if (has_projection) plan.workspace_bytes = partial_sums_bytes(plan, shape.tokens);
   const bool writes = shape.writes_back || has_projection;
-  if (writes && shape.reads && shape.tokens <= most_finishers(plan, gpu)) {
+  if (writes && shape.reads && shape.tokens <= std::min(most_finishers(gpu), plan.strips)) {
     plan.kernel = HyperKernel::kFewTokens;
     plan.few_tokens = gpu.accept(few_tokens_shape(plan, shape));
     plan.counter_bytes = sizeof(uint32_t);

@@ -41,6 +41,7 @@ class _SparseCase(Case[_Inputs]):
     row_format: RowFormat | None = None
     listed: int = 2048
     cache_rows: int = 49_152
+    run: int = 1  # A list is made of aligned runs of rows, as an indexer that selects pools gives.
 
     def _bytes_moved(self, rows_read: int, entries: int) -> int:
         per_query = 2 * self.heads * (_key_size(self.row_format) + _VALUE_SIZE) + 4 * entries
@@ -48,6 +49,10 @@ class _SparseCase(Case[_Inputs]):
 
     def _draw_queries(self, sampler: Sampler) -> Tensor:
         return sampler.normal(self.queries, self.heads, _key_size(self.row_format))
+
+    def _draw_lists(self, sampler: Sampler) -> Tensor:
+        runs = sampler.subsets(self.queries, self.listed // self.run, self.cache_rows // self.run)
+        return (self.run * runs[..., None] + torch.arange(self.run, device=runs.device)).flatten(1)
 
     def _draw_cache(self, sampler: Sampler, rows: int, page_size: int = _PAGE_SIZE) -> Tensor:
         pages = sampler.normal(rows // page_size, page_size, 1, _key_size(self.row_format))
@@ -84,7 +89,8 @@ class SparsePrefill(_SparseCase):
         "key and value. `h` is the number of heads and `k` the length of a list; `fp8` rows have "
         "528 bytes. Lists are sorted, random and independent, except that with `overlap` each "
         "keeps 80% of the one before. With `spread`, the same rows lie in pages all over a cache "
-        "of 4 GiB. FlashMLA is given bfloat16 rows, and queries already padded to 64 heads."
+        "of 4 GiB. With `runs`, 3000 queries each list 512 runs of four of 32,768 rows. FlashMLA "
+        "is given bfloat16 rows, and queries already padded to 64 heads."
     )
 
     @property
@@ -95,7 +101,7 @@ class SparsePrefill(_SparseCase):
     @override
     def inputs(self, sampler: Sampler) -> _Inputs:
         if self.kept is None:
-            lists = sampler.subsets(self.queries, self.listed, self.cache_rows)
+            lists = self._draw_lists(sampler)
         else:
             lists = self._drifting_lists(sampler, self.listed - round(self.kept * self.listed))
         k, lists = self._draw_cache(sampler, self.cache_rows), lists.sort().values
@@ -126,14 +132,10 @@ class SparsePrefill(_SparseCase):
 
 @dataclass(frozen=True)
 class SparseDecode(_SparseCase):
-    """One query a request, on its own part of a paged cache and, as in V4, a ``window`` too.
-
-    A list is made of aligned runs of ``run`` rows, as an indexer that selects pools gives.
-    """
+    """One query a request, on its own part of a paged cache and, as in V4, a ``window`` too."""
 
     cache_rows: int = 8192
     window: int = 0
-    run: int = 1
 
     family = "sparse-decode"
     work = (
@@ -157,8 +159,7 @@ class SparseDecode(_SparseCase):
         q = self._draw_queries(sampler)
         k = self._draw_cache(sampler, self.queries * self.cache_rows)
         requests = torch.arange(self.queries, device=sampler.device)[:, None]
-        runs = sampler.subsets(self.queries, self.listed // self.run, self.cache_rows // self.run)
-        lists = (self.run * runs[..., None] + torch.arange(self.run, device=runs.device)).flatten(1)
+        lists = self._draw_lists(sampler)
         is_sorted = self.row_format is None or self.run > 1
         order = (lists if is_sorted else sampler.uniform(*lists.shape)).argsort()
         indices = (requests * self.cache_rows + lists.gather(1, order)).int()
@@ -296,6 +297,8 @@ CASES = (
     SparsePrefill("h64-k640", 64, 4096, listed=640),
     SparsePrefill("h8-k2048", 8, 4096),
     SparsePrefill("h8-k2048-fp8", 8, 4096, "fp8_528"),
+    SparsePrefill("h16-runs-fp8", 16, 3000, "fp8_528", cache_rows=32_768, run=4),
+    SparsePrefill("h32-runs-fp8", 32, 3000, "fp8_528", cache_rows=32_768, run=4),
     SparsePrefill("h8-k2048-overlap", 8, 4096, kept=0.8),
     SparsePrefill("h8-k2048-spread", 8, 4096, spread=True),
     SparsePrefill("h8-k2048-overlap-spread", 8, 4096, kept=0.8, spread=True),

@@ -59,7 +59,7 @@ struct SharedStorage {
   alignas(16) std::array<std::array<float, kTokens * kExperts>, kWarps> warp_sums;
   Biases<kOwn> biases;
   std::array<SelectionMemory<kOwn>, kFinishedTokens> selections;
-  int later_blocks;  // Of the tile's, how many were counted in after this one.
+  uint32_t tasks;  // See finishers.cuh.
 };
 
 // ---- The product --------------------------------------------------------------------------------
@@ -261,7 +261,7 @@ __device__ void count_in(const Grid& grid, const Share& share, int finishers,
   named_barrier_arrive<kWarps + 1>(0);
   if (lane_index() != 0) return;
   const int blocks = grid.splits.value() * grid.expert_tiles.value();
-  storage.later_blocks = count_block_in(grid.counters + share.tile, blocks, finishers);
+  storage.tasks = count_block_in(grid.counters + share.tile, blocks, finishers);
 }
 
 // The block chooses the routes of up to kFinishedTokens, from `first` on.
@@ -298,14 +298,16 @@ __global__ void __launch_bounds__(kThreads, 2)
     count_in(grid, share, finishers, storage);
   }
   __syncthreads();
-  const int own = uniform(storage.later_blocks);
-  if (own >= finishers) return;
+  bool is_first = true;
 #pragma unroll 1
-  for (int token = own * kFinishedTokens; token < share.tokens;
-       token += finishers * kFinishedTokens) {
-    if (token >= finishers * kFinishedTokens) __syncthreads();
-    finish<T>(params, grid, share.first_token + token, min(share.tokens - token, kFinishedTokens),
-              storage);
+  for (uint32_t tasks = uniform(static_cast<int>(storage.tasks)); tasks != 0;) {
+#pragma unroll 1
+    for (int token = pop_lowest_bit(tasks) * kFinishedTokens; token < share.tokens;
+         token += finishers * kFinishedTokens, is_first = false) {
+      if (!is_first) __syncthreads();
+      finish<T>(params, grid, share.first_token + token, min(share.tokens - token, kFinishedTokens),
+                storage);
+    }
   }
 }
 

@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "ops/moe/route/route.h"
+#include "runtime/finishers.h"
 
 namespace onepass {
 namespace {
@@ -33,8 +34,7 @@ RoutePlan plan_few_tokens(const RouteShape& shape, const Gpu& gpu) {
     return gpu.accept({.blocks = int64_t{ceil_div(tokens, kTokens)} * expert_tiles * splits,
                        .threads = (kWarps + 1) * kWarpThreads});
   };
-  // Finishers wait for blocks that may have yet to start, so they must leave those ample room.
-  const int finishers = std::min(ceil_div(gpu.multiprocessors, 8), expert_tiles * splits);
+  const int finishers = std::min(most_finishers(gpu), expert_tiles * splits);
   const size_t row_bytes = sizeof(float) * lane_experts(shape.experts) * kWarpThreads;
   return {.kernel = RouteKernel::kFewTokens,
           .expert_tiles = expert_tiles,
