@@ -280,13 +280,12 @@ DeltaStepPlan plan_delta_step(const DeltaStepParams& params, const Gpu& gpu) {
   // With cu_seqlens there is one more row of blocks, for the tokens in no request.
   const int rows = params.offsets.sequences + (params.offsets.cu_seqlens ? 1 : 0);
   const int warps = kStepInputWarps + (bits > 0 ? kStepStateWarps >> bits : 0);
-  const bool has_low_rank = params.low_rank.gate || params.low_rank.z;
   return {.schedule = schedule,
           .launch = gpu.accept({.arch = Arch::kSm90,
                                 .blocks = int64_t{rows} * params.layer.heads << bits,
                                 .threads = warps * 32,
                                 .cluster_size = schedule.cluster_size,
-                                .shared_bytes = has_low_rank ? 2 * kLowRankGateBytes : 0,
+                                .shared_bytes = params.low_rank ? 2 * kLowRankGateBytes : 0,
                                 .makes_room_for_next = bits > 0 && onepass_dependent_launch()})};
 }
 

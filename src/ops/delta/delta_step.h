@@ -64,6 +64,8 @@ struct StepDrafts {
 struct LowRankWeights {
   Rows gate;
   Rows z;
+
+  explicit operator bool() const { return gate || z; }
 };
 
 // The shared memory that a head of one of them takes.

@@ -164,8 +164,9 @@ class ConvChannel {
   StoredFloat<T> bias_;
 };
 
-// One channel of the decay and of the output's gate, and the head's write strength.
-template <typename T, int kTokens>
+// One channel of the decay and of the output's gate, and the head's write strength. kLowRank says
+// whether either has weights, so that other calls pay nothing for them.
+template <typename T, int kTokens, bool kLowRank>
 class GateChannel {
  public:
   // These are weights, so they may load before the previous kernel has ended.
@@ -181,15 +182,16 @@ class GateChannel {
 #pragma unroll
     for (int t = 0; t < kTokens; ++t) {
       if (t >= where.request.length) break;
-      if (!low_rank.gate) gates_[t].load(layer.gate.at(start + t, where.head), channel);
-      if (!low_rank.z && layer.z.data != nullptr)
+      if (!(kLowRank && low_rank.gate))
+        gates_[t].load(layer.gate.at(start + t, where.head), channel);
+      if (!(kLowRank && low_rank.z) && layer.z.data != nullptr)
         z_[t].load(layer.z.at<const T>(start + t, where.head) + where.channel);
     }
-    if (low_rank.gate) {
+    if (kLowRank && low_rank.gate) {
       low_rank_gate_.load(static_cast<const T*>(layer.gate.at(start, where.head).data),
                           layer.gate.token_stride, where.request.length);
     }
-    if (low_rank.z) {
+    if (kLowRank && low_rank.z) {
       low_rank_z_.load(layer.z.at<const T>(start, where.head), layer.z.strides[0],
                        where.request.length);
     }
@@ -202,8 +204,8 @@ class GateChannel {
 
   __device__ void publish(const DeltaParams& layer, const LowRankWeights& low_rank,
                           const ChannelIndex& where, std::array<TokenInputs, kTokens>& tokens) {
-    if (low_rank.gate) low_rank_gate_.multiply(gates_);
-    if (low_rank.z) low_rank_z_.multiply(z_);
+    if (kLowRank && low_rank.gate) low_rank_gate_.multiply(gates_);
+    if (kLowRank && low_rank.z) low_rank_z_.multiply(z_);
     const float rate = exp_approx(a_log_.value(layer.a_log.dtype));
 #pragma unroll
     for (int t = 0; t < kTokens; ++t) {
@@ -640,7 +642,7 @@ class DraftWriter {
 // ---- The kernel ---------------------------------------------------------------------------------
 
 // Two blocks that each hold a whole state must fit a multiprocessor.
-template <typename T, typename State, typename Writer>
+template <typename T, typename State, typename Writer, bool kLowRank>
 // NOLINTNEXTLINE(clang-diagnostic-unknown-attributes): __launch_bounds__ gives longer code.
 __global__ void __maxnreg__(128)
     delta_step_heads(Divisor heads, StepSchedule schedule,
@@ -654,8 +656,8 @@ __global__ void __maxnreg__(128)
   const auto [index, head] = heads.divide(block_index() >> split_bits);
   const int split = block_index() & ((1 << split_bits) - 1);
   const int warp = uniform_warp_index();
-  if (warp / (kStepInputWarps / 2) == 1 && index < params.offsets.sequences)
-    GateChannel<T, kTokens>::copy_low_rank_weights(params.low_rank, head);
+  if (kLowRank && warp / (kStepInputWarps / 2) == 1 && index < params.offsets.sequences)
+    GateChannel<T, kTokens, kLowRank>::copy_low_rank_weights(params.low_rank, head);
   wait_for_previous_launch();
   if (index == params.offsets.sequences) {
     zero_unused_outputs<T>(layer, head, params.offsets);
@@ -664,7 +666,7 @@ __global__ void __maxnreg__(128)
   const StepRequest request = params.request(index, kDrafts);
   if (request.is_skipped) {
     skip_request<T, kDrafts>(params, log, request, index, head);
-    wait_for_all_copies();
+    if (kLowRank) wait_for_all_copies();
     return;
   }
 
@@ -689,7 +691,7 @@ __global__ void __maxnreg__(128)
     value.publish(layer, where, tokens, histories);
   } else if (warp < kStepInputWarps) {
     const ConvChannel<T, kTokens, kKey> key(layer, where);
-    GateChannel<T, kTokens> gates(layer, params.low_rank, where);
+    GateChannel<T, kTokens, kLowRank> gates(layer, params.low_rank, where);
     request_state();
     key.publish(layer, where, tokens, histories);
     gates.publish(layer, params.low_rank, where, tokens);
@@ -725,8 +727,11 @@ void delta_step_cuda(const DeltaStepParams& params, const DeltaStepPlan& plan, v
   with_activation_type(params.layer.dtype, [&]<typename T>() {
     const auto run = [&]<typename State>() {
       const auto launch_instance = [&]<typename Writer>() {
-        launch<delta_step_heads<T, State, Writer>>(plan.launch, stream, Divisor(params.layer.heads),
-                                                   plan.schedule, params, BadValueLog(kRules));
+        with_constant<false, true>(static_cast<bool>(params.low_rank), [&]<bool kLowRank>() {
+          launch<delta_step_heads<T, State, Writer, kLowRank>>(
+              plan.launch, stream, Divisor(params.layer.heads), plan.schedule, params,
+              BadValueLog(kRules));
+        });
       };
       if (params.drafts) {
         launch_instance.template operator()<DraftWriter>();

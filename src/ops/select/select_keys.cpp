@@ -130,13 +130,15 @@ std::optional<LaunchShape> few_tokens_shape(const SelectKeysParams& params, int 
                                             const Gpu& gpu) {
   using Kernel = FewTokensSelection;
   constexpr int kLargestCluster = 8;
-  constexpr int kLeastClusters = 4;  // For each token, so that equal shares waste few blocks.
+  constexpr int kLongestRow = 1 << 19;  // A longer one is selected faster by the larger clusters.
+  constexpr int kLeastClusters = 4;     // For each token, so that equal shares waste few blocks.
   constexpr int kBlockKeys = Kernel::kThreads / 128 * SelectKeysPlan::kTileKeys;  // At least.
   const int tokens = params.requests.tokens();
   const int shared_bytes = Kernel::memory_bytes(params.cache.is_fp8());
   const int room = gpu.multiprocessor_shared_bytes / shared_bytes * gpu.multiprocessors;
   if (tokens > std::min(Kernel::kMaxTokens, room) || params.heads > Kernel::kMaxHeads) return {};
 
+  if (pitch > kLongestRow) return {};
   const int useful = ceil_div(pitch, kBlockKeys);  // For each token.
   const auto cluster = static_cast<int>(
       std::bit_floor<unsigned>(std::clamp(std::min(room / (kLeastClusters * tokens), useful), 1,
