@@ -99,7 +99,7 @@ struct LinearLayout {
   }
 
   [[nodiscard]] ONEPASS_INLINE static constexpr int scales_offset(int warp) {
-    return ONEPASS_MAX_LINEAR_TOKENS * sizeof(float) + warp * 32;
+    return ONEPASS_MAX_LINEAR_TOKENS * int{sizeof(float)} + warp * 32;
   }
   [[nodiscard]] ONEPASS_INLINE constexpr int items_offset(int warp) const {
     return scales_offset(kWarps) + (is_cluster() ? 0 : warp * items() * kItemBytes);

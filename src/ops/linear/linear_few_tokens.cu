@@ -27,7 +27,7 @@ __global__ void __launch_bounds__(LinearLayout::kWarps* kWarpSize, 3)
     __syncthreads();
   });
 
-  const auto sums_of = [](int part) {
+  const auto sums_of = [=](int part) {
     return dynamic_shared<float>(kLayout.stage_offset(0, part));
   };
   store_part<kLayout>(sums_of(share.part), kRows, sums);

@@ -30,7 +30,7 @@ class WeightRing {
                                                         share.part)),
         scale_stride_(share.projection->scales.strides[2] * LinearLayout::kParts),
         tiles_(shared_at(kLayout.stage_offset(0, uniform_warp_index()))),
-        scales_(shared_at(kLayout.scales_offset(uniform_warp_index()))),
+        scales_(shared_at(LinearLayout::scales_offset(uniform_warp_index()))),
         rows_(share.end_row - share.warp_row),
         columns_left_(rows_ > 0 ? params.k - share.part * KBlocks<Element>::kColumns : 0) {}
 

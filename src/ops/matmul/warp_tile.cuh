@@ -69,7 +69,7 @@ __device__ inline TileTokens load_tile_tokens(SharedAddress row) {
 // so in tf32. The steps form several chains, since each product waits for the one before.
 template <typename Element>
 __device__ FragmentC multiply_tile(const TileWeights& weights, const TileTokens& tokens) {
-  constexpr int kChains = std::is_same_v<Element, float> ? 4 : sizeof(Element) == 1 ? 2 : 1;
+  constexpr int kChains = (std::is_same_v<Element, float> ? 4 : 1) * (sizeof(Element) == 1 ? 2 : 1);
   std::array<FragmentC, kChains> chains{};
 #pragma unroll
   for (int step = 0; step < kWarpTileSteps; ++step) {

@@ -116,20 +116,30 @@ class RegisterSelect {
     return from_lane(own, lane) == needed_;
   }
 
-  // Of the scores in the last bin, which are *ties*, those in the lowest columns win.
-  template <typename Store>
-  __device__ __forceinline__ bool list(Store store) const {
+  // A bit for each of the thread's scores that is above the last bin, or is a *tie* within it.
+  struct Marks {
+    uint32_t above;
+    uint32_t ties;
+    bool has_nan;
+  };
+
+  [[nodiscard]] __device__ Marks mark() const {
     const uint32_t highest = lowest_ + ((1U << shift_) - 1);
-    uint32_t above = 0;
-    uint32_t ties = 0;
-    bool has_nan = false;
+    Marks marks{};
 #pragma unroll
     for (int i = 0; i < kVectorSize; ++i) {
       if (i >= own_) break;
-      above |= keys_[i] > highest ? 1U << i : 0;
-      ties |= keys_[i] >= lowest_ && keys_[i] <= highest ? 1U << i : 0;
-      has_nan |= keys_[i] > radix_key(kInfinity);
+      marks.above |= keys_[i] > highest ? 1U << i : 0;
+      marks.ties |= keys_[i] >= lowest_ && keys_[i] <= highest ? 1U << i : 0;
+      marks.has_nan |= keys_[i] > radix_key(kInfinity);
     }
+    return marks;
+  }
+
+  // Of the ties, those in the lowest columns win.
+  template <typename Store>
+  __device__ __forceinline__ bool list(Store store) const {
+    auto [above, ties, has_nan] = mark();
     const auto [before, total] =
         block_prefix_sum(__popc(above) + __popc(ties) * kTie, memory().scan.data());
     has_nan = any_thread(has_nan);
