@@ -124,10 +124,10 @@ TEST(SelectKeysPlan, ADecodeStepIsOneLaunch) {
     return static_cast<bool>(plan_select_keys(params, kH100).few_tokens);
   };
   EXPECT_TRUE(is_one_launch(32, 64, 1 << 17));
-  EXPECT_TRUE(is_one_launch(1, 64, 1 << 20));
+  EXPECT_TRUE(is_one_launch(1, 64, 1 << 19));
   EXPECT_FALSE(is_one_launch(33, 64, 1 << 17));
   EXPECT_FALSE(is_one_launch(1, 65, 1 << 17));
-  EXPECT_FALSE(is_one_launch(1, 64, 1 << 22));
+  EXPECT_FALSE(is_one_launch(1, 64, 1 << 20));
 }
 
 // The tests of rows that just fit a cluster's registers count on this.

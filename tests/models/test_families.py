@@ -44,6 +44,9 @@ DECODE_OPS = {
     },
 }
 
+# In a GPU's decode step, `linear` takes the norm of each sparse layer's query latent.
+NORMS_IN_LINEAR = {"glm5_next": 2, "deepseek_v4": 3}
+
 
 @pytest.mark.heavy
 @pytest.mark.parametrize("family", FAMILIES)
@@ -52,6 +55,8 @@ def test_prefill_and_32_decode_steps(family, device):
     counts = check_patched(tiny(family).to(device), lambda m: run_steps(m, ids, steps))
     counts["delta_step"] += counts.pop("delta_mixer", 0)
     assert counts.pop("swiglu") >= 2 * len(steps)
+    if device == "cuda":
+        counts["rms_norm"] += NORMS_IN_LINEAR.get(family, 0) * steps.count(1)
     assert +counts == {op: calls * len(steps) for op, calls in DECODE_OPS[family].items()}
 
 
