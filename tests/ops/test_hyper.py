@@ -151,7 +151,7 @@ def test_a_tokens_bits_do_not_depend_on_its_batch(shape):
 @pytest.mark.parametrize("in_place", [False, True])
 @pytest.mark.parametrize(("write", "read"), [(True, "layer"), (False, "layer"), (True, "learned")])
 @cuda_only_cases("shape", [(40, 264)], [(1025, 520), (130, 8192)])
-def test_every_kernel_gives_the_same_bits(device, dtype, shape, write, read, in_place):
+def test_every_kernel_gives_the_same_bits(dtype, shape, write, read, in_place):
     whole = hyper_call(dtype, shape, write=write, read=read)
     copy = whole.in_place() if in_place else whole.clone()
     edges = (0, 1, 9, 26, shape[0])

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from onepass.models.children import is_plain_linear
 from onepass.projection import linear
 
-FEW_TOKENS = 32
+FEW_TOKENS = 8
 """The most tokens in a call whose products run on our ops."""
 
 _TUNED_DEVICES = ("cuda",)  # The CPU backend is a plain definition, which torch's product beats.

@@ -12,7 +12,7 @@ from engines.sglang.values import assert_same_values, cold_pass, prompt
 from onepass.bench.sglang.agreement import STAGE_LIMIT
 from onepass.bench.sglang.engine import MTP
 from onepass.engines.sglang.glm.indexer import UnreadTables
-from onepass.engines.sglang.products import MOST_TOKENS
+from onepass.engines.sglang.products import MOST_FUSED_TOKENS, MOST_TOKENS
 from onepass.engines.sglang.stage import install
 
 pytestmark = pytest.mark.heavy
@@ -135,7 +135,7 @@ def test_a_graph_with_the_engines_indexer_keeps_its_tables_fresh():
 
 def test_more_tokens_stay_with_the_engines_layers(launcher):
     drafts = {"speculative_num_steps": 11, "speculative_num_draft_tokens": 12}
-    batch = [prompt(5, seed) for seed in range(MOST_TOKENS // 12 + 1)]
+    batch = [prompt(5, seed) for seed in range(MOST_FUSED_TOKENS // 12 + 1)]
     run = launcher.run(GLM, [batch], stages="mla,linear", disable_cuda_graph=True, **MTP | drafts)
     steps = [step for step in run.ranks[0] if step.mode == "TARGET_VERIFY"]
     assert not next(step for step in steps if len(step.positions) == len(batch)).operations

@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -59,13 +59,15 @@ def hook_layers(layers: Sequence["Layer"], dtype: torch.dtype) -> list[Hook]:
 class Layer(ABC):
     """One of the engine's modules, and its number among the model's layers.
 
-    ``projects_at_once`` is whether a step of few tokens makes its input projections in one call.
+    ``projects_at_once`` is whether a step of up to ``most_tokens`` makes its input projections in
+    one call.
     """
 
     module: Any
     layer_id: int
     backend: Any
     projects_at_once: bool = False
+    most_tokens: ClassVar[int] = products.MOST_TOKENS
 
     @abstractmethod
     def project_in(self, hidden_states: Tensor) -> Projected:
@@ -124,7 +126,7 @@ class Layer(ABC):
         from sglang.srt.model_executor.runner_backend_utils import breakable_cuda_graph as graphs
 
         is_step = not forward_batch.forward_mode.is_extend_without_speculative()
-        if is_step and self.projects_at_once and products.takes(hidden_states):
+        if is_step and self.projects_at_once and products.takes(hidden_states, self.most_tokens):
             inputs, weights = self._project_at_once(hidden_states), self.gate_weights()
         else:
             inputs, weights = self.project_in(hidden_states), {}

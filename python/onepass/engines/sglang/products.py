@@ -15,8 +15,11 @@ from onepass.engines.sglang.stage import Hook, UnservedError, require_stock, req
 from onepass.fp8 import Quantized
 from onepass.projection import linear
 
-# The most tokens that any stage gives to `linear`.
-MOST_TOKENS = 32
+# With more tokens, the engine's products are as fast as `linear` or faster.
+MOST_TOKENS = 8
+
+# GLM's layers gain for longer, since each of their calls also saves several small kernels.
+MOST_FUSED_TOKENS = 32
 
 _ALIGNMENT = 8  # So many 16-bit elements make the 16 bytes at which rows must start.
 
@@ -47,12 +50,12 @@ def hooks(runner: Any) -> list[Hook]:
     return result
 
 
-def takes(x: object) -> bool:
+def takes(x: object, most_tokens: int = MOST_TOKENS) -> bool:
     """Return whether these are few tokens, in 16 bits and in rows that `linear` can read."""
     # The engine compiles some helpers, in which a branch on the size would split their graphs.
     if torch.compiler.is_compiling() or not isinstance(x, Tensor):
         return False
-    return x.dim() == 2 and 0 < len(x) <= MOST_TOKENS and _has_aligned_rows(x)
+    return x.dim() == 2 and 0 < len(x) <= most_tokens and _has_aligned_rows(x)
 
 
 def bind(x: Tensor, *parts: Any, **options: Any) -> partial[tuple[Tensor, ...]]:

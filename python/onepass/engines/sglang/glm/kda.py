@@ -6,6 +6,7 @@ from torch import Tensor
 
 from onepass.delta import DeltaLayer, Projected
 from onepass.engines.sglang.delta import Layer, hook_layers, linear_backend
+from onepass.engines.sglang.products import MOST_FUSED_TOKENS
 from onepass.engines.sglang.stage import Hook, UnservedError, require_stock
 
 
@@ -21,6 +22,8 @@ def hooks(runner: Any) -> list[Hook]:
 
 
 class _Kda(Layer):
+    most_tokens = MOST_FUSED_TOKENS
+
     def project_in(self, hidden_states: Tensor) -> Projected:
         module = self.module
         project = module.forward_qkvbfg_fused if module.do_fuse_qkvbfg else module.forward_qkvbfg

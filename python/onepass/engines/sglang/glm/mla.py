@@ -23,9 +23,6 @@ from onepass.engines.sglang.stage import (
     require_support,
 )
 
-# Whether a graph runs the appends, and the queries' absorption, beside the indexer's longer path.
-USES_SIDE_STREAM = True
-
 _BACKEND_METHODS = ("forward_decode", "forward_extend", "get_indexer_metadata")
 _METHODS = (
     *("forward", "forward_prepare", "forward_core", "forward_absorb_prepare"),
@@ -71,7 +68,8 @@ class SparseLayer:
 
     def serves(self, *, hidden_states: Tensor, forward_batch: Any, **others: object) -> bool:
         """Return whether this is a decode or a verification of a few tokens."""
-        if not products.takes(hidden_states) or others.get("llama_4_scaling") is not None:
+        is_few = products.takes(hidden_states, products.MOST_FUSED_TOKENS)
+        if not is_few or others.get("llama_4_scaling") is not None:
             return False
         backend = _backend(forward_batch)
         if self.is_draft and backend.draft_decode_len:
@@ -137,7 +135,7 @@ class SparseLayer:
         products.require_plain(*layers)
 
         def tokens(*shape: int) -> Tensor:
-            return self._cache(backend).new_empty((products.MOST_TOKENS, *shape), dtype=dtype)
+            return self._cache(backend).new_empty((products.MOST_FUSED_TOKENS, *shape), dtype=dtype)
 
         latent = tokens(module.q_lora_rank + module.kv_lora_rank)
         rows = latent.new_empty(len(latent), dtype=torch.int64)
@@ -187,7 +185,7 @@ class SparseLayer:
     def _streams(self) -> tuple[Any, Any]:
         """Outside a graph the host is the slower side, and a second stream would gain nothing."""
         main, side = torch.cuda.current_stream(), self.module.alt_stream
-        forks = USES_SIDE_STREAM and side is not None and torch.cuda.is_current_stream_capturing()
+        forks = side is not None and torch.cuda.is_current_stream_capturing()
         return main, side if forks else main
 
     def _cache(self, backend: Any) -> Tensor:
