@@ -151,11 +151,13 @@ def test_a_changed_layer_is_called(change, monkeypatch):
 
 def test_inputs_that_the_op_refuses_stay_with_torch():
     layers, x = _layers(16), torch.randn(4, 4, 4, 64).bfloat16()
-    for refused in (x[0].mT.contiguous().mT, _at_an_odd_address(x[0]), x[::2, ::3, ::3]):
+    few = x[0, :2]
+    _check(layers, few, 1)
+    for refused in (few.mT.contiguous().mT, _at_an_odd_address(few), x[::2, ::3, ::3]):
         _check(layers, refused, 0)
-    _check(layers, x[:3, 0, :3], 1)
-    _check(_layers(16, inputs=60), x[0, ..., :60], 0)
-    _check([layer.float() for layer in layers], x[0].float(), 0)
+    _check(layers, x[:2, 0, :3], 1)
+    _check(_layers(16, inputs=60), few[..., :60], 0)
+    _check([layer.float() for layer in layers], few.float(), 0)
 
 
 def test_autocast_and_gradients_stay_with_torch(device):

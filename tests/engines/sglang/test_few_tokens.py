@@ -6,7 +6,7 @@ from unittest.mock import Mock
 import pytest
 import torch
 
-from engines.sglang.runs import VOCABULARY, SmallModel
+from engines.sglang.runs import TOKENS, VOCABULARY, SmallModel
 from engines.sglang.test_glm import GLM, ONE, TOP_K, TWO
 from engines.sglang.values import assert_same_values, cold_pass, prompt
 from onepass.bench.sglang.agreement import STAGE_LIMIT
@@ -79,10 +79,11 @@ def test_a_step_launches_nothing_but_the_operations(launcher):
     ids=["two weights", "four weights"],
 )
 def test_kda_projects_unfused_weights_in_one_call(launcher, quantized):
-    model, batches = glm(quantized=quantized), [ONE]
+    # A longer text would go to the engine's FP8 product, which does nothing on the pretend GPU.
+    model, batches = glm(quantized=quantized), [[prompt(MOST_TOKENS - TOKENS, seed=0)]]
     run = launcher.run(model, batches, **NO_PREFILL_GRAPHS)
     assert sublayers(run.ranks[0][-1])[0] == KDA
-    assert_same_values(run, cold_pass(launcher, model, batches))
+    assert_same_values(run, cold_pass(launcher, model, batches, reply_length=TOKENS))
 
 
 @pytest.mark.parametrize(

@@ -20,9 +20,9 @@ def first_layer(run):
     return list(results.values())
 
 
-def cold_pass(launcher, model, batches, **options):
+def cold_pass(launcher, model, batches, reply_length=2 * TOKENS, **options):
     """Prefill each prompt and its reply alone and at once, with no graph and no prefix cache."""
-    texts = [[*text, *[0] * 2 * TOKENS] for batch in batches for text in batch]
+    texts = [[*text, *[0] * reply_length] for batch in batches for text in batch]
     cold = launcher.run(
         model,
         [[text] for text in texts],
