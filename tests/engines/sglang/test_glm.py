@@ -12,6 +12,7 @@ from engines.sglang.runs import TOKENS, VOCABULARY, SmallModel
 from engines.sglang.values import assert_same_values, cold_pass, prompt
 from onepass.bench.sglang.engine import MTP
 from onepass.bench.sglang.models import MODELS
+from onepass.engines.sglang.products import MOST_TOKENS
 
 pytestmark = pytest.mark.heavy
 
@@ -82,6 +83,8 @@ def assert_every_layer_ran(steps):
                 del expected[name]
         if step.mode == "EXTEND" and max(each.stop for each in step.positions.values()) <= TOP_K:
             expected = {name: count for name, count in expected.items() if name not in INDEXER}
+        if step.mode != "EXTEND" and step.padded_tokens > MOST_TOKENS:
+            expected["linear"] -= 4 + 1  # The engine keeps the output projections and the logits.
         found = step.beside_products if step.mode == "EXTEND" else step.operations
         assert found == expected, step
 

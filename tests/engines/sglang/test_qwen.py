@@ -10,6 +10,7 @@ from engines.sglang.runs import VOCABULARY, SmallModel
 from engines.sglang.values import assert_same_values, cold_pass, prompt
 from onepass.bench.sglang.engine import MTP
 from onepass.bench.sglang.models import MODELS
+from onepass.engines.sglang.products import MOST_TOKENS
 
 pytestmark = pytest.mark.heavy
 
@@ -89,7 +90,8 @@ def assert_every_layer_ran(steps):
         assert step.beside_products == expected, step
         if step.mode in {"DECODE", "TARGET_VERIFY"}:
             # Each layer has two products for attention and two for its shared expert.
-            assert step.operations["linear"] == 3 * 4 + 1, step
+            products = 3 * 4 + 1 if step.padded_tokens <= MOST_TOKENS else 0
+            assert step.operations["linear"] == products, step
 
 
 @pytest.fixture(scope="module")
