@@ -124,7 +124,8 @@ void linear(Draft& call) {
     const auto [weight, scales, bias, out, format, size] = kNames.at(index);
     onepass_projection& own = args.projections[index];
     const bool is_given = index < count;
-    const int64_t dtype = call.choose.pick(format, {types.activation, kFloat, kE4m3});
+    const int64_t narrowest = depth % 128 == 0 ? kE4m3 : types.activation;
+    const int64_t dtype = call.choose.pick(format, {types.activation, kFloat, narrowest});
     const int64_t outputs = call.choose.size(size, {8, 0, 1, 130});
     call.reads(weight, own.weight, dtype, groups + outputs + depth, is_given);
     call.reads(scales, own.scales, kFloat, groups + ceil_div<int64_t>(outputs, 128) + depth / 128,
