@@ -64,4 +64,5 @@ def _obstacle(fused: type[FusedExperts], module: Any, x: Tensor, ids: Tensor) ->
         return f"it has {unknown}, which moe would pass over"
     if not fused.takes(module, x.dtype):
         return f"its input is {x.dtype}, and its weights are {module.gate_up_proj.dtype}"
-    return None
+    # Any class's own gate may do, quantised or not, since `gate_options` runs it.
+    return FusedExperts.gate_difference(module)

@@ -28,9 +28,7 @@ _Settings = tuple[tuple[str, Any], ...]
 
 
 def gate_options(module: Any) -> dict[str, Any] | str:
-    """Return the options of ``moe`` for a module's gate, or else why there are none."""
-    if "_apply_gate" in module.__dict__:
-        return "another library has replaced its _apply_gate"
+    """Return the options of ``moe`` for the gate of a module's class, or why there are none."""
     values = {name: getattr(module, name) for name in _SETTINGS if hasattr(module, name)}
     if not all(x is None or isinstance(x, int | float) for x in values.values()):
         return "its gate has a setting that is not a number"
