@@ -5,6 +5,8 @@ from functools import partial
 import torch
 
 from engines.sglang import stand_ins
+from onepass.engines.sglang import products
+from onepass.engines.sglang.glm import mla
 from onepass.engines.sglang.glm.indexer import Indexer
 
 
@@ -32,6 +34,31 @@ def run_layers():
         module.register_forward_pre_hook(_draw_input, with_kwargs=True)
 
     DeepseekV2AttentionMLA.__init__ = initialize_and_watch
+
+
+def negate(projection):
+    """Make onepass, but not the engine, misread the scales of this projection of each layer."""
+    read, make_hooks, spoiled = products._weight, mla._hooks, set()
+
+    def note_layers(layers, *args):
+        spoiled.update(getattr(layer.module, projection) for layer in layers)
+        return make_hooks(layers, *args)
+
+    def misread(part):
+        if part not in spoiled:
+            return read(part)
+        codes, scales = read(part)
+        return codes, -scales
+
+    products._weight, mla._hooks = misread, note_layers
+
+
+def bypass_latents():
+    """Make the engine's layers get their latents in a way that the comparison does not know."""
+    from sglang.srt.models.deepseek_common.attention_forward_methods import forward_mla
+
+    other = type(forward_mla.get_attn_tp_context())()
+    forward_mla.get_attn_tp_context = lambda: other
 
 
 def _draw_input(_module, _args, kwargs):
@@ -66,10 +93,11 @@ def _store_rows(_pool, cache, rows, latent, *_, **__):
     cache[0] = padding  # The engine's kernel skips it.
 
 
-def _attend(q, cache, lists, scale):
+def _attend(q, cache, lists, scale, rounded=lambda probabilities: probabilities):
     rows = cache[:, 0].float()[lists.long().clamp(min=0)]
     scores = (q.float() @ rows.mT * scale).masked_fill(lists[:, None] < 0, -torch.inf)
-    return (scores.softmax(2).nan_to_num() @ rows).to(q.dtype)
+    powers = (scores - scores.amax(2, keepdim=True)).exp()
+    return (rounded(powers) @ rows / powers.sum(2, keepdim=True)).nan_to_num().to(q.dtype)
 
 
 def _attend_as_fa3(_backend, *, q_nope, kv_cache, page_table, cache_seqlens, sm_scale, **_):
@@ -78,7 +106,15 @@ def _attend_as_fa3(_backend, *, q_nope, kv_cache, page_table, cache_seqlens, sm_
 
 
 def _attend_as_tilelang(_backend, *, q_all, kv_cache, page_table_1, sm_scale, **_):
-    return _attend(q_all, kv_cache, page_table_1, sm_scale)
+    """On an FP8 cache, that kernel rounds the queries and the probabilities to e4m3 too."""
+    if kv_cache.dtype != torch.float8_e4m3fn:
+        return _attend(q_all, kv_cache, page_table_1, sm_scale)
+    q = _to_e4m3(q_all)
+    return _attend(q, kv_cache, page_table_1, sm_scale, lambda each: _to_e4m3(448 * each) / 448)
+
+
+def _to_e4m3(values):
+    return values.to(torch.float8_e4m3fn).to(values.dtype)
 
 
 def _select(module, **arguments):

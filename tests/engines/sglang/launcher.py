@@ -98,6 +98,9 @@ def serve(folder):
             stand_ins.run_routers()
         else:
             computing.run_layers()
+        if job["fault"]:
+            name, *arguments = job["fault"]
+            getattr(computing, name)(*arguments)
         Probe(model, for_comparing=True, free_routing=True, both_ways=job["compare"]).register()
     else:
         HookRegistry.register(

@@ -176,15 +176,18 @@ class Launcher:
             start_new_session=True,
         )
 
-    def run(self, model, batches, *, stages="all", environment=None, compare=(), **options):
+    def run(
+        self, model, batches, *, stages="all", environment=None, compare=(), fault=(), **options
+    ):
         """Start an engine with these options and this ONEPASS_SGLANG, and send each batch.
 
-        The stages in ``compare`` run both ways, as in the benchmark.
+        The stages in ``compare`` run both ways, as in the benchmark. A ``fault`` is the name of a
+        function in computing.py that breaks something, and then its arguments.
         """
         folder = self._folders.mktemp("engine")
         options = _OPTIONS | MODELS[model.name].options | options
         job = {"model": model.name, "batches": batches, "stages": stages, "options": options}
-        job |= {"environment": environment or {}, "compare": compare}
+        job |= {"environment": environment or {}, "compare": compare, "fault": fault}
         (folder / "config.json").write_text(json.dumps(model.config))
         (folder / "job.json").write_text(json.dumps(job))
         (folder / "log").touch()

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from engines.sglang.runs import TOKENS, VOCABULARY, SmallModel
-from engines.sglang.test_glm import GLM, ONE, TOP_K, TWO
+from engines.sglang.test_glm import GLM, ONE, THREE, TOP_K, TWO
 from engines.sglang.values import assert_same_values, cold_pass, prompt
 from onepass.bench.sglang.agreement import STAGE_LIMIT
 from onepass.bench.sglang.engine import MTP
@@ -52,6 +52,10 @@ def sharing_lists():
     )
 
 
+def compare_mla(launcher, batches, **options):
+    return launcher.run(GLM, batches, stages="off", compare=["mla"], **NO_PREFILL_GRAPHS, **options)
+
+
 def sublayers(step):
     """Return the launches after each hyper-connection."""
     parts = " ".join(step.launches).split("hyper_connection")
@@ -93,6 +97,7 @@ def test_kda_projects_unfused_weights_in_one_call(launcher, quantized):
         pytest.param(glm(), MTP, id="drafts"),
         pytest.param(glm(index_share_for_mtp_iteration=True), MTP, id="drafts that share lists"),
         pytest.param(glm(scale_fmt="ue8m0"), FP8_CACHE, id="an FP8 cache and rounded scales"),
+        pytest.param(glm(), FP8_CACHE | MTP, id="an FP8 cache and drafts"),
     ],
 )
 def test_sparse_and_linear_layers_agree_with_the_engines(launcher, model, options):
@@ -100,12 +105,28 @@ def test_sparse_and_linear_layers_agree_with_the_engines(launcher, model, option
     run = launcher.run(
         model, batches, stages="off", compare=["mla", "linear"], **NO_PREFILL_GRAPHS, **options
     )
-    assert {"mla results", "mla lists", "mla pools", "linear results"} <= set(run.distances)
-    assert ("draft mla results" in run.distances) == (options is MTP)
+    subjects = {f"mla {subject}" for subject in ("latents", "lists", "results", "pools")}
+    assert {*subjects, "linear results"} <= set(run.distances)
+    assert ("draft mla results" in run.distances) == (MTP.items() <= options.items())
     assert run.distances["mla results"]["worst"] > 0  # Zeros on both sides would prove nothing.
     for subject, distance in run.distances.items():
         assert distance["rows"] > 0, subject
         assert distance["worst"] <= STAGE_LIMIT, subject
+
+
+@pytest.mark.parametrize(
+    ("projection", "subject"), [("fused_qkv_a_proj_with_mqa", "latents"), ("q_b_proj", "results")]
+)
+def test_a_wrong_projection_fails_only_its_own_subject(launcher, projection, subject):
+    run = compare_mla(launcher, [ONE, THREE], fault=["negate", projection], **MTP)
+    assert {step.in_graph for step in run.ranks[0] if step.mode == "TARGET_VERIFY"} == {True, False}
+    failed = {name for name, distance in run.distances.items() if distance["worst"] > STAGE_LIMIT}
+    assert failed == {f"mla {subject}", f"draft mla {subject}"}
+
+
+def test_a_comparison_that_cannot_hand_over_its_latents_fails(launcher):
+    with pytest.raises(RuntimeError, match="bypassed the hook for its latents"):
+        compare_mla(launcher, [ONE], fault=["bypass_latents"])
 
 
 def test_the_sparse_layers_stage_needs_no_other(launcher):

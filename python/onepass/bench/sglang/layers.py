@@ -1,13 +1,16 @@
 """Compares the stages whose two sides cannot simply run in turn: `linear` and `mla`."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any, cast
 from unittest.mock import patch
 
 from torch import Tensor
 
 from onepass.bench.sglang.both_ways import Comparison, Tally, row_distances
-from onepass.engines.sglang.glm.mla import SparseLayer
+from onepass.engines.sglang.glm.mla import SparseLayer, present_backend
+from onepass.engines.sglang.glm.sparse import in_16_bits
 from onepass.engines.sglang.stage import PADDING_SLOT, Hook
 
 
@@ -24,55 +27,79 @@ class ProductComparison(Comparison):
 
 
 class SparseLayerComparison(Comparison):
-    """Judges a sparse layer's lists by the engine's, and its heads over the same lists.
+    """Judges a sparse layer in three parts, each of which starts from the same bits on both sides.
 
-    A near-tie may turn the top-k either way, and one other pool of keys moves a head by several
-    percent. So the engine makes its own lists, but attends over ours. The heads are compared before
-    the output projection, which is the same call on both sides, and whose quantisation would
-    magnify any difference several times.
+    The engine makes its own latents and lists, which are compared with ours, but goes on with ours.
+    Otherwise a latent's last bit would move later codes by a step of e4m3, and a near-tie in the
+    top-k would move a head by several percent. The heads are compared before the output projection,
+    which is the same call on both sides, and whose quantisation would magnify any difference too.
     """
 
     def __init__(self, tokens: Tensor) -> None:
         super().__init__(tokens)
-        self._tallies["lists"] = Tally(tokens.device)
+        self._tallies |= {subject: Tally(tokens.device) for subject in ("latents", "lists")}
         self._ours: dict[str, Tensor] = {}
         self._theirs: dict[str, Tensor] = {}
         self._counts = tokens > 0  # Which rows of the present call are real.
+        self._backend: Any = None
 
     def _run_ours(self, hook: Hook, call: Callable[[], Any]) -> Any:
         layer = cast("SparseLayer", hook.replacement)
-        attend = layer.attend
+        attend, compress = layer.attend, layer.compress
+
+        def watch_latents(x: Tensor, indexer: Any) -> tuple[Tensor, ...]:
+            results = compress(x, indexer)()
+            self._ours["latents"] = results[0]
+            return results
 
         def watch(x: Tensor, batch: Any, given: Tensor | None) -> tuple[Tensor, Tensor]:
             heads, lists = attend(x, batch, given)
-            self._ours = {"results": heads, "lists": lists}
+            self._ours |= {"results": heads, "lists": lists}
             # A draft's graph may hold a finished request's row, which is then padding too.
             self._counts = self._is_real(x) & (batch.out_cache_loc != PADDING_SLOT)
-            self._theirs = {} if given is None else {"lists": given}
+            self._backend = present_backend(batch)
+            if not layer.module.should_run_indexer(given):
+                self._theirs["lists"] = cast("Tensor", given)
             return heads, lists
 
-        with patch.object(layer, "attend", watch):
+        with (
+            patch.object(layer, "attend", watch),
+            patch.object(layer, "compress", lambda *args: partial(watch_latents, *args)),
+        ):
             return call()
 
     def _run_theirs(self, hook: Hook, call: Callable[[], Any]) -> Any:
-        module = hook.owner
-        select = module.run_mla_indexer
+        from sglang.srt.layers.layer_boundary.adapters.attention import get_attn_tp_context
 
-        def exchange_lists(*args: Any, **kwargs: Any) -> Tensor:
-            self._theirs["lists"] = select(*args, **kwargs)
-            return self._ours["lists"]
+        # The engine has bound `prepare_qkv_latent` long before. Its layer asks this context for it.
+        module, context, backend = hook.owner, get_attn_tp_context(), self._backend
+        # Where the `sparse` stage is compared too, it already gives TileLang widened rows.
+        tilelang = vars(backend).get("_forward_tilelang", partial(in_16_bits, backend))
 
         def watch_heads(_projection: object, inputs: tuple[Tensor, ...]) -> None:
             self._theirs["results"] = inputs[0]
 
         with (
-            patch.object(module, "run_mla_indexer", exchange_lists),
+            self._exchanging("latents", context, "fetch_qkv_latent"),
+            self._exchanging("lists", module, "run_mla_indexer"),
+            patch.object(backend, "_forward_tilelang", tilelang),
             module.o_proj.register_forward_pre_hook(watch_heads),
         ):
             return call()
 
+    def _exchanging(self, subject: str, owner: object, method: str) -> AbstractContextManager[Any]:
+        """Keep what the method returns, and give its caller a copy of ours, which it may change."""
+        stock = getattr(owner, method)
+
+        def exchange(*args: Any, **kwargs: Any) -> Tensor:
+            self._theirs[subject] = stock(*args, **kwargs)
+            return self._ours[subject].clone()
+
+        return patch.object(owner, method, exchange)
+
     def _compare_results(self, _hook: Hook, _ours: Any, _theirs: Any) -> None:
-        for subject, own in self._ours.items():
-            distances = row_distances(own, self._theirs[subject])
-            self._tallies[subject].add(distances, self._counts)
-        self._ours, self._theirs = {}, {}
+        ours, theirs, self._ours, self._theirs = self._ours, self._theirs, {}, {}
+        for subject in ("latents", "lists", "results"):
+            if subject not in theirs:
+                raise RuntimeError(f"mla: the engine's layer bypassed the hook for its {subject}")
+            self._tallies[subject].add(row_distances(ours[subject], theirs[subject]), self._counts)

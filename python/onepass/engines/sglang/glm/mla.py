@@ -71,7 +71,7 @@ class SparseLayer:
         is_few = products.takes(hidden_states, products.MOST_FUSED_TOKENS)
         if not is_few or others.get("llama_4_scaling") is not None:
             return False
-        backend = _backend(forward_batch)
+        backend = present_backend(forward_batch)
         if self.is_draft and backend.draft_decode_len:
             return False  # A checkpoint can ask for lengths that count the drafts too.
         tokens, lists = len(hidden_states), others.get("prev_topk_indices")
@@ -96,7 +96,7 @@ class SparseLayer:
 
     def attend(self, x: Tensor, batch: Any, lists: Any) -> tuple[Tensor, Tensor]:
         """Return the input of the output projection, and the rows that each token attended to."""
-        module, backend = self.module, _backend(batch)
+        module, backend = self.module, present_backend(batch)
         cache = self._cache(backend)
         if module.should_run_indexer(lists):
             q, lists = self._select(x, batch, Indexer(module.indexer, backend), cache)
@@ -109,9 +109,16 @@ class SparseLayer:
         (heads,) = self._expand(attention(lengths=lengths if has_lengths else None))()
         return heads.flatten(1), lists
 
+    def compress(self, x: Tensor, indexer: Any) -> partial[tuple[Tensor, ...]]:
+        """Return the call that gives the latent, and then any indexer's keys, gates and weights."""
+        parts = [self.module.fused_qkv_a_proj_with_mqa]
+        if indexer is not None:
+            parts += [indexer.wk, indexer.index_kpool_compress_gate, indexer.weights_proj]
+        return products.bind(x, *parts)
+
     def pools(self, *, forward_batch: Any, **_: object) -> list[Tensor]:
         """Return the latent cache, and then any pools of the indexer."""
-        backend, indexer = _backend(forward_batch), self.module.indexer
+        backend, indexer = present_backend(forward_batch), self.module.indexer
         keys = [] if indexer is None else Indexer(indexer, backend).pools()
         return [self._cache(backend), *keys]
 
@@ -139,7 +146,7 @@ class SparseLayer:
 
         latent = tokens(module.q_lora_rank + module.kv_lora_rank)
         rows = latent.new_empty(len(latent), dtype=torch.int64)
-        require_support(self._compress(tokens(module.hidden_size), indexer))
+        require_support(self.compress(tokens(module.hidden_size), indexer))
         require_support(self._append(latent, self._cache(backend), rows))
         require_support(self._queries(latent, indexer))
         require_support(self._absorb(tokens(module.num_local_heads * module.qk_head_dim)))
@@ -154,7 +161,7 @@ class SparseLayer:
         was captured first on its stream. No tensor is freed before the streams have joined.
         """
         requests, (main, side) = indexer.requests(batch), self._streams()
-        latent, keys, gates, weights = self._compress(x, indexer.module)()
+        latent, keys, gates, weights = self.compress(x, indexer.module)()
         side.wait_stream(main)
         q, index_q = self._queries(latent, indexer.module)()
         with torch.cuda.stream(side):
@@ -173,7 +180,7 @@ class SparseLayer:
     def _prepare(self, x: Tensor, batch: Any, cache: Tensor) -> Tensor:
         """Return the absorbed queries of a layer that has been given its lists."""
         main, side = self._streams()
-        (latent,) = self._compress(x, None)()
+        (latent,) = self.compress(x, None)()
         side.wait_stream(main)
         (q,) = self._queries(latent, None)()
         with torch.cuda.stream(side):
@@ -191,12 +198,6 @@ class SparseLayer:
     def _cache(self, backend: Any) -> Tensor:
         cache: Tensor = backend.kv_layers.read(self.module.attn_mqa.layer_id).key()
         return cache
-
-    def _compress(self, x: Tensor, indexer: Any) -> partial[tuple[Tensor, ...]]:
-        parts = [self.module.fused_qkv_a_proj_with_mqa]
-        if indexer is not None:
-            parts += [indexer.wk, indexer.index_kpool_compress_gate, indexer.weights_proj]
-        return products.bind(x, *parts)
 
     def _append(self, latent: Tensor, cache: Tensor, rows: Tensor) -> partial[None]:
         norm = self.module.kv_a_layernorm
@@ -227,8 +228,8 @@ class SparseLayer:
         return products.bind(attended, self.module.w_vc.mT)
 
 
-def _backend(batch: Any) -> Any:
-    """A draft model has a backend for each of its steps, so this asks for the present one."""
+def present_backend(batch: Any) -> Any:
+    """Return the batch's attention backend. A draft model has one for each of its steps."""
     from sglang.srt.model_executor.forward_context import get_attn_backend
 
     return get_attn_backend().resolve(batch.forward_mode)

@@ -32,7 +32,7 @@ def hooks(runner: Any) -> list[Hook]:
             backend,
             "_forward_tilelang",
             _in_place_of_tilelang,
-            reference=partial(_in_16_bits, backend),
+            reference=partial(in_16_bits, backend),
         ),
     ]
 
@@ -81,7 +81,7 @@ def _in_place_of_tilelang(
     return bind(q_all, kv_cache, page_table_1, sm_scale)()
 
 
-def _in_16_bits(backend: Any, *, q_all: Tensor, kv_cache: Tensor, **others: object) -> Any:
+def in_16_bits(backend: Any, *, q_all: Tensor, kv_cache: Tensor, **others: object) -> Any:
     """Run TileLang on widened rows. On FP8 ones it would round queries and probabilities too."""
     widened = kv_cache.to(q_all.dtype)
     return type(backend)._forward_tilelang(backend, q_all=q_all, kv_cache=widened, **others)
