@@ -75,11 +75,15 @@ def has_few_tokens(x: Tensor, *, heads: int = 1) -> bool:
     if _is_traced() or type(x) is not Tensor or (device := x.device.type) not in _TUNED_DEVICES:
         return False
     # Autocast chooses the type of torch's product, and would not choose that of ours.
-    if x.dtype not in _ACTIVATION_TYPES or torch.is_autocast_enabled(device):
+    if torch.is_autocast_enabled(device) or not 1 < x.dim() <= 3:
         return False
-    if not 1 < x.dim() <= 3 or not 0 < x.numel() <= FEW_TOKENS * heads * x.shape[-1]:
-        return False
-    return x.shape[-1] % _WIDTH_MULTIPLE == 0 and _has_aligned_rows(x)
+    return 0 < x.numel() <= FEW_TOKENS * heads * x.shape[-1] and has_readable_rows(x)
+
+
+def has_readable_rows(tensor: Tensor) -> bool:
+    """Return whether these rows are in 16 bits, and as wide and as aligned as ``linear`` needs."""
+    is_fit = tensor.dtype in _ACTIVATION_TYPES and tensor.shape[-1] % _WIDTH_MULTIPLE == 0
+    return is_fit and _has_aligned_rows(tensor)
 
 
 def can_multiply(x: Tensor, weight: Tensor) -> bool:

@@ -4,7 +4,6 @@
 views of them, and never a tensor that a kernel of the step has made.
 """
 
-from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -13,6 +12,7 @@ from torch import Tensor, nn
 
 from onepass.engines.sglang.stage import Hook, UnservedError, require_stock, require_support
 from onepass.fp8 import Quantized
+from onepass.models.projections import has_readable_rows
 from onepass.projection import linear
 
 # With more tokens, the engine's products are as fast as `linear` or faster.
@@ -20,8 +20,6 @@ MOST_TOKENS = 8
 
 # GLM's layers gain for longer, since each of their calls also saves several small kernels.
 MOST_FUSED_TOKENS = 32
-
-_ALIGNMENT = 8  # So many 16-bit elements make the 16 bytes at which rows must start.
 
 # Each of these quantises a token in groups of 128, and leaves the weights as they were loaded.
 _BLOCK_PRODUCTS = (
@@ -55,7 +53,7 @@ def takes(x: object, most_tokens: int = MOST_TOKENS) -> bool:
     # The engine compiles some helpers, in which a branch on the size would split their graphs.
     if torch.compiler.is_compiling() or not isinstance(x, Tensor):
         return False
-    return x.dim() == 2 and 0 < len(x) <= most_tokens and _has_aligned_rows(x)
+    return x.dim() == 2 and 0 < len(x) <= most_tokens and has_readable_rows(x)
 
 
 def bind(x: Tensor, *parts: Any, **options: Any) -> partial[tuple[Tensor, ...]]:
@@ -112,7 +110,7 @@ def _serves_head(x: Tensor, head: Any, bias: Tensor | None = None, **_: object) 
         is_plain
         and isinstance(weight, nn.Parameter)
         and (weight.dtype, weight.device) == (x.dtype, x.device)
-        and _has_aligned_rows(weight)
+        and has_readable_rows(weight)
     )
 
 
@@ -125,12 +123,6 @@ def _logits(
     if out is None or (out.shape, out.dtype, out.stride(-1)) != (shape, dtype, 1):
         out = x.new_empty(shape, dtype=dtype)
     return linear(x, head.weight, out=out)[0]
-
-
-def _has_aligned_rows(matrix: Tensor) -> bool:
-    places: Sequence[int] = (matrix.shape[1], matrix.stride(0), int(matrix.storage_offset()))
-    is_aligned = not any(place % _ALIGNMENT for place in places)
-    return is_aligned and matrix.stride(1) == 1 and matrix.element_size() == 2
 
 
 def _require_known_weight(layer: Any) -> None:
