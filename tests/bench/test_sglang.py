@@ -12,10 +12,12 @@ import torch
 
 from onepass import cli
 from onepass.bench.sglang import (
+    CASES,
     MODELS,
     EngineError,
     agreement,
     chart,
+    print_distances,
     print_sweep,
     print_times,
     profile,
@@ -24,6 +26,7 @@ from onepass.bench.sglang import (
     timing,
 )
 from onepass.bench.sglang.both_ways import Comparison, row_distances
+from onepass.bench.sglang.routes import rank_gaps
 from onepass.engines.sglang.stage import Hook
 
 
@@ -113,6 +116,39 @@ def test_lists_are_compared_as_sets():
     assert row_distances(ours, theirs).tolist() == [0.25, 0, 1, 0]
 
 
+def test_a_repeated_entry_is_a_difference():
+    assert row_distances(torch.tensor([[1, 2, 2]]), torch.tensor([[1, 2, -1]])).tolist() == [0.5]
+
+
+@pytest.mark.parametrize(
+    ("ours", "gap"),
+    [
+        ([4, 1, 0], 0),  # The order is open.
+        ([0, 2, 4], 0.001),  # The bias makes this a near-tie.
+        ([0, 3, 4], 0.4),
+        ([0, 0, 4], 0.5),
+        ([0, -1, 4], math.inf),
+        ([0, 1, 2], math.inf),  # The shared expert is missing.
+    ],
+)
+def test_other_routes_are_excused_only_by_a_near_tie(ours, gap):
+    scores, bias = torch.tensor([[1, 0.5, 0.2, 0.1]]), torch.tensor([0, 0, 0.299, 0])
+    gaps = rank_gaps(torch.tensor([ours]), torch.tensor([[0, 1, 4]]), scores, bias)
+    assert gaps.item() == pytest.approx(gap, abs=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("kernels", "name"),
+    [
+        ("route_few_tokens route_many_tokens route_warp_kernel moe_hash_topk_fused", "Routers"),
+        ("moe_products moe_sort_routes moe_count_routes moe_combine", "Experts"),
+        ("moe_gate_up_by_route moe_down_by_route", "Experts"),
+    ],
+)
+def test_the_chart_tells_routers_from_experts(kernels, name):
+    assert list(profile.by_stage([(1, dict.fromkeys(kernels.split(), 1.0))])) == [name]
+
+
 def test_overlapping_kernels_count_once_and_gaps_not_at_all():
     launches = [(0, 4, "nvjet_tst"), (1, 2, "hadamard"), (3, 7, "delta_step"), (9, 10, "nvjet_tst")]
     kernels = profile.charge(profile.Launch(*each) for each in launches)
@@ -138,6 +174,26 @@ def test_logits_are_compared_until_the_tokens_part():
     theirs = agreement._Outcome({}, [[5, 8, 7]], [[[11, 13], [0, 2], [0, 9]]])
     finding = agreement._logits_finding("any", ours, theirs)
     assert (finding.rows, finding.distance, finding.holds) == (2, 1, False)
+
+
+@pytest.mark.parametrize(
+    ("subject", "worst", "mean", "exit_status"),
+    [
+        ("mla latents", 0.02, 0.01, 0),
+        ("draft mla latents", 0.021, 0.01, 1),
+        ("experts results", 0.1, 0.01, 0),
+        ("experts results", 0.1, 0.03, 1),
+        ("draft router ids", 0.01, 0, 1),
+    ],
+)
+def test_a_comparisons_verdict(monkeypatch, capsys, subject, worst, mean, exit_status):
+    distances = {subject: {"worst": worst, "mean": mean, "rows": 5}}
+    outcomes = [agreement._Outcome(distances, [[5]], [[[1, 3]]])] * len(agreement._SCENARIOS)
+    answers = {agreement.status: {"left": {"kda": "too old"}}, agreement._run_scenarios: outcomes}
+    workers = [SimpleNamespace(submit=lambda job: lambda: answers[job])] * 3
+    monkeypatch.setattr(agreement, "start_engines", lambda _: contextlib.nullcontext(workers))
+    assert print_distances(MODELS["glm"], {}) == exit_status
+    assert capsys.readouterr().out.count("The kda stage stayed SGLang's: too old\n") == 1
 
 
 @pytest.mark.parametrize("tokens_per_step", [1, 2])
@@ -221,8 +277,13 @@ def test_glms_floors_count_what_a_step_reads():
 RUN = {"gpu": "Test GPU", "source_hash": "0" * 64, "date": "2000-01-01", "layers": 45}
 
 
-def test_a_run_records_launches_and_floors(monkeypatch, tmp_path, capsys):
+@pytest.fixture
+def started(monkeypatch):
+    """The setups of all the engines that timing has started, which are stand-ins."""
+    started = []
+
     def start_engines(setups):
+        started.extend(setups)
         return contextlib.nullcontext([worker(setup.side) for setup in setups])
 
     def worker(side):
@@ -238,6 +299,18 @@ def test_a_run_records_launches_and_floors(monkeypatch, tmp_path, capsys):
     monkeypatch.setattr(timing, "describe_run", lambda *_: RUN | {"options": {}})
     monkeypatch.setattr(timing, "measure_read_rate", lambda: 4e6)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (2**40, 2**40))
+    return started
+
+
+def test_only_the_chosen_cases_engines_start(started, tmp_path):
+    path = tmp_path / "steps.json"
+    assert print_times(MODELS["glm"], 45, {}, path, [CASES["decode-b1"]]) == 0
+    assert list(json.loads(path.read_text())["cases"]) == ["sglang/glm/decode-b1"]
+    assert [setup.side for setup in started] == ["stock", "onepass"]
+
+
+@pytest.mark.usefixtures("started")
+def test_a_run_records_launches_and_floors(tmp_path, capsys):
     path = tmp_path / tables.STEPS_RECORD
     assert print_times(MODELS["glm"], 45, {}, path) == 0
     assert "7 to 3\n" in capsys.readouterr().out
@@ -281,11 +354,16 @@ def test_only_the_steps_that_were_asked_for_are_timed(steps, result):
 
 @pytest.mark.parametrize("free_gibibytes", [139, 79], ids=["together", "in turn"])
 def test_a_sweep_that_is_cut_short_keeps_its_points(free_gibibytes, monkeypatch, tmp_path):
+    settled = set()
+
     def answer(side, job):
         if job is sweep.status:
             return {"taken": ["kda"] * (side == "onepass"), "left": {}}
         if job.func is sweep._prefill:
-            return None
+            return settled.discard(side)
+        if side not in settled:  # The first steps after a prefill are not to be recorded.
+            settled.add(side)
+            return 9000.0
         if (side, job.args[0].id) == ("onepass", "l8k-b2"):
             raise EngineError("out of memory")
         results = {("stock", 1): 4000.0, ("stock", 2): 1000.0, ("stock", 4): "no whole batch"}

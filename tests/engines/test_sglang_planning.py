@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import logging
-import math
 import tomllib
 from importlib import metadata
 from pathlib import Path
@@ -15,10 +14,8 @@ import torch
 
 import onepass
 from onepass import cli, info
-from onepass.bench.sglang.profile import by_stage
-from onepass.bench.sglang.routes import rank_gaps
 from onepass.engines import sglang as plugin
-from onepass.engines.sglang import planning, stage
+from onepass.engines.sglang import planning, products, stage
 from onepass.engines.sglang.options import unknown_options
 
 
@@ -143,30 +140,10 @@ def test_a_call_that_a_hook_does_not_serve_stays_stock():
     assert [owner.forward(1), owner.forward(x=2)] == ["ours 1", "stock 2"]
 
 
-@pytest.mark.parametrize(
-    ("ours", "gap"),
-    [
-        ([4, 1, 0], 0),  # The order is open.
-        ([0, 2, 4], 0.001),  # The bias makes this a near-tie.
-        ([0, 3, 4], 0.4),
-        ([0, 0, 4], 0.5),
-        ([0, -1, 4], math.inf),
-        ([0, 1, 2], math.inf),  # The shared expert is missing.
-    ],
-)
-def test_other_routes_are_excused_only_by_a_near_tie(ours, gap):
-    scores, bias = torch.tensor([[1, 0.5, 0.2, 0.1]]), torch.tensor([0, 0, 0.299, 0])
-    gaps = rank_gaps(torch.tensor([ours]), torch.tensor([[0, 1, 4]]), scores, bias)
-    assert gaps.item() == pytest.approx(gap, abs=1e-6)
-
-
-@pytest.mark.parametrize(
-    ("kernels", "name"),
-    [
-        ("route_few_tokens route_many_tokens route_warp_kernel moe_hash_topk_fused", "Routers"),
-        ("moe_products moe_sort_routes moe_count_routes moe_combine", "Experts"),
-        ("moe_gate_up_by_route moe_down_by_route", "Experts"),
-    ],
-)
-def test_the_chart_tells_routers_from_experts(kernels, name):
-    assert list(by_stage([(1, dict.fromkeys(kernels.split(), 1.0))])) == [name]
+def test_only_rows_that_linear_can_read_are_taken():
+    x = torch.zeros(4, 32, dtype=torch.bfloat16)
+    assert products.takes(x)
+    assert products.takes(x[:, 8:24])
+    shifted = torch.from_dlpack(x.flatten()[1:33])[None]  # Its storage starts off a boundary.
+    for other in (x[:, 4:20], x[:, :12], x[:, ::2], x.float(), x[:0], x[0], shifted, (x, x)):
+        assert not products.takes(other)

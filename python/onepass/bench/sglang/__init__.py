@@ -1,7 +1,7 @@
 """``onepass bench --engine sglang``: the plugin against stock, in the installed SGLang."""
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +14,10 @@ from onepass.bench.sglang.models import MODELS
 from onepass.bench.sglang.sweep import MODEL as SWEPT_MODEL
 from onepass.bench.sglang.sweep import POINTS
 from onepass.bench.sglang.tables import sections
+from onepass.bench.sglang.timing import CASES
 
 __all__ = [
+    "CASES",
     "FEWEST_LAYERS",
     "MODELS",
     "POINTS",
@@ -28,13 +30,17 @@ __all__ = [
 ]
 
 
-def print_times(model: Model, layers: int, options: Mapping[str, Any], path: Path | None) -> int:
-    """Time every case, and return the exit status. ``path`` gets the record, and a chart."""
-    start, record = time.monotonic(), timing.new_record(layers, options)
-    title = f"{model.title}, {layers} layers with random weights, on {record['gpu']}"
-    print(title, flush=True)
-    for progress in timing.measure(model, record):
-        print(f"{time.monotonic() - start:3.0f} s {progress}", flush=True)
+def print_times(
+    model: Model,
+    layers: int,
+    options: Mapping[str, Any],
+    path: Path | None,
+    cases: Collection[timing.Case] = CASES.values(),
+) -> int:
+    """Time the cases, and return the exit status. ``path`` gets the record, and a chart."""
+    record = timing.new_record(layers, options)
+    title = _title(model, record)
+    for _ in _printing(title, timing.measure(model, cases, record)):
         if path and record["cases"]:
             save(record, path)
             path.with_suffix(".svg").write_text(stage_chart(title, record), encoding="utf-8")
@@ -46,11 +52,8 @@ def print_sweep(
     points: Sequence[sweep.Point], layers: int, options: Mapping[str, Any], path: Path | None
 ) -> int:
     """Time the points, and return 1 if any has no time. ``path`` gets the record as it grows."""
-    start, record = time.monotonic(), sweep.new_record(layers, options)
-    title = f"{SWEPT_MODEL.title}, {layers} layers with random weights, on {record['gpu']}"
-    print(title, flush=True)
-    for progress in sweep.measure(points, record):
-        print(f"{time.monotonic() - start:3.0f} s {progress}", flush=True)
+    record = sweep.new_record(layers, options)
+    for _ in _printing(_title(SWEPT_MODEL, record), sweep.measure(points, record)):
         if path and record["points"]:
             save(record, path)
     print(*sweep.summary(record), sep="\n")
@@ -63,5 +66,18 @@ def print_distances(model: Model, options: Mapping[str, Any]) -> int:
     holds = True
     for finding in agreement.compare(model, options):
         print(finding, flush=True)
-        holds &= finding.holds
+        holds &= isinstance(finding, str) or finding.holds
     return int(not holds)
+
+
+def _title(model: Model, run: timing.Run) -> str:
+    return f"{model.title}, {run['layers']} layers with random weights, on {run['gpu']}"
+
+
+def _printing(title: str, progress: Iterable[str]) -> Iterator[None]:
+    """Print the title and then each line with its time, and yield after each line."""
+    start = time.monotonic()
+    print(title, flush=True)
+    for line in progress:
+        print(f"{time.monotonic() - start:3.0f} s {line}", flush=True)
+        yield

@@ -11,6 +11,7 @@ from onepass.bench.sglang.engine import (
     EngineError,
     Setup,
     generate,
+    left_stages,
     random_prompts,
     start_engines,
     status,
@@ -75,11 +76,12 @@ class Finding(NamedTuple):
         return self.rows > 0 and self.distance <= self.limit
 
 
-def compare(model: Model, options: Mapping[str, Any]) -> Iterator[Finding]:
+def compare(model: Model, options: Mapping[str, Any]) -> Iterator[Finding | str]:
     """Run each scenario with and without drafts, most of which are rejected.
 
     Two engines' logits agree only if their routing is fixed, which leaves a router little to do. So
-    the engine with drafts, whose logits are not compared, routes freely.
+    the engine with drafts, whose logits are not compared, routes freely. A stage that onepass
+    did not take has no findings, so a line of text names it.
     """
     plain = {**_OPTIONS, "enable_mixed_chunk": True, **options}
     drafts = {**_OPTIONS, **MTP, **options}
@@ -89,7 +91,9 @@ def compare(model: Model, options: Mapping[str, Any]) -> Iterator[Finding]:
         Setup("both", model, FEWEST_LAYERS, drafts, for_comparing=True, free_routing=True),
     ]
     with start_engines(setups) as workers:
+        statuses = [worker.submit(status) for worker in workers[1:]]
         stock, both, drafting = [worker.submit(_run_scenarios) for worker in workers]
+        yield from dict.fromkeys(line for wait in statuses for line in left_stages(wait()))
         for scenario, ours in zip(_SCENARIOS, both(), strict=True):
             yield from _stage_findings(model, scenario.name, ours)
         for scenario, ours, theirs in zip(_SCENARIOS, both(), stock(), strict=True):

@@ -134,15 +134,19 @@ def row_distances(ours: Tensor, theirs: Tensor) -> Tensor:
 
 
 def _list_distances(ours: Tensor, theirs: Tensor) -> Tensor:
-    """Return the share of each list's entries that the other lacks, whatever their order."""
+    """Return the share of each list's entries that the other lacks, whatever their order.
+
+    An entry that one list repeats counts too, since attention would weigh its row twice.
+    """
 
     def missing(entries: Tensor, others: Tensor) -> Tensor:
         ordered = others.sort(dim=1).values
         places = torch.searchsorted(ordered, entries).clamp(max=others.shape[1] - 1)
         return ((ordered.gather(1, places) != entries) & (entries != -1)).sum(1)
 
+    own_length, length = (ours != -1).sum(1), (theirs != -1).sum(1)
     unmatched = torch.maximum(missing(ours, theirs), missing(theirs, ours))
-    return unmatched / (theirs != -1).sum(1).clamp(min=1)
+    return torch.maximum(unmatched, (own_length - length).abs()) / length.clamp(min=1)
 
 
 def _exchange(pools: Sequence[Tensor], contents: Sequence[Tensor]) -> list[Tensor]:

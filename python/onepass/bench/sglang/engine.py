@@ -124,6 +124,11 @@ def status(engine: Any) -> Status:
     return result
 
 
+def left_stages(stages: Status) -> list[str]:
+    """Return a line for each stage that onepass did not take."""
+    return [f"The {stage} stage stayed SGLang's: {why}" for stage, why in stages["left"].items()]
+
+
 def _start(setup: Setup, folder: Path, log: Path) -> None:
     global _engine  # noqa: PLW0603
     with log.open("a") as file:

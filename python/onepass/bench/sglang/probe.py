@@ -117,10 +117,7 @@ class Probe:
         runner.onepass_plan = plan = plan_stages(runner, self._both_ways)
         for stage, hooks in plan.taken.items():
             comparison = _COMPARISONS.get(stage, Comparison)(tokens)
-            # A draft model may have a stage that the target has too.
-            self._comparisons[f"draft {stage}" if stage in self._comparisons else stage] = (
-                comparison
-            )
+            self._comparisons[_name(stage, runner)] = comparison
             for hook in hooks:
                 comparison.install(hook)
 
@@ -134,10 +131,14 @@ class Probe:
     def _add_status(self, reply: Any, _scheduler: object, _request: object) -> None:
         torch.cuda.synchronize()
         check_bad_values()
-        plans = [getattr(runner, "onepass_plan", Plan()) for runner in self._runners]
+        plans = [(runner, getattr(runner, "onepass_plan", Plan())) for runner in self._runners]
         reply.internal_state[STATUS_KEY] = Status(
-            taken=[stage for plan in plans for stage in plan.taken],
-            left={stage: why for plan in plans for stage, why in plan.left.items()},
+            taken=[_name(stage, runner) for runner, plan in plans for stage in plan.taken],
+            left={
+                _name(stage, runner): why
+                for runner, plan in plans
+                for stage, why in plan.left.items()
+            },
             distances={
                 f"{stage} {subject}": distance
                 for stage, comparison in self._comparisons.items()
@@ -148,3 +149,8 @@ class Probe:
             peak_bytes=torch.cuda.max_memory_allocated(),
         )
         self._profiles, self._ticks = [], []
+
+
+def _name(stage: str, runner: Any) -> str:
+    """A draft model may have a stage that the target has too."""
+    return f"draft {stage}" if runner.is_draft_worker else stage

@@ -10,7 +10,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple, TypedDict
 
-from onepass.bench.sglang.engine import Setup, generate, random_prompts, start_engines, status
+from onepass.bench.sglang.engine import (
+    Setup,
+    generate,
+    left_stages,
+    random_prompts,
+    start_engines,
+    status,
+)
 from onepass.bench.sglang.models import glm
 from onepass.bench.sglang.pace import PACED, Tick
 from onepass.bench.sglang.timing import PEER, Run, describe_run, sides_that_fit
@@ -102,12 +109,15 @@ def measure(points: Sequence[Point], record: Record) -> Iterator[str]:
             for worker in workers:
                 stages = worker.submit(status)()
                 record["stages"] += stages["taken"]
-                for stage, reason in stages["left"].items():
-                    yield f"The {stage} stage stayed SGLang's: {reason}"
+                yield from left_stages(stages)
             yield "Started"
-            for context, group in itertools.groupby(points, lambda point: point.context):
+            for context in dict.fromkeys(point.context for point in points):
+                group = [point for point in points if point.context == context]
                 for wait in [worker.submit(partial(_prefill, context)) for worker in workers]:
                     wait()
+                # A point can be over in 0.1 s, too soon for the GPU and the host to settle.
+                for worker in workers:
+                    worker.submit(partial(_time, group[0]))()
                 yield f"Prefilled {context} tokens"
                 # The sides take turns, so that a drift in the GPU's clock falls on both.
                 for point, (side, worker) in itertools.product(

@@ -2,7 +2,7 @@
 
 import datetime
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from functools import partial
 from typing import Any, NamedTuple, NotRequired, TypedDict
 
@@ -16,6 +16,7 @@ from onepass.bench.sglang.engine import (
     EngineError,
     Setup,
     generate,
+    left_stages,
     random_prompts,
     start_engines,
     status,
@@ -53,6 +54,7 @@ _GROUPS: tuple[tuple[tuple[Case, ...], dict[str, Any]], ...] = (
     (_PLAIN, {"cuda_graph_bs_decode": [1, 32]}),
     (_SPECULATIVE, {"cuda_graph_bs_decode": [8], "max_running_requests": 8, **MTP}),
 )
+CASES = {case.name: case for cases, _ in _GROUPS for case in cases}
 
 
 class Figures(TypedDict):
@@ -119,10 +121,12 @@ def sides_that_fit(model: Model, layers: int, more_gibibytes: int = 0) -> list[t
     return [_SIDES] if torch.cuda.mem_get_info()[0] >= needed else [(side,) for side in _SIDES]
 
 
-def measure(model: Model, record: Record) -> Iterator[str]:
-    """Add every case to the record, and yield a line of progress before or after each step."""
+def measure(model: Model, chosen: Collection[Case], record: Record) -> Iterator[str]:
+    """Add these cases to the record, and yield a line of progress before or after each step."""
     groups_of_sides = sides_that_fit(model, record["layers"])
-    for cases, own_options in _GROUPS:
+    for group, own_options in _GROUPS:
+        if not (cases := tuple(case for case in group if case in chosen)):
+            continue
         options = {"cuda_graph_bs_prefill": [8192], **own_options, **record["options"]}
         times, statuses, profiles = {}, {}, {}
         for sides in groups_of_sides:
@@ -157,9 +161,8 @@ def measure(model: Model, record: Record) -> Iterator[str]:
             )
             if floors := _floors(model, case, options, record):
                 figures["floor_stage_us"] = floors
-        for stage, reason in statuses["onepass"]["left"].items():
-            yield f"The {stage} stage stayed SGLang's: {reason}"
-        yield f"Timed {len(record['cases'])} of {len(_PLAIN) + len(_SPECULATIVE)} cases"
+        yield from left_stages(statuses["onepass"])
+        yield f"Timed {len(record['cases'])} of {len(chosen)} cases"
 
 
 def summary(record: Record) -> Iterator[str]:
