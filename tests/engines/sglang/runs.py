@@ -20,6 +20,10 @@ TESTS = Path(__file__).parents[2]
 TOKENS = 4
 VOCABULARY = 512
 
+NO_GRAPHS = {"disable_cuda_graph": True}
+NO_PREFILL_GRAPHS = {"cuda_graph_backend_prefill": "disabled"}
+TWO_RANKS = {"tp_size": 2, "disable_custom_all_reduce": True}
+
 _OPTIONS = {
     "chunked_prefill_size": 1024,
     "context_length": 2048,
@@ -157,6 +161,20 @@ class Run:
     def operations(self):
         """The names of all that ran on onepass for the requests."""
         return {name for steps in self.ranks for step in steps for name in step.operations}
+
+
+def kinds_of_steps(steps):
+    return {(step.mode, step.in_graph) for step in steps}
+
+
+def assert_same_collectives(ours, stock, layers):
+    """Check that two ranks make the collectives that they make without the plugin."""
+    assert not stock.operations
+    assert len(ours.ranks) == 2
+    for steps, stock_steps in zip(ours.ranks, stock.ranks, strict=True):
+        assert [step.collectives for step in steps] == [step.collectives for step in stock_steps]
+        # Each layer sums twice, so an empty record on both sides does not pass.
+        assert min(len(step.collectives) for step in steps) >= 2 * layers
 
 
 class Launcher:

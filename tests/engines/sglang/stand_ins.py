@@ -120,6 +120,11 @@ def _select_row_zero(score, topk, **_):
     return torch.zeros(len(score), topk, dtype=torch.int32)
 
 
+def _be_absent(*_, **__):
+    """The engine then copies a draft graph's lengths and pages by PyTorch."""
+    raise ImportError
+
+
 def _plan_no_compression():
     def plan(width):
         return torch.zeros(1, width, dtype=torch.uint8)
@@ -159,6 +164,7 @@ _IN_ENGINE = {
     "srt.utils.custom_op.direct_register_custom_op": _register_as_function,
     "kernels.jit.utils.compile.loader.load_jit": returning(_anything("kernels")),
     "kernels.jit.utils.occupancy.get_max_active_clusters": returning(16),
+    "kernels.ops.attention.dsa.fused_metadata_copy.fused_metadata_copy_cuda": _be_absent,
     "kernels.ops.attention.dsa.tilelang_kernel.tilelang_sparse_fwd": (
         lambda q, **_: torch.zeros_like(q)[None]
     ),

@@ -3,12 +3,18 @@
 The engine's kernels fill no cache here, so these tests follow the calls and not the values.
 """
 
-import random
 from itertools import product
 
 import pytest
 
-from engines.sglang.runs import VOCABULARY, SmallModel
+from engines.sglang.runs import (
+    TWO_RANKS,
+    VOCABULARY,
+    SmallModel,
+    assert_same_collectives,
+    kinds_of_steps,
+)
+from engines.sglang.values import prompt
 from onepass.bench.sglang.engine import MTP
 from onepass.bench.sglang.models import MODELS
 
@@ -35,18 +41,9 @@ def model(**changes):
     return SmallModel("deepseek-v4", MODELS["deepseek-v4"].config(LAYERS) | NARROW | changes)
 
 
-def prompt(length, seed):
-    """Two prompts with the same seed begin alike."""
-    return random.Random(seed).choices(range(2, VOCABULARY), k=length)
-
-
 ONE = [prompt(20, seed=0)]
 THREE = [prompt(4, seed=1), prompt(30, seed=2), prompt(70, seed=3)]  # No decode graph holds them.
 MIXED = [prompt(40, seed=4), prompt(900, seed=5)]  # The first decodes beside a later chunk.
-
-
-def kinds_of_steps(steps):
-    return {(step.mode, step.in_graph) for step in steps}
 
 
 def assert_every_layer_ran(steps, heads=HEADS):
@@ -99,14 +96,12 @@ def test_many_heads_leave_only_attention(launcher):
 
 
 def test_two_ranks_keep_their_collectives_and_their_own_sinks(launcher):
-    ranks = {"tp_size": 2, "disable_custom_all_reduce": True}
-    ours, stock = (launcher.run(model(), [ONE], stages=each, **ranks) for each in ("all", "off"))
+    ours, stock = (
+        launcher.run(model(), [ONE], stages=each, **TWO_RANKS) for each in ("all", "off")
+    )
     assert ours.table == ALL_TAKEN
-    assert not stock.operations
-    for steps, stock_steps in zip(ours.ranks, stock.ranks, strict=True):
+    assert_same_collectives(ours, stock, layers=LAYERS)
+    for steps in ours.ranks:
         assert_every_layer_ran(steps, heads=HEADS // 2)
-        assert [step.collectives for step in steps] == [step.collectives for step in stock_steps]
-        # Each layer sums twice, so an empty record on both sides does not pass.
-        assert all(len(step.collectives) >= 2 * LAYERS for step in steps)
     first, second = (steps[0].sinks[0] for steps in ours.ranks)
     assert len({*first, *second}) == HEADS

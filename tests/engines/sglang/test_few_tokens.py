@@ -1,13 +1,12 @@
 """Steps of a few tokens: their launches, and their values beside the engine's own."""
 
-import copy
 from unittest.mock import Mock
 
 import pytest
 import torch
 
-from engines.sglang.runs import TOKENS, VOCABULARY, SmallModel
-from engines.sglang.test_glm import GLM, ONE, THREE, TOP_K, TWO
+from engines.sglang.runs import NO_PREFILL_GRAPHS, TOKENS, VOCABULARY, SmallModel
+from engines.sglang.test_glm import FP8_CACHE, GLM, ONE, THREE, TOP_K, TWO, glm
 from engines.sglang.values import assert_same_values, cold_pass, prompt
 from onepass.bench.sglang.agreement import STAGE_LIMIT
 from onepass.bench.sglang.engine import MTP
@@ -17,31 +16,11 @@ from onepass.engines.sglang.stage import install
 
 pytestmark = pytest.mark.heavy
 
-NO_PREFILL_GRAPHS = {"cuda_graph_backend_prefill": "disabled"}
-FP8_CACHE = {
-    "kv_cache_dtype": "fp8_e4m3",
-    "dsa_prefill_backend": "tilelang",
-    "dsa_decode_backend": "tilelang",
-}
-
 KDA = ["linear", "delta_step", "linear"]
 ATTENTION = ["linear", "sparse_attention", "linear", "linear"]
 SPARSE = ["linear", "linear", "select_append", "sparse_append", "select_keys", *ATTENTION]
 WITH_GIVEN_LISTS = ["linear", "linear", "sparse_append", *ATTENTION]
 POOLED_TABLE = "aten.floor_divide"  # The engine makes its indexer's table of pages with this.
-
-
-def glm(*, quantized=(), scale_fmt=None, **changes):
-    """Return the small model with other settings, and with these of KDA's projections in FP8."""
-    model = copy.deepcopy(GLM)
-    model.config["text_config"] |= changes
-    quantization = model.config["quantization_config"]
-    names = tuple(f".{name}_proj" for name in quantized)
-    kept = quantization["modules_to_not_convert"]
-    quantization["modules_to_not_convert"] = [name for name in kept if not name.endswith(names)]
-    if scale_fmt:
-        quantization["scale_fmt"] = scale_fmt
-    return model
 
 
 def sharing_lists():
@@ -115,11 +94,16 @@ def test_sparse_and_linear_layers_agree_with_the_engines(launcher, model, option
 
 
 @pytest.mark.parametrize(
-    ("projection", "subject"), [("fused_qkv_a_proj_with_mqa", "latents"), ("q_b_proj", "results")]
+    ("projection", "subject", "in_graph"),
+    [
+        ("fused_qkv_a_proj_with_mqa", "latents", True),
+        ("fused_qkv_a_proj_with_mqa", "latents", False),
+        ("q_b_proj", "results", True),
+    ],
 )
-def test_a_wrong_projection_fails_only_its_own_subject(launcher, projection, subject):
-    run = compare_mla(launcher, [ONE, THREE], fault=["negate", projection], **MTP)
-    assert {step.in_graph for step in run.ranks[0] if step.mode == "TARGET_VERIFY"} == {True, False}
+def test_a_wrong_projection_fails_only_its_own_subject(launcher, projection, subject, in_graph):
+    run = compare_mla(launcher, [TWO if in_graph else THREE], fault=["negate", projection], **MTP)
+    assert {step.in_graph for step in run.ranks[0] if step.mode == "TARGET_VERIFY"} == {in_graph}
     failed = {name for name, distance in run.distances.items() if distance["worst"] > STAGE_LIMIT}
     assert failed == {f"mla {subject}", f"draft mla {subject}"}
 

@@ -4,11 +4,19 @@ Of the model's work only onepass's operations and PyTorch's own are computed, so
 as far as the first KDA layer.
 """
 
+import copy
 from itertools import product
 
 import pytest
 
-from engines.sglang.runs import TOKENS, VOCABULARY, SmallModel
+from engines.sglang.runs import (
+    TOKENS,
+    TWO_RANKS,
+    VOCABULARY,
+    SmallModel,
+    assert_same_collectives,
+    kinds_of_steps,
+)
 from engines.sglang.values import assert_same_values, cold_pass, prompt
 from onepass.bench.sglang.engine import MTP
 from onepass.bench.sglang.models import MODELS
@@ -51,7 +59,11 @@ STOCK_SIZES = {"fp8_ffn": range(33, 1024), "hyper_connection": range(257, 1536)}
 # At those sizes, this makes the engine's own read of the streams compute.
 TORCH_READS = {"SGLANG_OPT_USE_TILELANG_MHC_PRE": "0"}
 
-TWO_RANKS = {"tp_size": 2, "disable_custom_all_reduce": True}
+FP8_CACHE = {
+    "kv_cache_dtype": "fp8_e4m3",
+    "dsa_prefill_backend": "tilelang",
+    "dsa_decode_backend": "tilelang",
+}
 
 
 ONE = [prompt(20, seed=0)]
@@ -70,8 +82,17 @@ HITS = {
 }
 
 
-def kinds_of_steps(steps):
-    return {(step.mode, step.in_graph) for step in steps}
+def glm(*, quantized=(), scale_fmt=None, **changes):
+    """Return the small model with other settings, and with these of KDA's projections in FP8."""
+    model = copy.deepcopy(GLM)
+    model.config["text_config"] |= changes
+    quantization = model.config["quantization_config"]
+    names = tuple(f".{name}_proj" for name in quantized)
+    kept = quantization["modules_to_not_convert"]
+    quantization["modules_to_not_convert"] = [name for name in kept if not name.endswith(names)]
+    if scale_fmt:
+        quantization["scale_fmt"] = scale_fmt
+    return model
 
 
 def assert_every_layer_ran(steps):
@@ -177,8 +198,7 @@ def test_an_unknown_option_leaves_every_stage(launcher):
 
 
 def test_an_fp8_latent_cache(launcher):
-    backends = {"dsa_prefill_backend": "tilelang", "dsa_decode_backend": "tilelang"}
-    run = launcher.run(GLM, [ONE], kv_cache_dtype="fp8_e4m3", **backends)
+    run = launcher.run(GLM, [ONE], **FP8_CACHE)
     assert run.table == ALL_TAKEN
     assert_every_layer_ran(run.ranks[0])
 
@@ -195,10 +215,6 @@ def test_two_ranks_make_the_collectives_that_they_make_without_the_plugin(launch
         launcher.run(GLM, [ONE, CHUNKED], stages=each, **TWO_RANKS) for each in ("all", "off")
     )
     assert ours.table == ALL_TAKEN
-    assert not stock.operations
-    assert len(ours.ranks) == 2
-    for steps, stock_steps in zip(ours.ranks, stock.ranks, strict=True):
+    assert_same_collectives(ours, stock, layers=4)
+    for steps in ours.ranks:
         assert_every_layer_ran(steps)
-        assert [step.collectives for step in steps] == [step.collectives for step in stock_steps]
-        # Each layer sums twice, so an empty record on both sides does not pass.
-        assert all(len(step.collectives) >= 8 for step in steps)

@@ -6,7 +6,13 @@ far as the first Gated DeltaNet layer.
 
 import pytest
 
-from engines.sglang.runs import VOCABULARY, SmallModel
+from engines.sglang.runs import (
+    TWO_RANKS,
+    VOCABULARY,
+    SmallModel,
+    assert_same_collectives,
+    kinds_of_steps,
+)
 from engines.sglang.values import assert_same_values, cold_pass, prompt
 from onepass.bench.sglang.engine import MTP
 from onepass.bench.sglang.models import MODELS
@@ -65,7 +71,6 @@ SHORT_CHUNKS = {
 }
 # With this, and no FlashInfer, the engine verifies with Triton but keeps every draft's state.
 KEEP_DRAFTS = {"linear_attn_verify_backend": "flashinfer"}
-TWO_RANKS = {"tp_size": 2, "disable_custom_all_reduce": True}
 
 ONE = [prompt(20, seed=0)]
 TWO = [prompt(9, seed=1), prompt(17, seed=2)]
@@ -113,7 +118,7 @@ def test_chunks_cache_hits_and_padding_do_not_change_the_values(launcher, cold, 
     hits = [reply["meta_info"]["cached_tokens"] for reply in run.replies[-len(HITS) :]]
     assert hits == list(SHARED)
     assert "MIXED" in {step.mode for step in steps}
-    kinds = {(step.mode, step.in_graph) for step in steps}
+    kinds = kinds_of_steps(steps)
     assert {("DECODE", True), ("DECODE", False), ("EXTEND", False)} <= kinds
 
     # A graph pads this prompt, and holds the operation only if the engine has static tables.
@@ -128,7 +133,7 @@ def test_drafts_are_verified_and_the_rejected_ones_forgotten(launcher):
     assert run.table == TAKEN
     (steps,) = run.ranks
     assert_every_layer_ran(steps)
-    kinds = {(step.mode, step.in_graph) for step in steps}
+    kinds = kinds_of_steps(steps)
     assert {("TARGET_VERIFY", True), ("TARGET_VERIFY", False)} <= kinds
     assert run.logged("draft stages") == {"router": "onepass", "linear": "onepass"}
     assert steps[2].before == {"route": 3, "linear": 3 * 5}
@@ -158,10 +163,6 @@ def test_two_ranks_make_the_collectives_that_they_make_without_the_plugin(launch
         for each in ("all", "off")
     )
     assert ours.table == TAKEN
-    assert not stock.operations
-    assert len(ours.ranks) == 2
-    for steps, stock_steps in zip(ours.ranks, stock.ranks, strict=True):
+    assert_same_collectives(ours, stock, layers=3)
+    for steps in ours.ranks:
         assert_every_layer_ran(steps)
-        assert [step.collectives for step in steps] == [step.collectives for step in stock_steps]
-        # Each layer sums twice, so an empty record on both sides does not pass.
-        assert all(len(step.collectives) >= 6 for step in steps)

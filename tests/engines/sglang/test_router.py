@@ -1,25 +1,15 @@
 """The routers beside the engine's own, and what only expert parallelism or a setting brings out."""
 
-import copy
-
 import pytest
 
-from engines.sglang import test_deepseek_v4, test_glm, test_qwen
+from engines.sglang import test_deepseek_v4, test_qwen
+from engines.sglang.runs import NO_GRAPHS, NO_PREFILL_GRAPHS, TWO_RANKS
+from engines.sglang.test_glm import ONE, glm
 from engines.sglang.values import prompt
 from onepass.bench.sglang.agreement import ROUNDING_ROUTER_LIMIT, ROUTER_LIMIT
 from onepass.bench.sglang.engine import MTP
 
 pytestmark = pytest.mark.heavy
-
-ONE = [prompt(20, seed=0)]
-NO_PREFILL_GRAPHS = {"cuda_graph_backend_prefill": "disabled"}
-NO_GRAPHS = {"disable_cuda_graph": True}
-
-
-def glm(**changes):
-    model = copy.deepcopy(test_glm.GLM)
-    model.config["text_config"] |= changes
-    return model
 
 
 @pytest.mark.parametrize(
@@ -57,7 +47,7 @@ def test_they_choose_what_the_engine_does(launcher, model, options, routes, limi
 
 
 def test_expert_parallelism_skips_padding_and_tells_how_far_routes_spread(launcher):
-    options = test_qwen.ATTENTION | test_qwen.TWO_RANKS | NO_PREFILL_GRAPHS
+    options = test_qwen.ATTENTION | TWO_RANKS | NO_PREFILL_GRAPHS
     run = launcher.run(test_qwen.QWEN3_5, [ONE], ep_size=2, **options)
     assert run.table == test_qwen.TAKEN
     assert len(run.ranks) == 2
