@@ -23,6 +23,8 @@ def _one_each(
     if given is None:
         return (None,) * count
     each = (given,) if isinstance(given, Tensor) else given
+    if not isinstance(each, list | tuple):
+        raise TypeError(f"linear: {name}: expected a tensor, a list or a tuple, got {given!r}")
     if len(each) != count:
         raise ValueError(f"linear: {name}: expected {count}, one for each weight, got {len(each)}")
     return each

@@ -15,6 +15,8 @@
 
 namespace onepass {
 
+inline constexpr int kWarpSize = 32;
+
 template <typename Int>
 ONEPASS_INLINE constexpr Int ceil_div(Int value, Int divisor) {
   return (value + divisor - 1) / divisor;

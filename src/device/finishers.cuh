@@ -3,7 +3,7 @@
 //
 // A finisher waits for the blocks that have yet to be counted. Where other work fills the GPU,
 // those may be waiting for its place. So it does not wait for long, and then leaves its task to the
-// last.
+// last. Once one has done so, the others do not wait at all.
 //
 // The counter's low half counts the blocks, and its high half has a bit for each task that was
 // left.
@@ -38,7 +38,8 @@ __device__ inline uint32_t count_block_in(int* counter, int blocks, int finisher
   for (int trips = 0;; ++trips) {
     word = load_counter(counter);
     if (word == 0 || (word & kCountMask) == blocks) return 1U << task;
-    if (trips >= kPatience && atomicCAS(counter, word, word | own_bit) == word) return 0;
+    const bool gives_up = trips >= kPatience || (word & ~kCountMask) != 0;
+    if (gives_up && atomicCAS(counter, word, word | own_bit) == word) return 0;
   }
 }
 

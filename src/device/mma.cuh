@@ -67,7 +67,8 @@ __device__ inline void mma_float32(FragmentC& c, const FragmentA& a, const Fragm
 #pragma unroll
   for (int e = 0; e < 4; ++e) {
     high[e] = a[e] & 0xFFFFE000;
-    low[e] = bits_of(float_of(a[e]) - float_of(high[e]));
+    // An infinity has no low part, where the difference would be NaN.
+    low[e] = a[e] == high[e] ? 0 : bits_of(float_of(a[e]) - float_of(high[e]));
   }
   mma_tf32(c, low, b);
   mma_tf32(c, high, b);

@@ -5,9 +5,10 @@
 
 #include <cstdint>
 
+#include "core/portable.h"
+
 namespace onepass {
 
-inline constexpr int kWarpSize = 32;
 inline constexpr unsigned kAllLanes = 0xFFFFFFFF;
 
 // Index arithmetic here is signed. Knowing the sign lets the compiler divide by shifting.

@@ -210,6 +210,12 @@ def test_a_token_of_zeros_gives_the_bias(norm):
         assert_equal(call[name][1], bias.to(call[name].dtype), name)
 
 
+def test_a_flag_in_place_of_a_bias_is_named():
+    x = torch.zeros(1, 8, dtype=BF16)
+    with pytest.raises(TypeError, match=r"linear: bias: expected a tensor, .* got False"):
+        onepass.linear(x, x, bias=False)
+
+
 # What the bits depend on
 
 

@@ -127,6 +127,13 @@ def test_nan_ranks_after_minus_infinity(tokens, source):
     assert_equal(call["ids"], [37, 33, 5, 0, 1, 2])
 
 
+def test_an_infinite_float32_weight_gives_the_highest_logit():
+    weight = torch.zeros(4, 16)
+    weight[2, 0] = math.inf
+    _, ids = onepass.route(torch.ones(1, 16, dtype=BF16), weight, 2)
+    assert_equal(ids, [2, 0])
+
+
 @both_kernels
 @each_score
 @pytest.mark.parametrize("groups", [{}, {"groups": 8, "top_groups": 2}], ids=["all", "groups"])

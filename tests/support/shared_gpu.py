@@ -9,6 +9,8 @@ import sys
 import time
 import traceback
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from itertools import chain
 
 import pytest
 import torch
@@ -188,36 +190,68 @@ def wait_until(condition, what):
         time.sleep(0.001)
 
 
-def samples_beside_a_busy_stream(held):
-    """Each block of the other stream takes all of a multiprocessor's shared memory."""
-    gpu = torch.cuda.get_device_properties()
-    onepass.set_gpu_limits(gpu.multi_processor_count - held, cluster_size=2)
+@contextmanager
+def held_by_another_stream(multiprocessors):
+    """Each block of that stream takes all of a multiprocessor's shared memory."""
+    shared_bytes = torch.cuda.get_device_properties().shared_memory_per_block_optin
     hold = torch.cuda._compile_kernel(HOLD, "hold")
-    hold.set_shared_memory_config(gpu.shared_memory_per_block_optin)
+    hold.set_shared_memory_config(shared_bytes)
     started, released = (
-        torch.zeros(size, dtype=torch.int32, device="cpu").pin_memory() for size in (held, 1)
+        torch.zeros(size, dtype=torch.int32, device="cpu").pin_memory()
+        for size in (multiprocessors, 1)
     )
-    calls = {name: build() for name, build in ALL_BUT_THE_LONGEST.items()}
-    ours, theirs = torch.cuda.Stream(), torch.cuda.Stream()
-    for call in calls.values():
-        on_stream(call, ours).run()  # Loading a kernel may wait for the whole GPU.
-
-    hold(
-        (held, 1, 1),
-        args=[started, released],
-        shared_mem=gpu.shared_memory_per_block_optin,
-        stream=theirs,
-    )
+    theirs = torch.cuda.Stream()
+    hold((multiprocessors, 1, 1), args=[started, released], shared_mem=shared_bytes, stream=theirs)
     try:
         wait_until(started.all, "the other stream's blocks")
-        for name, call in calls.items():
-            with torch.cuda.stream(ours):
-                call.run()
-            wait_until(ours.query, name)
+        yield
         assert not theirs.query()
     finally:
         released.fill_(1)
         torch.cuda.synchronize()
+
+
+def samples_beside_a_busy_stream(held):
+    gpu = torch.cuda.get_device_properties()
+    onepass.set_gpu_limits(gpu.multi_processor_count - held, cluster_size=2)
+    calls = {name: build() for name, build in ALL_BUT_THE_LONGEST.items()}
+    ours = torch.cuda.Stream()
+    for call in calls.values():
+        on_stream(call, ours).run()  # Loading a kernel may wait for the whole GPU.
+
+    with held_by_another_stream(held), torch.cuda.stream(ours):
+        for name, call in calls.items():
+            call.run()
+            wait_until(ours.query, name)
+
+
+def finishers_without_room_for_all():
+    """The plans count on the whole GPU, so finishers wait for blocks that need their places."""
+    streams = torch.randn(16, 4, 4096, dtype=torch.bfloat16)
+    read = onepass.HyperRead(
+        weight=torch.randn(24, 4 * 4096) / 128, bias=torch.randn(24), scale=torch.ones(3)
+    )
+    tokens, router = streams.flatten(0, 1), torch.randn(288, 4096, dtype=torch.bfloat16) / 64
+
+    def run():
+        _, x, mix = onepass.hyper_connection(streams, read=read)
+        return x, *mix, *onepass.route(tokens, router, 8)
+
+    ours = torch.cuda.Stream()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(ours):
+        # A result that is not written would otherwise find the right bits from an earlier call.
+        expected, spare = run(), [run() for _ in range(2)]
+        for result in chain(*spare):
+            result.zero_()
+        del spare, result
+        ours.synchronize()
+        with held_by_another_stream(torch.cuda.get_device_properties().multi_processor_count - 1):
+            crowded = [run() for _ in range(2)]  # The second needs the counters at zero.
+            wait_until(ours.query, "the finishers")
+    for results in crowded:
+        for result, alone in zip(results, expected, strict=True):
+            assert_same_bits(result, alone)
 
 
 if __name__ == "__main__":

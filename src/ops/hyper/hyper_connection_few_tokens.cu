@@ -82,7 +82,8 @@ __global__ void __launch_bounds__(HyperLaunchPlan::kMaxReadThreads)
   write_strip<T>(params, partials);
   __syncthreads();
 
-  // The last warp counts, since it has no columns to prepare. The projection is done with.
+  // The last warp counts, since it is the least likely to have columns to prepare. The projection
+  // is done with.
   uint32_t& own_tokens = *dynamic_shared<uint32_t>(sizeof(ReadMemory));
   if (thread_index() == block_size() - 1)
     own_tokens = count_block_in(counter, plan.strips, params.tokens);

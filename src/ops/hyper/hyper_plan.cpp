@@ -12,8 +12,6 @@ namespace {
 
 using Plan = HyperLaunchPlan;
 
-constexpr int kWarpThreads = 32;
-
 // A block has a group of strips. Shared memory bounds the resident blocks from above; only the
 // occupancy query at launch knows their registers and how the multiprocessors are grouped.
 LaunchShape persistent_shape(const HyperPlan& plan, int tokens, const Gpu& gpu) {
@@ -23,7 +21,7 @@ LaunchShape persistent_shape(const HyperPlan& plan, int tokens, const Gpu& gpu) 
   const int clusters = std::clamp(max_blocks / plan.groups, 1, ceil_div(tokens, Plan::kTileTokens));
   return {.arch = Arch::kSm90,
           .blocks = int64_t{clusters} * plan.groups,
-          .threads = (Plan::kReducerWarps + plan.group_strips) * kWarpThreads,
+          .threads = (Plan::kReducerWarps + plan.group_strips) * kWarpSize,
           .cluster_size = plan.groups,
           .shared_bytes = shared_bytes};
 }
@@ -53,17 +51,17 @@ size_t partial_sums_bytes(const HyperPlan& plan, int tokens) {
 
 LaunchShape write_shape(const HyperPlan& plan, int tokens) {
   return {.blocks = int64_t{ceil_div(tokens, Plan::kWriteWarps * Plan::kTileTokens)} * plan.strips,
-          .threads = Plan::kWriteWarps * kWarpThreads,
+          .threads = Plan::kWriteWarps * kWarpSize,
           .shared_bytes = Plan::kStripProjectionBytes,
           .makes_room_for_next = onepass_dependent_launch()};
 }
 
 // Where the block has room, the next write-back's weights get a warp of their own.
 LaunchShape read_shape(const HyperPlan& plan, const HyperShape& shape, bool follows_write) {
-  const int warps = ceil_div(plan.strips * Plan::kStripLanes, kWarpThreads) +
-                    (shape.logits == kMixLogits ? 1 : 0);
+  const int warps =
+      ceil_div(plan.strips * Plan::kStripLanes, kWarpSize) + (shape.logits == kMixLogits ? 1 : 0);
   return {.blocks = shape.tokens,
-          .threads = std::min(warps * kWarpThreads, Plan::kMaxReadThreads),
+          .threads = std::min(warps * kWarpSize, Plan::kMaxReadThreads),
           .shared_bytes = Plan::kReadMemoryBytes,
           .overlaps_previous = follows_write,
           .makes_room_for_next = onepass_dependent_launch()};
@@ -74,7 +72,7 @@ LaunchShape few_tokens_shape(const HyperPlan& plan, const HyperShape& shape) {
   const int tiles = ceil_div(shape.tokens, Plan::kTileTokens);
   return {
       .blocks = plan.strips,
-      .threads = std::max(read_shape(plan, shape, false).threads, Plan::kWriteWarps * kWarpThreads),
+      .threads = std::max(read_shape(plan, shape, false).threads, Plan::kWriteWarps * kWarpSize),
       .shared_bytes = Plan::kFewTokensMemoryBytes + tiles * Plan::kTileStripBytes,
       .makes_room_for_next = onepass_dependent_launch()};
 }

@@ -8,7 +8,6 @@
 namespace onepass {
 namespace {
 
-constexpr int kWarpThreads = 32;
 constexpr int kTileTokens = 8;
 
 std::span<const Projection> projections_of(const LinearParams& params) {
@@ -34,7 +33,8 @@ int count_k_blocks(const LinearParams& params) {
 
 LinearLayout choose_layout(const LinearParams& params, int parts, const Gpu& gpu) {
   const int tiles = ceil_div(params.tokens, kTileTokens);
-  const bool has_clusters = gpu.largest_cluster >= static_cast<int>(std::bit_ceil<unsigned>(parts));
+  const bool has_clusters = gpu.arch >= Arch::kSm90 &&
+                            gpu.largest_cluster >= static_cast<int>(std::bit_ceil<unsigned>(parts));
   if (tiles == 1 || !has_clusters) return {.row_tiles = 1, .token_tiles = 1};
   LinearLayout layout{.row_tiles = 1,
                       .token_tiles = static_cast<int>(std::bit_ceil<unsigned>(tiles))};
@@ -80,7 +80,7 @@ LinearPlan plan_linear(const LinearParams& params, const Gpu& gpu) {
           .layout = layout,
           .launch = gpu.accept({.arch = layout.is_cluster() ? Arch::kSm90 : Arch::kSm80,
                                 .blocks = blocks * schedule.token_blocks.value() * cluster,
-                                .threads = warps * kWarpThreads,
+                                .threads = warps * kWarpSize,
                                 .cluster_size = cluster,
                                 .shared_bytes = layout.stage_offset(slots - 1, warps),
                                 .makes_room_for_next = true})};

@@ -6,6 +6,7 @@
 #include <cstdint>
 
 #include "device/float_array.cuh"
+#include "device/fp8_quantize.cuh"
 #include "device/launch.cuh"
 #include "device/vector.cuh"
 #include "device/warp.cuh"
@@ -184,24 +185,13 @@ __global__ void __launch_bounds__(kMostThreads, 1)
 // Of the group that kLanes adjacent lanes hold.
 template <int kLanes>
 __device__ float group_scale(const std::array<Floats, 2>& values, bool ue8m0) {
-  float amax = 0;
-#pragma unroll
-  for (int i = 0; i < kVectorSize; ++i) {
-    amax = max_or_nan(amax, max_or_nan(fabsf(values[0][i]), fabsf(values[1][i])));
-  }
-  return fp8_scale(reduce_lanes<kLanes>(amax, max_or_nan), kDefaultAmaxFloor, ue8m0);
+  const float amax = reduce_lanes<kLanes>(largest_magnitude(values), max_or_nan);
+  return fp8_scale(amax, kDefaultAmaxFloor, ue8m0);
 }
 
 __device__ uint4 encode(const std::array<Floats, 2>& values, float scale) {
-  const float reciprocal = 1.0F / scale;
-  const auto pair = [&](const float* two) -> uint32_t {
-    return to_e4m3_pair(divide_with_reciprocal(two[0], scale, reciprocal),
-                        divide_with_reciprocal(two[1], scale, reciprocal));
-  };
-  const auto word = [&](const float* four) { return pair(four) | pair(four + 2) << 16; };
-  const float* low = values[0].data();
-  const float* high = values[1].data();
-  return {word(low), word(low + 4), word(high), word(high + 4)};
+  const auto [low, high] = quantize_e4m3(values, {.scale = scale, .divides = true});
+  return {low.x, low.y, high.x, high.y};
 }
 
 template <onepass_row_format kFormat, bool kAligned>

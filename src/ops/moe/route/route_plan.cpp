@@ -9,8 +9,6 @@
 namespace onepass {
 namespace {
 
-constexpr int kWarpThreads = 32;
-
 // A multiprocessor's time follows the bytes that it loads, so this evens those out.
 int count_splits(int hidden, int tiles, const Gpu& gpu) {
   using namespace few_tokens;
@@ -32,10 +30,10 @@ RoutePlan plan_few_tokens(const RouteShape& shape, const Gpu& gpu) {
   const int splits = count_splits(shape.hidden, token_tiles * expert_tiles, gpu);
   const auto launch_for = [&](int tokens) {
     return gpu.accept({.blocks = int64_t{ceil_div(tokens, kTokens)} * expert_tiles * splits,
-                       .threads = (kWarps + 1) * kWarpThreads});
+                       .threads = (kWarps + 1) * kWarpSize});
   };
   const int finishers = std::min(most_finishers(gpu), expert_tiles * splits);
-  const size_t row_bytes = sizeof(float) * lane_experts(shape.experts) * kWarpThreads;
+  const size_t row_bytes = sizeof(float) * lane_experts(shape.experts) * kWarpSize;
   return {.kernel = RouteKernel::kFewTokens,
           .expert_tiles = expert_tiles,
           .splits = splits,
@@ -46,7 +44,8 @@ RoutePlan plan_few_tokens(const RouteShape& shape, const Gpu& gpu) {
           .counter_bytes = sizeof(uint32_t) * token_tiles};
 }
 
-// Returns nothing if the GPU has no clusters of the size that the experts need.
+// Returns nothing if the GPU cannot run that kernel, with clusters of the size that the experts
+// need.
 std::optional<RoutePlan> plan_many_tokens(const RouteShape& shape, const Gpu& gpu) {
   using namespace many_tokens;
   const bool is_one_tile = shape.experts <= kMaxTileExperts;
@@ -54,7 +53,9 @@ std::optional<RoutePlan> plan_many_tokens(const RouteShape& shape, const Gpu& gp
       is_one_tile ? std::min(round_up(shape.experts, 128), kMaxTileExperts) : 256;
   const auto expert_tiles =
       static_cast<int>(std::bit_ceil<unsigned>(ceil_div(shape.experts, tile_experts)));
-  if (expert_tiles > gpu.largest_cluster) return std::nullopt;
+  if (gpu.arch < Arch::kSm90a || kSharedBytes > gpu.block_shared_bytes ||
+      expert_tiles > gpu.largest_cluster)
+    return std::nullopt;
 
   // A cluster lies within one GPC, so wide ones cannot count on the last quarter of the GPU.
   const int64_t token_tiles = ceil_div(shape.tokens, kTokens);
@@ -71,7 +72,7 @@ std::optional<RoutePlan> plan_many_tokens(const RouteShape& shape, const Gpu& gp
                    .splits = splits,
                    .launch = gpu.accept({.arch = Arch::kSm90a,
                                          .blocks = token_tiles * expert_tiles * splits,
-                                         .threads = kWarps * kWarpThreads,
+                                         .threads = kWarps * kWarpSize,
                                          .cluster_size = expert_tiles * splits,
                                          .shared_bytes = kSharedBytes})};
 }
