@@ -26,7 +26,7 @@ pytestmark = pytest.mark.usefixtures("default_device")
 
 each_format = pytest.mark.parametrize("form", FORMATS)
 
-# With 32 experts and two routes a token, the GPU sorts the routes of more than four tokens.
+# With 32 experts and two routes a token, the GPU sorts the routes of 37 tokens, and not of four.
 few_and_many = pytest.mark.parametrize("tokens", [1, 4, 37])
 SHAPE = (32, 128, 128)
 

@@ -47,7 +47,7 @@ struct RowStrides {
 };
 
 template <typename Element>
-constexpr int kSegmentBytes = std::is_same_v<Element, Float4Pair> ? 64 : 128;
+constexpr int kSegmentBytes = segment_bytes(std::is_same_v<Element, Float4Pair>);
 
 template <typename Element>
 constexpr int kSegmentColumns = sizeof(Element) == 1 ? 128 : 64;

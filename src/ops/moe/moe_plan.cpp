@@ -8,7 +8,6 @@
 namespace onepass {
 namespace {
 
-constexpr int kWarpThreads = 32;
 constexpr int kClusterColumns = by_expert::kCluster * 2 * kWeightBlock;  // Of the down product.
 
 // ---- By route -----------------------------------------------------------------------------------
@@ -20,10 +19,17 @@ int64_t down_segments(const MoeShape& shape) {
 }
 
 // With a quarter as many routes as experts, uniform routing repeats an expert in one route of nine.
+// The narrower the weights, the less a repeat costs beside the sort.
+int least_experts_per_route(WeightFormat format) {
+  if (format == WeightFormat::kMxfp4) return 2;
+  return format == WeightFormat::kFp8 ? 3 : 4;
+}
+
 bool suits_routes(const MoeShape& shape) {
   const int routes = shape.tokens * shape.top_k;
+  const int most = shape.known_ids / least_experts_per_route(shape.format);
   return !shape.is_grouped && !shape.is_x_fp8 &&
-         (shape.tokens == 1 || routes <= std::min(by_route::kMaxRoutes, shape.known_ids / 4)) &&
+         (shape.tokens == 1 || routes <= std::min(by_route::kMaxRoutes, most)) &&
          std::max<int64_t>(gate_up_segments(shape), down_segments(shape)) <= by_route::kMaxSegments;
 }
 
@@ -35,11 +41,11 @@ MoePlan plan_by_route(const MoeShape& shape, const Gpu& gpu) {
   constexpr int kSegmentSumBytes = kRows * sizeof(float);
   constexpr int kResidentWarps = 24;  // On a multiprocessor, which their registers then fill.
   constexpr int kOtherBytes = 3072;   // The list of routes, and what the hardware keeps of a block.
-  const int segment_bytes = kRows * (shape.format == WeightFormat::kMxfp4 ? 64 : 128);
+  const int stage_bytes = kRows * segment_bytes(shape.format == WeightFormat::kMxfp4);
   const auto shape_for = [&](int64_t segments, int buffers) {
     const int warps = warps_for(segments);
-    return LaunchShape{.threads = warps * kWarpThreads,
-                       .shared_bytes = warps * kWarpSegments * segment_bytes +
+    return LaunchShape{.threads = warps * kWarpSize,
+                       .shared_bytes = warps * kWarpSegments * stage_bytes +
                                        buffers * static_cast<int>(segments) * kSegmentSumBytes,
                        .makes_room_for_next = true};
   };
@@ -110,7 +116,7 @@ by_expert::SlabLaunches plan_slab(const MoeShape& shape, int tokens, int columns
       .token_warps = ceil_div(columns, runs * kRunColumns)};
   if (shape.is_grouped) return launches;
   launches.combine = gpu.accept({.blocks = ceil_div(tokens * launches.token_warps, kCombineWarps),
-                                 .threads = kCombineWarps * kWarpThreads,
+                                 .threads = kCombineWarps * kWarpSize,
                                  .overlaps_previous = true});
   return launches;
 }
@@ -125,10 +131,10 @@ by_expert::ChunkLaunches plan_chunk(const MoeShape& shape, int tokens, int slab_
                         std::max(kResidentSortBlocks * gpu.multiprocessors -
                                      SortedRoutes::sorters(span_count) - span_count,
                                  1));
-  return {.count = gpu.accept({.blocks = span_count, .threads = kSortWarps * kWarpThreads}),
+  return {.count = gpu.accept({.blocks = span_count, .threads = kSortWarps * kWarpSize}),
           .sort = gpu.accept(
               {.blocks = SortedRoutes::sorters(span_count) + (shape.quantizes_x() ? quantizers : 0),
-               .threads = kSortWarps * kWarpThreads,
+               .threads = kSortWarps * kWarpSize,
                .overlaps_previous = span_count > 1,
                .makes_room_for_next = true}),
           .whole = plan_slab(shape, tokens, slab_columns, gpu),

@@ -22,6 +22,9 @@ inline constexpr int kRows = 16;          // Of weights, that a block multiplies
 inline constexpr int kWarpSegments = 4;   // K blocks of those rows, that a warp loads at once.
 inline constexpr int kMaxSegments = 256;  // Whose sums a block keeps.
 
+// Of one row.
+constexpr int segment_bytes(bool is_mxfp4) { return is_mxfp4 ? 64 : 128; }
+
 }  // namespace by_route
 
 // Otherwise, the routes are sorted into *row tiles*, each of which has one expert.
