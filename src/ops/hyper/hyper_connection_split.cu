@@ -59,11 +59,13 @@ template <typename T>
 __global__ void __launch_bounds__(kMaxReadThreads)
     hyper_read_tokens(const __grid_constant__ HyperParams params,
                       const __grid_constant__ HyperPlan plan, PartialSums partials) {
-  TokenRead<T>::prefetch_parameters(params);
+  // Where the write kernel comes first, it has already waited for whatever wrote the parameters.
+  if (!params.weights && !params.projection) wait_for_previous_launch();
+  const TokenRead<T> read(params, plan);
   TokenRead<T>::clear();
   __syncthreads();
   follow_previous_launch();
-  TokenRead<T>(params, plan).run(partials, block_index());
+  read.run(partials, block_index());
 }
 
 }  // namespace
