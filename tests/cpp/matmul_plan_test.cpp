@@ -47,6 +47,19 @@ void check_persistent(const MatmulShape& shape, const MatmulPlan& plan, const Gp
   EXPECT_EQ(plan.tile_tokens, launch.cluster_size * persistent::kBlockTokens);
 }
 
+// A split tile's sums overwrite the stages, so it must be its cluster's last.
+void check_split_tiles(const MatmulShape& shape, const MatmulPlan& plan) {
+  const LaunchShape& launch = plan.launch.shape();
+  const int64_t clusters = launch.blocks / launch.cluster_size;
+  const int rest = plan.token_tiles * plan.column_tiles - plan.whole_tiles;
+  EXPECT_EQ(plan.splits, rest > 0 ? 2 : 1);
+  if (rest == 0) return;
+  EXPECT_EQ(launch.cluster_size, 2);
+  EXPECT_EQ(plan.whole_tiles % clusters, 0);
+  EXPECT_LE(rest * plan.tile_tokens / persistent::kBlockTokens, clusters);
+  EXPECT_LE(plan.splits, shape.k_blocks());
+}
+
 TEST_P(MatmulPlans, CoverTheOutput) {
   for (const Product product : {Product::k16Bit, Product::kFp8, Product::kGatedFp8}) {
     const MatmulShape shape = shape_of(product);
@@ -59,6 +72,7 @@ TEST_P(MatmulPlans, CoverTheOutput) {
       EXPECT_EQ(plan.token_tiles, ceil_div(shape.tokens, plan.tile_tokens));
       plan.kernel == MatmulKernel::kSplitK ? check_split_k(shape, plan)
                                            : check_persistent(shape, plan, gpu);
+      if (plan.kernel == MatmulKernel::kPersistent) check_split_tiles(shape, plan);
     }
   }
 }
@@ -76,8 +90,9 @@ TEST_P(MatmulPlans, RefuseAGpuThatCannotRunThem) {
 }
 
 INSTANTIATE_TEST_SUITE_P(Shapes, MatmulPlans,
-                         testing::Combine(testing::Values(1, 63, 65, 8191),
-                                          testing::Values(128, 12288), testing::Values(128, 4096)));
+                         testing::Combine(testing::Values(1, 63, 65, 256, 380, 8191),
+                                          testing::Values(128, 4096, 12288),
+                                          testing::Values(128, 4096)));
 
 // One GEMM overlaps the next only if their blocks can share a multiprocessor.
 TEST(SplitKPlan, FitsTwoBlocksInAMultiprocessorOfHopper) {

@@ -69,6 +69,9 @@ def test_split_k_shapes(dtype, build, shape):
         (100, 384, 12288),  # Unpaired blocks, with one tile each and with several.
         (513, 512, 12288),
         (300, 12288, 256),
+        (256, 4096, 12288),  # A wave of whole tiles, and then split ones.
+        (380, 2176, 1536),  # Only split tiles, of unequal lengths. One in four has no tokens.
+        (500, 3328, 2176),  # Split tiles in the down product too.
     ],
 )
 def test_persistent_shapes(dtype, build, shape):

@@ -127,7 +127,10 @@ SPEC = Spec(
     generator=_draw_case,
     share=2,
     other_kernels={"fp8_gate_up-tiles": lambda: gate_up_call(BF16, (600, 256, 896))},
-    other_instances={"fp8_gate_up-unpaired": lambda: gate_up_call(BF16, (100, 384, 12288))},
+    other_instances={
+        "fp8_gate_up-unpaired": lambda: gate_up_call(BF16, (100, 384, 12288)),
+        "fp8_gate_up-split-tiles": lambda: gate_up_call(BF16, (380, 2176, 1536)),
+    },
     own_inputs=("x", "x_scales"),
     bad_options=[
         ("fp8_gate_up", "limit", math.nan),

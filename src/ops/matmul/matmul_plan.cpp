@@ -69,6 +69,7 @@ MatmulPlan plan_split_k(const MatmulShape& shape, const Gpu& gpu, bool overlaps_
 MatmulPlan plan_persistent(const MatmulShape& shape, const Gpu& gpu, bool overlaps_previous) {
   using persistent::kBlockTokens;
   using persistent::kMaxCluster;
+  constexpr int kLeastSplitLength = 8;  // In K blocks. Adding up a tile takes as long as several.
   const int column_tiles = ceil_div(shape.width, (shape.is_gated ? 1 : 2) * kWeightBlock);
   const auto tiles = [&](int cluster_size) {
     return int64_t{ceil_div(shape.tokens, cluster_size * kBlockTokens)} * column_tiles;
@@ -79,13 +80,18 @@ MatmulPlan plan_persistent(const MatmulShape& shape, const Gpu& gpu, bool overla
   // Multicasting the weights to a pair saves about a tenth, but its second block may be idle.
   const bool pairs = gpu.largest_cluster >= kMaxCluster && 11 * waves(1) >= 10 * waves(kMaxCluster);
   const int cluster_size = pairs ? kMaxCluster : 1;
-  const int64_t clusters =
-      std::min<int64_t>(tiles(cluster_size), gpu.multiprocessors / cluster_size);
+  const int room = gpu.multiprocessors / cluster_size;
+  const int64_t last_wave = tiles(cluster_size) % room;
+  const bool splits = pairs && last_wave > 0 && last_wave * cluster_size <= room &&
+                      shape.k_blocks() >= cluster_size * kLeastSplitLength;
+  const int64_t whole_tiles = tiles(cluster_size) - (splits ? last_wave : 0);
+  const int64_t clusters = std::min<int64_t>(tiles(cluster_size) + (splits ? last_wave : 0), room);
   return {.kernel = MatmulKernel::kPersistent,
           .tile_tokens = cluster_size * kBlockTokens,
           .token_tiles = ceil_div(shape.tokens, cluster_size * kBlockTokens),
           .column_tiles = column_tiles,
-          .splits = 1,
+          .splits = splits ? cluster_size : 1,
+          .whole_tiles = static_cast<int>(whole_tiles),
           .launch = gpu.accept({.arch = Arch::kSm90a,
                                 .blocks = clusters * cluster_size,
                                 .threads = persistent::kThreads,
@@ -98,7 +104,7 @@ MatmulPlan plan_persistent(const MatmulShape& shape, const Gpu& gpu, bool overla
 
 MatmulPlan plan_matmul(const MatmulShape& shape, const Gpu& gpu, bool overlaps_previous) {
   // A persistent block does four times the work of a split-K block in under twice the time, but
-  // cannot split K. It wins once even unsplit blocks would have to share multiprocessors.
+  // splits K at most in two. It wins once even unsplit blocks would have to share multiprocessors.
   const MatmulPlan split = plan_split_k(shape, gpu, overlaps_previous);
   const bool is_large =
       split.token_tiles > 1 && split.launch.shape().blocks / split.splits > gpu.multiprocessors;

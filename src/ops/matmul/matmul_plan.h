@@ -67,7 +67,8 @@ struct Pacing {
 }  // namespace split_k
 
 // A tile is two weight blocks wide: a gate's and its up's, or two neighbours. The thread blocks of
-// a cluster divide its tokens.
+// a cluster divide its tokens. Where the last wave would leave half of the clusters idle, each
+// takes the tokens of one block instead, and divides their K blocks. Such a tile is *split*.
 namespace persistent {
 
 inline constexpr int kThreads = 384;
@@ -96,6 +97,7 @@ struct MatmulPlan {
   int token_tiles;
   int column_tiles;
   int splits;              // Of K.
+  int whole_tiles;         // For kPersistent only: how many tiles come before those that are split.
   split_k::Pacing pacing;  // For kSplitK only.
   Launch launch;
 };

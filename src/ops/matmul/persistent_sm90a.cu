@@ -2,6 +2,8 @@
 //
 // A thread block multiplies 128 tokens by two weight blocks, which are called the tile's halves.
 // Blocks usually form clusters of two with the same weights, and each multicasts one half to both.
+// A cluster's last tile may be split along K instead. The blocks then exchange the sums of one
+// warpgroup each, through distributed shared memory.
 //
 //   Warps 0-7  consumers: two warpgroups with 64 tokens each, which also run the epilogue
 //   Warps 8-9  scale producers, by cp.async
@@ -14,11 +16,14 @@
 //   empty[s]         8 a block   each consumer warp of the cluster,    all producers
 //                                after its second wgmma on the stage
 //   cluster, first   all         once the mbarriers are initialised    all, before they use any
-//   cluster, second  all         after the last tile                   all, before they exit
+//   named barrier 0  8 warps     consumers, after a split main loop    the same, before they store
+//   cluster, split   all         once those sums are stored            all, before any are read
+//   cluster, last    all         after the last tile                   all, before they exit
 //
 // The consumers' main loop is in wide_tile_sm90a.cuh.
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <cstddef>
 
 #include "core/divisor.h"
@@ -32,7 +37,7 @@ namespace {
 
 using namespace persistent;
 
-static_assert(kThreads == 3 * kWarpgroupSize);
+static_assert(kThreads == 3 * kWarpgroupSize && kMaxCluster == 2);
 
 // ---- Shared memory ------------------------------------------------------------------------------
 
@@ -55,6 +60,9 @@ struct SharedStorage {
 struct WorkTile {
   int first_token;
   int column_tile;
+  int first_k_block;
+  int end_k_block;
+  bool is_split;
 
   // A half's weight block, counted within its own matrix.
   [[nodiscard]] __device__ int weight_block(bool is_gated, int half) const {
@@ -66,29 +74,45 @@ struct WorkTile {
 // next band, so that a band's rows of x stay in L2.
 class TileScheduler {
  public:
-  explicit TileScheduler(const MatmulPlan& plan)
-      : tiles_(plan.token_tiles * plan.column_tiles),
+  TileScheduler(const MatmulShape& shape, const MatmulPlan& plan)
+      : k_blocks_(shape.k_blocks()),
+        whole_tiles_(plan.whole_tiles),
+        split_tiles_((plan.token_tiles * plan.column_tiles - whole_tiles_) * kMaxCluster),
         clusters_(static_cast<int>(plan.launch.shape().blocks) / plan.launch.shape().cluster_size),
         full_bands_(plan.token_tiles / kBand),
         last_band_(std::max(plan.token_tiles % kBand, 1)),
         band_tiles_(kBand * plan.column_tiles) {}
 
+  // The whole tiles before it are whole waves.
+  [[nodiscard]] __device__ bool has_split_tile() const { return cluster_index() < split_tiles_; }
+
   template <typename Body>
   __device__ __forceinline__ void for_each_tile(Body body) const {
 #pragma unroll 1
-    for (int index = cluster_index(); index < tiles_; index += clusters_) {
-      const auto [band, in_band] = band_tiles_.divide(index);
+    for (int turn = cluster_index(); turn < whole_tiles_ + split_tiles_; turn += clusters_) {
+      const bool is_split = turn >= whole_tiles_;
+      const int in_last_wave = max(turn - whole_tiles_, 0);
+      const auto [band, in_band] = band_tiles_.divide(min(turn, whole_tiles_) + in_last_wave / 2);
       const auto [column_tile, row] = (band < full_bands_ ? band_ : last_band_).divide(in_band);
-      const int token_tile = band * kBand + row;
-      body(WorkTile{.first_token = (token_tile * cluster_size() + cluster_rank()) * kBlockTokens,
-                    .column_tile = column_tile});
+      const int token_block =
+          (band * kBand + row) * cluster_size() + (is_split ? in_last_wave % 2 : cluster_rank());
+      body(WorkTile{.first_token = token_block * kBlockTokens,
+                    .column_tile = column_tile,
+                    .first_k_block = is_split ? start_of(cluster_rank()) : 0,
+                    .end_k_block = is_split ? start_of(cluster_rank() + 1) : k_blocks_,
+                    .is_split = is_split});
     }
   }
 
  private:
   static constexpr int kBand = 8;  // In token tiles.
 
-  int tiles_;
+  // A stage is released by both blocks, so their splits may differ by only one K block.
+  [[nodiscard]] __device__ int start_of(int split) const { return split * k_blocks_ / 2; }
+
+  int k_blocks_;
+  int whole_tiles_;
+  int split_tiles_;
   int clusters_;
   int full_bands_;
   Divisor band_{kBand};
@@ -104,7 +128,7 @@ __device__ void produce_operands(const MatmulShape& shape, const OperandMaps& ma
   PipelineState state(Storage::kStages, 0, 1);
   scheduler.for_each_tile([&](const WorkTile& tile) {
 #pragma unroll 1
-    for (int k_block = 0; k_block < shape.k_blocks(); ++k_block, state.advance()) {
+    for (int k_block = tile.first_k_block; k_block < tile.end_k_block; ++k_block, state.advance()) {
       PipelineBarriers(Storage::get().empty).wait_for_previous(state);
       const Mbarrier full = PipelineBarriers(Storage::get().full)[state.slot()];
       const Stage& stage = Storage::get().stages[state.slot()];
@@ -116,7 +140,7 @@ __device__ void produce_operands(const MatmulShape& shape, const OperandMaps& ma
         const CUtensorMap& map = maps.weights(shape.is_gated && half == 1);
         const TmaCoordinates source = OperandMaps::coordinates(
             tile.weight_block(shape.is_gated, half) * kWeightBlock, k_block);
-        if (cluster_size() == 1) {
+        if (cluster_size() == 1 || tile.is_split) {
           tma_load(destination, map, source, full);
         } else if (half == cluster_rank()) {
           tma_load_multicast<kMaxCluster>(destination, map, source, full);
@@ -142,7 +166,7 @@ __device__ void produce_scales(const MatmulParams& params, const TileScheduler& 
     const auto weights =
         ScaleRow::of_weights(params, tile.weight_block(is_gated, half), is_gated && half == 1);
 #pragma unroll 1
-    for (int k_block = 0; k_block < params.shape.k_blocks(); ++k_block, state.advance()) {
+    for (int k_block = tile.first_k_block; k_block < tile.end_k_block; ++k_block, state.advance()) {
       PipelineBarriers(Storage::get().empty).wait_for_previous(state);
       const StageScales& scales = Storage::get().scales[state.slot()];
       copy_word_async(shared_address(&scales.tokens[token]), first[k_block]);
@@ -153,6 +177,33 @@ __device__ void produce_scales(const MatmulParams& params, const TileScheduler& 
     }
   });
   wait_for_all_copies();
+}
+
+// ---- Split tiles --------------------------------------------------------------------------------
+
+// All consumer warps of the pair call this. Warpgroup r of block r gets the totals of its tokens,
+// and true. The other one leaves its sums in the stages.
+template <typename Storage>
+__device__ __forceinline__ bool add_splits(TileSums& sums, int warp) {
+  constexpr int kFragments = sizeof(TileSums) / sizeof(FragmentC);
+  static_assert(sizeof(Storage::stages) >= sizeof(TileSums) * kConsumerWarps * kWarpSize);
+  const SharedAddress own =
+      shared_address(&Storage::get().stages) + (warp * kFragments * kWarpSize + lane_index()) * 16;
+  const auto fragment = [&](int i) -> FragmentC& { return sums[i / 16][i % 16]; };
+  const bool is_owner = warp / kWarpgroupWarps == cluster_rank();
+  named_barrier_sync<kConsumerWarps>(0);
+  if (!is_owner) {
+#pragma unroll
+    for (int i = 0; i < kFragments; ++i)
+      store_shared(own + i * kWarpSize * 16, std::bit_cast<uint4>(fragment(i)));
+  }
+  publish_to_cluster();
+  if (!is_owner) return false;
+  const ClusterAddress theirs(own, 1 - cluster_rank());
+#pragma unroll
+  for (int i = 0; i < kFragments; ++i)
+    add_to(fragment(i), std::bit_cast<FragmentC>(theirs.load_float4(i * kWarpSize * 16)));
+  return true;
 }
 
 // ---- Epilogues ----------------------------------------------------------------------------------
@@ -241,9 +292,10 @@ __global__ void __launch_bounds__(kThreads, 1)
     grow_registers_to<232>();
     Consumer<Storage, Float8> consumer(warp);
     scheduler.for_each_tile([&](const WorkTile& tile) {
-      epilogue.store(consumer.main_loop(params.shape.k_blocks()),
-                     shared_address(&Storage::get().staging[warp]), tile.first_token + 16 * warp,
-                     tile.column_tile);
+      TileSums sums = consumer.main_loop(tile.end_k_block - tile.first_k_block);
+      if (tile.is_split && !add_splits<Storage>(sums, warp)) return;
+      epilogue.store(sums, shared_address(&Storage::get().staging[warp]),
+                     tile.first_token + 16 * warp, tile.column_tile);
     });
     if constexpr (!Epilogue::kIsGated) wait_for_tma_stores();
   } else {
@@ -254,6 +306,8 @@ __global__ void __launch_bounds__(kThreads, 1)
     } else if (producer == 2 && elect_one()) {
       produce_operands<Storage>(params.shape, maps, scheduler);
     }
+    __syncwarp();
+    if (scheduler.has_split_tile()) publish_to_cluster();
   }
   sync_cluster();
 }
@@ -263,8 +317,9 @@ __global__ void __launch_bounds__(kThreads, 1)
 void matmul_persistent_cuda(const MatmulParams& params, const MatmulPlan& plan, void* stream) {
   const auto run_with = [&]<typename Epilogue>() {
     static_assert(sizeof(SharedStorage<Epilogue>) == shared_bytes(Epilogue::kIsGated));
-    launch<matmul_persistent<Epilogue>>(plan.launch, stream, TileScheduler(plan), params,
-                                        OperandMaps::of(params, kBlockTokens), Epilogue(params));
+    launch<matmul_persistent<Epilogue>>(plan.launch, stream, TileScheduler(params.shape, plan),
+                                        params, OperandMaps::of(params, kBlockTokens),
+                                        Epilogue(params));
   };
   with_activation_type(params.dtype, [&]<typename T>() {
     if (!params.shape.is_gated) {
