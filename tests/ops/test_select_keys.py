@@ -96,7 +96,7 @@ def test_packed_batches(types, page_size, heads):
 
 
 @both_widths
-@cuda_only_cases("batch", [40], [133, 1100])
+@cuda_only_cases("batch", [40], [133, 264, 1100])
 def test_many_short_requests(types, batch):
     call = select_call(types, [200] * batch, 1, page_size=64)
     call["seq_lens"].random_(201)
@@ -109,12 +109,22 @@ def test_many_short_requests(types, batch):
     ("lengths", "tokens", "heads"),
     [
         ([130_000, 3, 700, 0, 64, 9000, 1, 40_001], 1, 32),
+        ([700] * 70 + [130_000] + [0, 3, 9000] * 10, 1, 32),
+        ([40_000, 600, 9000] * 7, 3, 32),
         ([5, 64, 1, 70_000], 2, 64),
         ([30_000] + [100] * 40, 4, 128),
         ([3000], 3000, 32),
         ([9000, 2000, 60_000, 20], [700, 1, 1, 20], 24),
     ],
-    ids=["decode", "last-is-long", "drafts", "prompt", "mixed"],
+    ids=[
+        "decode",
+        "many-requests",
+        "consumers-take-turns",
+        "last-is-long",
+        "drafts",
+        "prompt",
+        "mixed",
+    ],
 )
 def test_long_and_skewed_batches(types, lengths, tokens, heads):
     check_select(select_call(types, lengths, tokens, heads=heads, k=512, page_size=64))

@@ -182,6 +182,7 @@ SPEC = Spec(
         "select_keys-fp16": lambda: select_call("fp16", [200, 70], 3, heads=64),
         "select_keys-fp16-two-kernels": lambda: select_call("fp16", [200, 70], 17, heads=64),
         "select_keys-bf16-fp8-two-kernels": lambda: select_call("bf16-fp8", [200, 70], 17),
+        "select_keys-many-requests": lambda: select_call("fp8", [200, 70] * 20, page_size=16),
         # A row that takes the registers of two blocks.
         "select_keys-registers": lambda: select_call("fp8", [4200], k=300),
         "select_keys-fp8": lambda: select_call("fp8", [200, 70], 3, heads=128, page_size=64),

@@ -50,8 +50,8 @@ struct StoredKey {
 
 // Without a page table, a request has one page.
 struct IndexCache {
-  Strided keys;  // [page, row], in bytes.
-  Strided scales;
+  Strided keys;    // [page, row], in bytes.
+  Strided scales;  // In floats.
   PageTable table;
   Divisor page_size;  // It differs from the table's if that counts the rows in other pages.
   int pages;          // Of the table's size.
@@ -59,6 +59,11 @@ struct IndexCache {
   onepass_dtype dtype;
 
   [[nodiscard]] ONEPASS_INLINE bool is_fp8() const { return dtype == ONEPASS_FLOAT8_E4M3; }
+
+  // Whether each aligned run of so many keys, a power of two, lies within a page.
+  [[nodiscard]] ONEPASS_INLINE bool has_runs_of(unsigned keys) const {
+    return !table || (table.page_size.value() | page_size.value()) % keys == 0;
+  }
 
   // `pool` is below the capacity.
   [[nodiscard]] ONEPASS_INLINE StoredKey key(int request, int pool) const {

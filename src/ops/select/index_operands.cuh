@@ -1,4 +1,4 @@
-// The keys and the query heads, as both kernels that score them find and prepare them.
+// The query heads, as both kernels that score keys prepare them.
 #pragma once
 
 #include <array>
@@ -12,23 +12,6 @@
 #include "ops/select/select_keys.h"
 
 namespace onepass {
-
-// This stands in for the keys and scales of a bad page, so that no token that sees one gets a list.
-// Set bits are NaN in every format. Nothing writes it, but StoredKey has no constant form.
-// NOLINTNEXTLINE(*-throwing-static-initialization,*-non-const-global-variables)
-alignas(16) static __device__ std::array<uint32_t, kIndexChannels / 2> nan_key = [] {
-  std::array<uint32_t, kIndexChannels / 2> words{};
-  words.fill(UINT32_MAX);
-  return words;
-}();
-
-static __device__ StoredKey find_key(const SelectKeysParams& params, int request, int pool) {
-  const StoredKey key = params.cache.key(request, pool);
-  if (key.channels != nullptr) [[likely]]
-    return key;
-  params.cache.report_page(request, pool, params.log);
-  return {reinterpret_cast<std::byte*>(&nan_key), reinterpret_cast<float*>(&nan_key)};
-}
 
 inline constexpr int kHeadLanes = 8;
 

@@ -129,6 +129,7 @@ class SelectKeys {
 std::optional<LaunchShape> few_tokens_shape(const SelectKeysParams& params, int pitch,
                                             const Gpu& gpu) {
   using Kernel = FewTokensSelection;
+  constexpr int kAlwaysFew = 32;
   constexpr int kLargestCluster = 8;
   constexpr int kLongestRow = 1 << 19;  // A longer one is selected faster by the larger clusters.
   constexpr int kLeastClusters = 4;     // For each token, so that equal shares waste few blocks.
@@ -137,6 +138,8 @@ std::optional<LaunchShape> few_tokens_shape(const SelectKeysParams& params, int 
   const int shared_bytes = Kernel::memory_bytes(params.cache.is_fp8());
   const int room = gpu.multiprocessor_shared_bytes / shared_bytes * gpu.multiprocessors;
   if (tokens > std::min(Kernel::kMaxTokens, room) || params.heads > Kernel::kMaxHeads) return {};
+  // The other kernels read a request's keys once for several of its tokens.
+  if (tokens > std::max(kAlwaysFew, 2 * params.requests.count())) return {};
 
   if (pitch > kLongestRow) return {};
   const int useful = ceil_div(pitch, kBlockKeys);  // For each token.

@@ -130,12 +130,12 @@ struct ScoreChunk {
 
 // The one kernel that scores and lists the tokens of a decode step.
 struct FewTokensSelection {
-  static constexpr int kMaxTokens = 32;
-  static constexpr int kMaxHeads = 64;
   static constexpr int kThreads = 512;
+  static constexpr int kMaxTokens = kThreads;
+  static constexpr int kMaxHeads = 64;
 
   // The size of its shared memory, and of the part that then holds the radix select's.
-  static constexpr int memory_bytes(bool is_fp8) { return is_fp8 ? 109888 : 147776; }
+  static constexpr int memory_bytes(bool is_fp8) { return is_fp8 ? 114368 : 152272; }
   static constexpr int kKeyBytes = 96 << 10;
 };
 
@@ -148,7 +148,7 @@ struct SelectKeysPlan {
   static constexpr size_t kMaxWorkspaceBytes = size_t{500} << 20;
 
   // The size of ScoreMemory.
-  static constexpr int score_memory_bytes(bool is_fp8) { return is_fp8 ? 186256 : 231192; }
+  static constexpr int score_memory_bytes(bool is_fp8) { return is_fp8 ? 187344 : 232288; }
 
   int chunk_tokens;
   int pitch;        // 0 if every pool that the cache can hold is selected, so that none is scored.

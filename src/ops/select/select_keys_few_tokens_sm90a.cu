@@ -7,6 +7,7 @@
 // The products and the order of their sums are those of select_keys_scores, and so are the bits.
 //
 //   Barrier               Arrive and wait       Completes when
+//   named, twice          warps with tokens     with several: they have summed tiles, or clusters
 //   __syncthreads         all warps             the cluster has its token
 //   __syncthreads         all warps             the query is in shared memory
 //   named, a warpgroup    its warps             a tile has arrived, and the one before is done with
@@ -15,6 +16,7 @@
 //
 // Those of the radix select follow.
 #include <array>
+#include <bit>
 #include <cstddef>
 #include <cstdint>
 
@@ -25,6 +27,7 @@
 #include "device/tma_sm90.cuh"
 #include "device/wgmma_sm90a.cuh"
 #include "ops/select/index_operands.cuh"
+#include "ops/select/key_copier.cuh"
 #include "ops/select/radix_select_sm90.cuh"
 #include "ops/select/register_select_sm90.cuh"
 #include "ops/select/token_list_sm90.cuh"
@@ -35,10 +38,11 @@ namespace {
 constexpr int kThreads = FewTokensSelection::kThreads;
 constexpr int kWarpgroups = kThreads / kWarpgroupSize;
 constexpr int kHeads = FewTokensSelection::kMaxHeads;
-constexpr int kLaneHeads = kHeads / 4;
+constexpr int kPassHeads = 32;  // That one product covers.
+constexpr int kLaneHeads = kPassHeads / 4;
 constexpr int kTileKeys = SelectKeysPlan::kTileKeys;
 constexpr int kWarpKeys = kTileKeys / kWarpgroupWarps;
-static_assert(FewTokensSelection::kMaxTokens == kWarpSize && kHeads * kHeadLanes == kThreads);
+static_assert(kHeads * kHeadLanes == kThreads);
 
 // ---- Dealing the clusters -----------------------------------------------------------------------
 
@@ -50,21 +54,34 @@ struct Share {
   int clusters;
 };
 
-// A warp calls this, with a lane for each token. One of them stores `share`.
-__device__ void deal(const SelectKeysParams& params, int all_clusters, Share& share) {
+struct Dealing {
+  Share share;
+  std::array<std::array<int, kThreads / kWarpSize>, 2> scans;
+};
+
+// The block calls this, with a thread for each token. One of them stores the share.
+__device__ void deal(const SelectKeysParams& params, int all_clusters, Dealing& dealing) {
   const int tokens = params.requests.tokens();
-  const int token = min(lane_index(), tokens - 1);
-  const SelectedList list(params, token);
-  const bool is_scored = lane_index() < tokens && list.visible_pools() > params.k;
+  const int warps = ceil_div(tokens, kWarpSize);
+  if (uniform_warp_index() >= warps) return;
+  const auto sum_tokens = [&](int value, int round) {
+    if (warps == 1) return warp_prefix_sum(value);
+    return prefix_sum(value, warp_index(), warps, dealing.scans[round].data(),
+                      [&] { named_barrier_sync(kWarpgroups, warps); });
+  };
+  const bool has_token = thread_index() < tokens;
+  const SelectedList list(params, min(thread_index(), tokens - 1));
+  const bool is_scored = has_token && list.visible_pools() > params.k;
   const int tiles = is_scored ? ceil_div(list.visible_pools(), kTileKeys) : 0;
   // Rounding up costs each token less than one cluster.
-  const int each =
-      max(ceil_div(sum_warp(tiles), all_clusters - tokens + 1), cluster_size() * kWarpgroups);
-  const int own = lane_index() < tokens ? max(ceil_div(tiles, each), 1) : 0;
-  const int end = running_sum(own);
-  const int index = cluster_index() - (end - own);
-  if (lane_index() == min(__popc(ballot(end <= cluster_index())), tokens - 1))
-    share = {.list = list, .token = token, .index = index, .clusters = index < own ? own : 0};
+  const int each = max(ceil_div(sum_tokens(tiles, 0).total, all_clusters - tokens + 1),
+                       cluster_size() * kWarpgroups);
+  const int own = has_token ? max(ceil_div(tiles, each), 1) : 0;
+  const int index = cluster_index() - sum_tokens(own, 1).before;
+  if (index >= 0 && (index < own || thread_index() == tokens - 1)) {
+    dealing.share = {
+        .list = list, .token = thread_index(), .index = index, .clusters = index < own ? own : 0};
+  }
 }
 
 // ---- Shared memory ------------------------------------------------------------------------------
@@ -78,9 +95,10 @@ struct Memory {
   // The radix select's memory later takes their place.
   std::array<std::array<std::byte, kTileKeys * kRowBytes>, kWarpgroups * kStages> keys;
   std::array<std::byte, kHeads * kRowBytes> query;
-  alignas(16) std::array<float, kHeads> weights;  // By lane, then by head.
+  alignas(16) std::array<float, kHeads> weights;  // By pass, then by lane, then by head.
   std::array<std::array<float, kTileKeys>, kIsFp8 ? kWarpgroups * kStages : 0> scales;
-  Share share;
+  std::array<FoundKeys, kThreads / kWarpSize> found;
+  Dealing dealing;
   int is_last;
 
   __device__ static Memory& get() { return *dynamic_shared<Memory>(); }
@@ -88,18 +106,16 @@ struct Memory {
 
 // ---- The query ----------------------------------------------------------------------------------
 
-// The query is the B operand. Of four adjacent lanes, the first two get the even and the odd heads
-// below 32 in their accumulators, and the other two those from 32 on.
+// The query is the B operand. Of four adjacent lanes, each gets every fourth head in its
+// accumulator.
 template <typename Element>
 __device__ void load_query(const SelectKeysParams& params, int token) {
   Memory<Element>& memory = Memory<Element>::get();
   const int head = thread_index() / kHeadLanes;
   const int part = thread_index() % kHeadLanes;
-  const int lane = head / 32 * 2 + head % 2;
-  const int place = head % 32 / 2;
   const auto address = [&](int vector) {
     return shared_address(&memory.query) +
-           swizzled_offset<kHeads>(place / 2 * 8 + lane * 2 + place % 2, 8 * vector);
+           swizzled_offset<kHeads>(head / 8 * 8 + head % 4 * 2 + head % 8 / 4, 8 * vector);
   };
   const std::byte* source = head < params.heads ? params.head(token, head) : nullptr;
   float weight = head < params.heads ? params.weight(token, head) : 0;
@@ -113,7 +129,9 @@ __device__ void load_query(const SelectKeysParams& params, int token) {
                    source != nullptr ? reinterpret_cast<const uint4*>(source)[vector] : uint4{});
     }
   }
-  if (part == 0) memory.weights[lane * kLaneHeads + place] = weight;
+  if (part == 0)
+    memory.weights[head / kPassHeads * kPassHeads + head % 4 * kLaneHeads + head % kPassHeads / 4] =
+        weight;
   fence_async_proxy();
   __syncthreads();
 }
@@ -126,6 +144,9 @@ class Scorer {
  public:
   __device__ Scorer(const SelectKeysParams& params, const SelectedList& list, const Share& share)
       : params_(params),
+        copier_(params, Shared::get().found[uniform_warp_index()]),
+        first_row_(uniform_warp_index() % kWarpgroupWarps * kWarpKeys),
+        own_key_(opaque(first_row_ + lane_index() % 2 * 8 + lane_index() / 4)),
         request_(list.request()),
         keys_(list.visible_pools()),
         warpgroup_(uniform_warp_index() / kWarpgroupWarps),
@@ -135,21 +156,22 @@ class Scorer {
 
   __device__ void load_first_tiles() const {
 #pragma unroll 1
-    for (int slot = 0; slot < kStages - 1; ++slot) copy_tile(first_key_ + slot * step(), slot);
+    for (int slot = 0; slot < kStages - 1; ++slot) copy_tile(slot, slot);
   }
 
   // The main loop.
   __device__ void score(float* scores) const {
     int slot = 0;
+    scores = std::bit_cast<float*>(opaque(std::bit_cast<uint64_t>(scores + own_key_)));
 #pragma unroll 1
-    for (int first = first_key_; first < keys_; first += step()) {
+    for (int first = first_key_, turn = 0; first < keys_; first += step(), ++turn) {
       wait_for_copies<kStages - 2>();
       fence_async_proxy();
       named_barrier_sync<kWarpgroupWarps>(warpgroup_);
-      copy_tile(first + (kStages - 1) * step(), slot > 0 ? slot - 1 : kStages - 1);
-      const std::array<float, 2> sums = score_tile(warpgroup_ * kStages + slot);
-      if (lane_index() % 4 == 0)
-        scores[first + own_key()] = sums[0], scores[first + own_key() + 8] = sums[1];
+      copy_tile(turn + kStages - 1, slot > 0 ? slot - 1 : kStages - 1);
+      float sum = score_tile(warpgroup_ * kStages + slot, 0);
+      if (params_.heads > kPassHeads) sum += score_tile(warpgroup_ * kStages + slot, kPassHeads);
+      if (lane_index() % 4 < 2) __stcg(scores + first, sum);
       slot = slot + 1 < kStages ? slot + 1 : 0;
     }
   }
@@ -159,41 +181,29 @@ class Scorer {
   static constexpr int kStages = Shared::kStages;
 
   [[nodiscard]] __device__ int step() const { return blocks_ * kWarpgroups * kTileKeys; }
-  __device__ static int first_row() { return warp_index() % kWarpgroupWarps * kWarpKeys; }
-  __device__ static int own_key() { return first_row() + lane_index() / 4; }
 
   // Each stage is a group of copies, even past the last key.
-  __device__ void copy_tile(int first_key, int slot) const {
-    constexpr int kRowLanes = Shared::kRowBytes / 16;
+  __device__ void copy_tile(int turn, int slot) const {
     Shared& memory = Shared::get();
     const int stage = warpgroup_ * kStages + slot;
-    if (first_key < keys_) {
-      const int pool = first_key + first_row() + lane_index() % kWarpKeys;
-      const StoredKey key = pool < keys_ ? find_key(params_, request_, pool) : StoredKey{};
-      const int vector = lane_index() % kRowLanes;
-#pragma unroll
-      for (int first = 0; first < kWarpKeys; first += kWarpSize / kRowLanes) {
-        const int row = first + lane_index() / kRowLanes;
-        const std::byte* source = pointer_from_lane(key.channels, row);
-        copy_async(shared_address(&memory.keys[stage]) +
-                       swizzled_offset<kTileKeys>(first_row() + row, 8 * vector),
-                   source + 16 * vector, source != nullptr);
-      }
-      if constexpr (Shared::kIsFp8) {
-        if (lane_index() < kWarpKeys) {
-          copy_word_async(shared_address(&memory.scales[stage][first_row() + lane_index()]),
-                          key.scale, key.scale != nullptr);
-        }
-      }
+    if (first_key_ + turn * step() < keys_) {
+      copier_.copy(
+          {request_, first_key_ + first_row_, step(), keys_}, turn,
+          shared_address(&memory.keys[stage]) + first_row_ * 128,
+          shared_address(&memory.scales) + (stage * kTileKeys + first_row_) * sizeof(float));
     }
     commit_copies();
   }
 
-  [[nodiscard]] __device__ std::array<float, 2> score_tile(int stage) const {
+  // Returns the own key's score from 32 heads.
+  [[nodiscard]] __device__ __forceinline__ float score_tile(int stage, int first_head) const {
     Shared& memory = Shared::get();
     const SharedTiles keys(shared_address(&memory.keys[stage]));
-    const SharedTiles query(shared_address(&memory.query));
-    Accumulator<kHeads> products;
+    const SharedTiles query(shared_address(&memory.query) + first_head * 128);
+    const float* own_weights = &memory.weights[first_head + lane_index() % 4 * kLaneHeads];
+    const std::array weights{load_quad(own_weights), load_quad(own_weights + 4)};
+    const float scale = Shared::kIsFp8 ? memory.scales[stage][own_key_] : 1;
+    Accumulator<kPassHeads> products;
     wgmma_fence();
 #pragma unroll
     for (int step = 0; step < Shared::kRowBytes / 32; ++step) {
@@ -204,28 +214,24 @@ class Scorer {
     wgmma_commit();
     wgmma_wait<0>(std::span(products));
 
-    // Epilogue: ReLU, the weighted sum over heads, and the keys' scales.
+    // Epilogue: ReLU, the weighted sum over heads, and the key's scale. Neighbouring lanes each
+    // take over one of their two keys.
     std::array<float, 2> sums{};
 #pragma unroll
-    for (int first = 0; first < kLaneHeads; first += 4) {
-      const Quad weights = load_quad(&memory.weights[lane_index() % 4 * kLaneHeads + first]);
-#pragma unroll
-      for (int e = 0; e < 8; ++e) {
-        const int head = first + e / 2;
-        const float product = products[head / 2][e % 2 * 2 + head % 2];
-        sums[e % 2] = fmaf(weights[e / 2], max_or_nan(product, 0), sums[e % 2]);
-      }
+    for (int e = 0; e < 2 * kLaneHeads; ++e) {
+      const int head = e / 2;
+      const float product = products[head / 2][e % 2 * 2 + head % 2];
+      sums[e % 2] = fmaf(weights[head / 4][head % 4], max_or_nan(product, 0), sums[e % 2]);
     }
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      sums[half] = sum_lanes<2>(sums[half]);
-      if constexpr (Shared::kIsFp8) sums[half] *= memory.scales[stage][own_key() + 8 * half];
-      if (params_.heads > kHeads / 2) sums[half] = sum_lanes<4, 2>(sums[half]);
-    }
-    return sums;
+    const bool is_odd = lane_index() % 2 == 1;
+    const float theirs = from_lane(is_odd ? sums[0] : sums[1], lane_index() ^ 1);
+    return sum_lanes<4, 2>((is_odd ? sums[1] : sums[0]) + theirs) * scale;
   }
 
   const SelectKeysParams& params_;
+  KeyCopier<Element, kWarpKeys, /*kIsReadOnce=*/true> copier_;
+  int first_row_;  // The warp's, in a tile.
+  int own_key_;
   int request_;
   int keys_;
   int warpgroup_;
@@ -255,9 +261,9 @@ __global__ void __launch_bounds__(kThreads, 2)
                 FewTokensSelection::memory_bytes(Memory<Element>::kIsFp8));
   static_assert(sizeof(Memory<Element>::keys) >= FewTokensSelection::kKeyBytes);
   follow_previous_launch();
-  if (warp_index() == 0) deal(params, clusters, Memory<Element>::get().share);
+  deal(params, clusters, Memory<Element>::get().dealing);
   __syncthreads();
-  const Share& share = Memory<Element>::get().share;
+  const Share& share = Memory<Element>::get().dealing.share;
   if (block_index() + 1 == static_cast<int>(gridDim.x)) report_bad_requests(params);
   if (share.clusters == 0) return;
 

@@ -4,7 +4,8 @@
 // producers: they take turns to copy tiles of 64 keys, from pages of any size, into a pipeline of
 // stages. The other three warpgroups are consumers: each multiplies every tile by 128 query heads
 // of its own. While one consumer is in its epilogue, the weighted sum over heads, the tensor cores
-// work for the next.
+// work for the next. Where one consumer can hold all of a group's queries, as in a decode step, all
+// three do so, and take turns with the tiles.
 //
 //   Barrier            Who arrives                                  Count  Who waits
 //   full[stage]        a producer warp's lanes, as their copies end    32  all consumer warps
@@ -23,6 +24,7 @@
 #include "device/swizzle.cuh"
 #include "device/wgmma_sm90a.cuh"
 #include "ops/select/index_operands.cuh"
+#include "ops/select/key_copier.cuh"
 #include "ops/select/score_scheduler.cuh"
 
 namespace onepass {
@@ -48,6 +50,7 @@ struct ScoreMemory {
   std::array<std::array<std::byte, kOperandHeads * kRowBytes>, kConsumers> queries;
   std::array<std::array<float, kOperandHeads>, kConsumers> weights;
   std::array<std::array<float, kTileKeys>, kIsFp8 ? kStages : 0> scales;
+  std::array<FoundKeys, kWarpgroupWarps> found;
   std::array<uint64_t, kStages> full;
   std::array<uint64_t, kStages> empty;
   ScoreScheduler scheduler;
@@ -63,47 +66,23 @@ struct ScoreGrid {
 
 // ---- Producer -----------------------------------------------------------------------------------
 
-// Each lane looks up two keys, and then the lanes of a row copy it together.
-template <typename Memory>
-__device__ void load_key_tile(const SelectKeysParams& params, const QueryGroup& group, int tile,
-                              const PipelineState& state) {
-  constexpr int kRowLanes = Memory::kRowBytes / 16;
-  Memory& memory = Memory::get();
-  std::array<StoredKey, 2> keys;
-#pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    const int pool = tile * kTileKeys + half * kWarpSize + lane_index();
-    keys[half] = pool < group.keys ? find_key(params, group.request, pool) : StoredKey{};
-  }
-  PipelineBarriers(memory.empty).wait_for_previous(state);
-  const int vector = lane_index() % kRowLanes;
-#pragma unroll
-  for (int first = 0; first < kTileKeys; first += kWarpSize / kRowLanes) {
-    const int row = first + lane_index() / kRowLanes;
-    const std::byte* source = pointer_from_lane(keys[first / kWarpSize].channels, row % kWarpSize);
-    copy_async(
-        shared_address(&memory.keys[state.slot()]) + swizzled_offset<kTileKeys>(row, 8 * vector),
-        source + 16 * vector, source != nullptr);
-  }
-  if constexpr (Memory::kIsFp8) {
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      copy_word_async(shared_address(&memory.scales[state.slot()][half * kWarpSize + lane_index()]),
-                      keys[half].scale, keys[half].scale != nullptr);
-    }
-  }
-  PipelineBarriers(memory.full)[state.slot()].arrive_after_copies();
-}
-
-template <typename Memory>
+template <typename Element>
 __device__ void run_producer(const SelectKeysParams& params, const QueryGroups& groups, int warp) {
+  using Memory = ScoreMemory<Element>;
+  Memory& memory = Memory::get();
+  const KeyCopier<Element, kTileKeys, /*kIsReadOnce=*/false> copier(params, memory.found[warp]);
   PipelineState state(Memory::kStages, warp, kWarpgroupWarps);
   int skipped = warp;
-  Memory::get().scheduler.for_each_group(groups, [&](const QueryGroup& group, int first, int end) {
+  memory.scheduler.for_each_group(groups, [&](const QueryGroup& group, int first, int end) {
     int tile = first + skipped;
+    const KeyWalk walk{group.request, tile * kTileKeys, kWarpgroupWarps * kTileKeys, group.keys};
 #pragma unroll 1
-    for (; tile < end; tile += kWarpgroupWarps, state.advance())
-      load_key_tile<Memory>(params, group, tile, state);
+    for (int turn = 0; tile < end; ++turn, tile += kWarpgroupWarps, state.advance()) {
+      PipelineBarriers(memory.empty).wait_for_previous(state);
+      copier.copy(walk, turn, shared_address(&memory.keys[state.slot()]),
+                  shared_address(&memory.scales) + state.slot() * kTileKeys * sizeof(float));
+      PipelineBarriers(memory.full)[state.slot()].arrive_after_copies();
+    }
     skipped = tile - end;
   });
   wait_for_all_copies();
@@ -201,7 +180,8 @@ class Consumer {
   __device__ __forceinline__ void score(const SelectKeysParams& params, const ScoreGrid& grid,
                                         const QueryGroup& group, int first_tile, int end_tile) {
     const int lanes = 1 << grid.lane_bits;  // For each query.
-    const int first_query = warpgroup_ * 4 >> grid.lane_bits;
+    const bool takes_turns = group.queries * lanes <= 4;
+    const int first_query = takes_turns ? 0 : warpgroup_ * 4 >> grid.lane_bits;
     if (first_query >= group.queries) {
       skip_tiles(end_tile - first_tile);
       return;
@@ -212,13 +192,18 @@ class Consumer {
 
     const int query = lane_index() % 4 >> grid.lane_bits;
     const bool stores = (lane_index() & (lanes - 1)) == 0 && first_query + query < group.queries;
-    float* scores = grid.chunk.of(first_token + query) + first_tile * kTileKeys + own_key();
+    const int step = takes_turns ? kConsumers : 1;
+    int tile = min(first_tile + (takes_turns ? warpgroup_ : 0), end_tile);
+    skip_tiles(tile - first_tile);
+    float* scores = grid.chunk.of(first_token + query) + tile * kTileKeys + own_key();
 #pragma unroll 1
-    for (int tile = first_tile; tile < end_tile; ++tile, scores += kTileKeys, state_.advance()) {
+    for (; tile < end_tile; tile += step, scores += step * kTileKeys) {
       std::array<float, 2> sums = score_tile(weights);
       if (lanes > 1) sums = {sum_lanes<2>(sums[0]), sum_lanes<2>(sums[1])};
       if (lanes > 2) sums = {sum_lanes<4, 2>(sums[0]), sum_lanes<4, 2>(sums[1])};
       if (stores) scores[0] = sums[0], scores[8] = sums[1];
+      state_.advance();
+      if (takes_turns) skip_tiles(min(kConsumers, end_tile - tile) - 1);
     }
   }
 
@@ -227,7 +212,7 @@ class Consumer {
 
   __device__ static int own_key() { return warp_index() % kWarpgroupWarps * 16 + lane_index() / 4; }
 
-  // Releases the stages of a group that has no queries left for this warpgroup.
+  // Releases stages in which this warpgroup has nothing to do.
   __device__ void skip_tiles(int tiles) {
 #pragma unroll 1
     for (int tile = 0; tile < tiles; ++tile, state_.advance()) {
@@ -273,13 +258,17 @@ class Consumer {
     wgmma_wait<0>(std::span(products));
     PipelineBarriers(memory.empty).arrive_as_warp(state_);
 
-    // Epilogue: ReLU, the weighted sum over this lane's heads, and the keys' scales.
-    FragmentC sums{};
+    // Epilogue: ReLU, the weighted sum over this lane's heads, and the keys' scales. Each of four
+    // chains has every fourth head, as a lane of select_keys_few_tokens does.
+    std::array<Quad, 2> chains{};
 #pragma unroll
-    for (int e = 0; e < kOperandHeads / 2; ++e)
-      sums[e % 4] =
-          fmaf(weights[e / 4 * 2 + e % 2], max_or_nan(products[e / 4][e % 4], 0), sums[e % 4]);
-    return {(sums[0] + sums[1]) * scales[0], (sums[2] + sums[3]) * scales[1]};
+    for (int e = 0; e < kOperandHeads / 2; ++e) {
+      const int head = e / 4 * 2 + e % 2;
+      float& sum = chains[e / 2 % 2][head % 4];
+      sum = fmaf(weights[head], max_or_nan(products[e / 4][e % 4], 0), sum);
+    }
+    const auto total = [](const Quad& sums) { return (sums[0] + sums[1]) + (sums[2] + sums[3]); };
+    return {total(chains[0]) * scales[0], total(chains[1]) * scales[1]};
   }
 
   int warpgroup_;
@@ -312,7 +301,7 @@ __global__ void __launch_bounds__(kThreads, 1)
     });
   } else {
     shrink_registers_to<80>();
-    run_producer<Memory>(params, grid.groups, warp - kConsumerWarps);
+    run_producer<Element>(params, grid.groups, warp - kConsumerWarps);
   }
 }
 
