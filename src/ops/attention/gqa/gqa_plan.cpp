@@ -32,14 +32,17 @@ GqaPlan plan_decode(const GqaParams& params, const Gpu& gpu) {
   const int keys_per_round = FewRowsLayout{.sizes = attention.sizes}.teams() * kTileKeys;
   const bool quantized = params.cache.is_quantized();
   // Dequantising gives a warp more work for each byte than one block on a multiprocessor can hide.
+  // And unsplit sets that fill over half of the GPU would leave the rest of it idle.
+  const int key_sets = attention.batch * attention.kv_heads;
+  const bool needs_two_blocks = quantized || key_sets > gpu.multiprocessors / 2;
   const SplitPlan split = plan_few_rows(attention,
-                                        {.key_sets = attention.batch * attention.kv_heads,
+                                        {.key_sets = key_sets,
                                          .rows_per_set = attention.queries * attention.group,
                                          .max_splits = std::max(ceil_div(keys, keys_per_round), 1),
                                          .source_bytes = sizeof(TileBarriers),
                                          .values_in_keys = false,
                                          .quantized = quantized,
-                                         .blocks_per_multiprocessor = quantized ? 2 : 1,
+                                         .blocks_per_multiprocessor = needs_two_blocks ? 2 : 1,
                                          .fills_multiprocessor = true},
                                         gpu);
 

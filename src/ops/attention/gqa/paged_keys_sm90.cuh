@@ -32,6 +32,7 @@ class CachedKeys {
         barriers_(
             shared_address(&core.template source_memory<TileBarriers>()[core.team() * kMaxStages])),
         new_tiles_(block_has_new_tile && core.team() == Core::kTeams - 1 ? 1 : 0),
+        policy_(plan.row_tiles.value() == 1 ? L2Policy::kEvictFirst : L2Policy::kNormal),
         first_slot_((work.split * Core::kTeams + core.team()) * kTileKeys) {
     if (!elect_one()) return;
     if (first_byte_ == 0) {
@@ -215,7 +216,8 @@ class CachedKeys {
     const CacheLocation location = locate(first_slot_ + state.step * stride_);
     for_each_box([&](Operand operand, int byte) {
       tma_load(in_tile(tile, operand, 0, byte), maps_[operand],
-               {location.page, work_.kv_head, location.row, byte / 2}, full_barrier(state.stage));
+               {location.page, work_.kv_head, location.row, byte / 2}, full_barrier(state.stage),
+               policy_);
     });
   }
 
@@ -240,7 +242,10 @@ class CachedKeys {
   const WorkTile& work_;
   int first_byte_;  // Of the warp's slice of a row.
   SharedAddress barriers_;
-  int new_tiles_;   // 1 if the team's first step is the tile of new tokens.
+  int new_tiles_;  // 1 if the team's first step is the tile of new tokens.
+  // Keys that are read once should not push the rest of the kernel out of L2, since a fetch of
+  // instructions from memory would wait behind all the keys in flight.
+  L2Policy policy_;
   int first_slot_;  // Where the team's step 0 would start.
   int stride_ = 0;  // Slots from one of the team's cached tiles to the next.
   int steps_ = 0;
