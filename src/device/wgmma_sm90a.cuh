@@ -134,7 +134,9 @@ __device__ void wgmma(std::span<FragmentC, kTiles> d, const FragmentA& a, Shared
                  "r"(static_cast<int>(accumulate)),                                             \
                  "n"(static_cast<int>(kSumOver == SumOver::kRows)))
   // NOLINTBEGIN(bugprone-branch-clone): it does not look into the instructions.
-  if constexpr (kTiles == 4) {
+  if constexpr (kTiles == 2) {
+    ONEPASS_WGMMA(2, "m64n16", "{%8, %9, %10, %11}, %12", "%13", "%14")
+  } else if constexpr (kTiles == 4) {
     ONEPASS_WGMMA(4, "m64n32", "{%16, %17, %18, %19}, %20", "%21", "%22")
   } else if constexpr (kTiles == 8) {
     ONEPASS_WGMMA(8, "m64n64", "{%32, %33, %34, %35}, %36", "%37", "%38")

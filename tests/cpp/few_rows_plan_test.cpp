@@ -42,7 +42,7 @@ std::vector<Problem> variants() {
   for (const auto format : {ONEPASS_ROWS_FP8_656, ONEPASS_ROWS_FP8_584, ONEPASS_ROWS_FP8_528}) {
     problems.push_back(
         {{.key = fp8_layout(format).channels(), .value = kMaxValueSize},
-         {.source_bytes = sizeof(RowQueue), .values_in_keys = true, .format = format}});
+         {.source_bytes = sizeof(FewRowsQueue), .values_in_keys = true, .format = format}});
   }
   return problems;
 }

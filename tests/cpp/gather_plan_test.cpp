@@ -9,6 +9,7 @@
 #include "gpus.h"
 #include "ops/attention/many_rows/many_rows_plan.h"
 #include "ops/attention/masked/masked_plan.h"
+#include "ops/attention/mid_rows/mid_rows_plan.h"
 #include "ops/attention/sparse/sparse_plan.h"
 
 namespace onepass {
@@ -21,8 +22,10 @@ struct Problem {
 
   [[nodiscard]] bool values_in_keys() const { return attention.sizes.value == kMaxValueSize; }
 
-  [[nodiscard]] SparsePlan for_lists(int cache_rows = 1) const {
-    SparseAttentionParams params{.attention = attention, .values_in_keys = values_in_keys()};
+  [[nodiscard]] SparsePlan for_lists(int cache_rows = 1,
+                                     onepass_row_format format = ONEPASS_ROWS_PLAIN) const {
+    SparseAttentionParams params{
+        .attention = attention, .format = format, .values_in_keys = values_in_keys()};
     params.lists[0] = {.rows = {.count = cache_rows}, .width = keys};
     return plan_sparse_attention(params, gpu);
   }
@@ -89,7 +92,7 @@ int count_key_sets(const GatherStep& step) {
   int next = 0;
   for (const CoreLaunch& launch : step.launches()) {
     EXPECT_EQ(launch.split.first_key_set, next);
-    EXPECT_TRUE(step.has_many_rows() || launch.core == AttentionCore::kFewRows)
+    EXPECT_TRUE(step.has_many_rows() || launch.core != AttentionCore::kManyRows)
         << "A mask would have no bitmap.";
     next += launch.split.blocks / launch.split.splits.value() / launch.split.row_tiles.value();
   }
@@ -178,6 +181,27 @@ TEST(ManyRowsPlan, EitherSplitsWorkTilesOrIsPersistent) {
     EXPECT_EQ(plan.splits.value(), 1);
     EXPECT_GE(plan.counter_bytes, sizeof(uint32_t));
   });
+}
+
+TEST(SparsePlan, GivesTheMidRowsCoreOnlyWhatItCanHold) {
+  int taken = 0;
+  for_each_problem([&](const Problem& problem) {
+    if (problem.attention.sizes.key != kMaxValueSize) return;
+    for (const auto format : {ONEPASS_ROWS_FP8_528, ONEPASS_ROWS_FP8_584}) {
+      const SparsePlan plan = problem.for_lists(1, format);
+      EXPECT_EQ(count_key_sets(plan.single),
+                problem.attention.queries * problem.attention.kv_heads);
+      for (const auto& [core, split, launch] : plan.single.launches()) {
+        if (core != AttentionCore::kMidRows) continue;
+        ++taken;
+        EXPECT_EQ(format, ONEPASS_ROWS_FP8_528);
+        EXPECT_LE(problem.keys, mid_rows::kMaxKeys);
+        EXPECT_EQ(launch.shape().blocks, split.blocks) << "It is not persistent.";
+        EXPECT_LE(split.cluster_size.value(), problem.gpu.largest_cluster);
+      }
+    }
+  });
+  EXPECT_GT(taken, 0);
 }
 
 TEST(SparsePlan, HasRoomForEachUnionWhateverTheCache) {

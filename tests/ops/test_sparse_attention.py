@@ -1,5 +1,6 @@
 """Attention over listed rows of a cache."""
 
+import itertools
 import math
 
 import pytest
@@ -28,16 +29,28 @@ from support.tensors import INT32_MAX, guarded, ints, pitched, poisoned, spread
 pytestmark = pytest.mark.usefixtures("default_device")
 
 BF16 = torch.bfloat16
+MID_ROWS_LAYOUTS = ("fp8_528", "fp8_512")
 NO_ROWS = [-3, 1024, INT32_MAX, -INT32_MAX - 1]  # Of the usual cache.
 
 every_layout = pytest.mark.parametrize("layout", LAYOUTS)
 fp8_layouts = pytest.mark.parametrize("layout", FP8_FORMATS)
-scaled_layouts = pytest.mark.parametrize("layout", SCALED_FORMATS)
-some_layouts = pytest.mark.parametrize("layout", ["576", "fp8_584"])
 
 # On the GPU, few heads and many take different kernels, from this many queries on.
 QUERIES = 8
 few_and_many_heads = pytest.mark.parametrize("heads", [(8, 1), (64, 1)], ids=["h8", "h64"])
+
+
+def every_core(*layouts):
+    """Few heads and many for each layout, and counts between where those have their own core."""
+    between = [(name, heads) for name in layouts for heads in (13, 32) if name in MID_ROWS_LAYOUTS]
+    cases = [*itertools.product(layouts, (8, 64)), *between]
+    return pytest.mark.parametrize(
+        ("layout", "heads"),
+        [pytest.param(name, (heads, 1), id=f"{name}-h{heads}") for name, heads in cases],
+    )
+
+
+some_cores = every_core("576", "fp8_584", "fp8_528")
 
 
 @pytest.fixture(params=["split", "whole"])
@@ -45,13 +58,13 @@ def shape(request, device):
     """Queries and list length for which the GPU deals a list to many blocks, or to one."""
     if device == "cpu":
         return {"split": (4, 200), "whole": (9, 70)}[request.param]
-    return {"split": (QUERIES, 1100), "whole": (300, 200)}[request.param]
+    return {"split": (QUERIES, 1100), "whole": (300, 260)}[request.param]
 
 
 @every_layout
 @pytest.mark.parametrize("heads", [1, 3, 8, 12, 16, 17, 32, 48, 64, 96, 128])
 def test_heads(layout, heads):
-    check_sparse(sparse_call(BF16, random_lists(QUERIES, 133), layout, heads=(heads, 1)))
+    check_sparse(sparse_call(BF16, random_lists(QUERIES, 261), layout, heads=(heads, 1)))
 
 
 @pytest.mark.parametrize("separate_v", [False, True])
@@ -81,8 +94,7 @@ def test_keys_and_values_are_halves_of_each_page():
     check_sparse(call.replace(k=k, v=v))
 
 
-@some_layouts
-@few_and_many_heads
+@some_cores
 @pytest.mark.parametrize("width", [0, 1, 63, 65, 133, 640, 2051])
 def test_list_length_for_one_query(layout, heads, width):
     lists = random_lists(1, width, 4096)
@@ -94,10 +106,10 @@ def test_speculative_draft():
 
 
 @cuda_only
-@pytest.mark.parametrize("layout", ["512", "fp8_656"])
+@pytest.mark.parametrize("layout", ["512", "fp8_656", "fp8_528"])
 @pytest.mark.parametrize("heads", [3, 16, 32, 64, 128])
 @pytest.mark.parametrize(
-    ("queries", "width"), [(2, 2051), (17, 2051), (67, 640), (133, 640), (600, 133)]
+    ("queries", "width"), [(2, 2051), (17, 2051), (33, 3072), (67, 640), (133, 640), (600, 133)]
 )
 def test_query_counts(layout, heads, queries, width):
     lists = random_lists(queries, width, 4096)
@@ -113,6 +125,7 @@ def test_query_counts(layout, heads, queries, width):
         ("576", (64, 1), 160, random_lists),
         ("fp8_584", (128, 1), 70, random_lists),
         ("fp8_656", (64, 1), 70, random_lists),
+        ("fp8_528", (16, 1), 140, random_lists),
         ("512", (32, 1), 271, overlapping_lists),
     ],
 )
@@ -140,6 +153,7 @@ def test_more_queries_than_a_grid_axis_holds():
         ("fp8_656", 16, 2048),
         ("fp8_584", 64, 640),
         ("fp8_528", 8, 2051),
+        ("fp8_528", 16, 2051),
     ],
 )
 def test_within_the_tolerances_of_flash_mla(layout, heads, width):
@@ -153,8 +167,7 @@ def test_within_the_tolerances_of_flash_mla(layout, heads, width):
     assert ((call["out"] - exact).abs() <= allowed).all()
 
 
-@every_layout
-@few_and_many_heads
+@every_core(*LAYOUTS)
 @pytest.mark.parametrize("skip_outside", [False, True])
 def test_padding_is_skipped(layout, heads, shape, skip_outside):
     lists = random_lists(*shape)
@@ -187,8 +200,7 @@ def with_two_lists(layout, heads, shape):
     return call.replace(sinks=torch.randn(heads[0]))
 
 
-@some_layouts
-@few_and_many_heads
+@some_cores
 @pytest.mark.parametrize("argument", ["indices", "extra_indices"])
 def test_a_bad_index_gives_nan_for_its_query_alone(layout, heads, shape, argument):
     call = with_two_lists(layout, heads, shape)
@@ -199,8 +211,7 @@ def test_a_bad_index_gives_nan_for_its_query_alone(layout, heads, shape, argumen
         check_bad_query(bad, argument, 2, place)
 
 
-@some_layouts
-@few_and_many_heads
+@some_cores
 @pytest.mark.parametrize("argument", ["indices", "extra_indices"])
 def test_a_selections_nan_gives_nan_and_no_error(layout, heads, shape, argument):
     """A server must outlive one request's NaN."""
@@ -221,8 +232,7 @@ def test_a_bad_index_in_a_list_without_rows(heads, shape):
     check_bad_query(sparse_call(BF16, lists, heads=heads), "indices", 1, shape[1] - 3)
 
 
-@some_layouts
-@few_and_many_heads
+@some_cores
 @pytest.mark.parametrize("prefix", ["", "extra_"])
 def test_a_bad_length_gives_nan_for_its_query_alone(layout, heads, shape, prefix):
     call = with_two_lists(layout, heads, shape)
@@ -232,8 +242,7 @@ def test_a_bad_length_gives_nan_for_its_query_alone(layout, heads, shape, prefix
         check_bad_query(bad, f"{prefix}lengths", 3)
 
 
-@some_layouts
-@few_and_many_heads
+@some_cores
 def test_a_repeated_row_counts_each_time(layout, heads, shape):
     lists = random_lists(*shape, capacity=40)
     lists[0] = 7
@@ -241,8 +250,7 @@ def test_a_repeated_row_counts_each_time(layout, heads, shape):
     check_sparse(sparse_call(BF16, lists, layout, heads=heads))
 
 
-@some_layouts
-@few_and_many_heads
+@some_cores
 @pytest.mark.parametrize("length_type", [torch.int32, torch.int64], ids=str)
 def test_rows_beyond_a_length_are_never_followed(layout, heads, shape, length_type):
     queries, width = shape
@@ -254,8 +262,7 @@ def test_rows_beyond_a_length_are_never_followed(layout, heads, shape, length_ty
     check_sparse(sparse_call(BF16, lists.int(), layout, heads=heads, lengths=lengths))
 
 
-@some_layouts
-@few_and_many_heads
+@some_cores
 @pytest.mark.parametrize("with_sinks", [False, True])
 def test_queries_with_no_rows_give_zeros(layout, heads, shape, with_sinks):
     lists, lengths = random_lists(*shape), ints([shape[1]] * shape[0])
@@ -267,8 +274,7 @@ def test_queries_with_no_rows_give_zeros(layout, heads, shape, with_sinks):
     assert_equal(call["max_scores"][[1, 3]], -math.inf)
 
 
-@some_layouts
-@few_and_many_heads
+@some_cores
 def test_cache_without_rows(layout, heads):
     call = sparse_call(BF16, random_lists(QUERIES, 70), layout, heads=heads, capacity=0)
     check_sparse(call.replace(skip_outside=True))
@@ -282,12 +288,11 @@ def test_pages(layout, heads, page_size, page_gap):
     check_sparse(sparse_call(BF16, random_lists(QUERIES, 133, 768), layout, heads=heads, **cache))
 
 
-@pytest.mark.parametrize("layout", ["576", "fp8_656", "fp8_528"])
-@few_and_many_heads
+@every_core("576", "fp8_656", "fp8_528")
 @pytest.mark.parametrize("paged", [True, False], ids=["paged", "unpaged"])
 def test_gaps_between_rows(layout, heads, paged):
     """With this gap, rows of 528 bytes lie 656 apart."""
-    call = sparse_call(BF16, random_lists(QUERIES, 133), layout, heads=heads, row_gap=128)
+    call = sparse_call(BF16, random_lists(QUERIES, 261), layout, heads=heads, row_gap=128)
     check_sparse(call if paged else call.replace(k=call["k"].view(1024, 1, -1)))
 
 
@@ -304,8 +309,7 @@ def test_cache_of_bytes(layout):
     as_bytes.assert_same_bits(call.run())
 
 
-@some_layouts
-@few_and_many_heads
+@some_cores
 def test_strided_queries_lists_and_results(layout, heads, shape):
     call = sparse_call(BF16, random_lists(*shape), layout, heads=heads)
     queries, size = shape[0], call["q"].shape[-1]
@@ -326,8 +330,7 @@ def test_one_list_for_all_queries(heads, shape):
     assert_sparse(call.run())
 
 
-@every_layout
-@few_and_many_heads
+@every_core(*LAYOUTS)
 def test_extra_list_shares_the_softmax(layout, heads, shape):
     """A window of 128 beside a longer list in pages of 2, as in DeepSeek V4."""
     queries, width = shape
@@ -356,8 +359,7 @@ def test_extra_list_with_its_own_values_and_strides(dtype):
     check_sparse(call.replace(v=call["k"]))
 
 
-@some_layouts
-@few_and_many_heads
+@some_cores
 @pytest.mark.parametrize("sink_type", [BF16, torch.float32], ids=str)
 def test_sinks(layout, heads, shape, sink_type):
     sinks = 5 + 2 * torch.randn(heads[0], dtype=sink_type)
@@ -377,11 +379,10 @@ def test_statistics_are_optional(heads, shape, absent):
     without.run().assert_same_bits(call.run())
 
 
-@pytest.mark.parametrize("layout", ["512", "fp8_656"])
-@few_and_many_heads
+@every_core("512", "fp8_656", "fp8_528")
 @pytest.mark.parametrize("scale", [0, -0.05, 2])
 def test_flat_negative_and_sharp_scores(layout, heads, scale):
-    lists = random_lists(QUERIES, 200)
+    lists = random_lists(QUERIES, 300)
     lists[:, ::3] = -1
     check_sparse(sparse_call(BF16, lists, layout, heads=heads, ue8m0=True).replace(scale=scale))
 
@@ -396,8 +397,7 @@ def test_all_scores_far_below_zero(dtype, heads, shape):
     check_sparse(call)
 
 
-@pytest.mark.parametrize("layout", ["512", "fp8_528", "fp8_584"])
-@few_and_many_heads
+@every_core("512", "fp8_528", "fp8_584")
 @pytest.mark.parametrize("growth", ["scores", "values"])
 def test_rows_that_grow_along_the_list(layout, heads, shape, growth):
     """What a kernel has summed so far must be rescaled again and again."""
@@ -415,29 +415,26 @@ def test_rows_that_grow_along_the_list(layout, heads, shape, growth):
     check_sparse(call)
 
 
-@scaled_layouts
-@few_and_many_heads
+@every_core(*SCALED_FORMATS)
 @pytest.mark.parametrize("exponent", [-30, 30])
 def test_large_and_tiny_queries(layout, heads, exponent):
     rows = torch.randn(1024, 1, channels_of(layout)) * 2.0**-exponent
-    call = sparse_call(BF16, random_lists(QUERIES, 133), layout, heads=heads, rows=rows)
+    call = sparse_call(BF16, random_lists(QUERIES, 261), layout, heads=heads, rows=rows)
     call["q"].mul_(2.0**exponent)
     call["q"][0, 0] = 0
     check_sparse(call)
 
 
-@scaled_layouts
-@few_and_many_heads
+@every_core(*SCALED_FORMATS)
 def test_scales_differ_between_the_groups_of_a_row(layout, heads):
     size = channels_of(layout)
     magnitudes = (2.0 ** torch.randint(-4, 2, (1024, 1, size // 64))).repeat_interleave(64, -1)
     rows = torch.randn(1024, 1, size) * magnitudes
     rows[::5, :, 128:256] = 0
-    check_sparse(sparse_call(BF16, random_lists(QUERIES, 133), layout, heads=heads, rows=rows))
+    check_sparse(sparse_call(BF16, random_lists(QUERIES, 261), layout, heads=heads, rows=rows))
 
 
-@scaled_layouts
-@few_and_many_heads
+@every_core(*SCALED_FORMATS)
 def test_scales_differ_by_2_to_the_40_between_rows(layout, heads, shape):
     """Odd rows are huge. They carry some queries' results, and must not drown the others'."""
     rows = torch.randn(1024, 1, channels_of(layout)) * 2.0**-20
@@ -448,22 +445,21 @@ def test_scales_differ_by_2_to_the_40_between_rows(layout, heads, shape):
     check_sparse(call)
 
 
-@pytest.mark.parametrize("layout", ["fp8_656", "fp8_528"])
-@few_and_many_heads
+@every_core("fp8_656", "fp8_528")
 def test_scales_may_be_zero_or_negative(layout, heads):
-    call = sparse_call(BF16, random_lists(QUERIES, 133), layout, heads=heads)
+    call = sparse_call(BF16, random_lists(QUERIES, 261), layout, heads=heads)
     scales = call["k"][..., 512:528].view(torch.float32)
     scales *= torch.randint(-1, 2, scales.shape)
     check_sparse(call)
 
 
-@few_and_many_heads
-def test_a_score_of_nan_shows_in_both_statistics(heads, shape):
+@every_core("512", "fp8_528")
+def test_a_score_of_nan_shows_in_both_statistics(layout, heads, shape):
     lists = random_lists(*shape, capacity=1000)
     lists[1, 5] = 1023
     rows = torch.randn(1024, 1, 512)
     rows[1023] = math.nan
-    call = sparse_call(BF16, lists, heads=heads, rows=rows)
+    call = sparse_call(BF16, lists, layout, heads=heads, rows=rows)
     check_sparse(call, spoiled=[1])
     for name in call.updates:
         assert_equal(call[name][1], math.nan, name)

@@ -164,6 +164,7 @@ SPEC = Spec(
     share=4,
     other_kernels={
         "sparse_attention-many-rows": lambda: _sparse_attention("576", (64, 1), 8, 70),
+        "sparse_attention-mid-rows": lambda: _sparse_attention("fp8_528", (13, 1), 4, 1100),
         "sparse_attention-groups": lambda: _sparse_groups("512"),
     },
     other_instances={
@@ -173,6 +174,12 @@ SPEC = Spec(
             )
             for layout in LAYOUTS
             for heads, queries in ((8, 2), (16, 3), (64, 8))
+        },
+        **{
+            f"sparse_attention-mid-rows-{layout}-{heads}": partial(
+                _sparse_attention, layout, (heads, 1), 33, 700
+            )
+            for layout, heads in (("fp8_528", 32), ("fp8_512", 16), ("fp8_512", 24))
         },
         "sparse_attention-stragglers": lambda: _sparse_attention("576", (64, 1), 133, 640),
         **{f"sparse_attention-groups-{n}": partial(_sparse_groups, n) for n in ("256", "fp8_656")},

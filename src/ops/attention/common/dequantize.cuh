@@ -9,14 +9,13 @@
 
 namespace onepass {
 
-// Both functions load 16 rows of 32 bytes, which make two k-steps of an mma. `rows` is the lane's
-// address from blocks_down, and dequantize(word) turns four 8-bit values into two 16-bit pairs.
+// Both functions take 16 rows of 32 bytes, which make two k-steps of an mma, from a matrix load at
+// blocks_down. dequantize(word) turns four 8-bit values into two 16-bit pairs.
 
 // With keys on the rows, lane l has the channels 4 (l % 4) to 4 (l % 4) + 3 of a step.
 template <typename Dequantize>
-__device__ std::array<FragmentA, 2> dequantize_key_fragments(SharedAddress rows,
+__device__ std::array<FragmentA, 2> dequantize_key_fragments(const FragmentA& words,
                                                              Dequantize dequantize) {
-  const FragmentA words = load_fragment_a(rows);
   const auto step = [&](uint32_t top, uint32_t bottom) -> FragmentA {
     const uint2 upper = dequantize(top);
     const uint2 lower = dequantize(bottom);
@@ -25,11 +24,11 @@ __device__ std::array<FragmentA, 2> dequantize_key_fragments(SharedAddress rows,
   return {step(words[0], words[1]), step(words[2], words[3])};
 }
 
-// With channels on the rows, the top half has a step's even channels and the bottom its odd ones.
+// After a transposed load, channels are on the rows: the top half has a step's even channels and
+// the bottom its odd ones.
 template <typename Dequantize>
-__device__ std::array<FragmentA, 2> dequantize_value_fragments(SharedAddress rows,
+__device__ std::array<FragmentA, 2> dequantize_value_fragments(const FragmentA& words,
                                                                Dequantize dequantize) {
-  const FragmentA words = load_fragment_a_transposed(rows);
   const auto step = [&](uint32_t left, uint32_t right) -> FragmentA {
     const uint2 first = dequantize(__byte_perm(left, 0, 0x3120));
     const uint2 second = dequantize(__byte_perm(right, 0, 0x3120));

@@ -1,4 +1,4 @@
-// How the work of either attention core is divided among thread blocks.
+// How the work of an attention core is divided among thread blocks.
 //
 // A *work tile* is a tile of query rows that attend to the same keys. Those keys are divided into
 // *KV splits*, one for each block, and a work tile's blocks form one or more clusters.
@@ -45,6 +45,7 @@ struct AttentionWork {
   bool quantized = false;             // Plain rows whose elements have 8 bits.
   int blocks_per_multiprocessor = 1;  // The occupancy that a few-rows plan aims for.
   bool fills_multiprocessor = false;  // At most two blocks fit on a multiprocessor.
+  int list_entries = 0;               // The most keys of a set, if they come from lists.
   ScoreBias bias = ScoreBias::kNone;  // The many-rows core needs shared memory for one.
 };
 

@@ -44,7 +44,7 @@ class QuantizedRows : public PlainRows<T, kSize, kSize, kFragments> {
 
   [[nodiscard]] __device__ Scores multiply_keys(const Tile& tile) const {
     const Values keys = load_steps(tile.keys, [](SharedAddress rows, auto dequantize) {
-      return dequantize_key_fragments(rows, dequantize);
+      return dequantize_key_fragments(load_fragment_a(rows), dequantize);
     });
     Scores scores = this->multiply([&](int step) { return keys[step]; });
 #pragma unroll
@@ -54,7 +54,7 @@ class QuantizedRows : public PlainRows<T, kSize, kSize, kFragments> {
 
   [[nodiscard]] __device__ Values load_values(const Tile& tile) const {
     return load_steps(tile.values, [](SharedAddress rows, auto dequantize) {
-      return dequantize_value_fragments(rows, dequantize);
+      return dequantize_value_fragments(load_fragment_a_transposed(rows), dequantize);
     });
   }
 

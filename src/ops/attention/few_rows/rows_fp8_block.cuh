@@ -109,12 +109,12 @@ struct Fp8Tile {
 
   // For the steps 2 * `pair` and the next, in float16.
   [[nodiscard]] __device__ std::array<FragmentA, 2> key_fragments(int pair) const {
-    return dequantize_key_fragments(fp8_rows(pair),
+    return dequantize_key_fragments(load_fragment_a(fp8_rows(pair)),
                                     [](uint32_t word) { return dequantize_e4m3(word); });
   }
 
   [[nodiscard]] __device__ std::array<FragmentA, 2> value_fragments(int pair) const {
-    return dequantize_value_fragments(fp8_rows(pair),
+    return dequantize_value_fragments(load_fragment_a_transposed(fp8_rows(pair)),
                                       [](uint32_t word) { return dequantize_e4m3(word); });
   }
 

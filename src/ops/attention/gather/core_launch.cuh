@@ -1,4 +1,4 @@
-// Launches a kernel that is built on either core.
+// Launches a kernel that is built on one of the cores.
 #pragma once
 
 #include "device/launch.cuh"

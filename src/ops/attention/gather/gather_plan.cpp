@@ -4,11 +4,24 @@
 #include <bit>
 
 #include "ops/attention/many_rows/many_rows_plan.h"
+#include "ops/attention/mid_rows/mid_rows_plan.h"
 
 namespace onepass {
 namespace {
 
 constexpr size_t kAlignment = 16;
+
+// Its blocks take longer to start and to end than the few-rows core's, which one fragment of rows,
+// a few queries or short lists do not make up for.
+bool suits_mid_rows(const AttentionWork& work, const Gpu& gpu) {
+  constexpr int kLeastSets = 4;
+  constexpr int kLeastEntries = 256;
+  const int rows = mid_rows::rows_for(work.rows_per_set);
+  return mid_rows::takes(work.format) && work.rows_per_set > kRowsPerFragment &&
+         work.rows_per_set <= rows && work.key_sets >= kLeastSets &&
+         work.list_entries >= kLeastEntries && work.list_entries <= mid_rows::kMaxKeys &&
+         mid_rows::shared_bytes(rows) <= gpu.block_shared_bytes;
+}
 
 // With less work than this, the few-rows core finishes before the other has filled its pipeline.
 // Two full fragments of 16-bit rows are as much as it can keep up with, and only for a few waves.
@@ -18,6 +31,7 @@ AttentionCore choose_core(const AttentionParams& params, const AttentionWork& wo
   constexpr int kLeastRowTiles = 32;
   constexpr int kFewWaves = 4;
   if (params.sizes.value != kMaxValueSize || !work.values_in_keys) return AttentionCore::kFewRows;
+  if (suits_mid_rows(work, gpu)) return AttentionCore::kMidRows;
   const bool has_many_rows =
       work.rows_per_set > kFewRows
           ? int64_t{work.key_sets} * ceil_div(work.rows_per_set, kFewRows) >= kLeastRowTiles
@@ -32,6 +46,10 @@ CoreLaunch plan_launch(const AttentionParams& params, const AttentionWork& work,
     const SplitPlan split = plan_many_rows(params, work, gpu);
     return {core, split, gpu.accept(many_rows_shape(split))};
   }
+  if (core == AttentionCore::kMidRows) {
+    const SplitPlan split = mid_rows::plan(params, work, gpu);
+    return {core, split, gpu.accept(mid_rows::shape_of(split))};
+  }
   const SplitPlan split = plan_few_rows(params, work, gpu);
   return {core, split, gpu.accept(few_rows_shape(split))};
 }
@@ -41,15 +59,15 @@ CoreLaunch plan_launch(const AttentionParams& params, const AttentionWork& work,
 int count_tail(const CoreLaunch& whole, const AttentionWork& work, const Gpu& gpu) {
   constexpr int kMostWaves = 8;   // After more, the blocks no longer finish together.
   constexpr int kLongWork = 256;  // In multiples of the shortest KV split.
-  const bool many_rows = whole.core == AttentionCore::kManyRows;
+  const bool fills_multiprocessor = whole.core != AttentionCore::kFewRows;
   int wave = gpu.multiprocessors / whole.split.row_tiles.value();
   // Up to half a wave, work tiles are split in two, so time also steps up at the half. Only FP8
   // rows gain enough from the split for that step to matter.
-  if (many_rows && work.format != ONEPASS_ROWS_PLAIN && work.key_sets <= wave) wave /= 2;
+  if (fills_multiprocessor && work.format != ONEPASS_ROWS_PLAIN && work.key_sets <= wave) wave /= 2;
   if (work.key_sets <= wave || wave == 0) return 0;
   // Few-rows blocks share multiprocessors. Only 16-bit rows need two on each to keep memory busy.
   const int few_rows_waves = work.format == ONEPASS_ROWS_PLAIN ? 1 : 0;
-  const int most_waves = many_rows ? kMostWaves : few_rows_waves;
+  const int most_waves = fills_multiprocessor ? kMostWaves : few_rows_waves;
   const int tail = work.key_sets % wave;
   const bool is_short = 4 * kLongWork * tail <= wave * std::min(work.max_splits, kLongWork);
   return work.key_sets / wave <= most_waves && is_short ? tail : 0;
@@ -85,8 +103,9 @@ void place_scratch(GatherPlan& plan) {
 }
 
 // What a key costs a single query, against what it costs a group. FP8 rows are cheap on the
-// few-rows core, which keeps them as they are in shared memory.
-int relative_cost_percent(const AttentionWork& work, SharingTerms terms) {
+// few-rows and mid-rows cores, which keep them as they are in shared memory.
+int relative_cost_percent(const AttentionWork& work, AttentionCore core, SharingTerms terms) {
+  if (core == AttentionCore::kMidRows) return 50;
   if (work.rows_per_set > kRowsPerFragment) return 85;
   return work.format == ONEPASS_ROWS_PLAIN ? terms.key_cost_percent : 40;
 }
@@ -118,7 +137,8 @@ void plan_groups(GatherPlan& plan, const AttentionParams& params, const Attentio
   const int useful = useful_percent(shared, gpu);
   const int useful_singly =
       plan.single.has_many_rows() ? useful_percent(plan_many_rows(params, work, gpu), gpu) : 100;
-  const int percent = relative_cost_percent(work, terms) * useful / std::max(useful_singly, useful);
+  const int percent = relative_cost_percent(work, plan.single.all[0].core, terms) * useful /
+                      std::max(useful_singly, useful);
   if (percent * queries <= 100) return;  // Not even equal lists would pay.
 
   plan.shared = plan_step(

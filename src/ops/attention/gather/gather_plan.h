@@ -21,7 +21,7 @@
 
 namespace onepass {
 
-enum class AttentionCore : uint8_t { kFewRows, kManyRows };
+enum class AttentionCore : uint8_t { kFewRows, kMidRows, kManyRows };
 
 struct CoreLaunch {
   AttentionCore core;

@@ -28,10 +28,11 @@ SparsePlan plan_sparse_attention(const SparseAttentionParams& params, const Gpu&
   const AttentionWork work{.key_sets = attention.queries * attention.kv_heads,
                            .rows_per_set = attention.group,
                            .max_splits = std::max(entries / kLeastEntriesPerSplit, 1),
-                           .source_bytes = RowQueue::bytes(has_second_pointers),
+                           .source_bytes = FewRowsQueue::bytes(has_second_pointers),
                            .values_in_keys = params.values_in_keys,
                            .format = params.format,
-                           .blocks_per_multiprocessor = kGatherBlocksPerMultiprocessor};
+                           .blocks_per_multiprocessor = kGatherBlocksPerMultiprocessor,
+                           .list_entries = entries};
   // Fewer queries are likely to be a decode batch, whose lists are unrelated.
   const SharingTerms terms{.least_work_tiles = gpu.multiprocessors / 2 - gpu.multiprocessors / 8,
                            .key_cost_percent = 70};
@@ -65,6 +66,8 @@ void sparse_attention_cuda(const SparseAttentionParams& params, const SparsePlan
   for (const CoreLaunch& launch : plan.single.launches()) {
     if (launch.core == AttentionCore::kManyRows) {
       sparse_attention_many_rows_cuda(params, launch, groups, context);
+    } else if (launch.core == AttentionCore::kMidRows) {
+      sparse_attention_mid_rows_cuda(params, launch, groups, context);
     } else {
       sparse_attention_few_rows_cuda(params, launch, groups, context);
     }

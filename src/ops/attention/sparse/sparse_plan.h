@@ -28,10 +28,12 @@ struct ListUnions : UnionTable {
 
 // The rows that a block has found and not yet attended to. The second array points to
 // each row's value or scales, where those lie apart from the row. Otherwise it is left out.
+template <int kWarps, int kRows>
 struct RowQueue {
-  static constexpr int kCapacity = 1024;
+  static constexpr int kThreads = kWarpSize * kWarps;
+  static constexpr int kCapacity = kRows;
 
-  std::array<int, kFewRowsWarps> scan_scratch;
+  std::array<int, kWarps> scan_scratch;
   std::array<const std::byte*, kCapacity> rows;
   std::array<const std::byte*, kCapacity> values_or_scales;
 
@@ -40,6 +42,8 @@ struct RowQueue {
                                                  : offsetof(RowQueue, values_or_scales));
   }
 };
+
+using FewRowsQueue = RowQueue<kFewRowsWarps, 1024>;
 
 struct SparsePlan : GatherPlan {
   UnionTable table;
@@ -50,13 +54,15 @@ SparsePlan plan_sparse_attention(const SparseAttentionParams& params, const Gpu&
 void sparse_attention_cuda(const SparseAttentionParams& params, const SparsePlan& plan,
                            const onepass_context& context);
 
-// Its launches, in order. It takes one of the last two.
+// Its launches, in order. It takes one of the last three.
 void sparse_unions_cuda(const SparseAttentionParams& params, const Launch& planned,
                         const QueryGroups& groups, const ListUnions& unions, void* stream);
 void sparse_attention_groups_cuda(const SparseAttentionParams& params, const CoreLaunch& plan,
                                   const QueryGroups& groups, const ListUnions& unions,
                                   const onepass_context& context);
 void sparse_attention_few_rows_cuda(const SparseAttentionParams& params, const CoreLaunch& plan,
+                                    const QueryGroups& groups, const onepass_context& context);
+void sparse_attention_mid_rows_cuda(const SparseAttentionParams& params, const CoreLaunch& plan,
                                     const QueryGroups& groups, const onepass_context& context);
 void sparse_attention_many_rows_cuda(const SparseAttentionParams& params, const CoreLaunch& plan,
                                      const QueryGroups& groups, const onepass_context& context);
