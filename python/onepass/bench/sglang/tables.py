@@ -71,7 +71,7 @@ def sweep_section(record: sweep.Record) -> Iterator[str]:
     yield paragraph(
         f"{_origin(record, sweep.MODEL.name)} Times are wall milliseconds: the median of "
         f"{sweep.TIMED_STEPS} intervals between the scheduler's launches of decode steps that "
-        "have the whole batch."
+        "have the whole batch. With one or two requests, the host's speed can set them."
     )
     yield paragraph(
         "A batch's requests share their context through the prefix cache, and each has "
