@@ -124,7 +124,11 @@ def test_the_sparse_layers_stage_needs_no_other(launcher):
 
 def test_a_graph_with_the_engines_indexer_keeps_its_tables_fresh():
     backend, ours, theirs = Mock(), Mock(), Mock()
-    names = ("_refresh_paged_mqa_schedule_metadata", "_update_kpool_metadata_replay")
+    names = (
+        "_refresh_paged_mqa_schedule_metadata",
+        "_refresh_topk_v2_plan",
+        "_update_kpool_metadata_replay",
+    )
     refreshes = {name: getattr(backend, name) for name in names}
     answer = backend.get_indexer_metadata.return_value
     for hook in UnreadTables(backend).hooks():

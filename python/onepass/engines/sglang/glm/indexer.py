@@ -26,7 +26,11 @@ from onepass.select import KEY_SIZE, select_append, select_keys, split_select_ca
 _AMAX_FLOOR = 1e-4  # The engine's, for keys and queries alike.
 
 # Before each replay, these backend methods renew tables that only the engine's indexer reads.
-_REFRESHES = ("_refresh_paged_mqa_schedule_metadata", "_update_kpool_metadata_replay")
+_REFRESHES = (
+    "_refresh_paged_mqa_schedule_metadata",
+    "_refresh_topk_v2_plan",
+    "_update_kpool_metadata_replay",
+)
 
 
 def hooks(runner: Any) -> list[Hook]:
