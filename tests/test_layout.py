@@ -14,7 +14,7 @@ LAYERS = [
     ["runtime", "device"],
     ["ops/common"],
     ["ops/matmul", "ops/attention/common"],
-    ["ops/attention/few_rows", "ops/attention/many_rows"],
+    ["ops/attention/few_rows", "ops/attention/mid_rows", "ops/attention/many_rows"],
     ["ops/attention/gather"],
 ]
 """From the bottom up. Every other folder is an operation's or a family's, and lies on top."""

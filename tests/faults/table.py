@@ -139,10 +139,20 @@ FAULTS = {
     ),
     "sparse-few-rows": Fault(
         "masks entries beyond a list's length only in whole fours",
-        "attention/sparse/few_rows_sm90.cu",
+        "attention/sparse/list_scan.cuh",
         "entries_.key(round_start_ + thread_offset_ + i, indices_[i])",
         "entries_.key(round_start_ + thread_offset_, indices_[i])",
         Tests(_LENGTHS, "h8 and split"),
+    ),
+    "sparse-mid-rows": Fault(
+        "does not rescale the softmax's sum when its maximum rises",
+        "attention/mid_rows/team_softmax_sm90a.cuh",
+        "sum[query] *= rescales[query];",
+        "",
+        Tests(
+            "ops/test_sparse_attention.py::test_rows_that_grow_along_the_list",
+            "fp8_528-h32 and scores and whole",
+        ),
     ),
     "sparse-many-rows": Fault(
         "drops the last row of a list",
@@ -168,8 +178,8 @@ FAULTS = {
     "select_keys-few-tokens": Fault(
         "gives half of the FP8 keys the previous one's scale",
         "select/select_keys_few_tokens_sm90a.cu",
-        "[own_key() + 8 * half]",
-        "[own_key() + 7 * half]",
+        "scales[stage][own_key_]",
+        "scales[stage][own_key_ & ~1]",
         Tests("ops/test_select_few_tokens.py::test_heads_and_types", "fp8"),
     ),
     "select_append": Fault(

@@ -157,7 +157,7 @@ CASES = tuple(
 )
 
 SERIES = (
-    Series("tp8-tokens", lambda n: replace(_TP8, tokens=n), (1, 9, 10, 256, 8192, 81_920)),
-    Series("ep8-tokens", lambda n: replace(_EP8, tokens=n), (1, 9, 10, 256, 8192, 81_920)),
-    Series("mxfp4-tokens", lambda n: replace(_MXFP4, tokens=n), (1, 10, 11, 256, 8192, 81_920)),
+    Series("tp8-tokens", lambda n: replace(_TP8, tokens=n), (1, 12, 13, 256, 8192, 81_920)),
+    Series("ep8-tokens", lambda n: replace(_EP8, tokens=n), (1, 12, 13, 256, 8192, 81_920)),
+    Series("mxfp4-tokens", lambda n: replace(_MXFP4, tokens=n), (1, 21, 22, 256, 8192, 81_920)),
 )

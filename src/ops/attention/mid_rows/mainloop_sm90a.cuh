@@ -29,7 +29,7 @@
 #include "device/tma_sm90.cuh"
 #include "ops/attention/common/dequantize.cuh"
 #include "ops/attention/common/split_merge_sm90.cuh"
-#include "ops/attention/mid_rows/team_softmax.cuh"
+#include "ops/attention/mid_rows/team_softmax_sm90a.cuh"
 
 namespace onepass::mid_rows {
 
