@@ -435,6 +435,17 @@ def test_scales_differ_between_the_groups_of_a_row(layout, heads):
 
 
 @every_core(*SCALED_FORMATS)
+def test_a_tiny_group_keeps_its_precision_beside_the_others(layout, heads, shape):
+    rows = torch.randn(1024, 1, channels_of(layout))
+    rows[..., :128] *= 2.0**20
+    rows[..., 128:256] *= 2.0**-20
+    call = sparse_call(BF16, random_lists(*shape), layout, heads=heads, rows=rows)
+    call["q"][..., :128] = 0
+    tiny, exact = call.run()["out"][..., 128:256], exact_output(call)[..., 128:256]
+    assert ((tiny - exact).norm(dim=2) < 0.02 * exact.norm(dim=2)).all()
+
+
+@every_core(*SCALED_FORMATS)
 def test_scales_differ_by_2_to_the_40_between_rows(layout, heads, shape):
     """Odd rows are huge. They carry some queries' results, and must not drown the others'."""
     rows = torch.randn(1024, 1, channels_of(layout)) * 2.0**-20

@@ -9,9 +9,9 @@
 //
 //   Barrier             Arrives and waits   When
 //   __syncthreads       the block           the queries are stored
-//   named, `team`       the team            each tile: the softmax's vote, and any two exchanges
-//   named, `team`       the team            each tile: P is stored, and all its keys have arrived
-//   named, `team`       the team            each tile: its stage and P may be overwritten
+//   named, `team`       the team            each tile: P is stored and the keys have arrived; a
+//   vote named, `team`       the team            after a vote to renew: each exchange, and P stored
+//   again named, `team`       the team            each tile: its stage and P may be overwritten
 //   named, twice        the block           the softmax's totals are exchanged
 //   __syncthreads       the block           the second team has stored its output
 //
@@ -33,7 +33,6 @@
 
 namespace onepass::mid_rows {
 
-inline constexpr int kGroups = 4;
 inline constexpr int kGroupChannels = kMaxValueSize / kGroups;
 inline constexpr int kWarpKeys = kTileKeys / kWarpgroupWarps;
 
@@ -46,7 +45,7 @@ struct Memory {
   std::array<Panel, kMaxValueSize / kPanelChannels> queries;
   std::array<std::array<Panel, kGroups>, kTeams> probabilities;  // A row has a tile's keys.
   alignas(16) std::array<float, kRows> score_factors;
-  TeamSoftmax<kRows>::Exchanges exchanges;
+  SoftmaxMemory<kRows> softmax;
 
   __device__ static Memory& get() {
     static_assert(sizeof(Memory) == memory_bytes(kRows));
@@ -137,10 +136,10 @@ class Team {
       __syncwarp();
       const KeyScales scales{scales_of(stage, own_key()), scales_of(stage, own_key() + 8)};
       const Scores scores = finish_scores(multiply_keys(stage, scales), count_ - first);
-      const Scores probabilities =
-          softmax_.update(scores, {largest_of(scales[0]), largest_of(scales[1])},
-                          [&](const Factors& factors) { rescale_output(factors); });
-      store_probabilities(probabilities, scales);
+      softmax_.update(
+          scores, scales,
+          [&](int group, const Scores& scaled) { store_probabilities(group, scaled); },
+          [&](int group, const Factors& factors) { rescale_output(group, factors); });
       multiply_values(stage);
       named_barrier_sync<kWarpgroupWarps>(team_);
       fetch(first + kStages * kStride, stage);
@@ -152,7 +151,7 @@ class Team {
 
   // The whole block calls this. It leaves the block's partial result as SplitMerge expects it.
   __device__ __forceinline__ void store_partials() {
-    rescale_output(softmax_.finish());
+    softmax_.finish([&](int group, const Factors& factors) { rescale_output(group, factors); });
     if (team_ == 1) for_each_pair([](float2& stored, float2 own) { stored = own; });
     __syncthreads();
     if (team_ == 0) {
@@ -169,20 +168,15 @@ class Team {
   using Shared = Memory<kRows>;
   using Scores = Accumulator<kRows>;
   using Factors = PerQuery<kRows>;
-  using KeyScales = std::array<Quad, 2>;  // Of the lane's two keys, by group.
   using Codes = std::array<FragmentA, 2>;
   using Operands = std::array<std::array<FragmentA, 2>, 2>;
 
   static constexpr bool kHasScales = fp8_layout(kFormat).has_scales();
+  static constexpr int kScaleGroups = kHasScales ? kGroups : 1;
   static constexpr int kStride = kTeams * kTileKeys;
   static constexpr int kPanelSize = sizeof(typename Shared::Panel);
 
   __device__ static uint2 dequantize(uint32_t codes) { return dequantize_e4m3(codes); }
-
-  __device__ static float largest_of(const Quad& scales) {
-    return fmaxf(fmaxf(fabsf(scales[0]), fabsf(scales[1])),
-                 fmaxf(fabsf(scales[2]), fabsf(scales[3])));
-  }
 
   [[nodiscard]] __device__ int own_key() const { return warp_ * kWarpKeys + lane_index() / 4; }
 
@@ -275,25 +269,17 @@ class Team {
 
   // ---- O += V^T P^T -----------------------------------------------------------------------------
 
-  __device__ void store_probabilities(const Scores& probabilities, const KeyScales& scales) const {
-    const SharedAddress panels = shared_address(&Shared::get().probabilities[team_]) +
-                                 blocks_across<kRows>(0, warp_ * kWarpKeys);
+  __device__ void store_probabilities(int group, const Scores& scaled) const {
+    const SharedAddress panel = shared_address(&Shared::get().probabilities[team_][group]) +
+                                blocks_across<kRows>(0, warp_ * kWarpKeys);
 #pragma unroll
-    for (int group = 0; group < (kHasScales ? kGroups : 1); ++group) {
-      Scores scaled = probabilities;
-#pragma unroll
-      for (int e = 0; e < kRows / 2; ++e) scaled[e / 4][e % 4] *= scales[key_of(e)][group];
-#pragma unroll
-      for (int row = 0; row < kRows; row += 16) {
-        store_fragment_a_transposed(panels + group * kPanelSize + row * 128,
-                                    to_fragment_a<Float16>(scaled[row / 8], scaled[row / 8 + 1]));
-      }
+    for (int row = 0; row < kRows; row += 16) {
+      store_fragment_a_transposed(panel + row * 128,
+                                  to_fragment_a<Float16>(scaled[row / 8], scaled[row / 8 + 1]));
     }
-    fence_async_proxy();
-    named_barrier_sync<kWarpgroupWarps>(team_);
   }
 
-  // Likewise for each half of a group's keys.
+  // While half of a group's keys are multiplied, the next half are loaded and dequantised.
   __device__ __forceinline__ void multiply_values(int stage) {
     const SharedTiles panels(shared_address(&Shared::get().probabilities[team_]));
     const SharedAddress values = blocks_at(stage, 0, warp_ * 32);
@@ -325,9 +311,11 @@ class Team {
     for (Scores& channels : output_) pin(std::span(channels));
   }
 
-  __device__ __forceinline__ void rescale_output(const Factors& factors) {
+  __device__ __forceinline__ void rescale_output(int scale_group, const Factors& factors) {
+    constexpr int kSteps = 2 * kGroups / kScaleGroups;
 #pragma unroll
-    for (Scores& channels : output_) {
+    for (int step = 0; step < kSteps; ++step) {
+      Scores& channels = output_[scale_group * kSteps + step];
 #pragma unroll
       for (int e = 0; e < kRows / 2; ++e) channels[e / 4][e % 4] *= factors[query_of(e)];
     }
@@ -357,7 +345,7 @@ class Team {
   int count_;
   int team_ = uniform_warp_index() / kWarpgroupWarps;
   int warp_ = uniform_warp_index() % kWarpgroupWarps;
-  TeamSoftmax<kRows> softmax_{Shared::get().exchanges, team_};
+  TeamSoftmax<kRows, kScaleGroups> softmax_{Shared::get().softmax, team_};
   std::array<Scores, 2 * kGroups> output_{};  // Two steps of 16 channels of each group.
 };
 

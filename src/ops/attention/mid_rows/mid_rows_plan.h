@@ -15,8 +15,9 @@ inline constexpr int kThreads = kWarpSize * kWarps;
 inline constexpr int kMaxRows = 32;
 inline constexpr int kTileKeys = 64;
 inline constexpr int kStages = 2;  // Of a team.
-inline constexpr int kMaxKeys =
-    3072;  // They are all queued first: the main loop has no registers for a scan.
+
+// They are all queued first, since the main loop has no registers for a scan.
+inline constexpr int kMaxKeys = 3072;
 
 // A row's codes and scales. As an odd number of vectors, it spreads eight rows over all banks.
 inline constexpr int kRowPitch = 528;
@@ -31,7 +32,8 @@ constexpr int rows_for(int heads) { return heads <= kMaxRows / 2 ? kMaxRows / 2 
 constexpr int memory_bytes(int rows) {
   const int tiles = kTeams * kStages * kTileKeys * kRowPitch;
   const int queries_and_probabilities = 2 * rows * kMaxValueSize * 2;
-  return tiles + queries_and_probabilities + (1 + 2 * kWarps) * rows * 4;
+  const int factors = (1 + (2 + 4) * kWarps) * rows * 4;  // Of scores; exchanges and gains.
+  return tiles + queries_and_probabilities + factors;
 }
 
 constexpr int shared_bytes(int rows) { return memory_bytes(rows) + 4 * kWarps + 8 * kMaxKeys; }

@@ -1,22 +1,26 @@
 // The online softmax of a warpgroup whose warps each have 16 keys of a tile of FP8 rows.
 //
 // One product sums over all of those keys, so the warps must agree on each query's stale maximum,
-// and on the *gain* that keeps its P, times the keys' scales, in float16's range. They vote on each
-// tile, and exchange maxima only if a score or a P has outgrown these.
-//
-// A row's groups of channels share the gain. So a group keeps float16's precision until its scales
-// are 2^-22 of the largest group's.
+// and on the *gain* of each query and group of channels, which keeps P times the keys' scales in
+// float16's range. They store P as if these still held, and vote. Only if a score or a P has
+// outgrown them do they exchange maxima, and store P again.
 #pragma once
 
 #include <array>
+#include <cfloat>
 #include <cmath>
 #include <functional>
 
+#include "device/tma_sm90.cuh"
 #include "device/wgmma_sm90a.cuh"
 #include "ops/attention/common/softmax.cuh"
 #include "ops/attention/mid_rows/mid_rows_plan.h"
 
 namespace onepass::mid_rows {
+
+inline constexpr int kGroups = 4;  // Of a row's channels, each with a scale.
+
+using KeyScales = std::array<Quad, 2>;  // Of a lane's two keys, by group.
 
 // A value for each of a lane's queries. Those are rows 2 (lane % 4) and the next of every eight.
 template <int kRows>
@@ -57,63 +61,74 @@ class alignas(16) Exchange {
   std::array<std::array<PerQuery<kRows>, 4>, kWarps> parts_;
 };
 
+// There are no registers for the gains, so each warp keeps a copy here.
 template <int kRows>
+struct SoftmaxMemory {
+  std::array<Exchange<kRows>, 2> exchanges;
+  std::array<std::array<std::array<PerQuery<kRows>, 4>, kGroups>, kWarps> gains;  // Last by lane.
+};
+
+// Rows without scales have one group. Where the output so far must change, a function calls
+// rescale(group, factors).
+template <int kRows, int kScaleGroups>
 class TeamSoftmax {
  public:
   using Scores = Accumulator<kRows>;
   using Factors = PerQuery<kRows>;
-  using Exchanges = std::array<Exchange<kRows>, 2>;
 
   // Both are over this lane's keys, until finish().
   Factors max;
   Factors sum{};
 
-  __device__ TeamSoftmax(Exchanges& exchanges, int team) : exchanges_(exchanges), team_(team) {
+  __device__ TeamSoftmax(SoftmaxMemory<kRows>& memory, int team) : memory_(memory), team_(team) {
     max.fill(-kInfinity);
     stale_max_.fill(-kInfinity);
-    gains_.fill(1);
+    Factors ones;
+    ones.fill(1);
+#pragma unroll
+    for (int group = 0; group < kScaleGroups; ++group) set_gains(group, ones);
   }
 
-  // Turns scores (-inf where masked) into P times its gain. `scales` has the largest of each key.
-  // If the output so far must change, this calls rescale(factors).
-  template <typename Rescale>
-  __device__ Scores update(const Scores& scores, std::array<float, 2> scales, Rescale rescale) {
+  // Takes scores that are -inf where masked, and calls store(group, P) with the scales and gains
+  // applied. When it returns, the team's products can read what all its warps have stored.
+  template <typename Store, typename Rescale>
+  __device__ __forceinline__ void update(const Scores& scores, const KeyScales& scales, Store store,
+                                         Rescale rescale) {
     Scores probabilities = exponentials(scores);
-    const Factors largest = largest_scaled(probabilities, scales);
-    bool has_outgrown = false;
+    bool has_outgrown = store_scaled(probabilities, scales, store) > kLimit;
 #pragma unroll
     for (int query = 0; query < kQueries; ++query) {
       const FragmentC& own = scores[query / 2];
       max[query] = fmaxf(max[query], fmaxf(own[query % 2], own[query % 2 + 2]));
       has_outgrown |= max[query] > stale_max_[query] + kMargin;
-      has_outgrown |= largest[query] * gains_[query] > kLimit;
     }
     if (any_lane(named_barrier_any<kWarpgroupWarps>(team_, has_outgrown))) {
       const Factors rescales = raise_stale_max();
       probabilities = exponentials(scores);
-      rescale(renew_gains(largest_scaled(probabilities, scales), rescales));
+#pragma unroll
+      for (int group = 0; group < kScaleGroups; ++group)
+        rescale(group, renew_gains(group, probabilities, scales, rescales));
+      store_scaled(probabilities, scales, store);
+      named_barrier_sync<kWarpgroupWarps>(team_);
     }
 #pragma unroll
-    for (int e = 0; e < 2 * kQueries; ++e) {
-      sum[query_of(e)] += probabilities[e / 4][e % 4];
-      probabilities[e / 4][e % 4] *= gains_[query_of(e)];
-    }
-    return probabilities;
+    for (int e = 0; e < 2 * kQueries; ++e) sum[query_of(e)] += probabilities[e / 4][e % 4];
   }
 
-  // The whole block calls this. It makes `max` and `sum` the block's, and returns the factors that
-  // make the team's output relative to that maximum.
-  __device__ Factors finish() {
-    max = exchanges_[0].template reduce<kWarps>(max, 0, kTeams, larger);
-    Factors factors;
+  // The whole block calls this. It makes `max` and `sum` the block's, and the team's output
+  // relative to that maximum.
+  template <typename Rescale>
+  __device__ __forceinline__ void finish(Rescale rescale) {
+    max = memory_.exchanges[0].template reduce<kWarps>(max, 0, kTeams, larger);
+    Factors to_true_max;
 #pragma unroll
     for (int query = 0; query < kQueries; ++query) {
-      const float to_true_max = softmax_exp(stale_max_[query], max[query]);
-      sum[query] *= to_true_max;
-      factors[query] = to_true_max * reciprocal_approx(gains_[query]);
+      to_true_max[query] = softmax_exp(stale_max_[query], max[query]);
+      sum[query] *= to_true_max[query];
     }
-    sum = exchanges_[1].template reduce<kWarps>(sum, 0, kTeams, std::plus<float>());
-    return factors;
+    sum = memory_.exchanges[1].template reduce<kWarps>(sum, 0, kTeams, std::plus<float>());
+#pragma unroll
+    for (int group = 0; group < kScaleGroups; ++group) rescale(group, units(group, to_true_max));
   }
 
  private:
@@ -123,13 +138,30 @@ class TeamSoftmax {
   // A new gain brings the largest scaled P to kTarget, and lasts until one passes kLimit.
   static constexpr float kTarget = 0x1p8F;
   static constexpr float kLimit = 0x1p15F;
-  static constexpr float kLeastUnit = 0x1p-120F;  // So that exp(kMargin) times a gain is finite.
 
   __device__ static float larger(float a, float b) { return fmaxf(a, b); }
 
-  [[nodiscard]] __device__ Factors team_max(const Factors& values, int exchange) const {
-    return exchanges_[exchange].template reduce<kWarpgroupWarps>(values, team_ * kWarpgroupWarps,
-                                                                 team_, larger);
+  [[nodiscard]] __device__ Factors& gains(int group) const {
+    return memory_.gains[warp_index()][group][lane_index() % 4];
+  }
+
+  __device__ void set_gains(int group, const Factors& values) const {
+    if (lane_index() < 4) gains(group) = values;
+    __syncwarp();
+  }
+
+  // The true size of a 1 in a group's output, once that has been multiplied by `rescales`.
+  [[nodiscard]] __device__ Factors units(int group, Factors rescales) const {
+    const Factors own = gains(group);
+#pragma unroll
+    for (int query = 0; query < kQueries; ++query) rescales[query] *= reciprocal_approx(own[query]);
+    return rescales;
+  }
+
+  // Successive calls take the two exchanges in turn.
+  [[nodiscard]] __device__ Factors team_max(const Factors& values, int turn) const {
+    return memory_.exchanges[turn % 2].template reduce<kWarpgroupWarps>(
+        values, team_ * kWarpgroupWarps, team_, larger);
   }
 
   [[nodiscard]] __device__ Scores exponentials(Scores scores) const {
@@ -139,14 +171,25 @@ class TeamSoftmax {
     return scores;
   }
 
-  __device__ static Factors largest_scaled(const Scores& probabilities,
-                                           std::array<float, 2> scales) {
-    Factors largest;
+  // Returns the largest magnitude that the lane has stored.
+  template <typename Store>
+  // NOLINTNEXTLINE(modernize-use-nodiscard): new gains need no check.
+  __device__ __forceinline__ float store_scaled(const Scores& probabilities,
+                                                const KeyScales& scales, Store store) const {
+    float largest = 0;
 #pragma unroll
-    for (int query = 0; query < kQueries; ++query) {
-      const FragmentC& own = probabilities[query / 2];
-      largest[query] = fmaxf(own[query % 2] * scales[0], own[query % 2 + 2] * scales[1]);
+    for (int group = 0; group < kScaleGroups; ++group) {
+      const Factors own = gains(group);
+      Scores scaled;
+#pragma unroll
+      for (int e = 0; e < 2 * kQueries; ++e) {
+        float& value = scaled[e / 4][e % 4];
+        value = probabilities[e / 4][e % 4] * scales[key_of(e)][group] * own[query_of(e)];
+        largest = fmaxf(largest, fabsf(value));
+      }
+      store(group, scaled);
     }
+    fence_async_proxy();
     return largest;
   }
 
@@ -162,22 +205,35 @@ class TeamSoftmax {
     return rescales;
   }
 
-  __device__ Factors renew_gains(const Factors& own_largest, Factors rescales) {
-    const Factors largest = team_max(own_largest, 1);
+  // Returns the factors for the group's output.
+  [[nodiscard]] __device__ __forceinline__ Factors renew_gains(int group,
+                                                               const Scores& probabilities,
+                                                               const KeyScales& scales,
+                                                               const Factors& rescales) const {
+    Factors largest;
 #pragma unroll
     for (int query = 0; query < kQueries; ++query) {
-      // The true size of a 1 in the output.
-      const float unit = rescales[query] * reciprocal_approx(gains_[query]);
-      gains_[query] = reciprocal_approx(fmaxf(fmaxf(unit, kLeastUnit), largest[query] / kTarget));
-      rescales[query] = unit * gains_[query];
+      const FragmentC& own = probabilities[query / 2];
+      largest[query] = fmaxf(fabsf(own[query % 2] * scales[0][group]),
+                             fabsf(own[query % 2 + 2] * scales[1][group]));
     }
-    return rescales;
+    // The exchange's barrier comes between the lanes' reads of the gains and their replacement.
+    Factors factors = units(group, rescales);
+    largest = team_max(largest, 1 + group);
+    Factors renewed;
+#pragma unroll
+    for (int query = 0; query < kQueries; ++query) {
+      renewed[query] =
+          reciprocal_approx(fmaxf(fmaxf(factors[query], FLT_MIN), largest[query] / kTarget));
+      factors[query] *= renewed[query];
+    }
+    set_gains(group, renewed);
+    return factors;
   }
 
-  Exchanges& exchanges_;
+  SoftmaxMemory<kRows>& memory_;
   int team_;
   Factors stale_max_;
-  Factors gains_;
 };
 
 }  // namespace onepass::mid_rows
