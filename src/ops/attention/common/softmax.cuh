@@ -15,6 +15,7 @@
 #include "device/vector.cuh"
 #include "device/warp.cuh"
 #include "math/elementary.h"
+#include "ops/attention/common/split_plan.h"
 
 namespace onepass {
 
@@ -28,6 +29,11 @@ template <typename T>
 __device__ FragmentB probabilities_operand(const FragmentC& probabilities) {
   return {transpose_block(pack_pair<T>(probabilities[0], probabilities[1])),
           transpose_block(pack_pair<T>(probabilities[2], probabilities[3]))};
+}
+
+// With queries on the columns, a lane has two of every fragment's. This gives the row of its nth.
+__device__ inline int lane_query_row(int query) {
+  return query / 2 * kRowsPerFragment + lane_index() % 4 * 2 + query % 2;
 }
 
 // With queries on the columns, element e of a fragment belongs to the lane's query e % 2.

@@ -53,10 +53,6 @@ struct PipelineStep {
   int phase;  // Flips each time the stages wrap around.
 };
 
-__device__ inline int lane_query_row(int query) {
-  return query / 2 * kRowsPerFragment + lane_index() % 4 * 2 + query % 2;
-}
-
 template <typename T, int kKeySize, int kValueSize, int kFragments,
           typename Format = PlainRows<T, kKeySize, kValueSize, kFragments>>
 class FewRowsAttention {

@@ -242,12 +242,10 @@ class CachedKeys {
   const WorkTile& work_;
   int first_byte_;  // Of the warp's slice of a row.
   SharedAddress barriers_;
-  int new_tiles_;  // 1 if the team's first step is the tile of new tokens.
-  // Keys that are read once should not push the rest of the kernel out of L2, since a fetch of
-  // instructions from memory would wait behind all the keys in flight.
-  L2Policy policy_;
-  int first_slot_;  // Where the team's step 0 would start.
-  int stride_ = 0;  // Slots from one of the team's cached tiles to the next.
+  int new_tiles_;    // 1 if the team's first step is the tile of new tokens.
+  L2Policy policy_;  // Keys that are read once should not push other data out of L2.
+  int first_slot_;   // Where the team's step 0 would start.
+  int stride_ = 0;   // Slots from one of the team's cached tiles to the next.
   int steps_ = 0;
   GqaRequest request_{};
   SlotRange cached_{};  // What any of the block's rows sees, and comes from the cache.

@@ -261,7 +261,7 @@ class Team {
 #pragma unroll
     for (int e = 0; e < kRows / 2; ++e) {
       float& score = scores[e / 4][e % 4];
-      const float factor = Shared::get().score_factors[row_of_query(query_of(e))];
+      const float factor = Shared::get().score_factors[lane_query_row(query_of(e))];
       score = own_key() + 8 * key_of(e) < keys ? score * factor : -kInfinity;
     }
     return scores;
@@ -324,7 +324,7 @@ class Team {
   // ---- Epilogue ---------------------------------------------------------------------------------
 
   __device__ static float2* partial_row(int query) {
-    return dynamic_shared<float2>(row_of_query(query) * partial_pitch(kMaxValueSize));
+    return dynamic_shared<float2>(lane_query_row(query) * partial_pitch(kMaxValueSize));
   }
 
   // Calls body(place, values) for the lane's pairs of adjacent channels.

@@ -22,17 +22,13 @@ inline constexpr int kGroups = 4;  // Of a row's channels, each with a scale.
 
 using KeyScales = std::array<Quad, 2>;  // Of a lane's two keys, by group.
 
-// A value for each of a lane's queries. Those are rows 2 (lane % 4) and the next of every eight.
+// A value for each of a lane's queries, whose rows lane_query_row() gives.
 template <int kRows>
 using PerQuery = std::array<float, kRows / 4>;
 
 // Element e of a lane's scores is of this query, and of its upper or lower key.
 __device__ constexpr int query_of(int e) { return e / 4 * 2 + e % 2; }
 __device__ constexpr int key_of(int e) { return e / 2 % 2; }
-
-__device__ inline int row_of_query(int query) {
-  return query / 2 * kRowsPerFragment + lane_index() % 4 * 2 + query % 2;
-}
 
 // Combines each query's values over all keys of several warps. A barrier must come between two
 // uses.
