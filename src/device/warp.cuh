@@ -55,8 +55,8 @@ __device__ inline int uniform_warp_index() { return not_negative(uniform(warp_in
 
 // Combines `value` over the lanes that differ only in the bits from kLow up to kHigh, which are
 // powers of two. All of them get the result.
-template <int kHigh, int kLow = 1, typename Combine>
-__device__ float reduce_lanes(float value, Combine combine) {
+template <int kHigh, int kLow = 1, typename T, typename Combine>
+__device__ T reduce_lanes(T value, Combine combine) {
 #pragma unroll
   for (int bit = kLow; bit < kHigh; bit *= 2) {
     value = combine(value, __shfl_xor_sync(kAllLanes, value, bit));

@@ -16,8 +16,8 @@
 namespace onepass {
 
 // Each block has left its partial results at the start of its shared memory, as [team][row].
-// The many-rows core has one team.
-template <int kValueSize, int kRows, int kTeams, int kThreads>
+// The wgmma cores have one team. Clusters of kOneRoundFrom blocks or more merge in one round.
+template <int kValueSize, int kRows, int kTeams, int kThreads, int kOneRoundFrom = kMaxClusterSize>
 class SplitMerge {
  public:
   static constexpr int kPitch = partial_pitch(kValueSize);
@@ -60,8 +60,12 @@ class SplitMerge {
   static constexpr unsigned kShortestRun = kQuadsPerRow / kMaxClusterSize;
   static_assert(kQuadsPerRow % kMaxClusterSize == 0);
 
-  // The quads that a thread has in flight: all of its own in the largest cluster.
-  static constexpr int kBatch = std::max(kQuads * kTeams / (kMaxClusterSize * kThreads), 1);
+  __device__ static constexpr int quads_of_thread(int cluster_size) {
+    return ceil_div(kQuads * kTeams, cluster_size * kThreads);
+  }
+
+  // The quads that a thread has in flight. Each of a quad's lanes then stores another of them.
+  static constexpr int kBatch = round_up(quads_of_thread(kOneRoundFrom), kTeams);
   using Batch = std::array<PartialQuad, kBatch>;
 
   struct ClusterResult {
@@ -100,9 +104,9 @@ class SplitMerge {
   // Threads beyond the run's end repeat its last quad, since their warp still shuffles.
   template <int kClusterSize>
   [[nodiscard]] __device__ Batch merge_batch(int first) const {
-    Batch totals;
+    Batch totals{};
 #pragma unroll
-    for (int i = 0; i < kBatch; ++i)
+    for (int i = 0; i < std::min(quads_of_thread(kClusterSize), +kBatch); ++i)
       totals[i] = merge_quad<kClusterSize>(min(first + i * (kThreads / kTeams), end_ - 1));
     return totals;
   }
@@ -120,10 +124,16 @@ class SplitMerge {
       const int first = round + thread_index() / kTeams;
       if (round + warp_index() * (kWarpSize / kTeams) >= end_) break;
       const Batch totals = merge_batch(first, plan_.cluster_size.value());
+      const int team = thread_index() % kTeams;
 #pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        const int quad = first + i * (kThreads / kTeams);
-        if (quad < end_ && thread_index() % kTeams == 0) store(quad, totals[i]);
+      for (int i = 0; i < kBatch; i += kTeams) {
+        PartialQuad total = totals[i];
+#pragma unroll
+        for (int other = 1; other < kTeams; ++other) {
+          if (team == other) total = totals[i + other];
+        }
+        const int quad = first + (i + team) * (kThreads / kTeams);
+        if (quad < end_) store(quad, total);
       }
     }
   }

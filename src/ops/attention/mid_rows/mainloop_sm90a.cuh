@@ -7,13 +7,13 @@
 // of its own. A warp copies and scores 16 keys. In P V it has 32 channels of each scale group, of
 // all keys. The values' scales are folded into P, so there is a P for each group.
 //
-//   Barrier             Arrives and waits   When
-//   __syncthreads       the block           the queries are stored
-//   named, `team`       the team            each tile: P is stored and the keys have arrived; a
-//   vote named, `team`       the team            after a vote to renew: each exchange, and P stored
-//   again named, `team`       the team            each tile: its stage and P may be overwritten
-//   named, twice        the block           the softmax's totals are exchanged
-//   __syncthreads       the block           the second team has stored its output
+//   Barrier        Arrives and waits  When
+//   __syncthreads  the block          the queries and the first gains are stored
+//   named, `team`  the team           each tile: P is stored and the keys have arrived; a vote
+//   the same       the team           to renew: maxima, magnitudes, gains and P are stored
+//   the same       the team           each tile: its stage and P may be overwritten
+//   named, kTeams  the block          the maxima are stored
+//   __syncthreads  the block          the sums are stored, and half of each team's output
 //
 // Those of the merge follow.
 #pragma once
@@ -122,12 +122,11 @@ class Team {
   // The block's keys are `count` pointers to rows, which are filled up to a whole tile.
   __device__ Team(const std::byte* const* rows, int count) : rows_(rows), count_(count) {}
 
-  __device__ void fetch_first_tiles() const {
-#pragma unroll 1
-    for (int stage = 0; stage < kStages; ++stage) fetch(team_ * kTileKeys + stage * kStride, stage);
+  __device__ void fetch_first_tile(int stage) const {
+    fetch(team_ * kTileKeys + stage * kStride, stage);
   }
 
-  // The main loop. Follows fetch_first_tiles.
+  // The main loop. Follows fetch_first_tile for each stage.
   __device__ __forceinline__ void attend() {
     static_assert(kStages == 2);
 #pragma unroll 1
@@ -137,9 +136,11 @@ class Team {
       const KeyScales scales{scales_of(stage, own_key()), scales_of(stage, own_key() + 8)};
       const Scores scores = finish_scores(multiply_keys(stage, scales), count_ - first);
       softmax_.update(
-          scores, scales,
-          [&](int group, const Scores& scaled) { store_probabilities(group, scaled); },
-          [&](int group, const Factors& factors) { rescale_output(group, factors); });
+          scores, scales, /*is_first=*/first < kStride,
+          [&](int group, int row, const FragmentA& words) {
+            store_probabilities(group, row, words);
+          },
+          [&](int group, Factors factors) { rescale_output(group, factors); });
       multiply_values(stage);
       named_barrier_sync<kWarpgroupWarps>(team_);
       fetch(first + kStages * kStride, stage);
@@ -152,15 +153,15 @@ class Team {
   // The whole block calls this. It leaves the block's partial result as SplitMerge expects it.
   __device__ __forceinline__ void store_partials() {
     softmax_.finish([&](int group, const Factors& factors) { rescale_output(group, factors); });
-    if (team_ == 1) for_each_pair([](float2& stored, float2 own) { stored = own; });
+    for_each_pair(1 - team_, [](float2& stored, float2 own) { stored = own; });
     __syncthreads();
-    if (team_ == 0) {
-      for_each_pair(
-          [](float2& stored, float2 own) { stored = {stored.x + own.x, stored.y + own.y}; });
-    } else if (warp_ == 0 && lane_index() < 4) {
+    for_each_pair(
+        team_, [](float2& stored, float2 own) { stored = {stored.x + own.x, stored.y + own.y}; });
+    if (thread_index() < 4) {
+      const Factors sum = softmax_.total_sum();
 #pragma unroll
       for (int query = 0; query < kRows / 4; ++query)
-        partial_row(query)[kMaxValueSize / 2] = {softmax_.max[query], softmax_.sum[query]};
+        partial_row(query)[kMaxValueSize / 2] = {softmax_.max[query], sum[query]};
     }
   }
 
@@ -269,14 +270,10 @@ class Team {
 
   // ---- O += V^T P^T -----------------------------------------------------------------------------
 
-  __device__ void store_probabilities(int group, const Scores& scaled) const {
-    const SharedAddress panel = shared_address(&Shared::get().probabilities[team_][group]) +
-                                blocks_across<kRows>(0, warp_ * kWarpKeys);
-#pragma unroll
-    for (int row = 0; row < kRows; row += 16) {
-      store_fragment_a_transposed(panel + row * 128,
-                                  to_fragment_a<Float16>(scaled[row / 8], scaled[row / 8 + 1]));
-    }
+  __device__ void store_probabilities(int group, int row, const FragmentA& words) const {
+    const SharedAddress panel = shared_address(&Shared::get().probabilities[team_][group]);
+    store_fragment_a_transposed(panel + blocks_across<kRows>(0, warp_ * kWarpKeys) + row * 128,
+                                words);
   }
 
   // While half of a group's keys are multiplied, the next half are loaded and dequantised.
@@ -327,25 +324,29 @@ class Team {
     return dynamic_shared<float2>(lane_query_row(query) * partial_pitch(kMaxValueSize));
   }
 
-  // Calls body(place, values) for the lane's pairs of adjacent channels.
+  // Calls body(place, values) for the lane's pairs of adjacent channels, in half of the groups.
   template <typename Body>
-  __device__ __forceinline__ void for_each_pair(Body body) const {
+  __device__ __forceinline__ void for_each_pair(int half, Body body) const {
+    const auto take = [&]<int kHalf>() {
 #pragma unroll
-    for (int query = 0; query < kRows / 4; ++query) {
-      float2* const first = partial_row(query) + warp_ * 16 + lane_index() / 4;
+      for (int query = 0; query < kRows / 4; ++query) {
+        float2* const first = partial_row(query) + warp_ * 16 + lane_index() / 4;
 #pragma unroll
-      for (int i = 0; i < 2 * kGroups; ++i) {
-        const FragmentC& own = output_[i][query / 2];
-        body(first[i / 2 * (kGroupChannels / 2) + i % 2 * 8], {own[query % 2], own[query % 2 + 2]});
+        for (int i = kHalf * kGroups; i < (kHalf + 1) * kGroups; ++i) {
+          const FragmentC& own = output_[i][query / 2];
+          body(first[i / 2 * (kGroupChannels / 2) + i % 2 * 8],
+               {own[query % 2], own[query % 2 + 2]});
+        }
       }
-    }
+    };
+    half == 0 ? take.template operator()<0>() : take.template operator()<1>();
   }
 
   const std::byte* const* rows_;
   int count_;
   int team_ = uniform_warp_index() / kWarpgroupWarps;
   int warp_ = uniform_warp_index() % kWarpgroupWarps;
-  TeamSoftmax<kRows, kScaleGroups> softmax_{Shared::get().softmax, team_};
+  TeamSoftmax<kRows, kScaleGroups> softmax_{Shared::get().softmax, team_, warp_};
   std::array<Scores, 2 * kGroups> output_{};  // Two steps of 16 channels of each group.
 };
 

@@ -32,7 +32,7 @@ constexpr int rows_for(int heads) { return heads <= kMaxRows / 2 ? kMaxRows / 2 
 constexpr int memory_bytes(int rows) {
   const int tiles = kTeams * kStages * kTileKeys * kRowPitch;
   const int queries_and_probabilities = 2 * rows * kMaxValueSize * 2;
-  const int factors = (1 + (2 + 4) * kWarps) * rows * 4;  // Of scores; exchanges and gains.
+  const int factors = (1 + 4 * kWarps + 9 * kTeams) * rows * 4;  // Of scores; SoftmaxMemory.
   return tiles + queries_and_probabilities + factors;
 }
 

@@ -33,12 +33,14 @@ __global__ void __launch_bounds__(mid_rows::kThreads, 1)
   const bool is_bad = any_lane(scan.met_bad_value());
 
   mid_rows::Team<kFormat, kRows> team(queue.rows.data(), count);
-  team.fetch_first_tiles();
+  // The barrier between the stages keeps every warp's first tile ahead of all second ones.
+  team.fetch_first_tile(0);
   queries.store(attention.scale);
+  team.fetch_first_tile(1);
   team.attend();
   if (is_bad) team.poison();
   team.store_partials();
-  const SplitMerge<kMaxValueSize, kRows, 1, mid_rows::kThreads> merge(
+  const SplitMerge<kMaxValueSize, kRows, 1, mid_rows::kThreads, /*kOneRoundFrom=*/4> merge(
       plan, scratch, MergeSlot::of(plan, work), work.split, rows);
   merge.run([&](int row, int channel, const PartialQuad& total) {
     const int head = first_head + row;
