@@ -10,7 +10,7 @@ from typing import Any, ClassVar, Literal, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import rms_norm
+from torch.nn.functional import pad, rms_norm
 from typing_extensions import override
 
 import onepass
@@ -123,7 +123,7 @@ class _LayerCase(Case[_Inputs]):
         )
 
 
-def _ours(op: Callable[..., Tensor], inputs: _Inputs, **sequences: Tensor) -> Call:
+def _ours(op: Callable[..., Tensor], inputs: _Inputs, **sequences: object) -> Call:
     q, k, v, gate, beta, layer, states, z, conv_states, *_ = inputs
     options = {"z": z, "conv_states": conv_states, "out": v.new_empty(v.shape), **sequences}
     histories = inputs.histories
@@ -138,7 +138,9 @@ class DeltaMixer(_LayerCase):
     work = (
         "`delta_mixer`: convolution, Q/K norm, gates, the delta rule from a random float32 state, "
         "and the gated norm. q, k, v and beta are slices of one projection. The decay is weak: "
-        "`dt_bias` is N(-4, 1) and `a_log` is U(0, 1). `h`, `t` and `ragged` are as above. The "
+        "`dt_bias` is N(-4, 1) and `a_log` is U(0, 1). `h`, `t` and `ragged` are as above. "
+        "`16x500` is 16 sequences of 500 tokens, and `mixed` one of 4000 and 60 of one. `n128` is "
+        "the first in a table of 128 sequences whose others are padding, and has a checkpoint. The "
         "gate is bounded at -5, except in `softplus` and in `gdn`, which is Gated DeltaNet with 16 "
         "Q/K heads. `vLLM` is the five steps that it runs by default for GLM-5.3 Flash on Hopper: "
         "its convolution, a gather of the states, its own build of FlashKDA, their scatter, and "
@@ -174,6 +176,39 @@ class DeltaMixer(_LayerCase):
         (out, *state), layer = results, inputs.layer
         normed = rms_norm(out, (HEAD_SIZE,), layer.norm_weight, layer.norm_eps)
         return normed * inputs.z.sigmoid(), *state
+
+
+@dataclass(frozen=True)
+class PaddedMixer(DeltaMixer):
+    """One sequence at the start of a graph's table, with a checkpoint near its end."""
+
+    table: int = 128
+
+    @override
+    def ours(self, inputs: _Inputs) -> Call:
+        (length,), spare = self.lengths, self.table - 1
+        slots = pad(inputs.slots[:, 0], (0, spare), value=-1)
+        checkpoints = onepass.Checkpoints(
+            tokens=torch.where(slots < 0, -1, (length - 1) // 64 * 64)[:, None].int(),
+            slots=torch.where(slots < 0, -1, slots + 1)[:, None],
+        )
+        states, histories = (
+            pool.repeat_interleave(2, 0) for pool in (inputs.states, inputs.conv_states)
+        )
+        call = _ours(
+            onepass.delta_mixer,
+            inputs._replace(states=states, conv_states=histories),
+            cu_seqlens=pad(inputs.cu_seqlens, (0, spare), value=length),
+            slots=slots,
+            has_history=slots >= 0,
+            checkpoints=checkpoints,
+        )
+
+        def without_checkpoint() -> tuple[Tensor, ...]:
+            out, *pools = call()
+            return out, *(pool[:1] for pool in pools)
+
+        return without_checkpoint
 
 
 @dataclass(frozen=True)
@@ -492,6 +527,11 @@ CASES = (
     DeltaMixer("h64-t8192", (64, 64), (8192,)),
     DeltaMixer("h64-ragged", (64, 64), RAGGED),
     DeltaMixer("h8-t8192", (8, 8), (8192,)),
+    PaddedMixer("h8-t8192-n128", (8, 8), (8192,)),
+    DeltaMixer("h16-t8192", (16, 16), (8192,)),
+    DeltaMixer("h16-16x500", (16, 16), (500,) * 16),
+    DeltaMixer("h16-200x40", (16, 16), (40,) * 200),
+    DeltaMixer("h16-mixed", (16, 16), (4000, *(1,) * 60)),
     DeltaMixer("h64-t8192-softplus", (64, 64), (8192,), "softplus"),
     DeltaMixer("gdn-h64-t8192", (16, 64), (8192,), "gdn"),
     DeltaRange("strong", (64, 64), (8192,), "softplus", "strong"),

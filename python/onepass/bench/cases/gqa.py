@@ -17,7 +17,7 @@ class GqaPrefill(GqaLayer):
 
     family = "gqa-prefill"
     work = (
-        "`gqa` on a prompt of `s` tokens: unpack QKV, half-split RoPE, cache append and causal "
+        "`gqa` on `b` prompts of `s` tokens: unpack QKV, half-split RoPE, cache append and causal "
         "attention, with 32 query heads on 8 KV heads of size 128. `d` is another head size, `g1` "
         "has 32 KV heads and `g7` has 28 heads on 4. `gpt-oss` has 64 heads of size 64 on 8, a "
         "window of 128 and sinks. `page` is the size of shuffled pages, `fp8` an e4m3 cache, and "
@@ -84,6 +84,7 @@ def _chunk(batch: int, past: int) -> Callable[[int], GqaPrefill]:
 
 CASES = (
     GqaPrefill("s2048", lengths=(2048,), tokens=2048),
+    GqaPrefill("b16-s300", lengths=(300,) * 16, tokens=300),
     _PROMPT,
     *_other_models(_PROMPT),
     replace(_PROMPT, variant="s8192-gpt-oss", **_GPT_OSS),

@@ -150,7 +150,7 @@ def _plain_hyper(
 
 
 CASES = (
-    *(Hyper(f"t{tokens}", tokens) for tokens in (1, 64, 512, 8192)),
+    *(Hyper(f"t{tokens}", tokens) for tokens in (1, 64, 512, 1500, 8192)),
     Hyper("t8192-d7168", 8192, 7168),
 )
 
