@@ -81,6 +81,7 @@ class Step:
     delta_in_graph: bool = False
     operations: Counter = field(default_factory=Counter)
     launches: list = field(default_factory=list)  # Those and PyTorch's own kernels, in order.
+    eager_launches: int = 0  # Of those, the ones that no graph replayed.
     before: Counter = field(default_factory=Counter)  # The operations since the previous step.
     collectives: list = field(default_factory=list)
     first_delta: torch.Tensor | None = None  # That layer's result, before its output projection.
@@ -106,6 +107,7 @@ class Step:
         library, name = operator._schema.name.split("::")
         if library != "profiler":
             self.launches.append(name if library == "onepass" else f"{library}.{name}")
+            self.eager_launches += not replayed
         if library == "aten":
             return
         self.in_graph |= replayed

@@ -8,8 +8,10 @@ import copy
 from itertools import product
 
 import pytest
+import torch
 
 from engines.sglang.runs import (
+    NO_PREFILL_GRAPHS,
     TOKENS,
     TWO_RANKS,
     VOCABULARY,
@@ -38,7 +40,18 @@ GLM.config["text_config"] |= {
     "vocab_size": VOCABULARY,
 }
 
-STAGES = ("kda", "hyper", "sparse", "indexer", "mla", "ffn", "router", "experts", "linear")
+STAGES = (
+    "kda",
+    "hyper",
+    "sparse",
+    "indexer",
+    "mla",
+    "ffn",
+    "router",
+    "experts",
+    "linear",
+    "tables",
+)
 ALL_TAKEN = dict.fromkeys(STAGES, "onepass")
 
 # The model has three KDA layers, then a sparse one, and its first feed-forward layer is dense.
@@ -156,7 +169,7 @@ def test_chunks_cache_hits_and_padding_do_not_change_the_values(launcher):
 
 def test_drafts_are_verified_and_the_rejected_ones_forgotten(launcher):
     run = launcher.run(GLM, [ONE, TWO, THREE], **MTP)
-    assert run.table == ALL_TAKEN
+    assert run.table == ALL_TAKEN | {"tables": "SGLang: untried with drafts"}
     (steps,) = run.ranks
     assert_every_layer_ran(steps)
     assert_lists_name_their_requests_rows(steps)
@@ -171,6 +184,27 @@ def test_drafts_are_verified_and_the_rejected_ones_forgotten(launcher):
     first, second = (positions for step in steps[1:3] for positions in step.positions.values())
     assert first.start + 1 < second.start < first.stop
     assert_same_values(run, cold_pass(launcher, GLM, [ONE, TWO, THREE]))
+
+
+def test_an_unpadded_step_renews_its_tables_in_a_graph(launcher):
+    ours, stock = (
+        launcher.run(GLM, [TWO], environment=environment, **NO_PREFILL_GRAPHS)
+        for environment in ({}, {"SGLANG_ENABLE_METADATA_GLUE_GRAPH": "0"})
+    )
+    assert stock.table["tables"] == "SGLang: SGLANG_ENABLE_METADATA_GLUE_GRAPH is set"
+    steps = [(a, b) for a, b in zip(*ours.ranks, *stock.ranks, strict=True) if a.mode == "DECODE"]
+    assert steps
+    for own, other in steps:
+        assert own.launches == other.launches
+        assert own.eager_launches < other.eager_launches
+        assert torch.equal(own.lists, other.lists)
+        assert torch.equal(own.first_delta, other.first_delta)
+
+
+def test_the_engines_check_of_slots_leaves_the_tables(launcher):
+    check = "SGLANG_VALIDATE_MAMBA_REPLAY_STATE_INDICES"
+    run = launcher.run(GLM, [TWO], environment={check: "1"}, **NO_PREFILL_GRAPHS)
+    assert run.table == ALL_TAKEN | {"tables": f"SGLang: {check} is set"}
 
 
 def test_the_switch_picks_a_stage(launcher):

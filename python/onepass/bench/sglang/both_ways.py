@@ -11,8 +11,9 @@ from typing import Any, TypedDict
 
 import torch
 from torch import Tensor
+from typing_extensions import override
 
-from onepass.engines.sglang.stage import Hook
+from onepass.engines.sglang.stage import Hook, install
 
 # Whether the present call is part of the engine's side of another stage's comparison.
 _IS_ENGINES_SIDE = ContextVar("is_engines_side", default=False)
@@ -121,6 +122,18 @@ class Comparison:
             self._tallies["pools"].add(
                 row_distances(own, other), is_written.flatten(1).any(1) & (self._tokens > 0)
             )
+
+
+class NoComparison(Comparison):
+    """For a stage that computes nothing itself. It runs once, and only the logits show it."""
+
+    @override
+    def install(self, hook: Hook) -> None:
+        install(hook)
+
+    @override
+    def take(self) -> dict[str, Distance]:
+        return {}
 
 
 def row_distances(ours: Tensor, theirs: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ from typing import Any, Literal, TypedDict
 
 import torch
 
-from onepass.bench.sglang.both_ways import Comparison, Distance
+from onepass.bench.sglang.both_ways import Comparison, Distance, NoComparison
 from onepass.bench.sglang.layers import ProductComparison, SparseLayerComparison
 from onepass.bench.sglang.model import Model
 from onepass.bench.sglang.pace import Tick, is_paced, tick
@@ -24,6 +24,7 @@ _COMPARISONS: dict[str, type[Comparison]] = {
     "linear": ProductComparison,
     "mla": SparseLayerComparison,
     "router": RouteComparison,
+    "tables": NoComparison,
 }
 
 

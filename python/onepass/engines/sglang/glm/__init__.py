@@ -1,7 +1,7 @@
 """GLM-5.3 Flash, and its MTP layer, which the engine runs as a model of its own."""
 
 from onepass.engines.sglang import experts, products, router
-from onepass.engines.sglang.glm import ffn, hyper, indexer, kda, mla, mtp, sparse
+from onepass.engines.sglang.glm import ffn, hyper, indexer, kda, mla, mtp, sparse, tables
 from onepass.engines.sglang.stage import Family
 
 # With pooled keys on Hopper, the engine runs FA3 for flashmla_sparse.
@@ -20,6 +20,7 @@ FAMILY = Family(
         "router": router.hooks,
         "experts": experts.hooks,
         "linear": products.hooks,
+        "tables": tables.hooks,
     },
     backends={
         "attention_backend": ("dsa",),
