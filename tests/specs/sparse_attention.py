@@ -151,6 +151,7 @@ SPEC = Spec(
         "sparse_attention": lambda: _sparse_attention("256", (6, 3), 3, 70),
         "sparse_attention-fp8": lambda: _sparse_attention("fp8_656", (64, 1), 2, 70),
         "sparse_attention-long": lambda: _sparse_attention("fp8_584", (8, 1), 1, 2051),
+        "sparse_attention-mid-long": lambda: _sparse_attention("fp8_528", (24, 1), 4, 1100),
         "sparse_attention-wide-long": lambda: _sparse_attention("576", (64, 1), 1, 2051),
         "sparse_attention-prefill-long": lambda: _sparse_prefill(8, 1060),
         "sparse_attention-wide-prefill-long": lambda: _sparse_prefill(64, 140),
