@@ -226,6 +226,7 @@ def test_routing_is_fixed_only_for_comparing():
         (["--engine", "sglang", "gqa"], "takes no selection"),
         (["--engine", "sglang", "--engine-options", "[1]"], "expected a JSON object"),
         (["--engine", "sglang", "--compare", "--json", "x"], "do not go with --compare"),
+        (["--engine", "sglang", "--resume"], "needs a --json FILE that exists"),
         (["--engine", "sglang", "--report"], "do not go with --engine"),
         (["--engine", "sglang", "--sweep", "--compare"], "do not go with --compare"),
         (["--engine", "sglang", "--sweep", "--model", "qwen3.5"], "runs only --model glm"),
@@ -302,11 +303,22 @@ def started(monkeypatch):
     return started
 
 
-def test_only_the_chosen_cases_engines_start(started, tmp_path):
+def test_a_resumed_run_starts_only_the_missing_cases_engines(started, tmp_path):
     path = tmp_path / "steps.json"
-    assert print_times(MODELS["glm"], 45, {}, path, [CASES["decode-b1"]]) == 0
-    assert list(json.loads(path.read_text())["cases"]) == ["sglang/glm/decode-b1"]
+    print_times(MODELS["glm"], 45, {}, path)
+    record = json.loads(path.read_text())
+    del record["cases"]["sglang/glm/verify-b8-n4"]
+    record["cases"]["sglang/glm/decode-b1"]["us"] = 123
+    path.write_text(json.dumps(record))
+    started.clear()
+    assert print_times(MODELS["glm"], 45, {}, path, resume=True) == 0
+    cases = json.loads(path.read_text())["cases"]
+    assert (len(cases), cases["sglang/glm/decode-b1"]["us"]) == (len(CASES), 123)
     assert [setup.side for setup in started] == ["stock", "onepass"]
+
+    path.write_text(json.dumps(record | {"source_hash": "other"}))
+    with pytest.raises(EngineError, match="its source_hash is other"):
+        print_times(MODELS["glm"], 45, {}, path, resume=True)
 
 
 @pytest.mark.usefixtures("started")

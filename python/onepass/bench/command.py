@@ -163,15 +163,17 @@ def _bench_engine(args: argparse.Namespace) -> int:
     layers = args.layers or model.layers
     if args.sweep:
         return sglang.print_sweep(points, layers, args.engine_options, args.json)
-    return sglang.print_times(model, layers, args.engine_options, args.json)
+    return sglang.print_times(model, layers, args.engine_options, args.json, resume=args.resume)
 
 
 def _check_engine_mode(args: argparse.Namespace) -> None:
     if args.record or args.report:
         raise _UsageError("--record and --report do not go with --engine")
     selects_peers = args.no_peers or args.skip_peers or args.keep_peers
-    if (args.patterns and not args.sweep) or args.resume or selects_peers:
+    if (args.patterns and not args.sweep) or selects_peers:
         raise _UsageError("--engine times all its cases on both sides, and takes no selection")
+    if args.resume and (args.sweep or not (args.json and args.json.is_file())):
+        raise _UsageError("with --engine, --resume needs a --json FILE that exists, and no --sweep")
     if args.compare and (args.json or args.layers or args.sweep):
         raise _UsageError("--json, --layers and --sweep do not go with --compare")
     if args.sweep and args.model not in (None, sglang.SWEPT_MODEL.name):

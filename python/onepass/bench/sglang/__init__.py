@@ -1,7 +1,7 @@
 """``onepass bench --engine sglang``: the plugin against stock, in the installed SGLang."""
 
 import time
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -35,12 +35,20 @@ def print_times(
     layers: int,
     options: Mapping[str, Any],
     path: Path | None,
-    cases: Collection[timing.Case] = CASES.values(),
+    *,
+    resume: bool = False,
 ) -> int:
-    """Time the cases, and return the exit status. ``path`` gets the record, and a chart."""
-    record = timing.new_record(layers, options)
+    """Time the cases, and return the exit status. ``path`` gets the record, and a chart.
+
+    With ``resume``, the cases that ``path`` holds are kept.
+    """
+    record = (
+        timing.resumed(path, layers, options)
+        if path and resume
+        else timing.new_record(layers, options)
+    )
     title = _title(model, record)
-    for _ in _printing(title, timing.measure(model, cases, record)):
+    for _ in _printing(title, timing.measure(model, record)):
         if path and record["cases"]:
             save(record, path)
             path.with_suffix(".svg").write_text(stage_chart(title, record), encoding="utf-8")

@@ -1,10 +1,12 @@
 """Times whole steps of the engine, stock and with the plugin."""
 
 import datetime
+import json
 import time
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from functools import partial
-from typing import Any, NamedTuple, NotRequired, TypedDict
+from pathlib import Path
+from typing import Any, NamedTuple, NotRequired, TypedDict, cast
 
 import torch
 
@@ -114,6 +116,15 @@ def new_record(layers: int, options: Mapping[str, Any]) -> Record:
     return Record(**describe_run(layers, options), read_bytes_per_us=rate, cases={})
 
 
+def resumed(path: Path, layers: int, options: Mapping[str, Any]) -> Record:
+    """Load a record to which this run may add."""
+    record = json.loads(path.read_text(encoding="utf-8"))
+    for key, value in describe_run(layers, options).items():
+        if key != "date" and record.get(key) != value:
+            raise EngineError(f"cannot resume {path}: its {key} is {record.get(key)}, not {value}")
+    return cast("Record", record)
+
+
 def sides_that_fit(model: Model, layers: int, more_gibibytes: int = 0) -> list[tuple[Side, ...]]:
     """Group the sides. Engines start together where they fit, since starting takes longest."""
     weights = (model.gibibytes - _POOLS_GIBIBYTES) * layers / model.layers
@@ -121,11 +132,11 @@ def sides_that_fit(model: Model, layers: int, more_gibibytes: int = 0) -> list[t
     return [_SIDES] if torch.cuda.mem_get_info()[0] >= needed else [(side,) for side in _SIDES]
 
 
-def measure(model: Model, chosen: Collection[Case], record: Record) -> Iterator[str]:
-    """Add these cases to the record, and yield a line of progress before or after each step."""
+def measure(model: Model, record: Record) -> Iterator[str]:
+    """Add the cases that the record lacks, and yield a line of progress before or after each step."""
     groups_of_sides = sides_that_fit(model, record["layers"])
     for group, own_options in _GROUPS:
-        if not (cases := tuple(case for case in group if case in chosen)):
+        if not (cases := tuple(case for case in group if _id(model, case) not in record["cases"])):
             continue
         options = {"cuda_graph_bs_prefill": [8192], **own_options, **record["options"]}
         times, statuses, profiles = {}, {}, {}
@@ -146,7 +157,7 @@ def measure(model: Model, chosen: Collection[Case], record: Record) -> Iterator[
         for case in cases:
             ours, stock = profiles["onepass", case], profiles["stock", case]
             launches, stock_launches = launches_by_stage(ours), launches_by_stage(stock)
-            figures = record["cases"][f"sglang/{model.name}/{case.name}"] = Figures(
+            figures = record["cases"][_id(model, case)] = Figures(
                 us=times["onepass", case],
                 peers={PEER: times["stock", case]},
                 peak_bytes=statuses["onepass"]["peak_bytes"],
@@ -162,7 +173,7 @@ def measure(model: Model, chosen: Collection[Case], record: Record) -> Iterator[
             if floors := _floors(model, case, options, record):
                 figures["floor_stage_us"] = floors
         yield from left_stages(statuses["onepass"])
-        yield f"Timed {len(record['cases'])} of {len(chosen)} cases"
+        yield f"Timed {len(record['cases'])} of {len(CASES)} cases"
 
 
 def summary(record: Record) -> Iterator[str]:
@@ -174,6 +185,10 @@ def summary(record: Record) -> Iterator[str]:
         peaks = f"{case['peers_peak_bytes'][PEER] / 2**30:.2f} to {case['peak_bytes'] / 2**30:.2f}"
         launches = f"{case['peers_launches'][PEER]} to {case['launches']}"
         yield f"{name:34}{stock:12.2f}{ours:13.2f}{stock / ours:10.2f}{peaks:>18}{launches:>15}"
+
+
+def _id(model: Model, case: Case) -> str:
+    return f"sglang/{model.name}/{case.name}"
 
 
 def _floors(
