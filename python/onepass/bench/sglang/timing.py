@@ -133,7 +133,7 @@ def sides_that_fit(model: Model, layers: int, more_gibibytes: int = 0) -> list[t
 
 
 def measure(model: Model, record: Record) -> Iterator[str]:
-    """Add the cases that the record lacks, and yield a line of progress before or after each step."""
+    """Add the cases that the record lacks, and yield a line of progress around each step."""
     groups_of_sides = sides_that_fit(model, record["layers"])
     for group, own_options in _GROUPS:
         if not (cases := tuple(case for case in group if _id(model, case) not in record["cases"])):
