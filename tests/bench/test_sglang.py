@@ -11,6 +11,7 @@ import pytest
 import torch
 
 from onepass import cli
+from onepass.bench.record import ResumeError
 from onepass.bench.sglang import (
     CASES,
     MODELS,
@@ -316,9 +317,22 @@ def test_a_resumed_run_starts_only_the_missing_cases_engines(started, tmp_path):
     assert (len(cases), cases["sglang/glm/decode-b1"]["us"]) == (len(CASES), 123)
     assert [setup.side for setup in started] == ["stock", "onepass"]
 
-    path.write_text(json.dumps(record | {"source_hash": "other"}))
-    with pytest.raises(EngineError, match="its source_hash is other"):
-        print_times(MODELS["glm"], 45, {}, path, resume=True)
+
+@pytest.mark.parametrize(
+    ("model", "changes", "message"),
+    [
+        ("glm", {"source_hash": "other"}, "its source_hash is other"),
+        ("qwen3.5", {}, "sglang/glm/decode-b1 is not a case of qwen3.5"),
+    ],
+)
+def test_another_runs_record_is_not_resumed(started, tmp_path, model, changes, message):
+    path = tmp_path / "steps.json"
+    print_times(MODELS["glm"], 45, {}, path)
+    path.write_text(text := json.dumps(json.loads(path.read_text()) | changes))
+    started.clear()
+    with pytest.raises(ResumeError, match=message):
+        print_times(MODELS[model], 45, {}, path, resume=True)
+    assert (path.read_text(), started) == (text, [])
 
 
 @pytest.mark.usefixtures("started")

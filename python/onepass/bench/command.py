@@ -17,7 +17,16 @@ from onepass.bench import report, sglang
 from onepass.bench.case import Case
 from onepass.bench.cases import CASES, SERIES
 from onepass.bench.cuda_tests import in_source_checkout, run_cuda_tests
-from onepass.bench.record import Figures, Record, keep_peers, load, new_record, save
+from onepass.bench.record import (
+    Figures,
+    Record,
+    ResumeError,
+    keep_peers,
+    load,
+    load_to_resume,
+    new_record,
+    save,
+)
 from onepass.bench.schedule import Job, time_peers
 from onepass.bench.sweep import sweep
 from onepass.bench.timing import refusing_bad_values, time_calls
@@ -123,7 +132,7 @@ def run(args: argparse.Namespace) -> int:
             _require_gpu()
             return sweep(series, args.json)
         return _benchmark(_select(patterns, CASES, "case"), args)
-    except _UsageError as error:
+    except (_UsageError, ResumeError) as error:
         print(f"onepass bench: {error}", file=sys.stderr)
         return 2
     except sglang.EngineError as error:
@@ -210,12 +219,10 @@ def _benchmark(cases: Sequence[Case[Any]], args: argparse.Namespace) -> int:
 
 
 def _resumed(path: Path) -> Record:
-    record, present = load(path), new_record()
-    for key in ("gpu", "source_hash"):
-        if record[key] != present[key]:
-            raise _UsageError(
-                f"cannot resume {path}: its {key} is {record[key]}, not {present[key]}"
-            )
+    present = new_record()
+    record: Record = load_to_resume(
+        path, {"gpu": present["gpu"], "source_hash": present["source_hash"]}
+    )
     record["versions"] = present["versions"] | record["versions"]  # A peer may be newly installed.
     return record
 

@@ -133,3 +133,16 @@ def save(record: Mapping[str, object], path: Path) -> None:
 def load(path: Path) -> Record:
     """Read a record."""
     return cast("Record", json.loads(path.read_text(encoding="utf-8")))
+
+
+class ResumeError(Exception):
+    """A record is of another run than the one that would add to it."""
+
+
+def load_to_resume(path: Path, expected: Mapping[str, object]) -> Any:
+    """Read a record of any kind, which must have these entries."""
+    record: Mapping[str, object] = load(path)
+    for key, value in expected.items():
+        if record.get(key) != value:
+            raise ResumeError(f"cannot resume {path}: its {key} is {record.get(key)}, not {value}")
+    return record

@@ -43,7 +43,7 @@ def print_times(
     With ``resume``, the cases that ``path`` holds are kept.
     """
     record = (
-        timing.resumed(path, layers, options)
+        timing.resumed(path, model, layers, options)
         if path and resume
         else timing.new_record(layers, options)
     )

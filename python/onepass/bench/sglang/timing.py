@@ -1,17 +1,16 @@
 """Times whole steps of the engine, stock and with the plugin."""
 
 import datetime
-import json
 import time
 from collections.abc import Iterator, Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple, NotRequired, TypedDict, cast
+from typing import Any, NamedTuple, NotRequired, TypedDict
 
 import torch
 
 from onepass._native import source_hash
-from onepass.bench.record import installed_versions
+from onepass.bench.record import ResumeError, installed_versions, load_to_resume
 from onepass.bench.sglang.engine import (
     DRAFT_TOKENS,
     MTP,
@@ -116,13 +115,13 @@ def new_record(layers: int, options: Mapping[str, Any]) -> Record:
     return Record(**describe_run(layers, options), read_bytes_per_us=rate, cases={})
 
 
-def resumed(path: Path, layers: int, options: Mapping[str, Any]) -> Record:
+def resumed(path: Path, model: Model, layers: int, options: Mapping[str, Any]) -> Record:
     """Load a record to which this run may add."""
-    record = json.loads(path.read_text(encoding="utf-8"))
-    for key, value in describe_run(layers, options).items():
-        if key != "date" and record.get(key) != value:
-            raise EngineError(f"cannot resume {path}: its {key} is {record.get(key)}, not {value}")
-    return cast("Record", record)
+    expected = {key: value for key, value in describe_run(layers, options).items() if key != "date"}
+    record: Record = load_to_resume(path, expected)
+    if others := record["cases"].keys() - {_id(model, case) for case in CASES.values()}:
+        raise ResumeError(f"cannot resume {path}: {min(others)} is not a case of {model.name}")
+    return record
 
 
 def sides_that_fit(model: Model, layers: int, more_gibibytes: int = 0) -> list[tuple[Side, ...]]:
