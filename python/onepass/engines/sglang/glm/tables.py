@@ -1,6 +1,6 @@
 """The attention backends' tables, which the engine renews before each replay of a decode graph.
 
-That is some ten launches from Python, and with our kernels the host can be what a step of one
+Python launches each of those kernels, and with ours the host can be what a step of one
 request waits for. The engine can capture them in a graph of their own, but leaves that off, since
 it is wrong for a backend that computes a table on the host. GLM's two backends do not.
 """
