@@ -93,8 +93,8 @@ class WriteBack {
   }
 
   // Returns the new streams, which are the old ones in a call without the write-back.
-  [[nodiscard]] __device__ StreamVectors<T> finish(const HyperParams& params, const Coord& coord,
-                                                   const TokenWeights& weights) const {
+  [[nodiscard]] __device__ StreamVectors<T> new_streams(const HyperParams& params,
+                                                        const TokenWeights& weights) const {
     if (!params.weights) return streams_;
     StreamVectors<T> x;
 #pragma unroll
@@ -105,8 +105,6 @@ class WriteBack {
             pair({weights[0][j], weights[1][j], weights[2][j], weights[3][j], weights[4][j]}, word);
       }
     }
-#pragma unroll
-    for (int j = 0; j < kStreams; ++j) coord.store(params.new_streams, x[j], j);
     return x;
   }
 

@@ -4,8 +4,8 @@
 // tokens. So persistent clusters keep it in shared memory: a block has a group of strips, with a
 // *strip warp* for each. A tile of tokens needs two sums over the whole cluster, for its logits and
 // then for its norm, which each block's four *reducer warps* make. To wait for neither sum, a strip
-// warp pipelines three tiles through its registers: in one round it writes back the newest,
-// collapses the second and normalises the third.
+// warp pipelines three tiles through its registers: in one round it mixes and projects the newest,
+// stores and collapses the second and normalises the third.
 //
 //   mbarrier            Who arrives                       Count         Who waits
 //   strip_sums_full     each strip warp of the block      group_strips  the reducer warps
@@ -94,8 +94,8 @@ class Reducer {
       for (int index = thread_index(); index < kSums; index += kReducerThreads)
         memory().strip_sums[strip][index] = 0;
     }
+    for (int round = 0; round < 2; ++round) prefetch(round);
     for (int round = 0; round < 2; ++round) store_weights(round, load_weights(round));
-    prefetch(1);
   }
 
   __device__ void run() const {
@@ -277,14 +277,18 @@ class StripWarp {
     Vector<T> previous_h{};
 #pragma unroll 1
     for (int round = 0; scheduler_.has_tile(round - 2); ++round) {
-      // Write back this round's tile, start loading the next, and project.
+      // Mix this round's tile, start loading the next, and project. Shared memory's loads queue
+      // behind global stores, so the previous tile's go in two halves, each before arithmetic.
+      const TokenWeights weights = load_weights(round);
+      store_streams(round - 1, previous_x, 0, kStreams / 2);
       StreamVectors<T> x{};
       StripSums sums;
       if (scheduler_.has_tile(round)) {
-        x = next.finish(*params_, coord(round), load_weights(round));
+        x = next.new_streams(*params_, weights);
         next = {*params_, coord(round + 1)};
         sums = projection_.multiply(x);
       }
+      store_streams(round - 1, previous_x, kStreams / 2, kStreams);
 
       // Collapse the previous round's tile. In round 0 the wait returns at once.
       memory.mix_full().wait((round - 1) & 1);
@@ -310,6 +314,12 @@ class StripWarp {
 
   [[nodiscard]] __device__ Coord coord(int round) const {
     return Coord::in_strip(*params_, scheduler_.tile(round), strip_);
+  }
+
+  __device__ void store_streams(int round, const StreamVectors<T>& x, int first, int end) const {
+    if (!params_->weights) return;
+#pragma unroll
+    for (int j = first; j < end; ++j) coord(round).store(params_->new_streams, x[j], j);
   }
 
   __device__ static TokenWeights load_weights(int round) {

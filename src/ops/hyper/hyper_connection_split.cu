@@ -45,7 +45,11 @@ __global__ void __launch_bounds__(kWriteWarps* kWarpSize, 2)
   projection.store_subtile(warp_index(), subtile.unpack(params.projection.dtype));
   __syncthreads();
   if (tile * kTileTokens >= params.tokens) return;
-  const StreamVectors<T> x = write_back.finish(params, coord, weights);
+  const StreamVectors<T> x = write_back.new_streams(params, weights);
+  if (params.weights) {
+#pragma unroll
+    for (int j = 0; j < kStreams; ++j) coord.store(params.new_streams, x[j], j);
+  }
   if (!params.projection) return;
   projection.multiply(x).for_each([&, strip = strip](int row, int index, float sum) {
     const int token = tile * kTileTokens + index;
