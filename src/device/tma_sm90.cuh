@@ -28,6 +28,26 @@ __device__ inline void bulk_copy_to_cluster(ClusterAddress destination, SharedAd
       : "memory");
 }
 
+// Returns once this thread's later bulk copies would read what it has stored.
+__device__ inline void bulk_store(void* destination, SharedAddress source, int bytes) {
+  asm volatile(
+      "cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;"
+      " cp.async.bulk.commit_group; cp.async.bulk.wait_group 0;" ::"l"(destination),
+      "r"(source), "r"(bytes)
+      : "memory");
+}
+
+// Copies to the same place, and barrier, in each of the cluster's first kBlocks blocks.
+template <int kBlocks>
+__device__ void bulk_load_multicast(SharedAddress destination, const void* source, int bytes,
+                                    Mbarrier barrier) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+      " [%0], [%1], %2, [%3], %4;" ::"r"(destination),
+      "l"(source), "r"(bytes), "r"(barrier.address), "h"(static_cast<uint16_t>((1 << kBlocks) - 1))
+      : "memory");
+}
+
 // The first element of a box, from the slowest axis to the fastest.
 using TmaCoordinates = std::array<int, 4>;
 

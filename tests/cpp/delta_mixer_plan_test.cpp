@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <utility>
+#include <vector>
 
 #include "core/error.h"
 #include "gpus.h"
@@ -27,20 +28,26 @@ DeltaMixerParams mixer(int heads, int sequences, int tokens) {
   return params;
 }
 
-void expect_runnable(const DeltaMixerPlan& plan, int sequences) {
-  EXPECT_TRUE(plan.recurrence_blocks == 1 || plan.recurrence_blocks == 2);
-  EXPECT_TRUE(plan.intra_chunk_blocks >= 1 && plan.intra_chunk_blocks <= kMaxIntraChunkBlocks);
-  EXPECT_LE(plan.batch_splits, sequences);
-  EXPECT_EQ(static_cast<bool>(plan.chunks), sequences > 0);
+void expect_runnable(const MixerLaunch& chunks, int heads, int sequences, const Gpu& gpu) {
+  const MixerGrid& grid = chunks.grid;
+  const LaunchShape& shape = chunks.launch.shape();
+  EXPECT_TRUE(grid.recurrence_blocks == 1 || grid.recurrence_blocks == 2);
+  EXPECT_TRUE(grid.intra_chunk_blocks >= 1 && grid.intra_chunk_blocks <= kMaxIntraChunkBlocks);
+  EXPECT_LE(grid.batch_splits, sequences);
+  EXPECT_EQ(shape.cluster_size, grid.recurrence_blocks + grid.intra_chunk_blocks);
+  EXPECT_LE(shape.cluster_size, std::max(gpu.largest_cluster, 2));
+  EXPECT_EQ(shape.blocks, grid.batch_splits * heads * shape.cluster_size);
 }
 
 void expect_launches(const DeltaMixerPlan& plan, int heads, int sequences) {
-  const LaunchShape& chunks = plan.chunks.shape();
-  EXPECT_EQ(chunks.cluster_size, plan.recurrence_blocks + plan.intra_chunk_blocks);
-  EXPECT_EQ(chunks.blocks, plan.batch_splits * heads * chunks.cluster_size);
+  EXPECT_EQ(static_cast<bool>(plan.first.launch), sequences > 0);
+  EXPECT_EQ(static_cast<bool>(plan.short_ones.launch),
+            plan.first.grid.takes == SequenceClass::kLong);
   EXPECT_EQ(plan.histories.shape().blocks, (sequences + 1) * heads);
-  // Without a main kernel before it, the second one would overlap the caller's work.
+  // Without a main kernel before it, the last one would overlap the caller's work.
   EXPECT_EQ(plan.histories.shape().overlaps_previous, sequences > 0);
+  EXPECT_FALSE(plan.first.launch.shape().overlaps_previous);
+  EXPECT_LE(plan.workspace_bytes, 32 << 20);
 }
 
 TEST(DeltaMixerPlan, SuitsTheKernelsOnAnyGpu) {
@@ -48,9 +55,9 @@ TEST(DeltaMixerPlan, SuitsTheKernelsOnAnyGpu) {
     for (const int heads : {1, 8, 12, 24, 32, 48, 64, 96, 1 << 16}) {
       for (const int sequences : {0, 1, 6, 1000}) {
         const DeltaMixerPlan plan = plan_delta_mixer(mixer(heads, sequences, 1 << 20), gpu);
-        expect_runnable(plan, sequences);
+        expect_runnable(plan.first, heads, sequences, gpu);
+        if (plan.short_ones.launch) expect_runnable(plan.short_ones, heads, sequences, gpu);
         expect_launches(plan, heads, sequences);
-        EXPECT_LE(plan.chunks.shape().cluster_size, std::max(gpu.largest_cluster, 2));
       }
     }
   }
@@ -102,8 +109,8 @@ TEST(DeltaMixerPlan, TakesTheScalarGatesInstanceForAnyDecayButNoWriteThatOversho
 
 TEST(DeltaMixerPlan, WidensTheClusterForFewHeads) {
   const auto shape = [](int heads) {
-    const DeltaMixerPlan plan = plan_delta_mixer(mixer(heads, 1, 8192), kH100);
-    return std::pair{plan.recurrence_blocks, plan.intra_chunk_blocks};
+    const MixerGrid grid = plan_delta_mixer(mixer(heads, 1, 8192), kH100).first.grid;
+    return std::pair{grid.recurrence_blocks, grid.intra_chunk_blocks};
   };
   EXPECT_EQ(shape(3), std::pair(2, 4));
   EXPECT_EQ(shape(18), std::pair(2, 3));
@@ -114,13 +121,40 @@ TEST(DeltaMixerPlan, WidensTheClusterForFewHeads) {
 
 TEST(DeltaMixerPlan, SplitsTheBatchOnlyWhereAWaveIsNotFull) {
   const auto splits = [](int heads, int sequences, int tokens) {
-    return plan_delta_mixer(mixer(heads, sequences, tokens), kH100).batch_splits;
+    const DeltaMixerPlan plan = plan_delta_mixer(mixer(heads, sequences, tokens), kH100);
+    return (plan.short_ones.launch ? plan.short_ones : plan.first).grid.batch_splits;
   };
   EXPECT_EQ(splits(64, 6, 8192), 1);
-  EXPECT_EQ(splits(16, 256, 256), 1);
+  EXPECT_EQ(splits(16, 256, 256), 4);
   EXPECT_GT(splits(48, 6, 8192), 1);
-  EXPECT_GT(splits(8, 6, 100), 1);
-  EXPECT_GT(splits(17, 256, 256), 1);
+  EXPECT_GT(splits(17, 256, 256), 3);
+}
+
+// As the kernel counts them, for 16 heads on an H100.
+int count_long(const std::vector<int>& lengths) {
+  const BatchDivision division = plan_delta_mixer(mixer(16, 128, 8192), kH100).first.grid.division;
+  const auto cost_above = [&](int least) {
+    BatchCost costs{};
+    for (const int length : lengths) {
+      const int own = length > least ? sequence_cost(length) : 0;
+      costs = {costs.total + own, std::max(costs.largest, own)};
+    }
+    return costs;
+  };
+  const int longest_short = division.longest_short(cost_above(0));
+  if (!division.pays(cost_above(longest_short))) return 0;
+  return static_cast<int>(
+      std::ranges::count_if(lengths, [&](int length) { return length > longest_short; }));
+}
+
+TEST(DeltaMixerPlan, GivesWideClustersOnlyTheSequencesThatWouldHoldUpTheBatch) {
+  EXPECT_EQ(count_long({8192}), 1);
+  EXPECT_EQ(count_long({INT32_MAX}), 1);
+  EXPECT_EQ(count_long({4096, 4096}), 2);
+  EXPECT_EQ(count_long({1, 4000, 1, 300, 1}), 1);
+  EXPECT_EQ(count_long({2048, 2048, 2048, 2048}), 0);
+  EXPECT_EQ(count_long(std::vector(16, 500)), 0);
+  EXPECT_EQ(count_long({}), 0);
 }
 
 }  // namespace

@@ -204,12 +204,27 @@ def test_more_sequences_than_clusters(heads):
 @cuda_only
 @pytest.mark.heavy
 @pytest.mark.parametrize("state_type", [torch.float32, BF16], ids=["fp32", "bf16"])
-def test_bits_do_not_depend_on_long_batch_mates(state_type):
-    together = mixer_call(BF16, RAGGED, heads=(64, 64), state_type=state_type)
+@pytest.mark.parametrize(
+    ("lengths", "heads"),
+    [(RAGGED, 64), ([1, 40, 2000, 1, 0, 70, 1500, 3], 16), ([5, 1000, 33, 1], 22)],
+    ids=["narrow", "two-long", "one-long"],
+)
+def test_bits_do_not_depend_on_long_batch_mates(state_type, lengths, heads):
+    together = mixer_call(BF16, lengths, heads=(heads, heads), state_type=state_type)
     apart = together.clone()
-    for n in range(len(RAGGED)):
+    for n in range(len(lengths)):
         alone(apart, n).run()
     apart.assert_same_bits(together.run())
+
+
+@cuda_only
+@pytest.mark.parametrize("places", [[0], [1099], [3, 600, 1025]], ids=["first", "last", "spread"])
+def test_a_few_sequences_in_a_long_table(places):
+    lengths, slots = [0] * 1100, [-1] * 1100
+    for slot, place in enumerate(places):
+        lengths[place], slots[place] = 700 >> 3 * slot, slot
+    lengths[500] = 900  # Padding that has tokens.
+    check_layer(mixer_call(BF16, lengths, heads=(1, 8), slots=ints(slots), pool=len(places)))
 
 
 @cuda_only
@@ -257,8 +272,9 @@ def test_alignment_does_not_change_a_long_sequences_bits(name):
 @cuda_only
 @pytest.mark.heavy
 @pytest.mark.parametrize("lengths", [[8192], RAGGED, [16384]], ids=["8k", "ragged", "16k"])
-def test_there_is_no_workspace(lengths):
-    assert mixer_call(BF16, lengths, heads=(64, 64)).peak_bytes() == 0
+@pytest.mark.parametrize(("heads", "most_bytes"), [(64, 0), (16, 16 << 20)])
+def test_the_workspace_does_not_grow_with_the_tokens(lengths, heads, most_bytes):
+    assert mixer_call(BF16, lengths, heads=(heads, heads)).peak_bytes() <= most_bytes
 
 
 # Accuracy, against float64 with nothing rounded.

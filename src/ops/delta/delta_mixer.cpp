@@ -69,7 +69,9 @@ class DeltaMixer {
   [[nodiscard]] DeltaMixerPlan plan(const Gpu& gpu) const { return plan_delta_mixer(params_, gpu); }
 
   void run_cuda(const DeltaMixerPlan& plan, const onepass_context& context) const {
-    if (plan.chunks) delta_mixer_chunks_cuda(params_, plan, context.stream);
+    for (const MixerLaunch& chunks : {plan.first, plan.short_ones}) {
+      if (chunks.launch) delta_mixer_chunks_cuda(params_, plan.range, chunks, context);
+    }
     delta_mixer_histories_cuda(params_, plan, context.stream);
   }
 

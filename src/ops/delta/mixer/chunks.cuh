@@ -1,5 +1,5 @@
-// The mixer's scheduler: which sequences a cluster takes, which of their chunks a warp takes, and
-// where a chunk's rows are in global memory.
+// Which chunks of a cluster's sequences a warp takes, and where a chunk's rows are in global
+// memory.
 #pragma once
 
 #include <algorithm>
@@ -26,28 +26,14 @@ struct WorkTile {
   int head;
   int first_sequence;
   int end_sequence;
+  int longest_short;  // Of that range, it takes either the sequences up to this length or the rest.
+  bool takes_short;
+
+  [[nodiscard]] __device__ bool takes(const MixerSequence& sequence) const {
+    return !sequence.is_skipped() && sequence.length > 0 &&
+           (sequence.length <= longest_short) == takes_short;
+  }
 };
-
-// The first sequence of a batch split. Where there are more sequences than splits, the total work
-// is cut evenly, and each sequence goes to the split that contains its middle.
-__device__ inline int first_sequence(const PackedOffsets& offsets, int split, int splits) {
-  if (split == 0 || splits == offsets.sequences) return split;
-  if (split == splits) return offsets.sequences;
-  const auto work_before = [&](int i) { return offsets[i] + kSequenceCost * i; };
-  const int64_t boundary = 2 * work_before(offsets.sequences) * split;
-  return 1 + offsets.find_last([&](int i) {
-    return i < offsets.sequences && (work_before(i) + work_before(i + 1)) * splits < boundary;
-  });
-}
-
-// Offsets that ascend can be out of range only at either end, beyond which all sequences are empty.
-// Dropping those sequences here spares the main loops a test for which they have no registers.
-__device__ inline void drop_bad_ends(WorkTile& work, const PackedOffsets& offsets) {
-  const auto is_idle = [&](int i) { return offsets.is_bad(i) || offsets[i] == offsets[i + 1]; };
-  const auto is_left = [&] { return work.first_sequence < work.end_sequence; };
-  while (is_left() && is_idle(work.first_sequence)) ++work.first_sequence;
-  while (is_left() && is_idle(work.end_sequence - 1)) --work.end_sequence;
-}
 
 // Which of a work tile's chunks a warp takes. The chunks are numbered in order, skipping padding,
 // and none holds two sequences.
@@ -94,7 +80,7 @@ __device__ void for_each_sequence(const DeltaMixerParams& params, const WorkTile
   int position = slice.first * kChunkTokens;
   for (int index = work.first_sequence; index < work.end_sequence; ++index) {
     const MixerSequence sequence = params.sequence(index);
-    if (sequence.is_skipped()) continue;
+    if (!work.takes(sequence)) continue;
     if (position < sequence.length) {
       body(Chunk{sequence, position, step});
       position += round_up(sequence.length - position, step);

@@ -23,6 +23,10 @@ inline constexpr int kIntraChunkRegisters = 152;
 inline constexpr int kStateRegisters = 152;
 inline constexpr int kEpilogueRegisters = 104;
 
+// Each of two recurrence blocks has a lone state warpgroup, and two for the epilogue.
+inline constexpr int kLoneStateRegisters = 184;
+inline constexpr int kPairedEpilogueRegisters = 112;
+
 // Log decays are in base 2. They are stored as float16 times this scale, which resolves the weakest
 // to 2^-32.
 inline constexpr float kDecayScale = 256;
@@ -96,9 +100,14 @@ struct alignas(128) WyFactors {
   __device__ static int decay_index(int key) {
     return key / 16 * 16 + key % 8 / 2 * 4 + key / 8 % 2 * 2 + key % 2;
   }
+
+  [[nodiscard]] __device__ Quad decays_of(int step) const {
+    return load_quad(&decay[step * 16 + lane_index() % 4 * 4]);
+  }
 };
 
-inline constexpr int kIntraChunkSlots = 7;
+static_assert(sizeof(WyFactors) == kWyFactorsBytes);
+
 inline constexpr int kRecurrenceSlots = 6;
 inline constexpr int kStateWarps = kPanels * kWarpgroupWarps;  // Of a cluster.
 inline constexpr int kWarpPairs = kWarpgroupWarps;

@@ -1,5 +1,5 @@
 // delta_mixer's main kernel. A cluster takes one head of some sequences from their raw inputs to
-// their outputs, in chunks of 32 tokens, and nothing in between leaves shared memory.
+// their outputs, in chunks of 32 tokens, and nothing in between need reach DRAM.
 // docs/kernels/delta.md has the algorithm.
 //
 // *Intra-chunk* blocks take the chunks in turn and compute their WY factors. One or two
@@ -10,15 +10,16 @@
 //   single recurrence block        state         state         epilogue           producer: v
 //   one of two recurrence blocks   state         epilogue      epilogue           producer: v
 //
-// The producers are in producer_sm90a.cuh, and the intra-chunk warps in intra_chunk_sm90a.cuh.
+// scheduler.cuh chooses a cluster's sequences. The producers are in producer_sm90a.cuh, and the
+// intra-chunk warps in intra_chunk_sm90a.cuh.
 //
 // Each slot of a block's pipeline holds a chunk and has three mbarriers. A warp arrives once.
 //
 //   barrier        who arrives                                        count    who waits
 //   in an intra-chunk block:
 //     full         the producer warps of q and k                      8        the chunk's pair
-//     sendable     that pair, with the factors done, and all state    2 + 8    the pair's first
-//                  warps, once the factors' destination is free                warp
+//     sendable     all state warps, once the factors' destination     8        the pair's first
+//                  is free                                                     warp
 //     empty        all state warps, once the factors have reached     8        the producer warps
 //                  them
 //   in a recurrence block:
@@ -31,13 +32,15 @@
 //                  block
 //
 // "All state warps" are the cluster's eight. Each warp pair also has a named barrier, at which it
-// meets after the sums of squares and, unless the chunk is sequential, after the products. The
-// whole cluster meets once the mbarriers are initialised, and again before any block exits.
+// meets after the sums of squares and, unless the chunk is sequential, after the products. At
+// another, its first warp waits for the second's part of the factors. The whole cluster meets once
+// the mbarriers are initialised, and again before any block exits.
 #include <algorithm>
 #include <array>
 #include <cstddef>
 #include <cstdint>
 #include <span>
+#include <utility>
 
 #include "device/float_array.cuh"
 #include "device/launch.cuh"
@@ -45,6 +48,7 @@
 #include "ops/delta/mixer/intra_chunk_sm90a.cuh"
 #include "ops/delta/mixer/plan.h"
 #include "ops/delta/mixer/producer_sm90a.cuh"
+#include "ops/delta/mixer/scheduler.cuh"
 #include "ops/delta/state_rounding.h"
 
 namespace onepass {
@@ -56,8 +60,6 @@ namespace {
 // panel of the values. Values are on the rows, and keys on the columns.
 class StateRegisters {
  public:
-  using Decays = std::array<Quad, kPanelSteps>;  // Of the lane's keys in a panel.
-
   Accumulator<kDeltaHeadSize> tiles{};
 
   // The warp has 16 values, from `first_value` on.
@@ -72,6 +74,22 @@ class StateRegisters {
       for_each_element<float>(slot, load_element);
     } else {
       for_each_element<BFloat16>(slot, load_element);
+    }
+  }
+
+  // The cluster's state warps share the cache lines among them.
+  __device__ void prefetch(int slot) const {
+    const int thread = first_value_ / 16 * kWarpSize + late_lane_index();
+#pragma unroll
+    for (int line = 0; line < 2; ++line) {
+      const int along = thread % 2 * kPanelChannels + line * 32;
+      const auto [key, value] =
+          pool_.value_stride == 1 ? std::pair{thread / 2, along} : std::pair{along, thread / 2};
+      if (pool_.dtype == ONEPASS_FLOAT32) {
+        prefetch_to_l2(pool_.at<float>(slot, head_, key, value));
+      } else {
+        prefetch_to_l2(pool_.at<BFloat16>(slot, head_, key, value));
+      }
     }
   }
 
@@ -109,18 +127,10 @@ class StateRegisters {
     return std::span<FragmentC, 2 * kPanelSteps>(&tiles[2 * kPanelSteps * index], 2 * kPanelSteps);
   }
 
-  __device__ static Decays load_decays(const ChannelFloats& factors, int panel) {
-    Decays decays;
+  // A step is 16 keys.
+  __device__ void decay(int step, const Quad& factors) {
 #pragma unroll
-    for (int step = 0; step < kPanelSteps; ++step)
-      decays[step] = load_quad(&factors[panel * kPanelChannels + step * 16 + lane_index() % 4 * 4]);
-    return decays;
-  }
-
-  __device__ void decay(int index, const Decays& decays) {
-#pragma unroll
-    for (int e = 0; e < 8 * kPanelSteps; ++e)
-      panel(index)[e / 4][e % 4] *= decays[e / 8][e % 8 / 4 * 2 + e % 2];
+    for (int e = 0; e < 8; ++e) tiles[2 * step + e / 4][e % 4] *= factors[e / 4 * 2 + e % 2];
   }
 
  private:
@@ -270,28 +280,81 @@ class ConsumerRelease {
   PipelineState next_;
 };
 
-// Multiplies the state by the keys and by the queries, whose panels follow each other, and decays
-// it. It takes one panel at a time, for want of registers.
-template <typename T>
-__device__ void read_state(Accumulator<2 * kChunkTokens>& reads, StateRegisters& state,
-                           const WyFactors& factors, ConsumerRelease& release) {
+// Tells the epilogue of a chunk's output. That takes a fence, which a lone state warpgroup
+// hides behind the next chunk's first products.
+class PendingOutput {
+ public:
+  __device__ explicit PendingOutput(const WorkTile& work)
+      : last_block_(work.recurrence_blocks - 1) {}
+
+  __device__ void set(int slot) { slot_ = slot; }
+
+  __device__ void publish() {
+    release_shared_memory();
+    __syncwarp();
+    // Two recurrence blocks take turns at the epilogue.
+    RemoteMbarrier(PipelineBarriers(recurrence_memory().output_full)[slot_], slot_ & last_block_)
+        .arrive_if(lane_index() == 0 && slot_ != kNone);
+    slot_ = kNone;
+  }
+
+ private:
+  static constexpr int kNone = kRecurrenceSlots;
+
+  int last_block_;
+  int slot_ = kNone;
+};
+
+__device__ inline SharedOperand<SumOver::kColumns> keys_and_queries(const WyFactors& factors,
+                                                                    int panel) {
   using Channels = WyFactors::Channels;
-  const SharedTiles tiles(shared_address(&factors));
+  return SharedTiles(shared_address(&factors))
+      .at<SumOver::kColumns>(panel * sizeof(Channels) + offsetof(Channels, keys));
+}
+
+// Starts to multiply the state by the keys and by the queries, whose panels follow each other, and
+// decays it. It takes one panel at a time, for want of registers.
+template <typename T>
+__device__ void read_state_by_panel(Accumulator<2 * kChunkTokens>& reads, StateRegisters& state,
+                                    const WyFactors& factors, ConsumerRelease& release) {
 #pragma unroll
   for (int panel = 0; panel < kPanels; ++panel) {
-    const auto keys =
-        tiles.at<SumOver::kColumns>(panel * sizeof(Channels) + offsetof(Channels, keys));
-    const auto decays = StateRegisters::load_decays(factors.decay, panel);
+    std::array<Quad, kPanelSteps> decays;
+#pragma unroll
+    for (int step = 0; step < kPanelSteps; ++step)
+      decays[step] = factors.decays_of(panel * kPanelSteps + step);
     if (panel > 0) wgmma_wait<0>(std::span(reads));
     const auto old_state = to_operands<T>(state.panel(panel));
     wgmma_fence();
 #pragma unroll
     for (int step = 0; step < kPanelSteps; ++step)
-      wgmma<T>(std::span(reads), old_state[step], keys, step, panel + step > 0);
+      wgmma<T>(std::span(reads), old_state[step], keys_and_queries(factors, panel), step,
+               panel + step > 0);
     wgmma_commit();
-    state.decay(panel, decays);
+#pragma unroll
+    for (int step = 0; step < kPanelSteps; ++step)
+      state.decay(panel * kPanelSteps + step, decays[step]);
     if (panel == 0) release.arrive_for_next();
   }
+}
+
+// The same for a block's lone state warpgroup, which has the registers.
+template <typename T>
+__device__ void read_whole_state(Accumulator<2 * kChunkTokens>& reads, StateRegisters& state,
+                                 const WyFactors& factors) {
+  constexpr int kSteps = kPanels * kPanelSteps;
+  std::array<Quad, kSteps> decays;
+#pragma unroll
+  for (int step = 0; step < kSteps; ++step) decays[step] = factors.decays_of(step);
+  const auto old_state = to_operands<T>(std::span(state.tiles));
+  wgmma_fence();
+#pragma unroll
+  for (int step = 0; step < kSteps; ++step)
+    wgmma<T>(std::span(reads), old_state[step], keys_and_queries(factors, step / kPanelSteps),
+             step % kPanelSteps, step > 0);
+  wgmma_commit();
+#pragma unroll
+  for (int step = 0; step < kSteps; ++step) state.decay(step, decays[step]);
 }
 
 // Starts a product that sums over the chunk's tokens, which are the steps of `right` from `first`
@@ -314,10 +377,10 @@ __device__ ChunkOperands to_scaled_operands(Accumulator<kChunkTokens> result, fl
 }
 
 // Replaces the warp's values by their output. The state's update is in flight on return.
-template <typename T>
+template <typename T, bool kIsLone>
 __device__ void advance_by_chunk(StateRegisters& state, const RowScales<T>& rows,
                                  RecurrenceMemory::Slot& slot, int first_value,
-                                 ConsumerRelease& release) {
+                                 ConsumerRelease& release, PendingOutput& previous) {
   using Channels = WyFactors::Channels;
   const SharedTiles tiles(shared_address(&slot.factors));
   const auto triangles = tiles.at<SumOver::kColumns>(offsetof(WyFactors, triangles));
@@ -325,8 +388,16 @@ __device__ void advance_by_chunk(StateRegisters& state, const RowScales<T>& rows
       tiles.at<SumOver::kRows>(offsetof(Channels, written_keys), sizeof(Channels));
 
   Accumulator<2 * kChunkTokens> reads;
-  read_state<T>(reads, state, slot.factors, release);
-  const ChunkOperands values = slot.load_values(first_value);
+  ChunkOperands values;
+  if constexpr (kIsLone) {
+    values = slot.load_values(first_value);
+    read_whole_state<T>(reads, state, slot.factors);
+    previous.publish();
+    release.arrive_for_next();
+  } else {
+    read_state_by_panel<T>(reads, state, slot.factors, release);
+    values = slot.load_values(first_value);
+  }
   wgmma_wait<0>(std::span(reads));
 
   ChunkOperands errors;
@@ -454,62 +525,89 @@ __device__ void store_state(StateRegisters& state, const DeltaMixerParams& param
   }
 }
 
-// The next count of tokens after which the state may have to be stored.
-__device__ int next_stop(const DeltaMixerParams& params, const MixerSequence& sequence,
-                         int tokens) {
-  if (params.checkpoints == 0) return sequence.length;
-  return min(round_up(tokens + 1, kCheckpointTokens), sequence.length);
+// The next count of tokens after which the state has to be stored.
+__device__ int next_stop(const DeltaMixerParams& params, int index, int length, int tokens) {
+  int stop = length;
+#pragma unroll 1
+  for (int first = 0; first < params.checkpoints; first += kWarpSize) {
+    const int entry = min(first + lane_index(), params.checkpoints - 1);
+    const int due = params.checkpoint(index, length, entry).tokens;
+    if (due > tokens) stop = min(stop, due);
+  }
+  return min_warp(stop);
 }
 
-template <typename T, MixerRange kRange>
+__device__ void prefetch_state(const StateRegisters& state, const DeltaMixerParams& params,
+                               const WorkTile& work, int index) {
+  if (index >= work.end_sequence) return;
+  const MixerSequence sequence = params.sequence(index);
+  if (work.takes(sequence) && sequence.has_history) state.prefetch(sequence.slot);
+}
+
+// What a state warp carries from one sequence to the next.
+struct StatePipeline {
+  ConsumerRelease release;
+  PendingOutput output;
+  PipelineState position{kRecurrenceSlots, 0, 1};
+};
+
+template <typename T, MixerRange kRange, bool kIsLone>
+__device__ __forceinline__ void advance_by_sequence(const DeltaMixerParams& params,
+                                                    const WorkTile& work, int index,
+                                                    const MixerSequence& sequence, int first_value,
+                                                    StatePipeline& carried) {
+  RecurrenceMemory& memory = recurrence_memory();
+  ConsumerRelease& release = carried.release;
+  PendingOutput& output = carried.output;
+  PipelineState& pipeline = carried.position;
+  StateRegisters state(params.layer.states, work.head, first_value);
+  if (sequence.has_history) state.load(sequence.slot);
+  prefetch_state(state, params, work, index + 1);
+  pin(std::span(state.tiles));
+  RowScales<T> rows;
+  int tokens = 0;
+  const auto finish_chunk = [&](bool publishes) {
+    output.set(pipeline.slot());
+    pipeline.advance();
+    tokens += kChunkTokens;
+    if (publishes) output.publish();
+  };
+  while (tokens < sequence.length) {
+    const int stop = next_stop(params, index, sequence.length, tokens);
+    // Whatever else changes the state stays out of this loop, or the compiler would serialise its
+    // products.
+    do {
+      PipelineBarriers(memory.full).wait(pipeline);
+      RecurrenceMemory::Slot& slot = memory.slots[pipeline.slot()];
+      if (kRange == MixerRange::kAny && any_lane(slot.factors.is_sequential)) break;
+      wgmma_wait<0>(std::span(state.tiles));
+      rows.template fit<Recurrence::kChunked>(state, slot, first_value);
+      advance_by_chunk<T, kIsLone>(state, rows, slot, first_value, release, output);
+      finish_chunk(/*publishes=*/!kIsLone);
+    } while (tokens < stop);
+    if (kIsLone) output.publish();
+    wgmma_wait<0>(std::span(state.tiles));
+    if (kRange == MixerRange::kAny && tokens < stop) {
+      RecurrenceMemory::Slot& slot = memory.slots[pipeline.slot()];
+      release.arrive_for_next();
+      rows.template fit<Recurrence::kSequential>(state, slot, first_value);
+      advance_by_tokens<T>(state, rows, slot, first_value);
+      finish_chunk(/*publishes=*/true);
+    }
+    rows.remove(state);
+    pin(std::span(state.tiles));
+    if (tokens >= stop) store_state(state, params, index, sequence, work.head, tokens);
+  }
+}
+
+template <typename T, MixerRange kRange, bool kIsLone>
 __device__ void run_state_warp(const DeltaMixerParams& params, const WorkTile& work,
                                int first_value) {
-  RecurrenceMemory& memory = recurrence_memory();
-  ConsumerRelease release(work);
-  PipelineState pipeline(kRecurrenceSlots, 0, 1);
+  StatePipeline pipeline{ConsumerRelease(work), PendingOutput(work)};
   for (int index = work.first_sequence; index < work.end_sequence; ++index) {
     const MixerSequence sequence = params.sequence(index);
-    if (sequence.is_skipped() || sequence.length == 0) continue;
-    StateRegisters state(params.layer.states, work.head, first_value);
-    if (sequence.has_history) state.load(sequence.slot);
-    pin(std::span(state.tiles));
-    RowScales<T> rows;
-    int tokens = 0;
-    const auto finish_chunk = [&] {
-      release_shared_memory();
-      __syncwarp();
-      // Two recurrence blocks take turns at the epilogue.
-      RemoteMbarrier(PipelineBarriers(memory.output_full)[pipeline.slot()],
-                     pipeline.slot() & (work.recurrence_blocks - 1))
-          .arrive_if(lane_index() == 0);
-      pipeline.advance();
-      tokens += kChunkTokens;
-    };
-    while (tokens < sequence.length) {
-      const int stop = next_stop(params, sequence, tokens);
-      // Whatever else changes the state stays out of this loop, or the compiler would serialise its
-      // products.
-      do {
-        PipelineBarriers(memory.full).wait(pipeline);
-        RecurrenceMemory::Slot& slot = memory.slots[pipeline.slot()];
-        if (kRange == MixerRange::kAny && any_lane(slot.factors.is_sequential)) break;
-        wgmma_wait<0>(std::span(state.tiles));
-        rows.template fit<Recurrence::kChunked>(state, slot, first_value);
-        advance_by_chunk<T>(state, rows, slot, first_value, release);
-        finish_chunk();
-      } while (tokens < stop);
-      wgmma_wait<0>(std::span(state.tiles));
-      if (kRange == MixerRange::kAny && tokens < stop) {
-        RecurrenceMemory::Slot& slot = memory.slots[pipeline.slot()];
-        release.arrive_for_next();
-        rows.template fit<Recurrence::kSequential>(state, slot, first_value);
-        advance_by_tokens<T>(state, rows, slot, first_value);
-        finish_chunk();
-      }
-      rows.remove(state);
-      pin(std::span(state.tiles));
-      if (tokens >= stop) store_state(state, params, index, sequence, work.head, tokens);
-    }
+    if (work.takes(sequence))
+      advance_by_sequence<T, kRange, kIsLone>(params, work, index, sequence, first_value, pipeline);
   }
 }
 
@@ -577,7 +675,7 @@ class EpilogueTile {
       gates_[panel] =
           z_.template load<kPath, kRows, kRunTokens>(chunk, first_row_, panel * kPanelBytes);
     z_.prefetch(chunk.later_token(layer, first_row_ + lane_index() % kRows * kRunTokens),
-                lane_index() / kRows % kPanels * kPanelBytes);
+                late_lane_index() / kRows % kPanels * kPanelBytes);
   }
 
   [[nodiscard]] __device__ Outputs load_outputs(const RecurrenceMemory::Slot& slot,
@@ -697,21 +795,21 @@ __device__ void initialize_barriers(bool is_recurrence, int recurrence_blocks) {
     } else {
       const IntraChunkMemory& memory = intra_chunk_memory();
       initialize_pipeline(memory.full, 2 * kWarpgroupWarps);
-      initialize_pipeline(memory.sendable, kStateWarps + kPanels);
+      initialize_pipeline(memory.sendable, kStateWarps);
       initialize_pipeline(memory.empty, kStateWarps);
     }
   });
   publish_to_cluster();
 }
 
-template <typename T, MixerRange kRange>
+template <typename T, MixerRange kRange, int kRecurrenceBlocks>
 __device__ __forceinline__ void run_role(const DeltaMixerParams& params, const WorkTile& work,
-                                         int rank) {
+                                         std::byte* relay, int rank) {
   const int warpgroup = uniform_warp_index() / kWarpgroupWarps;
   const int warp = uniform_warp_index() % kWarpgroupWarps;
   const int intra_chunk_rank = rank - work.recurrence_blocks;
   const bool is_recurrence = intra_chunk_rank < 0;
-  const bool is_single = work.recurrence_blocks == 1;
+  constexpr bool kIsSingle = kRecurrenceBlocks == 1;
   if (warpgroup == 3 || (warpgroup == 2 && !is_recurrence)) {
     shrink_registers_to<kProducerRegisters>();
     run_producer_warp<T>(params, work,
@@ -720,50 +818,52 @@ __device__ __forceinline__ void run_role(const DeltaMixerParams& params, const W
                                                          warpgroup == 2 ? kQuery : kKey, warp));
   } else if (!is_recurrence) {
     grow_registers_to<kIntraChunkRegisters>();
-    run_intra_chunk_warp<T, kRange>(params, work, intra_chunk_rank, warp, warpgroup);
-  } else if (warpgroup == 0 || (warpgroup == 1 && is_single)) {
-    grow_registers_to<kStateRegisters>();
-    run_state_warp<T, kRange>(params, work,
-                              (is_single ? warpgroup : rank) * kPanelChannels + warp * 16);
+    run_intra_chunk_warp<T, kRange>(params, work, relay, intra_chunk_rank, warp, warpgroup);
+  } else if (warpgroup < kPanels / kRecurrenceBlocks) {
+    grow_registers_to<kIsSingle ? kStateRegisters : kLoneStateRegisters>();
+    run_state_warp<T, kRange, !kIsSingle>(
+        params, work, (kIsSingle ? warpgroup : rank) * kPanelChannels + warp * 16);
   } else {
-    shrink_registers_to<kEpilogueRegisters>();
+    shrink_registers_to<kIsSingle ? kEpilogueRegisters : kPairedEpilogueRegisters>();
     run_epilogue_warp<T>(params, work,
-                         is_single ? ChunkSlice{0, 1} : ChunkSlice{2 * (warpgroup - 1) + rank, 4},
+                         kIsSingle ? ChunkSlice{0, 1} : ChunkSlice{2 * (warpgroup - 1) + rank, 4},
                          warp);
   }
 }
 
-template <typename T, MixerRange kRange>
+template <typename T, MixerRange kRange, int kRecurrenceBlocks>
 __global__ void __launch_bounds__(kMixerThreads, 1)
-    delta_mixer_chunks(const __grid_constant__ DeltaMixerParams params, int recurrence_blocks,
-                       int intra_chunk_blocks, Divisor heads, int batch_splits) {
-  follow_previous_launch();
-  const auto [split, head] = heads.divide(cluster_index());
-  WorkTile work{.recurrence_blocks = recurrence_blocks,
-                .intra_chunk_blocks = intra_chunk_blocks,
-                .head = head,
-                .first_sequence = first_sequence(params.offsets, split, batch_splits),
-                .end_sequence = first_sequence(params.offsets, split + 1, batch_splits)};
-  drop_bad_ends(work, params.offsets);
-  const int rank = cluster_rank();
-  initialize_barriers(rank < recurrence_blocks, recurrence_blocks);
-  run_role<T, kRange>(params, work, rank);
-
-  sync_cluster();
+    delta_mixer_chunks(const __grid_constant__ DeltaMixerParams params,
+                       const __grid_constant__ MixerGrid grid, std::byte* relay) {
+  // The short sequences' launch runs beside the long ones', which has waited for the inputs.
+  const bool is_second = grid.takes == SequenceClass::kShort;
+  if (!is_second) wait_for_previous_launch();
+  allow_next_launch();
+  const WorkTile work = MixerScheduler(params, grid).work_tile(cluster_index(), kRecurrenceBlocks);
+  if (any_lane(work.first_sequence < work.end_sequence)) {
+    const int rank = cluster_rank();
+    initialize_barriers(rank < kRecurrenceBlocks, kRecurrenceBlocks);
+    run_role<T, kRange, kRecurrenceBlocks>(params, work, relay, rank);
+    sync_cluster();
+  }
+  // The next kernel waits for this launch alone. Any earlier block would keep a later one out.
+  if (is_second && blockIdx.x + 1 == gridDim.x) wait_for_previous_launch();
 }
 
 }  // namespace
 
-void delta_mixer_chunks_cuda(const DeltaMixerParams& params, const DeltaMixerPlan& plan,
-                             void* stream) {
+void delta_mixer_chunks_cuda(const DeltaMixerParams& params, MixerRange range,
+                             const MixerLaunch& chunks, const onepass_context& context) {
+  auto* relay = static_cast<std::byte*>(context.workspace);
   const auto run = [&]<typename T, MixerRange kRange>() {
-    launch<delta_mixer_chunks<T, kRange>>(plan.chunks, stream, params, plan.recurrence_blocks,
-                                          plan.intra_chunk_blocks, Divisor(params.layer.heads),
-                                          plan.batch_splits);
+    with_constant<1, 2>(chunks.grid.recurrence_blocks, [&]<int kRecurrenceBlocks>() {
+      launch<delta_mixer_chunks<T, kRange, kRecurrenceBlocks>>(chunks.launch, context.stream,
+                                                               params, chunks.grid, relay);
+    });
   };
-  if (plan.range == MixerRange::kBounded) {
+  if (range == MixerRange::kBounded) {
     run.operator()<BFloat16, MixerRange::kBounded>();
-  } else if (plan.range == MixerRange::kScalarGate) {
+  } else if (range == MixerRange::kScalarGate) {
     run.operator()<BFloat16, MixerRange::kScalarGate>();
   } else if (params.layer.dtype == ONEPASS_BFLOAT16) {
     run.operator()<BFloat16, MixerRange::kAny>();

@@ -1,7 +1,6 @@
 #include "ops/delta/mixer/plan.h"
 
 #include <algorithm>
-#include <utility>
 
 namespace onepass {
 namespace {
@@ -9,30 +8,37 @@ namespace {
 struct ClusterShape {
   int recurrence_blocks;
   int intra_chunk_blocks;
-  int resident;  // How many such clusters run at once.
+  int percent;  // Its time for a long sequence on Hopper, against a narrow cluster's.
+
+  [[nodiscard]] int size() const { return recurrence_blocks + intra_chunk_blocks; }
+
+  // A cluster lies within one GPC, whose remainder may be a quarter of its multiprocessors.
+  [[nodiscard]] int resident(const Gpu& gpu) const {
+    return size() == 2 ? gpu.multiprocessors / gpu.require_cluster(2)
+                       : gpu.multiprocessors * 3 / 4 / size();
+  }
 };
 
-// A wider cluster is faster on one sequence, and does about as much for each of its blocks. But a
-// cluster lies within one GPC, and the GPCs' remainders can be a quarter of the multiprocessors.
-ClusterShape choose_cluster(int heads, const Gpu& gpu) {
-  ClusterShape cluster{1, 1, gpu.multiprocessors / gpu.require_cluster(2)};
-  for (const auto& [recurrence, intra_chunk] :
-       {std::pair{1, 2}, {2, 2}, {2, 3}, {2, kMaxIntraChunkBlocks}}) {
-    const int resident = gpu.multiprocessors * 3 / 4 / (recurrence + intra_chunk);
-    if (heads > resident || recurrence + intra_chunk > gpu.largest_cluster) break;
-    cluster = {recurrence, intra_chunk, resident};
+constexpr ClusterShape kNarrow{1, 1, 100};
+
+// The widest that fits for every head.
+ClusterShape widest_cluster(int heads, const Gpu& gpu) {
+  ClusterShape widest = kNarrow;
+  for (const ClusterShape& shape :
+       {ClusterShape{1, 2, 86}, {2, 2, 56}, {2, 3, 45}, {2, kMaxIntraChunkBlocks, 44}}) {
+    if (heads <= shape.resident(gpu) && shape.size() <= gpu.largest_cluster) widest = shape;
   }
-  return cluster;
+  return widest;
 }
 
 // Each cluster pays for filling its pipeline, so there are more clusters than run at once only to
 // even out a wave that is far from full.
 int count_batch_splits(int heads, int sequences, int tokens, int resident) {
   constexpr int kWaves = 4;
-  constexpr int kShortestSplit = 1024;
+  constexpr int kShortestSplit = 32;  // In chunks.
   const int at_once = resident / heads;
   const bool full = 10 * at_once * heads >= 9 * resident;
-  const int64_t work = tokens + kSequenceCost * sequences;
+  const int64_t work = tokens / kChunkTokens + int64_t{kStateCost} * sequences;
   const int64_t more =
       full ? 0 : std::min<int64_t>(kWaves * resident / heads, work / kShortestSplit);
   return std::min(sequences, std::max({1, at_once, static_cast<int>(more)}));
@@ -47,27 +53,55 @@ MixerRange range_of(const DeltaParams& layer) {
   return decays_moderately ? MixerRange::kBounded : MixerRange::kAny;
 }
 
+MixerLaunch plan_chunks(const ClusterShape& cluster, int splits, int heads, SequenceClass takes,
+                        const BatchDivision& division, const Gpu& gpu) {
+  return {.grid = {.recurrence_blocks = cluster.recurrence_blocks,
+                   .intra_chunk_blocks = cluster.intra_chunk_blocks,
+                   .batch_splits = splits,
+                   .heads = Divisor(heads),
+                   .takes = takes,
+                   .division = division},
+          .launch = gpu.accept({.arch = Arch::kSm90a,
+                                .blocks = int64_t{splits} * heads * cluster.size(),
+                                .threads = kMixerThreads,
+                                .cluster_size = cluster.size(),
+                                .shared_bytes = kMixerSharedBytes,
+                                .overlaps_previous = takes == SequenceClass::kShort})};
+}
+
 }  // namespace
 
 DeltaMixerPlan plan_delta_mixer(const DeltaMixerParams& params, const Gpu& gpu) {
+  using enum SequenceClass;
   const int heads = params.layer.heads;
   const int sequences = params.offsets.sequences;
-  const ClusterShape cluster = choose_cluster(heads, gpu);
-  const int cluster_size = cluster.recurrence_blocks + cluster.intra_chunk_blocks;
-  const int splits = count_batch_splits(heads, sequences, params.layer.tokens, cluster.resident);
-  return {.range = range_of(params.layer),
-          .recurrence_blocks = cluster.recurrence_blocks,
-          .intra_chunk_blocks = cluster.intra_chunk_blocks,
-          .batch_splits = splits,
-          .chunks = gpu.accept({.arch = Arch::kSm90a,
-                                .blocks = int64_t{splits} * heads * cluster_size,
-                                .threads = kMixerThreads,
-                                .cluster_size = cluster_size,
-                                .shared_bytes = kMixerSharedBytes}),
-          // There is one more row of blocks, for the tokens in no sequence.
-          .histories = gpu.accept({.blocks = (int64_t{sequences} + 1) * heads,
-                                   .threads = kHistoryThreads,
-                                   .overlaps_previous = sequences > 0})};
+  const ClusterShape wide = widest_cluster(heads, gpu);
+  const BatchDivision division{kNarrow.resident(gpu) / heads, wide.resident(gpu) / heads,
+                               wide.percent};
+  const auto plan_narrow = [&](SequenceClass takes) {
+    const int splits =
+        count_batch_splits(heads, sequences, params.layer.tokens, kNarrow.resident(gpu));
+    return plan_chunks(kNarrow, splits, heads, takes, division, gpu);
+  };
+
+  DeltaMixerPlan plan{.range = range_of(params.layer)};
+  if (wide.size() == kNarrow.size()) {
+    plan.first = plan_narrow(kAll);
+  } else if (sequences <= division.wide_clusters) {
+    plan.first = plan_chunks(wide, sequences, heads, kAll, division, gpu);
+  } else {
+    plan.first = plan_chunks(wide, division.wide_clusters, heads, kLong, division, gpu);
+    plan.short_ones = plan_narrow(kShort);
+  }
+  if (wide.recurrence_blocks > 1) {
+    plan.workspace_bytes = size_t{kWyFactorsBytes} * kIntraChunkSlots * wide.intra_chunk_blocks *
+                           plan.first.grid.batch_splits * heads;
+  }
+  // There is one more row of blocks, for the tokens in no sequence.
+  plan.histories = gpu.accept({.blocks = (int64_t{sequences} + 1) * heads,
+                               .threads = kHistoryThreads,
+                               .overlaps_previous = sequences > 0});
+  return plan;
 }
 
 }  // namespace onepass

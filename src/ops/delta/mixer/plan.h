@@ -1,6 +1,8 @@
-// How delta_mixer runs on a GPU: the shape of its clusters, and the launches of its two kernels.
+// How delta_mixer runs on a GPU: the shape of its clusters, and the launches of its kernels.
 #pragma once
 
+#include <algorithm>
+#include <cstddef>
 #include <cstdint>
 
 #include "ops/delta/delta_mixer.h"
@@ -17,12 +19,18 @@ inline constexpr int kRunTokens = kSubchunkTokens / 2;
 inline constexpr int kMixerThreads = 512;
 inline constexpr int kMixerSharedBytes = 230016;
 inline constexpr int kMaxIntraChunkBlocks = 4;
+inline constexpr int kIntraChunkSlots = 7;
+inline constexpr int kWyFactorsBytes = 29312;
 
 // A thread for each channel of a head's q, k and v, and a warp that looks for bad values.
 inline constexpr int kHistoryThreads = kConvInputs * kDeltaHeadSize + 32;
 
-// Loading and storing a state takes about as long as this many tokens.
-inline constexpr int64_t kSequenceCost = 128;
+// Costs are in chunks. Loading and storing a state takes about as long as this many.
+inline constexpr int kStateCost = 4;
+
+ONEPASS_INLINE int sequence_cost(int length) {
+  return (length - 1) / kChunkTokens + 1 + kStateCost;
+}
 
 // A decay is *moderate* while no run's log decay, in base 2, is below this. That leaves 2^62 of
 // bfloat16's range on either side for the keys and queries themselves.
@@ -36,24 +44,68 @@ enum class MixerRange : uint8_t {
   kAny,         // Has code for every case.
 };
 
+struct BatchCost {
+  int total;
+  int largest;  // Of one sequence.
+};
+
+// A *narrow* cluster has a block of each kind, and such clusters fill the GPU. A *wide* one is
+// faster on one sequence, but they fit only a few times for each head. So a batch's *long*
+// sequences go to wide clusters, and its *short* ones to a second launch, of narrow ones.
+struct BatchDivision {
+  int narrow_clusters;  // Both are for each head, and run at once.
+  int wide_clusters;
+  int wide_percent;  // Of a narrow cluster's time.
+
+  // In a narrow cluster, a long sequence would outlast both an even share of the batch and the
+  // longest sequence in a wide cluster.
+  [[nodiscard]] ONEPASS_INLINE int longest_short(BatchCost all) const {
+    const int64_t cost =
+        std::max<int64_t>(all.total / narrow_clusters, int64_t{all.largest} * wide_percent / 100);
+    return static_cast<int>(std::clamp<int64_t>((cost - kStateCost) * kChunkTokens, 0, INT32_MAX));
+  }
+
+  // Whether the wide clusters would be done with them before a narrow one was with the longest.
+  [[nodiscard]] ONEPASS_INLINE bool pays(BatchCost long_ones) const {
+    return int64_t{long_ones.total} * wide_percent <
+           int64_t{long_ones.largest} * wide_clusters * 100;
+  }
+};
+
+enum class SequenceClass : uint8_t { kAll, kLong, kShort };
+
 // A cluster takes one head through one of `batch_splits` consecutive ranges of the sequences.
-struct DeltaMixerPlan {
-  MixerRange range;
+struct MixerGrid {
   int recurrence_blocks;   // A cluster's blocks that hold the state: 1, or 2 with half each.
   int intra_chunk_blocks;  // A cluster's blocks that take turns at the chunks' WY factors.
   int batch_splits;
-  Launch chunks;  // Absent if there are no sequences.
+  Divisor heads;
+  SequenceClass takes;
+  BatchDivision division;  // Unless it takes all.
+};
+
+struct MixerLaunch {
+  MixerGrid grid;
+  Launch launch;
+};
+
+struct DeltaMixerPlan {
+  MixerRange range;
+  MixerLaunch first;       // Absent if there are no sequences.
+  MixerLaunch short_ones;  // Absent if the first takes all.
   Launch histories;
+  size_t workspace_bytes;  // The relay, through which factors reach two recurrence blocks.
+  size_t counter_bytes;
 };
 
 DeltaMixerPlan plan_delta_mixer(const DeltaMixerParams& params, const Gpu& gpu);
 
 // Computes the outputs and states of the sequences.
-void delta_mixer_chunks_cuda(const DeltaMixerParams& params, const DeltaMixerPlan& plan,
-                             void* stream);
+void delta_mixer_chunks_cuda(const DeltaMixerParams& params, MixerRange range,
+                             const MixerLaunch& chunks, const onepass_context& context);
 
-// Follows that kernel. Stores the convolution histories, fills the outputs of padding, and reports
-// bad values.
+// Follows those launches. Stores the convolution histories, fills the outputs of padding, and
+// reports bad values.
 void delta_mixer_histories_cuda(const DeltaMixerParams& params, const DeltaMixerPlan& plan,
                                 void* stream);
 
