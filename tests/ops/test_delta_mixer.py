@@ -202,6 +202,12 @@ def test_more_sequences_than_clusters(heads):
 
 
 @cuda_only
+@pytest.mark.parametrize("heads", [16, 18, 22])
+def test_two_long_sequences_in_one_wide_cluster(dtype, heads):
+    check_layer(mixer_call(dtype, [3, 900, 0, 1, 560], heads=(1, heads)))
+
+
+@cuda_only
 @pytest.mark.heavy
 @pytest.mark.parametrize("state_type", [torch.float32, BF16], ids=["fp32", "bf16"])
 @pytest.mark.parametrize(

@@ -147,8 +147,7 @@ __device__ bool is_padding(const DeltaMixerParams& params, int index) {
          (params.slots[index] == -1 || (layer.conv_slots && layer.conv_slots[index] == -1));
 }
 
-// The main kernel finds its sequences by a search, which may miss any of them if the offsets
-// decrease.
+// If the offsets decrease, sequences may overlap, so no result of the main kernel can be trusted.
 __device__ bool offsets_decrease(const PackedOffsets& offsets) {
   bool decrease = false;
   for (int i = thread_index(); i < offsets.sequences; i += block_size())
