@@ -1,6 +1,6 @@
 // What delta_mixer leaves for after its main kernel: the convolution histories, which any cluster
 // there may still have to read, and the sequences that it skips. A block takes one head of one
-// sequence, and a thread one channel of q, k or v.
+// sequence, and a warp its q, k or v.
 #include <array>
 
 #include "device/launch.cuh"
@@ -12,68 +12,76 @@
 namespace onepass {
 namespace {
 
-constexpr int kChannelThreads = kConvInputs * kDeltaHeadSize;
-static_assert(kHistoryThreads == kChannelThreads + kWarpSize);
+static_assert(kHistoryThreads == (kConvInputs + 1) * kWarpSize);
 constexpr auto kRules = delta_rules("delta_mixer");
 
+// A lane's channels of one head of q, k or v. They lie a warp apart.
 template <typename T>
-class HistoryChannel {
+class HistoryChannels {
  public:
-  using History = std::array<T, kHistoryLength>;
+  static constexpr int kChannels = kDeltaHeadSize / kWarpSize;
+  using History = std::array<std::array<T, kChannels>, kHistoryLength>;
 
-  __device__ HistoryChannel(const DeltaParams& layer, const MixerSequence& sequence, int stream,
-                            int head, int channel)
+  __device__ HistoryChannels(const DeltaParams& layer, const MixerSequence& sequence, int stream,
+                             int head)
       : layer_(layer),
         sequence_(sequence),
         inputs_(layer.inputs[stream].at<const T>(sequence.start, layer.head_of(stream, head)) +
-                channel),
+                lane_index()),
         token_stride_(layer.inputs[stream].strides[0]),
-        channel_(layer.first_conv_channel(stream, head) + channel) {}
+        first_channel_(layer.first_conv_channel(stream, head) + lane_index()) {}
 
   [[nodiscard]] __device__ History after(int tokens) const {
     History history{};
 #pragma unroll
     for (int i = 0; i < kHistoryLength; ++i) {
       const int t = tokens - kHistoryLength + i;
-      if (t >= 0) {
-        history[i] = inputs_[t * token_stride_];
-      } else if (sequence_.has_history) {
-        history[i] =
-            *layer_.conv_states.at<const T>(sequence_.conv_slot, channel_, kHistoryLength + t);
-      }
+      if (t < 0 && !sequence_.has_history) continue;
+      const T* row = t >= 0 ? inputs_ + t * token_stride_
+                            : column(sequence_.conv_slot, kHistoryLength + t);
+      const int64_t stride = t >= 0 ? 1 : layer_.conv_states.strides[1];
+#pragma unroll
+      for (int c = 0; c < kChannels; ++c) history[i][c] = row[c * kWarpSize * stride];
     }
     return history;
   }
 
   __device__ void store(int slot, const History& history) const {
 #pragma unroll
-    for (int i = 0; i < kHistoryLength; ++i)
-      *layer_.conv_states.at<T>(slot, channel_, i) = history[i];
+    for (int i = 0; i < kHistoryLength; ++i) {
+#pragma unroll
+      for (int c = 0; c < kChannels; ++c)
+        column(slot, i)[c * kWarpSize * layer_.conv_states.strides[1]] = history[i][c];
+    }
   }
 
  private:
+  [[nodiscard]] __device__ T* column(int slot, int index) const {
+    return layer_.conv_states.at<T>(slot, first_channel_, index);
+  }
+
   const DeltaParams& layer_;
   MixerSequence sequence_;
   const T* inputs_;
   int64_t token_stride_;
-  int channel_;
+  int first_channel_;
 };
 
 template <typename T>
 __device__ void store_histories(const DeltaMixerParams& params, int index,
                                 const MixerSequence& sequence, int head) {
   const DeltaParams& layer = params.layer;
-  const int stream = thread_index() / kDeltaHeadSize;
+  const int stream = warp_index();
   if (!layer.conv_weight || sequence.length == 0 || !layer.owns_history(stream, head)) return;
-  const HistoryChannel<T> channel(layer, sequence, stream, head, thread_index() % kDeltaHeadSize);
-  const auto last = channel.after(sequence.length);
+  const HistoryChannels<T> channels(layer, sequence, stream, head);
+  const auto last = channels.after(sequence.length);
   wait_for_previous_launch();
   for (int entry = 0; entry < params.checkpoints; ++entry) {
     const Checkpoint checkpoint = params.checkpoint(index, sequence.length, entry);
     if (checkpoint.conv_slot >= 0)
-      channel.store(checkpoint.conv_slot, channel.after(checkpoint.tokens));
+      channels.store(checkpoint.conv_slot, channels.after(checkpoint.tokens));
   }
-  channel.store(sequence.conv_slot, last);
+  channels.store(sequence.conv_slot, last);
 }
 
 // One pool, and the arguments that name its slots.
@@ -156,7 +164,7 @@ __device__ bool offsets_decrease(const PackedOffsets& offsets) {
 }
 
 template <typename T>
-__global__ void __launch_bounds__(kHistoryThreads)
+__global__ void __launch_bounds__(kHistoryThreads, 8)
     delta_mixer_histories(const __grid_constant__ DeltaMixerParams params, Divisor heads,
                           BadValueLog log) {
   if (params.offsets.sequences == 0) wait_for_previous_launch();  // There was no main kernel.
@@ -173,10 +181,10 @@ __global__ void __launch_bounds__(kHistoryThreads)
   if (sequence.is_skipped() || params.offsets.is_bad(index)) {
     fill_outputs<T>(params.layer, head, sequence.start, sequence.start + sequence.length,
                     is_padding(params, index) ? 0 : NAN);
-  } else if (thread_index() < kChannelThreads) {
+  } else if (warp_index() < kConvInputs) {
     store_histories<T>(params, index, sequence, head);
   }
-  if (thread_index() >= kChannelThreads) audit_sequence(params, log, index, head);
+  if (warp_index() == kConvInputs) audit_sequence(params, log, index, head);
 }
 
 }  // namespace

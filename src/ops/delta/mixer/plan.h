@@ -22,8 +22,8 @@ inline constexpr int kMaxIntraChunkBlocks = 4;
 inline constexpr int kIntraChunkSlots = 7;
 inline constexpr int kWyFactorsBytes = 29312;
 
-// A thread for each channel of a head's q, k and v, and a warp that looks for bad values.
-inline constexpr int kHistoryThreads = kConvInputs * kDeltaHeadSize + 32;
+// A warp for each of a head's q, k and v, and one that looks for bad values.
+inline constexpr int kHistoryThreads = (kConvInputs + 1) * 32;
 
 // Costs are in chunks. Loading and storing a state takes about as long as this many.
 inline constexpr int kStateCost = 4;
