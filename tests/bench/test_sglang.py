@@ -11,12 +11,13 @@ import pytest
 import torch
 
 from onepass import cli
+from onepass.bench import command
 from onepass.bench.record import ResumeError
 from onepass.bench.sglang import (
-    CASES,
     MODELS,
     EngineError,
     agreement,
+    cases_of,
     chart,
     print_distances,
     print_sweep,
@@ -27,8 +28,11 @@ from onepass.bench.sglang import (
     timing,
 )
 from onepass.bench.sglang.both_ways import Comparison, row_distances
+from onepass.bench.sglang.probe import STATUS_KEY
 from onepass.bench.sglang.routes import rank_gaps
 from onepass.engines.sglang.stage import Hook
+
+CASES = cases_of(MODELS["glm"])
 
 
 def compared(ours, *, tokens=2, serves=None):
@@ -212,6 +216,57 @@ def test_a_steps_time_leaves_out_the_prefill(monkeypatch, tokens_per_step):
     assert timing._time(timing.Case("any", 1, 4, runs=2, steps=64), engine) == 3000
 
 
+def engine_that_makes(clock, batches_of):
+    """A stand-in whose forward passes, which depend on the prompts' lengths, take 0.1 s each."""
+    batches = []
+
+    def generate(input_ids, **_):
+        batches[:] = batches_of([len(prompt) for prompt in input_ids])
+        clock.now += 0.1 * len(batches)
+        return [{"meta_info": {"cached_tokens": 0}}]
+
+    return SimpleNamespace(
+        generate=generate,
+        flush_cache=lambda: None,
+        get_server_info=lambda: {"internal_states": [{STATUS_KEY: {"batches": batches}}]},
+    )
+
+
+def test_a_mixed_batchs_time_leaves_out_the_decoding_requests_prefill(monkeypatch):
+    clock = SimpleNamespace(now=0.0)
+    monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=lambda: clock.now))
+    engine = engine_that_makes(
+        clock, lambda lengths: [[256] * 32, *[[7936] + [1] * 32] * (sum(lengths[32:]) // 7936)]
+    )
+    assert timing._time(CASES["sglang/glm/mixed-b32"], engine) == 200_000
+
+
+@pytest.mark.parametrize("job", [timing._time, timing._profile])
+def test_other_batches_than_a_case_claims_are_refused(job):
+    engine = engine_that_makes(SimpleNamespace(now=0.0), lambda each: [each[:32], each[32:]])
+    with pytest.raises(EngineError, match=r"of \[64 x 128\], got \[32 x 128\], \[32 x 128\]$"):
+        job(CASES["sglang/glm/prefill-64x128"], engine)
+
+
+def test_the_longest_kernels_are_listed_by_their_short_names():
+    kernels = {
+        "void onepass::(anonymous namespace)::moe_products<onepass::BFloat16>(Products)": 30,
+        "void onepass::(anonymous namespace)::moe_products<onepass::Float8>(Products)": 30,
+        "void cutlass::device_kernel<flash::enable_sm90_or_later<flash::FlashAttn<2> > >(P)": 70,
+        "onepass::(anonymous namespace)::sparse_unions(onepass::QueryGroups)": 50,
+        "Memcpy DtoD (Device -> Device)": 40,
+        **{f"small_{index}": 1 for index in range(20)},
+    }
+    listed = list(profile.by_kernel([(1, kernels)] * 2).items())
+    assert len(listed) == profile.LISTED_KERNELS
+    assert listed[:4] == [
+        ("FlashAttn", 140),
+        ("moe_products", 120),
+        ("sparse_unions", 100),
+        ("Memcpy DtoD (Device -> Device)", 80),
+    ]
+
+
 def test_routing_is_fixed_only_for_comparing():
     gate = torch.nn.ParameterDict({"e_score_correction_bias": torch.empty(288)})
     MODELS["glm"].draw_weights(gate, for_comparing=False)
@@ -224,7 +279,10 @@ def test_routing_is_fixed_only_for_comparing():
     ("arguments", "message"),
     [
         (["--compare"], "go with --engine"),
-        (["--engine", "sglang", "gqa"], "takes no selection"),
+        (["--engine", "sglang", "gqa"], "no case matches 'gqa'"),
+        (["--engine", "sglang", "tp4", "--model", "qwen3.5"], "no case matches 'tp4'"),
+        (["--engine", "sglang", "--no-peers"], "takes no selection"),
+        (["--engine", "sglang", "--compare", "mixed"], "do not go with --compare"),
         (["--engine", "sglang", "--engine-options", "[1]"], "expected a JSON object"),
         (["--engine", "sglang", "--compare", "--json", "x"], "do not go with --compare"),
         (["--engine", "sglang", "--resume"], "needs a --json FILE that exists"),
@@ -304,15 +362,37 @@ def started(monkeypatch):
     return started
 
 
+def time_all(path, model="glm", **options):
+    return print_times(
+        MODELS[model], list(cases_of(MODELS[model]).values()), 45, {}, path, **options
+    )
+
+
+def test_patterns_choose_cases_and_add_them_to_a_record(started, monkeypatch, tmp_path):
+    monkeypatch.setattr(command, "release_problem", lambda: None)
+    monkeypatch.setattr(command, "cuda_problem", lambda: None)
+    path = tmp_path / "steps.json"
+    arguments = ["--engine", "sglang", "--json", str(path)]
+    assert cli.main(["bench", "prefill-8k", *arguments]) == 0
+    assert cli.main(["bench", "tp4", "prefill-8k", *arguments, "--resume"]) == 0
+    cases = json.loads(path.read_text())["cases"]
+    layers = {name: case.get("layers") for name, case in cases.items()}
+    assert layers == {"sglang/glm/prefill-8k": None, "sglang/glm/prefill-tp4": 12}
+    texts = [setup.model.config(setup.layers)["text_config"] for setup in started]
+    keys = ("num_hidden_layers", "linear_num_heads", "num_attention_heads", "moe_intermediate_size")
+    shapes = [tuple(text[key] for key in keys) for text in texts]
+    assert shapes == [(45, 8, 8, 256)] * 2 + [(12, 16, 16, 512)] * 2
+
+
 def test_a_resumed_run_starts_only_the_missing_cases_engines(started, tmp_path):
     path = tmp_path / "steps.json"
-    print_times(MODELS["glm"], 45, {}, path)
+    time_all(path)
     record = json.loads(path.read_text())
     del record["cases"]["sglang/glm/verify-b8-n4"]
     record["cases"]["sglang/glm/decode-b1"]["us"] = 123
     path.write_text(json.dumps(record))
     started.clear()
-    assert print_times(MODELS["glm"], 45, {}, path, resume=True) == 0
+    assert time_all(path, resume=True) == 0
     cases = json.loads(path.read_text())["cases"]
     assert (len(cases), cases["sglang/glm/decode-b1"]["us"]) == (len(CASES), 123)
     assert [setup.side for setup in started] == ["stock", "onepass"]
@@ -327,18 +407,18 @@ def test_a_resumed_run_starts_only_the_missing_cases_engines(started, tmp_path):
 )
 def test_another_runs_record_is_not_resumed(started, tmp_path, model, changes, message):
     path = tmp_path / "steps.json"
-    print_times(MODELS["glm"], 45, {}, path)
+    time_all(path)
     path.write_text(text := json.dumps(json.loads(path.read_text()) | changes))
     started.clear()
     with pytest.raises(ResumeError, match=message):
-        print_times(MODELS[model], 45, {}, path, resume=True)
+        time_all(path, model, resume=True)
     assert (path.read_text(), started) == (text, [])
 
 
 @pytest.mark.usefixtures("started")
 def test_a_run_records_launches_and_floors(tmp_path, capsys):
     path = tmp_path / tables.STEPS_RECORD
-    assert print_times(MODELS["glm"], 45, {}, path) == 0
+    assert time_all(path) == 0
     assert "7 to 3\n" in capsys.readouterr().out
     cases = json.loads(path.read_text())["cases"]
     with_floors = [name for name, case in cases.items() if "floor_stage_us" in case]
@@ -348,6 +428,9 @@ def test_a_run_records_launches_and_floors(tmp_path, capsys):
     lines = "\n".join(tables.sections(tmp_path)).splitlines()
     assert "| Projections | 700 | 300 | 470 | 7 | 3 |" in lines
     assert "| Other | - | - | - | - | - |" in lines
+    assert "| `prefill-8k`: one prompt of 8192 tokens | 1.0 | 1.0 | 1.00 | 2.33 |" in lines
+    assert "| Projections | 700 | 300 | 7 | 3 |" in lines
+    assert "| `nvjet_tst`: 700 | `linear_few_tokens`: 300 |" in lines
 
 
 def ticks(batches, **changes):

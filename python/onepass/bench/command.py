@@ -163,7 +163,9 @@ def _bench_engine(args: argparse.Namespace) -> int:
         raise _UsageError(
             f"--layers: expected {sglang.FEWEST_LAYERS} to {model.layers}, got {args.layers}"
         )
-    points = _select(args.patterns or ["*"], sglang.POINTS, "point")
+    patterns = args.patterns or ["*"]
+    points = _select(patterns, sglang.POINTS, "point") if args.sweep else []
+    cases = [] if args.sweep else _select(patterns, sglang.cases_of(model), "case")
     if problem := release_problem():
         raise _UsageError(f"SGLang: {problem}")
     _require_gpu()
@@ -172,19 +174,20 @@ def _bench_engine(args: argparse.Namespace) -> int:
     layers = args.layers or model.layers
     if args.sweep:
         return sglang.print_sweep(points, layers, args.engine_options, args.json)
-    return sglang.print_times(model, layers, args.engine_options, args.json, resume=args.resume)
+    return sglang.print_times(
+        model, cases, layers, args.engine_options, args.json, resume=args.resume
+    )
 
 
 def _check_engine_mode(args: argparse.Namespace) -> None:
     if args.record or args.report:
         raise _UsageError("--record and --report do not go with --engine")
-    selects_peers = args.no_peers or args.skip_peers or args.keep_peers
-    if (args.patterns and not args.sweep) or selects_peers:
-        raise _UsageError("--engine times all its cases on both sides, and takes no selection")
+    if args.no_peers or args.skip_peers or args.keep_peers:
+        raise _UsageError("--engine times both sides, and takes no selection of peers")
     if args.resume and (args.sweep or not (args.json and args.json.is_file())):
         raise _UsageError("with --engine, --resume needs a --json FILE that exists, and no --sweep")
-    if args.compare and (args.json or args.layers or args.sweep):
-        raise _UsageError("--json, --layers and --sweep do not go with --compare")
+    if args.compare and (args.patterns or args.json or args.layers or args.sweep):
+        raise _UsageError("PATTERN, --json, --layers and --sweep do not go with --compare")
     if args.sweep and args.model not in (None, sglang.SWEPT_MODEL.name):
         raise _UsageError(f"--sweep runs only --model {sglang.SWEPT_MODEL.name}")
 

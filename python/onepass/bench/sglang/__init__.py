@@ -7,6 +7,7 @@ from typing import Any
 
 from onepass.bench.record import save
 from onepass.bench.sglang import agreement, sweep, timing
+from onepass.bench.sglang.cases import Case, cases_of
 from onepass.bench.sglang.chart import stage_chart
 from onepass.bench.sglang.engine import EngineError
 from onepass.bench.sglang.model import FEWEST_LAYERS, Model
@@ -14,15 +15,14 @@ from onepass.bench.sglang.models import MODELS
 from onepass.bench.sglang.sweep import MODEL as SWEPT_MODEL
 from onepass.bench.sglang.sweep import POINTS
 from onepass.bench.sglang.tables import sections
-from onepass.bench.sglang.timing import CASES
 
 __all__ = [
-    "CASES",
     "FEWEST_LAYERS",
     "MODELS",
     "POINTS",
     "SWEPT_MODEL",
     "EngineError",
+    "cases_of",
     "print_distances",
     "print_sweep",
     "print_times",
@@ -32,6 +32,7 @@ __all__ = [
 
 def print_times(
     model: Model,
+    cases: Sequence[Case],
     layers: int,
     options: Mapping[str, Any],
     path: Path | None,
@@ -48,7 +49,7 @@ def print_times(
         else timing.new_record(layers, options)
     )
     title = _title(model, record)
-    for _ in _printing(title, timing.measure(model, record)):
+    for _ in _printing(title, timing.measure(model, cases, record)):
         if path and record["cases"]:
             save(record, path)
             path.with_suffix(".svg").write_text(stage_chart(title, record), encoding="utf-8")

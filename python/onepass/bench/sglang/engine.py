@@ -18,6 +18,7 @@ from onepass.engines.sglang.planning import SWITCH, choose_stages
 
 _T = TypeVar("_T")
 
+CHUNK = 8192
 DRAFT_TOKENS = 4
 MTP = {
     "speculative_algorithm": "EAGLE",
@@ -36,7 +37,7 @@ _OPTIONS = {
     "watchdog_timeout": 1200,
     "kv_cache_dtype": "bfloat16",
     "context_length": 40960,
-    "chunked_prefill_size": 8192,
+    "chunked_prefill_size": CHUNK,
     "mem_fraction_static": 0.9,
     "max_total_tokens": 300_000,
     "max_running_requests": 32,
@@ -57,6 +58,7 @@ class Setup:
     """What an engine runs. ``options`` are arguments of ``sglang.Engine``.
 
     ``states_per_request`` replaces the engine's own estimate, by which it limits its batch.
+    With ``exact_batches``, prompts that fit a chunk are one batch, and the status lists each batch.
     """
 
     side: Side
@@ -66,6 +68,7 @@ class Setup:
     for_comparing: bool = False
     free_routing: bool = False
     states_per_request: int | None = None
+    exact_batches: bool = False
 
 
 class Worker:
@@ -112,9 +115,15 @@ def random_prompts(lengths: Sequence[int], seed: int = 0) -> list[list[int]]:
     return [draw.choices(_TOKEN_IDS, k=length) for length in lengths]
 
 
-def generate(engine: Any, prompts: list[list[int]], tokens: int, **options: Any) -> list[Any]:
-    """Continue each prompt greedily by exactly so many tokens."""
-    sampling = {"temperature": 0, "max_new_tokens": tokens, "ignore_eos": True}
+def generate(
+    engine: Any, prompts: list[list[int]], tokens: int | Sequence[int], **options: Any
+) -> list[Any]:
+    """Continue the prompts greedily by exactly so many tokens, or each by its own number."""
+
+    def greedy(count: int) -> dict[str, Any]:
+        return {"temperature": 0, "max_new_tokens": count, "ignore_eos": True}
+
+    sampling = greedy(tokens) if isinstance(tokens, int) else list(map(greedy, tokens))
     return list(engine.generate(input_ids=prompts, sampling_params=sampling, **options))
 
 
@@ -147,6 +156,7 @@ def _start(setup: Setup, folder: Path, log: Path) -> None:
         free_routing=setup.free_routing,
         both_ways=both_ways,
         states_per_request=setup.states_per_request,
+        exact_batches=setup.exact_batches,
     )
     Engine.run_scheduler_process_func = staticmethod(partial(run_scheduler, probe))
     _engine = Engine(model_path=str(folder), **{**_OPTIONS, **setup.model.options, **setup.options})

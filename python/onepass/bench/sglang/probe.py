@@ -5,6 +5,7 @@ from typing import Any, Literal, TypedDict
 
 import torch
 
+from onepass.bench.sglang.batches import Batch, admit_by_tokens, new_tokens
 from onepass.bench.sglang.both_ways import Comparison, Distance, NoComparison
 from onepass.bench.sglang.layers import ProductComparison, SparseLayerComparison
 from onepass.bench.sglang.model import Model
@@ -36,6 +37,7 @@ class Status(TypedDict):
     distances: dict[str, Distance]
     profiles: list[Profile]
     ticks: list[Tick]
+    batches: list[Batch]
     peak_bytes: int
 
 
@@ -58,17 +60,20 @@ class Probe:
         free_routing: bool,
         both_ways: list[str],
         states_per_request: int | None = None,
+        exact_batches: bool = False,
     ) -> None:
         self._model = model
         self._for_comparing = for_comparing
         self._free_routing = free_routing
         self._both_ways = both_ways
         self._states_per_request = states_per_request
+        self._exact_batches = exact_batches
         self._comparisons: dict[str, Comparison] = {}
         self._tokens: dict[Any, torch.Tensor] = {}  # For the target's runner, and any draft's.
         self._runners: list[Any] = []
         self._profiles: list[Profile] = []
         self._ticks: list[Tick] = []
+        self._batches: list[Batch] = []
 
     def register(self) -> None:
         """Hook the engine. It applies these hooks together with those of its plugins."""
@@ -89,6 +94,9 @@ class Probe:
                 lambda _configurator: self._states_per_request,
                 HookType.REPLACE,
             )
+        if self._exact_batches:
+            admission = "managers.scheduler.Scheduler.get_new_batch_prefill"
+            hook(admission, admit_by_tokens, HookType.AROUND)
         if self._both_ways:
             HookRegistry.register(BACKENDS_READY, self._compare_stages, HookType.AFTER)
             hook("model_executor.model_runner.ModelRunner.forward", self._count, HookType.BEFORE)
@@ -100,6 +108,8 @@ class Probe:
 
     def _watch(self, run_batch: Any, scheduler: Any, batch: Any, *args: Any, **kwargs: Any) -> Any:
         run = partial(run_batch, scheduler, batch, *args, **kwargs)
+        if self._exact_batches:
+            self._batches.append(new_tokens(batch))
         if is_wanted(batch):
             result, kernels, counts = profile(run)
             self._profiles.append(((len(batch.reqs), kernels), counts))
@@ -147,9 +157,10 @@ class Probe:
             },
             profiles=self._profiles,
             ticks=self._ticks,
+            batches=self._batches,
             peak_bytes=torch.cuda.max_memory_allocated(),
         )
-        self._profiles, self._ticks = [], []
+        self._profiles, self._ticks, self._batches = [], [], []
 
 
 def _name(stage: str, runner: Any) -> str:

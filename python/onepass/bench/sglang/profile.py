@@ -1,7 +1,7 @@
 """Where the GPU's time goes in a step of the engine."""
 
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, TypeVar
 
@@ -30,6 +30,10 @@ _PATTERNS = {
     "Other": r"",
 }
 STAGES = tuple(_PATTERNS)
+
+LISTED_KERNELS = 16
+# CUTLASS launches every kernel through these templates, so their argument names it.
+_WRAPPERS = {"device_kernel", "enable_sm90_or_later", "Kernel", "Kernel2"}
 
 
 class Launch(NamedTuple):
@@ -97,3 +101,18 @@ def by_stage(steps: Iterable[Step]) -> dict[str, float]:
         for name, us in kernels.items():
             times[stage_of(name)] += us
     return {stage: round(us, 1) for stage, us in times.items() if us}
+
+
+def by_kernel(steps: Iterable[Step]) -> dict[str, float]:
+    """Return the steps' longest kernels, longest first. A template's instances count as one."""
+    times: defaultdict[str, float] = defaultdict(float)
+    for _, kernels in steps:
+        for name, us in kernels.items():
+            times[_short_name(name)] += us
+    longest = sorted(times, key=lambda name: -times[name])[:LISTED_KERNELS]
+    return {name: round(times[name], 1) for name in longest}
+
+
+def _short_name(kernel: str) -> str:
+    names = re.findall(r"(\w+)[<(]", kernel)
+    return next((name for name in names if name not in _WRAPPERS), kernel)

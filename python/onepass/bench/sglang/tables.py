@@ -1,11 +1,13 @@
 """The performance page's sections on SGLang, generated from the engine's two records."""
 
+import itertools
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from onepass.bench.markdown import paragraph, table, verdict
 from onepass.bench.sglang import sweep, timing
+from onepass.bench.sglang.cases import cases_of
 from onepass.bench.sglang.models import MODELS
 from onepass.bench.sglang.profile import STAGES
 from onepass.bench.sglang.timing import PEER
@@ -13,12 +15,48 @@ from onepass.bench.sglang.timing import PEER
 STEPS_RECORD = Path("docs/benchmarks/engines.json")
 SWEEP_RECORD = Path("docs/benchmarks/engines-sweep.json")
 
+_ITEMISED_PREFILL = "prefill-8k"
+
 
 def sections(root: Path) -> Iterator[str]:
-    """Yield the blocks of a section for each record that the checkout at ``root`` has."""
-    for path, section in ((STEPS_RECORD, stage_section), (SWEEP_RECORD, sweep_section)):
+    """Yield the blocks of the sections on each record that the checkout at ``root`` has."""
+    for path, section in (
+        (STEPS_RECORD, prefill_section),
+        (STEPS_RECORD, stage_section),
+        (SWEEP_RECORD, sweep_section),
+    ):
         if (root / path).is_file():
             yield from section(json.loads((root / path).read_text(encoding="utf-8")))
+
+
+def prefill_section(record: timing.Record) -> Iterator[str]:
+    """Yield a table of the prefills, and one of them by stage and by kernel."""
+    timed = {name: case for name, case in record["cases"].items() if "kernel_us" in case}
+    if not timed:
+        return
+    model = next(iter(timed)).split("/")[1]
+    yield "## Prefill in SGLang"
+    yield paragraph(
+        f"{_origin(record, model)} Times are wall milliseconds of "
+        "[these cases](sglang.md#speed). The last column compares only the time that kernels ran, "
+        "in one profiled run."
+    )
+    rows = []
+    for name, case in cases_of(MODELS[model]).items():
+        if figures := timed.get(name):
+            stock, ours = figures["peers"][PEER] / 1000, figures["us"] / 1000
+            busy = sum(figures["peers_stage_us"][PEER].values()) / sum(figures["stage_us"].values())
+            label = f"`{case.name}`: {case.description}"
+            rows.append([label, f"{stock:.1f}", f"{ours:.1f}", *map(verdict, (stock / ours, busy))])
+    yield table(["Case", PEER, "onepass", "Speed-up", "On the GPU"], rows, align="--:")
+    if figures := timed.get(f"sglang/{model}/{_ITEMISED_PREFILL}"):
+        yield paragraph(
+            f"These are `{_ITEMISED_PREFILL}`'s microseconds on the GPU by stage, and each side's "
+            "longest kernels. A kernel goes to a stage by its name, and the instances of a "
+            "template count as one kernel."
+        )
+        yield _stage_table(_ITEMISED_PREFILL, figures)
+        yield _kernel_table(figures)
 
 
 def stage_section(record: timing.Record) -> Iterator[str]:
@@ -40,18 +78,8 @@ def stage_section(record: timing.Record) -> Iterator[str]:
         "touch, and each request's states, indexer keys and selected rows. Activations and writes "
         "do not count."
     )
-    header = [PEER, "onepass", "Floor", f"{PEER}'s launches", "onepass's launches"]
     for name, case in cases.items():
-        columns = (
-            *(case["peers_stage_us"][PEER], case["stage_us"], case["floor_stage_us"]),
-            *(case["peers_stage_launches"][PEER], case["stage_launches"]),
-        )
-        rows = [
-            [stage, *(f"{column[stage]:.0f}" if stage in column else "-" for column in columns)]
-            for stage in STAGES
-        ]
-        rows.append(["All", *(f"{sum(column.values()):.0f}" for column in columns)])
-        yield table([f"`{name.rpartition('/')[2]}`", *header], rows, align="--:")
+        yield _stage_table(name.rpartition("/")[2], case)
     yield f"```sh\nonepass bench --engine sglang --json {STEPS_RECORD}\n```"
 
 
@@ -89,6 +117,30 @@ def sweep_section(record: sweep.Record) -> Iterator[str]:
     )
     yield table(header, rows, align="--:")
     yield f"```sh\nonepass bench --engine sglang --sweep --json {SWEEP_RECORD}\n```"
+
+
+def _stage_table(name: str, case: timing.Figures) -> str:
+    columns: dict[str, Mapping[str, float]] = {
+        PEER: case["peers_stage_us"][PEER],
+        "onepass": case["stage_us"],
+        **({"Floor": case["floor_stage_us"]} if "floor_stage_us" in case else {}),
+        f"{PEER}'s launches": case["peers_stage_launches"][PEER],
+        "onepass's launches": case["stage_launches"],
+    }
+    rows = [
+        [stage, *(f"{each[stage]:.0f}" if stage in each else "-" for each in columns.values())]
+        for stage in STAGES
+    ]
+    rows.append(["All", *(f"{sum(each.values()):.0f}" for each in columns.values())])
+    return table([f"`{name}`", *columns], rows, align="--:")
+
+
+def _kernel_table(case: timing.Figures) -> str:
+    stock, ours = (
+        [f"`{name}`: {us:.0f}" for name, us in times.items()]
+        for times in (case["peers_kernel_us"][PEER], case["kernel_us"])
+    )
+    return table([PEER, "onepass"], itertools.zip_longest(stock, ours, fillvalue="-"), align="---")
 
 
 def _origin(record: timing.Run, model: str) -> str:

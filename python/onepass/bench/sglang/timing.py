@@ -1,19 +1,21 @@
 """Times whole steps of the engine, stock and with the plugin."""
 
 import datetime
+import itertools
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple, NotRequired, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 import torch
 
 from onepass._native import source_hash
 from onepass.bench.record import ResumeError, installed_versions, load_to_resume
+from onepass.bench.sglang.batches import Batch
+from onepass.bench.sglang.cases import GROUPS, PAGE, Case, Group, case_id, cases_of
 from onepass.bench.sglang.engine import (
-    DRAFT_TOKENS,
-    MTP,
+    CHUNK,
     EngineError,
     Setup,
     generate,
@@ -23,8 +25,15 @@ from onepass.bench.sglang.engine import (
     status,
 )
 from onepass.bench.sglang.model import Model
-from onepass.bench.sglang.probe import Side
-from onepass.bench.sglang.profile import DECODES, PREFILLS, Profile, by_stage, launches_by_stage
+from onepass.bench.sglang.probe import Side, Status
+from onepass.bench.sglang.profile import (
+    DECODES,
+    PREFILLS,
+    Profile,
+    by_kernel,
+    by_stage,
+    launches_by_stage,
+)
 from onepass.bench.timing import measure_read_rate, release_unused_memory
 
 PEER = "SGLang"
@@ -34,34 +43,11 @@ _LEAD_TOKENS = 8
 _POOLS_GIBIBYTES = 12  # What an engine needs however few its layers.
 
 
-class Case(NamedTuple):
-    """A batch of prompts. Its time is that of the prefill or, with ``steps``, of a later step."""
-
-    name: str
-    requests: int
-    length: int
-    runs: int
-    steps: int = 0
-
-
-_PLAIN = (
-    Case("prefill-8k", requests=1, length=8192, runs=5),
-    Case("prefill-32k", requests=1, length=32768, runs=3),
-    Case("decode-b1", requests=1, length=8192, runs=2, steps=256),
-    Case("decode-b32", requests=32, length=2560, runs=2, steps=256),
-)
-_SPECULATIVE = (Case(f"verify-b8-n{DRAFT_TOKENS}", requests=8, length=2560, runs=2, steps=128),)
-_GROUPS: tuple[tuple[tuple[Case, ...], dict[str, Any]], ...] = (
-    (_PLAIN, {"cuda_graph_bs_decode": [1, 32]}),
-    (_SPECULATIVE, {"cuda_graph_bs_decode": [8], "max_running_requests": 8, **MTP}),
-)
-CASES = {case.name: case for cases, _ in _GROUPS for case in cases}
-
-
 class Figures(TypedDict):
     """A case's wall time, its GPU time by stage, and the most memory that its engine allocated.
 
     Launches are those of the profiled step, or of all a prefill's chunks, with copies and memsets.
+    A prefill also has its longest kernels, and a case with fewer layers than its run says how many.
     """
 
     us: float
@@ -76,6 +62,9 @@ class Figures(TypedDict):
     stage_launches: dict[str, int]
     peers_stage_launches: dict[str, dict[str, int]]
     floor_stage_us: NotRequired[dict[str, float]]
+    kernel_us: NotRequired[dict[str, float]]
+    peers_kernel_us: NotRequired[dict[str, dict[str, float]]]
+    layers: NotRequired[int]
 
 
 class Run(TypedDict):
@@ -119,7 +108,7 @@ def resumed(path: Path, model: Model, layers: int, options: Mapping[str, Any]) -
     """Load a record to which this run may add."""
     expected = {key: value for key, value in describe_run(layers, options).items() if key != "date"}
     record: Record = load_to_resume(path, expected)
-    if others := record["cases"].keys() - {_id(model, case) for case in CASES.values()}:
+    if others := record["cases"].keys() - cases_of(model).keys():
         raise ResumeError(f"cannot resume {path}: {min(others)} is not a case of {model.name}")
     return record
 
@@ -131,48 +120,78 @@ def sides_that_fit(model: Model, layers: int, more_gibibytes: int = 0) -> list[t
     return [_SIDES] if torch.cuda.mem_get_info()[0] >= needed else [(side,) for side in _SIDES]
 
 
-def measure(model: Model, record: Record) -> Iterator[str]:
-    """Add the cases that the record lacks, and yield a line of progress around each step."""
-    groups_of_sides = sides_that_fit(model, record["layers"])
-    for group, own_options in _GROUPS:
-        if not (cases := tuple(case for case in group if _id(model, case) not in record["cases"])):
-            continue
-        options = {"cuda_graph_bs_prefill": [8192], **own_options, **record["options"]}
-        times, statuses, profiles = {}, {}, {}
-        for sides in groups_of_sides:
-            yield f"Starting {' and '.join(sides)}; the first start compiles for minutes"
-            with start_engines(
-                [Setup(side, model, record["layers"], options) for side in sides]
-            ) as workers:
-                for wait in [worker.submit(partial(_warm_up, cases)) for worker in workers]:
-                    wait()
-                for side, worker in zip(sides, workers, strict=True):
-                    for case in cases:
-                        us = times[side, case] = worker.submit(partial(_time, case))()
-                        yield f"{case.name:14}{side:8}{us / 1000:9.2f} ms"
-                    statuses[side] = worker.submit(status)()
-                    for case in cases:  # The profiler goes last, as it slows later launches.
-                        profiles[side, case] = worker.submit(partial(_profile, case))()
-        for case in cases:
-            ours, stock = profiles["onepass", case], profiles["stock", case]
-            launches, stock_launches = launches_by_stage(ours), launches_by_stage(stock)
-            figures = record["cases"][_id(model, case)] = Figures(
-                us=times["onepass", case],
-                peers={PEER: times["stock", case]},
-                peak_bytes=statuses["onepass"]["peak_bytes"],
-                peers_peak_bytes={PEER: statuses["stock"]["peak_bytes"]},
-                stages=statuses["onepass"]["taken"],
-                stage_us=by_stage([step for step, _ in ours]),
-                peers_stage_us={PEER: by_stage([step for step, _ in stock])},
-                launches=sum(launches.values()),
-                peers_launches={PEER: sum(stock_launches.values())},
-                stage_launches=launches,
-                peers_stage_launches={PEER: stock_launches},
-            )
-            if floors := _floors(model, case, options, record):
-                figures["floor_stage_us"] = floors
-        yield from left_stages(statuses["onepass"])
-        yield f"Timed {len(record['cases'])} of {len(CASES)} cases"
+def measure(model: Model, cases: Collection[Case], record: Record) -> Iterator[str]:
+    """Add those of the cases that the record lacks, and yield a line of progress at each step."""
+    wanted = [case for case in cases if case_id(model, case) not in record["cases"]]
+    plans = []
+    for group in GROUPS:
+        if own := tuple(case for case in group.cases if case in wanted):
+            rank = group.rank or model
+            layers = min(record["layers"], group.most_layers or rank.layers)
+            # This comes before any engine starts, since one that has just ended still has memory.
+            plans.append((group._replace(cases=own), rank, layers, sides_that_fit(rank, layers)))
+    for plan in plans:
+        yield from _measure_group(*plan, record)
+        yield f"Timed {len(record['cases'])} of {len(cases_of(model))} cases"
+
+
+def _measure_group(
+    group: Group, model: Model, layers: int, turns: Sequence[Sequence[Side]], record: Record
+) -> Iterator[str]:
+    cases = group.cases
+    options = {"cuda_graph_bs_prefill": [CHUNK], **group.options, **record["options"]}
+    is_exact = any(case.batches for case in cases)
+    times: dict[Case, dict[Side, float]] = {case: {} for case in cases}
+    profiles: dict[Case, dict[Side, list[Profile]]] = {case: {} for case in cases}
+    statuses: dict[Side, Status] = {}
+    for sides in turns:
+        yield f"Starting {' and '.join(sides)}; the first start compiles for minutes"
+        setups = [Setup(side, model, layers, options, exact_batches=is_exact) for side in sides]
+        with start_engines(setups) as workers:
+            for wait in [worker.submit(partial(_warm_up, cases)) for worker in workers]:
+                wait()
+            for side, worker in zip(sides, workers, strict=True):
+                for case in cases:
+                    us = times[case][side] = worker.submit(partial(_time, case))()
+                    yield f"{case.name:16}{side:8}{us / 1000:9.2f} ms"
+                statuses[side] = worker.submit(status)()
+                for case in cases:  # The profiler goes last, as it slows later launches.
+                    profiles[case][side] = worker.submit(partial(_profile, case))()
+    for case in cases:
+        figures = _figures(case, times[case], statuses, profiles[case])
+        if floors := _floors(model, case, options, record):
+            figures["floor_stage_us"] = floors
+        if layers != record["layers"]:
+            figures["layers"] = layers
+        record["cases"][case_id(model, case)] = figures
+    yield from left_stages(statuses["onepass"])
+
+
+def _figures(
+    case: Case,
+    times: Mapping[Side, float],
+    statuses: Mapping[Side, Status],
+    profiles: Mapping[Side, list[Profile]],
+) -> Figures:
+    stock, ours = ([step for step, _ in profiles[side]] for side in _SIDES)
+    stock_launches, launches = (launches_by_stage(profiles[side]) for side in _SIDES)
+    figures = Figures(
+        us=times["onepass"],
+        peers={PEER: times["stock"]},
+        peak_bytes=statuses["onepass"]["peak_bytes"],
+        peers_peak_bytes={PEER: statuses["stock"]["peak_bytes"]},
+        stages=statuses["onepass"]["taken"],
+        stage_us=by_stage(ours),
+        peers_stage_us={PEER: by_stage(stock)},
+        launches=sum(launches.values()),
+        peers_launches={PEER: sum(stock_launches.values())},
+        stage_launches=launches,
+        peers_stage_launches={PEER: stock_launches},
+    )
+    if not case.steps:
+        figures["kernel_us"] = by_kernel(ours)
+        figures["peers_kernel_us"] = {PEER: by_kernel(stock)}
+    return figures
 
 
 def summary(record: Record) -> Iterator[str]:
@@ -184,10 +203,6 @@ def summary(record: Record) -> Iterator[str]:
         peaks = f"{case['peers_peak_bytes'][PEER] / 2**30:.2f} to {case['peak_bytes'] / 2**30:.2f}"
         launches = f"{case['peers_launches'][PEER]} to {case['launches']}"
         yield f"{name:34}{stock:12.2f}{ours:13.2f}{stock / ours:10.2f}{peaks:>18}{launches:>15}"
-
-
-def _id(model: Model, case: Case) -> str:
-    return f"sglang/{model.name}/{case.name}"
 
 
 def _floors(
@@ -207,37 +222,68 @@ def _warm_up(cases: tuple[Case, ...], engine: Any) -> None:
 
 
 def _time(case: Case, engine: Any) -> float:
-    def best(tokens: int) -> tuple[float, float]:
-        return min(_run(engine, case, tokens) for _ in range(case.runs))
+    def best(each: Case, tokens: int) -> tuple[float, float]:
+        return min(_run(engine, each, tokens) for _ in range(case.runs))
 
-    if not case.steps:
-        return round(best(1)[0] * 1e6, 1)
-    # The prefill cancels out.
-    (long, long_steps), (short, short_steps) = best(_LEAD_TOKENS + case.steps), best(_LEAD_TOKENS)
-    return round((long - short) / (long_steps - short_steps) * 1e6, 1)
+    if case.steps:
+        # The prefill cancels out.
+        long, long_steps = best(case, _LEAD_TOKENS + case.steps)
+        short, short_steps = best(case, _LEAD_TOKENS)
+        return round((long - short) / (long_steps - short_steps) * 1e6, 1)
+    seconds, _ = best(case, 1)
+    if case.decoding:
+        # So does that of the requests which decode.
+        seconds -= best(case._replace(requests=0, batches=case.batches[:1]), 1)[0]
+    return round(seconds * 1e6, 1)
 
 
 def _profile(case: Case, engine: Any) -> list[Profile]:
     """Return a prefill's chunks, or the median of some steps that have every request."""
-    ids = [f"{DECODES if case.steps else PREFILLS}-{case.name}-{i}" for i in range(case.requests)]
+    ids = [f"beside-{case.name}-{i}" for i in range(case.decoding)]
+    ids += [f"{DECODES if case.steps else PREFILLS}-{case.name}-{i}" for i in range(case.requests)]
     engine.flush_cache()
-    prompts = random_prompts([case.length] * case.requests)
-    generate(engine, prompts, _LEAD_TOKENS if case.steps else 1, rid=ids)
-    profiles = status(engine)["profiles"]
+    generate(engine, *_requests(case, _LEAD_TOKENS if case.steps else 1), rid=ids)
+    measured = status(engine)
+    _check_batches(case, measured["batches"])
     if not case.steps:
-        return profiles
-    whole = [(step, counts) for step, counts in profiles if step[0] == case.requests]
+        return measured["profiles"]
+    whole = [(step, counts) for step, counts in measured["profiles"] if step[0] == case.requests]
     return [sorted(whole, key=lambda each: sum(each[0][1].values()))[len(whole) // 2]]
 
 
 def _run(engine: Any, case: Case, tokens: int) -> tuple[float, float]:
     """Return the seconds and the steps that so many tokens take, from an empty prefix cache."""
-    prompts = random_prompts([case.length] * case.requests)
+    requests = _requests(case, tokens)
     engine.flush_cache()
     start = time.perf_counter()
-    replies = generate(engine, prompts, tokens)
+    replies = generate(engine, *requests)
     seconds = time.perf_counter() - start
     if any(reply["meta_info"]["cached_tokens"] for reply in replies):
         raise EngineError("the engine did not empty its prefix cache")
+    if case.batches:
+        _check_batches(case, status(engine)["batches"])
     # An accepted draft saves a step.
     return seconds, max(reply["meta_info"].get("spec_verify_ct", tokens) for reply in replies)
+
+
+def _requests(case: Case, tokens: int) -> tuple[list[list[int]], int | list[int]]:
+    """Return the prompts, and the tokens to generate. A request that decodes is in every batch."""
+    prompts = random_prompts([PAGE] * case.decoding + [case.length] * case.requests)
+    if not case.decoding:
+        return prompts, tokens
+    return prompts, [len(case.batches)] * case.decoding + [tokens] * case.requests
+
+
+def _check_batches(case: Case, batches: Sequence[Batch]) -> None:
+    if (found := tuple(map(tuple, batches))) != case.batches:
+        expected = _describe(case.batches)
+        raise EngineError(f"{case.name}: expected batches of {expected}, got {_describe(found)}")
+
+
+def _describe(batches: Sequence[Batch]) -> str:
+    """Give the requests and their new tokens, as in "[32 x 256], [1 x 7936, 32 x 1]"."""
+    runs = (
+        ", ".join(f"{len(list(same))} x {tokens}" for tokens, same in itertools.groupby(batch))
+        for batch in batches
+    )
+    return ", ".join(f"[{each}]" for each in runs)

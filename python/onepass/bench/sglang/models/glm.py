@@ -1,6 +1,8 @@
-"""One rank of GLM-5.3 Flash at a tensor parallelism of 8."""
+"""One rank of GLM-5.3 Flash at a tensor parallelism of 8, or of 4."""
 
 from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,7 +13,7 @@ _LAYERS = 45
 _EXPERTS_PER_TOKEN = 8
 
 
-def _config(layers: int) -> dict[str, Any]:
+def _config(layers: int, ranks: int = 8) -> dict[str, Any]:
     """Return the ``config.json`` of so many layers. Fewer than all have only one dense layer."""
     dense = 3 if layers == _LAYERS else 1
     attends = [layer % 4 == 3 for layer in range(layers)]
@@ -26,7 +28,7 @@ def _config(layers: int) -> dict[str, Any]:
     text = {
         "model_type": "glm5_next_text",
         "dtype": "bfloat16",
-        "vocab_size": 154880 // 8,
+        "vocab_size": 154880 // ranks,
         "pad_token_id": 0,
         "eos_token_id": 1,
         "max_position_embeddings": 2**20,
@@ -35,12 +37,12 @@ def _config(layers: int) -> dict[str, Any]:
         "mhc": True,
         "hc_mult": 4,
         "layer_types": ["deepseek_sparse_attention" if x else "linear_attention" for x in attends],
-        "linear_num_heads": 8,
+        "linear_num_heads": 64 // ranks,
         "linear_head_dim": 128,
         "linear_conv_kernel_dim": 4,
         "linear_lower_bound": -5.0,
-        "num_attention_heads": 8,
-        "num_key_value_heads": 8,
+        "num_attention_heads": 64 // ranks,
+        "num_key_value_heads": 64 // ranks,
         "q_lora_rank": 1536,
         "kv_lora_rank": 512,
         "qk_nope_head_dim": 256,
@@ -53,8 +55,8 @@ def _config(layers: int) -> dict[str, Any]:
         "index_kpool_always_select_tail": True,
         "first_k_dense_replace": dense,
         "mlp_layer_types": ["dense" if layer < dense else "sparse" for layer in range(layers)],
-        "intermediate_size": 12288 // 8,
-        "moe_intermediate_size": 2048 // 8,
+        "intermediate_size": 12288 // ranks,
+        "moe_intermediate_size": 2048 // ranks,
         "n_routed_experts": 288,
         "n_shared_experts": 1,
         "num_experts_per_tok": _EXPERTS_PER_TOKEN,
@@ -138,3 +140,4 @@ MODEL = Model(
     typical={r"hc_.*_scale$": (0.1, 0.0)},
     varied={r"mlp.*scale_inv$": (FP8_SCALE, 5e-5), r"hc_.*_scale$": (0.2, 0.05)},
 )
+TP4_RANK = replace(MODEL, gibibytes=96, config=partial(_config, ranks=4))

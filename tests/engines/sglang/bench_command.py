@@ -4,6 +4,7 @@ import json
 import multiprocessing
 import sys
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -12,12 +13,33 @@ from engines.sglang.pretend_gpu import returning
 from engines.sglang.runs import VOCABULARY
 from onepass import cli
 from onepass.bench import command
-from onepass.bench.sglang import engine, sweep
+from onepass.bench.sglang import cases, engine, probe, sweep, timing
 from onepass.bench.sglang.probe import Probe
 
+CHUNK = 512
 
-def read_config(_layers):
-    return json.loads(Path(sys.argv[1]).read_text())
+
+def read_config(_layers, ranks=8):
+    config = json.loads(Path(sys.argv[1]).read_text())
+    for key in ("linear_num_heads", "num_attention_heads", "num_key_value_heads"):
+        config["text_config"][key] *= 8 // ranks
+    return config
+
+
+def pretend_profile(run):
+    return run(), {"kernel": 1.0}, {"kernel": 1}
+
+
+def shrink_prefills():
+    """Give the server's prefills a short chunk, narrow layers and a single run."""
+    timing.CHUNK = engine._OPTIONS["chunked_prefill_size"] = CHUNK
+    timing.GROUPS = cases.GROUPS = [
+        group._replace(
+            cases=tuple(case._replace(runs=1) for case in group.cases),
+            rank=replace(group.rank, config=partial(read_config, ranks=ranks)),
+        )
+        for group, ranks in zip(cases._prefill_groups(CHUNK), (8, 4), strict=True)
+    ]
 
 
 def register_at_once(probe, register=Probe.register):
@@ -39,6 +61,9 @@ def main():
     engine._TOKEN_IDS = range(2, VOCABULARY)
     sweep._LEAD_STEPS, sweep.TIMED_STEPS, sweep._TOKENS = 1, 4, 7  # A step takes a second here.
     sweep.MODEL = replace(sweep.MODEL, config=read_config)
+    shrink_prefills()
+    probe.profile = pretend_profile
+    timing.measure_read_rate = returning(1e6)
     return cli.main(["bench", *sys.argv[2:]])
 
 
