@@ -34,7 +34,9 @@ void expect_runnable(const MixerLaunch& chunks, int heads, int sequences, const 
   EXPECT_TRUE(grid.recurrence_blocks == 1 || grid.recurrence_blocks == 2);
   EXPECT_TRUE(grid.intra_chunk_blocks >= 1 && grid.intra_chunk_blocks <= kMaxIntraChunkBlocks);
   EXPECT_LE(grid.batch_splits, sequences);
-  EXPECT_EQ(shape.cluster_size, grid.recurrence_blocks + grid.intra_chunk_blocks);
+  EXPECT_LT(grid.epilogue_blocks, grid.recurrence_blocks);
+  EXPECT_EQ(shape.cluster_size,
+            grid.recurrence_blocks + grid.intra_chunk_blocks + grid.epilogue_blocks);
   EXPECT_LE(shape.cluster_size, std::max(gpu.largest_cluster, 2));
   EXPECT_EQ(shape.blocks, grid.batch_splits * heads * shape.cluster_size);
 }
@@ -117,6 +119,16 @@ TEST(DeltaMixerPlan, WidensTheClusterForFewHeads) {
   EXPECT_EQ(shape(22), std::pair(2, 2));
   EXPECT_EQ(shape(30), std::pair(1, 2));
   EXPECT_EQ(shape(64), std::pair(1, 1));
+}
+
+TEST(DeltaMixerPlan, AddsAnEpilogueBlockUnlessThatCostsASequenceItsOwnCluster) {
+  const auto blocks = [](int heads, int sequences) {
+    return plan_delta_mixer(mixer(heads, sequences, 8192), kH100).first.grid.epilogue_blocks;
+  };
+  EXPECT_EQ(blocks(14, 1), 1);
+  EXPECT_EQ(blocks(15, 1), 0);
+  EXPECT_EQ(blocks(8, 2), 0);
+  EXPECT_EQ(blocks(8, 128), 1);
 }
 
 TEST(DeltaMixerPlan, SplitsTheBatchOnlyWhereAWaveIsNotFull) {

@@ -4,6 +4,7 @@ import itertools
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 import onepass
 from support import cuda_only
@@ -175,7 +176,7 @@ def test_norm_agrees_with_kda_prepare(dtype):
 
 
 # On an H100, these head counts get each shape of cluster, and then more clusters than run at once.
-CLUSTER_HEADS = [3, 18, 22, 30, 64, 70]
+CLUSTER_HEADS = [3, 16, 18, 22, 30, 64, 70]
 
 
 @cuda_only
@@ -201,8 +202,28 @@ def test_more_sequences_than_clusters(heads):
     check_layer(mixer_call(BF16, [3, 0, 70, 1, 130] * 10, heads=(1, heads), spare_rows=5))
 
 
+POOL_LAYOUTS = {
+    "keys-last": lambda states: states.mT.contiguous().mT,
+    "padded-rows": lambda states: F.pad(states, (4, 8))[..., 4:-8],
+    "padded-keys-last": lambda states: F.pad(states.mT, (0, 4, 0, 3))[..., :-3, :-4].mT,
+    "heads-first": lambda states: states.transpose(0, 1).contiguous().transpose(0, 1),
+}
+
+
 @cuda_only
-@pytest.mark.parametrize("heads", [16, 18, 22])
+@pytest.mark.parametrize("heads", [16, 30])
+@pytest.mark.parametrize("layout", POOL_LAYOUTS)
+def test_bits_do_not_depend_on_the_pools_layout(layout, heads):
+    lengths = [3, 0, 70, 1, 1, 130, 33] * 5
+    call = mixer_call(BF16, lengths, heads=(1, heads), has_history=torch.rand(len(lengths)) < 0.6)
+    call["states"].normal_()
+    call["conv_states"].normal_()
+    other = call.clone().replace(states=POOL_LAYOUTS[layout](call["states"]))
+    other.run().assert_same_bits(call.run())
+
+
+@cuda_only
+@pytest.mark.parametrize("heads", [8, 16, 18, 22])
 def test_two_long_sequences_in_one_wide_cluster(dtype, heads):
     check_layer(mixer_call(dtype, [3, 900, 0, 1, 560], heads=(1, heads)))
 

@@ -7,6 +7,7 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "device/shared_memory.cuh"
 #include "device/vector.cuh"
 #include "device/warp.cuh"
 #include "ops/delta/delta_mixer.h"
@@ -19,19 +20,79 @@ namespace onepass {
 inline constexpr int kPanelSteps = kPanelChannels / 16;  // The K steps over a panel.
 inline constexpr int kPanels = kDeltaHeadSize / kPanelChannels;
 
-// A cluster's shape and its work. Its recurrence blocks have the lowest ranks.
+enum class BlockKind : uint8_t { kRecurrence, kIntraChunk, kEpilogue };
+
+// A cluster's shape and its work. Its blocks are ranked in the order of the first three fields.
 struct WorkTile {
   int recurrence_blocks;
   int intra_chunk_blocks;
+  int epilogue_blocks;
   int head;
   int first_sequence;
   int end_sequence;
   int longest_short;  // Of that range, it takes either the sequences up to this length or the rest.
   bool takes_short;
 
+  [[nodiscard]] __device__ int epilogue_rank() const {
+    return recurrence_blocks + intra_chunk_blocks;
+  }
+
+  [[nodiscard]] __device__ BlockKind kind_of(int rank) const {
+    if (rank < recurrence_blocks) return BlockKind::kRecurrence;
+    return epilogue_blocks > 0 && rank == epilogue_rank() ? BlockKind::kEpilogue
+                                                          : BlockKind::kIntraChunk;
+  }
+
   [[nodiscard]] __device__ bool takes(const MixerSequence& sequence) const {
     return !sequence.is_skipped() && sequence.length > 0 &&
            (sequence.length <= longest_short) == takes_short;
+  }
+};
+
+// What the main loops need of a sequence.
+struct alignas(16) TakenSequence {
+  int start;
+  int length;  // 0 if the work tile does not take it.
+  int slot;
+  int history_slot;  // Of the convolution's pool, or -1 if the sequence starts from nothing.
+
+  [[nodiscard]] __device__ bool has_history() const { return history_slot >= 0; }
+};
+
+// A warp's copy of the next few sequences, at the end of shared memory. The caller's tables take
+// long to decode, in time and in instructions, so its lanes decode several at once.
+class SequenceWindow {
+ public:
+  // The warp calls this for each of the work tile's sequences in turn.
+  __device__ static TakenSequence advance_to(const DeltaMixerParams& params, const WorkTile& work,
+                                             int index) {
+    if (place(work, index) == 0) [[unlikely]] {
+      const int own = lane_index() % kWindowSequences;
+      const MixerSequence sequence = params.sequence(min(index + own, work.end_sequence - 1));
+      __syncwarp();
+      if (lane_index() == own) {
+        entries()[own] = {sequence.start, work.takes(sequence) ? sequence.length : 0, sequence.slot,
+                          sequence.has_history ? sequence.conv_slot : -1};
+      }
+      __syncwarp();
+    }
+    return at(work, index);
+  }
+
+  // The sequence to which it last advanced.
+  __device__ static TakenSequence at(const WorkTile& work, int index) {
+    const TakenSequence own = entries()[place(work, index)];
+    return {uniform(own.start), uniform(own.length), uniform(own.slot), uniform(own.history_slot)};
+  }
+
+ private:
+  static_assert(kWindowBytes == kWindowSequences * sizeof(TakenSequence));
+
+  __device__ static uint32_t place(const WorkTile& work, int index) {
+    return static_cast<uint32_t>(index - work.first_sequence) % kWindowSequences;
+  }
+  __device__ static TakenSequence* entries() {
+    return dynamic_shared<TakenSequence>(kPipelineBytes + opaque(warp_index()) * kWindowBytes);
   }
 };
 
@@ -44,7 +105,7 @@ struct ChunkSlice {
 
 // One chunk of a sequence, as an iterator over the chunks that a warp takes.
 struct Chunk {
-  MixerSequence sequence;
+  TakenSequence sequence;
   int position;  // Of its first token, in the sequence.
   int step;      // In tokens.
 
@@ -79,8 +140,7 @@ __device__ void for_each_sequence(const DeltaMixerParams& params, const WorkTile
   const int step = slice.stride * kChunkTokens;
   int position = slice.first * kChunkTokens;
   for (int index = work.first_sequence; index < work.end_sequence; ++index) {
-    const MixerSequence sequence = params.sequence(index);
-    if (!work.takes(sequence)) continue;
+    const TakenSequence sequence = SequenceWindow::advance_to(params, work, index);
     if (position < sequence.length) {
       body(Chunk{sequence, position, step});
       position += round_up(sequence.length - position, step);
@@ -95,7 +155,13 @@ __device__ void for_each_sequence(const DeltaMixerParams& params, const WorkTile
 // scheduler, each warp has to cover its own latencies, which takes code without branches. So the
 // fast path requires that the rows are aligned, this chunk and the next are whole, and the layer
 // has its usual options. The general path takes the rest.
+//
+// The general path is written for size. A cluster's roles share an instruction cache of about
+// 32 KiB, and on short sequences all their code for a sequence's start and end must fit in it too.
 enum class Path : uint8_t { kFast, kGeneral };
+
+// A shorter sequence would gain less from the fast path than it costs to fetch that code.
+inline constexpr int kShortestFastSequence = 96;
 
 // One head's rows of a tensor, of which a lane takes a few adjacent channels. `Words` is uint2 or
 // uint4: the lane's channels of a row, as stored.
@@ -125,7 +191,7 @@ class TokenRows {
 #pragma unroll
       for (int i = 0; i < kRows; ++i, row += kStep * stride_)
         rows[i] = stream_words(pointer<const Words>(row + bytes));
-    } else if (aligned_) {
+    } else if (aligned_) [[likely]] {
 #pragma unroll
       for (int i = 0; i < kRows; ++i) rows[i] = stream_words(pointer<const Words>(nearest(i)));
     } else {
@@ -152,7 +218,7 @@ class TokenRows {
   __device__ void store(const Vector<T>& vector, const Chunk& chunk, int row, int bytes) const {
     T* destination = pointer<T>(at(chunk.sequence.start + chunk.position + row) + bytes);
     if (kPath == Path::kGeneral && chunk.tokens_from(row) <= 0) return;
-    if (kPath == Path::kFast || aligned_) {
+    if (kPath == Path::kFast || aligned_) [[likely]] {
       store_vector(destination, vector);
     } else {
       store_vector<false>(destination, vector);

@@ -14,6 +14,7 @@
 #include "device/wgmma_sm90a.cuh"
 #include "math/rounding.h"
 #include "ops/delta/mixer/chunks.cuh"
+#include "ops/delta/state_rounding.h"
 
 namespace onepass {
 
@@ -23,7 +24,8 @@ inline constexpr int kIntraChunkRegisters = 152;
 inline constexpr int kStateRegisters = 152;
 inline constexpr int kEpilogueRegisters = 104;
 
-// Each of two recurrence blocks has a lone state warpgroup, and two for the epilogue.
+// Each of two recurrence blocks has a lone state warpgroup, and two for the epilogue. Those of an
+// epilogue block have as many.
 inline constexpr int kLoneStateRegisters = 184;
 inline constexpr int kPairedEpilogueRegisters = 112;
 
@@ -108,13 +110,27 @@ struct alignas(128) WyFactors {
 
 static_assert(sizeof(WyFactors) == kWyFactorsBytes);
 
-inline constexpr int kRecurrenceSlots = 6;
 inline constexpr int kStateWarps = kPanels * kWarpgroupWarps;  // Of a cluster.
 inline constexpr int kWarpPairs = kWarpgroupWarps;
+
+// A single recurrence block has a shorter ring, and stages states in the rest of the slots.
+inline constexpr int kRecurrenceSlots = 6;
+inline constexpr int kSingleRecurrenceSlots = 4;
+inline constexpr int kStripBytes = kStripValues * kDeltaHeadSize * sizeof(float);
+
+__device__ inline int recurrence_slots(const WorkTile& work) {
+  return work.recurrence_blocks == 1 ? kSingleRecurrenceSlots : kRecurrenceSlots;
+}
 
 // The first condition lets a chunk become sendable only after its slot's previous chunk was sent.
 // The second gives each slot to one block's epilogue, where two recurrence blocks take turns.
 static_assert(kRecurrenceSlots <= kIntraChunkSlots && kRecurrenceSlots % 2 == 0);
+
+// A kernel parameter. The map is unset if the layout is kNone.
+struct StagedPool {
+  CUtensorMap map;
+  StagedLayout layout;
+};
 
 struct alignas(16) WarpScratch : std::array<std::byte, 3072> {};
 
@@ -148,9 +164,13 @@ struct RecurrenceMemory {
   std::array<uint64_t, kRecurrenceSlots> full;
   std::array<uint64_t, kRecurrenceSlots> output_full;
   std::array<uint64_t, kRecurrenceSlots> empty;
+  std::array<uint64_t, kStateWarps> strip_full;
+
+  static constexpr int kStagingOffset = kSingleRecurrenceSlots * sizeof(Slot);
+  static_assert(kStagingOffset + kStateWarps * kStripBytes <= sizeof(slots));
 };
 
-static_assert(std::max(sizeof(IntraChunkMemory), sizeof(RecurrenceMemory)) == kMixerSharedBytes);
+static_assert(std::max(sizeof(IntraChunkMemory), sizeof(RecurrenceMemory)) == kPipelineBytes);
 
 __device__ inline IntraChunkMemory& intra_chunk_memory() {
   return *dynamic_shared<IntraChunkMemory>();

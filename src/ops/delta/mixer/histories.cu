@@ -37,8 +37,8 @@ class HistoryChannels {
     for (int i = 0; i < kHistoryLength; ++i) {
       const int t = tokens - kHistoryLength + i;
       if (t < 0 && !sequence_.has_history) continue;
-      const T* row = t >= 0 ? inputs_ + t * token_stride_
-                            : column(sequence_.conv_slot, kHistoryLength + t);
+      const T* row =
+          t >= 0 ? inputs_ + t * token_stride_ : column(sequence_.conv_slot, kHistoryLength + t);
       const int64_t stride = t >= 0 ? 1 : layer_.conv_states.strides[1];
 #pragma unroll
       for (int c = 0; c < kChannels; ++c) history[i][c] = row[c * kWarpSize * stride];

@@ -351,8 +351,8 @@ __device__ void run_intra_chunk_warp(const DeltaMixerParams& params, const WorkT
   const bool relays = work.recurrence_blocks > 1;
   IntraChunkWarp<T, kRange> warp(params.layer, warp_pair, panel);
   PipelineState pipeline(kIntraChunkSlots, warp_pair, kWarpPairs);
-  PipelineState theirs(kRecurrenceSlots, slice.first % kRecurrenceSlots,
-                       slice.stride % kRecurrenceSlots);
+  const int their_slots = recurrence_slots(work);
+  PipelineState theirs(their_slots, slice.first % their_slots, slice.stride % their_slots);
   for_each_sequence(params, work, slice, [&](Chunk chunk) {
     for (; chunk.exists(); chunk = chunk.next(), pipeline.advance(), theirs.advance()) {
       warp.load_beta(chunk, work.head);

@@ -17,7 +17,10 @@ inline constexpr int kSubchunks = kChunkTokens / kSubchunkTokens;
 inline constexpr int kRunTokens = kSubchunkTokens / 2;
 
 inline constexpr int kMixerThreads = 512;
-inline constexpr int kMixerSharedBytes = 230016;
+inline constexpr int kPipelineBytes = 230016;
+inline constexpr int kWindowSequences = 8;  // That each warp keeps in shared memory.
+inline constexpr int kWindowBytes = kWindowSequences * 16;
+inline constexpr int kMixerSharedBytes = kPipelineBytes + kMixerThreads / 32 * kWindowBytes;
 inline constexpr int kMaxIntraChunkBlocks = 4;
 inline constexpr int kIntraChunkSlots = 7;
 inline constexpr int kWyFactorsBytes = 29312;
@@ -78,14 +81,19 @@ enum class SequenceClass : uint8_t { kAll, kLong, kShort };
 struct MixerGrid {
   int recurrence_blocks;   // A cluster's blocks that hold the state: 1, or 2 with half each.
   int intra_chunk_blocks;  // A cluster's blocks that take turns at the chunks' WY factors.
+  int epilogue_blocks;     // 1 takes the epilogue off two recurrence blocks, and 0 leaves it there.
   int batch_splits;
   Divisor heads;
   SequenceClass takes;
   BatchDivision division;  // Unless it takes all.
 };
 
+// Which axis of a pool is contiguous, if TMA moves its states.
+enum class StagedLayout : uint8_t { kNone, kValuesLast, kKeysLast };
+
 struct MixerLaunch {
   MixerGrid grid;
+  StagedLayout staging;
   Launch launch;
 };
 

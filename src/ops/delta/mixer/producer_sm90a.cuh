@@ -26,17 +26,6 @@ struct ProducerTile {
     return panel * kPanelChannels + lane_index() % kLanesPerRow * kLaneChannels;
   }
 
-  // A token past the sequence's end must change nothing.
-  template <size_t kRows>
-  __device__ static void clear_past_end(std::array<uint2, kRows>& rows, const Chunk& chunk,
-                                        int first_row) {
-    const int count = chunk.last_token() + 1 - chunk.token(first_row);
-#pragma unroll
-    for (int i = 0; i < kRows; ++i) {
-      if (i >= count) rows[i] = {};
-    }
-  }
-
   // `first_row` is a multiple of kRows.
   template <size_t kRows>
   __device__ void store(SharedAddress panel, const std::array<uint2, kRows>& rows,
@@ -49,9 +38,23 @@ struct ProducerTile {
   }
 };
 
-// ---- Convolution and SiLU -----------------------------------------------------------------------
+// A token past the sequence's end must change nothing.
+template <size_t kRows>
+__device__ void clear_past_end(std::array<uint2, kRows>& rows, const Chunk& chunk, int first_row) {
+#pragma unroll
+  for (int i = 0; i < kRows; ++i) {
+    if (i >= chunk.tokens_from(first_row)) rows[i] = {};
+  }
+}
 
-using PackedRun = std::array<uint2, kRunTokens>;
+// Registers cannot be indexed, so a loop that is not unrolled moves its rows down instead.
+template <int kCount, typename Row, size_t kRows>
+__device__ void drop_first(std::array<Row, kRows>& rows) {
+#pragma unroll
+  for (int i = 0; i + kCount < kRows; ++i) rows[i] = rows[i + kCount];
+}
+
+// ---- Convolution and SiLU -----------------------------------------------------------------------
 
 // A lane takes one run, and loads the three rows before it too.
 template <typename T>
@@ -99,28 +102,27 @@ class ConvTile {
 
   __device__ void prefetch(int token) const { source_.prefetch(token); }
 
-  // The lane's run of the chunk.
-  template <Path kPath>
-  [[nodiscard]] __device__ PackedRun compute(const DeltaParams& layer, const Chunk& chunk,
-                                             const Inputs& inputs) const {
-    PackedRun outputs;
+  // The first kRows of the run that `inputs` holds.
+  template <Path kPath, size_t kRows>
+  [[nodiscard]] __device__ std::array<uint2, kRows> compute(const DeltaParams& layer,
+                                                            const Inputs& inputs) const {
+    std::array<uint2, kRows> outputs;
 #pragma unroll
-    for (int i = 0; i < kRunTokens; ++i) outputs[i] = inputs[kHistoryLength + i];
-    if (kPath == Path::kFast || layer.conv_weight) outputs = convolve(inputs);
-    if (kPath == Path::kGeneral) ProducerTile::clear_past_end(outputs, chunk, first_row());
+    for (int i = 0; i < kRows; ++i) outputs[i] = inputs[kHistoryLength + i];
+    if (kPath == Path::kFast || layer.conv_weight) outputs = convolve<kRows>(inputs);
     return outputs;
   }
 
   // Puts the history before a sequence's first run.
   __device__ void add_history(Inputs& inputs, const DeltaParams& layer, const Chunk& chunk) const {
     if (!layer.conv_weight || chunk.position + first_row() > 0) return;
-    const MixerSequence& sequence = chunk.sequence;
+    const TakenSequence& sequence = chunk.sequence;
     std::array<uint2, kHistoryLength> history{};
-    if (sequence.has_history) {
+    if (sequence.has_history()) {
 #pragma unroll
       for (int i = 0; i < kHistoryLength; ++i) {
         history[i] =
-            source_.gather(layer.conv_states.at<const T>(sequence.conv_slot, conv_channel_, i),
+            source_.gather(layer.conv_states.at<const T>(sequence.history_slot, conv_channel_, i),
                            layer.conv_states.strides[1]);
       }
     }
@@ -129,10 +131,11 @@ class ConvTile {
   }
 
  private:
-  [[nodiscard]] __device__ PackedRun convolve(const Inputs& inputs) const {
-    PackedRun outputs;
+  template <size_t kRows>
+  [[nodiscard]] __device__ std::array<uint2, kRows> convolve(const Inputs& inputs) const {
+    std::array<uint2, kRows> outputs;
 #pragma unroll
-    for (int i = 0; i < kRunTokens; ++i) {
+    for (int i = 0; i < kRows; ++i) {
       Quad sums = bias_;
 #pragma unroll
       for (int tap = 0; tap < kConvWidth; ++tap) {
@@ -159,7 +162,8 @@ class ConvTile {
 // A warp takes one run of one panel, and a lane half of that run.
 inline constexpr int kGateRows = kRunTokens / 2;
 
-using PackedDecays = std::array<uint2, kGateRows>;
+template <size_t kRows>
+using PackedDecays = std::array<uint2, kRows>;
 
 // Turns a lane's gates into log decays as they are stored. It is log_decay(), with every constant
 // folded into an instruction that the form has anyway.
@@ -183,8 +187,9 @@ class DecayFormula {
       bias_[c] = bias[c].value(layer.dt_bias.dtype) * (bounded ? rate_ : kLog2E);
   }
 
-  [[nodiscard]] __device__ PackedDecays apply(DecayForm form,
-                                              const std::array<Quad, kGateRows>& gates) const {
+  template <size_t kRows>
+  [[nodiscard]] __device__ PackedDecays<kRows> apply(DecayForm form,
+                                                     const std::array<Quad, kRows>& gates) const {
     if (form == DecayForm::kBounded) return map(DecayForm::kBounded, gates);
     return form == DecayForm::kSoftplus ? map(DecayForm::kSoftplus, gates)
                                         : map(DecayForm::kActivated, gates);
@@ -220,11 +225,12 @@ class DecayFormula {
                                         : gate * kUnit;
   }
 
-  [[nodiscard]] __device__ PackedDecays map(DecayForm form,
-                                            std::array<Quad, kGateRows> gates) const {
-    PackedDecays decays;
+  template <size_t kRows>
+  [[nodiscard]] __device__ PackedDecays<kRows> map(DecayForm form,
+                                                   std::array<Quad, kRows> gates) const {
+    PackedDecays<kRows> decays;
 #pragma unroll
-    for (int i = 0; i < kGateRows; ++i) {
+    for (int i = 0; i < kRows; ++i) {
       Quad& row = gates[i];
 #pragma unroll
       for (int c = 0; c < kLaneChannels; ++c) row[c] = activate(form, row[c], bias_[c]);
@@ -239,6 +245,8 @@ class DecayFormula {
 };
 
 // The two kinds of gate. load() issues the loads of the lane's rows from `first_row` on.
+// take_decays() then goes through them in order, kRows at a time, and is told how many it has
+// taken.
 
 template <typename T, typename Stored>
 class ChannelGates {
@@ -256,11 +264,15 @@ class ChannelGates {
 
   __device__ void prefetch(int token) const { source_.prefetch(token); }
 
-  [[nodiscard]] __device__ PackedDecays decays(const DeltaParams& /*layer*/, DecayForm form,
-                                               const DecayFormula<T>& formula) const {
-    std::array<Quad, kGateRows> gates;
+  template <size_t kRows>
+  [[nodiscard]] __device__ PackedDecays<kRows> take_decays(const DeltaParams& /*layer*/,
+                                                           DecayForm form,
+                                                           const DecayFormula<T>& formula,
+                                                           int /*taken*/) {
+    std::array<Quad, kRows> gates;
 #pragma unroll
-    for (int i = 0; i < kGateRows; ++i) gates[i] = unpack_quad<Stored>(rows_[i]);
+    for (int i = 0; i < kRows; ++i) gates[i] = unpack_quad<Stored>(rows_[i]);
+    drop_first<kRows>(rows_);
     return formula.apply(form, gates);
   }
 
@@ -284,13 +296,15 @@ class HeadGates {
         min(chunk.token(first_row + lane_index() % kGateRows), chunk.last_token()), head_));
   }
 
-  [[nodiscard]] __device__ PackedDecays decays(const DeltaParams& layer, DecayForm form,
-                                               const DecayFormula<T>& formula) const {
+  template <size_t kRows>
+  [[nodiscard]] __device__ PackedDecays<kRows> take_decays(const DeltaParams& layer, DecayForm form,
+                                                           const DecayFormula<T>& formula,
+                                                           int taken) const {
     const uint32_t own = formula.apply(form, gate_.value(layer.gate.first.dtype));
-    PackedDecays all;
+    PackedDecays<kRows> all;
 #pragma unroll
-    for (int i = 0; i < kGateRows; ++i)
-      all[i].x = all[i].y = __shfl_sync(kAllLanes, own, i, kGateRows);
+    for (int i = 0; i < kRows; ++i)
+      all[i].x = all[i].y = __shfl_sync(kAllLanes, own, taken + i, kGateRows);
     return all;
   }
 
@@ -340,7 +354,7 @@ __device__ inline ProducerJob v_producer_job(const WorkTile& work, int rank, int
   return {.stream = kValue,
           .tile = tile,
           .slice = slice,
-          .pipeline = {kRecurrenceSlots, slice.first, slice.stride},
+          .pipeline = {recurrence_slots(work), slice.first, slice.stride},
           .empty = PipelineBarriers(memory.empty),
           .full = PipelineBarriers(memory.full),
           .slot_bytes = sizeof(RecurrenceMemory::Slot),
@@ -363,14 +377,16 @@ class ProducerWarp {
       inputs_ = conv_.template load<Path::kGeneral>(chunk);
       if (has_gates()) gates_.template load<Path::kGeneral>(layer_, chunk, gate_row());
       conv_.add_history(inputs_, layer_, chunk);
-      if (conv_.allows_fast_path(layer_) && gates_.aligned()) {
+      if (chunk.sequence.length >= kShortestFastSequence && conv_.allows_fast_path(layer_) &&
+          gates_.aligned()) {
 #pragma unroll
         for (const DecayForm form : {DecayForm::kBounded, DecayForm::kSoftplus}) {
           if (form != layer_.decay_form) continue;
-          while (chunk.next().is_whole()) chunk = take_chunk<Path::kFast>(chunk, form);
+          for (; chunk.next().is_whole(); chunk = chunk.next()) take_whole_chunk(chunk, form);
         }
       }
-      chunk = take_chunk<Path::kGeneral>(chunk, layer_.decay_form);
+      take_any_chunk(chunk);
+      chunk = chunk.next();
     } while (chunk.exists());
   }
 
@@ -381,33 +397,63 @@ class ProducerWarp {
     return gate_run() * kRunTokens + ProducerTile::half() * kGateRows;
   }
 
-  // Returns the next chunk. On the fast path, the load of each of its inputs is issued as soon as
-  // this chunk's input has left the registers.
-  template <Path kPath>
-  __device__ Chunk take_chunk(const Chunk& chunk, DecayForm form) {
-    const ProducerTile& tile = job_.tile;
-    const Chunk next = chunk.next();
-    // The lanes of a run spread over its rows, and over both halves of each.
+  [[nodiscard]] __device__ SharedAddress input_panel() const {
+    return job_.panel + job_.pipeline.slot() * job_.slot_bytes;
+  }
+  [[nodiscard]] __device__ SharedAddress decay_panel() const {
+    const WyFactors& factors = intra_chunk_memory().slots[job_.pipeline.slot()];
+    return shared_address(&factors.panels[job_.tile.panel].written_keys);
+  }
+
+  // The lanes of a run spread over its rows, and over both halves of each.
+  __device__ void prefetch_after(const Chunk& next) const {
     const int later = next.later_token(layer_, conv_.first_row() + lane_index() % kRunTokens);
     conv_.prefetch(later);
     if (job_.stream == kQuery) gates_.prefetch(later);
+  }
 
-    // The compiler moves no load past a prefetch or a wait, and other orders than this one spill.
-    const PackedRun rows = conv_.template compute<kPath>(layer_, chunk, inputs_);
-    if (kPath == Path::kFast) inputs_ = conv_.template load<kPath>(next);
-    const SharedAddress panel = job_.panel + job_.pipeline.slot() * job_.slot_bytes;
-    job_.empty.wait_for_previous(job_.pipeline);
-    tile.store(panel, rows, conv_.first_row());
-    if (has_gates()) {
-      WyFactors& factors = intra_chunk_memory().slots[job_.pipeline.slot()];
-      PackedDecays decays = gates_.decays(layer_, form, formula_);
-      if (kPath == Path::kGeneral) ProducerTile::clear_past_end(decays, chunk, gate_row());
-      if (kPath == Path::kFast) gates_.template load<kPath>(layer_, next, gate_row());
-      tile.store(shared_address(&factors.panels[tile.panel].written_keys), decays, gate_row());
-    }
+  __device__ void hand_on() {
     job_.full.arrive_as_warp(job_.pipeline);
     job_.pipeline.advance();
-    return next;
+  }
+
+  // The fast path. The load of each of the next chunk's inputs is issued as soon as this chunk's
+  // has left the registers. The compiler moves no load past a prefetch or a wait, and other orders
+  // than this one spill.
+  __device__ void take_whole_chunk(const Chunk& chunk, DecayForm form) {
+    const Chunk next = chunk.next();
+    prefetch_after(next);
+    const auto rows = conv_.template compute<Path::kFast, kRunTokens>(layer_, inputs_);
+    inputs_ = conv_.template load<Path::kFast>(next);
+    const SharedAddress panel = input_panel();
+    job_.empty.wait_for_previous(job_.pipeline);
+    job_.tile.store(panel, rows, conv_.first_row());
+    if (has_gates()) {
+      const auto decays = gates_.template take_decays<kGateRows>(layer_, form, formula_, 0);
+      gates_.template load<Path::kFast>(layer_, next, gate_row());
+      job_.tile.store(decay_panel(), decays, gate_row());
+    }
+    hand_on();
+  }
+
+  // The general path.
+  __device__ void take_any_chunk(const Chunk& chunk) {
+    constexpr int kRows = kRunTokens / kGateRows;  // For each row of gates.
+    prefetch_after(chunk.next());
+    job_.empty.wait_for_previous(job_.pipeline);
+#pragma unroll 1
+    for (int step = 0; step < kGateRows; ++step) {
+      const int row = conv_.first_row() + step * kRows;
+      auto rows = conv_.template compute<Path::kGeneral, kRows>(layer_, inputs_);
+      drop_first<kRows>(inputs_);
+      clear_past_end(rows, chunk, row);
+      job_.tile.store(input_panel(), rows, row);
+      if (!has_gates()) continue;
+      auto decays = gates_.template take_decays<1>(layer_, layer_.decay_form, formula_, step);
+      clear_past_end(decays, chunk, gate_row() + step);
+      job_.tile.store(decay_panel(), decays, gate_row() + step);
+    }
+    hand_on();
   }
 
   const DeltaParams& layer_;

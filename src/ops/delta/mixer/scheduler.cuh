@@ -21,6 +21,7 @@ class MixerScheduler {
     const auto [split, head] = grid_.heads.divide(cluster);
     WorkTile work{.recurrence_blocks = recurrence_blocks,
                   .intra_chunk_blocks = grid_.intra_chunk_blocks,
+                  .epilogue_blocks = recurrence_blocks > 1 ? grid_.epilogue_blocks : 0,
                   .head = head,
                   .takes_short = grid_.takes == SequenceClass::kShort};
     if (grid_.takes == SequenceClass::kAll && grid_.batch_splits == sequences()) {
