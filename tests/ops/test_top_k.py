@@ -1,6 +1,6 @@
 """top_k gives the one right answer for any scores, ranges and sizes.
 
-On CUDA, many rows take a block each, and few or long ones a cluster of blocks.
+On CUDA, few or long rows take a cluster of blocks each, more rows a block, and very many a warp.
 """
 
 import math
@@ -70,13 +70,30 @@ def test_the_reference_is_a_stable_sort():
 @cuda_only_cases(
     "shape",
     [(3, 3001)],
-    [(300, 3001), (140, 12288), (2, 70_001), (20, 131_072), (140, 70_001), (1, 2**20)],
+    [
+        (300, 3001),
+        (140, 12288),
+        (2, 70_001),
+        (20, 131_072),
+        (140, 70_001),
+        (1, 2**20),
+        (2200, 6001),
+    ],
 )
 def test_any_distribution(shape):
     for draw in DISTRIBUTIONS.values():
         scores = draw(shape)
         for k in (512, shape[1] * 2 // 3):
             check_top_k(top_k_call(scores, k))
+
+
+@cuda_only
+@pytest.mark.parametrize("bias", [10, -10], ids=["too-high", "too-low"])
+def test_a_sample_that_misleads(bias):
+    """A warp guesses its threshold from the first 16 of every 128 of these columns."""
+    scores = torch.randn(2200, 8192)
+    scores.view(-1, 128)[:, :16] += bias
+    check_top_k(top_k_call(scores, 512))
 
 
 @SCORE_TYPES
@@ -92,7 +109,7 @@ def test_lengths(rows, score_type, device):
             check_top_k(top_k_call(scores, k))
 
 
-@cuda_only_cases("shape", [(2, 5000)], [(200, 5000), (2, 40_000)])
+@cuda_only_cases("shape", [(2, 5000)], [(200, 5000), (2, 40_000), (2200, 3000)])
 def test_k_from_nothing_to_beyond_the_row(shape):
     scores, columns = torch.randn(shape), shape[1]
     for k in (0, 1, 2, 31, 2047, 2049, 4097, columns - 1, columns, columns + 1, 2 * columns):
@@ -117,7 +134,7 @@ def test_every_16_bit_value(score_type):
 
 
 @SCORE_TYPES
-@cuda_only_cases("shape", [(12, 700)], [(300, 9001), (5, 150_001), (40, 50_000)])
+@cuda_only_cases("shape", [(12, 700)], [(300, 9001), (5, 150_001), (40, 50_000), (2200, 5001)])
 def test_ranges_and_unaligned_rows(shape, score_type):
     scores = torch.randn(shape).to(score_type)
     for offset, names in enumerate((("starts",), ("ends",), ("starts", "ends"))):
@@ -135,7 +152,7 @@ def test_short_ranges_at_every_alignment(columns):
 
 
 @SCORE_TYPES
-@cuda_only_cases("shape", [(8, 700)], [(300, 9001), (8, 150_001)])
+@cuda_only_cases("shape", [(8, 700)], [(300, 9001), (8, 150_001), (2200, 5001)])
 def test_nan_among_the_candidates_gives_a_bad_list(shape, score_type):
     scores = torch.randn(shape).to(score_type)
     scores[0, 1], scores[1, -1], scores[2, shape[1] // 2] = math.nan, -math.nan, math.nan
@@ -155,10 +172,11 @@ def test_a_range_that_ends_before_it_starts_is_empty():
 
 
 @pytest.mark.parametrize("argument", ["starts", "ends"])
-@cuda_only_cases("columns", [50], [50_000])
-def test_a_bad_bound_gives_a_bad_list(columns, argument):
+@cuda_only_cases("shape", [(3, 50)], [(3, 50_000), (2200, 50)])
+def test_a_bad_bound_gives_a_bad_list(shape, argument):
+    columns = shape[1]
     for value in (-1, columns + 1, INT32_MAX, 2**32 + 5, -(2**63)):
-        call = top_k_call(torch.randn(3, columns), 8, **random_ranges(3, columns))
+        call = top_k_call(torch.randn(shape), 8, **random_ranges(*shape))
         call = call.replace(**{argument: call[argument].long()})
         call[argument][1] = value
         if runs_and_names(call, argument, 1):

@@ -25,8 +25,9 @@ def _top_k(rows, columns, k):
     return top_k_call(torch.randn(rows, columns), k, starts=starts, ends=columns - ends)
 
 
-def _instance(dtype):
-    return top_k_call(torch.randn(3, 1001).to(dtype), 33, ends=ints([1001, 7, 500]))
+def _instance(dtype, repeats=1):
+    scores = torch.randn(3 * repeats, 1001).to(dtype)
+    return top_k_call(scores, 33, ends=ints([1001, 7, 500] * repeats))
 
 
 # Bad input
@@ -77,6 +78,7 @@ SPEC = Spec(
     samples={
         "top_k": lambda: _top_k(5, 300, 20),
         "top_k-long": lambda: _top_k(2, 70_000, 512),
+        "top_k-many-rows-long": lambda: _top_k(2200, 2000, 20),
     },
     check=check_top_k,
     empty={
@@ -88,8 +90,10 @@ SPEC = Spec(
     other_instances={
         "top_k-fp16": lambda: _instance(FP16),
         "top_k-bf16": lambda: _instance(BF16),
+        "top_k-fp16-many-rows": lambda: _instance(FP16, 750),
+        "top_k-bf16-many-rows": lambda: _instance(BF16, 750),
     },
-    sanitized_long=("top_k-long",),
+    sanitized_long=("top_k-long", "top_k-many-rows-long"),
     own_inputs=("scores",),
     padding=Padding(["ends"], {"indices": -1}),
     domain=_domain,

@@ -53,14 +53,12 @@ class TopK {
   [[nodiscard]] bool empty() const { return params_.rows == 0 || params_.k == 0; }
   void run_cpu() const { top_k_cpu(params_); }
 
-  [[nodiscard]] Launch plan(const Gpu& gpu) const {
-    return gpu.accept(plan_radix_select(params_.rows, params_.columns, gpu).shape(params_.rows));
-  }
+  [[nodiscard]] TopKPlan plan(const Gpu& gpu) const { return plan_top_k(params_, gpu); }
 
-  void run_cuda(const Launch& planned, const onepass_context& context) const {
+  void run_cuda(const TopKPlan& plan, const onepass_context& context) const {
     TopKParams params = params_;
     params.log = BadValueLog(kRules);
-    top_k_cuda(params, planned, context.stream);
+    top_k_cuda(params, plan, context.stream);
   }
 
  private:
@@ -70,6 +68,23 @@ class TopK {
 };
 
 }  // namespace
+
+TopKPlan plan_top_k(const TopKParams& params, const Gpu& gpu) {
+  // One warp takes long over a row, so it takes many rows at once to keep the memory busy.
+  constexpr int kLeastWarps = 4;   // On each multiprocessor.
+  constexpr int kLargestK = 1024;  // With more, too few warps fit in shared memory.
+  if (params.rows < kLeastWarps * gpu.multiprocessors || params.k > kLargestK) {
+    const RadixSelectPlan selection = plan_radix_select(params.rows, params.columns, gpu);
+    return {.rows = gpu.accept(selection.shape(params.rows))};
+  }
+  const auto selection = WarpSelectPlan::for_best(params.k);
+  return {.many_rows = gpu.accept({.arch = Arch::kSm90,
+                                   .blocks = params.rows,
+                                   .threads = kWarpSize,
+                                   .shared_bytes = selection.memory_bytes()}),
+          .selection = selection};
+}
+
 }  // namespace onepass
 
 onepass_status onepass_top_k_query(const onepass_top_k_args* args, onepass_needs* needs) {

@@ -6,6 +6,7 @@
 #include "core/views.h"
 #include "ops/common/bad_index.h"
 #include "ops/select/radix_select.h"
+#include "ops/select/warp_select.h"
 #include "runtime/bad_value_log.h"
 #include "runtime/gpu.h"
 
@@ -28,7 +29,16 @@ struct TopKParams {
   [[nodiscard]] ONEPASS_INLINE int64_t end(int row) const { return ends ? ends.at(row) : columns; }
 };
 
+// It has one of the two launches.
+struct TopKPlan {
+  Launch rows;
+  Launch many_rows;
+  WarpSelectPlan selection;
+};
+
+TopKPlan plan_top_k(const TopKParams& params, const Gpu& gpu);
+
 void top_k_cpu(const TopKParams& params);
-void top_k_cuda(const TopKParams& params, const Launch& planned, void* stream);
+void top_k_cuda(const TopKParams& params, const TopKPlan& plan, void* stream);
 
 }  // namespace onepass
