@@ -52,14 +52,16 @@ TEST(RadixSelectPlan, LessSharedMemoryTakesALargerCluster) {
   EXPECT_TRUE(gpu.accept(plan.shape(1)));
 }
 
-SelectKeysParams one_request(int tokens, int capacity) {
+constexpr int kLargeK = WarpSelectPlan::kMaxK + 1;
+
+SelectKeysParams one_request(int tokens, int capacity, int k = 2048) {
   SelectKeysParams params{};
   params.requests.offsets.sequences = 1;
   params.requests.offsets.tokens = tokens;
   params.cache.capacity = capacity;
   params.cache.dtype = ONEPASS_BFLOAT16;
   params.heads = 32;
-  params.k = 2048;
+  params.k = k;
   return params;
 }
 
@@ -69,7 +71,7 @@ int64_t clusters_of(const Launch& launch) {
 
 void check_chunks(int tokens, int capacity, const Gpu& gpu) {
   SCOPED_TRACE(testing::Message() << tokens << " x " << capacity << " on " << gpu.multiprocessors);
-  const SelectKeysPlan plan = plan_select_keys(one_request(tokens, capacity), gpu);
+  const SelectKeysPlan plan = plan_select_keys(one_request(tokens, capacity, kLargeK), gpu);
   EXPECT_LE(plan.workspace_bytes, SelectKeysPlan::kMaxWorkspaceBytes);
   if (plan.few_tokens) return;
   const int chunks = ceil_div(tokens, plan.chunk_tokens);
@@ -81,8 +83,28 @@ void check_chunks(int tokens, int capacity, const Gpu& gpu) {
 
 TEST(SelectKeysPlan, TheChunksListEveryTokenOnce) {
   for (const int tokens : {1, 13, 24, 48, 1000, 8192}) {
-    for (const int capacity : {2048, 2049, 1 << 17, 1 << 22}) {
+    for (const int capacity : {kLargeK, kLargeK + 1, 1 << 17, 1 << 22}) {
       for (const Gpu& gpu : every_gpu()) check_chunks(tokens, capacity, gpu);
+    }
+  }
+}
+
+// A chunk has at least one row, and a team's leader has room for its own result and another's.
+void check_many_tokens(int capacity, int k, const Gpu& gpu) {
+  SCOPED_TRACE(concat(k, " of ", capacity, " on ", gpu.multiprocessors));
+  const SelectKeysPlan plan = plan_select_keys(one_request(8192, capacity, k), gpu);
+  ASSERT_TRUE(plan.many_tokens);
+  EXPECT_LE(plan.workspace_bytes, SelectKeysPlan::kMaxWorkspaceBytes);
+  EXPECT_EQ(plan.many.room * sizeof(float), plan.workspace_bytes);
+  EXPECT_GE(plan.many.room, plan.pitch);
+  EXPECT_GE(plan.many.warps, 1);
+  EXPECT_GE(plan.many.selection.capacity, std::max(2 * k, WarpSelectPlan::kSample));
+}
+
+TEST(SelectKeysPlan, APromptIsOneLaunchHoweverWideItsTable) {
+  for (const int capacity : {2049, 1 << 15, 1 << 22}) {
+    for (const int k : {1, 512, 1025, WarpSelectPlan::kMaxK}) {
+      for (const Gpu& gpu : every_gpu()) check_many_tokens(capacity, k, gpu);
     }
   }
 }
@@ -141,7 +163,7 @@ TEST(SelectKeysPlan, UpToEightTokensWithFp8KeysTakeTheLargestClusterUpToEight) {
 }
 
 TEST(SelectKeysPlan, OnlyTheCallsFirstKernelWaitsForTheCallersWork) {
-  const SelectKeysPlan scored = plan_select_keys(one_request(8192, 1 << 17), kH100);
+  const SelectKeysPlan scored = plan_select_keys(one_request(8192, 1 << 17, kLargeK), kH100);
   EXPECT_FALSE(scored.first_scores.shape().overlaps_previous);
   for (const Launch& launch : {scored.later_scores, scored.lists, scored.last_lists})
     EXPECT_TRUE(launch.shape().overlaps_previous);

@@ -170,7 +170,7 @@ FAULTS = {
     ),
     "select_keys": Fault(
         "gives half of the FP8 keys the previous one's scale",
-        "select/select_keys_scores_sm90a.cu",
+        "select/chunk_scorer_sm90a.cuh",
         "[own_key() + 8]",
         "[own_key() + 7]",
         Tests("ops/test_select_keys.py::test_heads_and_types", "fp8"),

@@ -132,10 +132,11 @@ def test_long_and_skewed_batches(types, lengths, tokens, heads):
 
 @both_widths
 @pytest.mark.parametrize("tokens", [70, [1, 100, 0, 45]], ids=["padded", "packed"])
-def test_a_wide_table_takes_the_queries_in_chunks(types, tokens):
-    """With room for 2²² keys, the scores of about 30 queries fill the workspace."""
-    options = {"page_size": 1024, "capacity": 2**22, "margins": (3, 40), "heads": 2}
-    call = select_call(types, [500, 120, 9, 300], tokens, **options, **TAIL)
+@cuda_only_cases("k", [8], [2049])
+def test_a_wide_table(types, tokens, k):
+    """With room for 2²² keys, a large k takes the queries in chunks of about 30."""
+    options = {"page_size": 1024, "capacity": 2**22, "margins": (3, 40), "heads": 2, "k": k}
+    call = select_call(types, [4 * k + 470, 120, 9, 4 * k + 270], tokens, **options, **TAIL)
     check_select(call.replace(row_offsets=ints([0, 1000, 2000, 3000])))
 
 

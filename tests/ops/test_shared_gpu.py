@@ -19,6 +19,7 @@ SCENARIOS = [
     "samples_within_limits 3 2",
     "samples_beside_a_busy_stream 64",
     "finishers_without_room_for_all",
+    "select_keys_without_room_for_all",
     "prefills_on_two_default_streams",
     "counters_of_streams_with_one_handle",
 ]

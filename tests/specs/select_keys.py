@@ -49,10 +49,11 @@ def _select_keys_skewed():
     return select_call("fp8", lengths, 2, exact=False, **options)
 
 
-def _select_keys_chunks():
-    """With room for 2²² keys, the scores of about 30 queries fill the GPU's workspace."""
-    lengths = torch.randint(100, 500, (2,)).tolist()
-    return select_call("bf16", lengths, 40, page_size=1024, capacity=2**22, heads=2, exact=False)
+def _select_keys_wide(k):
+    """With room for 2²² keys, the scores of about 30 queries could fill the GPU's workspace."""
+    lengths = torch.randint(k + 100, k + 500, (2,)).tolist()
+    options = {"page_size": 1024, "capacity": 2**22, "heads": 2, "k": k}
+    return select_call("bf16", lengths, 40, exact=False, **options)
 
 
 # Reference
@@ -146,7 +147,7 @@ def _draw_case(draw):
         "capacity": max(keys) + draw.pick(0, 1, 70),
     }
     if page_size and page_size >= 128 and _total(tokens, len(keys)) < 100 and draw.chance(0.3):
-        options["capacity"] = 2**22 - 256  # The workspace then takes the queries in chunks.
+        options["capacity"] = 2**22 - 256  # Scores of that pitch would exceed the workspace.
     if is_exact:
         options["listing"] = draw.pick("pools", "tokens", "tokens_and_tail")
         options |= _draw_row_mapping(draw, len(keys), max(lengths))
@@ -168,7 +169,9 @@ SPEC = Spec(
         "select_keys-two-kernels": partial(_select_keys, 11),
         "select_keys-packed": _select_keys_packed,
         "select_keys-skewed-long": _select_keys_skewed,
-        "select_keys-chunks-long": _select_keys_chunks,
+        "select_keys-many-tokens": partial(_select_keys, 400),
+        "select_keys-wide-long": partial(_select_keys_wide, 8),
+        "select_keys-chunks-long": partial(_select_keys_wide, 2049),
     },
     check=_check_select_keys,
     empty={
@@ -182,12 +185,14 @@ SPEC = Spec(
         "select_keys-fp16": lambda: select_call("fp16", [200, 70], 3, heads=64),
         "select_keys-fp16-two-kernels": lambda: select_call("fp16", [200, 70], 17, heads=64),
         "select_keys-bf16-fp8-two-kernels": lambda: select_call("bf16-fp8", [200, 70], 17),
+        "select_keys-fp16-many-tokens": lambda: select_call("fp16", [700, 70], [1100, 17]),
+        "select_keys-bf16-fp8-many-tokens": lambda: select_call("bf16-fp8", [1700], 1100),
         "select_keys-many-requests": lambda: select_call("fp8", [200, 70] * 20, page_size=16),
         # A row that takes the registers of two blocks.
         "select_keys-registers": lambda: select_call("fp8", [4200], k=300),
         "select_keys-fp8": lambda: select_call("fp8", [200, 70], 3, heads=128, page_size=64),
     },
-    sanitized_long=("select_keys-skewed-long", "select_keys-chunks-long"),
+    sanitized_long=("select_keys-skewed-long", "select_keys-wide-long", "select_keys-chunks-long"),
     own_inputs=("q", "weights"),
     padding=Padding(["seq_lens"], {"indices": -1, "counts": 0}),
     domain=select_domain,

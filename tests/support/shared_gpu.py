@@ -254,6 +254,21 @@ def finishers_without_room_for_all():
             assert_same_bits(result, alone)
 
 
+def select_keys_without_room_for_all():
+    """The one block that can run takes every share of both phases."""
+    alone = select_call("fp8", [3000], 1100, k=100)
+    crowded = [alone.clone() for _ in range(2)]  # The second needs the counters at zero.
+    ours = torch.cuda.Stream()
+    on_stream(alone, ours).run()
+    held = torch.cuda.get_device_properties().multi_processor_count - 1
+    with held_by_another_stream(held), torch.cuda.stream(ours):
+        for call in crowded:
+            call.run()
+        wait_until(ours.query, "the lists")
+    for call in crowded:
+        call.assert_same_bits(alone)
+
+
 if __name__ == "__main__":
     scenario, *arguments = sys.argv[1:]
     with torch.device("cuda"):

@@ -13,35 +13,56 @@
 
 namespace onepass {
 
-inline constexpr int kHeadLanes = 8;
+// A 16-bit head that kLanes adjacent lanes hold in order. More lanes finish sooner, and fewer take
+// fewer instructions in all. The bits are the same.
+template <int kLanes>
+class HeadPart {
+ public:
+  // A null `head` gives zeros.
+  __device__ explicit HeadPart(const std::byte* head) : exists_(head != nullptr) {
+    const auto* own = reinterpret_cast<const Float16*>(head) + lane_index() % kLanes * kChannels;
+#pragma unroll
+    for (int i = 0; i < kVectors; ++i)
+      stored_[i] = exists_ ? load_vector(own + i * kVectorSize) : Vector<Float16>{};
+  }
 
-// Rotates and quantises a 16-bit head, or zeros if `head` is null, and returns its scale. The whole
-// warp calls this. Each of kHeadLanes adjacent lanes stores its 16 codes to `destination`.
-__device__ __forceinline__ float quantize_head(const SelectKeysParams& params,
-                                               const std::byte* head, SharedAddress destination) {
-  const bool is_float16 = params.q_dtype == ONEPASS_FLOAT16;
-  const auto* row = reinterpret_cast<const Float16*>(head);
-  const int first = lane_index() % kHeadLanes * 2 * kVectorSize;
-  std::array<Floats, 2> values;
+  // Rotates and quantises the head, and returns its scale. The whole warp calls this. The head's
+  // 16 codes from 16 v on go to place(v).
+  template <typename Place>
+  __device__ __forceinline__ float quantize(const SelectKeysParams& params, Place place) const {
+    const Values values = params.q_dtype == ONEPASS_FLOAT16 ? rotate<Float16>(params.hadamard)
+                                                            : rotate<BFloat16>(params.hadamard);
+    const GroupScale scaling =
+        params.fp8.scale_for(reduce_lanes<kLanes>(largest_magnitude(values), max_or_nan));
+    const auto codes =
+        std::bit_cast<std::array<uint4, kVectors / 2>>(quantize_e4m3(values, scaling));
 #pragma unroll
-  for (int i = 0; i < 2; ++i) {
-    const Vector<Float16> stored =
-        row != nullptr ? load_vector(row + first + i * kVectorSize) : Vector<Float16>{};
-    values[i] = is_float16 ? unpack(stored) : unpack(Vector<BFloat16>{stored.words});
+    for (int i = 0; i < kVectors / 2; ++i)
+      store_shared(place(lane_index() % kLanes * (kVectors / 2) + i), codes[i]);
+    return scaling.scale;
   }
-  if (params.hadamard && any_lane(row != nullptr)) {
-    auto channels = std::bit_cast<std::array<float, 2 * kVectorSize>>(values);
+
+ private:
+  static constexpr int kChannels = kIndexChannels / kLanes;
+  static constexpr int kVectors = kChannels / kVectorSize;
+  using Values = std::array<Floats, kVectors>;
+
+  template <typename T>
+  [[nodiscard]] __device__ __forceinline__ Values rotate(bool hadamard) const {
+    Values values;
+#pragma unroll
+    for (int i = 0; i < kVectors; ++i) values[i] = unpack(Vector<T>{stored_[i].words});
+    if (!hadamard || !any_lane(exists_)) return values;
+    auto channels = std::bit_cast<std::array<float, kChannels>>(values);
     hadamard_across_lanes(channels);
-    values = std::bit_cast<std::array<Floats, 2>>(channels);
+    values = std::bit_cast<Values>(channels);
 #pragma unroll
-    for (Floats& half : values)
-      half = is_float16 ? round_vector<Float16>(half) : round_vector<BFloat16>(half);
+    for (Floats& vector : values) vector = round_vector<T>(vector);
+    return values;
   }
-  const GroupScale scaling =
-      params.fp8.scale_for(reduce_lanes<kHeadLanes>(largest_magnitude(values), max_or_nan));
-  const auto [low, high] = quantize_e4m3(values, scaling);
-  store_shared(destination, uint4{low.x, low.y, high.x, high.y});
-  return scaling.scale;
-}
+
+  std::array<Vector<Float16>, kVectors> stored_;
+  bool exists_;
+};
 
 }  // namespace onepass

@@ -45,6 +45,10 @@ class SelectKeys {
       select_few_tokens_cuda(params, plan, context);
       return;
     }
+    if (plan.many_tokens) {
+      select_many_tokens_cuda(params, plan, context);
+      return;
+    }
     const int tokens = params.requests.tokens();
     for (int first = 0; first < tokens; first += plan.chunk_tokens) {
       const ScoreChunk chunk{.scores = static_cast<float*>(context.workspace),
@@ -125,7 +129,7 @@ class SelectKeys {
   SelectKeysParams params_{};
 };
 
-// Returns nothing if the call needs the kernels for many tokens.
+// Returns nothing if the call needs one of the other kernels.
 std::optional<LaunchShape> few_tokens_shape(const SelectKeysParams& params, int pitch,
                                             const Gpu& gpu) {
   using Kernel = FewTokensSelection;
@@ -160,6 +164,36 @@ std::optional<LaunchShape> few_tokens_shape(const SelectKeysParams& params, int 
                      .shared_bytes = shared_bytes};
 }
 
+GroupShape group_shape(const SelectKeysParams& params) {
+  constexpr unsigned kLeastHeads = 32;
+  const unsigned heads = std::bit_ceil(std::max<unsigned>(params.heads, kLeastHeads));
+  const bool quantizes = params.q_dtype != params.cache.dtype;
+  return {.queries = Divisor(SelectKeysPlan::kBlockHeads / static_cast<int>(heads)),
+          .lane_bits = std::countr_zero(heads / kLeastHeads),
+          .set_up_cost = quantizes ? 12 : 3};
+}
+
+// Turns a plan for chunks into one for a single launch.
+void plan_many_tokens(const SelectKeysParams& params, const Gpu& gpu, SelectKeysPlan& plan) {
+  using Kernel = ManyTokensSelection;
+  const auto selection = WarpSelectPlan::for_best(params.k);
+  const int warps =
+      std::min((gpu.block_shared_bytes - Kernel::kReservedBytes) / selection.memory_bytes(),
+               SelectKeysPlan::kScoreThreads / kWarpSize);
+  plan.workspace_bytes = std::min(sizeof(float) * params.requests.tokens() * plan.pitch,
+                                  SelectKeysPlan::kMaxWorkspaceBytes);
+  plan.counter_bytes = 2 * sizeof(uint32_t);  // For the PhaseQueue.
+  plan.many = {.selection = selection,
+               .warps = warps,
+               .room = static_cast<int>(plan.workspace_bytes / sizeof(float))};
+  plan.many_tokens = gpu.accept(
+      {.arch = Arch::kSm90a,
+       .blocks = gpu.multiprocessors,
+       .threads = SelectKeysPlan::kScoreThreads,
+       .shared_bytes = std::max(SelectKeysPlan::score_memory_bytes(params.cache.is_fp8()),
+                                Kernel::kReservedBytes + warps * selection.memory_bytes())});
+}
+
 }  // namespace
 
 SelectKeysPlan plan_select_keys(const SelectKeysParams& params, const Gpu& gpu) {
@@ -168,8 +202,8 @@ SelectKeysPlan plan_select_keys(const SelectKeysParams& params, const Gpu& gpu) 
   SelectKeysPlan plan{.chunk_tokens = tokens};
   if (capacity > params.k && params.requests.count() > 0) {
     plan.pitch = round_up(capacity, SelectKeysPlan::kTileKeys);
-    plan.query_heads = static_cast<int>(std::bit_ceil(std::max<unsigned>(params.heads, 32)));
-    const int group = SelectKeysPlan::kBlockHeads / plan.query_heads;
+    plan.groups = group_shape(params);
+    const int group = plan.groups.queries.value();
     const size_t row_bytes = plan.pitch * sizeof(float);
     const auto max_tokens =
         static_cast<int>(SelectKeysPlan::kMaxWorkspaceBytes / row_bytes) / group * group;
@@ -181,6 +215,15 @@ SelectKeysPlan plan_select_keys(const SelectKeysParams& params, const Gpu& gpu) 
     if (const auto shape = few_tokens_shape(params, plan.pitch, gpu); shape && chunks == 1) {
       plan.few_tokens = gpu.accept(*shape);
       plan.counter_bytes = tokens * sizeof(uint32_t);
+      return plan;
+    }
+
+    // With fewer tokens, a whole block makes a list sooner than a team of warps does. Several
+    // chunks would each cost two launches, however short the requests are.
+    constexpr int kLeastTokens = 5;  // For each multiprocessor.
+    const bool has_many_tokens = tokens >= kLeastTokens * gpu.multiprocessors;
+    if (params.k <= WarpSelectPlan::kMaxK && (has_many_tokens || chunks > 1)) {
+      plan_many_tokens(params, gpu, plan);
       return plan;
     }
 

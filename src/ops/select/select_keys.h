@@ -8,6 +8,7 @@
 #include "ops/common/bad_index.h"
 #include "ops/select/index_cache.h"
 #include "ops/select/radix_select.h"
+#include "ops/select/warp_select.h"
 #include "runtime/gpu.h"
 
 namespace onepass {
@@ -70,6 +71,7 @@ class SelectedList {
   // How many pools the token selects among, or -1 if its request is bad.
   [[nodiscard]] ONEPASS_INLINE int visible_pools() const { return visible_pools_; }
   [[nodiscard]] ONEPASS_INLINE int tail() const { return tail_; }
+  [[nodiscard]] ONEPASS_INLINE int64_t offset() const { return offset_; }
 
   // The row of the attention's cache for a selected index, or kBadIndex if it has none.
   [[nodiscard]] ONEPASS_INLINE int32_t row_of(int index) const {
@@ -128,6 +130,22 @@ struct ScoreChunk {
   }
 };
 
+// A block scores as many adjacent queries at a time as make 384 heads.
+struct GroupShape {
+  Divisor queries;
+  int lane_bits;    // A query's heads are padded to 32 << lane_bits.
+  int set_up_cost;  // What loading the queries costs, in tiles of keys.
+};
+
+// The one kernel that scores and lists any number of tokens, in chunks that it chooses itself.
+struct ManyTokensSelection {
+  static constexpr int kReservedBytes = 512;  // Of shared memory, before the warp selects'.
+
+  WarpSelectPlan selection;
+  int warps;  // That have memory for a selection.
+  int room;   // In the workspace, in scores.
+};
+
 // The one kernel that scores and lists the tokens of a decode step.
 struct FewTokensSelection {
   static constexpr int kThreads = 512;
@@ -139,21 +157,23 @@ struct FewTokensSelection {
   static constexpr int kKeyBytes = 96 << 10;
 };
 
-// Unless `few_tokens` is planned, one kernel computes the scores of each chunk of tokens, and the
-// next makes the lists.
+// Unless `few_tokens` or `many_tokens` is planned, one kernel computes the scores of each chunk of
+// tokens, and the next makes the lists.
 struct SelectKeysPlan {
   static constexpr int kTileKeys = 64;
   static constexpr int kBlockHeads = 384;  // Scored at a time, over all of a block's queries.
   static constexpr int kScoreThreads = 512;
   static constexpr size_t kMaxWorkspaceBytes = size_t{500} << 20;
 
-  // The size of ScoreMemory.
-  static constexpr int score_memory_bytes(bool is_fp8) { return is_fp8 ? 187344 : 232288; }
+  // The size of scoring::Memory.
+  static constexpr int score_memory_bytes(bool is_fp8) { return is_fp8 ? 188416 : 232448; }
 
   int chunk_tokens;
-  int pitch;        // 0 if every pool that the cache can hold is selected, so that none is scored.
-  int query_heads;  // The heads, padded to 32, 64 or 128.
+  int pitch;  // 0 if every pool that the cache can hold is selected, so that none is scored.
+  GroupShape groups;
+  ManyTokensSelection many;
   Launch few_tokens;
+  Launch many_tokens;
   Launch first_scores;
   Launch later_scores;  // These overlap the previous chunk's lists.
   Launch lists;
@@ -167,6 +187,8 @@ SelectKeysPlan plan_select_keys(const SelectKeysParams& params, const Gpu& gpu);
 void select_keys_cpu(const SelectKeysParams& params);
 void select_few_tokens_cuda(const SelectKeysParams& params, const SelectKeysPlan& plan,
                             const onepass_context& context);
+void select_many_tokens_cuda(const SelectKeysParams& params, const SelectKeysPlan& plan,
+                             const onepass_context& context);
 void score_keys_cuda(const SelectKeysParams& params, const SelectKeysPlan& plan,
                      const ScoreChunk& chunk, void* stream);
 void list_keys_cuda(const SelectKeysParams& params, const SelectKeysPlan& plan,

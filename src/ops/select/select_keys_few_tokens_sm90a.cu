@@ -42,6 +42,7 @@ constexpr int kPassHeads = 32;  // That one product covers.
 constexpr int kLaneHeads = kPassHeads / 4;
 constexpr int kTileKeys = SelectKeysPlan::kTileKeys;
 constexpr int kWarpKeys = kTileKeys / kWarpgroupWarps;
+constexpr int kHeadLanes = 8;
 static_assert(kHeads * kHeadLanes == kThreads);
 
 // ---- Dealing the clusters -----------------------------------------------------------------------
@@ -121,7 +122,7 @@ __device__ void load_query(const SelectKeysParams& params, int token) {
   float weight = head < params.heads ? params.weight(token, head) : 0;
   if (Memory<Element>::kIsFp8 && params.q_dtype != ONEPASS_FLOAT8_E4M3 &&
       any_lane(source != nullptr)) {
-    weight *= quantize_head(params, source, address(part));
+    weight *= HeadPart<kHeadLanes>(source).quantize(params, address);
   } else {
 #pragma unroll
     for (int vector = part; vector < Memory<Element>::kRowBytes / 16; vector += kHeadLanes) {
