@@ -12,7 +12,7 @@ from onepass.bench.case import Sampler
 from onepass.bench.peers import MismatchError, check_peer
 from support.select_peers import DEEP_GEMM, SMALL_SELECT_CASES
 
-SELECTING = [case for case in SMALL_SELECT_CASES if case.family != "select-append"]
+SELECTING = [case for case in SMALL_SELECT_CASES if case.family in ("top-k", "select-keys")]
 
 
 @pytest.mark.parametrize("case", SELECTING, ids=lambda case: case.id)

@@ -14,6 +14,7 @@ SMALL_SELECT_CASES = [
         for case in CASES.values()
         if case.family == "select-keys"
     ),
+    replace(CASES["select-prompts/ragged-padded"], lengths=(300, 70), tokens=(9, 3), k=16),
     CASES["select-append/b32"],
 ]
 

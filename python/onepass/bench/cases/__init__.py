@@ -24,13 +24,14 @@ from onepass.bench.cases import (
     route,
     select_append,
     select_keys,
+    select_prompts,
     sparse,
     top_k,
 )
 
 _OPERATIONS = (
     *(delta, delta_layer, norm, linear, ffn, fp8_ffn, route, moe, grouped_ffn),
-    *(gqa, masked, masked_sweep, sparse, top_k, select_keys, select_append, hyper),
+    *(gqa, masked, masked_sweep, sparse, top_k, select_keys, select_prompts, select_append, hyper),
 )
 
 CASES: dict[str, Case[Any]] = {
