@@ -35,7 +35,8 @@ extern "C" {
  * one beyond that type's range makes the results that depend on it NaN.
  *
  * D is a multiple of 8, up to 8192. Activations are float16 or bfloat16. Every tensor's rows are
- * contiguous, and except for `bias` and `scale` they start at multiples of 16 bytes. */
+ * contiguous, and except for `bias` and `scale` they start at multiples of 16 bytes. Only
+ * `out_scales` may have any strides. */
 typedef struct onepass_hyper_connection_args {
   size_t struct_size;
   onepass_tensor streams; /* [T, 4, D] */
@@ -61,6 +62,12 @@ typedef struct onepass_hyper_connection_args {
   float streams_eps;
   float norm_eps;
   int32_t sinkhorn_rounds; /* With 24 rows of weights: from 1 to 1000. */
+
+  /* Optional, with `out` and D % 128 == 0: `out` once more, quantised. See onepass_fp8_options. */
+  onepass_tensor out_codes;  /* e4m3 [T, D] */
+  onepass_tensor out_scales; /* With `out_codes`. */
+  onepass_fp8_options fp8;
+  int64_t multiply_by_inverse; /* As in onepass_swiglu_args. */
 } onepass_hyper_connection_args;
 
 ONEPASS_API onepass_status onepass_hyper_connection_query(const onepass_hyper_connection_args* args,

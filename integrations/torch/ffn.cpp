@@ -15,9 +15,6 @@ int32_t to_activation_dtype(const Argument& argument) {
   reject(argument.op, "dtype", "float16 or bfloat16", torch::headeronly::toString(dtype));
 }
 
-int64_t to_wide_flag(const Argument& argument) { return to_flag(argument) ? 1 : 0; }
-
-constexpr Kind<int64_t> kWideFlag{{Type::kBool}, to_wide_flag};
 constexpr Kind<int32_t> kActivationDtype{{Type::kScalarType}, to_activation_dtype};
 
 // The first rows of both FP8 products.

@@ -80,6 +80,7 @@ int32_t to_saturated_size(const Argument& argument);
 
 bool to_flag(const Argument& argument);
 bool to_negated_flag(const Argument& argument);
+inline int64_t to_wide_flag(const Argument& argument) { return to_flag(argument) ? 1 : 0; }
 int32_t to_gate_activation(const Argument& argument);
 onepass_padding_slot to_padding_slot(const Argument& argument);
 
@@ -91,6 +92,7 @@ inline constexpr Kind<int32_t> kInt32{{Type::kSymInt}, to_int32};
 inline constexpr Kind<int32_t> kPositiveInt32{{Type::kSymInt}, to_positive_int32};
 inline constexpr Kind<int32_t> kGateActivation{{Type::kString}, to_gate_activation};
 inline constexpr Kind<bool> kFlag{{Type::kBool}, to_flag};
+inline constexpr Kind<int64_t> kWideFlag{{Type::kBool}, to_wide_flag};
 
 // For a field that skips what Python's argument asks for.
 inline constexpr Kind<bool> kNegatedFlag{{Type::kBool}, to_negated_flag};

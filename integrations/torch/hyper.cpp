@@ -88,6 +88,11 @@ struct HyperConnection : Operation<onepass_hyper_connection_args, onepass_hyper_
     field("streams_eps", args.streams_eps, kFloat);
     field("norm_eps", args.norm_eps, kFloat);
     field("sinkhorn_rounds", args.sinkhorn_rounds, kRounds);
+    constexpr auto kRarelyWritten = with_default(or_none(token_vectors(kWrite)), "None");
+    field("out_codes", args.out_codes, kRarelyWritten, "fp8_out[0]");
+    field("out_scales", args.out_scales, kRarelyWritten, "fp8_out[1]");
+    fp8_fields(field, args.fp8);
+    field("multiply_by_inverse", args.multiply_by_inverse, with_default(kWideFlag, "False"));
   }
 };
 

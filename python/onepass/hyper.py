@@ -6,8 +6,9 @@ from typing import NamedTuple, overload
 import torch
 from torch import Tensor
 
-from onepass._checks import row_width
+from onepass._checks import codes_and_scales, row_width
 from onepass._operators import operation, ops, run_op
+from onepass.fp8 import Quantized
 
 STREAMS = 4
 _MIXING_ROWS = (2 + STREAMS) * STREAMS
@@ -87,6 +88,10 @@ def hyper_connection(
     read: HyperRead,
     in_place: bool = False,
     out: HyperOutputs | None = None,
+    fp8_out: Quantized | None = None,
+    ue8m0: bool = False,
+    amax_floor: float = 1e-10,
+    multiply_by_inverse: bool = False,
 ) -> tuple[Tensor, Tensor, HyperMix | None]: ...
 
 
@@ -99,6 +104,10 @@ def hyper_connection(
     read: None = None,
     in_place: bool = False,
     out: HyperOutputs | None = None,
+    fp8_out: Quantized | None = None,
+    ue8m0: bool = False,
+    amax_floor: float = 1e-10,
+    multiply_by_inverse: bool = False,
 ) -> tuple[Tensor, None, None]: ...
 
 
@@ -111,6 +120,10 @@ def hyper_connection(
     read: HyperRead | None = None,
     in_place: bool = False,
     out: HyperOutputs | None = None,
+    fp8_out: Quantized | None = None,
+    ue8m0: bool = False,
+    amax_floor: float = 1e-10,
+    multiply_by_inverse: bool = False,
 ) -> tuple[Tensor, Tensor | None, HyperMix | None]:
     """Write one sublayer's result back into the streams, and read the next one's input from them.
 
@@ -133,6 +146,12 @@ def hyper_connection(
         in_place: Write back into ``streams`` itself.
         out: Where to write the three results. They may be ``streams``, ``update`` and ``mix``.
             A place is left alone if the call has no such result.
+        fp8_out: With ``read``, and ``D`` a multiple of 128: where to write the input once more, as
+            e4m3 codes and scales. :func:`onepass.empty_quantized` allocates such a pair.
+        ue8m0: As in :func:`onepass.swiglu_quant`. Like the next two, it needs ``fp8_out`` to
+            matter.
+        amax_floor: As in :func:`onepass.swiglu_quant`.
+        multiply_by_inverse: As in :func:`onepass.swiglu_quant`.
 
     Returns:
         The streams; with ``read``, the input ``[..., D]``; and unless that is the final collapse,
@@ -155,5 +174,10 @@ def hyper_connection(
     post, comb = mix or (None, None)
     next_post, next_comb = next_mix or (None, None)
     results = (new_streams, x, next_post, next_comb)
-    run_op(ops.hyper_connection, streams, update, post, comb, *results, *_read_arguments(read))
+    parameters = _read_arguments(read)
+    fp8: tuple[object, ...] = ()
+    if fp8_out is not None:
+        out_codes, out_scales = codes_and_scales("hyper_connection", "fp8_out", fp8_out)
+        fp8 = (out_codes, out_scales, ue8m0, amax_floor, multiply_by_inverse)
+    run_op(ops.hyper_connection, streams, update, post, comb, *results, *parameters, *fp8)
     return streams if new_streams is None else new_streams, x, next_mix

@@ -2,7 +2,6 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
-#include <bit>
 
 #include "gpus.h"
 #include "ops/hyper/hyper_connection.h"
@@ -32,9 +31,8 @@ TEST(HyperPlan, GroupsFitAClusterAndCoverTheWidth) {
   for (int width = kWidthStep; width <= kMaxHyperWidth; width += kWidthStep) {
     SCOPED_TRACE(width);
     const HyperLaunchPlan plan = plan_of(1, width);
-    ASSERT_TRUE(std::has_single_bit<unsigned>(plan.groups));
     ASSERT_LE(plan.groups, HyperPlan::kMaxGroups);
-    ASSERT_LE(plan.group_strips, HyperPlan::kMaxGroupStrips);
+    ASSERT_GT(plan.strips_of(plan.groups - 1), 0);
     ASSERT_EQ(strips_in_groups(plan), ceil_div(width, HyperPlan::kStripColumns));
   }
 }
@@ -53,7 +51,7 @@ TEST(HyperPlan, TheBatchChangesNeitherTheOrderOfSumsNorTheWorkspacesBound) {
     const HyperLaunchPlan alone = plan_of(1, width);
     for (int bits = 0; bits < 31; ++bits) {
       const HyperLaunchPlan plan = plan_of(1 << bits, width);
-      ASSERT_EQ(plan.group_strips, alone.group_strips);
+      ASSERT_EQ(plan.groups, alone.groups);
       ASSERT_LE(plan.workspace_bytes, size_t{4} << 20);
     }
   }
@@ -62,6 +60,8 @@ TEST(HyperPlan, TheBatchChangesNeitherTheOrderOfSumsNorTheWorkspacesBound) {
 TEST(HyperPlan, ClustersServeOnlyLargeProjections) {
   EXPECT_EQ(plan_of(64, 4096).kernel, HyperKernel::kSplit);
   EXPECT_EQ(plan_of(8192, 4096).kernel, HyperKernel::kPersistent);
+  EXPECT_EQ(plan_of(640, 520).kernel, HyperKernel::kSplit);
+  EXPECT_EQ(plan_of(641, 520).kernel, HyperKernel::kPersistent);
   const HyperLaunchPlan mean =
       plan_hyper_connection({.tokens = 8192, .width = 4096, .reads = true}, kH100);
   EXPECT_EQ(mean.kernel, HyperKernel::kSplit);

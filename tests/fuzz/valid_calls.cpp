@@ -730,7 +730,7 @@ void hyper_connection(Draft& call) {
   auto& args = call.start(onepass_hyper_connection_query, onepass_hyper_connection);
   const Types types(call);
   const int64_t tokens = call.choose.size("tokens", {1, 0, 3});
-  const int64_t width = call.choose.size("width", {8, 40, 520});
+  const int64_t width = call.choose.size("width", {8, 40, 128, 520});
   call.reads("streams", args.streams, types.activation, {tokens, 4, width});
   const bool writes = call.may_read("update", args.update, types.activation, {tokens, width});
   call.reads("post", args.post, kFloat, {tokens, 4}, writes);
@@ -747,6 +747,10 @@ void hyper_connection(Draft& call) {
   call.reads("scale", args.scale, types.weight, {logits == 24 ? 3 : 1}, logits > 0);
   call.writes("next_post", args.next_post, kFloat, {tokens, 4}, logits == 24);
   call.writes("next_comb", args.next_comb, kFloat, {tokens, 4, 4}, logits == 24);
+  fp8_options(call, args.fp8);
+  const bool quantizes = call.choose.flag("fp8") && reads && width % 128 == 0;
+  call.writes("out_codes", args.out_codes, kE4m3, {tokens, width}, quantizes);
+  call.writes("out_scales", args.out_scales, kFloat, {tokens, width / 128}, quantizes);
   call.option("mix_eps", args.mix_eps, 1e-6F);
   call.option("streams_eps", args.streams_eps, 1e-6F);
   call.option("norm_eps", args.norm_eps, 1e-6F);

@@ -1,7 +1,7 @@
 """hyper_connection against float64.
 
 On CUDA, a warp takes 32 columns of 8 tokens. One launch serves a token for each 8 multiprocessors,
-two serve up to 2^15 such strips of a token, and persistent clusters serve more.
+two serve up to 640 tokens and 2^15 such strips, and persistent clusters serve more.
 """
 
 import itertools
@@ -13,9 +13,11 @@ import torch
 import onepass
 from support import cuda_only, cuda_only_cases
 from support.compare import assert_rounded, assert_same_bits
+from support.fp8_ffn import ffn_call
 from support.graphs import capture
-from support.hyper import READ_ROWS, check_hyper, hyper_call, mixing_weights
+from support.hyper import READ_ROWS, check_fp8, check_hyper, hyper_call, mixing_weights, with_fp8
 from support.launches import kernel_of, launches
+from support.moe import moe_call, uniform_ids
 from support.tensors import guarded, pitched
 
 pytestmark = pytest.mark.usefixtures("default_device")
@@ -24,6 +26,7 @@ BF16 = torch.bfloat16
 PER_TOKEN = ("streams", "update", "post", "comb", "new_streams", "out", "next_post", "next_comb")
 HALVES = [(True, None), *((write, read) for write in (True, False) for read in READ_ROWS)]
 every_form = pytest.mark.parametrize(("write", "read"), HALVES)
+every_fp8_kernel = cuda_only_cases("shape", [(9, 384)], [(41, 4096), (1101, 1152), (601, 4096)])
 
 
 def tokens_of(call, index):
@@ -150,7 +153,7 @@ def test_a_tokens_bits_do_not_depend_on_its_batch(shape):
 
 @pytest.mark.parametrize("in_place", [False, True])
 @pytest.mark.parametrize(("write", "read"), [(True, "layer"), (False, "layer"), (True, "learned")])
-@cuda_only_cases("shape", [(40, 264)], [(1025, 520), (130, 8192)])
+@cuda_only_cases("shape", [(40, 264)], [(641, 520), (130, 8192)])
 def test_every_kernel_gives_the_same_bits(dtype, shape, write, read, in_place):
     whole = hyper_call(dtype, shape, write=write, read=read)
     copy = whole.in_place() if in_place else whole.clone()
@@ -186,17 +189,83 @@ def test_strided_rows(shape, write, read):
     check_hyper(call.replace(**strided))
 
 
-def test_the_first_streams_may_be_one_embedding_expanded():
-    call = hyper_call(BF16, (9, 264))
+@cuda_only_cases("shape", [(9, 264)], [(1100, 1024)])
+def test_the_first_streams_may_be_one_embedding_expanded(shape):
+    call = hyper_call(BF16, shape)
     expanded = call["streams"][:, :1].expand(-1, 4, -1)
     copied = call.clone().replace(streams=expanded.contiguous())
     call.replace(streams=expanded).run().assert_same_bits(copied.run())
 
 
-def test_streams_may_come_before_tokens_in_memory():
-    call = hyper_call(BF16, (9, 264))
-    apart = {name: guarded(call[name], (264, 9 * 264, 1)) for name in ("streams", "new_streams")}
+@cuda_only_cases("shape", [(9, 264)], [(1100, 1024)])
+def test_streams_may_come_before_tokens_in_memory(shape):
+    tokens, width = shape
+    call = hyper_call(BF16, shape)
+    strides = (width, tokens * width, 1)
+    apart = {name: guarded(call[name], strides) for name in ("streams", "new_streams")}
     check_hyper(call.replace(**apart))
+
+
+@pytest.mark.parametrize("layout", ["row_major", "column_major", "tma_aligned", "packed"])
+@every_fp8_kernel
+def test_fp8_output_is_the_input_quantised(dtype, shape, layout):
+    plain = hyper_call(dtype, shape)
+    call = with_fp8(plain.clone(), layout)
+    check_hyper(call)
+    plain.run().assert_same_bits(call)
+
+
+@pytest.mark.parametrize("norm", [False, True], ids=["plain", "norm"])
+@pytest.mark.parametrize(("write", "read"), HALVES[1:])
+@cuda_only_cases("shape", [(2, 3, 128)], [(1100, 1152)])
+def test_every_read_has_an_fp8_output(shape, write, read, norm):
+    call = hyper_call(BF16, shape, write=write, read=read, norm=norm)
+    check_hyper(with_fp8(call, ue8m0=True, amax_floor=3.0))
+
+
+@every_fp8_kernel
+def test_fp8_by_the_inverse_has_the_bits_of_the_other_operations(shape):
+    call = with_fp8(hyper_call(BF16, shape), multiply_by_inverse=True).run()
+    x = call["out"]
+    gate = torch.full_like(x, 64)  # Its SiLU is 64, and a product with that is exact.
+    codes, scales = onepass.swiglu_quant(gate, up=x / 64, multiply_by_inverse=True)
+    assert_same_bits(call["out_codes"], codes)
+    assert_same_bits(call["out_scales"], scales)
+
+
+@pytest.mark.parametrize("layout", ["row_major", "column_major"])
+@pytest.mark.parametrize("layer", ["dense", "experts"])
+@cuda_only_cases("shape", [(9, 384)], [(1101, 4096)])
+def test_a_feed_forward_layer_gets_the_same_bits_from_the_codes(shape, layer, layout):
+    """The last tokens stand for the padding of an engine's graph, which may hold anything."""
+    tokens, width = shape
+    call = with_fp8(hyper_call(BF16, shape), layout, multiply_by_inverse=True)
+    call["streams"][-3:] = math.nan
+    options = {"exact": False, "coded": False, "multiply_by_inverse": True}
+    if layer == "dense":
+        ffn = ffn_call(BF16, (tokens, width, 256), **options)
+    else:
+        ffn = moe_call(BF16, uniform_ids(tokens, 2, 3), (3, width, 128), **options)
+    expected = ffn.replace(x=call.run()["out"]).run()["out"][:-3].clone()
+    coded = ffn.replace(x=call["out_codes"], x_scales=call["out_scales"]).run()
+    assert expected.isfinite().all()
+    assert_same_bits(coded["out"][:-3], expected)
+
+
+@every_fp8_kernel
+def test_a_group_that_is_not_finite_gets_nan_in_fp8(shape):
+    call = with_fp8(hyper_call(BF16, shape))
+    call["norm_weight"][130] = math.inf
+    check_fp8(call.run())
+    assert call["out_scales"].isnan().any(0).tolist() == [g == 1 for g in range(shape[1] // 128)]
+
+
+def test_fp8_output_needs_a_read_and_whole_groups():
+    assert "multiple of 128" in with_fp8(hyper_call(BF16, (2, 264))).refusal()
+    pair = with_fp8(hyper_call(BF16, (2, 128)))
+    call = hyper_call(BF16, (2, 128), read=None)
+    call = call.replace(out_codes=pair["out_codes"], out_scales=pair["out_scales"])
+    assert "none without out" in call.refusal()
 
 
 @pytest.mark.parametrize("leading", [(), (2, 5), (1, 3), (3, 1), (2, 1, 2), (2, 0), (0, 2)])

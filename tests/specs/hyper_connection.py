@@ -9,7 +9,7 @@ import onepass
 from support.agreement import assert_rounded_alike, assert_within, differs
 from support.backends import on_cpu
 from support.draw import MULTIPROCESSORS, Case
-from support.hyper import MIX_ERROR, check_hyper, hyper_call
+from support.hyper import MIX_ERROR, check_hyper, hyper_call, with_fp8
 from support.spec import Incomplete, Spec
 from support.tensors import BF16, FP16
 
@@ -70,6 +70,8 @@ def _draw_case(draw):
     )
     by_stream = ("streams", "new_streams", "comb", "next_comb")
     call = draw.spaced(call, by_stream, alignment=16, axes=(-3,))
+    if read and width % 128 == 0 and draw.chance():
+        call = with_fp8(call, ue8m0=draw.chance())
     return Case(call.in_place() if draw.chance(0.3) else call, check_hyper, _compare)
 
 
@@ -81,6 +83,8 @@ SPEC = Spec(
         "hyper_connection-collapse": lambda: hyper_call(
             BF16, (9, 264), write=False, read="learned"
         ),
+        "hyper_connection-fp8": lambda: with_fp8(hyper_call(BF16, (9, 384)), "column_major"),
+        "hyper_connection-fp8-long": lambda: with_fp8(hyper_call(BF16, (1100, 1152))),
         "hyper_connection-long": lambda: hyper_call(BF16, (1100, 1024)),
     },
     check=check_hyper,
@@ -97,6 +101,7 @@ SPEC = Spec(
         ("hyper_connection", "mix_eps", -1),
         ("hyper_connection", "streams_eps", math.nan),
         ("hyper_connection", "norm_eps", math.inf),
+        ("hyper_connection-fp8", "amax_floor", -1),
         ("hyper_connection", "sinkhorn_rounds", 0),
         ("hyper_connection", "sinkhorn_rounds", 1001),
     ],
@@ -116,6 +121,7 @@ SPEC = Spec(
         ),
     ],
     product_weights=("weight",),
+    any_last_stride=("out_scales",),
     aligned={
         "hyper_connection": (
             "streams",
@@ -126,7 +132,8 @@ SPEC = Spec(
             "new_streams",
             "out",
             "next_comb",
-        )
+        ),
+        "hyper_connection-fp8": ("out_codes",),
     },
     misalignment=2,
     overlaps=[
@@ -134,6 +141,7 @@ SPEC = Spec(
         ("hyper_connection", "out", "update"),
         ("hyper_connection", "out", "streams"),
         ("hyper_connection", "next_post", "comb"),
+        ("hyper_connection-fp8", "out", "out_codes"),
         ("hyper_connection", "next_comb", "weight"),
     ],
 )

@@ -6,8 +6,9 @@ import torch
 
 import onepass
 from support.call import Call
-from support.compare import FLOAT32_ERROR, assert_rounded
-from support.tensors import guarded, poisoned
+from support.compare import FLOAT32_ERROR, assert_rounded, assert_same_bits
+from support.fp8 import pack_exponents, quantize
+from support.tensors import guarded, poison_, poisoned
 
 READ_ROWS = {"layer": 24, "learned": 4, "mean": 0}
 """The kinds of read, and their rows of weights."""
@@ -16,6 +17,8 @@ MIX_ERROR = 2e-4
 """How far a mixing weight may be from float64."""
 
 _RESULTS = ("new_streams", "out", "next_post", "next_comb")
+FP8_RESULTS = ("out_codes", "out_scales")
+_FP8_OPTIONS = ("ue8m0", "amax_floor", "multiply_by_inverse")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,7 +33,10 @@ class HyperCall(Call):
         options = {name: self[name] for name in _READ_FIELDS if name in self.args}
         read = onepass.HyperRead(**options) if "out" in self.outputs else None
         given = (self.get("new_streams"), self.get("out"), mix("next_")) if out else None
-        return self.op(self["streams"], self.get("update"), mix(""), read=read, out=given)
+        fp8 = {name: self[name] for name in _FP8_OPTIONS if name in self.args}
+        if self.get("out_codes") is not None:
+            fp8["fp8_out"] = tuple(map(self.get, FP8_RESULTS))
+        return self.op(self["streams"], self.get("update"), mix(""), read=read, out=given, **fp8)
 
     def run(self):
         self._results(out=True)
@@ -39,7 +45,7 @@ class HyperCall(Call):
     def run_allocating(self):
         streams, out, mix = self._results(out=False)
         results = dict(zip(_RESULTS, (streams, out, *(mix or (None, None))), strict=True))
-        return self.replace(**{name: results[name] for name in self.outputs})
+        return self.replace(**{name: results[name] for name in self.outputs if name in results})
 
     def in_place(self):
         """Return a copy of the call whose outputs are its inputs, where it has them."""
@@ -85,6 +91,24 @@ def hyper_call(
     return HyperCall(onepass.hyper_connection, args | options, outputs)
 
 
+def with_fp8(call, scale_layout="row_major", **options):
+    """Return a call that also writes ``out`` in FP8."""
+    out = call["out"]
+    pair = onepass.empty_quantized(out.shape, out.device, scale_layout=scale_layout)
+    results = {name: guarded(poison_(each)) for name, each in zip(FP8_RESULTS, pair, strict=True)}
+    call = call.replace(**results, **{"ue8m0": scale_layout == "packed"} | options)
+    return dataclasses.replace(call, outputs=call.outputs + FP8_RESULTS)
+
+
+def check_fp8(call):
+    """Require that a call which has run holds the bits that quantising its ``out`` gives."""
+    codes, scales = quantize(call["out"], call["ue8m0"], call.get("amax_floor", 1e-10))
+    if call["out_scales"].dtype == torch.int32:
+        scales = pack_exponents(scales)
+    assert_same_bits(call["out_scales"], scales, "out_scales", any_nan=True)
+    assert_same_bits(call["out_codes"], codes, "out_codes", any_nan=True)
+
+
 def mixing_weights(call, streams):
     """Return pre, post and comb in float64. The last two are None for a final collapse."""
     flat, eps = streams.double().flatten(-2), call["mix_eps"]
@@ -119,6 +143,8 @@ def check_hyper(call, mix_error=MIX_ERROR):
         assert_rounded(streams, _written_back(*terms), slack, "new_streams")
     if "out" not in call.args:
         return
+    if "out_codes" in call.args:
+        check_fp8(call)
 
     pre, post, comb = mixing_weights(call, streams)
     if post is not None:

@@ -85,6 +85,9 @@ class WriteBack {
       : streams_(coord.load_streams<T>(params.streams)),
         update_(params.weights ? coord.load<T>(params.update) : Vector<T>{}) {}
 
+  __device__ WriteBack(const StreamVectors<T>& streams, const Vector<T>& update)
+      : streams_(streams), update_(update) {}
+
   [[nodiscard]] __device__ Vector<T> new_stream(const StreamWeights& weights) const {
     Vector<T> x;
 #pragma unroll
@@ -147,18 +150,25 @@ __device__ Vector<T> normalize(const HyperParams& params, const Vector<T>& h, fl
   return params.norm_weight ? normalize_vector(h, params.out_norm, inverse_rms, weights) : h;
 }
 
-// Adds `count` terms in order: the strips of a group, or the groups of a row. It loads all of them
-// before the first addition.
-template <typename Term>
-__device__ float sum_in_order(int count, Term term) {
-  static_assert(HyperPlan::kMaxGroups == HyperPlan::kMaxGroupStrips);
-  std::array<float, HyperPlan::kMaxGroups> terms;
+__device__ inline float add(float a, float b) { return a + b; }
+
+__device__ inline Quad add(const Quad& a, const Quad& b) {
+  return {a[0] + b[0], a[1] + b[1], a[2] + b[2], a[3] + b[3]};
+}
+
+// Adds terms in the order that all kernels keep: neighbours, then neighbouring pairs, and so on.
+// Strips and groups beyond the width count as zeros.
+template <int kCount, typename Term>
+__device__ auto sum_pairwise(Term term) {
+  std::array<decltype(term(0)), kCount> terms;
 #pragma unroll
-  for (int i = 0; i < HyperPlan::kMaxGroups; ++i) terms[i] = i < count ? term(i) : 0;
-  float sum = 0;
+  for (int i = 0; i < kCount; ++i) terms[i] = term(i);
 #pragma unroll
-  for (const float value : terms) sum += value;
-  return sum;
+  for (int distance = 1; distance < kCount; distance *= 2) {
+#pragma unroll
+    for (int i = 0; i < kCount; i += 2 * distance) terms[i] = add(terms[i], terms[i + distance]);
+  }
+  return terms[0];
 }
 
 }  // namespace onepass

@@ -31,6 +31,7 @@ class HyperConnection {
     params_.streams = streams_.expect_rows_aligned_to(16).strided();
     check_write_back(args, call);
     check_read(args, call);
+    check_quantized(args, call);
     check_projection(args, call);
     check_next_weights(args, call);
   }
@@ -87,6 +88,17 @@ class HyperConnection {
     params_.norm_weight =
         check_parameter(norm_weight, {params_.width}).expect_rows_aligned_to(16).float_array();
     params_.out_norm = check_norm("norm_eps", args.norm_eps, params_.width);
+  }
+
+  void check_quantized(const onepass_hyper_connection_args& args, Call& call) {
+    const Tensor codes = call.optional("out_codes", args.out_codes, Access::kWrite);
+    const Tensor scales = call.optional("out_scales", args.out_scales, Access::kWrite);
+    const Fp8Options options = check_fp8_options(args.fp8, args.multiply_by_inverse != 0);
+    if (!out_) expect_given_if(codes, "out_codes", false, "out");
+    expect_given_if(scales, "out_scales", static_cast<bool>(codes), "out_codes");
+    if (!codes) return;
+    params_.quantized = check_row_output(codes, scales, options, out_, params_.width);
+    codes.expect_rows_aligned_to(16);
   }
 
   void check_projection(const onepass_hyper_connection_args& args, Call& call) {

@@ -6,6 +6,7 @@
 
 #include "core/views.h"
 #include "math/rms.h"
+#include "ops/common/row_output.h"
 #include "ops/hyper/mixing.h"
 #include "runtime/gpu.h"
 
@@ -39,6 +40,7 @@ struct HyperParams {
   int tokens;
   int width;
   onepass_dtype dtype;
+  RowOutput quantized;  // `out` once more, in FP8. It may be absent.
 
   [[nodiscard]] ONEPASS_INLINE bool reads() const { return out.data != nullptr; }
 };
@@ -46,32 +48,29 @@ struct HyperParams {
 enum class HyperKernel : uint8_t {
   kFewTokens,   // One kernel, whose last blocks each read a token.
   kSplit,       // Two kernels, with the projection's partial sums in the workspace between them.
-  kPersistent,  // Clusters that keep the projection in shared memory.
+  kPersistent,  // Clusters that keep the projection on chip.
 };
 
-// A warp takes a *strip* of columns, in all streams of a tile of tokens. A sum over a token's
-// columns adds the strips of each *group*, and then the groups. Only the width decides the strips
-// and groups, so every kernel adds in the same order. The kernels take this struct as a parameter.
+// A warp takes a *strip* of columns at a time, in all streams of a tile of tokens. A sum over a
+// token's columns adds the strips of each *group* pairwise, and then the groups. So every kernel
+// adds in the same order. The kernels take this struct as a parameter.
 struct HyperPlan {
   static constexpr int kTileTokens = 8;
   static constexpr int kStripColumns = 32;
-  static constexpr int kMaxGroupStrips = 16;
+  static constexpr int kGroupStrips = 16;
   static constexpr int kMaxGroups = 16;
   static constexpr int kStripSums = 32;  // Floats of workspace for a strip of a token.
 
   int strips;
-  int groups;  // A power of two.
-  int group_strips;
-  Divisor by_group_strips;
+  int groups;
   HyperKernel kernel;
-  int multiprocessors;  // How many the persistent kernel may fill.
   size_t workspace_bytes;
   size_t counter_bytes;
 
   // Zero or less for a group beyond the width.
   [[nodiscard]] ONEPASS_INLINE int strips_of(int group) const {
-    const int left = strips - group * group_strips;
-    return left < group_strips ? left : group_strips;
+    const int left = strips - group * kGroupStrips;
+    return left < kGroupStrips ? left : kGroupStrips;
   }
 };
 
@@ -80,14 +79,14 @@ struct HyperLaunchPlan : HyperPlan {
   static constexpr int kStripLanes = 4;  // The lanes of a warp that hold one token's strip.
   static constexpr int kWriteWarps = 12;
   static constexpr int kMaxReadThreads = 1024;
-  static constexpr int kReducerWarps = 4;
+  static constexpr int kPersistentWarps = 12;
 
   // Bytes of shared memory, which the kernels check against their structs.
   static constexpr int kStripProjectionBytes = 12288;
   static constexpr int kTileStripBytes = 2048;  // A strip of all streams, for a tile of tokens.
   static constexpr int kReadMemoryBytes = 3840;
   static constexpr int kFewTokensMemoryBytes = kReadMemoryBytes + kStripProjectionBytes;
-  static constexpr int kPersistentMemoryBytes = 18688;  // Without the projection.
+  static constexpr int kPersistentMemoryBytes = 231424;
 
   Launch few_tokens;
   Launch write;

@@ -79,7 +79,9 @@ void read(const HyperParams& params, const PerStream& pre, Streams& x, int token
     for (int i = 0; i < params.width; ++i)
       h[i] = params.out_norm.normalize(h[i], inverse_rms, load_float(params.norm_weight, i));
   }
+  round_all<T>(h);
   narrow(h, params.out.at<T>(token, 0));
+  if (params.quantized.scales) store_row_cpu(params.quantized, params.dtype, token, h);
 }
 
 std::vector<float> widen_projection(const HyperParams& params) {

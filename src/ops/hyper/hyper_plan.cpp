@@ -1,6 +1,5 @@
 // Chooses hyper_connection's kernels, and fixes their launches.
 #include <algorithm>
-#include <bit>
 
 #include "core/error.h"
 #include "core/tensor.h"
@@ -12,18 +11,16 @@ namespace {
 
 using Plan = HyperLaunchPlan;
 
-// A block has a group of strips. Shared memory bounds the resident blocks from above; only the
-// occupancy query at launch knows their registers and how the multiprocessors are grouped.
+// A block has a group of strips, and fills its multiprocessor. Only the occupancy query at launch
+// knows how those are grouped, and so whether all these clusters are resident.
 LaunchShape persistent_shape(const HyperPlan& plan, int tokens, const Gpu& gpu) {
-  const int shared_bytes =
-      Plan::kPersistentMemoryBytes + plan.group_strips * Plan::kStripProjectionBytes;
-  const int max_blocks = gpu.multiprocessor_shared_bytes / shared_bytes * gpu.multiprocessors;
-  const int clusters = std::clamp(max_blocks / plan.groups, 1, ceil_div(tokens, Plan::kTileTokens));
-  return {.arch = Arch::kSm90,
+  const int clusters =
+      std::clamp(gpu.multiprocessors / plan.groups, 1, ceil_div(tokens, Plan::kTileTokens));
+  return {.arch = Arch::kSm90a,
           .blocks = int64_t{clusters} * plan.groups,
-          .threads = (Plan::kReducerWarps + plan.group_strips) * kWarpSize,
+          .threads = Plan::kPersistentWarps * kWarpSize,
           .cluster_size = plan.groups,
-          .shared_bytes = shared_bytes};
+          .shared_bytes = Plan::kPersistentMemoryBytes};
 }
 
 // A smaller cluster is no remedy: fewer groups would change the order of the sums, and so the bits.
@@ -35,7 +32,7 @@ bool fits(const LaunchShape& shape, const Gpu& gpu) {
 // Whether fetching the projection takes longer than a second read of the streams, from L2.
 bool has_few_tokens(const HyperPlan& plan, int tokens) {
   constexpr int kMaxStrips = 1 << 15;  // Of all tokens: 8 MiB of streams.
-  constexpr int kMaxTokens = 1024;
+  constexpr int kMaxTokens = 640;
   return int64_t{tokens} * plan.strips <= kMaxStrips && tokens <= kMaxTokens;
 }
 
@@ -82,11 +79,7 @@ LaunchShape few_tokens_shape(const HyperPlan& plan, const HyperShape& shape) {
 HyperLaunchPlan plan_hyper_connection(const HyperShape& shape, const Gpu& gpu) {
   Plan plan{};
   plan.strips = ceil_div(shape.width, Plan::kStripColumns);
-  plan.groups =
-      static_cast<int>(std::bit_ceil<unsigned>(ceil_div(plan.strips, Plan::kMaxGroupStrips)));
-  plan.group_strips = ceil_div(plan.strips, plan.groups);
-  plan.by_group_strips = Divisor(plan.group_strips);
-  plan.multiprocessors = gpu.multiprocessors;
+  plan.groups = ceil_div(plan.strips, Plan::kGroupStrips);
 
   const bool has_projection = shape.logits > 0;
   if (const LaunchShape persistent = persistent_shape(plan, shape.tokens, gpu);

@@ -1,6 +1,6 @@
 // A strip's part of the projection: all logits, over its 32 columns of each stream.
 //
-// The weights lie in shared memory as A operands of mma, each split into the sum of two 16-bit
+// The weights are kept as A operands of mma, each split into the sum of two 16-bit
 // values: the top half of a fragment has the high parts of 8 rows, and the bottom half their low
 // parts. Tokens are the columns of the B operand, so a lane's 8 values of a token are two K steps.
 #pragma once
@@ -49,6 +49,7 @@ template <typename T>
 class StripProjection {
  public:
   static constexpr int kSubtiles = kLogitTiles * kStreams;  // Each is 8 rows by one stream.
+  static constexpr int kSteps = 2 * kStreams;
   static constexpr int kStepBytes = kWarpSize * sizeof(FragmentA);
   static constexpr int kBytes = kSubtiles * 2 * kStepBytes;
   static_assert(kBytes == HyperLaunchPlan::kStripProjectionBytes);
@@ -68,25 +69,40 @@ class StripProjection {
     return weights;
   }
 
-  __device__ void store_subtile(int subtile, Floats weights) const {
+  // Turns a lane's 8 weights of a subtile into its operands for that stream's two steps.
+  __device__ static std::array<FragmentA, 2> split(Floats weights) {
     const Vector<T> high = pack<T>(weights);
 #pragma unroll
     for (int i = 0; i < kVectorSize; ++i) weights[i] -= unpack(high)[i];
     const Vector<T> low = pack<T>(weights);
+    return {{{high.words[0], low.words[0], high.words[1], low.words[1]},
+             {high.words[2], low.words[2], high.words[3], low.words[3]}}};
+  }
+
+  __device__ void store_subtile(int subtile, const Floats& weights) const {
+    const std::array<FragmentA, 2> steps = split(weights);
 #pragma unroll
-    for (int step = 0; step < 2; ++step) {
-      store_shared(address(subtile, step),
-                   uint4{high.words[2 * step], low.words[2 * step], high.words[2 * step + 1],
-                         low.words[2 * step + 1]});
-    }
+    for (int step = 0; step < 2; ++step)
+      store_shared(address(2 * subtile + step), Vector<T>{steps[step]});
+  }
+
+  [[nodiscard]] __device__ FragmentA operand(int tile, int step) const {
+    return load_shared<T>(address(tile * kSteps + step)).words;
   }
 
   [[nodiscard]] __device__ StripSums multiply(const StreamVectors<T>& x) const {
+    return multiply(x, [&](int tile, int step) { return operand(tile, step); });
+  }
+
+  // The same for weights that are kept anywhere.
+  template <typename Operand>
+  [[nodiscard]] __device__ static StripSums multiply(const StreamVectors<T>& x, Operand operand) {
     StripSums sums;
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
 #pragma unroll
-      for (int tile = 0; tile < kLogitTiles; ++tile) add_rows(sums.products[tile], tile, x, step);
+      for (int tile = 0; tile < kLogitTiles; ++tile)
+        mma<T>(sums.products[tile], operand(tile, step), tokens_of(x, step));
       add_gram(sums.gram, x, step);
     }
     return sums;
@@ -96,7 +112,8 @@ class StripProjection {
   [[nodiscard]] __device__ FragmentC multiply_rows(int tile, const StreamVectors<T>& x) const {
     FragmentC product{};
 #pragma unroll
-    for (int step = 0; step < kSteps; ++step) add_rows(product, tile, x, step);
+    for (int step = 0; step < kSteps; ++step)
+      mma<T>(product, operand(tile, step), tokens_of(x, step));
     return product;
   }
 
@@ -108,16 +125,8 @@ class StripProjection {
   }
 
  private:
-  static constexpr int kSteps = 2 * kStreams;
-
   __device__ static FragmentB tokens_of(const StreamVectors<T>& x, int step) {
     return {x[step / 2].words[step % 2 * 2], x[step / 2].words[step % 2 * 2 + 1]};
-  }
-
-  __device__ void add_rows(FragmentC& product, int tile, const StreamVectors<T>& x,
-                           int step) const {
-    mma<T>(product, load_shared<T>(address(tile * kStreams + step / 2, step % 2)).words,
-           tokens_of(x, step));
   }
 
   __device__ static void add_gram(FragmentC& gram, const StreamVectors<T>& x, int step) {
@@ -125,8 +134,8 @@ class StripProjection {
     mma<T>(gram, {tokens[0], 0, tokens[1], 0}, tokens);
   }
 
-  [[nodiscard]] __device__ SharedAddress address(int subtile, int step) const {
-    return memory_ + (2 * subtile + step) * kStepBytes;
+  [[nodiscard]] __device__ SharedAddress address(int operand) const {
+    return memory_ + operand * kStepBytes;
   }
 
   SharedAddress memory_;

@@ -7,6 +7,7 @@
 #include <array>
 
 #include "device/float_array.cuh"
+#include "device/fp8_group.cuh"
 #include "ops/hyper/projection.cuh"
 
 namespace onepass {
@@ -23,13 +24,15 @@ struct PartialSums {
 
 // The terms of one sum, with zeros after the last, so that adding them takes no test.
 struct alignas(16) Terms {
+  static_assert(HyperPlan::kMaxGroups == HyperPlan::kGroupStrips);
+
   std::array<float, HyperPlan::kMaxGroups + 4> values;  // The spare ones spread the banks.
 
   [[nodiscard]] __device__ float sum() const {
     std::array<Quad, HyperPlan::kMaxGroups / 4> quads;
 #pragma unroll
     for (size_t i = 0; i < quads.size(); ++i) quads[i] = load_quad(&values[4 * i]);
-    return sum_in_order(HyperPlan::kMaxGroups, [&](int i) { return quads[i / 4][i % 4]; });
+    return sum_pairwise<HyperPlan::kMaxGroups>([&](int i) { return quads[i / 4][i % 4]; });
   }
 };
 
@@ -60,10 +63,7 @@ class TokenRead {
 
   // Does all that needs no token.
   __device__ TokenRead(const HyperParams& params, const HyperPlan& plan)
-      : params_(params),
-        plan_(plan),
-        has_columns_(column() < params.width),
-        own_square_(square_index(plan)) {
+      : params_(params), plan_(plan), has_columns_(column() < params.width) {
     if (params.norm_weight && has_columns_) norm_weight_.load(params.norm_weight.from(column()));
     if (!params.projection) return;
     const int index = min(lane_index(), params.logits - 1);
@@ -87,17 +87,10 @@ class TokenRead {
   }
 
  private:
-  using GroupSums = std::array<float, HyperPlan::kMaxGroupStrips>;
+  using GroupSums = std::array<float, HyperPlan::kGroupStrips>;
 
   __device__ static ReadMemory& memory() { return *dynamic_shared<ReadMemory>(); }
   __device__ static int column() { return thread_index() * kVectorSize; }
-
-  // Of this thread's strip, among the floats of `strip_squares`.
-  __device__ static int square_index(const HyperPlan& plan) {
-    const int strip = thread_index() / kStripLanes;
-    const int group = plan.by_group_strips.divide(strip).quotient;
-    return strip + group * (static_cast<int>(sizeof(Terms) / sizeof(float)) - plan.group_strips);
-  }
 
   [[nodiscard]] __device__ int column_threads() const {
     return round_up(plan_.strips * kStripLanes, kWarpSize);
@@ -113,9 +106,9 @@ class TokenRead {
     if (!adds_group()) return sums;
     const int strips = plan_.strips_of(warp_index());
     const float* first =
-        partials.of(token, warp_index() * plan_.group_strips) + min(lane_index(), kSquaresRow);
+        partials.of(token, warp_index() * HyperPlan::kGroupStrips) + min(lane_index(), kSquaresRow);
 #pragma unroll
-    for (int strip = 0; strip < HyperPlan::kMaxGroupStrips; ++strip) {
+    for (int strip = 0; strip < HyperPlan::kGroupStrips; ++strip) {
       if (strip < strips) sums[strip] = first[strip * HyperPlan::kStripSums];
     }
     issue_loads_now();
@@ -127,7 +120,7 @@ class TokenRead {
     Terms& groups = memory().group_sums[lane_index()];
     if (adds_group()) {
       groups.values[warp_index()] =
-          sum_in_order(HyperPlan::kMaxGroupStrips, [&](int strip) { return sums[strip]; });
+          sum_pairwise<HyperPlan::kGroupStrips>([&](int strip) { return sums[strip]; });
     }
     __syncthreads();
     const float sum = groups.sum();
@@ -138,12 +131,13 @@ class TokenRead {
 
   [[nodiscard]] __device__ float sum_over_strips(float own) const {
     auto& squares = memory().strip_squares;
+    const int strip = thread_index() / kStripLanes;
     if (has_columns_ && thread_index() % kStripLanes == 0)
-      reinterpret_cast<float*>(&squares)[own_square_] = own;
+      squares[strip / HyperPlan::kGroupStrips].values[strip % HyperPlan::kGroupStrips] = own;
     named_barrier_sync(0, column_threads() / kWarpSize);
     const float of_group = squares[lane_index() % HyperPlan::kMaxGroups].sum();
-    return sum_in_order(HyperPlan::kMaxGroups,
-                        [&](int group) { return from_lane(of_group, group); });
+    return sum_pairwise<HyperPlan::kMaxGroups>(
+        [&](int group) { return from_lane(of_group, group); });
   }
 
   __device__ void store_output(int token, float logit, const StreamVectors<T>& x) const {
@@ -156,6 +150,10 @@ class TokenRead {
     const Vector<T> out = normalize(params_, h, params_.out_norm.inverse_rms(squares),
                                     norm_weight_.unpack(params_.norm_weight.dtype));
     if (has_columns_) store_vector(params_.out.at<T>(token, 0) + column(), out);
+    if (const RowOutput& quantized = params_.quantized; quantized.scales) {
+      const Fp8GroupSlice<1, true> slice(column() / kFp8GroupSize, params_.width);
+      slice.quantize<true>({unpack(out)}, quantized.values, quantized.scales, token);
+    }
   }
 
   __device__ void store_next_weights(int token, float logit) const {
@@ -175,7 +173,6 @@ class TokenRead {
   const HyperParams& params_;
   const HyperPlan& plan_;
   bool has_columns_;
-  int own_square_;
   StoredFloatVector<T> norm_weight_;
   StoredFloat<T> scale_;
   StoredFloat<T> bias_;

@@ -11,6 +11,7 @@ from typing_extensions import override
 import onepass
 from onepass.bench.case import Call, Case, Implementation, Sampler, Series
 from onepass.bench.peers import compiled
+from onepass.fp8 import GROUP_SIZE
 from onepass.hyper import STREAMS, HyperMix, HyperRead
 
 _LOGITS = (2 + STREAMS) * STREAMS
@@ -27,10 +28,11 @@ class _Inputs(NamedTuple):
 
 @dataclass(frozen=True)
 class Hyper(Case[_Inputs]):
-    """:func:`onepass.hyper_connection` with both halves and the norm."""
+    """:func:`onepass.hyper_connection` with both halves and the norm, and maybe FP8 output."""
 
     tokens: int
     width: int = 4096
+    fp8: bool = False
 
     family = "hyper"
     work = (
@@ -47,6 +49,8 @@ class Hyper(Case[_Inputs]):
     @override
     def bytes_moved(self) -> int:
         token = 2 * (2 * (STREAMS + 1) * self.width + 4 * (STREAMS + STREAMS**2))  # In and out.
+        if self.fp8:
+            token += self.width + 4 * self.width // GROUP_SIZE
         return self.tokens * token + (4 * _LOGITS * STREAMS + 2) * self.width
 
     @override
@@ -69,9 +73,12 @@ class Hyper(Case[_Inputs]):
         # In place, each replay would add the update again.
         new_streams, x, post, comb = map(torch.empty_like, (streams, update, *mix))
         out = (new_streams, x, HyperMix(post, comb))
+        pair = onepass.empty_quantized(x.shape, x.device) if self.fp8 else None
 
         def call() -> tuple[Tensor, ...]:
-            onepass.hyper_connection(streams, update, mix, read=read, out=out)
+            onepass.hyper_connection(
+                streams, update, mix, read=read, out=out, fp8_out=pair, multiply_by_inverse=True
+            )
             return new_streams, x, post, comb
 
         return call
@@ -159,5 +166,6 @@ SERIES = (
     Series(
         "t2048-width", lambda n: Hyper("", 2048, n), (512, 520, 2048, 2056, 4096, 4104, 7168, 8192)
     ),
+    Series("fp8-tokens", lambda n: Hyper("", n, fp8=True), (1, 64, 256, 257, 1024, 8192)),
     Series("t1-width", lambda n: Hyper("", 1, n), (512, 4096, 8192)),
 )
