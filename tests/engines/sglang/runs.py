@@ -6,6 +6,7 @@ import re
 import signal
 import subprocess
 import sys
+import zlib
 from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -92,6 +93,8 @@ class Step:
     rows: torch.Tensor | None = None  # The attention cache's rows, by request and position.
     lists: torch.Tensor | None = None  # The rows that the last indexer chose for each token.
     last_read: torch.Tensor | None = None  # What the last hyper-connection gave.
+    codes_made: list = field(default_factory=list)  # The FP8 codes of each hyper-connection.
+    codes_taken: list = field(default_factory=list)  # Those that feed-forward layers got.
     last_product: torch.Tensor | None = None  # What the last linear layer got.
 
     @property
@@ -126,6 +129,10 @@ class Step:
                 self.expert_maps.append(arguments["expert_map"].tolist())
             if name == "hyper_connection":
                 self.last_read = _copy(arguments["out"])
+            if name == "hyper_connection" and arguments.get("out_codes") is not None:
+                self.codes_made.append(_digest(arguments["out_codes"], arguments["out_scales"]))
+            if name in {"moe", "fp8_ffn"} and arguments["x_scales"] is not None:
+                self.codes_taken.append(_digest(arguments["x"], arguments["x_scales"]))
             if name == "linear":
                 self.last_product = _copy(arguments["x"])
             if name == "select_keys":
@@ -133,6 +140,10 @@ class Step:
             if name.startswith("delta_") and self.first_delta is None:
                 self.first_delta = arguments["out"].flatten(1).clone()
                 self.delta_in_graph = replayed
+
+
+def _digest(*tensors):
+    return [zlib.crc32(each.contiguous().view(torch.uint8).numpy()) for each in tensors]
 
 
 def _copy(tensor):

@@ -51,8 +51,6 @@ def assert_every_layer_ran(steps, heads=HEADS):
         # The first read and the last write-back stay the engine's.
         expected = {"hyper_connection": 2 * LAYERS - 1, "sparse_attention": LAYERS}
         expected |= {"moe": LAYERS} | step.expected_routers(LAYERS)
-        if sum(map(len, step.positions.values())) in range(257, 1536):
-            del expected["hyper_connection"]  # The engine's own are faster at these sizes.
         assert step.beside_products == expected, step
         # The operation takes a sink for each head, so the queries came without padding.
         assert [len(sinks) for sinks in step.sinks] == [heads] * LAYERS
@@ -73,7 +71,6 @@ def test_both_stages_run_in_graphs_and_outside_them(launcher):
     assert_every_layer_ran(steps)
     kinds = {*product(["EXTEND", "DECODE"], [True, False]), ("MIXED", False)}
     assert kinds_of_steps(steps) == kinds
-    assert any("hyper_connection" not in step.operations for step in steps)
     assert run.replies[-1]["meta_info"]["cached_tokens"] > 0
 
 

@@ -11,6 +11,7 @@ import pytest
 import torch
 
 from engines.sglang.runs import (
+    NO_GRAPHS,
     NO_PREFILL_GRAPHS,
     TOKENS,
     TWO_RANKS,
@@ -67,10 +68,10 @@ CALLS = {
 }
 
 # The engine's own kernels are as fast for so many tokens.
-STOCK_SIZES = {"fp8_ffn": range(33, 1024), "hyper_connection": range(257, 1536)}
+STOCK_FFN_TOKENS = range(33, 1024)
 
-# At those sizes, this makes the engine's own read of the streams compute.
-TORCH_READS = {"SGLANG_OPT_USE_TILELANG_MHC_PRE": "0"}
+# From so many on, each feed-forward layer gets its input in FP8.
+QUANTIZED_TOKENS = 1024
 
 FP8_CACHE = {
     "kv_cache_dtype": "fp8_e4m3",
@@ -112,9 +113,10 @@ def assert_every_layer_ran(steps):
     for step in steps:
         expected = CALLS[step.mode] | step.expected_routers(3)
         tokens = sum(map(len, step.positions.values()))
-        for name, sizes in STOCK_SIZES.items():
-            if tokens in sizes:
-                del expected[name]
+        if tokens in STOCK_FFN_TOKENS:
+            del expected["fp8_ffn"]
+        assert len(step.codes_made) == (4 if tokens >= QUANTIZED_TOKENS else 0)
+        assert step.codes_taken == step.codes_made
         if step.mode == "EXTEND" and max(each.stop for each in step.positions.values()) <= TOP_K:
             expected = {name: count for name, count in expected.items() if name not in INDEXER}
         if step.mode != "EXTEND" and step.padded_tokens > MOST_TOKENS:
@@ -157,14 +159,14 @@ def test_every_stage_runs_in_graphs_and_outside_them(launcher):
 def test_chunks_cache_hits_and_padding_do_not_change_the_values(launcher):
     firsts, seconds, shared = zip(*HITS.values(), strict=True)
     batches = [TWO, THREE, MIXED, *([text] for text in firsts + seconds)]
-    run = launcher.run(GLM, batches, environment=TORCH_READS, enable_mixed_chunk=True)
+    run = launcher.run(GLM, batches, enable_mixed_chunk=True)
     assert "MIXED" in {step.mode for step in run.ranks[0]}
     hits = [reply["meta_info"]["cached_tokens"] for reply in run.replies[-len(HITS) :]]
     assert hits == list(shared)
     prefills = [step for step in run.ranks[0] if step.mode == "EXTEND"]
     in_graph = {each: step.in_graph for step in prefills for each in step.positions.values()}
     assert [in_graph[range(length)] for length in (1024, 600, 300)] == [False, False, True]
-    assert_same_values(run, cold_pass(launcher, GLM, batches, environment=TORCH_READS))
+    assert_same_values(run, cold_pass(launcher, GLM, batches))
 
 
 def test_drafts_are_verified_and_the_rejected_ones_forgotten(launcher):
@@ -213,6 +215,24 @@ def test_the_switch_picks_a_stage(launcher):
         "kda": "onepass"
     }
     assert run.operations == {"delta_mixer", "delta_step", "linear"}
+
+
+@pytest.mark.parametrize(("stages", "layers"), [("hyper,ffn", 1), ("hyper,experts", 3)])
+def test_codes_are_made_only_for_feed_forward_layers_of_ours(launcher, stages, layers):
+    (steps,) = launcher.run(GLM, [CHUNKED], stages=stages, **NO_GRAPHS).ranks
+    assert len(steps[0].codes_made) == layers
+    assert steps[0].codes_taken == steps[0].codes_made
+
+
+def test_each_replay_of_a_padded_prefill_graph_hands_on_its_own_codes(launcher):
+    batches = [[prompt(1000, seed=12)], [prompt(900, seed=13)]]
+    (steps,) = launcher.run(GLM, batches, cuda_graph_bs_prefill=[QUANTIZED_TOKENS]).ranks
+    first, second = (step for step in steps if step.mode == "EXTEND")
+    for step in (first, second):
+        assert step.in_graph
+        assert len(step.codes_made) == 4
+        assert step.codes_taken == step.codes_made
+    assert first.codes_made[0] != second.codes_made[0]
 
 
 def test_the_switch_turns_the_plugin_off(launcher):

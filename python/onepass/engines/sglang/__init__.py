@@ -37,7 +37,7 @@ def _take_stages(_result: None, runner: Any) -> None:
             install(hook)
     if plan.taken:
         set_dependent_launch(True)
-    runner.onepass_plan = plan  # The benchmark checks here that it times what it means to.
+    runner.onepass_plan = plan  # For the benchmark, and for stages that work for one another.
     if get_parallel().tp_rank == 0:
         _log.info("%s", _table(plan, "draft stages" if runner.is_draft_worker else "stages"))
 

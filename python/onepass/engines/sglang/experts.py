@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from onepass.engines.sglang import codes
 from onepass.engines.sglang.stage import Hook, UnservedError, require_stock, require_support
 from onepass.mixture import moe
 
@@ -85,7 +86,7 @@ def _bind(x: Tensor, weights: Tensor, ids: Tensor, experts: Any, config: Any) ->
         gate_up, down = (gate_up, experts.w13_scale), (down, experts.w2_scale)
     return partial(
         moe,
-        x,
+        codes.take(x),
         weights,
         ids,
         gate_up,
@@ -94,6 +95,7 @@ def _bind(x: Tensor, weights: Tensor, ids: Tensor, experts: Any, config: Any) ->
         scale=1.0 if config.routed_scaling_factor is None else config.routed_scaling_factor,
         round_activation=False,
         multiply_by_inverse=True,
+        out=x.new_empty(x.shape),
     )
 
 

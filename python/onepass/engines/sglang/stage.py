@@ -13,9 +13,6 @@ from onepass.support import supports
 # request of a warm-up batch.
 PADDING_SLOT = 0
 
-# For so many tokens, the engine's kernels for hyper-connections are faster than ours.
-SLOWER_HYPER_TOKENS = range(257, 1536)
-
 # Some options of the engine, each with the values that are known to be safe.
 Values = Mapping[str, tuple[object, ...]]
 

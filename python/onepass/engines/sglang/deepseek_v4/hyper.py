@@ -10,7 +10,7 @@ from typing import Any, cast
 from torch import Tensor
 
 from onepass.engines.sglang.deepseek_v4.layers import decoder_layers
-from onepass.engines.sglang.stage import SLOWER_HYPER_TOKENS, Hook, UnservedError, require_support
+from onepass.engines.sglang.stage import Hook, UnservedError, require_support
 from onepass.hyper import STREAMS, HyperMix, HyperRead, hyper_connection
 
 _FUNCTION = "apply_mhc_post_pre_boundary"
@@ -53,8 +53,8 @@ def _require_support(layer: Any) -> None:
 
 def _serves(weights: set[int], *arguments: Tensor, **_: object) -> bool:
     """The draft model calls the same function, and is known by its weights."""
-    update, _streams, _post, _comb, weight = arguments[:5]
-    return id(weight) in weights and len(update) not in SLOWER_HYPER_TOKENS
+    _update, _streams, _post, _comb, weight = arguments[:5]
+    return id(weight) in weights
 
 
 def _update_and_read(

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from onepass.engines.sglang import products
+from onepass.engines.sglang import codes, products
 from onepass.engines.sglang.stage import Hook, UnservedError, require_stock, require_support
 from onepass.ffn import fp8_ffn
 
@@ -40,12 +40,13 @@ def _bind(module: Any, x: Tensor) -> partial[Tensor]:
     )
     return partial(
         fp8_ffn,
-        x,
+        codes.take(x),
         gate_up,
         down,
         limit=module.swiglu_limit,
         round_activation=False,
         multiply_by_inverse=True,
+        dtype=x.dtype,
     )
 
 

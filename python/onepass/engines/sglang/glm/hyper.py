@@ -2,23 +2,24 @@
 
 The engine calls a layer's `hc_attn_pre`, `hc_ffn_post_pre` and `hc_post` in turn. So `hc_post` also
 makes the next layer's first read, and keeps it for that layer's `hc_attn_pre`. The last layer's
-write-back also collapses the streams, and applies the model's last norm.
+write-back also collapses the streams, and applies the model's last norm. In a prefill, the read for
+a feed-forward layer of ours also quantises that layer's input.
 """
 
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple, cast
 
+import torch
 from torch import Tensor
 
-from onepass.engines.sglang.stage import (
-    SLOWER_HYPER_TOKENS,
-    Hook,
-    UnservedError,
-    require_stock,
-    require_support,
-)
+from onepass.engines.sglang import codes
+from onepass.engines.sglang.stage import Hook, UnservedError, require_stock, require_support
+from onepass.fp8 import new_quantized
 from onepass.hyper import STREAMS, HyperMix, HyperRead, hyper_connection
+
+# With fewer tokens, the experts quantise while they sort, and the dense layers may be the engine's.
+_LEAST_QUANTIZED_TOKENS = 1024
 
 
 def hooks(runner: Any) -> list[Hook]:
@@ -28,28 +29,15 @@ def hooks(runner: Any) -> list[Hook]:
         raise UnservedError(f"expected {STREAMS} residual streams")
     result, following = [], None
     for module in reversed(runner.model.model.layers):
-        layer = following = _Layer(module, following)
+        layer = following = _Layer(runner, module, following)
         layer.require_support()
         state = module.attn_boundary.declaration.read.state
-        # Some settings leave the engine without a fused callback to hand a call back to.
-        fuses = _serves if state.hc_ffn_post_pre is not None else None
         result += [
-            Hook(state, "hc_attn_pre", layer.read_attention, _serves),
-            Hook(
-                state,
-                "hc_ffn_post_pre",
-                layer.update_and_read_ffn,
-                fuses,
-                reference=layer.unfused,
-            ),
-            Hook(state, "hc_post", layer.update, _serves),
+            Hook(state, "hc_attn_pre", layer.read_attention),
+            Hook(state, "hc_ffn_post_pre", layer.update_and_read_ffn, reference=layer.unfused),
+            Hook(state, "hc_post", layer.update),
         ]
     return [*result, *_Ending(runner.model.model).hooks()]
-
-
-def _serves(*arguments: Tensor, **named: Tensor) -> bool:
-    """Each callback's first argument has a row for each token."""
-    return len(arguments[0] if arguments else named["hidden_states"]) not in SLOWER_HYPER_TOKENS
 
 
 class _Read(NamedTuple):
@@ -63,6 +51,7 @@ class _Read(NamedTuple):
 
 @dataclass
 class _Layer:
+    runner: Any
     module: Any
     following: "_Layer | None"
     ahead: tuple[Tensor, _Read] | None = None  # The streams, and the first read of them.
@@ -82,9 +71,15 @@ class _Layer:
         h_post: Tensor,
         **_norm: object,
     ) -> tuple[Tensor, Tensor, Tensor, Tensor, bool]:
+        pair = None
+        if len(hidden_states) >= _LEAST_QUANTIZED_TOKENS and self._ffn_takes_codes():
+            pair = new_quantized(hidden_states.shape, hidden_states.device, "row_major")
+        write_back = (_split(residual), hidden_states, _mix(h_res, h_post))
         streams, x, mix = hyper_connection(
-            _split(residual), hidden_states, _mix(h_res, h_post), read=self._ffn_weights()
+            *write_back, read=self._ffn_weights(), fp8_out=pair, multiply_by_inverse=True
         )
+        if pair is not None:
+            codes.offer(x, pair)
         read = _flatten(x, mix)
         return read.x, streams.flatten(1), read.comb, read.post, read.is_normalized
 
@@ -111,6 +106,12 @@ class _Layer:
         streams = self.module.input_layernorm.weight.new_empty(2, STREAMS, self.module.hidden_size)
         for read in (self._attention_weights(), self._ffn_weights()):
             require_support(partial(hyper_connection, streams, read=read))
+
+    def _ffn_takes_codes(self) -> bool:
+        stages, layer = self.runner.onepass_plan.taken, self.module
+        if not layer.is_layer_sparse:
+            return "ffn" in stages
+        return "experts" in stages and layer.mlp.experts.w13_weight.dtype == torch.float8_e4m3fn
 
     def _attention_weights(self) -> HyperRead:
         layer = self.module
@@ -157,7 +158,7 @@ class _Ending:
         ]
 
     def serves(self, update: Tensor, _streams: Tensor) -> bool:
-        return len(update) > 0 and _serves(update)  # The engine skips the norm of an idle batch.
+        return len(update) > 0  # The engine skips the norm of an idle batch.
 
     def collapse(self, update: Tensor, streams: Tensor) -> Tensor:
         state, self.is_normalized = self._update().state, True
