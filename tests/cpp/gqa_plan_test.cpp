@@ -122,16 +122,32 @@ TEST(GqaPlan, LaunchesTheGridThatItsKernelAssumes) {
 }
 
 // Three requests append to one page of 2^19 rows, which takes two blocks to check for collisions.
-GqaPlan plan_appends_to_a_shared_cache(int tokens) {
+GqaPlan plan_appends_to_a_shared_cache(int tokens, onepass_dtype cache_type = ONEPASS_BFLOAT16) {
   const Problem problem{.batch = 3, .tokens = tokens};
   GqaParams params = problem.params();
   params.has.new_keys = true;
-  params.cache = {.pages = 1, .page_size = Divisor(1 << 19), .is_shared = true};
+  params.cache = {
+      .pages = 1, .dtype = cache_type, .page_size = Divisor(1 << 19), .is_shared = true};
   return plan_gqa(params, problem.gpu);
 }
 
-TEST(GqaPlan, SurroundsAPrefillWithItsAppendAndItsAudit) {
+TEST(GqaPlan, AppendsTo16BitsWithinThePrefillKernel) {
   const GqaPlan plan = plan_appends_to_a_shared_cache(101);
+  EXPECT_FALSE(plan.append || plan.attention.shape().overlaps_previous);
+  EXPECT_EQ(plan.prefill.append.shares, 19);  // 606 bundles, 32 to a share.
+  EXPECT_EQ(plan.audit.shape().blocks, 2 + 3);
+}
+
+TEST(GqaPlan, LeavesOnlyAShortAppendToSomeOfTheBlocks) {
+  const GqaPlan few = plan_appends_to_a_shared_cache(1600);
+  EXPECT_LT(few.prefill.append.finishing_blocks, few.prefill.blocks / 2);
+  const GqaPlan many = plan_appends_to_a_shared_cache(16000);
+  EXPECT_GE(many.prefill.append.finishing_blocks, many.prefill.blocks);
+}
+
+TEST(GqaPlan, SurroundsAn8BitPrefillWithItsAppendAndItsAudit) {
+  const GqaPlan plan = plan_appends_to_a_shared_cache(101, ONEPASS_INT8);
+  EXPECT_EQ(plan.prefill.append.shares, 0);
   EXPECT_EQ(plan.append.shape().blocks, 76);  // 2,424 heads, 32 to a block.
   EXPECT_FALSE(plan.append.shape().overlaps_previous);
   EXPECT_TRUE(plan.attention.shape().overlaps_previous);

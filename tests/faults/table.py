@@ -125,9 +125,9 @@ FAULTS = {
     ),
     "gqa-prefill": Fault(
         "hides the oldest key of a window",
-        "attention/gqa/prefill_sm90a.cuh",
-        "return column >= begins[half];",
-        "return column > begins[half];",
+        "attention/gqa/prefill_rows_sm90a.cuh",
+        "~below(seen.begin)",
+        "~below(seen.begin + 1)",
         Tests(_WINDOWS, "prefill-steps and 127"),
     ),
     "masked_attention": Fault(

@@ -1,4 +1,4 @@
-// The kernels that write gqa's cache before attention reads it.
+// The kernels that write gqa's cache before the attention kernel starts.
 #include <cstddef>
 
 #include "core/divisor.h"
@@ -11,7 +11,8 @@
 namespace onepass {
 namespace {
 
-// Normalises and rotates a prompt's keys, and appends them and its values.
+// Normalises and rotates a prompt's keys, and appends them and its values to an 8-bit cache.
+// Quantising needs more warps than the prefill kernel has, to hide its divisions.
 template <typename T, int kSize>
 __global__ void __launch_bounds__(kAppendThreads)
     gqa_append(const __grid_constant__ GqaParams params, Divisor kv_heads, Divisor tokens,
@@ -42,19 +43,14 @@ __global__ void __launch_bounds__(kAppendThreads)
   if (!slot) return;
   key.rotate(params.rotary);
 
-  const auto append = [&, kv_head = kv_head]<bool kQuantized>(const Chunk& chunk, Operand operand) {
+  const auto append = [&, kv_head = kv_head](const Chunk& chunk, Operand operand) {
     std::byte* cached = params.cache.row(operand, slot, kv_head);
-    chunk.template encode<kQuantized>(params, operand, kv_head, [&](int byte, auto words) {
+    chunk.template encode</*kQuantized=*/true>(params, operand, kv_head, [&](int byte, auto words) {
       store_in_row(params.cache, cached, byte, words);
     });
   };
-  if (params.cache.is_quantized()) {
-    append.template operator()<true>(key, Operand::kKeys);
-    append.template operator()<true>(value, Operand::kValues);
-  } else {
-    append.template operator()<false>(key, Operand::kKeys);
-    append.template operator()<false>(value, Operand::kValues);
-  }
+  append(key, Operand::kKeys);
+  append(value, Operand::kValues);
 }
 
 constexpr int kRowLanes = kAppendThreads / kCopyBlockRows;

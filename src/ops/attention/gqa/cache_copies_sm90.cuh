@@ -22,15 +22,16 @@ struct CacheMaps {
   int box_rows;   // 0 if the pages are too small or uneven for boxes.
   int alignment;  // Boxes that start at multiples of this many slots stay within a page.
 
-  // `most_rows` is a power of two.
-  static CacheMaps of(const GqaParams& params, int most_rows) {
+  // `most_rows` is a power of two. A box is `box_pairs` pairs of bytes wide.
+  static CacheMaps of(const GqaParams& params, int most_rows, int box_pairs = kPanelChannels) {
     const KvCache& cache = params.cache;
     const bool has_pages = cache.pages_per_request > 1;
     const int rows = has_pages ? std::gcd(cache.page_size.value(), most_rows) : most_rows;
     if (params.max_length == 0 || rows < kRunKeys) return {.alignment = 1};
     const std::array shape{cache.pages, params.attention.kv_heads, cache.page_size.value(),
                            cache.row_bytes / 2};
-    return {.maps = {make_tensor_map(cache.k, shape, rows), make_tensor_map(cache.v, shape, rows)},
+    return {.maps = {make_tensor_map(cache.k, shape, rows, box_pairs),
+                     make_tensor_map(cache.v, shape, rows, box_pairs)},
             .box_rows = rows,
             .alignment = has_pages ? rows : 1};
   }

@@ -85,12 +85,27 @@ int most_prefill_splits(const AttentionParams& attention, int64_t row_tiles, int
   return std::max(fills ? std::min(most, in_one_wave) : most, 1);
 }
 
-Launch plan_append(const GqaParams& params, const Gpu& gpu) {
-  if (!params.has.new_keys) return {};
+Launch plan_append_kernel(const GqaParams& params, const Gpu& gpu) {
   const int block_heads =
       kAppendThreads * kAppendThreadChannels / padded_head_size(params.attention.sizes.key);
   return gpu.accept(
       {.blocks = ceil_div(appended_heads(params), block_heads), .threads = kAppendThreads});
+}
+
+AppendPlan plan_own_append(const GqaParams& params, PrefillShape shape, const Gpu& gpu) {
+  const int in_token = ceil_div(params.attention.kv_heads, AppendPlan::kBundleHeads);
+  const int bundles = appended_tokens(params) * in_token;
+  const int shares = ceil_div(bundles, shape.bundles_in_share());
+  // A share takes half as long as the shortest work tile, and supplies `group` of those. So this
+  // many blocks stay well ahead of the rest. But their own first work tiles must not wait too long.
+  constexpr int kMostRounds = 12;
+  const int keeping_ahead = ceil_div(gpu.multiprocessors, params.attention.group + 1);
+  return {.shares = shares,
+          .bundles = bundles,
+          .finishing_blocks = std::max(keeping_ahead, ceil_div(shares, kMostRounds)),
+          .shares_in_segment = Divisor(std::max(ceil_div(shares, AppendPlan::kSegments), 1)),
+          .bundles_in_token = Divisor(in_token),
+          .tokens = Divisor(params.offsets.tokens)};
 }
 
 Launch plan_audit(const GqaParams& params, const Gpu& gpu) {
@@ -117,19 +132,24 @@ GqaPlan plan_prefill(const GqaParams& params, const Gpu& gpu) {
                            .most_splits = most_prefill_splits(attention, row_tiles, steps, gpu)};
   const auto few_tiles = static_cast<int>(std::min<int64_t>(tiles, budget.total_splits));
   const int splits = std::min(few_tiles * budget.most_splits, budget.total_splits);
-  const int blocks = std::min(splits, gpu.multiprocessors);
+  const bool quantized = params.cache.is_quantized();
+  const bool follows_append = params.has.new_keys && quantized;
+  const AppendPlan append =
+      params.has.new_keys && !quantized ? plan_own_append(params, shape, gpu) : AppendPlan{};
+  const int blocks = std::min(std::max(splits, append.shares), gpu.multiprocessors);
   const size_t partials = budget.most_splits > 1 ? splits * PrefillShape::kConsumerWarpgroups : 0;
   return {.kernel = GqaKernel::kPrefill,
           .prefill = {.blocks = blocks,
                       .budget = budget,
                       .group = Divisor(attention.group),
-                      .work_tile_keys = params.most_visible(tile_tokens)},
-          .append = plan_append(params, gpu),
+                      .work_tile_keys = params.most_visible(tile_tokens),
+                      .append = append},
+          .append = follows_append ? plan_append_kernel(params, gpu) : Launch{},
           .attention = gpu.accept({.arch = Arch::kSm90a,
                                    .blocks = blocks,
                                    .threads = PrefillShape::kThreads,
-                                   .shared_bytes = shape.shared_bytes(params.cache.is_quantized()),
-                                   .overlaps_previous = params.has.new_keys}),
+                                   .shared_bytes = shape.shared_bytes(quantized),
+                                   .overlaps_previous = follows_append}),
           .audit = plan_audit(params, gpu),
           .workspace_bytes = partials * shape.partial_bytes(),
           .counter_bytes = sizeof(PrefillCounters) + partials * sizeof(uint32_t)};

@@ -1,8 +1,9 @@
 // The plan of gqa, and its launches.
 //
-// A few new tokens take the *decode* kernel, which also appends them. More take an append kernel
-// and the *prefill* kernel. The host sees no lengths, so both kernels schedule their own work: they
-// divide the keys of a request that is long beside the others into more KV splits.
+// A few new tokens take the *decode* kernel, which also appends them. More take the *prefill*
+// kernel, which appends them too unless the cache has 8 bits. The host sees no lengths, so both
+// kernels schedule their own work: they divide the keys of a request that is long beside the others
+// into more KV splits.
 #pragma once
 
 #include <algorithm>
@@ -81,7 +82,8 @@ struct PrefillShape {
   static constexpr int kConsumerWarpgroups = 2;
   static constexpr int kWarpgroupRows = 64;
   static constexpr int kThreads = 128 * (kConsumerWarpgroups + 1);
-  static constexpr int kWorkStages = 4;  // Of the pipeline of work tiles.
+  static constexpr int kWorkStages = 4;       // Of the pipeline of work tiles.
+  static constexpr int kLandingBarriers = 8;  // Two for each producer warp.
 
   int head_size;
 
@@ -91,23 +93,28 @@ struct PrefillShape {
   }
   [[nodiscard]] constexpr int keys() const { return std::min(128 * 128 / head_size, 128); }
 
+  // See AppendPlan. The consumers have a thread for each 16 channels of a bundle.
+  [[nodiscard]] constexpr int bundles_in_share() const {
+    return 128 * kConsumerWarpgroups * 16 / head_size;
+  }
+
   // The K or V tiles that fit beside Q.
   [[nodiscard]] constexpr int tile_buffers() const {
     return std::min((224 * 1024 - 2 * rows() * head_size) / (2 * keys() * head_size), 9);
   }
 
-  // A stage is a K tile and a V tile. An 8-bit cache takes one buffer for staging.
-  [[nodiscard]] constexpr int stages(bool is_quantized) const {
-    return (is_quantized ? tile_buffers() - 1 : tile_buffers()) / 2;
+  // An 8-bit cache takes one buffer for staging.
+  [[nodiscard]] constexpr int ring_buffers(bool is_quantized) const {
+    return is_quantized ? tile_buffers() - 1 : tile_buffers();
   }
 
   // The size of PrefillSharedMemory, which the kernel asserts.
   [[nodiscard]] constexpr int shared_bytes(bool is_quantized) const {
-    constexpr int kSchedulerBytes = 336;
+    constexpr int kStateBytes = 344;  // Of the scheduler and the append.
     const int matrices = 2 * (rows() + tile_buffers() * keys()) * head_size;
-    const int barriers = 8 * (4 * stages(is_quantized) + 2 * kWorkStages);
+    const int barriers = 8 * (2 * ring_buffers(is_quantized) + kLandingBarriers + 2 * kWorkStages);
     const int query_scales = 4 * rows();
-    return matrices + barriers + kSchedulerBytes + query_scales;
+    return matrices + barriers + kStateBytes + query_scales;
   }
 
   // A warpgroup's partial result in the workspace: its output, and four totals for each thread.
@@ -116,10 +123,28 @@ struct PrefillShape {
   }
 };
 
-// The scheduler's counters. The merge's follow them, one for each partial result.
+// The prefill kernel's own append. The new tokens, padding included, come in *bundles* of adjacent
+// KV heads of one token. A block takes a *share* of bundles at a time, and progress is counted in
+// *segments* of shares.
+struct AppendPlan {
+  static constexpr int kBundleHeads = 4;
+  static constexpr int kSegments = 32;
+
+  int shares;  // 0 if the kernel appends nothing.
+  int bundles;
+  int finishing_blocks;  // So many go on until no share is left.
+  Divisor shares_in_segment;
+  Divisor bundles_in_token;
+  Divisor tokens;  // In a row of the tensors.
+};
+
+// The scheduler's and the append's counters. The merge's follow them, one for each partial result.
 struct PrefillCounters {
+  std::array<int, AppendPlan::kSegments> stored_shares;
   uint32_t claimed;
   uint32_t finished_blocks;
+  int claimed_shares;
+  uint32_t blocks_past_append;
 };
 
 // A parameter of the kernel. The budget's lengths are in steps.
@@ -128,6 +153,7 @@ struct PrefillPlan {
   SplitBudget budget;
   Divisor group;
   int work_tile_keys;  // About the most that a work tile sees.
+  AppendPlan append;
 };
 
 // ---- The kernels around those two ---------------------------------------------------------------
@@ -137,10 +163,13 @@ inline constexpr int kAppendThreadChannels = 16;
 inline constexpr int kCopyBlockRows = 32;
 inline constexpr int kAuditThreads = 1024;
 
-// The new tokens' KV heads, padding included.
+// Padding included.
+inline int appended_tokens(const GqaParams& params) {
+  return (params.has.packed ? 1 : params.attention.batch) * params.offsets.tokens;
+}
+
 inline int appended_heads(const GqaParams& params) {
-  const AttentionParams& attention = params.attention;
-  return (params.has.packed ? 1 : attention.batch) * params.offsets.tokens * attention.kv_heads;
+  return appended_tokens(params) * params.attention.kv_heads;
 }
 
 // Extra blocks of the decode or audit kernel look for two tokens that claim one row of the cache.

@@ -51,10 +51,13 @@ class HeadChunks {
         params, [&](int i, int channel, Vector<T>& x) { x = load_vector(heads[i] + channel); });
   }
 
-  __device__ void load_angles(const RotaryTables& tables, const std::array<int, kCount>& rows) {
+  // There is a table row for each head, or one for all of them. rotate() takes the same kRows.
+  template <int kRows = kCount>
+  __device__ void load_angles(const RotaryTables& tables,
+                              const std::array<int, size_t{kRows}>& rows) {
     if (!rotates_) return;
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) {
+    for (int i = 0; i < kRows; ++i) {
       const auto row = static_cast<uint32_t>(rows[i]);  // Cheaper to multiply.
       cos_[i].load(
           {tables.cos.from(row * tables.cos_stride + first_pair()).data, tables.cos.dtype});
@@ -73,6 +76,14 @@ class HeadChunks {
           sum_lanes<kLanes>(sum_of_squares(unpack(low), sum_of_squares(unpack(high)))));
     }
     if (!weight) return;
+    if constexpr (kCount > 1) {
+      // Several heads do not fit in registers as floats. The compiler unpacks them anew only if
+      // they seem to have changed, here by a sign bit that is 0.
+      for_each([&](int i, int /*channel*/, Vector<T>& x) {
+#pragma unroll
+        for (uint32_t& word : x.words) word ^= bits_of(inverse_rms[i]) >> 31;
+      });
+    }
     Floats weights;
     for_each_in_head(params, [&](int i, int channel, Vector<T>& x) {
       if (i == 0) weights = load_float_vectors<T>(std::array{weight.from(channel)})[0];
@@ -82,13 +93,16 @@ class HeadChunks {
     });
   }
 
+  template <int kRows = kCount>
   __device__ void rotate(const RotaryTables& tables) {
     if (!rotates_) return;
     if (tables.interleaved) permute_pairs</*kSeparate=*/true>();
-    if (tables.cos.dtype == ONEPASS_FLOAT32) {
-      rotate_by(ONEPASS_FLOAT32);
+    if constexpr (kRows < kCount) {
+      rotate_by<kRows>(tables.cos.dtype);
+    } else if (tables.cos.dtype == ONEPASS_FLOAT32) {
+      rotate_by<kRows>(ONEPASS_FLOAT32);
     } else {
-      rotate_by(kDtypeOf<T>);
+      rotate_by<kRows>(kDtypeOf<T>);
     }
     if (tables.interleaved) permute_pairs</*kSeparate=*/false>();
   }
@@ -128,16 +142,16 @@ class HeadChunks {
   }
 
   // Calls store(byte, words) for each vector in the form that a cache row has, and for the zeros
-  // that follow the head.
+  // that follow the head. `which` is the head's place among the kCount.
   template <bool kQuantized, typename Store>
-  __device__ void encode(const GqaParams& params, Operand operand, int kv_head, Store store) const {
-    static_assert(kCount == 1);
+  __device__ void encode(const GqaParams& params, Operand operand, int kv_head, Store store,
+                         int which = 0) const {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       if constexpr (kQuantized) {
-        store(channels_[i], quantize(params, operand, kv_head, channels_[i], vectors_[0][i]));
+        store(channels_[i], quantize(params, operand, kv_head, channels_[i], vectors_[which][i]));
       } else {
-        const auto& words = vectors_[0][i].words;
+        const auto& words = vectors_[which][i].words;
         store(2 * channels_[i], uint4{words[0], words[1], words[2], words[3]});
       }
     }
@@ -167,11 +181,13 @@ class HeadChunks {
   }
 
   // The first of each pair is in the first vector.
+  template <int kRows>
   __device__ void rotate_by(onepass_dtype table_dtype) {
+    Floats cos;
+    Floats sin;
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      const Floats cos = cos_[i].unpack(table_dtype);
-      const Floats sin = sin_[i].unpack(table_dtype);
+      if (i < kRows) cos = cos_[i].unpack(table_dtype), sin = sin_[i].unpack(table_dtype);
       Floats first = unpack(vectors_[i][0]);
       Floats second = unpack(vectors_[i][1]);
 #pragma unroll

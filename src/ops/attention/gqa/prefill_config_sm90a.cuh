@@ -16,12 +16,14 @@ namespace onepass {
 // The consumer warpgroups come first in the block, and the producer warpgroup last.
 inline constexpr int kConsumerWarps = PrefillShape::kConsumerWarpgroups * kWarpgroupWarps;
 inline constexpr int kPrefillWarps = kConsumerWarps + kWarpgroupWarps;
-inline constexpr int kProducerWarpsPerTile = kWarpgroupWarps / 2;
 static_assert(PrefillShape::kThreads == kPrefillWarps * kWarpSize);
 
 // Named barriers 0 and 1 are the consumer warpgroups' own.
 inline constexpr int kAllConsumersBarrier = PrefillShape::kConsumerWarpgroups;
 inline constexpr int kFirstPingPongBarrier = kAllConsumersBarrier + 1;
+inline constexpr int kClaimBarrier = kFirstPingPongBarrier + PrefillShape::kConsumerWarpgroups;
+inline constexpr int kShareBarrier = kClaimBarrier + 1;
+inline constexpr int kFirstLoadBarrier = kShareBarrier + 1;
 
 // What a prefill kernel is compiled for.
 template <typename Activation, int kHeadSize, bool kHas8BitCache>
@@ -106,56 +108,71 @@ struct PrefillSharedMemory {
   static constexpr int kKeyPanelBytes = kKeys * 128;
   static constexpr int kTileBytes = kPanels * kKeyPanelBytes;
   static constexpr int kTiles = kShape.tile_buffers();
-  static constexpr int kStages = kShape.stages(Variant::kQuantized);
+  static constexpr int kBuffers = kShape.ring_buffers(Variant::kQuantized);
   static constexpr int kWorkStages = PrefillShape::kWorkStages;
-
-  using StageBarriers = std::array<std::array<uint64_t, kStages>, 2>;  // [K or V][stage]
 
   // The epilogue reuses this buffer for the output.
   std::array<std::byte, size_t{kPanels} * kQueryPanelBytes> queries;
 
-  // Stage s has its K tile at 2 s and its V tile at 2 s + 1. With an 8-bit cache, the last buffer
+  // The first kBuffers are a ring, which K and V tiles enter in turn. With an 8-bit cache, one more
   // holds the rows that wait to be dequantised.
   std::array<std::array<std::byte, kTileBytes>, kTiles> tiles;
 
-  StageBarriers kv_full;
-  StageBarriers kv_empty;
+  std::array<uint64_t, kBuffers> kv_full;
+  std::array<uint64_t, kBuffers> kv_empty;
+  std::array<uint64_t, PrefillShape::kLandingBarriers> landed;
   std::array<uint64_t, kWorkStages> work_full;
   std::array<uint64_t, kWorkStages> work_empty;
   std::array<PrefillWorkTile, kWorkStages> work_tiles;
   PrefillSchedulerState scheduler;
+  std::array<int, 2> claimed_shares;      // Of the append, in turn.
   std::array<float, kRows> query_scales;  // These undo the scaling of Q into float16's range.
 
   __device__ static PrefillSharedMemory& get() { return *dynamic_shared<PrefillSharedMemory>(); }
 
-  __device__ static PipelineState first_stage() { return {kStages, 0, 1}; }
-
-  __device__ static SharedAddress tile(Operand operand, const PipelineState& stage) {
-    return shared_address(&get().tiles) +
-           (2 * stage.slot() + static_cast<int>(operand)) * kTileBytes;
+  __device__ static SharedAddress tile(int buffer) {
+    return shared_address(&get().tiles) + buffer * kTileBytes;
   }
 
-  __device__ static PipelineBarriers full(Operand operand) {
-    return PipelineBarriers(get().kv_full[static_cast<int>(operand)]);
+  __device__ static PipelineBarriers full() { return PipelineBarriers(get().kv_full); }
+  __device__ static PipelineBarriers empty() { return PipelineBarriers(get().kv_empty); }
+
+  // A block's work tiles are indexed from 0, and take the stages in turn. The scheduler posts each.
+  // Every warp of the block waits for it, and releases it.
+
+  __device__ static PrefillWorkTile& work_tile(uint32_t index) {
+    return get().work_tiles[index % kWorkStages];
   }
 
-  __device__ static PipelineBarriers empty(Operand operand) {
-    return PipelineBarriers(get().kv_empty[static_cast<int>(operand)]);
+  __device__ static void wait_for_release(uint32_t index) {
+    barrier_of(get().work_empty, index).wait(phase_of(index));
   }
 
-  __device__ static PipelineState first_work_stage() { return {kWorkStages, 0, 1}; }
+  // The stage's previous work tile must have been released.
+  __device__ static void post_work(uint32_t index, const PrefillWorkTile& work) {
+    if (lane_index() == 0) work_tile(index) = work;
+    __syncwarp();
+    barrier_of(get().work_full, index).arrive_if(lane_index() == 0);
+  }
 
-  // Calls body(work tile, its stage) for each work tile that the scheduler posts. Every warp of the
-  // block runs this loop.
-  template <typename Body>
-  __device__ static void for_each_work_tile(Body body) {
-    for (PipelineState stage = first_work_stage();; stage.advance()) {
-      PipelineBarriers(get().work_full).wait(stage);
-      const PrefillWorkTile& work = get().work_tiles[stage.slot()];
-      if (uniform(work.rows) == 0) return;
-      body(work, stage);
-      PipelineBarriers(get().work_empty).arrive_as_warp(stage);
-    }
+  __device__ static const PrefillWorkTile& wait_for_work(uint32_t index) {
+    barrier_of(get().work_full, index).wait(phase_of(index));
+    return work_tile(index);
+  }
+
+  __device__ static void release_work(uint32_t index) {
+    __syncwarp();
+    barrier_of(get().work_empty, index).arrive_if(lane_index() == 0);
+  }
+
+ private:
+  __device__ static Mbarrier barrier_of(const std::array<uint64_t, kWorkStages>& words,
+                                        uint32_t index) {
+    return PipelineBarriers(words)[static_cast<int>(index % kWorkStages)];
+  }
+
+  __device__ static int phase_of(uint32_t index) {
+    return static_cast<int>(index / kWorkStages % 2);
   }
 };
 

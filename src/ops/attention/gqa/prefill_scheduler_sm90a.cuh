@@ -14,8 +14,6 @@ namespace onepass {
 // The whole warp calls each method together.
 template <typename Variant>
 class PrefillScheduler {
-  using T = Variant::T;
-
  public:
   __device__ PrefillScheduler(const GqaParams& params, const PrefillPlan& plan, int alignment,
                               PrefillCounters* counters)
@@ -41,25 +39,21 @@ class PrefillScheduler {
     __syncwarp();
   }
 
-  // Claims the block's next work tile, publishes it in `stage`, and prefetches its queries to L2.
-  // When none is left it publishes one of no rows, and the last block to do so resets the counter.
-  __device__ void post(const PipelineState& stage, bool is_first) const {
+  // Claims the block's work tile of that `index`. When none is left it returns one of no rows, and
+  // the last block to do so resets the counter.
+  [[nodiscard]] __device__ PrefillWorkTile claim(uint32_t index) const {
     uint32_t number = block_index();
-    if (!is_first && lane_index() == 0) number = plan_.blocks + atomicAdd(&counters_->claimed, 1);
+    if (index > 0 && lane_index() == 0) number = plan_.blocks + atomicAdd(&counters_->claimed, 1);
     number = uniform(static_cast<int>(number));
 
-    Smem& smem = Smem::get();
-    const RequestTiles& found = smem.scheduler.found;
+    const RequestTiles& found = Smem::get().scheduler.found;
     PrefillWorkTile work{};
     if (any_lane(number - found.first_number < found.numbers) || search(number)) {
       work = describe(found, number - found.first_number);
     } else if (lane_index() == 0 && arrives_last(&counters_->finished_blocks, plan_.blocks)) {
       counters_->claimed = 0;
     }
-    PipelineBarriers(smem.work_empty).wait_for_previous(stage);
-    if (lane_index() == 0) smem.work_tiles[stage.slot()] = work;
-    PipelineBarriers(smem.work_full).arrive_as_warp(stage);
-    if (!is_first) prefetch_queries(work);
+    return work;
   }
 
  private:
@@ -172,19 +166,6 @@ class PrefillScheduler {
     const int each = tiles_of(work.steps, work.kv_splits);
     work.first_key += work.kv_split * each * Smem::kKeys;
     work.steps = max(min(work.steps - work.kv_split * each, each), 0);
-  }
-
-  __device__ void prefetch_queries(const PrefillWorkTile& work) const {
-#pragma unroll 1
-    for (int row = lane_index(); row < work.real_rows; row += kWarpSize) {
-      const auto [token, head] = identify_row(params_, plan_, work, row);
-      const T* query = work.request.in<const T>(params_.attention.q, token, head);
-#pragma unroll
-      for (int channel = 0; channel < Variant::kSize; channel += kPanelChannels) {
-        if (channel < params_.attention.sizes.key) prefetch_to_l2(query + channel);
-      }
-    }
-    __syncwarp();
   }
 
   const GqaParams& params_;

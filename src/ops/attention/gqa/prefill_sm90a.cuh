@@ -2,7 +2,7 @@
 //
 // The kernel is persistent and warp-specialised. A block takes one *work tile* after another: 128
 // query rows of one KV head, and the keys that they see. Its producer warpgroup
-// (prefill_producer_sm90a.cuh) fills a pipeline of K and V tiles in shared memory. Its two consumer
+// (prefill_producer_sm90a.cuh) fills a ring of K and V tiles in shared memory. Its two consumer
 // warpgroups (this file) have 64 rows each, and both read every tile. A *step* takes one K tile and
 // one V tile:
 //
@@ -12,12 +12,15 @@
 // computes all of S and half of O's channels.
 //
 //   mbarrier               Count  Who arrives                        Who waits
-//   full(K or V)[stage]    2      the tile's two producer warps,     the consumer warps, before
+//   full[buffer]           1, 2   the tile's producer warps,         the consumer warps, before
 //                                 and the bytes of their TMA loads   the wgmma that reads the tile
-//   empty(K or V)[stage]   8      each consumer warp, in             the tile's two producer warps,
-//                                 release_tile                       before they refill the stage
+//   empty[buffer]          8      each consumer warp, in             the next tile's producer
+//                                 Mainloop::release                  warps, before they refill it
+//   landed[warp, part]     1, 32  that producer warp's own copies    the same, before it
+//                                                                    dequantises or zeroes rows
 //   work_full[stage]       1      the scheduler, a producer warp     all warps, before a work tile
-//   work_empty[stage]      12     all warps, after a work tile       the scheduler
+//   work_empty[stage]      12     all warps, after a work tile       the scheduler, before it
+//                                                                    claims the third after it
 //
 //   Named barrier          Warps  Who arrives                        Who waits
 //   warpgroup (0, 1)       4      that consumer warpgroup            the same: for Q, to vote in
@@ -26,73 +29,52 @@
 //                                                                    for the Q buffer they share
 //   ping-pong (3, 4)       8      the other warpgroup, once it has   a warpgroup, before it issues
 //                                 issued its step's wgmmas           its own
+//   claim (5)              2      producer warp 0, near a work       the scheduler, before it
+//                                 tile's last loads                  claims the next
+//   share (6)              10     the consumers, and producer warps  the same, between the rounds
+//                                 1 and 2                            of the append
+//   first load (7)         4      the producers; the scheduler once  the same, before their first
+//                                 the first work tile's keys are in  loads
 //
-// Every warp walks the stages with a PipelineState of its own, which lasts across work tiles and
+// Every warp walks the ring with a PipelineState of its own, which lasts across work tiles and
 // flips its phase with each lap. The life of a K tile, with the functions to read:
 //
-//   1. Two producer warps wait on empty(K), and load half of its rows each.     produce_16bit
-//   2. Their arrivals and bytes complete full(K), on which the consumers wait.  run, run_steps
+//   1. A producer warp waits on empty, and loads the rows.                      load_boxes
+//   2. Its arrival and the bytes complete full, on which the consumers wait.    start, next_step
 //   3. Each consumer warpgroup issues S = Q K^T.                                issue_qk
 //   4. S becomes P. If P overflows, 3 is repeated, so the tile is still held.   softmax_step
-//   5. Each consumer warp arrives on empty(K). The eighth frees the buffer.     run_steps
+//   5. Each consumer warp arrives on empty. The eighth frees the buffer.        next_step
 //
 // 1 is in the producer's file, and 2 to 5 are in Mainloop. A warpgroup that has no rows in a work
-// tile does only 2 and 5, in PrefillConsumer::release_unread. PrefillSharedMemory, in
-// prefill_config_sm90a.cuh, has the number of stages and the size of a tile.
+// tile does only 2 and 5, in Mainloop::skip. PrefillSharedMemory, in prefill_config_sm90a.cuh, has
+// the number of buffers and the size of a tile.
 //
-// The sections are: softmax, prologue, masks, main loop, merge, epilogue, consumer, kernel.
+// What a consumer runs between two work tiles does not stay in the instruction cache, and there a
+// taken branch costs about 100 cycles. ptxas leaves rare branches in line, so such code skips all
+// of its options with one test.
+//
+// The sections are: softmax, main loop, merge, epilogue, consumer, kernel.
 #pragma once
 
 #include <algorithm>
 #include <array>
-#include <cfloat>
 #include <cstddef>
+#include <cstdint>
 #include <numbers>
 #include <span>
 #include <type_traits>
 
 #include "device/launch.cuh"
-#include "device/swizzle.cuh"
-#include "device/wgmma_sm90a.cuh"
-#include "math/elementary.h"
-#include "math/rounding.h"
 #include "ops/attention/common/split_merge.cuh"
 #include "ops/attention/gqa/audit.cuh"
-#include "ops/attention/gqa/norm_rope.cuh"
+#include "ops/attention/gqa/prefill_append_sm90a.cuh"
 #include "ops/attention/gqa/prefill_config_sm90a.cuh"
 #include "ops/attention/gqa/prefill_producer_sm90a.cuh"
+#include "ops/attention/gqa/prefill_rows_sm90a.cuh"
 
 namespace onepass {
 
 // ---- Online softmax -----------------------------------------------------------------------------
-
-// A lane holds parts of two rows of an accumulator. `half` says which.
-using RowPair = std::array<float, 2>;
-
-__device__ inline RowPair times(const RowPair& pair, float factor) {
-  return {pair[0] * factor, pair[1] * factor};
-}
-
-// Calls body(element, half, its column less the lane's first).
-template <typename Fragments, typename Body>
-__device__ void for_each_element(Fragments& fragments, Body body) {
-#pragma unroll
-  for (int e = 0; e < 4 * static_cast<int>(fragments.size()); ++e)
-    body(fragments[e / 4][e % 4], e / 2 % 2, e / 4 * 8 + e % 2);
-}
-
-template <size_t kFragments>
-__device__ void multiply_rows(std::array<FragmentC, kFragments>& fragments,
-                              const RowPair& factors) {
-  for_each_element(fragments, [&](float& element, int half, int) { element *= factors[half]; });
-}
-
-// Converts a biased score to base 2 or back. Far from zero, where only the order of scores matters,
-// it shifts instead of multiplying, so that the largest floats stay finite.
-__device__ inline float convert_biased(float value, float factor) {
-  constexpr float kFar = 0x1p100F;
-  return fminf(fmaxf(value * factor, value - kFar), value + kFar);
-}
 
 // The softmax of a lane's two rows. A score is -inf where it is masked. Its *exponent* is the score
 // times its row's positive factor, and P = 2^(exponent - max), which takes one FMA and one ex2.
@@ -103,27 +85,34 @@ struct PrefillSoftmax {
   RowPair max{-kInfinity, -kInfinity};  // The running maximum, which may lag behind the true one.
   RowPair sum{};                        // Of P, over this lane's keys.
 
-  template <typename Scores>
-  __device__ static RowPair highest_exponents(const Scores& scores, const RowPair& factors) {
-    std::array<RowPair, 2> chains{{{-kInfinity, -kInfinity}, {-kInfinity, -kInfinity}}};
+  // The highest of the lane's scores and `least`.
+  template <size_t kFragments>
+  __device__ static RowPair highest(std::span<FragmentC, kFragments> scores,
+                                    const RowPair& least = {-kInfinity, -kInfinity}) {
+    std::array<RowPair, 2> chains{{least, {scores[0][1], scores[0][3]}}};
     for_each_element(scores, [&](float score, int half, int column) {
-      chains[column % 2][half] = fmaxf(chains[column % 2][half], score);
+      if (column != 1) chains[column % 2][half] = fmaxf(chains[column % 2][half], score);
     });
-    return {fmaxf(chains[0][0], chains[1][0]) * factors[0],
-            fmaxf(chains[0][1], chains[1][1]) * factors[1]};
+    return {fmaxf(chains[0][0], chains[1][0]), fmaxf(chains[0][1], chains[1][1])};
+  }
+
+  // update_max() for the first step, when there is nothing to rescale.
+  template <typename Scores>
+  __device__ void set_max(const RowPair& highest, Scores& scores, RowPair& factors) {
+    max = {fmaxf(max[0], max_lanes<4>(highest[0])), fmaxf(max[1], max_lanes<4>(highest[1]))};
+    round_if_huge(scores, factors);
   }
 
   // If an exponent is too far above the running maximum, raises the maximum and rescales the sum
-  // and the output. It may also multiply the scores by `factors`, which then become 1.
+  // and any output. It may also multiply the scores by `factors`, which then become 1.
   template <typename Scores, typename Output>
   __device__ void update_max(const RowPair& highest, Scores& scores, RowPair& factors,
                              Output& output) {
     if (!any_row([&](int half) { return highest[half] > limit(half); })) return;
-    multiply_rows(output, {raise(0, highest[0]), raise(1, highest[1])});
-    if (any_row([&](int half) { return fabsf(offset(half)) >= kHuge; })) [[unlikely]] {
-      multiply_rows(scores, factors);
-      factors = {1, 1};
-    }
+    const bool has_output = any_row([&](int half) { return max[half] != -kInfinity; });
+    const RowPair rescales{raise(0, highest[0]), raise(1, highest[1])};
+    if (has_output) multiply_rows(output, rescales);
+    round_if_huge(scores, factors);
   }
 
   // Turns S into P in place, and adds P to `sums`.
@@ -184,6 +173,14 @@ struct PrefillSoftmax {
     return max[half] == -kInfinity ? 0 : -max[half];
   }
 
+  template <typename Scores>
+  __device__ void round_if_huge(Scores& scores, RowPair& factors) const {
+    if (any_row([&](int half) { return fabsf(offset(half)) >= kHuge; })) [[unlikely]] {
+      multiply_rows(scores, factors);
+      factors = {1, 1};
+    }
+  }
+
   // Returns the factor by which the row's output must be rescaled.
   __device__ float raise(int half, float highest) {
     const float earlier = max[half];
@@ -194,250 +191,10 @@ struct PrefillSoftmax {
   }
 };
 
-// ---- Prologue: a consumer warp's 16 rows, and their queries -------------------------------------
-
-template <typename Variant>
-class WarpRows {
-  using T = Variant::T;
-  static constexpr int kSize = Variant::kSize;
-  using Smem = PrefillSharedMemory<Variant>;
-
- public:
-  static constexpr int kChannels = Smem::kShape.channels();  // Of the warp's output.
-
-  // Whether both warpgroups have the same rows, and half of the output's channels each.
-  static constexpr bool kSplitsChannels = kChannels < kSize;
-
-  using Output = Accumulator<kChannels>;
-
-  __device__ WarpRows(const GqaParams& params, const PrefillPlan& plan, const PrefillWorkTile& work,
-                      int warp)
-      : params_(params), plan_(plan), work_(work), warp_(warp) {}
-
-  // The warp's first row in the work tile.
-  [[nodiscard]] __device__ int first() const { return warp_ * 16 % Smem::kRows; }
-
-  [[nodiscard]] __device__ int first_channel() const {
-    return kSplitsChannels ? warp_ / kWarpgroupWarps * kChannels : 0;
-  }
-
-  // One of the lane's two rows in an accumulator. See identify_real().
-  [[nodiscard]] __device__ TokenHead own(int half) const {
-    return identify_real(half * 8 + lane_index() / 4);
-  }
-
-  // The token of one of the warpgroup's 64 rows. Tokens never decrease from row to row.
-  [[nodiscard]] __device__ int token_in_warpgroup(int row) const {
-    return identify_real(row - warp_ % kWarpgroupWarps * 16).token;
-  }
-
-  // Loads, normalises and rotates Q into shared memory. Returns the argument for score_factors().
-  [[nodiscard]] __device__ float stage_queries() const {
-    const auto [token, head] = identify_real(lane_index() % 16);
-    // Offsets are shuffled, since a shuffled pointer would take generic loads, which are slower.
-    const auto* queries = static_cast<const T*>(params_.attention.q.data);
-    const int64_t offset =
-        work_.request.template in<const T>(params_.attention.q, token, head) - queries;
-    const int table_row = params_.table_row(work_.request, token);
-    float factor = 1;
-
-    const int first_staged =
-        (kSplitsChannels ? warp_ / kWarpgroupWarps * 8 : 0) + late_lane_index() / Chunks::kLanes;
-#pragma unroll 1
-    for (int round = 0; round < kStagedRows; round += kBatch * kRowsAtOnce) {
-      const auto row_of = [&](int i) { return first_staged + round + i * kRowsAtOnce; };
-      std::array<const T*, kBatch> heads;
-      std::array<int, kBatch> table_rows;
-#pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        heads[i] = queries + from_lane(offset, row_of(i));
-        table_rows[i] = from_lane(table_row, row_of(i));
-      }
-      Chunks chunks;
-      chunks.choose_channels(params_, /*is_value=*/false);
-      chunks.load(params_, heads);
-      chunks.load_angles(params_.rotary, table_rows);
-      const float key_factor = score_factor(params_, work_.kv_head);
-      factor = params_.attention.scale * key_factor;
-      if (params_.q_norm_weight) chunks.normalize(params_, params_.q_norm_weight);
-      chunks.rotate(params_.rotary);
-      if (params_.cache.k_scale.channel_stride != 0 || factor <= 0) [[unlikely]]
-        fold_scales(chunks, key_factor, factor);
-      if constexpr (kConverts) {
-        const std::array<float, kBatch> scales = chunks.convert_to_float16();
-#pragma unroll
-        for (int i = 0; i < kBatch; ++i) Smem::get().query_scales[first() + row_of(i)] = scales[i];
-      }
-      chunks.for_each([&](int i, int channel, const Vector<T>& vector) {
-        store_shared(staged(row_of(i), channel), vector);
-      });
-    }
-    return factor == 0 ? 1 : fabsf(factor);
-  }
-
-  // The positive factors that Q K^T must be multiplied by. This follows the barrier for Q.
-  [[nodiscard]] __device__ RowPair score_factors(float factor) const {
-    if constexpr (!kConverts) return {factor, factor};
-    const auto of = [&](int half) {
-      return max_or_nan(factor * Smem::get().query_scales[own_row(half)], FLT_MIN);
-    };
-    return {of(0), of(1)};
-  }
-
-  // An address in the warp's rows of the Q buffer.
-  [[nodiscard]] __device__ SharedAddress staged(int row, int channel) const {
-    return shared_address(&Smem::get().queries) + first() * 128 +
-           swizzled_offset<Smem::kRows>(row, channel);
-  }
-
-  // Defined below the main loop, with its three private helpers.
-  __device__ void epilogue(Output& output, const PrefillSoftmax& softmax) const;
-
- private:
-  static constexpr bool kConverts = !std::is_same_v<T, typename Variant::Element>;
-  static constexpr int kStagedRows = kSplitsChannels ? 8 : 16;  // By this warp.
-  static constexpr int kRowsAtOnce = kWarpSize / HeadChunks<T, kSize>::kLanes;
-  static constexpr int kBatch = std::min(kStagedRows / kRowsAtOnce, 4);
-
-  using Chunks = HeadChunks<T, kSize, kBatch>;
-
-  // Until the epilogue, padding and rows beyond the work tile act as copies of its last real row.
-  [[nodiscard]] __device__ TokenHead identify_real(int row) const {
-    return identify_row(params_, plan_, work_, min(first() + row, work_.real_rows - 1));
-  }
-
-  // Folds K's per-channel scales into Q, and the factor's sign too: the softmax needs it positive.
-  __device__ void fold_scales(Chunks& chunks, float key_factor, float factor) const {
-    chunks.fold_key_scales(params_, work_.kv_head, key_factor);
-    if (factor > 0) return;
-    const float sign = factor < 0 ? -1 : 0;
-    chunks.for_each([&](int /*head*/, int /*channel*/, Vector<T>& vector) {
-#pragma unroll
-      for (uint32_t& word : vector.words) word = multiply_pair<T>(word, pack_pair<T>(sign, sign));
-    });
-  }
-
-  [[nodiscard]] __device__ int own_row(int half) const {
-    return first() + half * 8 + lane_index() / 4;
-  }
-
-  __device__ void normalize(Output& output, const PrefillSoftmax& softmax) const;
-  [[nodiscard]] __device__ float store_lse_and_get_sink(const PrefillSoftmax& softmax, int half,
-                                                        float total) const;
-  __device__ void scale_channels(Output& output, const ChannelScales& scales) const;
-
-  const GqaParams& params_;
-  const PrefillPlan& plan_;
-  const PrefillWorkTile& work_;
-  int warp_;  // Among the warps of both consumer warpgroups.
-};
-
-// ---- Masks, soft cap and bias: from Q K^T to the softmax's input --------------------------------
-
-template <typename Variant>
-class ScoreModifiers {
-  using T = Variant::T;
-  using Rows = WarpRows<Variant>;
-  static constexpr int kKeys = PrefillSharedMemory<Variant>::kKeys;
-
- public:
-  using Scores = Accumulator<kKeys>;
-
-  __device__ ScoreModifiers(const GqaParams& params, const PrefillWorkTile& work, const Rows& rows,
-                            RowPair factors)
-      : params_(params), work_(work), rows_(rows), factors_(factors) {
-    unmasked_ = {uniform(seen_by(rows.token_in_warpgroup(PrefillShape::kWarpgroupRows - 1)).begin),
-                 uniform(seen_by(rows.token_in_warpgroup(0)).end)};
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const SlotRange seen = seen_by(rows.own(half).token);
-      seen_[half] = {seen.begin - first_column(), seen.end - first_column()};
-    }
-  }
-
-  [[nodiscard]] __device__ bool is_capped() const { return params_.attention.softcap > 0; }
-
-  // The steps from `step` down to the result need no mask and no bias. If `step` itself does, the
-  // result is above it.
-  [[nodiscard]] __device__ int lowest_unmasked_step(int step) const {
-    if (params_.has.bias || (step + 1) * kKeys > unmasked_.end) return INT32_MAX;
-    return static_cast<int>(ceil_div<unsigned>(max(unmasked_.begin, 0), kKeys));
-  }
-
-  // For such a step. Returns the factors that turn the scores into exponents.
-  template <bool kCapped>
-  __device__ RowPair apply_unmasked(Scores& scores) const {
-    return times(kCapped ? cap(scores) : factors_, kLog2E);
-  }
-
-  // The same for any step. `key` is the K tile's first, counted from the work tile's first.
-  __device__ RowPair apply(Scores& scores, int key) const {
-    const RowPair factors = is_capped() ? cap(scores) : factors_;
-    if (key + kKeys > unmasked_.end) {
-      const std::array ends{seen_[0].end - key, seen_[1].end - key};
-      mask_unless(scores, [&](int half, int column) { return column < ends[half]; });
-    }
-    if (key < unmasked_.begin) {
-      const std::array begins{seen_[0].begin - key, seen_[1].begin - key};
-      mask_unless(scores, [&](int half, int column) { return column >= begins[half]; });
-    }
-    if (!params_.has.bias) return times(factors, kLog2E);
-    params_.bias_dtype == ONEPASS_FLOAT32 ? add_bias<float>(scores, key, factors)
-                                          : add_bias<T>(scores, key, factors);
-    return {1, 1};
-  }
-
- private:
-  __device__ static int first_column() { return lane_index() % 4 * 2; }
-
-  // Returns the factors that the capped scores must still be multiplied by.
-  __device__ RowPair cap(Scores& scores) const {
-    const float cap = params_.attention.softcap;
-    const RowPair inner = times(factors_, reciprocal_approx(cap));
-    for_each_element(
-        scores, [&](float& score, int half, int) { score = tanh_approx(score * inner[half]); });
-    return {cap, cap};
-  }
-
-  [[nodiscard]] __device__ SlotRange seen_by(int token) const {
-    const SlotRange slots = params_.visible(work_.request, token, token);
-    return {slots.begin - work_.first_key, max(slots.end, 0) - work_.first_key};
-  }
-
-  template <typename IsSeen>
-  __device__ static void mask_unless(Scores& scores, IsSeen is_seen) {
-    for_each_element(scores, [&](float& score, int half, int column) {
-      score = is_seen(half, column) ? score : -kInfinity;
-    });
-  }
-
-  // Leaves exponents in `scores`. A masked key's bias is not read: it may lie beyond the tensor.
-  template <typename Bias>
-  __device__ void add_bias(Scores& scores, int key, const RowPair& factors) const {
-    const auto row_of = [&](int half) {
-      const auto [token, head] = rows_.own(half);
-      return static_cast<const Bias*>(params_.bias_row(work_.request, token, head).data) +
-             (work_.first_key + key + first_column());
-    };
-    const std::array rows{row_of(0), row_of(1)};
-    for_each_element(scores, [&](float& score, int half, int column) {
-      const float bias = score != -kInfinity ? to_float(rows[half][column]) : 0.0F;
-      score = convert_biased(fmaf(score, factors[half], bias), kLog2E);
-    });
-  }
-
-  const GqaParams& params_;
-  const PrefillWorkTile& work_;
-  const Rows& rows_;
-  RowPair factors_;
-  SlotRange unmasked_;             // The keys that all of the warpgroup's rows see.
-  std::array<SlotRange, 2> seen_;  // The keys that the lane's rows see, less its first column.
-};
-
 // ---- Main loop ----------------------------------------------------------------------------------
 //
 // A warpgroup issues a step's Q K^T together with the previous step's P V, and begins the softmax
-// while P V runs. So a V tile is released one step after the K tile of its stage.
+// while P V runs. So a V tile is released one step after the K tile of its step.
 
 // The warpgroups take turns to issue their wgmmas, so that each one's softmax overlaps the other's.
 struct PingPong {
@@ -453,13 +210,7 @@ struct PingPong {
   }
 };
 
-// The warp's one arrival on a tile's empty barrier. `condition` must be the same for all its lanes.
-template <typename Smem>
-__device__ void release_tile(Operand operand, const PipelineState& stage, bool condition = true) {
-  Smem::empty(operand)[stage.slot()].arrive_if(condition && lane_index() == 0);
-}
-
-// All steps of one work tile, in one consumer warpgroup.
+// The steps of one work tile after another, in one consumer warpgroup.
 template <typename Variant>
 class Mainloop {
   using Element = Variant::Element;
@@ -469,62 +220,138 @@ class Mainloop {
   using Modifiers = ScoreModifiers<Variant>;
 
  public:
-  static constexpr bool kQueriesInRegisters = kSize <= 128 && !Variant::kQuantized;
+  static constexpr bool kQueriesInRegisters = kSize <= 128;
 
-  // Q must be in shared memory.
-  __device__ Mainloop(const Rows& rows, PingPong ping_pong, PipelineState& stage,
-                      Rows::Output& output, PrefillSoftmax& softmax)
-      : rows_(rows),
-        ping_pong_(ping_pong),
-        stage_(stage),
-        previous_stage_(stage),
-        output_(output),
-        softmax_(softmax) {
-#pragma unroll
-    for (int k = 0; k != kQueryFragments; ++k)
-      queries_[k] = load_fragment_a(rows.staged(lane_index() % 16, k * 16 + lane_index() / 16 * 8));
+  __device__ Mainloop(const GqaParams& params, int warpgroup, Rows::Output& output,
+                      PrefillSoftmax& softmax)
+      : params_(params), warpgroup_(warpgroup), output_(output), softmax_(softmax) {
+    // Warpgroup 0 has the first turn.
+    if (warpgroup == 1) ping_pong(is_capped()).pass_turn();
   }
 
+  // Q must be in shared memory.
+  __device__ void take_queries(const Rows& rows) {
+#pragma unroll
+    for (int k = 0; k != kQueryFragments; ++k) queries_[k] = load_fragment_a(rows.staged_block(k));
+  }
+
+  // Starts a work tile's first Q K^T, which has no P V beside it.
+  __device__ void start() {
+    if constexpr (kQueriesInRegisters) pin(std::span(output_));
+    Smem::full().wait(keys_);
+    ping_pong(is_capped()).wait_for_turn();
+    issue_qk();
+    ping_pong(is_capped()).pass_turn();
+  }
+
+  // Goes on up to the work tile's last P V, which is left to issue_pv() and finish_pv().
+  //
   // A taken branch costs a step dearly, so there are two loops. The one here masks a step and
   // updates the running maximum. The one in run_steps() finishes that step, and goes on for as long
   // as steps need neither. The four warps change loops together, since they must execute the same
   // wgmma instructions.
-  __device__ __forceinline__ void run(const GqaParams& params, const PrefillWorkTile& work,
-                                      RowPair score_factors) {
-    // The first step's Q K^T has no P V beside it.
-    step_ = uniform(work.steps) - 1;
-    Smem::full(Operand::kKeys).wait(stage_);
-    ping_pong_.wait_for_turn();
-    issue_qk();
-    ping_pong_.pass_turn();
-    const Modifiers modifiers(params, work, rows_, score_factors);
-    output_ = {};
-    pin(std::span(output_));
-    wgmma_wait<0>(std::span(scores_));
-
-    // Here scores_ holds Q K^T of step_, whose K tile the warp has not released.
-    while (step_ >= 0) {
-      RowPair factors = modifiers.apply(scores_, step_ * Smem::kKeys);
-      const RowPair highest = PrefillSoftmax::highest_exponents(scores_, factors);
-      wgmma_wait<0>(std::span(output_));
-      softmax_.update_max(highest, scores_, factors, output_);
-      int lowest = modifiers.lowest_unmasked_step(step_ - 1);
-      if (lowest < step_ && any_in_warpgroup(!softmax_.may_skip_max())) lowest = INT32_MAX;
-      modifiers.is_capped() ? run_steps<true>(modifiers, factors, lowest)
-                            : run_steps<false>(modifiers, factors, lowest);
+  __device__ __forceinline__ void run(const Rows& rows, RowPair score_factors) {
+    step_ = uniform(rows.work.steps) - 1;
+    const Modifiers modifiers(rows, score_factors);
+    softmax_ = {};
+    // Where there are registers for it, the previous output stays until P V overwrites it.
+    has_output_ = !kQueriesInRegisters;
+    if (has_output_) {
+      output_ = {};
+      pin(std::span(output_));
     }
 
-    // The last step's P V has no Q K^T beside it.
-    issue_pv();
+    bool may_skip_max = false;
+    if (kTrimsFirstStep && !is_capped() && !params_.has.bias) {
+      if constexpr (kTrimsFirstStep) trimmed_first_step(modifiers);
+      may_skip_max = can_skip_max();
+      if (!next_step</*kCapped=*/false>()) return;
+    } else {
+      wgmma_wait<0>(std::span(scores_));
+    }
+
+    // Here scores_ holds Q K^T of step_, whose K tile the warp has not released. After a step that
+    // overflowed, the warp holds no V tile.
+    do {
+      const int key = step_ * Smem::kKeys;
+      RowPair factors;
+      const bool keeps_max = may_skip_max && holds_v_tile_;
+      if (keeps_max && !is_capped() && !modifiers.needs_mask(key)) {
+        factors = modifiers.template apply_unmasked</*kCapped=*/false>(scores_);
+      } else {
+        factors = modifiers.apply(scores_, key);
+        if (!keeps_max) {
+          const RowPair highest = times(PrefillSoftmax::highest(std::span(scores_)), factors);
+          wgmma_wait<0>(std::span(output_));
+          softmax_.update_max(highest, scores_, factors, output_);
+          may_skip_max = !params_.has.bias && can_skip_max();
+        }
+      }
+      const int lowest = may_skip_max ? modifiers.lowest_unmasked_step(step_ - 1) : INT32_MAX;
+      is_capped() ? run_steps<true>(modifiers, factors, lowest)
+                  : run_steps<false>(modifiers, factors, lowest);
+    } while (step_ >= 0);
+  }
+
+  // Ends the last P's life in the compiler's eyes.
+  __device__ void forget_probabilities() { probabilities_ = {}; }
+
+  // In place of run(), for a warpgroup that has no rows in a work tile, or no steps. It still takes
+  // its turns and releases each tile.
+  __device__ void skip(int steps) {
+#pragma unroll 1
+    for (int step = 0; step < steps; ++step) {
+      ping_pong(is_capped()).wait_for_turn();
+      ping_pong(is_capped()).pass_turn();
+      for (int operand = 0; operand < 2; ++operand, keys_.advance()) {
+        Smem::full().wait(keys_);
+        __syncwarp();
+        release(keys_.slot());
+      }
+    }
+  }
+
+  // Starts O += P V on the previous step's V tile, 16 keys and up to 128 channels to a wgmma.
+  __device__ void issue_pv() {
+    constexpr int kPanel = Smem::kKeyPanelBytes;
+    constexpr int kFragments = std::min(Rows::kChannels, 128) / 8;
+    const int first_panel = Rows::kSplitsChannels ? warpgroup_ * Smem::kPanels / 2 : 0;
+    const SharedTiles values(Smem::tile(previous_values_) + first_panel * kPanel);
+    wgmma_fence();
+#pragma unroll
+    for (int k = 0; k < Smem::kKeys / 16; ++k) {
+#pragma unroll
+      for (int part = 0; part < Rows::kChannels / 8 / kFragments; ++part)
+        wgmma<Element>(std::span<FragmentC, kFragments>(&output_[part * kFragments], kFragments),
+                       probabilities_[k], values.at<SumOver::kRows>(2 * part * kPanel, kPanel), k,
+                       k > 0 || has_output_);
+    }
+    wgmma_commit();
+    has_output_ = true;
+  }
+
+  // Waits for the P V in flight, if there is one, and releases its V tile.
+  __device__ void finish_pv() {
     wgmma_wait<0>(std::span(output_));
-    release_tile<Smem>(Operand::kValues, previous_stage_);
+    release(previous_values_, holds_v_tile_);
+    holds_v_tile_ = false;
   }
 
  private:
   static constexpr int kQueryFragments = kQueriesInRegisters ? kSize / 16 : 0;
 
+  // Larger heads have shorter tiles, and spend less of their time in the softmax.
+  static constexpr bool kTrimsFirstStep = Smem::kKeys == 128;
+
   // The part of S that there is time to exponentiate while the previous step's P V runs.
   static constexpr int kEarlyFragments = Smem::kKeys / 8 * 3 / 8;
+
+  [[nodiscard]] __device__ bool is_capped() const { return params_.attention.softcap > 0; }
+
+  // Where the softmax takes longer than the wgmmas, taking turns would only cost time.
+  [[nodiscard]] __device__ PingPong ping_pong(bool is_capped) const {
+    return {warpgroup_, kSize > 64 && !is_capped};
+  }
 
   // Finishes the current step, and then the steps down to `lowest`. If a step remains, it returns
   // with that step's Q K^T in scores_.
@@ -538,20 +365,66 @@ class Mainloop {
         return wgmma_wait<0>(std::span(scores_));
       }
       // The warpgroup's vote in softmax_step has ruled out a repeat, so no lane reads K again.
-      release_tile<Smem>(Operand::kKeys, stage_);
-      previous_stage_ = stage_;
-      stage_.advance();
-      if (--step_ < 0) return;
-
-      Smem::full(Operand::kKeys).wait(stage_);
-      ping_pong_.wait_for_turn();
-      issue_qk();
-      issue_pv();
-      ping_pong_.pass_turn();
-      wgmma_wait<1>(std::span(scores_));  // Q K^T is done, and P V still runs.
-      if (step_ < lowest) return;
+      if (!next_step<kCapped>() || step_ < lowest) return;
       factors = modifiers.template apply_unmasked<kCapped>(scores_);
     }
+  }
+
+  // Releases the step's K tile. If a step follows, it returns true with that step's Q K^T in
+  // scores_, while this one's P V still runs.
+  template <bool kCapped>
+  __device__ __forceinline__ bool next_step() {
+    release(keys_.slot());
+    keys_.advance();
+    previous_values_ = keys_.slot();
+    keys_.advance();
+    if (--step_ < 0) return false;
+
+    Smem::full().wait(keys_);
+    ping_pong(kCapped).wait_for_turn();
+    issue_qk();
+    issue_pv();
+    ping_pong(kCapped).pass_turn();
+    wgmma_wait<1>(std::span(scores_));
+    return true;
+  }
+
+  // Turns the first step's S into P. That step has the highest keys, and on average the warp sees
+  // only half of them, so it leaves out the quarters of the tile that lie beyond.
+  __device__ __forceinline__ void trimmed_first_step(const Modifiers& modifiers) {
+    constexpr int kFragments = Smem::kKeys / 8 / 4;
+    const auto quarter = [&](int i) {
+      return std::span<FragmentC, kFragments>(&scores_[i * kFragments], kFragments);
+    };
+    const int key = step_ * Smem::kKeys;
+    const int keys = modifiers.end_of_keys() - key;
+    const auto seen = modifiers.seen_columns(key);
+    wgmma_wait<0>(std::span(scores_));
+    RowPair highest{-kInfinity, -kInfinity};
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      if (i > 0 && i * kFragments * 8 >= keys) break;
+      Modifiers::mask(quarter(i), seen, i * kFragments);
+      highest = PrefillSoftmax::highest(quarter(i), highest);
+    }
+    RowPair factors = modifiers.template apply_unmasked<false>(scores_);
+    softmax_.set_max(times(highest, factors), scores_, factors);
+    probabilities_ = {};
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      if (i > 0 && i * kFragments * 8 >= keys) break;
+      softmax_.exponentiate(quarter(i), factors, softmax_.sum);
+      const auto operands = to_operands<Element>(quarter(i));
+#pragma unroll
+      for (int k = 0; k < kFragments / 2; ++k) probabilities_[i * kFragments / 2 + k] = operands[k];
+    }
+    wait_for_v_tile({});
+    holds_v_tile_ = true;
+  }
+
+  // Whether there are later steps, and they may do without a search for their maximum.
+  [[nodiscard]] __device__ bool can_skip_max() const {
+    return step_ > 0 && !any_in_warpgroup(!softmax_.may_skip_max());
   }
 
   // Turns S into P. On the way it waits for this step's V tile, and releases the previous step's.
@@ -561,8 +434,7 @@ class Mainloop {
     RowPair added{};
     softmax_.exponentiate(std::span(scores_).template first<kEarlyFragments>(), factors, added);
     wait_for_v_tile(added);
-    wgmma_wait<0>(std::span(output_));
-    release_tile<Smem>(Operand::kValues, previous_stage_, holds_v_tile_);
+    finish_pv();
     softmax_.exponentiate(std::span(scores_).template subspan<kEarlyFragments>(), factors, added);
     probabilities_ = to_operands<Element>(std::span(scores_));
     holds_v_tile_ = !any_in_warpgroup(!PrefillSoftmax::are_in_range<Element>(added));
@@ -571,7 +443,7 @@ class Mainloop {
   }
 
   [[nodiscard]] __device__ bool any_in_warpgroup(bool condition) const {
-    return named_barrier_any<kWarpgroupWarps>(ping_pong_.warpgroup, condition);
+    return named_barrier_any<kWarpgroupWarps>(warpgroup_, condition);
   }
 
   // The compiler would move the wait for P V above the early exponentials, and lose their overlap.
@@ -579,15 +451,18 @@ class Mainloop {
   // bits of their sums. Those bits are 0.
   __device__ void wait_for_v_tile(const RowPair& early_sums) const {
     const auto zero = static_cast<int>((bits_of(early_sums[0]) | bits_of(early_sums[1])) >> 31);
-    Smem::full(Operand::kValues)[stage_.slot()].wait(stage_.phase() + zero);
+    PipelineState values = keys_;
+    values.advance();
+    Smem::full()[values.slot()].wait(values.phase() + zero);
   }
 
-  // Starts S = Q K^T on the current stage's K tile, 16 channels to a wgmma.
+  // Starts S = Q K^T on the current step's K tile, 16 channels to a wgmma.
   __device__ void issue_qk() {
-    const int first_row =
-        Rows::kSplitsChannels ? 0 : ping_pong_.warpgroup * PrefillShape::kWarpgroupRows;
-    const SharedTiles queries(shared_address(&Smem::get().queries) + first_row * 128);
-    const SharedTiles keys(Smem::tile(Operand::kKeys, stage_));
+    const int first_row = Rows::kSplitsChannels ? 0 : warpgroup_ * PrefillShape::kWarpgroupRows;
+    // Were Q's descriptors the same in every step, the compiler would keep them all in registers.
+    const int zero = kQueriesInRegisters ? 0 : keys_.slot() & ~0xFF;
+    const SharedTiles queries(shared_address(&Smem::get().queries) + first_row * 128 + zero);
+    const SharedTiles keys(Smem::tile(keys_.slot()));
     wgmma_fence();
 #pragma unroll
     for (int k = 0; k < kSize / 16; ++k) {
@@ -603,28 +478,18 @@ class Mainloop {
     wgmma_commit();
   }
 
-  // Starts O += P V on the previous stage's V tile, 16 keys and up to 128 channels to a wgmma.
-  __device__ void issue_pv() {
-    constexpr int kPanel = Smem::kKeyPanelBytes;
-    constexpr int kFragments = std::min(Rows::kChannels, 128) / 8;
-    const SharedTiles values(Smem::tile(Operand::kValues, previous_stage_) +
-                             rows_.first_channel() / kPanelChannels * kPanel);
-    wgmma_fence();
-#pragma unroll
-    for (int k = 0; k < Smem::kKeys / 16; ++k) {
-#pragma unroll
-      for (int part = 0; part < Rows::kChannels / 8 / kFragments; ++part)
-        wgmma<Element>(std::span<FragmentC, kFragments>(&output_[part * kFragments], kFragments),
-                       probabilities_[k], values.at<SumOver::kRows>(2 * part * kPanel, kPanel), k);
-    }
-    wgmma_commit();
+  // The warp's one arrival on a tile's empty barrier. `condition` is the same for all its lanes.
+  __device__ static void release(int buffer, bool condition = true) {
+    Smem::empty()[buffer].arrive_if(elect_one() && condition);
   }
 
-  const Rows& rows_;
-  PingPong ping_pong_;
-  PipelineState& stage_;
-  PipelineState previous_stage_;
-  bool holds_v_tile_ = false;  // Whether the previous stage's V tile is still to be released.
+  const GqaParams& params_;
+  int warpgroup_;
+  // The step's K tile. Its V tile is in the next buffer.
+  PipelineState keys_{Smem::kBuffers, 0, 1};
+  int previous_values_ = 0;    // The buffer of the previous step's V tile.
+  bool holds_v_tile_ = false;  // Whether that tile is still to be released.
+  bool has_output_ = true;     // If not, the next P V overwrites the output.
   int step_ = 0;               // Counts down, since the keys come from the last to the first.
   std::array<FragmentA, kQueryFragments> queries_;
   Modifiers::Scores scores_;
@@ -717,94 +582,133 @@ class PrefillSplitMerge {
 
 // ---- Epilogue -----------------------------------------------------------------------------------
 
-// Normalises and stores O. It passes through the warp's rows of the Q buffer, so that it reaches
-// global memory in whole 128-byte lines.
+// Normalises and stores a consumer warp's 16 rows of O.
 template <typename Variant>
-__device__ inline void WarpRows<Variant>::epilogue(Output& output,
-                                                   const PrefillSoftmax& softmax) const {
-  const int lane = late_lane_index();
-  const auto [token, head] = identify_row(params_, plan_, work_, first() + lane % 16);
-  T* own_output = work_.request.template in<T>(params_.attention.out, token, head);
-  const int rows = work_.rows - first();
-  normalize(output, softmax);
-  const auto rounded = to_operands<T>(std::span(output));
-#pragma unroll
-  for (int i = 0; i < kChannels / 16; ++i)
-    store_fragment_a(staged(lane % 16, first_channel() + i * 16 + lane / 16 * 8), rounded[i]);
-  __syncwarp();
+class Epilogue {
+  using T = Variant::T;
+  using Rows = WarpRows<Variant>;
+  using Output = Rows::Output;
+  static constexpr int kChannels = Rows::kChannels;
 
-  constexpr int kVectors = kChannels / 16;  // Of a lane.
-  const auto row_of = [&](int e) { return e % 4 * 4 + lane / 8; };
-  const auto channel_of = [&](int e) {
-    return first_channel() + e / 4 * kPanelChannels + lane % 8 * 8;
-  };
-  std::array<Vector<T>, kVectors> vectors;
-  std::array<T*, 4> outputs;
-#pragma unroll
-  for (int e = 0; e < kVectors; ++e) vectors[e] = load_shared<T>(staged(row_of(e), channel_of(e)));
-#pragma unroll
-  for (int e = 0; e < 4; ++e) outputs[e] = pointer_from_lane(own_output, row_of(e));
-#pragma unroll
-  for (int e = 0; e < kVectors; ++e) {
-    if (row_of(e) < rows && channel_of(e) < params_.attention.sizes.value)
-      store_vector(outputs[e % 4] + channel_of(e), vectors[e]);
+ public:
+  __device__ explicit Epilogue(const Rows& rows)
+      : rows_(rows), params_(rows.params), work_(rows.work) {}
+
+  // Precedes stage(), which then finds the sinks in L1.
+  __device__ void prefetch_sinks() const {
+    const AttentionParams& attention = params_.attention;
+    if (attention.sinks) prefetch_to_l1(attention.sinks.from(work_.kv_head * attention.group).data);
   }
-  __syncwarp();
-}
 
-// Divides O by the softmax's denominator and applies V's scales. Padding, and a row that sees no
-// key, become zeros.
-template <typename Variant>
-__device__ inline void WarpRows<Variant>::normalize(Output& output,
-                                                    const PrefillSoftmax& softmax) const {
-  const AttentionParams& attention = params_.attention;
-  RowPair totals{sum_lanes<4>(softmax.sum[0]), sum_lanes<4>(softmax.sum[1])};
-  const std::array is_empty{own_row(0) >= work_.real_rows || totals[0] == 0,
-                            own_row(1) >= work_.real_rows || totals[1] == 0};
-  if (attention.sinks || attention.smooth_softmax || params_.has.log_sum_exp) {
+  // O passes through the warp's rows of the Q buffer, so that it reaches global memory in whole
+  // 128-byte lines.
+  __device__ void stage(Output& output, const PrefillSoftmax& softmax) const {
+    normalize(output, softmax);
+    const auto rounded = to_operands<T>(std::span(output));
+    __syncwarp();
 #pragma unroll
-    for (int half = 0; half < 2; ++half)
-      totals[half] += store_lse_and_get_sink(softmax, half, is_empty[half] ? 0 : totals[half]);
+    for (int i = 0; i < kChannels / 16; ++i) store_fragment_a(rows_.staged_block(i), rounded[i]);
   }
-  const ChannelScales& scales = params_.cache.v_scale;
-  const float scale = scales.channel_stride == 0 ? scales.at(work_.kv_head, 0) : 1;
-  multiply_rows(output,
-                {scale * reciprocal_approx(totals[0]), scale * reciprocal_approx(totals[1])});
-  if (scales.channel_stride != 0) [[unlikely]]
-    scale_channels(output, scales);
-  if (any_lane(is_empty[0] || is_empty[1])) [[unlikely]]
-    for_each_element(output, [&](float& sum, int half, int) { sum = is_empty[half] ? 0 : sum; });
-}
 
-// Stores the row's log-sum-exp if that is wanted, and returns its sink's term of the denominator.
-template <typename Variant>
-__device__ inline float WarpRows<Variant>::store_lse_and_get_sink(const PrefillSoftmax& softmax,
-                                                                  int half, float total) const {
-  const auto [token, head] = identify_row(params_, plan_, work_, own_row(half));
-  const bool stores = own_row(half) < work_.rows && first_channel() + lane_index() % 4 == 0;
-  if (params_.has.log_sum_exp && stores)
-    *work_.request.template in<float>(params_.log_sum_exp, token, head) =
-        total == 0 ? -kInfinity : softmax.log_sum_exp(half, total, params_.has.bias);
-  return softmax.probability(half, params_.attention.sink(head) * kLog2E);
-}
+  // Follows stage(). A lane stores a vector of each panel in four adjacent rows.
+  __device__ void store() const {
+    const int row = rows_.lane / 8 * 4;
+    const int channel = rows_.first_channel() + rows_.lane % 8 * 8;
+    const int rows = work_.rows - rows_.first() - row;
+    const auto outputs =
+        rows_.template heads_in<T, 4>(params_.attention.out, row, INT32_MAX, channel);
+    __syncwarp();
 
-template <typename Variant>
-__device__ inline void WarpRows<Variant>::scale_channels(Output& output,
-                                                         const ChannelScales& scales) const {
-  const int first = first_channel() + late_lane_index() % 4 * 2;
-  const float* own =
-      scales.data + work_.kv_head * scales.head_stride + first * scales.channel_stride;
+    constexpr int kVectors = kChannels / 16;
+    constexpr int kPanelBytes = PrefillSharedMemory<Variant>::kQueryPanelBytes;
+    std::array<Vector<T>, kVectors> vectors;
 #pragma unroll
-  for (int i = 0; i < kChannels / 8; ++i, own += 8 * scales.channel_stride) {
-    if (first + i * 8 >= params_.attention.sizes.value) break;
-    const std::array pair{own[0], own[scales.channel_stride]};
+    for (int e = 0; e < kVectors; ++e)
+      vectors[e] = load_shared<T>(rows_.staged(row, channel, e % 4) + e / 4 * kPanelBytes);
 #pragma unroll
-    for (int e = 0; e < 4; ++e) output[i][e] *= pair[e % 2];
+    for (int e = 0; e < kVectors; ++e) {
+      const int across = e / 4 * kPanelChannels;
+      if (e % 4 < rows && channel + across < params_.attention.sizes.value)
+        store_vector(outputs[e % 4] + across, vectors[e]);
+    }
+    __syncwarp();
   }
-}
 
-// ---- A consumer warp: prologue, main loop, merge and epilogue for each work tile ----------------
+ private:
+  [[nodiscard]] __device__ int own_row(int half) const { return rows_.first() + Rows::own(half); }
 
+  // Divides O by the softmax's denominator and applies V's scales. Padding, and a row that sees no
+  // key, become zeros.
+  __device__ void normalize(Output& output, const PrefillSoftmax& softmax) const {
+    const AttentionParams& attention = params_.attention;
+    const RowPair totals{sum_lanes<4>(softmax.sum[0]), sum_lanes<4>(softmax.sum[1])};
+    const auto has_no_keys = [&](int half) {
+      return own_row(half) >= work_.real_rows ? own_row(half) < work_.rows : totals[half] == 0;
+    };
+    const std::array is_empty{has_no_keys(0), has_no_keys(1)};
+    const ChannelScales& scales = params_.cache.v_scale;
+    const bool by_channel = Variant::kQuantized && scales.channel_stride != 0;
+    const float scale = Variant::kQuantized && !by_channel ? scales.at(work_.kv_head, 0) : 1;
+    RowPair factors = times({reciprocal_approx(totals[0]), reciprocal_approx(totals[1])}, scale);
+    const bool has_empty_rows = any_lane(is_empty[0] || is_empty[1]);
+    const bool has_sinks = attention.sinks || attention.smooth_softmax;
+
+    // One branch skips all the options.
+    if (has_empty_rows || has_sinks || by_channel || params_.has.log_sum_exp) {
+      if (params_.has.log_sum_exp) {
+#pragma unroll
+        for (int half = 0; half < 2; ++half)
+          store_log_sum_exp(softmax, half, is_empty[half] ? 0 : totals[half]);
+      }
+      if (has_sinks) {
+#pragma unroll
+        for (int half = 0; half < 2; ++half) {
+          const float sink = attention.sink(rows_.identify(Rows::own(half)).head);
+          factors[half] =
+              scale * reciprocal_approx(totals[half] + softmax.probability(half, sink * kLog2E));
+        }
+      }
+      if (by_channel) scale_channels(output, scales);
+      if (has_empty_rows) {
+        for_each_element(output,
+                         [&](float& sum, int half, int) { sum = is_empty[half] ? 0 : sum; });
+        factors = {is_empty[0] ? 0 : factors[0], is_empty[1] ? 0 : factors[1]};
+      }
+    }
+    multiply_rows(output, factors);
+  }
+
+  // Only the store is conditional. With an early return here, ptxas no longer takes the consumers'
+  // loops for uniform, and spills what it would keep in uniform registers.
+  __device__ void store_log_sum_exp(const PrefillSoftmax& softmax, int half, float total) const {
+    const auto [token, head] = rows_.identify(Rows::own(half));
+    float* place = work_.request.template in<float>(params_.log_sum_exp, token, head);
+    const float value = softmax.log_sum_exp(half, total, params_.has.bias);
+    if (own_row(half) < work_.rows && rows_.first_channel() + lane_index() % 4 == 0)
+      *place = total == 0 ? -kInfinity : value;
+  }
+
+  __device__ void scale_channels(Output& output, const ChannelScales& scales) const {
+    const int first = rows_.first_channel() + late_lane_index() % 4 * 2;
+    const float* own =
+        scales.data + work_.kv_head * scales.head_stride + first * scales.channel_stride;
+#pragma unroll
+    for (int i = 0; i < kChannels / 8; ++i, own += 8 * scales.channel_stride) {
+      if (first + i * 8 >= params_.attention.sizes.value) break;
+      const std::array pair{own[0], own[scales.channel_stride]};
+#pragma unroll
+      for (int e = 0; e < 4; ++e) output[i][e] *= pair[e % 2];
+    }
+  }
+
+  const Rows& rows_;
+  const GqaParams& params_;
+  const PrefillWorkTile& work_;
+};
+
+// ---- Consumer -----------------------------------------------------------------------------------
+
+// A consumer warp, from its first work tile to its last.
 template <typename Variant>
 class PrefillConsumer {
   static constexpr int kSize = Variant::kSize;
@@ -812,48 +716,96 @@ class PrefillConsumer {
  public:
   __device__ PrefillConsumer(const GqaParams& params, const PrefillPlan& plan, MergeScratch scratch,
                              int warp)
-      : params_(params), plan_(plan), scratch_(scratch), warp_(warp), stage_(Smem::first_stage()) {
-    // Warpgroup 0 has the first turn.
-    if (warpgroup() == 1) ping_pong(/*both_have_rows=*/true).pass_turn();
-  }
+      : params_(params), plan_(plan), scratch_(scratch), warp_(warp) {}
 
-  __device__ __forceinline__ void run(const PrefillWorkTile& work) {
-    const Rows rows(params_, plan_, work, warp_);
-    const int steps = uniform(work.steps);
-    const bool both_have_rows =
-        Rows::kSplitsChannels || uniform(work.rows) > PrefillShape::kWarpgroupRows;
-    if (warpgroup() == 1 && !both_have_rows) return release_unread(steps);
-
-    typename Rows::Output output;
+  __device__ __forceinline__ void run() const {
+    typename Rows::Output output{};
     PrefillSoftmax softmax;
-    if (steps > 0) {
-      // Where the warpgroups share rows of the Q buffer, Q must not overwrite the other's previous
-      // output, nor this output the other's Q.
-      if constexpr (Rows::kSplitsChannels) named_barrier_sync<kConsumerWarps>(kAllConsumersBarrier);
-      const float factor = rows.stage_queries();
-      publish_queries();
-      Mainloop<Variant>(rows, ping_pong(both_have_rows), stage_, output, softmax)
-          .run(params_, work, rows.score_factors(factor));
-      if constexpr (Rows::kSplitsChannels) named_barrier_sync<kConsumerWarps>(kAllConsumersBarrier);
-    } else {
-      output = {};
+    Mainloop<Variant> mainloop(params_, warpgroup(), output, softmax);
+    for (uint32_t index = 0;; ++index) {
+      const PrefillWorkTile& work = Smem::wait_for_work(index);
+      if (uniform(work.rows) == 0) return;
+      if (attends_in(work)) {
+        index = attend(index, mainloop, output, softmax);
+        mainloop.issue_pv();
+        mainloop.finish_pv();
+        share_query_buffer();
+      } else {
+        mainloop.skip(uniform(work.steps));
+        softmax = {};
+        output = {};
+      }
+      if (has_rows_in(Smem::work_tile(index))) merge_and_store(rows_of(index), output, softmax);
+      Smem::release_work(index);
     }
-    if (uniform(work.kv_splits) > 1) [[unlikely]] {
-      const PrefillSplitMerge<kSize> merge(scratch_, work, warpgroup());
-      if (!merge.run(output, softmax, rows.first() < uniform(work.rows))) return;
-    }
-    rows.epilogue(output, softmax);
   }
 
  private:
   using Smem = PrefillSharedMemory<Variant>;
   using Rows = WarpRows<Variant>;
 
+  // Only with Q in registers is the Q buffer free for the next queries, and then for the output.
+  static constexpr bool kOverlaps = Mainloop<Variant>::kQueriesInRegisters;
+
+  // A work tile stays *open* from its last softmax until its result is stored. Usually the next one
+  // starts meanwhile: its queries are staged during the last P V, and its first Q K^T runs while
+  // the result leaves. This runs such work tiles from `index` on, and returns the index of the
+  // last, which is still open.
+  __device__ __forceinline__ uint32_t attend(uint32_t index, Mainloop<Variant>& mainloop,
+                                             Rows::Output& output, PrefillSoftmax& softmax) const {
+    // Or the compiler would keep the last P and O in registers on the way here.
+    mainloop.forget_probabilities();
+    output = {};
+    if constexpr (kOverlaps) pin(std::span(output));
+    for (bool follows_open = false;; follows_open = true, ++index) {
+      const Rows rows = rows_of(index);
+      QueryStager<Variant> queries(rows);
+      queries.load_ahead();
+      if (follows_open) mainloop.issue_pv();
+      const Rows open_rows = rows_of(index - 1);
+      const Epilogue<Variant> epilogue(open_rows);
+      if (follows_open) epilogue.prefetch_sinks();
+      share_query_buffer();
+      const float factor = queries.stage();
+      publish_queries();
+      if constexpr (kOverlaps) mainloop.finish_pv();
+      mainloop.take_queries(rows);
+      if (follows_open) epilogue.stage(output, softmax);
+      mainloop.start();
+      if (follows_open) {
+        epilogue.store();
+        Smem::release_work(index - 1);
+      }
+      mainloop.run(rows, queries.score_factors(factor));
+      if (!kOverlaps || uniform(rows.work.kv_splits) > 1 ||
+          !attends_in(Smem::wait_for_work(index + 1))) {
+        return index;
+      }
+    }
+  }
+
+  [[nodiscard]] __device__ Rows rows_of(uint32_t index) const {
+    return {params_, plan_, Smem::work_tile(index), late_warp()};
+  }
+
+  // What is worked out from this stays in its work tile, rather than be spilled for the next.
+  [[nodiscard]] __device__ int late_warp() const { return not_negative(opaque(warp_)); }
+
   [[nodiscard]] __device__ int warpgroup() const { return warp_ / kWarpgroupWarps; }
 
-  // Where the softmax takes longer than the wgmmas, taking turns would only cost time.
-  [[nodiscard]] __device__ PingPong ping_pong(bool both_have_rows) const {
-    return {warpgroup(), both_have_rows && kSize > 64 && params_.attention.softcap == 0};
+  [[nodiscard]] __device__ bool has_rows_in(const PrefillWorkTile& work) const {
+    return uniform(work.rows) >
+           (Rows::kSplitsChannels ? 0 : warpgroup() * PrefillShape::kWarpgroupRows);
+  }
+
+  [[nodiscard]] __device__ bool attends_in(const PrefillWorkTile& work) const {
+    return has_rows_in(work) && uniform(work.steps) > 0;
+  }
+
+  // Where the warpgroups share rows of the Q buffer, Q must not overwrite the other's previous
+  // output, nor this output the other's Q.
+  __device__ static void share_query_buffer() {
+    if constexpr (Rows::kSplitsChannels) named_barrier_sync<kConsumerWarps>(kAllConsumersBarrier);
   }
 
   // Makes the staged Q visible to its readers: the warp's own ldmatrix, or wgmma.
@@ -867,23 +819,21 @@ class PrefillConsumer {
     }
   }
 
-  // The empty barriers count all eight warps, so a warpgroup without rows still releases each tile.
-  __device__ void release_unread(int steps) {
-#pragma unroll 1
-    for (int step = 0; step < steps; ++step, stage_.advance()) {
-      for (const Operand operand : {Operand::kKeys, Operand::kValues}) {
-        Smem::full(operand).wait(stage_);
-        __syncwarp();
-        release_tile<Smem>(operand, stage_);
-      }
+  __device__ __forceinline__ void merge_and_store(const Rows& rows, Rows::Output& output,
+                                                  PrefillSoftmax& softmax) const {
+    if (uniform(rows.work.kv_splits) > 1) [[unlikely]] {
+      const PrefillSplitMerge<kSize> merge(scratch_, rows.work, warpgroup());
+      if (!merge.run(output, softmax, rows.first() < uniform(rows.work.rows))) return;
     }
+    const Epilogue<Variant> epilogue(rows);
+    epilogue.stage(output, softmax);
+    epilogue.store();
   }
 
   const GqaParams& params_;
   const PrefillPlan& plan_;
   MergeScratch scratch_;
   int warp_;
-  PipelineState stage_;
 };
 
 // A request with a bad length, count or offset has no work tiles. The consumers report it, and make
@@ -901,16 +851,19 @@ __device__ void poison_bad_requests(const GqaParams& params, const PrefillPlan& 
   }
 }
 
-// ---- The kernel and its launch ------------------------------------------------------------------
+// ---- Kernel -------------------------------------------------------------------------------------
 
 // The whole block calls this together.
-template <typename Smem>
-__device__ inline void initialize_prefill_barriers() {
-  set_up_barriers([] {
-    for (const auto& full : Smem::get().kv_full) initialize_pipeline(full, kProducerWarpsPerTile);
-    for (const auto& empty : Smem::get().kv_empty) initialize_pipeline(empty, kConsumerWarps);
-    initialize_pipeline(Smem::get().work_full, 1);
-    initialize_pipeline(Smem::get().work_empty, kPrefillWarps);
+template <typename Variant>
+__device__ inline void initialize_prefill_barriers(const CacheMaps& maps) {
+  using Smem = PrefillSharedMemory<Variant>;
+  set_up_barriers([&] {
+    const Smem& smem = Smem::get();
+    initialize_pipeline(smem.kv_full, TileLoader<Variant>::warps_per_tile(maps));
+    initialize_pipeline(smem.kv_empty, kConsumerWarps);
+    initialize_pipeline(smem.landed, maps.box_rows != 0 ? 1 : kWarpSize);
+    initialize_pipeline(smem.work_full, 1);
+    initialize_pipeline(smem.work_empty, kPrefillWarps);
   });
   __syncthreads();
 }
@@ -921,28 +874,26 @@ __global__ void __launch_bounds__(PrefillShape::kThreads, 1)
                 const __grid_constant__ GqaParams params, const __grid_constant__ CacheMaps maps) {
   using Smem = PrefillSharedMemory<Variant>;
   static_assert(sizeof(Smem) == Smem::kShape.shared_bytes(Variant::kQuantized));
-  // A thread starts with 168 registers. Producers that dequantise get those that would hold Q.
-  constexpr int kConsumerRegisters = Variant::kQuantized && Variant::kSize <= 128 ? 208 : 224;
+  // A thread starts with 168 registers. At head size 64, ptxas spills if the consumers have more.
+  constexpr int kConsumerRegisters = Variant::kSize == 64 ? 208 : 224;
   constexpr int kProducerRegisters = 3 * 168 - 2 * kConsumerRegisters;
   // If the previous kernel is this call's append, which writes only the cache, then only the
   // producers wait for it.
-  if (!params.has.new_keys) wait_for_previous_launch();
+  if (!Variant::kQuantized || !params.has.new_keys) wait_for_previous_launch();
   allow_next_launch();
-  initialize_prefill_barriers<Smem>();
+  initialize_prefill_barriers<Variant>(maps);
 
   const int warp = uniform_warp_index();
+  auto* counters = reinterpret_cast<PrefillCounters*>(scratch.counters);
   if (warp < kConsumerWarps) {
     grow_registers_to<kConsumerRegisters>();
+    if (const PrefillAppend<Variant> append(params, plan, counters); append.is_needed())
+      append.store_shares();
     poison_bad_requests<typename Variant::T>(params, plan, warp);
-    PrefillConsumer<Variant> consumer(params, plan, scratch, warp);
-    Smem::for_each_work_tile(
-        [&](const PrefillWorkTile& work, const PipelineState&) { consumer.run(work); });
+    PrefillConsumer<Variant>(params, plan, scratch, warp).run();
   } else {
     shrink_registers_to<kProducerRegisters>();
-    auto* counters = reinterpret_cast<PrefillCounters*>(scratch.counters);
-    run_producer<Variant>({params, plan, maps.alignment, counters},
-                          {params, maps, warp - kConsumerWarps},
-                          /*is_scheduler=*/warp == kPrefillWarps - 1);
+    run_producer<Variant>(params, plan, maps, counters, warp - kConsumerWarps);
   }
 }
 
@@ -951,10 +902,9 @@ void launch_gqa_prefill(const GqaParams& params, const GqaPlan& plan,
                         const onepass_context& context) {
   with_gqa_variant(params.attention, [&]<typename T, int kSize>() {
     using Variant = PrefillVariant<T, kSize, kQuantized>;
-    const CacheMaps maps = kQuantized ? CacheMaps{.alignment = 1}
-                                      : CacheMaps::of(params, PrefillProducer<Variant>::kHalfKeys);
     launch<gqa_prefill<Variant>>(plan.attention, context.stream, plan.prefill,
-                                 MergeScratch::of(context), params, maps);
+                                 MergeScratch::of(context), params,
+                                 TileLoader<Variant>::make_maps(params));
   });
 }
 
