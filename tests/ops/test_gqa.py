@@ -72,6 +72,49 @@ def test_many_requests(batch, tokens, head_size):
 
 
 @cuda_only
+@pytest.mark.parametrize("head_size", [*CHIP_SIZES, 72])
+@pytest.mark.parametrize("kv_heads", [3, 4, 5, 10])
+def test_prompts_append_their_kv_heads_in_fours(kv_heads, head_size):
+    shape = {"tokens": 70, "heads": (kv_heads, kv_heads), "head_size": head_size}
+    check_gqa(gqa_call(torch.bfloat16, [70, 0, 33, 150], norm_type=torch.float32, **shape))
+
+
+@cuda_only
+@pytest.mark.parametrize("page_size", [None, 16, 7])
+@pytest.mark.parametrize("longest", [0, 20, 39])
+def test_short_prompts_attend_while_the_append_goes_on(page_size, longest):
+    """There are more shares than blocks. The longest request comes first, wherever it stands."""
+    lengths = [112] * 40
+    lengths[longest] = 1000
+    shape = {"tokens": 112, "heads": (32, 8), "head_size": 128, "page_size": page_size}
+    check_gqa(gqa_call(torch.bfloat16, lengths, **shape))
+
+
+@pytest.fixture
+def three_blocks():
+    before = onepass.gpu_limits()
+    onepass.set_gpu_limits(multiprocessors=3)
+    yield
+    onepass.set_gpu_limits(*before)
+
+
+@cuda_only
+@pytest.mark.usefixtures("three_blocks")
+@pytest.mark.parametrize("head_size", CHIP_SIZES)
+@pytest.mark.parametrize("heads", [(8, 2), (15, 5)], ids=str)
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"window": 40}, {"page_size": 7}, {"softcap": 5.0}, {"codes": "e4m3", "scales": "head"}],
+    ids=["plain", "window", "odd-pages", "softcap", "e4m3"],
+)
+def test_one_block_takes_many_shares_and_work_tiles(dtype, heads, head_size, options):
+    """A work tile's result leaves during the next, which may lack rows or keys, or be split."""
+    shape = {"tokens": 140, "heads": heads, "head_size": head_size, "with_log_sum_exp": True}
+    call = gqa_call(dtype, [140, 0, 2500, 17, 300], norm_type=dtype, **shape | options)
+    check_gqa(call.replace(sinks=torch.randn(heads[0])))
+
+
+@cuda_only
 @pytest.mark.parametrize("length", [0, 1, 17, 1000, 8191, 8192])
 @pytest.mark.parametrize(
     ("tokens", "group", "head_size"), [(1, 4, 128), (1, 12, 96), (4, 7, 256), (20, 7, 128)]

@@ -70,6 +70,16 @@ def test_requests_may_share_the_pages_of_a_prefix(tokens, page_size):
     check_gqa(call)
 
 
+@both_fetches
+def test_prompt_finds_the_prefix_that_a_later_request_appends(page_size):
+    """On the GPU, the first request's work tiles start before the append reaches the last."""
+    shape = {"tokens": 112, "heads": (16, 8), "head_size": 128, "page_size": page_size}
+    call = gqa_call(FP16, [224, *[112] * 39], **shape)
+    pages = 112 // page_size
+    call["page_table"][0, :pages] = call["page_table"][-1, :pages]
+    check_gqa(call)
+
+
 @each_kernel
 @both_fetches
 def test_page_table_may_be_strided(shape, page_size):
