@@ -1,6 +1,7 @@
 // Barriers in shared memory, which count threads' arrivals and the bytes of asynchronous copies.
 #pragma once
 
+#include <array>
 #include <cstdint>
 
 #include "device/cluster_sm90.cuh"
@@ -127,6 +128,18 @@ struct RemoteMbarrier {
         "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %1, [%2];" ::"r"(
             destination.value()),
         "r"(word), "r"(address.value())
+        : "memory");
+  }
+
+  // Stores four floats in the barrier's block, and counts their bytes at it without arriving.
+  __device__ void store_if(bool condition, ClusterAddress destination,
+                           const std::array<float, 4>& values) const {
+    asm volatile(
+        "{ .reg .pred p; setp.ne.u32 p, %6, 0;"
+        " @p st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32"
+        " [%0], {%1, %2, %3, %4}, [%5]; }" ::"r"(destination.value()),
+        "f"(values[0]), "f"(values[1]), "f"(values[2]), "f"(values[3]), "r"(address.value()),
+        "r"(static_cast<uint32_t>(condition))
         : "memory");
   }
 

@@ -1,15 +1,8 @@
 #include "runtime/tensor_map.h"
 
 #include "runtime/driver.h"
-#include "runtime/tensor_box.h"
 
 namespace onepass {
-
-CUtensorMap make_tensor_map(const Strided& tensor, const std::array<int, 4>& shape, int box_rows,
-                            int box_channels) {
-  return make_tensor_map(tensor, shape,
-                         {.matrices = 1, .rows = box_rows, .channels = box_channels});
-}
 
 CUtensorMap make_tensor_map(const Strided& tensor, const std::array<int, 4>& shape,
                             const TensorBox& box) {

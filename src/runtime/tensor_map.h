@@ -11,10 +11,18 @@
 
 namespace onepass {
 
-// Maps a 16-bit tensor of `shape`, with strides in bytes and rows aligned to 16 of them. A copy
-// moves a box of `box_rows` along the third axis by kPanelChannels, with the 128-byte swizzle,
-// or by half as many with the 64-byte one. Whatever lies outside the tensor arrives as zeros.
-CUtensorMap make_tensor_map(const Strided& tensor, const std::array<int, 4>& shape, int box_rows,
-                            int box_channels = kPanelChannels);
+// What one copy moves, along the second, third and fourth axes. In shared memory, the matrices
+// follow one another. A row has kPanelChannels and the 128-byte swizzle, or half as many and the
+// 64-byte one.
+struct TensorBox {
+  int matrices = 1;
+  int rows;
+  int channels = kPanelChannels;
+};
+
+// Maps a 16-bit tensor of `shape`, with strides in bytes and rows aligned to 16 of them. Whatever
+// lies outside the tensor arrives as zeros.
+CUtensorMap make_tensor_map(const Strided& tensor, const std::array<int, 4>& shape,
+                            const TensorBox& box);
 
 }  // namespace onepass

@@ -33,7 +33,7 @@
 #include "ops/hyper/persistent_producer_sm90.cuh"
 #include "ops/hyper/persistent_reducers_sm90.cuh"
 #include "runtime/occupancy.h"
-#include "runtime/tensor_box.h"
+#include "runtime/tensor_map.h"
 
 namespace onepass {
 namespace persistent_hyper {

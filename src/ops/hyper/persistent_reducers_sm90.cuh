@@ -11,18 +11,6 @@ namespace onepass::persistent_hyper {
 // Passes an owned tile's logits from the reducers to the Sinkhorn warp.
 __device__ inline void hand_over_logits() { named_barrier_sync<kReducerWarps + 1>(0); }
 
-// Stores to another block, and counts the bytes at its barrier.
-__device__ inline void store_quad_async(ClusterAddress destination, const Quad& values,
-                                        RemoteMbarrier barrier, bool condition) {
-  asm volatile(
-      "{ .reg .pred p; setp.ne.u32 p, %6, 0;"
-      " @p st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32"
-      " [%0], {%1, %2, %3, %4}, [%5]; }" ::"r"(destination.value()),
-      "f"(values[0]), "f"(values[1]), "f"(values[2]), "f"(values[3]), "r"(barrier.address.value()),
-      "r"(static_cast<uint32_t>(condition))
-      : "memory");
-}
-
 // A lane has a *quad*: four rows of one token's sums. It adds them over the panels, and then over
 // the blocks.
 template <typename T>
@@ -114,8 +102,9 @@ class Reducer {
     TileSums& destination = storage.group_sums[round & 1][cluster_rank()];
     const SharedAddress first = shared_address(&destination[place()]);
     const auto send = [&](const Quad& values, uint32_t index, int rank, bool condition) {
-      store_quad_async(ClusterAddress(first + index * kQuadBytes, rank), values,
-                       RemoteMbarrier(full, rank), condition && rank != cluster_rank());
+      RemoteMbarrier(full, rank)
+          .store_if(condition && rank != cluster_rank(),
+                    ClusterAddress(first + index * kQuadBytes, rank), values);
     };
 
     Quad sums{};

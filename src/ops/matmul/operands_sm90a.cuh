@@ -23,7 +23,8 @@ struct OperandMaps {
     const MatmulShape& shape = params.shape;
     const auto map = [&](const MatmulOperand& operand, int rows, int box_rows) {
       return make_tensor_map({operand.data, {0, 0, operand.pitch}},
-                             {1, 1, rows, shape.is_fp8 ? shape.k / 2 : shape.k}, box_rows);
+                             {1, 1, rows, shape.is_fp8 ? shape.k / 2 : shape.k},
+                             {.rows = box_rows});
     };
     return {.x = map(params.x, shape.tokens, box_tokens),
             .weight = map(params.weight, shape.width, kWeightBlock),

@@ -218,7 +218,7 @@ class PlainEpilogue {
   explicit PlainEpilogue(const MatmulParams& params)
       : map_(make_tensor_map(
             {params.out.values.data, {0, 0, params.out.values.stride * int64_t{sizeof(T)}}},
-            {1, 1, params.shape.tokens, params.shape.width}, 16)) {}
+            {1, 1, params.shape.tokens, params.shape.width}, {.rows = 16})) {}
 
   __device__ __forceinline__ void store(const TileSums& sums, SharedAddress staging,
                                         int first_token, int column_tile) const {

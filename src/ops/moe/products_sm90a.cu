@@ -206,8 +206,8 @@ CUtensorMap map_of(const ExpertWeights& weights, const MoeShape& shape, int rows
   const auto& [data, strides] = weights.rows;
   const auto elements = [&](int count) { return static_cast<int>(shape.weight_bytes(count) / 2); };
   return make_tensor_map({data, {0, strides[0], strides[1]}},
-                         {1, shape.experts, rows, elements(columns)}, kWeightBlock,
-                         elements(shape.k_block_columns()));
+                         {1, shape.experts, rows, elements(columns)},
+                         {.rows = kWeightBlock, .channels = elements(shape.k_block_columns())});
 }
 
 }  // namespace

@@ -30,8 +30,8 @@ struct CacheMaps {
     if (params.max_length == 0 || rows < kRunKeys) return {.alignment = 1};
     const std::array shape{cache.pages, params.attention.kv_heads, cache.page_size.value(),
                            cache.row_bytes / 2};
-    return {.maps = {make_tensor_map(cache.k, shape, rows, box_pairs),
-                     make_tensor_map(cache.v, shape, rows, box_pairs)},
+    return {.maps = {make_tensor_map(cache.k, shape, {.rows = rows, .channels = box_pairs}),
+                     make_tensor_map(cache.v, shape, {.rows = rows, .channels = box_pairs})},
             .box_rows = rows,
             .alignment = has_pages ? rows : 1};
   }

@@ -138,8 +138,8 @@ StagedPool map_pool(const DeltaParams& layer, StagedLayout layout) {
   return {make_tensor_map(
               {pool.keys.data, {slot_stride * kBytes, head_stride * kBytes, row_stride * kBytes}},
               {pool.slots, layer.heads, kDeltaHeadSize, 2 * kDeltaHeadSize},
-              values_last ? kDeltaHeadSize : kStripValues,
-              values_last ? 2 * kStripValues : kPanelChannels),
+              values_last ? TensorBox{.rows = kDeltaHeadSize, .channels = 2 * kStripValues}
+                          : TensorBox{.rows = kStripValues}),
           layout};
 }
 

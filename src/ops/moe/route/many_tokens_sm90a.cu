@@ -250,7 +250,7 @@ void onepass::route_many_tokens_cuda(const RouteParams& params, const RoutePlan&
   const RouteShape& shape = params.shape;
   const auto map = [&](const Rows& matrix, int rows, int box_rows) {
     return make_tensor_map({matrix.data, {0, 0, 2 * matrix.stride}}, {1, 1, rows, shape.hidden},
-                           box_rows);
+                           {.rows = box_rows});
   };
   const Problem problem{.x = map(params.x, shape.tokens, kTokens),
                         .weight = map(params.weight, shape.experts, plan.tile_experts / 2),
