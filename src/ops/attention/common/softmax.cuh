@@ -109,21 +109,30 @@ class LazySoftmax {
   // rescale the output so far.
   template <size_t kTiles>
   __device__ Factors update(std::array<FragmentC, kTiles>& scores) {
-#pragma unroll
-    for (const FragmentC& tile : scores) {
-      max = {fmaxf(max[0], fmaxf(tile[0], tile[kNextKey])),
-             fmaxf(max[1], fmaxf(tile[3 - kNextKey], tile[3]))};
-    }
+    raise_max(scores);
     Factors rescales{1, 1};
-    if (any_lane(max[0] > stale_max_[0] + kMargin || max[1] > stale_max_[1] + kMargin))
+    if (any_lane(has_outgrown())) rescales = raise_stale_max();
+    scores = exponentials(scores);
+    sum = sum_with(scores);
+    return rescales;
+  }
+
+  // The same, to the bit, for a warp whose latency nothing hides. The exponentials do not wait for
+  // the maximum, and are taken again if it has grown. That needs twice the registers.
+  template <size_t kTiles>
+  __device__ Factors update_optimistically(std::array<FragmentC, kTiles>& scores) {
+    std::array<FragmentC, kTiles> probabilities = exponentials(scores);
+    Factors sums = sum_with(probabilities);
+    raise_max(scores);
+    Factors rescales{1, 1};
+    // No sum is negative. Asking makes the compiler start the exponentials first.
+    if (any_lane(has_outgrown() | (sums[0] + sums[1] < 0))) [[unlikely]] {
       rescales = raise_stale_max();
-#pragma unroll
-    for (FragmentC& tile : scores) {
-#pragma unroll
-      for (int e = 0; e < 4; ++e)
-        tile[e] = softmax_exp(tile[e], stale_max_[kKeysOn == KeysOn::kRows ? e % 2 : e / 2]);
-      sum = {sum[0] + (tile[0] + tile[kNextKey]), sum[1] + (tile[3 - kNextKey] + tile[3])};
+      probabilities = exponentials(scores);
+      sums = sum_with(probabilities);
     }
+    scores = probabilities;
+    sum = sums;
     return rescales;
   }
 
@@ -146,6 +155,41 @@ class LazySoftmax {
   static constexpr int kNextKey = kKeysOn == KeysOn::kRows ? 2 : 1;
   static constexpr int kLowLane = kKeysOn == KeysOn::kRows ? 4 : 1;
   static constexpr int kHighLane = kKeysOn == KeysOn::kRows ? kWarpSize : 4;
+
+  template <size_t kTiles>
+  __device__ void raise_max(const std::array<FragmentC, kTiles>& scores) {
+#pragma unroll
+    for (const FragmentC& tile : scores) {
+      max = {fmaxf(max[0], fmaxf(tile[0], tile[kNextKey])),
+             fmaxf(max[1], fmaxf(tile[3 - kNextKey], tile[3]))};
+    }
+  }
+
+  [[nodiscard]] __device__ bool has_outgrown() const {
+    return max[0] > stale_max_[0] + kMargin || max[1] > stale_max_[1] + kMargin;
+  }
+
+  template <size_t kTiles>
+  [[nodiscard]] __device__ std::array<FragmentC, kTiles> exponentials(
+      std::array<FragmentC, kTiles> scores) const {
+#pragma unroll
+    for (FragmentC& tile : scores) {
+#pragma unroll
+      for (int e = 0; e < 4; ++e)
+        tile[e] = softmax_exp(tile[e], stale_max_[kKeysOn == KeysOn::kRows ? e % 2 : e / 2]);
+    }
+    return scores;
+  }
+
+  template <size_t kTiles>
+  [[nodiscard]] __device__ Factors
+  sum_with(const std::array<FragmentC, kTiles>& probabilities) const {
+    Factors all = sum;
+#pragma unroll
+    for (const FragmentC& tile : probabilities)
+      all = {all[0] + (tile[0] + tile[kNextKey]), all[1] + (tile[3 - kNextKey] + tile[3])};
+    return all;
+  }
 
   // Each query decides for itself, so that its bits do not depend on the others.
   __device__ Factors raise_stale_max() {

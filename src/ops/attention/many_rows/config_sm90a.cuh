@@ -50,6 +50,10 @@ struct ManyRowsMemory {
   static constexpr int kStages = kLayout.stages();
   static constexpr int kKeySteps = kKeys / 16;
 
+  // The score consumer has those that the producer does not need for FP8 rows or a group's biases.
+  static constexpr bool kHasSpareRegisters =
+      kFormat == ONEPASS_ROWS_PLAIN && kBias != ScoreBias::kByQuery;
+
   using RowPanel = std::array<std::byte, size_t{kManyRows} * 128>;
   using KeyPanel = std::array<std::byte, size_t{kKeys} * 128>;
 

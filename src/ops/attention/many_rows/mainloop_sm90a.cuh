@@ -8,8 +8,8 @@
 //   value consumers  two of them; O += P V, each for half of the channels, and the epilogue
 //
 //   Barrier                Arrives                    Waits                       Count
-//   work_full[2]           a producer thread          all consumer warps          1
-//   work_empty[2]          each consumer warp         that producer thread        12
+//   work_full[2]           the first producer warp    all consumer warps          1
+//   work_empty[2]          each consumer warp         that producer warp          12
 //   tile_full[kStages]     each producer warp, and    score warps                 4, or 4 + 128
 //                          each thread's cp.async                                 with 16-bit rows
 //   probabilities_full[2]  each score warp            value warps                 4
@@ -49,7 +49,7 @@ namespace onepass {
 
 // ---- The score consumer: S = Q K^T and the softmax ----------------------------------------------
 
-template <typename T, typename Query, typename Memory>
+template <typename T, typename Query, typename Memory, bool kGrouped>
 class ScoreConsumer {
  public:
   __device__ explicit ScoreConsumer(int warp) : warp_(warp) {}
@@ -151,28 +151,50 @@ class ScoreConsumer {
                              bool follows_another) {
     Memory& memory = Memory::get();
     PipelineBarriers(memory.tile_full).wait(stage_);
-    const auto& mask = memory.masks[stage_.slot()];
-    const std::array<uint32_t, 2> visible{mask.visible[2 * warp_][lane_index() % 4],
-                                          mask.visible[2 * warp_ + 1][lane_index() % 4]};
-    const bool hides = any_lane((visible[0] & visible[1]) != kAllVisible);
     fence_async_proxy();  // For the keys, and for the previous tile's P.
     __syncwarp();
     Scores scores;
     start_product(scores, stage_.slot());
     publish_probabilities(follows_another);
-    wgmma_wait<0>(std::span(scores));
-
-    scale(params, scores, mask);
-    if (hides)
-      for_each(scores, [&](float& score, int row, int number) {
-        score = (visible[row] >> number & 1) != 0 ? score : -kInfinity;
-      });
-    const std::array<float, 2> rescales = softmax.update(scores);
-    // The tile before the previous one had this buffer for its P.
-    PipelineBarriers(memory.tile_empty).wait(stage_.behind(2));
+    finish_scores(params, scores, memory.masks[stage_.slot()]);
+    const std::array<float, 2> rescales =
+        Memory::kHasSpareRegisters ? softmax.update_optimistically(scores) : softmax.update(scores);
     store_probabilities(scores, rescales);
     stage_.advance();
     buffer_ ^= 1;
+  }
+
+  // Waits for the product, and scales and masks it.
+  //
+  // A group hides keys in nearly every tile, by adding -inf, which it prepares during the product.
+  // That does not hide a NaN or an infinity, but then the group's queries attend singly anyway.
+  __device__ void finish_scores(const AttentionParams& params, Scores& scores,
+                                const Memory::TileMask& mask) const {
+    const std::array<uint32_t, 2> visible{mask.visible[2 * warp_][lane_index() % 4],
+                                          mask.visible[2 * warp_ + 1][lane_index() % 4]};
+    const auto hide = [&](float& score, int row, int number) {
+      score = (visible[row] >> number & 1) != 0 ? score : -kInfinity;
+    };
+    if constexpr (kGrouped && Memory::kHasSpareRegisters) {
+      Scores addends{};
+      for_each(addends, hide);
+      pin(std::span(addends));
+      wait_for_product(scores);
+#pragma unroll
+      for (int e = 0; e < Memory::kKeys / 2; ++e)
+        scores[e / 4][e % 4] = fmaf(scores[e / 4][e % 4], params.scale, addends[e / 4][e % 4]);
+    } else {
+      const bool hides = any_lane((visible[0] & visible[1]) != kAllVisible);
+      wait_for_product(scores);
+      scale(params, scores, mask);
+      if (hides) for_each(scores, hide);
+    }
+  }
+
+  // It also waits for P's buffer, which the tile before the previous one had.
+  __device__ void wait_for_product(Scores& scores) const {
+    PipelineBarriers(Memory::get().tile_empty).wait(stage_.behind(2));
+    wgmma_wait<0>(std::span(scores));
   }
 
   __device__ void publish_probabilities(bool condition) const {
@@ -453,9 +475,10 @@ class ManyRowsAttention {
   using Values = ValueConsumer<T, Query, Memory>;
   using Schedule = WorkPipeline<Memory>;
 
-  // FP8 rows pass through the producer's registers.
   static constexpr int kValueRegisters = 160;
-  static constexpr int kScoreRegisters = kFormat == ONEPASS_ROWS_PLAIN ? 80 : 72;
+  static constexpr int kScoreRegisters = Memory::kHasSpareRegisters      ? 104
+                                         : kFormat == ONEPASS_ROWS_PLAIN ? 80
+                                                                         : 72;
   static constexpr int kProducerRegisters =
       512 - kValueWarpgroups * kValueRegisters - kScoreRegisters;
 
@@ -479,22 +502,22 @@ class ManyRowsAttention {
     for (int block = block_index(); block < plan.blocks;
          block = claim_block<Memory>(plan, scratch_.counters)) {
       const WorkTile work = work_tiles_.at(block);
-      if (work_tiles_.is_left_out(work)) continue;
+      if (any_lane(work_tiles_.is_left_out(work))) continue;
       const WorkRows rows = work_tiles_.rows(work);
       prefetch_queries(rows);
       auto source = source_of(work, rows);  // NOLINT(misc-const-correctness): count may change it.
 
       // A split with no keys takes one tile that hides them all.
-      const int count = source.count(Memory::get().scratch);
+      const int count = uniform(source.count(Memory::get().scratch));
       const int all = ceil_div(count, Memory::kKeys);
       const int each = max(plan.splits.divide(all + plan.splits.value() - 1).quotient, 1);
       const int tiles = max(min(each, all - work.split * each), 1);
-      schedule.send({block, tiles, count == kBadCount});
+      if (warp == 0) schedule.send({block, tiles, count == kBadCount});
       // Sorted lists sweep the cache. Each wave starts at the end that the previous one left in L2.
       const bool backwards = block / plan.launched_blocks % 2 != 0;
       producer.run(source, work.split * each, tiles, backwards);
     }
-    schedule.send({});
+    if (warp == 0) schedule.send({});
     wait_for_all_copies();
   }
 
@@ -509,7 +532,7 @@ class ManyRowsAttention {
 
   template <typename Report>
   __device__ void consume_scores(int warp, Report report) const {
-    ScoreConsumer<T, Query, Memory> scorer(warp);
+    ScoreConsumer<T, Query, Memory, kGrouped> scorer(warp);
     Schedule schedule;
     for (ScheduledWork next = schedule.receive(); next.tiles > 0; next = schedule.receive())
       scorer.run(work_tiles_.rows(work_tiles_.at(next.block)), next, work_tiles_.are_split(),

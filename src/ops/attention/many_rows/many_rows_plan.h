@@ -26,10 +26,7 @@ struct ManyRowsLayout {
   onepass_row_format format;
   ScoreBias bias;
 
-  // A tile of FP8 rows must also fit the producer's registers.
-  [[nodiscard]] constexpr int tile_keys() const {
-    return key_size > kMaxValueSize || format != ONEPASS_ROWS_PLAIN ? 32 : 48;
-  }
+  [[nodiscard]] constexpr int tile_keys() const { return key_size > kMaxValueSize ? 32 : 48; }
 
   // As many as fit.
   [[nodiscard]] constexpr int stages() const {

@@ -40,6 +40,11 @@ __device__ inline int row_of_number(int number, int warp) {
   return number / 2 * 8 + 2 * warp + number % 2;
 }
 
+// Stands in for an FP8 row that does not exist, and for its scales. Under a condition, the loads
+// would go to other registers, and the moves from those would wait for them at once.
+alignas(16)
+    __device__ const std::array<std::byte, fp8_layout(ONEPASS_ROWS_FP8_656).body_bytes> kZeroRow{};
+
 // An FP8 row on its way to bfloat16. A lane has 8 channels of each panel.
 template <onepass_row_format kFormat>
 class Fp8Row {
@@ -50,7 +55,6 @@ class Fp8Row {
     const std::byte* body = pointer_from_lane(own.body, number);
     const std::byte* scales =
         kExponents ? pointer_from_lane(own.value_or_scales, number) : body + kMaxValueSize;
-    if (body == nullptr) return;
     const int lane = lane_index() % 8;
 #pragma unroll
     for (int panel = 0; panel < kFp8Panels; ++panel)
@@ -110,7 +114,9 @@ class TileProducer {
   __device__ explicit TileProducer(int warp) : warp_(warp) {}
 
   // Loads return in order, so a load that follows a tile's copies takes as long as they do. A key's
-  // lookup is therefore software-pipelined: seek, find and finish run in successive steps.
+  // lookup is therefore software-pipelined: seek, find and finish run in successive steps. The
+  // loads that cross from one step to the next share a scoreboard, so a step starts by waiting for
+  // the last of them. That is why it looks up keys before it moves rows.
   template <typename Source>
   __device__ void run(const Source& source, int first_tile, int tiles, bool backwards) {
     const auto seek = [&](int step) {
@@ -119,38 +125,10 @@ class TileProducer {
       return source.seek(tile * Memory::kKeys + row_of_number(number, warp_),
                          number < kNumbers && step < tiles);
     };
-    std::array<decltype(seek(0)), kLead> first;
-#pragma unroll
-    for (int step = 0; step < kLead; ++step) first[step] = seek(step);
-    auto sought = seek(kLead);
-    std::array<decltype(source.find(sought)), kLead> found;
-#pragma unroll
-    for (int step = 0; step < kLead; ++step) found[step] = source.find(first[step]);
-
-    const auto row_of = [&](int lead) { return source.locate(found[lead].key); };
-    // NOLINTNEXTLINE(misc-const-correctness): only 16-bit rows leave it alone.
-    [[maybe_unused]] Fp8RowSet fp8_rows;
-    if constexpr (!kPlain) {
-#pragma unroll
-      for (int round = 0; round < kRounds; ++round)
-        fp8_rows[round] = {row_of(0), moved_number(round)};
-      prefetch(row_of(1));
-    }
-    for (int step = 0; step < tiles; ++step, stage_.advance()) {
-      if constexpr (!kPlain) prefetch(row_of(2));
-      PipelineBarriers(memory().tile_empty).wait_for_previous(stage_);
-      if constexpr (kPlain) {
-        copy_rows(row_of(0), stage_.slot());
-        PipelineBarriers(memory().tile_full)[stage_.slot()].arrive_after_copies();
-      } else {
-        dequantize_rows(fp8_rows, row_of(1), stage_.slot());
-      }
-      store_mask(source.finish(found[0]), memory().masks[stage_.slot()]);
-      PipelineBarriers(memory().tile_full).arrive_as_warp(stage_);
-#pragma unroll
-      for (int lead = 1; lead < kLead; ++lead) found[lead - 1] = found[lead];
-      found.back() = source.find(sought);
-      sought = seek(step + 1 + kLead);
+    if constexpr (kPlain) {
+      copy_tiles(source, seek, tiles);
+    } else {
+      dequantize_tiles(source, seek, tiles);
     }
   }
 
@@ -159,12 +137,61 @@ class TileProducer {
   static constexpr int kRounds = kNumbers / kRowsAtOnce;
   static constexpr int kPanelBytes = sizeof(typename Memory::KeyPanel);
 
-  // How many tiles' keys are known. FP8 rows take one step to reach L2 and another for registers.
-  static constexpr int kLead = kPlain ? 1 : 3;
-
   using Fp8RowSet = std::array<Fp8Row<kFormat>, kRounds>;
 
   __device__ static Memory& memory() { return Memory::get(); }
+
+  template <typename Source, typename Seek>
+  __device__ void copy_tiles(const Source& source, Seek seek, int tiles) {
+    const auto first = seek(0);
+    auto sought = seek(1);
+    auto found = source.find(first);
+    for (int step = 0; step < tiles; ++step) {
+      const FoundKey own = source.finish(found);
+      const FoundRow row = source.locate(own.key);
+      found = source.find(sought);
+      sought = seek(step + 2);
+      PipelineBarriers(memory().tile_empty).wait_for_previous(stage_);
+      copy_rows(row, stage_.slot());
+      PipelineBarriers(memory().tile_full)[stage_.slot()].arrive_after_copies();
+      commit_tile(own);
+    }
+  }
+
+  // FP8 rows take two more steps to reach L2, and another to reach registers.
+  template <typename Source, typename Seek>
+  __device__ void dequantize_tiles(const Source& source, Seek seek, int tiles) {
+    const auto locate = [&](int key) {
+      const FoundRow row = source.locate(key);
+      return row.body != nullptr ? row : FoundRow{kZeroRow.data(), kZeroRow.data()};
+    };
+    const std::array first{seek(0), seek(1), seek(2)};
+    auto sought = seek(3);
+    std::array found{source.find(first[0]), source.find(first[1]), source.find(first[2])};
+    Fp8RowSet rows;
+#pragma unroll
+    for (int round = 0; round < kRounds; ++round)
+      rows[round] = {locate(found[0].key), moved_number(round)};
+    std::array next{locate(found[1].key), locate(found[2].key)};
+    prefetch(next[0]);
+    prefetch(next[1]);
+    for (int step = 0; step < tiles; ++step) {
+      const auto newest = source.find(sought);
+      sought = seek(step + 4);
+      PipelineBarriers(memory().tile_empty).wait_for_previous(stage_);
+      dequantize_rows(rows, next[0], stage_.slot());
+      commit_tile(source.finish(found[0]));
+      found = {found[1], found[2], newest};
+      next = {next[1], locate(newest.key)};
+      prefetch(next[1]);
+    }
+  }
+
+  __device__ void commit_tile(const FoundKey& own) {
+    store_mask(own, memory().masks[stage_.slot()]);
+    PipelineBarriers(memory().tile_full).arrive_as_warp(stage_);
+    stage_.advance();
+  }
 
   // Where the lane's 16 bytes of a round go in the stage's first panel.
   [[nodiscard]] __device__ SharedAddress own_vector(int stage, int round) const {
@@ -191,11 +218,11 @@ class TileProducer {
 
   __device__ static void prefetch(const FoundRow& row) {
     constexpr int kBytes = fp8_layout(kFormat).body_bytes;
-    if (row.body == nullptr) return;
+    if (row.body == kZeroRow.data()) return;  // All blocks would queue for the same lines.
 #pragma unroll
     for (int first = 0; first < kBytes; first += 256)
       prefetch_to_l2(row.body + min(first + lane_index() / 16 * 128, kBytes - 1));
-    if constexpr (fp8_layout(kFormat).has_scales()) prefetch_to_l2(row.value_or_scales);
+    if constexpr (fp8_layout(kFormat).scales_apart()) prefetch_to_l2(row.value_or_scales);
   }
 
   __device__ void dequantize_rows(Fp8RowSet& rows, const FoundRow& next, int stage) const {

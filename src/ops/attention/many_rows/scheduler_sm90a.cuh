@@ -51,8 +51,10 @@ struct WorkTiles {
   const SplitPlan& plan;
   const QueryGroups& groups;
 
+  // A prompt's later groups have the longer unions. They go first, so that the blocks end together.
   [[nodiscard]] __device__ WorkTile at(int block) const {
-    return WorkTile::of_block(plan, kManyRows, block);
+    const bool is_reversed = kGrouped && plan.launched_blocks < plan.blocks;
+    return WorkTile::of_block(plan, kManyRows, is_reversed ? plan.blocks - 1 - block : block);
   }
 
   [[nodiscard]] __device__ WorkRows rows(const WorkTile& work) const {
@@ -86,14 +88,13 @@ class WorkPipeline {
  public:
   static constexpr int kConsumerWarps = kManyRowsWarps - kWarpgroupWarps;
 
+  // One whole warp calls this. If a single lane waited, the compiler would take the rest of the
+  // producer to be divergent, and keep nothing of it in uniform registers.
   __device__ void send(const ScheduledWork& work) {
     Memory& memory = Memory::get();
-    if (thread_index() % kWarpgroupSize == 0) {
-      PipelineBarriers(memory.work_empty).wait_for_previous(stage_);
-      memory.work[stage_.slot()] = work;
-      PipelineBarriers(memory.work_full)[stage_.slot()].arrive();
-    }
-    __syncwarp();
+    PipelineBarriers(memory.work_empty).wait_for_previous(stage_);
+    if (lane_index() == 0) memory.work[stage_.slot()] = work;
+    PipelineBarriers(memory.work_full).arrive_as_warp(stage_);
     stage_.advance();
   }
 

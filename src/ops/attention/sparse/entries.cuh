@@ -68,11 +68,11 @@ class SparseEntries {
   std::array<int, 2> ends_;
 };
 
-// The scans only notice that a query has a bad value, which keeps them short. One warp then calls
-// this to find it again. kBadIndex also gives NaN, but like NaN itself it is not reported.
+// The scans only notice that a query has a bad value, which keeps them short. One whole warp then
+// calls this to find it again. kBadIndex also gives NaN, but like NaN itself it is not reported.
 __device__ inline void report_bad_value(const SparseAttentionParams& params, int query) {
   const SparseEntries entries(params, query);
-  if (entries.has_bad_length()) {
+  if (any_lane(entries.has_bad_length())) {
     const bool is_extra = params.lists[0].length_of(query) >= 0;
     if (lane_index() == 0) {
       params.log.report(is_extra ? SparseRule::kExtraLength : SparseRule::kLength, query,
@@ -81,16 +81,20 @@ __device__ inline void report_bad_value(const SparseAttentionParams& params, int
     return;
   }
 #pragma unroll 1
-  for (int position = lane_index(); position < entries.width(); position += kWarpSize) {
+  for (int first = 0; first < entries.width(); first += kWarpSize) {
+    const int position = first + lane_index();
     const int index = entries.load(position);
-    if (!entries.is_bad(position, index) || index == kBadIndex) continue;
+    const bool is_bad = entries.is_bad(position, index) && index != kBadIndex;
+    if (!any_lane(is_bad)) continue;
     const int first_width = params.lists[0].width;
     const bool is_extra = entries.is_extra(position);
     const int64_t element = is_extra
                                 ? int64_t{query} * params.lists[1].width + position - first_width
                                 : int64_t{query} * first_width + position;
-    params.log.report(is_extra ? SparseRule::kExtraIndex : SparseRule::kIndex,
-                      static_cast<int>(element), index);
+    if (is_bad) {
+      params.log.report(is_extra ? SparseRule::kExtraIndex : SparseRule::kIndex,
+                        static_cast<int>(element), index);
+    }
     return;
   }
 }

@@ -46,7 +46,8 @@ class OwnKeys : public CacheRows<kFormat> {
     int first_end = 0;
     int second_end = first_width;
     bool is_bad = entries_.has_bad_length();
-    for (int first = thread; first < entries_.width(); first += kBatch * kWarpgroupSize) {
+    for (int start = 0; start < entries_.width(); start += kBatch * kWarpgroupSize) {
+      const int first = start + thread;
       std::array<int, kBatch> indices;
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) indices[i] = entries_.load(first + i * kWarpgroupSize);
@@ -61,8 +62,8 @@ class OwnKeys : public CacheRows<kFormat> {
     }
     scratch.values[thread / kWarpSize * 2] = max_warp(first_end);
     scratch.values[thread / kWarpSize * 2 + 1] = max_warp(second_end);
-    if (named_barrier_any<kWarpgroupWarps>(kProducerWarpgroup, is_bad)) [[unlikely]] {
-      if (thread < kWarpSize) report_bad_value(this->params, query_);
+    if (any_lane(named_barrier_any<kWarpgroupWarps>(kProducerWarpgroup, is_bad))) [[unlikely]] {
+      if (uniform(thread) == 0) report_bad_value(this->params, query_);
       __syncwarp();
       return kBadCount;
     }
