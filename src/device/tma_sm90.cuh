@@ -37,6 +37,16 @@ __device__ inline void bulk_store(void* destination, SharedAddress source, int b
       : "memory");
 }
 
+// Both addresses and the size are multiples of 16.
+__device__ inline void bulk_load(SharedAddress destination, const void* source, int bytes,
+                                 Mbarrier barrier) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
+          "r"(destination),
+      "l"(source), "r"(bytes), "r"(barrier.address)
+      : "memory");
+}
+
 // Copies to the same place, and barrier, in each of the cluster's first kBlocks blocks.
 template <int kBlocks>
 __device__ void bulk_load_multicast(SharedAddress destination, const void* source, int bytes,

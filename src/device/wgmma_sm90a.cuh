@@ -134,7 +134,9 @@ __device__ void wgmma(std::span<FragmentC, kTiles> d, const FragmentA& a, Shared
                  "r"(static_cast<int>(accumulate)),                                             \
                  "n"(static_cast<int>(kSumOver == SumOver::kRows)))
   // NOLINTBEGIN(bugprone-branch-clone): it does not look into the instructions.
-  if constexpr (kTiles == 2) {
+  if constexpr (kTiles == 1) {
+    ONEPASS_WGMMA(1, "m64n8", "{%4, %5, %6, %7}, %8", "%9", "%10")
+  } else if constexpr (kTiles == 2) {
     ONEPASS_WGMMA(2, "m64n16", "{%8, %9, %10, %11}, %12", "%13", "%14")
   } else if constexpr (kTiles == 4) {
     ONEPASS_WGMMA(4, "m64n32", "{%16, %17, %18, %19}, %20", "%21", "%22")

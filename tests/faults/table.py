@@ -146,8 +146,8 @@ FAULTS = {
     ),
     "sparse-mid-rows": Fault(
         "does not rescale the softmax's sum when its maximum rises",
-        "attention/mid_rows/team_softmax_sm90a.cuh",
-        "sum[query] *= rescales[query];",
+        "attention/mid_rows/softmax_sm90a.cuh",
+        "sum_[query] *= from_lane(own_rescale, owner);",
         "",
         Tests(
             "ops/test_sparse_attention.py::test_rows_that_grow_along_the_list",

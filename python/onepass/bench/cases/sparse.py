@@ -331,6 +331,11 @@ SERIES = (
         (8, 9, 16, 17, 32, 33, 64, 65, 128, 640),
     ),
     Series(
+        "q1024-runs-fp8-heads",
+        lambda n: SparsePrefill("", n, 1024, "fp8_528", run=4),
+        (8, 9, 16, 17, 32, 33, 64),
+    ),
+    Series(
         "h8-q1024-k",
         lambda n: SparsePrefill("", 8, 1024, listed=n),
         (65, 640, 2048, 3072, 3073, 20_480),

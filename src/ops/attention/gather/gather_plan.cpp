@@ -11,16 +11,19 @@ namespace {
 
 constexpr size_t kAlignment = 16;
 
-// Its blocks take longer to start and to end than the few-rows core's, which one fragment of rows,
-// a few queries or short lists do not make up for.
+// Its blocks take longer to start and to end than the few-rows core's. A few queries make up for
+// that, or more if their lists are short. One fragment of rows over many long lists is bound by L2,
+// and the few-rows core then does as well.
 bool suits_mid_rows(const AttentionWork& work, const Gpu& gpu) {
-  constexpr int kLeastSets = 4;
-  constexpr int kLeastEntries = 256;
+  constexpr int kShortList = 256;
+  constexpr int kLongList = 1024;
+  constexpr int kManyWaves = 16;
   const int rows = mid_rows::rows_for(work.rows_per_set);
-  return mid_rows::takes(work.format) && work.rows_per_set > kRowsPerFragment &&
-         work.rows_per_set <= rows && work.key_sets >= kLeastSets &&
-         work.list_entries >= kLeastEntries && work.list_entries <= mid_rows::kMaxKeys &&
-         mid_rows::shared_bytes(rows) <= gpu.block_shared_bytes;
+  const int least_sets = work.list_entries < kShortList ? 32 : 4;
+  const bool is_bound_by_l2 = rows == kRowsPerFragment && work.list_entries > kLongList &&
+                              work.key_sets > kManyWaves * gpu.multiprocessors;
+  return mid_rows::takes(work.format) && work.rows_per_set <= rows && work.key_sets >= least_sets &&
+         !is_bound_by_l2 && mid_rows::shared_bytes(rows) <= gpu.block_shared_bytes;
 }
 
 // With less work than this, the few-rows core finishes before the other has filled its pipeline.
@@ -105,7 +108,10 @@ void place_scratch(GatherPlan& plan) {
 // What a key costs a single query, against what it costs a group. FP8 rows are cheap on the
 // few-rows and mid-rows cores, which keep them as they are in shared memory.
 int relative_cost_percent(const AttentionWork& work, AttentionCore core, SharingTerms terms) {
-  if (core == AttentionCore::kMidRows) return 50;
+  if (core == AttentionCore::kMidRows && work.rows_per_set > kRowsPerFragment) {
+    // Pairs break even at about the union that real text gives them, so at 50 none are formed.
+    return work.rows_per_set > mid_rows::kMaxRows / 2 ? 50 : 45;
+  }
   if (work.rows_per_set > kRowsPerFragment) return 85;
   return work.format == ONEPASS_ROWS_PLAIN ? terms.key_cost_percent : 40;
 }

@@ -1,353 +1,157 @@
-// The mid-rows attention core: FP8 rows for 16 or 32 query rows. Like the few-rows core it computes
-// S^T = K Q^T and O^T = V^T P^T in float16, but with wgmma. Keys and values are dequantised into
-// its left operand, in registers, and Q and P are its right one, in shared memory. So one
-// instruction covers all query rows, and no warp repeats another's softmax.
+// The mid-rows attention core: FP8 rows for 8, 16 or 32 query rows. Like the few-rows core it
+// computes S^T = K Q^T and O^T = V^T P^T in float16, but with wgmma. Keys and values are
+// dequantised into its left operand, in registers, and Q and P are its right one, in shared memory.
+// So one instruction covers all query rows, and no warp repeats another's softmax.
 //
-// Two warpgroups, the *teams*, take the queue's tiles of 64 keys in turn, each through two stages
-// of its own. A warp copies and scores 16 keys. In P V it has 32 channels of each scale group, of
-// all keys. The values' scales are folded into P, so there is a P for each group.
+// It is a persistent, warp-specialised kernel of three warpgroups. All that they work on passes
+// through one ring of stages: a work tile's queries, and then its tiles of 64 keys.
 //
-//   Barrier        Arrives and waits  When
-//   __syncthreads  the block          the queries and the first gains are stored
-//   named, `team`  the team           each tile: P is stored and the keys have arrived; a vote
-//   the same       the team           to renew: maxima, magnitudes, gains and P are stored
-//   the same       the team           each tile: its stage and P may be overwritten
-//   named, kTeams  the block          the maxima are stored
-//   __syncthreads  the block          the sums are stored, and half of each team's output
+//   producer        queues rows, and copies them
+//   score consumer  S and the softmax, a warp for each 16 keys; leaves P in one of two buffers.
+//                   The values' scales are folded into P, so there is a P for each scale group.
+//   value consumer  O += V^T P^T and the epilogue, a warp for 32 channels of each scale group
 //
-// Those of the merge follow.
+//   Barrier                Arrives                  Waits                            Count
+//   stage_full[kStages]    each producer warp, and  score warps                      4
+//                          its bulk copies' bytes
+//   probabilities_full[2]  each score warp, also    value warps                      4
+//                          for a boundary
+//   stage_empty[kStages]   each value warp          producer warps; score warps, to  4
+//                                                   reuse a buffer
+//   named 0                the value warpgroup, before it stores a split             128
+//   named 1                the score warpgroup: Q is stored; see softmax_sm90a.cuh   128
+//   named 2                the producer, as its scan fills the queue                 128
+//
+// The value warps never wait for stage_full: probabilities_full implies it. Both consumers take
+// part in the merge of KV splits, whose barriers are in common/split_merge_sm90.cuh.
+//
+// The producer gets its rows from a *source*:
+//   Scan scan(work)           starts the loads that identify a work tile's rows
+//   void prefetch(work)       brings what those loads read into L2
+//   void report_bad(work)     one warp calls it if the scan has met a bad value
+//   Scan::Queue, bool Scan::done(), int Scan::fill(queue), bool Scan::met_bad_value()
+// fill() queues pointers to rows, fills them up to a whole tile, and returns how many count.
 #pragma once
 
-#include <array>
-#include <bit>
-#include <cstddef>
-#include <span>
-
-#include "device/async_copy.cuh"
-#include "device/pairs.cuh"
-#include "device/swizzle.cuh"
-#include "device/tma_sm90.cuh"
-#include "ops/attention/common/dequantize.cuh"
+#include "device/dependent_launch.cuh"
+#include "ops/attention/common/query_groups.h"
 #include "ops/attention/common/split_merge_sm90.cuh"
-#include "ops/attention/mid_rows/team_softmax_sm90a.cuh"
+#include "ops/attention/mid_rows/producer_sm90a.cuh"
+#include "ops/attention/mid_rows/score_consumer_sm90a.cuh"
+#include "ops/attention/mid_rows/value_consumer_sm90a.cuh"
 
 namespace onepass::mid_rows {
 
-inline constexpr int kGroupChannels = kMaxValueSize / kGroups;
-inline constexpr int kWarpKeys = kTileKeys / kWarpgroupWarps;
-
-// In the epilogue, the block's partial result overwrites the tiles.
-template <int kRows>
-struct Memory {
-  using Panel = std::array<std::byte, kRows * kPanelChannels * 2>;
-
-  std::array<std::array<std::byte, kTileKeys * kRowPitch>, kTeams * kStages> tiles;
-  std::array<Panel, kMaxValueSize / kPanelChannels> queries;
-  std::array<std::array<Panel, kGroups>, kTeams> probabilities;  // A row has a tile's keys.
-  alignas(16) std::array<float, kRows> score_factors;
-  SoftmaxMemory<kRows> softmax;
-
-  __device__ static Memory& get() {
-    static_assert(sizeof(Memory) == memory_bytes(kRows));
-    return *dynamic_shared<Memory>();
-  }
-};
-
-// ---- Queries ------------------------------------------------------------------------------------
-
-// Adjacent lanes bring a bfloat16 query into float16's range, each with some of its steps.
-template <int kRows>
-class QueryLoader {
- public:
-  __device__ static int row() { return thread_index() / kLanes; }
-
-  // A row that does not exist is null.
-  __device__ explicit QueryLoader(const BFloat16* query) {
-#pragma unroll
-    for (int i = 0; i < 2 * kSteps; ++i) {
-      vectors_[i] = query != nullptr ? load_vector(query + channel(i / 2) + i % 2 * kVectorSize)
-                                     : Vector<BFloat16>{};
-    }
-  }
-
-  // A step's even pairs of channels come first, as dequantize_key_fragments has them.
-  __device__ void store(float score_scale) const {
-    const Float16Scale scale(max_lanes<kLanes>(largest_power()));
-    Memory<kRows>& memory = Memory<kRows>::get();
-#pragma unroll
-    for (int i = 0; i < 2 * kSteps; ++i) {
-      Vector<Float16> converted;
-#pragma unroll
-      for (int pair = 0; pair < 4; ++pair) {
-        const uint32_t word = vectors_[i / 2 * 2 + pair / 2].words[pair % 2 * 2 + i % 2];
-        converted.words[pair] = pack_pair<Float16>(float_of(word << 16) * scale.inverse(),
-                                                   float_of(word & 0xFFFF0000) * scale.inverse());
-      }
-      store_shared(shared_address(&memory.queries) +
-                       swizzled_offset<kRows>(row(), channel(i / 2) + i % 2 * kVectorSize),
-                   converted);
-    }
-    if (thread_index() % kLanes == 0) memory.score_factors[row()] = scale.value() * score_scale;
-    fence_async_proxy();
-    __syncthreads();
-  }
-
- private:
-  static constexpr int kLanes = kThreads / kRows;
-  static constexpr int kSteps = kMaxValueSize / 16 / kLanes;
-
-  __device__ static int channel(int step) { return (step * kLanes + thread_index() % kLanes) * 16; }
-
-  [[nodiscard]] __device__ float largest_power() const {
-    constexpr uint32_t kExponents = 0x7F807F80;
-    uint32_t largest = 0;
-#pragma unroll
-    for (int i = 0; i < 4 * kSteps; ++i) {
-      const auto& words = vectors_[i / 2].words;
-      largest = __vimax3_u16x2(largest, words[i % 2] & kExponents, words[i % 2 + 2] & kExponents);
-    }
-    return float_of(max(largest << 16, largest & 0xFFFF0000));
-  }
-
-  std::array<Vector<BFloat16>, 2 * kSteps> vectors_;
-};
-
-// ---- A team -------------------------------------------------------------------------------------
-
 template <onepass_row_format kFormat, int kRows>
-class Team {
+class Attention {
  public:
-  static_assert(takes(kFormat) && fp8_layout(kFormat).group_channels == kGroupChannels);
+  __device__ Attention(const AttentionParams& params, const SplitPlan& plan,
+                       const QueryGroups& groups, MergeScratch scratch)
+      : params_(params), plan_(plan), groups_(groups), scratch_(scratch) {}
 
-  // The block's keys are `count` pointers to rows, which are filled up to a whole tile.
-  __device__ Team(const std::byte* const* rows, int count) : rows_(rows), count_(count) {}
-
-  __device__ void fetch_first_tile(int stage) const {
-    fetch(team_ * kTileKeys + stage * kStride, stage);
-  }
-
-  // The main loop. Follows fetch_first_tile for each stage.
-  __device__ __forceinline__ void attend() {
-    static_assert(kStages == 2);
-#pragma unroll 1
-    for (int first = team_ * kTileKeys, stage = 0; first < count_; first += kStride, stage ^= 1) {
-      wait_for_copies<kStages - 1>();
-      __syncwarp();
-      const KeyScales scales{scales_of(stage, own_key()), scales_of(stage, own_key() + 8)};
-      const Scores scores = finish_scores(multiply_keys(stage, scales), count_ - first);
-      softmax_.update(
-          scores, scales, /*is_first=*/first < kStride,
-          [&](int group, int row, const FragmentA& words) {
-            store_probabilities(group, row, words);
-          },
-          [&](int group, Factors factors) { rescale_output(group, factors); });
-      multiply_values(stage);
-      named_barrier_sync<kWarpgroupWarps>(team_);
-      fetch(first + kStages * kStride, stage);
-    }
-  }
-
-  // Makes the result of every query NaN.
-  __device__ void poison() { softmax_.sum.fill(NAN); }
-
-  // The whole block calls this. It leaves the block's partial result as SplitMerge expects it.
-  __device__ __forceinline__ void store_partials() {
-    softmax_.finish([&](int group, const Factors& factors) { rescale_output(group, factors); });
-    for_each_pair(1 - team_, [](float2& stored, float2 own) { stored = own; });
-    __syncthreads();
-    for_each_pair(
-        team_, [](float2& stored, float2 own) { stored = {stored.x + own.x, stored.y + own.y}; });
-    if (thread_index() < 4) {
-      const Factors sum = softmax_.total_sum();
-#pragma unroll
-      for (int query = 0; query < kRows / 4; ++query)
-        partial_row(query)[kMaxValueSize / 2] = {softmax_.max[query], sum[query]};
+  // One thread calls report(query, head, maximum, sum) for each row.
+  template <typename Source, typename Report>
+  __device__ __forceinline__ void run(const Source& source, Report report) const {
+    initialize_barriers();
+    follow_previous_launch();
+    const int warpgroup = uniform_warp_index() / kWarpgroupWarps;
+    const int warp = uniform_warp_index() % kWarpgroupWarps;
+    if (warpgroup == kProducerWarpgroup) {
+      shrink_registers_to<kProducerRegisters>();
+      produce(warp, source);
+    } else {
+      bool has_work = false;
+      if (warpgroup == kScoreWarpgroup) {
+        grow_registers_to<kScoreRegisters>();
+        has_work = ScoreConsumer<Shared>(params_, plan_, warp).run(report);
+      } else {
+        grow_registers_to<kValueRegisters>();
+        has_work = ValueConsumer<Shared>(params_, plan_, warp).run();
+      }
+      if (has_work && plan_.splits.value() > 1) merge(report);
     }
   }
 
  private:
-  using Shared = Memory<kRows>;
-  using Scores = Accumulator<kRows>;
-  using Factors = PerQuery<kRows>;
-  using Codes = std::array<FragmentA, 2>;
-  using Operands = std::array<std::array<FragmentA, 2>, 2>;
+  using Shared = Memory<kFormat, kRows>;
+  using Rows = WorkRows<kRows>;
 
-  static constexpr bool kHasScales = fp8_layout(kFormat).has_scales();
-  static constexpr int kScaleGroups = kHasScales ? kGroups : 1;
-  static constexpr int kStride = kTeams * kTileKeys;
-  static constexpr int kPanelSize = sizeof(typename Shared::Panel);
+  static constexpr int kScoreRegisters = 208;
+  static constexpr int kValueRegisters = 224;
+  static constexpr int kProducerRegisters = 504 - kScoreRegisters - kValueRegisters;
 
-  __device__ static uint2 dequantize(uint32_t codes) { return dequantize_e4m3(codes); }
-
-  [[nodiscard]] __device__ int own_key() const { return warp_ * kWarpKeys + lane_index() / 4; }
-
-  [[nodiscard]] __device__ SharedAddress row_at(int stage, int key) const {
-    return shared_address(&Shared::get().tiles[team_ * kStages + stage]) + key * kRowPitch;
+  __device__ static void initialize_barriers() {
+    set_up_barriers([] {
+      const Shared& memory = Shared::get();
+      initialize_pipeline(memory.stage_full, kWarpgroupWarps);
+      initialize_pipeline(memory.stage_empty, kWarpgroupWarps);
+      initialize_pipeline(memory.probabilities_full, kWarpgroupWarps);
+    });
+    __syncthreads();
   }
 
-  // What this lane passes to a matrix load of 32 bytes of 16 rows.
-  [[nodiscard]] __device__ SharedAddress blocks_at(int stage, int key, int byte) const {
-    return row_at(stage, key + lane_index() % 16) + byte + lane_index() / 16 * 16;
-  }
+  [[nodiscard]] __device__ Rows rows_of(int block) const { return {params_, plan_, block}; }
 
-  // Each stage is a group of copies, even past the last key.
-  __device__ void fetch(int first, int stage) const {
-    if (first < count_) {
-      const std::byte* const* own = rows_ + first + warp_ * kWarpKeys;
-      const SharedAddress destination = row_at(stage, warp_ * kWarpKeys);
-      const int byte = lane_index() * 16;
-      std::array<const std::byte*, kWarpKeys> sources;
-#pragma unroll
-      for (int key = 0; key < kWarpKeys; ++key) sources[key] = own[key] + byte;
-      const std::byte* scales = own[lane_index() % kWarpKeys] + kMaxValueSize;
-#pragma unroll
-      for (int key = 0; key < kWarpKeys; ++key)
-        copy_async(destination + key * kRowPitch + byte, sources[key]);
-      if (kHasScales && lane_index() < kWarpKeys)
-        copy_async(destination + lane_index() * kRowPitch + kMaxValueSize, scales);
+  // The launched blocks take the plan's in turn. Returns this one's next from `first` on that a
+  // shared gather has not finished. Each lane looks at one, since all of them may be.
+  [[nodiscard]] __device__ int find_block(int first) const {
+    const int stride = plan_.launched_blocks;
+    for (int64_t start = first; start < plan_.blocks; start += int64_t{kWarpSize} * stride) {
+      const int64_t own = start + int64_t{lane_index()} * stride;
+      const uint32_t open =
+          ballot(own < plan_.blocks &&
+                 !groups_.has_finished(0, rows_of(static_cast<int>(own)).work.key_set));
+      if (open != 0) return static_cast<int>(start) + (__ffs(static_cast<int>(open)) - 1) * stride;
     }
-    commit_copies();
+    return StageHeader::kNoBlock;
   }
 
-  [[nodiscard]] __device__ Quad scales_of(int stage, int key) const {
-    if constexpr (!kHasScales) return {1, 1, 1, 1};
-    return std::bit_cast<Quad>(load_shared_words<uint4>(row_at(stage, key) + kMaxValueSize));
-  }
-
-  // ---- S = K Q^T --------------------------------------------------------------------------------
-
-  // While a panel of channels is multiplied, the next is loaded and dequantised.
-  [[nodiscard]] __device__ __forceinline__ Scores multiply_keys(int stage,
-                                                                const KeyScales& scales) const {
-    const SharedTiles queries(shared_address(&Shared::get().queries));
-    const SharedAddress keys = blocks_at(stage, warp_ * kWarpKeys, 0);
-    Scores scores{};
-    Scores unscaled;
-    const auto add_group = [&](int group) {
-      pin(std::span(unscaled));
-#pragma unroll
-      for (int e = 0; e < kRows / 2; ++e) {
-        float& score = scores[e / 4][e % 4];
-        score = fmaf(unscaled[e / 4][e % 4], scales[key_of(e)][group], score);
+  template <typename Source>
+  __device__ __forceinline__ void produce(int warp, const Source& source) const {
+    Producer<Shared> producer(warp);
+    bool was_bad = false;
+    for (int block = find_block(block_index()); block != StageHeader::kNoBlock;) {
+      const Rows rows = rows_of(block);
+      auto scan = source.scan(rows.work);
+      producer.send_boundary(params_, rows, {.next_block = block, .keys = 0, .was_bad = was_bad});
+      block = find_block(block + plan_.launched_blocks);
+      if (block != StageHeader::kNoBlock) {
+        source.prefetch(rows_of(block).work);
+        producer.prefetch_queries(params_, rows_of(block));
       }
-      pin(std::span(scores));
-    };
-    const auto load = [&](int panel) {
-      return Codes{load_fragment_a(keys + panel * 64), load_fragment_a(keys + panel * 64 + 32)};
-    };
-    Codes codes = load(0);
-#pragma unroll
-    for (int panel = 0; panel < 2 * kGroups; ++panel) {
-      const Operands operands{dequantize_key_fragments(codes[0], dequantize),
-                              dequantize_key_fragments(codes[1], dequantize)};
-      if (panel > 0) wgmma_wait<0>();
-      if (panel + 1 < 2 * kGroups) codes = load(panel + 1);
-      if (panel > 0 && panel % 2 == 0) add_group(panel / 2 - 1);
-      wgmma_fence();
-#pragma unroll
-      for (int step = 0; step < 4; ++step) {
-        wgmma<Float16>(std::span(unscaled), operands[step / 2][step % 2],
-                       queries.at<SumOver::kColumns>(panel * kPanelSize), step,
-                       panel % 2 == 1 || step > 0);
+      auto& queue = *dynamic_shared<typename decltype(scan)::Queue>(memory_bytes(kRows));
+      while (!scan.done()) {
+        const int count = uniform(scan.fill(queue));
+        for (int first = 0; first < count; first += kTileKeys)
+          producer.send_tile(&queue.rows[first], min(count - first, kTileKeys));
       }
-      wgmma_commit();
-    }
-    wgmma_wait<0>();
-    add_group(kGroups - 1);
-    return scores;
-  }
-
-  // Scales the scores, and hides those of the tile's keys from `keys` on.
-  [[nodiscard]] __device__ Scores finish_scores(Scores scores, int keys) const {
-#pragma unroll
-    for (int e = 0; e < kRows / 2; ++e) {
-      float& score = scores[e / 4][e % 4];
-      const float factor = Shared::get().score_factors[lane_query_row(query_of(e))];
-      score = own_key() + 8 * key_of(e) < keys ? score * factor : -kInfinity;
-    }
-    return scores;
-  }
-
-  // ---- O += V^T P^T -----------------------------------------------------------------------------
-
-  __device__ void store_probabilities(int group, int row, const FragmentA& words) const {
-    const SharedAddress panel = shared_address(&Shared::get().probabilities[team_][group]);
-    store_fragment_a_transposed(panel + blocks_across<kRows>(0, warp_ * kWarpKeys) + row * 128,
-                                words);
-  }
-
-  // While half of a group's keys are multiplied, the next half are loaded and dequantised.
-  __device__ __forceinline__ void multiply_values(int stage) {
-    const SharedTiles panels(shared_address(&Shared::get().probabilities[team_]));
-    const SharedAddress values = blocks_at(stage, 0, warp_ * 32);
-    const auto load = [&](int part) {
-      const SharedAddress first = values + part % 2 * 32 * kRowPitch + part / 2 * kGroupChannels;
-      return Codes{load_fragment_a_transposed(first),
-                   load_fragment_a_transposed(first + 16 * kRowPitch)};
-    };
-    Codes codes = load(0);
-#pragma unroll
-    for (int part = 0; part < 2 * kGroups; ++part) {
-      const int group = part / 2;
-      const int step = part % 2 * 2;
-      const Operands operands{dequantize_value_fragments(codes[0], dequantize),
-                              dequantize_value_fragments(codes[1], dequantize)};
-      if (part > 0) wgmma_wait<0>();
-      if (part + 1 < 2 * kGroups) codes = load(part + 1);
-      wgmma_fence();
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        wgmma<Float16>(std::span(output_[2 * group + i % 2]), operands[i / 2][i % 2],
-                       panels.at<SumOver::kColumns>(kHasScales ? group * kPanelSize : 0),
-                       step + i / 2);
+      was_bad = any_lane(scan.met_bad_value());
+      if (was_bad && warp == 0) [[unlikely]] {
+        source.report_bad(rows.work);
+        __syncwarp();
       }
-      wgmma_commit();
     }
-    wgmma_wait<0>();
-#pragma unroll
-    for (Scores& channels : output_) pin(std::span(channels));
+    producer.send_last_boundary(was_bad);
   }
 
-  __device__ __forceinline__ void rescale_output(int scale_group, const Factors& factors) {
-    constexpr int kSteps = 2 * kGroups / kScaleGroups;
-#pragma unroll
-    for (int step = 0; step < kSteps; ++step) {
-      Scores& channels = output_[scale_group * kSteps + step];
-#pragma unroll
-      for (int e = 0; e < kRows / 2; ++e) channels[e / 4][e % 4] *= factors[query_of(e)];
-    }
+  // A block with a split has no other work.
+  template <typename Report>
+  __device__ __forceinline__ void merge(Report report) const {
+    const Rows rows = rows_of(block_index());
+    const SplitMerge<kMaxValueSize, kRows, 1, 2 * kWarpgroupSize, /*kOneRoundFrom=*/4> splits(
+        plan_, scratch_, MergeSlot::of(plan_, rows.work), rows.work.split, rows.heads);
+    splits.run([&](int row, int channel, const PartialQuad& total) {
+      const int head = rows.first_head + row;
+      store_normalized(rows.template in<BFloat16>(params_.out, row) + channel, total,
+                       params_.sink(head));
+      if (channel == 0) report(rows.work.key_set, head, total.max, total.sum);
+    });
   }
 
-  // ---- Epilogue ---------------------------------------------------------------------------------
-
-  __device__ static float2* partial_row(int query) {
-    return dynamic_shared<float2>(lane_query_row(query) * partial_pitch(kMaxValueSize));
-  }
-
-  // Calls body(place, values) for the lane's pairs of adjacent channels, in half of the groups.
-  template <typename Body>
-  __device__ __forceinline__ void for_each_pair(int half, Body body) const {
-    const auto take = [&]<int kHalf>() {
-#pragma unroll
-      for (int query = 0; query < kRows / 4; ++query) {
-        float2* const first = partial_row(query) + warp_ * 16 + lane_index() / 4;
-#pragma unroll
-        for (int i = kHalf * kGroups; i < (kHalf + 1) * kGroups; ++i) {
-          const FragmentC& own = output_[i][query / 2];
-          body(first[i / 2 * (kGroupChannels / 2) + i % 2 * 8],
-               {own[query % 2], own[query % 2 + 2]});
-        }
-      }
-    };
-    half == 0 ? take.template operator()<0>() : take.template operator()<1>();
-  }
-
-  const std::byte* const* rows_;
-  int count_;
-  int team_ = uniform_warp_index() / kWarpgroupWarps;
-  int warp_ = uniform_warp_index() % kWarpgroupWarps;
-  TeamSoftmax<kRows, kScaleGroups> softmax_{Shared::get().softmax, team_, warp_};
-  std::array<Scores, 2 * kGroups> output_{};  // Two steps of 16 channels of each group.
+  const AttentionParams& params_;
+  const SplitPlan& plan_;
+  const QueryGroups& groups_;
+  MergeScratch scratch_;
 };
 
 }  // namespace onepass::mid_rows

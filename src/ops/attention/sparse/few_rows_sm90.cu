@@ -10,10 +10,12 @@
 namespace onepass {
 namespace {
 
+constexpr int kScanBarrier = kFewRowsWarps;  // The teams have those below.
+
 template <typename T, onepass_row_format kFormat>
-struct TileScan : ListScan<FewRowsQueue, kFormat, kTileKeys> {
+struct TileScan : ListScan<FewRowsQueue, kFormat, kTileKeys, kScanBarrier> {
   using Queue = FewRowsQueue;
-  using ListScan<Queue, kFormat, kTileKeys>::ListScan;
+  using ListScan<Queue, kFormat, kTileKeys, kScanBarrier>::ListScan;
 
   template <typename Tile>
   __device__ void gather(const Tile& tile, const Queue& queue, int first, int /*count*/) const {

@@ -14,8 +14,8 @@
 namespace onepass {
 
 // Walks a split's entries in rounds, in which each thread takes four. The core's tiles have
-// kCoreTile keys.
-template <typename CoreQueue, onepass_row_format kFormat, int kCoreTile>
+// kCoreTile keys. The warps that fill the queue meet at the named barrier kBarrier.
+template <typename CoreQueue, onepass_row_format kFormat, int kCoreTile, int kBarrier>
 class ListScan {
  public:
   using Queue = CoreQueue;
@@ -25,15 +25,15 @@ class ListScan {
         entries_(params, work.key_set),
         kv_head_(work.kv_head),
         round_start_(work.split * kRun),
-        thread_offset_(thread_index() / kThreadsPerRun * splits * kRun +
-                       thread_index() % kThreadsPerRun * kEach),
+        thread_offset_(thread() / kThreadsPerRun * splits * kRun +
+                       thread() % kThreadsPerRun * kEach),
         round_stride_(kRoundEntries * splits) {
     load_round();
   }
 
   [[nodiscard]] __device__ bool done() const { return round_start_ >= entries_.width(); }
 
-  // It is the same in all of the block's threads.
+  // It is the same in all of the scan's threads.
   [[nodiscard]] __device__ bool met_bad_value() const {
     return met_bad_index_ || entries_.has_bad_length();
   }
@@ -52,22 +52,23 @@ class ListScan {
       }
       round_start_ += round_stride_;
       if (!done()) load_round();
-      const PrefixSum found = block_prefix_sum(own, queue.scan_scratch.data());
+      const PrefixSum found = prefix_sum(own, thread() / kWarpSize, Queue::kWarps,
+                                         queue.scan_scratch.data(), synchronize);
       int position = count + found.before;
 #pragma unroll
       for (const int key : keys) {
         if (key != kNoKey) enqueue(queue, position++, key);
       }
       count += found.total;
-      met_bad_index_ |= any_thread(has_bad_index);
+      met_bad_index_ |= named_barrier_any<Queue::kWarps>(kBarrier, has_bad_index);
     }
     // The last tile is filled up with the first row. That copy is masked, and a NaN in the row
     // would reach the result anyway.
-    if (const int position = count + thread_index(); position < round_up(count, kCoreTile)) {
+    if (const int position = count + thread(); position < round_up(count, kCoreTile)) {
       queue.rows[position] = queue.rows[0];
       if (has_second_pointers()) queue.values_or_scales[position] = queue.values_or_scales[0];
     }
-    if (count % kCoreTile != 0) __syncthreads();
+    if (count % kCoreTile != 0) synchronize();
     return count;
   }
 
@@ -79,6 +80,9 @@ class ListScan {
   static constexpr int kEach = 4;
   static constexpr int kThreadsPerRun = kRun / kEach;
   static constexpr int kRoundEntries = Queue::kThreads * kEach;
+
+  __device__ static int thread() { return thread_index() % Queue::kThreads; }
+  __device__ static void synchronize() { named_barrier_sync<Queue::kWarps>(kBarrier); }
 
   [[nodiscard]] __device__ bool has_second_pointers() const {
     return kFormat == ONEPASS_ROWS_PLAIN ? !params_.values_in_keys

@@ -15,9 +15,16 @@ struct UnionTable {
   static constexpr int kSlotBytes = sizeof(uint32_t) + sizeof(uint8_t);
   static constexpr int kThreads = 512;
   static constexpr int kRoundEntries = 2048;  // Inserted before an overflow can be noticed.
+  static constexpr int kRunRows = 4;
 
-  int capacity;  // The keys of the longest union.
+  int capacity;  // The rows of the longest union. It is a whole number of runs.
   int slot_bits;
+
+  // A table of runs has slots of 8 bytes.
+  [[nodiscard]] ONEPASS_INLINE int run_slot_bits() const { return slot_bits - 1; }
+  [[nodiscard]] ONEPASS_INLINE bool has_room_for_runs() const {
+    return capacity / kRunRows + kRoundEntries < 1 << run_slot_bits();
+  }
 };
 
 // The unions of the groups' lists, in the workspace.
@@ -28,8 +35,9 @@ struct ListUnions : UnionTable {
 
 // The rows that a block has found and not yet attended to. The second array points to
 // each row's value or scales, where those lie apart from the row. Otherwise it is left out.
-template <int kWarps, int kRows>
+template <int kRows>
 struct RowQueue {
+  static constexpr int kWarps = 4;  // That fill it.
   static constexpr int kThreads = kWarpSize * kWarps;
   static constexpr int kCapacity = kRows;
 
@@ -43,7 +51,8 @@ struct RowQueue {
   }
 };
 
-using FewRowsQueue = RowQueue<kFewRowsWarps, 1024>;
+using FewRowsQueue = RowQueue<1024>;
+static_assert(FewRowsQueue::kWarps == kFewRowsWarps);
 
 struct SparsePlan : GatherPlan {
   UnionTable table;
