@@ -195,13 +195,27 @@ TEST(SparsePlan, GivesTheMidRowsCoreOnlyWhatItCanHold) {
         if (core != AttentionCore::kMidRows) continue;
         ++taken;
         EXPECT_EQ(format, ONEPASS_ROWS_FP8_528);
-        EXPECT_LE(problem.keys, mid_rows::kMaxKeys);
-        EXPECT_EQ(launch.shape().blocks, split.blocks) << "It is not persistent.";
+        EXPECT_TRUE(launch.shape().blocks == split.blocks || split.splits.value() == 1)
+            << "A block leaves once it has merged.";
         EXPECT_LE(split.cluster_size.value(), problem.gpu.largest_cluster);
       }
     }
   });
   EXPECT_GT(taken, 0);
+}
+
+TEST(SparsePlan, GivesEightHeadsTheMidRowsCoreExceptOverManyLongLists) {
+  const auto core = [](int queries, int entries) {
+    const Problem problem{
+        {.batch = 1, .queries = queries, .kv_heads = 1, .group = 8, .sizes = {512, 512}},
+        entries,
+        {.multiprocessors = 132}};
+    return problem.for_lists(1, ONEPASS_ROWS_FP8_528).single.all[0].core;
+  };
+  EXPECT_EQ(core(1, 2048), AttentionCore::kFewRows);
+  EXPECT_EQ(core(32, 2048), AttentionCore::kMidRows);
+  EXPECT_EQ(core(4096, 640), AttentionCore::kMidRows);
+  EXPECT_EQ(core(4096, 2048), AttentionCore::kFewRows);
 }
 
 TEST(SparsePlan, HasRoomForEachUnionWhateverTheCache) {
@@ -216,6 +230,7 @@ TEST(SparsePlan, HasRoomForEachUnionWhateverTheCache) {
 TEST(SparsePlan, LeavesAFreeSlotInATableThatFitsSharedMemory) {
   for_each_problem([](const Problem& problem) {
     const auto [capacity, slot_bits] = problem.for_lists().table;
+    EXPECT_EQ(capacity % UnionTable::kRunRows, 0);
     EXPECT_GT(1 << slot_bits, capacity + UnionTable::kRoundEntries);
     EXPECT_LE(UnionTable::kSlotBytes << slot_bits, problem.gpu.block_shared_bytes);
   });

@@ -18,6 +18,7 @@ from support.sparse import (
     channels_of,
     check_sparse,
     exact_output,
+    in_runs,
     key_list,
     overlapping_lists,
     random_lists,
@@ -588,6 +589,88 @@ def test_a_bad_value_beside_a_good_key_spoils_only_its_query(prefill, value):
     row[..., 200] = value
     write_rows(call["v"], lists[77, :1].long(), row)
     check_sparse(call, spoiled=[77])
+
+
+@pytest.mark.parametrize("layout", MID_ROWS_LAYOUTS)
+@pytest.mark.parametrize("heads", [8, 13, 32])
+@pytest.mark.parametrize("pages", [(64, 0), (3, 16), (1, 0)], ids=str)
+def test_runs_of_any_length_and_start(layout, heads, shape, pages):
+    """Rows that follow each other in memory are copied together, which a gap must prevent."""
+    queries, width = shape
+    follows = torch.rand(queries, width) < torch.linspace(0.3, 1, queries)[:, None]
+    lists = (random_lists(queries, width).where(~follows, 1).cumsum(1) % 960).int()
+    lists[1::3, 7::29] = -1
+    cache = {"capacity": 960, "page_size": pages[0], "page_gap": pages[1]}
+    check_sparse(sparse_call(BF16, lists, layout, heads=(heads, 1), **cache))
+
+
+def prompt_in_runs(device):
+    """Return overlapping lists of runs with a tail of up to three rows, and their capacity.
+
+    The cache ends within the last query's tail.
+    """
+    queries, pools, capacity = (1091, 130, 2048) if device == "cuda" else (131, 6, 256)
+    lists = in_runs(overlapping_lists(queries, pools + 1, capacity).roll(-1, 1))[:, :-1]
+    kept = (torch.arange(queries)[:, None] + 1) % 4
+    lists[:, -3:] = lists[:, -3:].where(torch.arange(3) < kept, -1)
+    return lists.contiguous(), 4 * capacity - 1
+
+
+@pytest.mark.parametrize(("layout", "heads"), [("512", 8), ("576", 16), ("fp8_656", 32)])
+@pytest.mark.parametrize("flaw", [None, "repeat", "swap", "shift", "holes"])
+def test_overlapping_runs(device, layout, heads, flaw):
+    lists, capacity = prompt_in_runs(device)
+    if flaw == "repeat":
+        lists[::11, 4:8] = lists[::11, 12:16]
+    elif flaw == "swap":
+        lists[::11, [5, 9]] = lists[::11, [9, 5]]
+    elif flaw == "shift":
+        lists[::11, 4:8] += 1
+    elif flaw == "holes":
+        lists[torch.rand(lists.shape) < 0.1] = -1
+    cache = {"capacity": capacity, "page_size": 1}
+    check_sparse(sparse_call(BF16, lists, layout, heads=(heads, 1), **cache))
+
+
+def test_overlapping_runs_with_lengths_and_a_second_list(device):
+    lists, capacity = prompt_in_runs(device)
+    queries, width = lists.shape
+    lengths = torch.randint(width - width // 8, width + 1, (queries,))
+    extra = key_list(BF16, lists[:, : width // 2].clone(), "512", capacity=capacity + 1)
+    call = sparse_call(BF16, lists, capacity=capacity, page_size=1, lengths=lengths, extra=extra)
+    check_sparse(call)
+
+
+def test_a_bad_value_among_overlapping_runs(device):
+    lists, capacity = prompt_in_runs(device)
+    lengths = ints([lists.shape[1]] * len(lists))
+    call = sparse_call(BF16, lists, capacity=capacity, page_size=1, lengths=lengths)
+    for run in ([-1, -1, capacity - 1, capacity], [-1, -1, -1, -5]):
+        bad = call.clone()
+        bad["indices"][77, 8:12] = ints(run)
+        check_bad_query(bad, "indices", 77, 11)
+    call["lengths"][78] += 1
+    check_bad_query(call, "lengths", 78)
+
+
+@cuda_only
+@pytest.mark.parametrize("pools", [130, 600])
+def test_overlapping_runs_are_gathered_as_unions(pools):
+    groups = torch.cuda.get_device_properties().multi_processor_count
+    lists = overlapping_lists(8 * groups - 7, pools, 4096)
+    call = sparse_call(BF16, in_runs(lists), capacity=16384)
+    check_sparse(call)
+    assert_equal(call.clone().replace(indices=in_runs(lists.flip(1))).run()["out"], call["out"])
+
+
+@pytest.mark.parametrize("layout", MID_ROWS_LAYOUTS)
+@pytest.mark.parametrize("heads", [3, 16, 24])
+def test_short_lists_for_each_block_in_turn(device, layout, heads):
+    """Several queries are then in a block's pipeline at once, and some have no rows."""
+    queries = 1500 if device == "cuda" else 20
+    lengths = torch.randint(-20, 71, (queries,)).clamp(min=0)
+    lists = random_lists(queries, 70)
+    check_sparse(sparse_call(BF16, lists, layout, heads=(heads, 1), lengths=lengths))
 
 
 @pytest.mark.heavy

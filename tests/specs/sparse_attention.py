@@ -1,5 +1,6 @@
 """What the shared tests know of sparse_attention."""
 
+import itertools
 import math
 from functools import partial
 
@@ -13,6 +14,7 @@ from support.sparse import (
     LAYOUTS,
     channels_of,
     check_sparse,
+    in_runs,
     key_list,
     overlapping_lists,
     random_lists,
@@ -48,6 +50,10 @@ def _sparse_prefill(heads, queries):
 
 def _sparse_groups(layout):
     return sparse_call(BF16, overlapping_lists(400, 32, 1024), layout)
+
+
+def _sparse_groups_of_runs():
+    return sparse_call(BF16, in_runs(overlapping_lists(400, 8, 1024)), capacity=4096)
 
 
 # Bad input
@@ -180,9 +186,10 @@ SPEC = Spec(
             f"sparse_attention-mid-rows-{layout}-{heads}": partial(
                 _sparse_attention, layout, (heads, 1), 33, 700
             )
-            for layout, heads in (("fp8_528", 32), ("fp8_512", 16), ("fp8_512", 24))
+            for layout, heads in itertools.product(("fp8_528", "fp8_512"), (8, 16, 24))
         },
         "sparse_attention-stragglers": lambda: _sparse_attention("576", (64, 1), 133, 640),
+        "sparse_attention-groups-runs": _sparse_groups_of_runs,
         **{f"sparse_attention-groups-{n}": partial(_sparse_groups, n) for n in ("256", "fp8_656")},
     },
     sanitized_long=("sparse_attention-long", "sparse_attention-wide-long"),

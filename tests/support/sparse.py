@@ -41,6 +41,11 @@ def overlapping_lists(queries, width, capacity):
     return lists.int()
 
 
+def in_runs(lists):
+    """Return lists in which each entry has become a run of four rows, as a pool of tokens does."""
+    return (4 * lists[..., None] + torch.arange(4)).flatten(1).int()
+
+
 def _followed(indices, lengths, capacity):
     """Return which entries name a row."""
     followed = (indices >= 0) & (indices < capacity)

@@ -14,7 +14,8 @@ UnionTable plan_table(int64_t longest_union, const Gpu& gpu) {
   constexpr int kStaticBytes = 1024;  // More than the kernel's other shared memory.
   const int64_t most_slots = std::bit_floor(
       static_cast<unsigned>((gpu.block_shared_bytes - kStaticBytes) / UnionTable::kSlotBytes));
-  const auto capacity = static_cast<int>(std::min(longest_union, most_slots * 3 / 4));
+  const auto capacity = static_cast<int>(
+      std::min(round_up<int64_t>(longest_union, UnionTable::kRunRows), most_slots * 3 / 4));
   const unsigned slots = std::max(capacity * 4 / 3, capacity + UnionTable::kRoundEntries + 1);
   return {.capacity = capacity, .slot_bits = static_cast<int>(std::bit_width(slots - 1))};
 }
