@@ -20,6 +20,7 @@ SCENARIOS = [
     "samples_beside_a_busy_stream 64",
     "finishers_without_room_for_all",
     "select_keys_without_room_for_all",
+    "gqa_without_room_for_all",
     "prefills_on_two_default_streams",
     "counters_of_streams_with_one_handle",
 ]

@@ -35,7 +35,7 @@ WIDEST = {
     "select_keys-widest": lambda: select_call(
         "fp8", [KEYS], heads=65, k=512, page_size=64, exact=False
     ),
-    "hyper_connection-widest": lambda: hyper_call(BF16, (300, 7168)),
+    "hyper_connection-widest": lambda: hyper_call(BF16, (300, 8192)),
 }
 
 # Its 2^22 candidates need a cluster of 8 blocks, whatever the limits.
@@ -256,7 +256,17 @@ def finishers_without_room_for_all():
 
 def select_keys_without_room_for_all():
     """The one block that can run takes every share of both phases."""
-    alone = select_call("fp8", [3000], 1100, k=100)
+    check_on_one_multiprocessor(select_call("fp8", [3000], 1100, k=100))
+
+
+def gqa_without_room_for_all():
+    """The one block that can run appends every token before it attends."""
+    check_on_one_multiprocessor(
+        gqa_call(BF16, [112] * 40, tokens=112, heads=(32, 8), head_size=128)
+    )
+
+
+def check_on_one_multiprocessor(alone):
     crowded = [alone.clone() for _ in range(2)]  # The second needs the counters at zero.
     ours = torch.cuda.Stream()
     on_stream(alone, ours).run()
@@ -264,7 +274,7 @@ def select_keys_without_room_for_all():
     with held_by_another_stream(held), torch.cuda.stream(ours):
         for call in crowded:
             call.run()
-        wait_until(ours.query, "the lists")
+        wait_until(ours.query, "the one block")
     for call in crowded:
         call.assert_same_bits(alone)
 

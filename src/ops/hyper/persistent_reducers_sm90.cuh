@@ -42,7 +42,8 @@ class Reducer {
     clear_absent_groups();
     PipelineState state(kStages, 0, 1);
     PipelineState owner(cluster_size(), 0, 1);  // Its phase alternates between a block's turns.
-                                                // The last tile's norm takes one more round.
+
+    // The last tile's norm takes one more round.
 #pragma unroll 1
     for (int round = 0; scheduler_.has_tile(round - 1); ++round, state.advance(), owner.advance()) {
       const bool owns = owner.slot() == cluster_rank();
