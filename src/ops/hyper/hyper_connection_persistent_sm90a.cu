@@ -231,6 +231,7 @@ class PanelWarp {
     PanelSums sums;
 #pragma unroll
     for (int strip = 0; strip < kPanelStrips; ++strip) {
+      // NOLINTNEXTLINE(misc-const-correctness): a write-back replaces it.
       StreamVectors<T> x = load_streams(slot, strip);
       if constexpr (kWritesBack) {
         const Vector<T> update = load_shared<T>(own_vector(stage.update[panel_], strip));

@@ -199,6 +199,7 @@ class PrefillAppend {
 
   __device__ static uint32_t trailing_ones(uint32_t bits) { return bits & ~(bits + 1); }
 
+  // NOLINTNEXTLINE(readability-non-const-parameter): the instruction writes through it.
   __device__ static void count_up(int* counter) {
     asm volatile("red.release.gpu.global.add.s32 [%0], 1;" ::"l"(counter) : "memory");
   }

@@ -411,60 +411,85 @@ __device__ void prefetch_queries(const GqaParams& params, const PrefillPlan& pla
   }
 }
 
-// A producer warp, from the kernel's start to its end. `warp` counts within the warpgroup.
-//
-// An early claim unbalances the blocks, so the next work tile is claimed as late as still hides the
-// search and the prefetch of Q: before the current one's last step is loaded, and only once the
-// consumers have reached the previous one.
+// `warp` counts within the warpgroup. All warps load, and each has one further duty.
 template <typename Variant>
-__device__ void run_producer(const GqaParams& params, const PrefillPlan& plan,
-                             const CacheMaps& maps, PrefillCounters* counters, int warp) {
-  constexpr int kPacingWarp = 0;
-  constexpr int kPrefetchingWarp = 1;
-  constexpr int kCountingWarp = 2;
-  constexpr int kSchedulerWarp = 3;
+class PrefillProducer {
+ public:
+  __device__ PrefillProducer(const GqaParams& params, const PrefillPlan& plan,
+                             const CacheMaps& maps, PrefillCounters* counters, int warp)
+      : params_(params),
+        plan_(plan),
+        warp_(warp),
+        scheduler_(params, plan, maps.alignment, counters),
+        append_(params, plan, counters),
+        loader_(params, maps, warp) {}
+
+  __device__ __forceinline__ void run() {
+    start();
+    wait_for_previous_launch();
+    // The bound is never reached. Without one, ptxas takes this for a spin loop whose lanes may
+    // part.
+    for (uint32_t index = 0; index < UINT32_MAX; ++index) {
+      const PrefillWorkTile& work = Smem::wait_for_work(index);
+      if (uniform(work.rows) == 0) break;
+      if (warp_ == kPrefetchingWarp && index > 0) prefetch_queries<Variant>(params_, plan_, work);
+      load(work, index);
+      Smem::release_work(index);
+    }
+    if (warp_ == kSchedulerWarp && append_.is_needed()) append_.leave();
+  }
+
+ private:
   using Smem = PrefillSharedMemory<Variant>;
 
-  const PrefillScheduler<Variant> scheduler(params, plan, maps.alignment, counters);
-  const PrefillAppend<Variant> append(params, plan, counters);
-  TileLoader<Variant> loader(params, maps, warp);
-  int ready_shares = 0;
-  if (warp == kSchedulerWarp) {
-    scheduler.survey();
-    Smem::post_work(0, scheduler.claim(0));
-  } else {
-    loader.prefetch_map();
+  static constexpr int kPacingWarp = 0;
+  static constexpr int kPrefetchingWarp = 1;
+  static constexpr int kCountingWarp = 2;
+  static constexpr int kSchedulerWarp = 3;
+
+  __device__ __forceinline__ void start() {
+    if (warp_ == kSchedulerWarp) {
+      scheduler_.survey();
+      Smem::post_work(0, scheduler_.claim(0));
+    } else {
+      loader_.prefetch_map();
+    }
+    // The append looks at the first work tile, so here the loads wait for the cache, not the post.
+    if (append_.is_needed()) {
+      if (warp_ == kPrefetchingWarp) append_.claim_shares();
+      if (warp_ == kCountingWarp) append_.count_shares();
+      if (warp_ == kSchedulerWarp) ready_shares_ = append_.wait_for(Smem::work_tile(0), 0);
+      named_barrier_sync<kWarpgroupWarps>(kFirstLoadBarrier);
+    }
   }
-  // The append looks at the first work tile, so here the loads wait for the cache, not the post.
-  if (append.is_needed()) {
-    if (warp == kPrefetchingWarp) append.claim_shares();
-    if (warp == kCountingWarp) append.count_shares();
-    if (warp == kSchedulerWarp) ready_shares = append.wait_for(Smem::work_tile(0), 0);
-    named_barrier_sync<kWarpgroupWarps>(kFirstLoadBarrier);
-  }
-  wait_for_previous_launch();
-  // The bound is never reached. Without one, ptxas takes this for a spin loop whose lanes may part.
-  for (uint32_t index = 0; index < UINT32_MAX; ++index) {
-    const PrefillWorkTile& work = Smem::wait_for_work(index);
-    if (uniform(work.rows) == 0) break;
-    if (warp == kPrefetchingWarp && index > 0) prefetch_queries<Variant>(params, plan, work);
+
+  // An early claim unbalances the blocks, so the next work tile is claimed as late as still hides
+  // the search and the prefetch of Q: before the current one's last step is loaded, and only once
+  // the consumers have reached the previous one.
+  __device__ __forceinline__ void load(const PrefillWorkTile& work, uint32_t index) {
 #pragma unroll 1
-    for (int late = 0; late < 2; ++late) {  // A loop, so that load() is inlined only once.
+    for (int late = 0; late < 2; ++late) {  // A loop, so that the loader is inlined only once.
       const int steps = uniform(work.steps);
       const int early = steps > 1 ? steps - 1 : steps;
-      loader.load(work, late == 0 ? 0 : early, late == 0 ? early : steps);
-      if (late == 0 && warp == kPacingWarp) named_barrier_arrive<2>(kClaimBarrier);
-      if (late == 0 && warp == kSchedulerWarp) {
+      loader_.load(work, late == 0 ? 0 : early, late == 0 ? early : steps);
+      if (late == 0 && warp_ == kPacingWarp) named_barrier_arrive<2>(kClaimBarrier);
+      if (late == 0 && warp_ == kSchedulerWarp) {
         named_barrier_sync<2>(kClaimBarrier);
         if (index >= 2) Smem::wait_for_release(index - 2);
-        const PrefillWorkTile next = scheduler.claim(index + 1);
-        if (append.is_needed()) ready_shares = append.wait_for(next, ready_shares);
+        const PrefillWorkTile next = scheduler_.claim(index + 1);
+        if (append_.is_needed()) ready_shares_ = append_.wait_for(next, ready_shares_);
         Smem::post_work(index + 1, next);
       }
     }
-    Smem::release_work(index);
   }
-  if (warp == kSchedulerWarp && append.is_needed()) append.leave();
-}
+
+  const GqaParams& params_;
+  const PrefillPlan& plan_;
+  int warp_;
+  PrefillScheduler<Variant> scheduler_;
+  PrefillAppend<Variant> append_;
+  TileLoader<Variant> loader_;
+  int ready_shares_ = 0;
+};
 
 }  // namespace onepass

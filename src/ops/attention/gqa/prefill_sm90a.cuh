@@ -660,29 +660,36 @@ class Epilogue {
         for (int half = 0; half < 2; ++half)
           store_log_sum_exp(softmax, half, is_empty[half] ? 0 : totals[half]);
       }
-      if (has_sinks) {
-#pragma unroll
-        for (int half = 0; half < 2; ++half) {
-          const float sink = attention.sink(rows_.identify(Rows::own(half)).head);
-          factors[half] =
-              scale * reciprocal_approx(totals[half] + softmax.probability(half, sink * kLog2E));
-        }
-      }
+      if (has_sinks) factors = factors_with_sinks(softmax, totals, scale);
       if (by_channel) scale_channels(output, scales);
-      if (has_empty_rows) {
-        for_each_element(output,
-                         [&](float& sum, int half, int) { sum = is_empty[half] ? 0 : sum; });
-        factors = {is_empty[0] ? 0 : factors[0], is_empty[1] ? 0 : factors[1]};
-      }
+      if (has_empty_rows) clear_rows(output, factors, is_empty);
     }
     multiply_rows(output, factors);
+  }
+
+  [[nodiscard]] __device__ RowPair factors_with_sinks(const PrefillSoftmax& softmax,
+                                                      const RowPair& totals, float scale) const {
+    RowPair factors;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const float sink = params_.attention.sink(rows_.identify(Rows::own(half)).head);
+      factors[half] =
+          scale * reciprocal_approx(totals[half] + softmax.probability(half, sink * kLog2E));
+    }
+    return factors;
+  }
+
+  __device__ static void clear_rows(Output& output, RowPair& factors,
+                                    const std::array<bool, 2>& is_empty) {
+    for_each_element(output, [&](float& sum, int half, int) { sum = is_empty[half] ? 0 : sum; });
+    factors = {is_empty[0] ? 0 : factors[0], is_empty[1] ? 0 : factors[1]};
   }
 
   // Only the store is conditional. With an early return here, ptxas no longer takes the consumers'
   // loops for uniform, and spills what it would keep in uniform registers.
   __device__ void store_log_sum_exp(const PrefillSoftmax& softmax, int half, float total) const {
     const auto [token, head] = rows_.identify(Rows::own(half));
-    float* place = work_.request.template in<float>(params_.log_sum_exp, token, head);
+    auto* place = work_.request.template in<float>(params_.log_sum_exp, token, head);
     const float value = softmax.log_sum_exp(half, total, params_.has.bias);
     if (own_row(half) < work_.rows && rows_.first_channel() + lane_index() % 4 == 0)
       *place = total == 0 ? -kInfinity : value;
@@ -893,7 +900,7 @@ __global__ void __launch_bounds__(PrefillShape::kThreads, 1)
     PrefillConsumer<Variant>(params, plan, scratch, warp).run();
   } else {
     shrink_registers_to<kProducerRegisters>();
-    run_producer<Variant>(params, plan, maps, counters, warp - kConsumerWarps);
+    PrefillProducer<Variant>(params, plan, maps, counters, warp - kConsumerWarps).run();
   }
 }
 

@@ -476,9 +476,8 @@ class ManyRowsAttention {
   using Schedule = WorkPipeline<Memory>;
 
   static constexpr int kValueRegisters = 160;
-  static constexpr int kScoreRegisters = Memory::kHasSpareRegisters      ? 104
-                                         : kFormat == ONEPASS_ROWS_PLAIN ? 80
-                                                                         : 72;
+  static constexpr int kFewestScoreRegisters = kFormat == ONEPASS_ROWS_PLAIN ? 80 : 72;
+  static constexpr int kScoreRegisters = Memory::kHasSpareRegisters ? 104 : kFewestScoreRegisters;
   static constexpr int kProducerRegisters =
       512 - kValueWarpgroups * kValueRegisters - kScoreRegisters;
 

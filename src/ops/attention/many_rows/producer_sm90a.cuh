@@ -42,8 +42,8 @@ __device__ inline int row_of_number(int number, int warp) {
 
 // Stands in for an FP8 row that does not exist, and for its scales. Under a condition, the loads
 // would go to other registers, and the moves from those would wait for them at once.
-alignas(16)
-    __device__ const std::array<std::byte, fp8_layout(ONEPASS_ROWS_FP8_656).body_bytes> kZeroRow{};
+inline constexpr int kLongestFp8Body = fp8_layout(ONEPASS_ROWS_FP8_656).body_bytes;
+alignas(16) __device__ const std::array<std::byte, kLongestFp8Body> kZeroRow{};
 
 // An FP8 row on its way to bfloat16. A lane has 8 channels of each panel.
 template <onepass_row_format kFormat>

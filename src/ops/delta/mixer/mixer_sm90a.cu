@@ -93,12 +93,8 @@ __device__ __forceinline__ void run_role(const DeltaMixerParams& params, const S
     run_intra_chunk_warp<T, kRange>(params, work, relay, intra_chunk_rank, warp, warpgroup);
   } else if (is_recurrence && warpgroup < kPanels / kRecurrenceBlocks) {
     grow_registers_to<kIsSingle ? kStateRegisters : kLoneStateRegisters>();
-    const int first_value = (kIsSingle ? warpgroup : rank) * kPanelChannels + warp * kStripValues;
-    if (kIsSingle && pool.layout != StagedLayout::kNone) {
-      StateWarp<T, kRange, !kIsSingle, kIsSingle>(params, pool, work, first_value).run();
-    } else {
-      StateWarp<T, kRange, !kIsSingle, false>(params, pool, work, first_value).run();
-    }
+    run_state_warp<T, kRange, !kIsSingle>(
+        params, pool, work, (kIsSingle ? warpgroup : rank) * kPanelChannels + warp * kStripValues);
   } else {
     shrink_registers_to<kIsSingle ? kEpilogueRegisters : kPairedEpilogueRegisters>();
     if (is_recurrence && work.epilogue_blocks > 0) return;

@@ -10,7 +10,7 @@
 namespace onepass {
 
 // The next count of tokens after which the state has to be stored.
-__device__ int next_stop(const DeltaMixerParams& params, int index, int length, int tokens) {
+__device__ inline int next_stop(const DeltaMixerParams& params, int index, int length, int tokens) {
   int stop = length;
 #pragma unroll 1
   for (int first = 0; first < params.checkpoints; first += kWarpSize) {
@@ -152,5 +152,17 @@ class StateWarp {
   StatePipeline pipeline_;
   StateRegisters state_;
 };
+
+// Only a single recurrence block has the room to stage states.
+template <typename T, MixerRange kRange, bool kIsLone>
+__device__ __forceinline__ void run_state_warp(const DeltaMixerParams& params,
+                                               const StagedPool& pool, const WorkTile& work,
+                                               int first_value) {
+  if (!kIsLone && pool.layout != StagedLayout::kNone) {
+    StateWarp<T, kRange, kIsLone, !kIsLone>(params, pool, work, first_value).run();
+  } else {
+    StateWarp<T, kRange, kIsLone, false>(params, pool, work, first_value).run();
+  }
+}
 
 }  // namespace onepass
