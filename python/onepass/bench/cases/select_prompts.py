@@ -127,8 +127,8 @@ CASES = (
 
 SERIES = (
     Series(
-        "t512-l8192-room",
-        lambda n: SelectPrompts("", (8192,), (512,), n),
-        (8192, 2**17, 2**20, _MILLION_KEYS, 4 * _MILLION_KEYS),
+        "l8192-room131072-tokens",
+        lambda n: SelectPrompts("", (8192,), (n,), 2**17),
+        (128, 512, 659, 660, 2048, 8192),
     ),
 )
