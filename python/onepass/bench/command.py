@@ -29,7 +29,7 @@ from onepass.bench.record import (
 )
 from onepass.bench.schedule import Job, time_peers
 from onepass.bench.sweep import sweep
-from onepass.bench.timing import refusing_bad_values, time_calls
+from onepass.bench.timing import refusing_bad_values, rest_before, time_calls
 from onepass.bench.worker import reason
 from onepass.engines.sglang.planning import release_problem
 
@@ -286,6 +286,8 @@ def _time_ours(record: Record, case: Case[Any]) -> str:
     try:
         with refusing_bad_values():
             wall = case.wall_time()
+            if not wall:
+                rest_before(case)
             us = round(wall.us if wall else time_calls(case.calls()), 3)
     except (ModuleNotFoundError, RuntimeError, ValueError) as error:
         return f"failed: {reason(error)}"

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from onepass.bench.case import Call, Case, Implementation, Sampler
-from onepass.bench.timing import release_unused_memory, time_calls
+from onepass.bench.timing import release_unused_memory, rest_before, time_calls
 from onepass.bench.tuning import tune_afresh
 from onepass.bench.worker import reason
 
@@ -88,8 +88,10 @@ def _require_usable_gpu() -> None:
 
 
 def _time_peer(case: Case[Any], peer: str) -> float:
-    wall = case.wall_time(peer)
-    return wall.us if wall else time_calls(case.calls(peer))
+    if wall := case.wall_time(peer):
+        return wall.us
+    rest_before(case)
+    return time_calls(case.calls(peer))
 
 
 @functools.lru_cache(maxsize=1)

@@ -11,7 +11,7 @@ from onepass.bench.cases import CASES
 from onepass.bench.chart import Row, speedup_chart
 from onepass.bench.markdown import paragraph, table, verdict
 from onepass.bench.record import Ceilings, Figures, Record
-from onepass.bench.timing import TIMED_REPLAYS
+from onepass.bench.timing import REST_SECONDS, RESTED_FLOPS_PER_BYTE, TIMED_REPLAYS
 
 RECORD = Path("docs/benchmarks/h100.json")
 SECOND_RECORD = RECORD.with_stem("h200")
@@ -85,8 +85,8 @@ def _summary(record: Record, second: Record | None) -> Iterator[str]:
     versions = ", ".join(f"{name} {version}" for name, version in record["versions"].items())
     tests = record["tests"]
     yield paragraph(
-        f"Measured on one {record['gpu']} on {record['date']}, with {versions}, from the sources "
-        f"with hash `{record['source_hash'][:12]}`. In the same run {tests['passed']} CUDA tests "
+        f"Measured on an {record['gpu']} on {record['date']}, with {versions}, from the sources "
+        f"with hash `{record['source_hash'][:12]}`. With those, {tests['passed']} CUDA tests "
         f"passed and {tests['failed']} failed."
     )
     yield paragraph(
@@ -217,7 +217,10 @@ def _method(ceilings: Ceilings) -> Iterator[str]:
         f"{MIN_SETS} and at most {MAX_SETS}, so all but the smallest cases miss L2. One CUDA graph "
         f"makes the call on each set in turn. The figure is the median of {TIMED_REPLAYS} replays "
         "after a warm-up, per call; replays are queued ahead, so no host time is in it. A case "
-        "fails if one of its kernels reports a bad value."
+        "fails if one of its kernels reports a bad value. A case with at least "
+        f"{RESTED_FLOPS_PER_BYTE} operations for each byte starts after {REST_SECONDS} s of rest, "
+        "since it is slower straight after another such case. A record that was resumed may be of "
+        "several cards, which differ by a few percent."
     )
     yield paragraph(
         "Peers get equal inputs and the same method, after their results are checked against ours. "

@@ -12,10 +12,14 @@ from typing import Any
 import torch
 
 import onepass
-from onepass.bench.case import MAX_SETS
+from onepass.bench.case import MAX_SETS, Case
 
 TIMED_REPLAYS = 11
 WALL_RUNS = 4
+REST_SECONDS = 0.4
+RESTED_FLOPS_PER_BYTE = (
+    300  # About where an H100's tensor cores, and not its memory, set the floor.
+)
 _WARM_UP_REPLAYS = 3
 _HEAD_START_CYCLES = 20_000_000  # About 10 ms.
 _RELEASED_BYTES_PER_SECOND = 1e11  # With a wide margin.
@@ -38,6 +42,12 @@ def refusing_bad_values() -> Iterator[None]:
     finally:  # After any other error too, or the report would fail the next case.
         torch.cuda.synchronize()
         onepass.check_bad_values()
+
+
+def rest_before(case: Case[Any]) -> None:
+    """Idle before a case near the power limit, or the previous case would set its clock."""
+    if (case.flops or 0) >= RESTED_FLOPS_PER_BYTE * case.bytes_moved:
+        time.sleep(REST_SECONDS)
 
 
 def time_calls(calls: Sequence[Callable[[], object]]) -> float:
