@@ -11,6 +11,8 @@ else()
 endif()
 
 option(ONEPASS_CUDA "Build the CUDA backend" ${have_nvcc})
+set(ONEPASS_CUDA_ARCHS native CACHE STRING "The GPUs to build for: native, all, or such as 86;120")
+option(ONEPASS_SIMULATED "Assemble another GPU's kernels for Hopper, to test them there" OFF)
 option(ONEPASS_TORCH "Build the PyTorch binding" OFF)
 option(ONEPASS_TESTS "Build the C++ tests, which need GoogleTest" OFF)
 option(ONEPASS_SANITIZE "Build with ASan and UBSan, and add the fuzzer to the tests" OFF)
@@ -66,17 +68,17 @@ endif()
 target_link_libraries(onepass_objects PUBLIC onepass_warnings)
 
 if(ONEPASS_CUDA)
-  set(CMAKE_CUDA_ARCHITECTURES 90a-real)
   enable_language(CUDA)
   find_package(CUDAToolkit 13.0 REQUIRED)
+  include(cmake/targets.cmake)
   file(GLOB_RECURSE kernel_sources CONFIGURE_DEPENDS src/runtime/*.cu src/ops/*.cu)
+  add_kernels(onepass_objects ${kernel_sources})
   target_sources(
     onepass_objects
-    PRIVATE ${kernel_sources} src/runtime/cuda_check.cpp src/runtime/driver.cpp
-            src/runtime/occupancy.cpp src/runtime/stream_context.cpp src/runtime/tensor_map.cpp)
+    PRIVATE src/runtime/cuda_check.cpp src/runtime/driver.cpp src/runtime/occupancy.cpp
+            src/runtime/stream_context.cpp src/runtime/tensor_map.cpp)
   target_sources(onepass_runtime PRIVATE src/runtime/counter_pool.cpp src/runtime/runtime.cpp)
-  set_target_properties(onepass_objects PROPERTIES CUDA_STANDARD 20 CUDA_ARCHITECTURES 90a-real
-                                                   CUDA_VISIBILITY_PRESET hidden)
+  set_target_properties(onepass_objects PROPERTIES CUDA_STANDARD 20 CUDA_VISIBILITY_PRESET hidden)
   target_compile_options(onepass_objects
                          PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr>)
   target_compile_definitions(
@@ -86,6 +88,13 @@ else()
   message(NOTICE "onepass: no nvcc, or ONEPASS_CUDA is off: building the CPU backend alone")
   target_sources(onepass_runtime PRIVATE src/runtime/runtime_absent.cpp)
 endif()
+
+list(JOIN cuda_targets , targets)
+add_library(onepass_targets INTERFACE) # For src/runtime/targets.h and the runtime.
+target_compile_definitions(
+  onepass_targets INTERFACE $<$<COMPILE_LANGUAGE:CXX>:ONEPASS_TARGETS=${targets}>
+                            $<$<COMPILE_LANGUAGE:CXX>:ONEPASS_SIMULATED=$<BOOL:${ONEPASS_SIMULATED}>>)
+target_link_libraries(onepass_objects PUBLIC onepass_targets)
 
 add_library(onepass SHARED)
 target_link_libraries(onepass PRIVATE onepass_objects onepass_runtime)
@@ -97,6 +106,8 @@ if(ONEPASS_SANITIZE) # Clang links the sanitizers' runtime into programs only.
 endif()
 
 include(cmake/package.cmake)
+
+set(python_lib_dir onepass/lib$<$<BOOL:${ONEPASS_SIMULATED}>:/simulated>)
 
 enable_testing()
 add_subdirectory(integrations)

@@ -3,7 +3,8 @@
 #   make demo [MODEL=name-or-folder]
 #   make test [PYTEST_ARGS=...] [LLAMA_CPP=folder] [SGLANG=folder]
 #   make bench [BENCH_ARGS=...]
-#   make build [CMAKE_ARGS=-DONEPASS_CUDA=OFF] [ONNXRUNTIME_ROOT=folder]
+#   make build [ONEPASS_CUDA_ARCHS='86;120'] [CMAKE_ARGS=-DONEPASS_CUDA=OFF] [ONNXRUNTIME_ROOT=folder]
+#   make simulated [SIMULATED=80]
 #   make lint
 #   make sanitize [CLANG=clang-19]
 #   make sanitize-cuda [SANITIZE_ARGS=...]
@@ -15,6 +16,8 @@ VENV := .venv
 BIN := $(abspath $(VENV))/bin
 BUILD := build
 SANITIZED := $(BUILD)/sanitized
+SIMULATED ?= 80
+ONEPASS_CUDA_ARCHS ?= $(if $(shell nvidia-smi -L 2>/dev/null | grep ^GPU),native,90)
 CLANG ?= clang-19
 FUZZ_ARGS ?= -max_total_time=600
 INSTALLED := $(VENV)/.installed
@@ -26,7 +29,8 @@ GTEST = $(shell $(CXX) -E -x c++ -include gtest/gtest.h /dev/null >/dev/null 2>&
 export PATH := $(BIN):$(PATH)
 
 .DEFAULT_GOAL := build
-.PHONY: bench build configure demo fuzz lint sanitize sanitize-cuda sanitized-build test wheel
+.PHONY: bench build configure demo fuzz lint sanitize sanitize-cuda sanitized-build simulated \
+	test wheel
 
 $(VENV)/bin/uv:
 	$(PYTHON) -m venv $(VENV)
@@ -63,6 +67,7 @@ $(VENV)/sglang: pyproject.toml | $(INSTALLED)
 # Forgetting ONEPASS_CUDA lets the build notice an nvcc that was installed since the last time.
 configure: $(INSTALLED) | $(filter $(VENV)/%,$(ONNXRUNTIME_ROOT)/include $(LLAMA_CPP))
 	$(BIN)/cmake -S . -B $(BUILD) -G Ninja -DPython_EXECUTABLE=$(BIN)/python -UONEPASS_CUDA \
+		-DONEPASS_CUDA_ARCHS='$(ONEPASS_CUDA_ARCHS)' \
 		-DONEPASS_TORCH=ON -DONEPASS_TESTS=$(or $(GTEST),OFF) -DONEPASS_ENGINE_TESTS=ON \
 		-DONEPASS_ONNXRUNTIME=AUTO -DONNXRUNTIME_ROOT=$(ONNXRUNTIME_ROOT) \
 		-DONEPASS_LLAMA_CPP=$(abspath $(LLAMA_CPP)) $(CMAKE_ARGS)
@@ -70,6 +75,11 @@ configure: $(INSTALLED) | $(filter $(VENV)/%,$(ONNXRUNTIME_ROOT)/include $(LLAMA
 build: configure
 	$(BIN)/cmake --build $(BUILD) --target onepass_python
 	$(BIN)/cmake --install $(BUILD) --component python --prefix python
+
+# Another GPU's kernels, assembled for Hopper. Python loads them if ONEPASS_SIMULATE names that GPU.
+simulated:
+	$(MAKE) build BUILD=$(BUILD)/simulated ONEPASS_CUDA_ARCHS=$(SIMULATED) \
+		CMAKE_ARGS='-DONEPASS_SIMULATED=ON $(CMAKE_ARGS)'
 
 wheel: $(INSTALLED) | $(filter $(VENV)/%,$(ONNXRUNTIME_ROOT)/include)
 	CMAKE_ARGS='-DONEPASS_CUDA=ON -DONEPASS_ONNXRUNTIME=ON $(CMAKE_ARGS)' \

@@ -38,8 +38,8 @@ def clang_flags(nvcc_command: list[str]) -> Iterator[str]:
             yield from (word, next(words))
         elif word.startswith(("-D", "-I", "-U", "-std=")):
             yield word
-        elif architecture := re.search(r"arch=compute_(\w+)", word):
-            yield f"--cuda-gpu-arch=sm_{architecture[1]}"
+    # The wrappers choose with `if constexpr`, so one target shows both of their branches.
+    yield "--cuda-gpu-arch=sm_" + re.findall(r"arch=compute_(\w+)", shlex.join(nvcc_command))[0]
 
 
 def for_clang(entry: dict[str, str]) -> dict[str, str]:

@@ -13,7 +13,7 @@ import pytest
 import torch
 
 import onepass
-from onepass._native import cuda_problem
+from onepass._native import HOPPER, compute_capability, cuda_problem
 
 pytest.register_assert_rewrite("specs", "support")
 
@@ -24,14 +24,20 @@ sys.modules.update(fla=None, causal_conv1d=None)
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "cuda: needs a GPU")
+    config.addinivalue_line("markers", "hopper: on a GPU, is about what only Hopper has")
+    config.addinivalue_line("markers", "portable: on a GPU, is about what Hopper does not run")
     config.addinivalue_line("markers", "heavy: too large or slow to run under compute-sanitizer")
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("cuda") and (problem := cuda_problem()):
+    if not item.get_closest_marker("cuda"):
+        return
+    if problem := cuda_problem():
         if os.environ.get("ONEPASS_REQUIRE_CUDA") == "1":
             pytest.fail(f"ONEPASS_REQUIRE_CUDA is set, but {problem}", pytrace=False)
         pytest.skip(problem)
+    if item.get_closest_marker("portable" if compute_capability() == HOPPER else "hopper"):
+        pytest.skip("is about the kernels of another GPU")
 
 
 @pytest.fixture(autouse=True)

@@ -21,6 +21,8 @@ LAYERS = [
 
 SIDEWAYS = {("device", "runtime")}
 SUFFIXES = ["", "_sm90", "_sm90a"]
+"""The levels of instructions. ``_sm80`` has those of the first."""
+
 INSTRUCTIONS = {
     "_sm90": r"mbarrier\.|cp\.async\.bulk|stmatrix|elect\.sync|%cluster|barrier\.cluster|mapa\.",
     "_sm90a": r"wgmma\.|setmaxnreg",
@@ -56,6 +58,8 @@ def level_of(source):
 
 def level_needed(source):
     """Return the least architecture for a file's own instructions and for what it includes."""
+    if Path("device/arch.cuh") in includes(source):  # Its instructions have fallbacks.
+        return max(map(level_of, includes(source)))
     assembly = "".join(re.findall(r'"(?:[^"\\\n]|\\.)*"', text_of(source)))
     own = [SUFFIXES.index(name) for name, used in INSTRUCTIONS.items() if re.search(used, assembly)]
     return max([0, *own, *map(level_of, includes(source))])
@@ -84,11 +88,18 @@ def test_a_suffix_is_at_least_what_the_file_needs():
     assert [source for source in SOURCES if level_of(source) < level_needed(source)] == []
 
 
+def test_only_files_for_other_gpus_include_their_headers():
+    """Hopper's build leaves out what ends in ``_sm80``."""
+    users = [x for x in SOURCES if any(header.stem.endswith("_sm80") for header in includes(x))]
+    assert [source for source in users if not source.stem.endswith("_sm80")] == []
+
+
 def test_host_code_includes_no_device_header():
     host = [source for source in SOURCES if source.suffix in {".h", ".cpp"}]
     assert [source for source in host if any(x.suffix == ".cuh" for x in includes(source))] == []
 
 
 def test_only_the_wrappers_ask_which_architecture_is_compiled():
-    asking = [source for source in SOURCES if re.search(r"__CUDA_ARCH__ *[<>=]", text_of(source))]
+    pattern = r"__CUDA_ARCH__ *[<>=/]|kHas(Sm90|Fp8|XorSign)\b|kCompiledFor"
+    asking = [source for source in SOURCES if re.search(pattern, text_of(source))]
     assert {folder_of(source) for source in asking} <= {"device", "math"}

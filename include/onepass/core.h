@@ -145,6 +145,10 @@ ONEPASS_API onepass_status onepass_stream_counters(onepass_device device, void* 
 /* ONEPASS_OK if operations can run on `device`; otherwise onepass_last_error says why not. */
 ONEPASS_API onepass_status onepass_check_device(onepass_device device);
 
+/* The compute capability whose kernels and limits a usable GPU gets, as 10 * major + minor. It is
+ * the GPU's own, unless another is being simulated. */
+ONEPASS_API onepass_status onepass_compute_capability(onepass_device device, int32_t* capability);
+
 /* ONEPASS_EARLIER_BAD_VALUE if a kernel on `device` has met a bad length, slot or index since the
  * last such status; onepass_last_error then names it. Every CUDA call outside a capture makes this
  * check first. It does not wait, so synchronise before it to cover all work, and call it yourself

@@ -8,4 +8,4 @@ target_link_libraries(onepass_onnxruntime PRIVATE onepass onepass_onnxruntime_he
 target_link_options(onepass_onnxruntime PRIVATE LINKER:--no-undefined LINKER:-z,nodelete)
 set_target_properties(onepass_onnxruntime PROPERTIES INSTALL_RPATH "$ORIGIN")
 
-install(TARGETS onepass_onnxruntime LIBRARY DESTINATION onepass/lib COMPONENT python)
+install(TARGETS onepass_onnxruntime LIBRARY DESTINATION ${python_lib_dir} COMPONENT python)

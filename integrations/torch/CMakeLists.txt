@@ -18,7 +18,7 @@ target_link_libraries(onepass_torch PRIVATE onepass onepass_warnings
                                             ${torch_root}/lib/libtorch_cpu.so ${CMAKE_DL_LIBS})
 set_target_properties(onepass_torch PROPERTIES INSTALL_RPATH "$ORIGIN")
 
-install(TARGETS onepass onepass_torch LIBRARY DESTINATION onepass/lib COMPONENT python)
+install(TARGETS onepass onepass_torch LIBRARY DESTINATION ${python_lib_dir} COMPONENT python)
 
 # For `onepass info`. The runtime is linked statically and hidden, so Python cannot ask it.
 set(cuda_runtime none)
@@ -26,4 +26,4 @@ if(ONEPASS_CUDA)
   set(cuda_runtime ${CUDAToolkit_VERSION_MAJOR}.${CUDAToolkit_VERSION_MINOR})
 endif()
 file(CONFIGURE OUTPUT cuda_runtime.txt CONTENT "${cuda_runtime}\n")
-install(FILES ${CMAKE_CURRENT_BINARY_DIR}/cuda_runtime.txt DESTINATION onepass/lib COMPONENT python)
+install(FILES ${CMAKE_CURRENT_BINARY_DIR}/cuda_runtime.txt DESTINATION ${python_lib_dir} COMPONENT python)

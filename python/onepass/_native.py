@@ -1,6 +1,7 @@
 """Loads the compiled library and registers its operations as ``torch.ops.onepass``."""
 
 import ctypes
+import os
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -8,6 +9,8 @@ from pathlib import Path
 import torch
 
 CUDA_BACKEND = 1
+HOPPER = 90
+"""The compute capability of the GPUs that the kernels were tuned and timed on."""
 
 
 class UnsupportedError(ValueError):
@@ -33,13 +36,16 @@ class Device(ctypes.Structure):
 
 
 def _library_folder() -> Path:
+    name, target = "lib", "build"
+    if os.environ.get("ONEPASS_SIMULATE"):
+        name, target = "lib/simulated", "simulated"
     # An editable install spreads the package over two folders.
-    folders = [Path(folder, "lib") for folder in sys.modules["onepass"].__path__]
+    folders = [Path(folder, name) for folder in sys.modules["onepass"].__path__]
     for folder in folders:
         if (folder / "libonepass_torch.so").exists():
             return folder
     searched = ", ".join(map(str, folders))
-    raise ImportError(f"onepass is not built: no library in {searched}. Run `make build`.")
+    raise ImportError(f"onepass is not built: no library in {searched}. Run `make {target}`.")
 
 
 _folder = _library_folder()
@@ -96,3 +102,10 @@ def cuda_problem(index: int = 0) -> str | None:
     if not torch.cuda.is_available():
         return f"PyTorch {torch.__version__} cannot use CUDA"
     return None
+
+
+def compute_capability(index: int = 0) -> int:
+    """Return that of a usable GPU, or of the one that it simulates, as 10 * major + minor."""
+    capability = ctypes.c_int32()
+    check(c_api.onepass_compute_capability(Device(CUDA_BACKEND, index), ctypes.byref(capability)))
+    return capability.value

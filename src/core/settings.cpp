@@ -25,10 +25,12 @@ GpuLimits gpu_limits() { return current_limits(); }
 
 void set_gpu_limits(GpuLimits limits) { current_limits() = limits; }
 
-bool is_requested(const char* name) {
+std::string_view setting(const char* name) {
   const char* value = std::getenv(name);  // NOLINT(concurrency-mt-unsafe): each is read once
-  return value != nullptr && std::string_view(value) == "1";
+  return value != nullptr ? value : "";
 }
+
+bool is_requested(const char* name) { return setting(name) == "1"; }
 
 }  // namespace onepass
 

@@ -1,7 +1,12 @@
 // The process's switches.
 #pragma once
 
+#include <string_view>
+
 namespace onepass {
+
+// The value of an environment variable, or nothing.
+std::string_view setting(const char* name);
 
 // Whether the environment variable `name` is 1.
 bool is_requested(const char* name);

@@ -1,5 +1,6 @@
 // Programmatic dependent launch (PDL): a kernel may start once every block of the stream's previous
-// kernel has allowed it or exited. With onepass_set_dependent_launch, any of ours may.
+// kernel has allowed it or exited. With onepass_set_dependent_launch, any of ours may. Before
+// sm_90 none does, and these functions do nothing.
 //
 // So every kernel waits before it touches a tensor, and allows the next launch only after that. The
 // exceptions are weights, and a kernel that follows one of its own call and knows what that one
@@ -8,19 +9,17 @@
 
 #include <cuda_runtime.h>
 
+#include "device/arch.cuh"
+
 namespace onepass {
 
 __device__ inline void allow_next_launch() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.launch_dependents;");
-#endif
+  if constexpr (kHasSm90) asm volatile("griddepcontrol.launch_dependents;");
 }
 
 // Returns once the previous kernel has finished and its writes are visible.
 __device__ inline void wait_for_previous_launch() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.wait;" ::: "memory");
-#endif
+  if constexpr (kHasSm90) asm volatile("griddepcontrol.wait;" ::: "memory");
 }
 
 // How a kernel usually begins.

@@ -4,7 +4,7 @@
 #include <array>
 #include <cstdint>
 
-#include "device/cluster_sm90.cuh"
+#include "device/cluster.cuh"
 #include "device/shared_memory.cuh"
 #include "device/warp.cuh"
 

@@ -7,9 +7,36 @@
 #include <type_traits>
 
 #include "core/formats.h"
+#include "device/arch.cuh"
 #include "device/vector.cuh"
 
 namespace onepass {
+
+inline constexpr uint32_t kSignBits = 0x80008000;
+
+template <typename T>
+__device__ uint32_t fma_pair(uint32_t a, uint32_t b, uint32_t c) {
+  uint32_t result;
+  if constexpr (std::is_same_v<T, Float16>) {
+    asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
+  } else {
+    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
+  }
+  return result;
+}
+
+template <typename T>
+__device__ uint32_t multiply_pair(uint32_t a, uint32_t b) {
+  uint32_t result;
+  if constexpr (std::is_same_v<T, Float16>) {
+    asm("mul.rn.f16x2 %0, %1, %2;" : "=r"(result) : "r"(a), "r"(b));
+  } else if constexpr (kHasSm90) {
+    asm("mul.rn.bf16x2 %0, %1, %2;" : "=r"(result) : "r"(a), "r"(b));
+  } else {
+    result = fma_pair<T>(a, b, kSignBits);  // Adding -0 keeps the sign of a zero product.
+  }
+  return result;
+}
 
 template <typename T>
 __device__ uint32_t min_pair(uint32_t a, uint32_t b) {
@@ -37,7 +64,9 @@ __device__ uint32_t max_pair(uint32_t a, uint32_t b) {
 template <typename T>
 __device__ uint32_t clamp_magnitude_pair(uint32_t x, uint32_t limit) {
   uint32_t result;
-  if constexpr (std::is_same_v<T, Float16>) {
+  if constexpr (!kHasXorSign) {
+    result = min_pair<T>(x & ~kSignBits, limit) | (x & kSignBits);
+  } else if constexpr (std::is_same_v<T, Float16>) {
     asm("min.NaN.xorsign.abs.f16x2 %0, %1, %2;" : "=r"(result) : "r"(x), "r"(limit));
   } else {
     asm("min.NaN.xorsign.abs.bf16x2 %0, %1, %2;" : "=r"(result) : "r"(x), "r"(limit));
@@ -47,12 +76,25 @@ __device__ uint32_t clamp_magnitude_pair(uint32_t x, uint32_t limit) {
 
 // Four e4m3 codes as two pairs of float16.
 __device__ inline uint2 dequantize_e4m3(uint32_t codes) {
-  uint2 pairs;
-  asm("{ .reg .b16 low, high; mov.b32 {low, high}, %2;"
-      " cvt.rn.f16x2.e4m3x2 %0, low; cvt.rn.f16x2.e4m3x2 %1, high; }"
-      : "=r"(pairs.x), "=r"(pairs.y)
-      : "r"(codes));
-  return pairs;
+  if constexpr (kHasFp8) {
+    uint2 pairs;
+    asm("{ .reg .b16 low, high; mov.b32 {low, high}, %2;"
+        " cvt.rn.f16x2.e4m3x2 %0, low; cvt.rn.f16x2.e4m3x2 %1, high; }"
+        : "=r"(pairs.x), "=r"(pairs.y)
+        : "r"(codes));
+    return pairs;
+  } else {
+    // A code's fields, placed under a float16's top exponent bit, are its value over 256.
+    const auto pair = [codes](uint32_t selector) {
+      uint32_t extended;  // Each half is a code with its sign extended.
+      asm("prmt.b32 %0, %1, 0, %2;" : "=r"(extended) : "r"(codes), "r"(selector));
+      const uint32_t placed = extended << 7 & 0xBF80BF80;
+      // Only NaN's fields carry into that bit, which makes them a float16 NaN.
+      const uint32_t nan_bits = (placed + 0x00800080) & 0x40004000;
+      return multiply_pair<Float16>(placed | nan_bits, 0x5C005C00);
+    };
+    return {pair(0x9180), pair(0xB3A2)};
+  }
 }
 
 // The same for four int8 codes, by way of 1152 + code, whose low byte is 128 + code.
@@ -83,28 +125,6 @@ __device__ void with_dequantizer(onepass_dtype dtype, Body body) {
   } else {
     body([=](uint32_t codes) { return convert(dequantize_e4m3(codes)); });
   }
-}
-
-template <typename T>
-__device__ uint32_t multiply_pair(uint32_t a, uint32_t b) {
-  uint32_t result;
-  if constexpr (std::is_same_v<T, Float16>) {
-    asm("mul.rn.f16x2 %0, %1, %2;" : "=r"(result) : "r"(a), "r"(b));
-  } else {
-    asm("mul.rn.bf16x2 %0, %1, %2;" : "=r"(result) : "r"(a), "r"(b));
-  }
-  return result;
-}
-
-template <typename T>
-__device__ uint32_t fma_pair(uint32_t a, uint32_t b, uint32_t c) {
-  uint32_t result;
-  if constexpr (std::is_same_v<T, Float16>) {
-    asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
-  } else {
-    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
-  }
-  return result;
 }
 
 }  // namespace onepass

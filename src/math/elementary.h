@@ -114,7 +114,7 @@ ONEPASS_INLINE float max_or_nan(float a, float b) {
 
 // Limits x to [-limit, limit]. NaN passes through.
 ONEPASS_INLINE float clamp_magnitude(float x, float limit) {
-#ifdef __CUDA_ARCH__
+#if __CUDA_ARCH__ >= 860
   float result;
   asm("min.NaN.xorsign.abs.f32 %0, %1, %2;" : "=f"(result) : "f"(x), "f"(limit));
   return result;

@@ -24,7 +24,7 @@ ONEPASS_INLINE float float_of(uint32_t bits) { return std::bit_cast<float>(bits)
 // Rounds a finite magnitude to a format with the given mantissa width and exponent bias, and
 // returns its exponent and mantissa fields. The exponent is not limited from above.
 template <int kMantissaBits, int kBias>
-inline uint32_t round_magnitude(float magnitude) {
+ONEPASS_INLINE uint32_t round_magnitude(float magnitude) {
   constexpr int kDropped = 23 - kMantissaBits;
   constexpr uint32_t kRebias = uint32_t{127 - kBias} << 23;
   constexpr uint32_t kSmallestNormal = kRebias + (1U << 23);
@@ -92,14 +92,14 @@ ONEPASS_INLINE float round_to(float value) {
 }
 
 // Saturates at +-448.
-inline uint8_t to_e4m3(float value) {
+ONEPASS_INLINE uint8_t to_e4m3(float value) {
   if (std::isnan(value)) return 0x7F;
   const uint32_t fields = std::min(round_magnitude<3, 7>(std::fabs(value)), 0x7EU);
   return static_cast<uint8_t>((bits_of(value) >> 24 & 0x80) | fields);
 }
 
 ONEPASS_INLINE uint16_t to_e4m3_pair(float low, float high) {
-#ifdef __CUDA_ARCH__
+#if __CUDA_ARCH__ >= 890
   uint16_t pair;
   asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
   return pair;

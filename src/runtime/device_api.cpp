@@ -15,6 +15,14 @@ onepass_status onepass_check_device(onepass_device device) {
   });
 }
 
+onepass_status onepass_compute_capability(onepass_device device, int32_t* capability) {
+  return onepass::guarded("compute_capability", [&] {
+    if (capability == nullptr) onepass::reject("capability", "a place for the result", "null");
+    if (device.backend != ONEPASS_CUDA) onepass::reject("device", "ONEPASS_CUDA", device.backend);
+    *capability = onepass::require_gpu(device.index).capability;
+  });
+}
+
 onepass_status onepass_check_bad_values(onepass_device device) {
   return onepass::guarded("check_bad_values", [&] {
     if (device.backend == ONEPASS_CPU) return;

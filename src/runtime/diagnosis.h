@@ -6,20 +6,29 @@
 #include <string_view>
 #include <vector>
 
+#include "runtime/gpu.h"
+
 namespace onepass {
 
 struct DeviceFacts {
-  int major;  // Of the compute capability.
-  int minor;
+  int capability;  // 10 * major + minor.
   int multiprocessors;
   int block_shared_bytes;
   int multiprocessor_shared_bytes;
+  int largest_cluster;  // An upper bound: CUDA tells the real one only about a kernel.
 };
+
+// What the programming guide gives for a compute capability. Throws if it is not a known one.
+DeviceFacts nominal_facts(int capability, int multiprocessors);
+
+// The part of a device that a stream has.
+Gpu gpu_of(const DeviceFacts& device, int multiprocessors, int largest_cluster);
 
 // Versions are 1000 * major + 10 * minor.
 struct Machine {
-  int driver;   // The latest CUDA that it supports; 0 if there is none.
-  int toolkit;  // That this library was built with.
+  int driver;                // The latest CUDA that it supports; 0 if there is none.
+  int toolkit;               // That this library was built with.
+  std::vector<int> targets;  // Likewise; see targets.h.
   std::vector<DeviceFacts> devices;
 
   [[nodiscard]] bool has_recent_driver() const { return driver / 1000 >= toolkit / 1000; }
@@ -27,6 +36,10 @@ struct Machine {
 
 // Throws if the kernels cannot run there.
 const DeviceFacts& usable_device(const Machine& machine, int device);
+
+// Makes each Hopper pass for a GPU of the capability that `setting` names, with its own
+// multiprocessors. A simulated library needs a setting, and any other refuses one.
+void simulate(Machine& machine, bool is_simulated_library, std::string_view setting);
 
 // CUDA's errors, grouped by what the caller can do about them.
 enum class Cause : uint8_t { kKernelFault, kOutOfMemory, kStream, kCapture, kDriver, kOther };

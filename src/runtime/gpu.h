@@ -10,6 +10,13 @@ namespace onepass {
 // before it.
 enum class Arch : uint8_t { kSm80, kSm90, kSm90a };
 
+// Of a compute capability, as 10 * major + minor. A GPU runs only code of its own major version,
+// since the library holds no PTX, and Hopper's is always built as sm_90a.
+constexpr Arch arch_of(int capability) {
+  if (capability == 90) return Arch::kSm90a;
+  return capability > 90 ? Arch::kSm90 : Arch::kSm80;
+}
+
 // Blocks lie along x, the one grid axis that is not limited to 65,535.
 struct LaunchShape {
   Arch arch = Arch::kSm80;

@@ -10,16 +10,16 @@
 namespace onepass {
 namespace {
 
+// The driver then holds a simulated GPU to its limit too, static shared memory included.
 void lift_limits(const void* kernel) {
-  int block_limit = 0;
-  cuda_check(cudaDeviceGetAttribute(&block_limit, cudaDevAttrMaxSharedMemoryPerBlockOptin,
-                                    current_device()),
-             "read a GPU's attributes");
+  const DeviceFacts& device = require_gpu(current_device());
   cudaFuncAttributes attributes{};
   cuda_check(cudaFuncGetAttributes(&attributes, kernel), "load the kernel");
-  cuda_check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                  block_limit - static_cast<int>(attributes.sharedSizeBytes)),
+  cuda_check(cudaFuncSetAttribute(
+                 kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                 device.block_shared_bytes - static_cast<int>(attributes.sharedSizeBytes)),
              "allow the kernel's shared memory");
+  if (device.largest_cluster == 1) return;
   cuda_check(cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1),
              "allow the kernel's cluster size");
 }

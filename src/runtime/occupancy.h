@@ -23,7 +23,7 @@ struct Occupancy {
   int blocks_per_multiprocessor;
 };
 
-// Safe during capture.
+// For a GPU with clusters. Safe during capture.
 Occupancy occupancy(const void* kernel, const ClusterShape& shape, void* stream);
 
 }  // namespace onepass

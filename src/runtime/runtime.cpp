@@ -1,16 +1,18 @@
 #include "runtime/runtime.h"
 
+#include "core/settings.h"
 #include "runtime/cluster_probe.h"
 #include "runtime/diagnosis.h"
 #include "runtime/driver.h"
 #include "runtime/memo.h"
 #include "runtime/stream_context.h"
+#include "runtime/targets.h"
 
 namespace onepass {
 namespace {
 
 Machine read_machine() {
-  Machine machine{.toolkit = CUDART_VERSION};
+  Machine machine{.toolkit = CUDART_VERSION, .targets = kTargets};
   cuda_check(cudaDriverGetVersion(&machine.driver), "read the driver's version");
   if (!machine.has_recent_driver()) return machine;
 
@@ -24,13 +26,16 @@ Machine read_machine() {
       cuda_check(cudaDeviceGetAttribute(&value, attribute, device), "read a GPU's attributes");
       return value;
     };
+    const int capability =
+        10 * read(cudaDevAttrComputeCapabilityMajor) + read(cudaDevAttrComputeCapabilityMinor);
     machine.devices.push_back(
-        {.major = read(cudaDevAttrComputeCapabilityMajor),
-         .minor = read(cudaDevAttrComputeCapabilityMinor),
+        {.capability = capability,
          .multiprocessors = read(cudaDevAttrMultiProcessorCount),
          .block_shared_bytes = read(cudaDevAttrMaxSharedMemoryPerBlockOptin),
-         .multiprocessor_shared_bytes = read(cudaDevAttrMaxSharedMemoryPerMultiprocessor)});
+         .multiprocessor_shared_bytes = read(cudaDevAttrMaxSharedMemoryPerMultiprocessor),
+         .largest_cluster = capability >= 90 ? Gpu::kLargestCluster : 1});
   }
+  simulate(machine, ONEPASS_SIMULATED != 0, setting("ONEPASS_SIMULATE"));
   return machine;
 }
 
@@ -56,7 +61,7 @@ int count_multiprocessors(const Context& context) {
   const SideStream side(context);
   CUgreenCtx green = nullptr;
   cuda_check(driver().stream_get_green_ctx(side.get(), &green), "find the stream's green context");
-  if (green == nullptr) return usable_device(this_machine(), current_device()).multiprocessors;
+  if (green == nullptr) return require_gpu(current_device()).multiprocessors;
   CUdevResource resource{};
   cuda_check(driver().green_ctx_get_dev_resource(green, &resource, CU_DEV_RESOURCE_TYPE_SM),
              "count the green context's multiprocessors");
@@ -65,7 +70,7 @@ int count_multiprocessors(const Context& context) {
 
 }  // namespace
 
-void require_gpu(int device) { usable_device(this_machine(), device); }
+const DeviceFacts& require_gpu(int device) { return usable_device(this_machine(), device); }
 
 std::optional<void*> enter_device(int device) {
   require_gpu(device);
@@ -91,14 +96,8 @@ Gpu describe_gpu(void* stream) {
   static Memo<Context, Gpu> known;
   const Context context = context_of(stream);
   return known.get(context, [&] {
-    const DeviceFacts& facts = usable_device(this_machine(), current_device());
-    const int cluster = find_largest_cluster(stream);
-    return Gpu{.multiprocessors = count_multiprocessors(context),
-               .largest_cluster = cluster,
-               .hardware_cluster = cluster,
-               .arch = Arch::kSm90a,  // The one that is built, and that usable_device admits.
-               .block_shared_bytes = facts.block_shared_bytes,
-               .multiprocessor_shared_bytes = facts.multiprocessor_shared_bytes};
+    const DeviceFacts& facts = require_gpu(current_device());
+    return gpu_of(facts, count_multiprocessors(context), find_largest_cluster(facts, stream));
   });
 }
 

@@ -7,6 +7,7 @@
 #include <cstdint>
 #include <optional>
 
+#include "runtime/diagnosis.h"
 #include "runtime/gpu.h"
 
 namespace onepass {
@@ -21,7 +22,7 @@ struct Context {
 };
 
 // Throws if the device does not exist or the kernels were not built for it. Creates no context.
-void require_gpu(int device);
+const DeviceFacts& require_gpu(int device);
 
 // Makes the primary context of `device` current, unless one of that device's is current already.
 // If it does, it returns the handle that was current, which is null in a thread that had none.

@@ -12,7 +12,7 @@ namespace {
 
 }  // namespace
 
-void require_gpu(int /*device*/) { no_cuda(); }
+const DeviceFacts& require_gpu(int /*device*/) { no_cuda(); }
 std::optional<void*> enter_device(int /*device*/) { no_cuda(); }
 void restore_context(void* /*handle*/) noexcept {}
 int current_device() { no_cuda(); }

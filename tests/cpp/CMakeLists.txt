@@ -54,6 +54,7 @@ if(ONEPASS_CUDA)
                                                            ${PROJECT_SOURCE_DIR}/src)
   target_include_directories(onepass_context_tests SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
   target_link_libraries(onepass_context_tests PRIVATE onepass_warnings GTest::gmock_main)
+  target_compile_definitions(onepass_context_tests PRIVATE ONEPASS_TARGETS=90 ONEPASS_SIMULATED=0)
   gtest_discover_tests(onepass_context_tests DISCOVERY_MODE PRE_TEST)
 endif()
 

@@ -53,7 +53,7 @@ void expect_launches(const DeltaMixerPlan& plan, int heads, int sequences) {
 }
 
 TEST(DeltaMixerPlan, SuitsTheKernelsOnAnyGpu) {
-  for (const Gpu& gpu : every_gpu()) {
+  for (const Gpu& gpu : every_hopper()) {
     for (const int heads : {1, 8, 12, 24, 32, 48, 64, 96, 1 << 16}) {
       for (const int sequences : {0, 1, 6, 1000}) {
         const DeltaMixerPlan plan = plan_delta_mixer(mixer(heads, sequences, 1 << 20), gpu);

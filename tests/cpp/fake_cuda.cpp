@@ -78,8 +78,8 @@ const Driver& driver() {
 }
 
 // The real one needs nvcc, for its kernel.
-int find_largest_cluster(void* stream) {
-  int size = 16;
+int find_largest_cluster(const DeviceFacts& device, void* stream) {
+  int size = device.largest_cluster;
   while (occupancy(&fake_cuda(), {.blocks = size}, stream).clusters == 0) size /= 2;
   return size;
 }

@@ -51,7 +51,7 @@ std::vector<Problem> variants() {
 void for_each_plan(const std::function<void(const Problem&, const SplitPlan&)>& check) {
   for (Problem problem : variants()) {
     AttentionWork& work = problem.work;
-    for (const Gpu& gpu : every_gpu()) {
+    for (const Gpu& gpu : every_hopper()) {
       for (const int key_sets : {1, 2, 3, 5, 8, 16, 17, 33, 64, 66, 67, 132, 133, 1025, 1 << 20}) {
         for (const int rows : {1, 4, 8, 9, 16, 17, 64, 128, 1000}) {
           for (const int max_splits : {1, 2, 3, 7, 8, 9, 31, 64, 1000, kLongestCache}) {

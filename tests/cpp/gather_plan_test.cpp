@@ -39,7 +39,7 @@ struct Problem {
 // Stops at the first problem that fails.
 void for_each_problem(const std::function<void(const Problem&)>& check) {
   for (const HeadSizes sizes : {HeadSizes{256, 256}, HeadSizes{512, 512}, HeadSizes{576, 512}}) {
-    for (const Gpu& gpu : every_gpu()) {
+    for (const Gpu& gpu : every_hopper()) {
       for (const int queries : {1, 2, 7, 16, 33, 66, 133, 513, 4096, 1 << 17}) {
         for (const int group : {1, 8, 9, 16, 17, 32, 33, 64, 65, 128}) {
           for (const int keys : {0, 1, 100, 2048, 1 << 20}) {

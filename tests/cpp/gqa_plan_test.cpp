@@ -43,7 +43,7 @@ struct Problem {
 
 // Stops at the first problem that fails.
 void for_each_plan(const std::function<void(const Problem&, const GqaPlan&)>& check) {
-  for (const Gpu& gpu : every_gpu()) {
+  for (const Gpu& gpu : every_hopper()) {
     for (const int batch : {1, 2, 3, 7, 8, 33, 64, 132, 5000}) {
       for (const int tokens : {1, 4, 16, 17, 1000}) {
         for (const auto& [kv_heads, group] : {std::pair{1, 1}, {1, 64}, {4, 7}, {8, 4}, {32, 1}}) {

@@ -91,7 +91,7 @@ void check_finishers(const HyperLaunchPlan& plan, int tokens, const Gpu& gpu) {
 }
 
 TEST(HyperPlan, EachOfFewTokensHasABlockThatLeavesTheOthersRoom) {
-  for (const Gpu& gpu : every_gpu()) {
+  for (const Gpu& gpu : every_hopper()) {
     for (const int width : {8, 520, kMaxHyperWidth}) {
       for (int tokens = 1; tokens <= 32; ++tokens) {
         const HyperLaunchPlan plan = plan_of(tokens, width, gpu);
@@ -141,7 +141,7 @@ void check_persistent_grid(const HyperLaunchPlan& plan, int tokens, const Gpu& g
 }
 
 TEST(HyperPlan, APersistentGridCanFillEveryGpuAndHasATileForEachCluster) {
-  for (const Gpu& gpu : every_gpu()) {
+  for (const Gpu& gpu : every_hopper()) {
     for (const int width : {8, 520, 4096, kMaxHyperWidth}) {
       for (const int tokens : {129, 1025, 1 << 16}) {
         SCOPED_TRACE(testing::Message()

@@ -63,7 +63,7 @@ void check_rings(const LinearParams& params, const LinearPlan& plan) {
 void for_each_plan(auto check) {
   constexpr std::array<std::array<int, 2>, 5> kShapes{
       {{128, 1}, {384, 129}, {640, 33}, {1152, 4096}, {4096, 40}}};
-  for (const Gpu& gpu : every_gpu()) {
+  for (const Gpu& gpu : every_hopper()) {
     for (const auto [k, rows] : kShapes) {
       for (int tokens = 1; tokens <= ONEPASS_MAX_LINEAR_TOKENS; ++tokens) {
         for (const onepass_dtype other : {ONEPASS_FLOAT8_E4M3, ONEPASS_FLOAT32}) {

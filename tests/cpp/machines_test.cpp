@@ -46,16 +46,46 @@ TEST_F(Machines, NoGpu) {
   expect_refusal("no GPU is visible; check CUDA_VISIBLE_DEVICES");
 }
 
-TEST_F(Machines, AnotherArchitecture) {
-  for (const auto& [major, minor] : {std::pair{8, 9}, {10, 0}}) {
-    stand_in().machine.devices = {{major, minor, 128}};
-    expect_refusal(concat("device: expected a Hopper GPU (compute capability 9.0), got ",
-                          "compute capability ", major, ".", minor));
+TEST_F(Machines, AGpuBeforeAmpere) {
+  stand_in().machine.devices = {{.capability = 75}};
+  expect_refusal("device: expected compute capability 8.0 (Ampere) or later, got 7.5");
+}
+
+TEST_F(Machines, ATargetServesTheLaterGpusOfItsMajorVersion) {
+  stand_in().machine.targets = {86, 100};
+  for (const int capability : {86, 89, 100, 103}) {
+    stand_in().machine.devices = {nominal_facts(capability, 64)};
+    int32_t found = 0;
+    EXPECT_EQ(onepass_compute_capability({.backend = ONEPASS_CUDA}, &found), ONEPASS_OK);
+    EXPECT_EQ(found, capability);
+  }
+  for (const int capability : {80, 90, 120}) {
+    stand_in().machine.devices = {nominal_facts(capability, 64)};
+    expect_refusal(concat("this build has no kernels for compute capability ", capability / 10,
+                          ".0; rebuild with ONEPASS_CUDA_ARCHS=", capability));
   }
 }
 
+TEST_F(Machines, ASimulatedGpuKeepsOnlyItsMultiprocessors) {
+  simulate(stand_in().machine, true, "86");
+  EXPECT_THAT(describe_gpu(nullptr),
+              testing::FieldsAre(132, 1, 1, Arch::kSm80, 99 << 10, 100 << 10));
+}
+
+TEST_F(Machines, ASimulationNeedsItsLibraryItsSettingAndHopper) {
+  const auto refuses = [](bool is_simulated_library, const char* setting, const char* reason) {
+    EXPECT_THAT([&] { simulate(stand_in().machine, is_simulated_library, setting); },
+                testing::ThrowsMessage<Error>(HasSubstr(reason)));
+  };
+  refuses(false, "86", "a library from `make simulated`");
+  refuses(true, "", "the compute capability to simulate");
+  refuses(true, "sm_86", "the compute capability to simulate");
+  stand_in().machine.devices.push_back(nominal_facts(89, 128));
+  refuses(true, "86", "only Hopper GPUs, got compute capability 8.9");
+}
+
 TEST_F(Machines, EachGpuIsJudgedByItself) {
-  stand_in().machine.devices = {{8, 0, 108}, {9, 0, 132}};
+  stand_in().machine.devices = {{.capability = 70}, nominal_facts(90, 132)};
   NamedCall call("gqa", {});
   call.draft().move_to({ONEPASS_CUDA, 1});
   EXPECT_EQ(call.query(), "ok");

@@ -63,7 +63,7 @@ void check_split_tiles(const MatmulShape& shape, const MatmulPlan& plan) {
 TEST_P(MatmulPlans, CoverTheOutput) {
   for (const Product product : {Product::k16Bit, Product::kFp8, Product::kGatedFp8}) {
     const MatmulShape shape = shape_of(product);
-    for (const Gpu& gpu : every_gpu()) {
+    for (const Gpu& gpu : every_hopper()) {
       SCOPED_TRACE(testing::Message() << gpu.multiprocessors << " in " << gpu.largest_cluster);
       const MatmulPlan plan = plan_matmul(shape, gpu, /*overlaps_previous=*/false);
       const int cluster_size = plan.launch.shape().cluster_size;

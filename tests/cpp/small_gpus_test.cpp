@@ -118,13 +118,14 @@ TEST_F(SmallGpus, EveryOperationHasAPlanOnEachOfThem) {
     calls.push_back({"hyper_connection", {{"tokens", count}, {"width", 4096}}});
   }
   for (const Gpu& gpu : every_gpu()) {
-    onepass_set_gpu_limits(gpu.multiprocessors, gpu.largest_cluster);
+    stand_in().green_part = gpu;
     for (const auto& [op, form] : calls) {
-      SCOPED_TRACE(
-          concat(op, " on ", gpu.multiprocessors, " in clusters of ", gpu.largest_cluster));
+      SCOPED_TRACE(concat(op, " on ", gpu.multiprocessors, " of ", gpu.block_shared_bytes,
+                          " bytes in clusters of ", gpu.largest_cluster));
       NamedCall call(op, form);
-      ASSERT_EQ(call.query(), "ok");
-      ASSERT_LE(call.needs.counter_bytes, ONEPASS_COUNTER_BYTES);
+      call.needs.stream = green_stream;
+      EXPECT_EQ(call.query(), "ok");
+      EXPECT_LE(call.needs.counter_bytes, ONEPASS_COUNTER_BYTES);
     }
   }
 }

@@ -38,7 +38,7 @@ TEST(RadixSelectPlan, TheBitmapsHoldARowAndFitSharedMemory) {
   for (const int rows : {1, 9, 132, 265, 1 << 20}) {
     for (const int columns :
          {0, 1, 8191, 8192, 12288, 131072, 131073, 1 << 19, (1 << 19) + 1, 1 << 20, 1 << 22}) {
-      for (const Gpu& gpu : every_gpu()) check_plan(rows, columns, gpu);
+      for (const Gpu& gpu : every_hopper()) check_plan(rows, columns, gpu);
     }
   }
 }
@@ -84,7 +84,7 @@ void check_chunks(int tokens, int capacity, const Gpu& gpu) {
 TEST(SelectKeysPlan, TheChunksListEveryTokenOnce) {
   for (const int tokens : {1, 13, 24, 48, 1000, 8192}) {
     for (const int capacity : {kLargeK, kLargeK + 1, 1 << 17, 1 << 22}) {
-      for (const Gpu& gpu : every_gpu()) check_chunks(tokens, capacity, gpu);
+      for (const Gpu& gpu : every_hopper()) check_chunks(tokens, capacity, gpu);
     }
   }
 }
@@ -104,7 +104,7 @@ void check_many_tokens(int capacity, int k, const Gpu& gpu) {
 TEST(SelectKeysPlan, APromptIsOneLaunchHoweverWideItsTable) {
   for (const int capacity : {2049, 1 << 15, 1 << 22}) {
     for (const int k : {1, 512, 1025, WarpSelectPlan::kMaxK}) {
-      for (const Gpu& gpu : every_gpu()) check_many_tokens(capacity, k, gpu);
+      for (const Gpu& gpu : every_hopper()) check_many_tokens(capacity, k, gpu);
     }
   }
 }
@@ -123,7 +123,7 @@ void check_one_launch(const SelectKeysPlan& plan, int tokens, const Gpu& gpu) {
 }
 
 TEST(SelectKeysPlan, OneLaunchHasAClusterARowAndACounterForEachToken) {
-  for (const Gpu& gpu : every_gpu()) {
+  for (const Gpu& gpu : every_hopper()) {
     EXPECT_TRUE(plan_select_keys(one_request(1, 1 << 17), gpu).few_tokens);
     for (int tokens = 1; tokens <= FewTokensSelection::kMaxTokens; ++tokens) {
       for (const int capacity : {2049, 1 << 17, 1 << 20, 1 << 22}) {

@@ -8,7 +8,7 @@ endif()
 add_subdirectory(${PROJECT_SOURCE_DIR}/examples examples)
 if(TARGET decode_graph)
   set_target_properties(decode_graph PROPERTIES INSTALL_RPATH "$ORIGIN")
-  install(TARGETS decode_graph RUNTIME DESTINATION onepass/lib COMPONENT tests)
+  install(TARGETS decode_graph RUNTIME DESTINATION ${python_lib_dir} COMPONENT tests)
 endif()
 
 add_test(NAME Examples.BuildAgainstTheInstalledPackage

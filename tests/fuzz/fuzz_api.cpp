@@ -33,7 +33,8 @@ class Trial {
         on_gpu_(input.flag("cuda")),
         seed_(input.byte()),
         call_(input) {
-    stand_in().machine.devices[0].multiprocessors = 1 + input.byte() % 144;
+    const int capability = input.one_of({90, 80, 86, 100, 120});
+    stand_in().machine.devices = {nominal_facts(capability, 1 + input.byte() % 144)};
     onepass_set_gpu_limits(0, input.one_of({0, 1, 2, 4}));
     stand_in().largest_cluster = input.one_of({Gpu::kLargestCluster, 8});
     const int mutations = input.one_of({0, 1, 0, 1, 2, 3, 6});

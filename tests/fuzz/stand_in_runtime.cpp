@@ -1,5 +1,6 @@
 #include "stand_in_runtime.h"
 
+#include <algorithm>
 #include <cstring>
 
 namespace onepass {
@@ -9,7 +10,7 @@ StandIn& stand_in() {
   return instance;
 }
 
-void require_gpu(int device) { usable_device(stand_in().machine, device); }
+const DeviceFacts& require_gpu(int device) { return usable_device(stand_in().machine, device); }
 
 std::optional<void*> enter_device(int device) {
   require_gpu(device);
@@ -19,9 +20,9 @@ std::optional<void*> enter_device(int device) {
 
 Gpu describe_gpu(void* stream) {
   if (stream == &stand_in().green_part) return stand_in().green_part;
-  return {.multiprocessors = usable_device(stand_in().machine, current_device()).multiprocessors,
-          .largest_cluster = stand_in().largest_cluster,
-          .hardware_cluster = stand_in().largest_cluster};
+  const DeviceFacts& facts = require_gpu(current_device());
+  return gpu_of(facts, facts.multiprocessors,
+                std::min(stand_in().largest_cluster, facts.largest_cluster));
 }
 
 void restore_context(void* /*handle*/) noexcept {}

@@ -9,7 +9,10 @@ namespace onepass {
 
 // An H100, until a test changes it.
 struct StandIn {
-  Machine machine{.driver = 13000, .toolkit = 13000, .devices = {{9, 0, 132}}};
+  Machine machine{.driver = 13000,
+                  .toolkit = 13000,
+                  .targets = {80, 89, 90, 100, 120},
+                  .devices = {nominal_facts(90, 132)}};
   int largest_cluster = Gpu::kLargestCluster;
   int device = 0;  // The current one.
 

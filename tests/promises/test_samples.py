@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from onepass._native import compute_capability
 from specs import SPECS, all_named
 from support import cuda_only
 from support.bad_values import index_arguments
@@ -42,7 +43,7 @@ def test_a_spec_names_its_calls_after_its_operation():
 @cuda_only
 def test_the_samples_launch_every_kernel(device):
     enqueued = [launch for name in SAMPLES for launch in launches(sample(name, device).run)]
-    assert set(map(kernel_of, enqueued)) == defined_kernels()
+    assert set(map(kernel_of, enqueued)) == defined_kernels(compute_capability())
 
 
 @pytest.mark.parametrize("name", SMALL)

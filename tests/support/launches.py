@@ -7,16 +7,27 @@ from pathlib import Path
 
 import torch
 
+from onepass._native import HOPPER
+
 _SOURCES = Path(__file__).parents[2] / "src/ops"
 _DEFINITION = re.compile(r"__global__\s+void\s+(?:__\w+__\(.*?\)\s+)?(\w+)\(", re.DOTALL)
 _INSTANCE = re.compile(r"(?:void )?onepass::(?:\w+::)?(?:\(anonymous namespace\)::)?(\w+)[<(]")
 _KERNEL_NODE = 0
 
 
+def _is_built_for(source, capability):
+    suffix = source.stem.rpartition("_")[2]
+    rules = {"sm80": capability != HOPPER, "sm90": capability >= 90, "sm90a": capability == HOPPER}
+    return rules.get(suffix, True)
+
+
 @functools.cache
-def defined_kernels():
-    """Return the names of all ``__global__`` functions."""
-    text = "".join(path.read_text(encoding="utf-8") for path in _SOURCES.rglob("*.cu*"))
+def defined_kernels(capability=None):
+    """Return the names of all ``__global__`` functions, or of those for a compute capability."""
+    sources = _SOURCES.rglob("*.cu*")
+    if capability:
+        sources = [source for source in sources if _is_built_for(source, capability)]
+    text = "".join(source.read_text(encoding="utf-8") for source in sources)
     names = _DEFINITION.findall(text)
     assert len(set(names)) == text.count("__global__"), "a kernel's name is unclear or repeated"
     return frozenset(names)

@@ -6,6 +6,7 @@
 #include "ops/common/entry.h"
 #include "ops/delta/delta_checks.h"
 #include "ops/delta/mixer/plan.h"
+#include "runtime/targets.h"
 
 namespace onepass {
 namespace {
@@ -70,7 +71,8 @@ class DeltaMixer {
 
   void run_cuda(const DeltaMixerPlan& plan, const onepass_context& context) const {
     for (const MixerLaunch& chunks : {plan.first, plan.short_ones}) {
-      if (chunks.launch) delta_mixer_chunks_cuda(params_, plan.range, chunks, context);
+      if (chunks.launch)
+        if_built<Arch::kSm90a, delta_mixer_chunks_cuda>(params_, plan.range, chunks, context);
     }
     delta_mixer_histories_cuda(params_, plan, context.stream);
   }

@@ -9,6 +9,7 @@
 #include "ops/common/entry.h"
 #include "ops/delta/delta_checks.h"
 #include "runtime/packing.h"
+#include "runtime/targets.h"
 
 namespace onepass {
 namespace {
@@ -179,7 +180,7 @@ class DeltaStep {
   [[nodiscard]] DeltaStepPlan plan(const Gpu& gpu) const { return plan_delta_step(params_, gpu); }
 
   void run_cuda(const DeltaStepPlan& plan, const onepass_context& context) const {
-    delta_step_cuda(params_, plan, context.stream);
+    if_built<Arch::kSm90, delta_step_cuda>(params_, plan, context.stream);
   }
 
  private:

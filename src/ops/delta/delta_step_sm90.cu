@@ -16,7 +16,7 @@
 #include <cstdint>
 #include <type_traits>
 
-#include "device/cluster_sm90.cuh"
+#include "device/cluster.cuh"
 #include "device/float_array.cuh"
 #include "device/launch.cuh"
 #include "device/tma_sm90.cuh"

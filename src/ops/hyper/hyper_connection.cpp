@@ -2,6 +2,7 @@
 
 #include "onepass/hyper.h"
 #include "ops/common/entry.h"
+#include "runtime/targets.h"
 
 namespace onepass {
 namespace {
@@ -57,7 +58,7 @@ class HyperConnection {
         hyper_split_cuda(params_, plan, context.workspace, context.stream);
         break;
       case HyperKernel::kPersistent:
-        hyper_persistent_cuda(params_, plan, context.stream);
+        if_built<Arch::kSm90a, hyper_persistent_cuda>(params_, plan, context.stream);
         break;
     }
   }

@@ -6,6 +6,7 @@
 
 #include "ops/common/entry.h"
 #include "ops/common/row_output.h"
+#include "runtime/targets.h"
 
 namespace onepass {
 namespace {
@@ -44,8 +45,11 @@ class Linear {
   [[nodiscard]] LinearPlan plan(const Gpu& gpu) const { return plan_linear(params_, gpu); }
 
   void run_cuda(const LinearPlan& plan, const onepass_context& context) const {
-    const auto run = plan.layout.is_cluster() ? linear_split_k_cuda : linear_few_tokens_cuda;
-    run(params_, plan, context.stream);
+    if (plan.layout.is_cluster()) {
+      if_built<Arch::kSm90, linear_split_k_cuda>(params_, plan, context.stream);
+    } else {
+      linear_few_tokens_cuda(params_, plan, context.stream);
+    }
   }
 
  private:

@@ -9,7 +9,7 @@
 //   __syncthreads, twice     each batch of items is in shared memory; and it is done with
 //   publish_to_cluster       each block's sums have replaced its items and stages
 //   wait_for_cluster_reads   they have been read, so that a block may exit
-#include "device/cluster_sm90.cuh"
+#include "device/cluster.cuh"
 #include "device/launch.cuh"
 #include "ops/linear/product.cuh"
 

@@ -2,6 +2,7 @@
 
 #include "core/error.h"
 #include "core/formats.h"
+#include "runtime/targets.h"
 
 namespace onepass {
 
@@ -24,9 +25,12 @@ MatmulOperand to_operand(const Tensor& matrix, const Tensor& scales) {
 
 #ifdef ONEPASS_WITH_CUDA
 void matmul_cuda(const MatmulParams& params, const MatmulPlan& plan, void* stream) {
-  const auto run =
-      plan.kernel == MatmulKernel::kSplitK ? matmul_split_k_cuda : matmul_persistent_cuda;
-  run(params, plan, stream);
+  switch (plan.kernel) {
+    case MatmulKernel::kSplitK:
+      return if_built<Arch::kSm90a, matmul_split_k_cuda>(params, plan, stream);
+    case MatmulKernel::kPersistent:
+      return if_built<Arch::kSm90a, matmul_persistent_cuda>(params, plan, stream);
+  }
 }
 #endif
 

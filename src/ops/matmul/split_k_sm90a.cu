@@ -28,7 +28,7 @@
 
 #include "core/divisor.h"
 #include "device/async_copy.cuh"
-#include "device/cluster_sm90.cuh"
+#include "device/cluster.cuh"
 #include "device/fp8_group.cuh"
 #include "device/launch.cuh"
 #include "device/pipeline_sm90.cuh"

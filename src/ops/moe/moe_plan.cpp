@@ -4,6 +4,7 @@
 
 #include "core/error.h"
 #include "ops/moe/expert_input.h"
+#include "runtime/targets.h"
 
 namespace onepass {
 namespace {
@@ -205,7 +206,8 @@ void run_chunk(const MoeParams& params, const by_expert::Plan& plan, const by_ex
                                    ? Rows::with_stride(params.out.row<uint16_t>(chunk.first_token),
                                                        params.out.stride)
                                    : Rows::with_stride(workspace + plan.results_offset, columns)};
-    products_cuda(params, chunk, sorted, rows, slab, planned.products, context.stream);
+    if_built<Arch::kSm90a, products_cuda>(params, chunk, sorted, rows, slab, planned.products,
+                                          context.stream);
     if (planned.combine) combine_cuda(params, chunk, slab, planned, context.stream);
   }
 }

@@ -22,7 +22,7 @@
 #include <array>
 #include <cstdint>
 
-#include "device/cluster_sm90.cuh"
+#include "device/cluster.cuh"
 #include "device/vector.cuh"
 #include "device/warp.cuh"
 #include "ops/select/radix_select.h"

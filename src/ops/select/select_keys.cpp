@@ -8,6 +8,7 @@
 #include "ops/common/entry.h"
 #include "ops/common/row_output.h"
 #include "runtime/packing.h"
+#include "runtime/targets.h"
 
 namespace onepass {
 namespace {
@@ -42,11 +43,11 @@ class SelectKeys {
     SelectKeysParams params = params_;
     params.log = BadValueLog(kRules);
     if (plan.few_tokens) {
-      select_few_tokens_cuda(params, plan, context);
+      if_built<Arch::kSm90a, select_few_tokens_cuda>(params, plan, context);
       return;
     }
     if (plan.many_tokens) {
-      select_many_tokens_cuda(params, plan, context);
+      if_built<Arch::kSm90a, select_many_tokens_cuda>(params, plan, context);
       return;
     }
     const int tokens = params.requests.tokens();
@@ -55,8 +56,9 @@ class SelectKeys {
                              .pitch = plan.pitch,
                              .first_token = first,
                              .end_token = first + std::min(plan.chunk_tokens, tokens - first)};
-      if (plan.pitch > 0) score_keys_cuda(params, plan, chunk, context.stream);
-      list_keys_cuda(params, plan, chunk, context.stream);
+      if (plan.pitch > 0)
+        if_built<Arch::kSm90a, score_keys_cuda>(params, plan, chunk, context.stream);
+      if_built<Arch::kSm90, list_keys_cuda>(params, plan, chunk, context.stream);
     }
   }
 

@@ -6,7 +6,7 @@
 #include <cstdint>
 #include <type_traits>
 
-#include "device/cluster_sm90.cuh"
+#include "device/cluster.cuh"
 #include "device/warp.cuh"
 #include "ops/select/select_keys.h"
 

@@ -4,6 +4,7 @@
 
 #include "onepass/select.h"
 #include "ops/common/entry.h"
+#include "runtime/targets.h"
 
 namespace onepass {
 namespace {
@@ -58,7 +59,7 @@ class TopK {
   void run_cuda(const TopKPlan& plan, const onepass_context& context) const {
     TopKParams params = params_;
     params.log = BadValueLog(kRules);
-    top_k_cuda(params, plan, context.stream);
+    if_built<Arch::kSm90, top_k_cuda>(params, plan, context.stream);
   }
 
  private:

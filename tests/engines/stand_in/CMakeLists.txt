@@ -3,4 +3,4 @@ target_link_libraries(onepass_stand_in PRIVATE onepass_onnxruntime_headers onepa
                                                CUDA::cudart_static)
 target_link_options(onepass_stand_in PRIVATE LINKER:--no-undefined LINKER:-z,nodelete
                     LINKER:--exclude-libs,ALL)
-install(TARGETS onepass_stand_in LIBRARY DESTINATION onepass/lib COMPONENT tests)
+install(TARGETS onepass_stand_in LIBRARY DESTINATION ${python_lib_dir} COMPONENT tests)

@@ -10,7 +10,7 @@
 #include <array>
 #include <cstdint>
 
-#include "device/cluster_sm90.cuh"
+#include "device/cluster.cuh"
 #include "ops/attention/common/split_merge.cuh"
 
 namespace onepass {

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "ops/attention/gqa/gqa_values.h"
+#include "runtime/targets.h"
 
 namespace onepass {
 namespace {
@@ -190,10 +191,18 @@ void gqa_cuda(const GqaParams& params, const GqaPlan& plan, const onepass_contex
     case GqaKernel::kNone:
       break;
     case GqaKernel::kDecode:
-      (quantized ? gqa_decode_8bit_cuda : gqa_decode_16bit_cuda)(params, plan, context);
+      if (quantized) {
+        if_built<Arch::kSm90, gqa_decode_8bit_cuda>(params, plan, context);
+      } else {
+        if_built<Arch::kSm90, gqa_decode_16bit_cuda>(params, plan, context);
+      }
       break;
     case GqaKernel::kPrefill:
-      (quantized ? gqa_prefill_8bit_cuda : gqa_prefill_16bit_cuda)(params, plan, context);
+      if (quantized) {
+        if_built<Arch::kSm90a, gqa_prefill_8bit_cuda>(params, plan, context);
+      } else {
+        if_built<Arch::kSm90a, gqa_prefill_16bit_cuda>(params, plan, context);
+      }
       break;
   }
   if (plan.audit) gqa_audit_cuda(params, plan.audit, context.stream);

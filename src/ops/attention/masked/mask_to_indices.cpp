@@ -5,6 +5,7 @@
 #include "onepass/attention.h"
 #include "ops/attention/common/attention.h"
 #include "ops/common/entry.h"
+#include "runtime/targets.h"
 
 namespace onepass {
 namespace {
@@ -69,7 +70,7 @@ class MaskToIndices {
   }
 
   void run_cuda(const MaskToIndicesPlan& plan, const onepass_context& context) const {
-    mask_to_indices_cuda(params_, plan, context.stream);
+    if_built<Arch::kSm90, mask_to_indices_cuda>(params_, plan, context.stream);
   }
 
  private:

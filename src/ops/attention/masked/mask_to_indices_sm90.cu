@@ -2,7 +2,7 @@
 // bitmap and counts it; the counts of the blocks before it then say where its indices go.
 #include <array>
 
-#include "device/cluster_sm90.cuh"
+#include "device/cluster.cuh"
 #include "device/launch.cuh"
 #include "device/warp.cuh"
 #include "ops/attention/masked/mask_bits.cuh"

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "runtime/targets.h"
+
 namespace onepass {
 namespace {
 
@@ -53,14 +55,15 @@ void masked_attention_cuda(const MaskedAttentionParams& params, const MaskedPlan
   if (plan.group_bitmaps) {
     group_bitmaps_cuda(params, plan, groups, bitmap, context.stream);
     for (const CoreLaunch& launch : plan.shared.launches())
-      masked_attention_groups_cuda(params, launch, groups, bitmap, context);
+      if_built<Arch::kSm90a, masked_attention_groups_cuda>(params, launch, groups, bitmap, context);
   }
   if (plan.query_bitmaps) query_bitmaps_cuda(params, plan, groups, bitmap, context.stream);
   for (const CoreLaunch& launch : plan.single.launches()) {
     if (launch.core == AttentionCore::kManyRows) {
-      masked_attention_many_rows_cuda(params, launch, groups, bitmap, context);
+      if_built<Arch::kSm90a, masked_attention_many_rows_cuda>(params, launch, groups, bitmap,
+                                                              context);
     } else {
-      masked_attention_few_rows_cuda(params, launch, groups, context);
+      if_built<Arch::kSm90, masked_attention_few_rows_cuda>(params, launch, groups, context);
     }
   }
 }

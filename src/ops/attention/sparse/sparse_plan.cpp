@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <bit>
 
+#include "runtime/targets.h"
+
 namespace onepass {
 namespace {
 
@@ -62,15 +64,15 @@ void sparse_attention_cuda(const SparseAttentionParams& params, const SparsePlan
     const ListUnions unions{plan.table, keys, query_masks};
     sparse_unions_cuda(params, plan.unions, groups, unions, context.stream);
     for (const CoreLaunch& launch : plan.shared.launches())
-      sparse_attention_groups_cuda(params, launch, groups, unions, context);
+      if_built<Arch::kSm90a, sparse_attention_groups_cuda>(params, launch, groups, unions, context);
   }
   for (const CoreLaunch& launch : plan.single.launches()) {
     if (launch.core == AttentionCore::kManyRows) {
-      sparse_attention_many_rows_cuda(params, launch, groups, context);
+      if_built<Arch::kSm90a, sparse_attention_many_rows_cuda>(params, launch, groups, context);
     } else if (launch.core == AttentionCore::kMidRows) {
-      sparse_attention_mid_rows_cuda(params, launch, groups, context);
+      if_built<Arch::kSm90a, sparse_attention_mid_rows_cuda>(params, launch, groups, context);
     } else {
-      sparse_attention_few_rows_cuda(params, launch, groups, context);
+      if_built<Arch::kSm90, sparse_attention_few_rows_cuda>(params, launch, groups, context);
     }
   }
 }

@@ -2,6 +2,7 @@
 
 #include "ops/common/entry.h"
 #include "ops/matmul/matmul.h"
+#include "runtime/targets.h"
 
 namespace onepass {
 namespace {
@@ -27,7 +28,7 @@ class Route {
     if (plan.kernel == RouteKernel::kFewTokens) {
       route_few_tokens_cuda(params_, plan, context);
     } else {
-      route_many_tokens_cuda(params_, plan, context.stream);
+      if_built<Arch::kSm90a, route_many_tokens_cuda>(params_, plan, context.stream);
     }
   }
 
