@@ -4,7 +4,7 @@
 #   make test [PYTEST_ARGS=...] [LLAMA_CPP=folder] [SGLANG=folder]
 #   make bench [BENCH_ARGS=...]
 #   make build [ONEPASS_CUDA_ARCHS='86;120'] [CMAKE_ARGS=-DONEPASS_CUDA=OFF] [ONNXRUNTIME_ROOT=folder]
-#   make simulated [SIMULATED=80]
+#   make simulated [SIMULATED=80] [LLAMA_CPP=folder]
 #   make lint
 #   make sanitize [CLANG=clang-19]
 #   make sanitize-cuda [SANITIZE_ARGS=...]
@@ -30,7 +30,7 @@ export PATH := $(BIN):$(PATH)
 
 .DEFAULT_GOAL := build
 .PHONY: bench build configure demo fuzz lint sanitize sanitize-cuda sanitized-build simulated \
-	test wheel
+	test test-programs wheel
 
 $(VENV)/bin/uv:
 	$(PYTHON) -m venv $(VENV)
@@ -64,7 +64,7 @@ $(VENV)/sglang: pyproject.toml | $(INSTALLED)
 		--only-binary :all: --group sglang
 	mv $@.new $@
 
-# Forgetting ONEPASS_CUDA lets the build notice an nvcc that was installed since the last time.
+# Forgetting ONEPASS_CUDA lets the build notice a GPU or an nvcc that was installed since the last time.
 configure: $(INSTALLED) | $(filter $(VENV)/%,$(ONNXRUNTIME_ROOT)/include $(LLAMA_CPP))
 	$(BIN)/cmake -S . -B $(BUILD) -G Ninja -DPython_EXECUTABLE=$(BIN)/python -UONEPASS_CUDA \
 		-DONEPASS_CUDA_ARCHS='$(ONEPASS_CUDA_ARCHS)' \
@@ -76,15 +76,26 @@ build: configure
 	$(BIN)/cmake --build $(BUILD) --target onepass_python
 	$(BIN)/cmake --install $(BUILD) --component python --prefix python
 
+test-programs: build
+	$(BIN)/cmake --build $(BUILD)
+	$(BIN)/cmake --install $(BUILD) --component tests --prefix python
+
 # Another GPU's kernels, assembled for Hopper. Python loads them if ONEPASS_SIMULATE names that GPU.
 simulated:
-	$(MAKE) build BUILD=$(BUILD)/simulated ONEPASS_CUDA_ARCHS=$(SIMULATED) \
-		CMAKE_ARGS='-DONEPASS_SIMULATED=ON $(CMAKE_ARGS)'
+	$(MAKE) test-programs BUILD=$(BUILD)/simulated ONEPASS_CUDA_ARCHS=$(SIMULATED) \
+		CMAKE_ARGS='-DONEPASS_SIMULATED=ON -DONEPASS_TESTS=OFF $(CMAKE_ARGS)'
 
+# The wheel is made from the source distribution, which shows that to be whole. PyTorch brings the two
+# libraries that it is not given, and a second OpenMP would ignore PyTorch's count of threads.
+wheel: ONEPASS_CUDA_ARCHS := all
 wheel: $(INSTALLED) | $(filter $(VENV)/%,$(ONNXRUNTIME_ROOT)/include)
+	rm -rf $(BUILD)/dist
 	CMAKE_ARGS='-DONEPASS_CUDA=ON -DONEPASS_ONNXRUNTIME=ON $(CMAKE_ARGS)' \
-		ONNXRUNTIME_ROOT=$(abspath $(ONNXRUNTIME_ROOT)) \
-		$(BIN)/uv build --python $(BIN)/python --no-build-isolation
+		ONEPASS_CUDA_ARCHS='$(ONEPASS_CUDA_ARCHS)' ONNXRUNTIME_ROOT=$(abspath $(ONNXRUNTIME_ROOT)) \
+		$(BIN)/uv build --python $(BIN)/python --no-build-isolation --out-dir $(BUILD)/dist
+	$(BIN)/auditwheel repair --exclude libtorch_cpu.so --exclude libgomp.so.1 --wheel-dir dist \
+		$(BUILD)/dist/*.whl
+	cp $(BUILD)/dist/*.tar.gz dist
 
 demo: build
 	$(BIN)/onepass demo $(MODEL)
@@ -96,9 +107,7 @@ bench: build
 test: export PYTHONDONTWRITEBYTECODE :=
 test: export PYTHONPYCACHEPREFIX := $(abspath $(BUILD))/bytecode
 test: export ONEPASS_SGLANG_PACKAGES := $(abspath $(SGLANG))
-test: build | $(filter $(VENV)/%,$(SGLANG))
-	$(BIN)/cmake --build $(BUILD)
-	$(BIN)/cmake --install $(BUILD) --component tests --prefix python
+test: test-programs | $(filter $(VENV)/%,$(SGLANG))
 	$(BIN)/ctest --test-dir $(BUILD) --parallel --output-on-failure --no-tests=error
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=auto --maxprocesses=8 $(PYTEST_ARGS)
 	@$(if $(GTEST),,echo "SKIPPED the C API tests in tests/cpp: install GoogleTest (libgtest-dev).")
@@ -123,7 +132,8 @@ sanitize: sanitized-build
 
 # Every kernel under compute-sanitizer's four tools. racecheck needs a library of its own.
 sanitize-cuda: build
-	$(BIN)/cmake -S . -B $(BUILD)/racecheck -G Ninja -DONEPASS_CUDA=ON -DONEPASS_RACECHECK=ON
+	$(BIN)/cmake -S . -B $(BUILD)/racecheck -G Ninja -DONEPASS_CUDA=ON -DONEPASS_RACECHECK=ON \
+		-DPython_EXECUTABLE=$(BIN)/python -DONEPASS_CUDA_ARCHS='$(ONEPASS_CUDA_ARCHS)' $(CMAKE_ARGS)
 	$(BIN)/cmake --build $(BUILD)/racecheck --target onepass
 	$(BIN)/python tests/sanitize_cuda.py $(SANITIZE_ARGS)
 

@@ -5,14 +5,8 @@ set(all_targets 80 89 90 100 120) # sm_86, sm_103 and sm_121 run the code of the
 string(REGEX REPLACE "[ ,]+" ";" requested "${ONEPASS_CUDA_ARCHS}")
 set(cuda_targets)
 foreach(name IN LISTS requested)
-  if(name STREQUAL "native" AND CMAKE_CUDA_ARCHITECTURES_NATIVE MATCHES "^[0-9]")
-    string(REGEX MATCHALL "[0-9]+" present "${CMAKE_CUDA_ARCHITECTURES_NATIVE}")
-    list(FILTER present EXCLUDE REGEX "^[1-7].$")
-    if(NOT present)
-      message(FATAL_ERROR "onepass needs an Ampere GPU or a later one, and this machine has "
-                          "${CMAKE_CUDA_ARCHITECTURES_NATIVE}. ONEPASS_CUDA=OFF builds for the CPU.")
-    endif()
-    list(APPEND cuda_targets ${present})
+  if(name STREQUAL "native" AND present_gpus)
+    list(APPEND cuda_targets ${present_gpus})
   elseif(name MATCHES "^(native|all)$") # A machine without a GPU builds for one elsewhere.
     list(APPEND cuda_targets ${all_targets})
   elseif(name MATCHES "^(sm_)?([89]|1[0-9])\\.?([0-9])a?$")

@@ -1,6 +1,6 @@
 set(ONEPASS_ONNXRUNTIME AUTO CACHE STRING "Build the ONNX Runtime custom ops: ON, OFF or AUTO")
 set(ONNXRUNTIME_ROOT "$ENV{ONNXRUNTIME_ROOT}" CACHE STRING "Where ONNX Runtime's headers are")
-option(ONEPASS_ENGINE_TESTS "Build the examples, and the stand-in for the CUDA provider" OFF)
+option(ONEPASS_ENGINE_TESTS "Build the examples, and the other programs that pytest runs" OFF)
 
 # What `cmake --install --component python` needs.
 add_custom_target(onepass_python)

@@ -1,4 +1,4 @@
-"""Fused kernels for LLM inference, on Hopper GPUs and on the CPU.
+"""Fused kernels for LLM inference, on NVIDIA GPUs from Ampere on and on the CPU.
 
 The public API is ``__all__``, here and in each module of ``onepass.compat``. The rest is internal.
 """

@@ -7,7 +7,7 @@ namespace {
 
 [[noreturn]] void no_cuda() {
   throw Error(ONEPASS_UNSUPPORTED,
-              "this build has only the CPU backend; rebuild with nvcc on PATH");
+              "this build has only the CPU backend; rebuild with CMAKE_ARGS=-DONEPASS_CUDA=ON");
 }
 
 }  // namespace
