@@ -17,7 +17,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from onepass._native import cuda_problem
+from onepass._native import compute_capability, cuda_problem
 from support.launches import defined_kernels, kernel_of, launches
 from support.sanitizer_log import PRINT_LIMIT, STARTED, read_log
 from support.sanitizer_worker import unguarded
@@ -198,7 +198,8 @@ def main():
             outcomes[tool] += lane.result()
             (options.logs / f"{tool}.log").write_text("\n".join(log for _, log in outcomes[tool]))
 
-    problems = summarize(outcomes, census.result(), set() if options.samples else defined_kernels())
+    expected = set() if options.samples else defined_kernels(compute_capability())
+    problems = summarize(outcomes, census.result(), expected)
     print(*problems, sep="\n")
     verdict = f"{len(problems)} problems" if problems else "Clean"
     print(f"{verdict} after {time.time() - began:.0f} s. The logs are in {options.logs}.")

@@ -3,6 +3,7 @@
 import pytest
 
 import sanitize_cuda
+from onepass._native import compute_capability
 from support import cuda_only, sanitizer_worker
 from support.launches import defined_kernels, kernel_of
 from support.sanitizer_log import PRINT_LIMIT, read_log
@@ -60,4 +61,4 @@ def test_workers_run_each_sample_once_between_them(tmp_path, capsys):
 @pytest.mark.usefixtures("device")
 def test_the_variants_launch_every_kernel():
     launched = set().union(*sanitize_cuda.launches_of(VARIANTS).values())
-    assert set(map(kernel_of, launched)) == defined_kernels()
+    assert set(map(kernel_of, launched)) == defined_kernels(compute_capability())

@@ -12,6 +12,9 @@ CUDA_BACKEND = 1
 HOPPER = 90
 """The compute capability of the GPUs that the kernels were tuned and timed on."""
 
+SIMULATED = os.environ.get("ONEPASS_SIMULATE", "")
+"""The compute capability that a Hopper GPU passes for, if any."""
+
 
 class UnsupportedError(ValueError):
     """The call is valid, but this build or GPU has no kernel for it."""
@@ -37,7 +40,7 @@ class Device(ctypes.Structure):
 
 def _library_folder() -> Path:
     name, target = "lib", "build"
-    if os.environ.get("ONEPASS_SIMULATE"):
+    if SIMULATED:
         name, target = "lib/simulated", "simulated"
     # An editable install spreads the package over two folders.
     folders = [Path(folder, name) for folder in sys.modules["onepass"].__path__]

@@ -47,7 +47,7 @@ def times(monkeypatch):
         return times[peer]
 
     h100 = SimpleNamespace(name="H100", memory_clock_rate=2_619_000, memory_bus_width=5120)
-    h100.clock_rate, h100.multi_processor_count = 1_980_000, 132
+    h100.clock_rate, h100.multi_processor_count, h100.major, h100.minor = 1_980_000, 132, 9, 0
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda: h100)
     monkeypatch.setattr("onepass.bench.record.time_smallest_kernel", lambda: 1.0)
     monkeypatch.setattr("onepass.bench.record.installed_versions", dict)
@@ -60,6 +60,7 @@ def times(monkeypatch):
     monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
     monkeypatch.setattr(peers, "time_calls", time_calls)
     monkeypatch.setattr(command, "cuda_problem", lambda: None)
+    monkeypatch.setattr(command, "SIMULATED", "")
     for name in ("warm_peer", "compile_unclaimed", "pin_toolchain"):
         monkeypatch.setattr(schedule, name, lambda *_: None)
     for name in ("check_peer", "tune_afresh", "release_unused_memory"):
@@ -88,6 +89,52 @@ def test_the_record_holds_figures_and_why_a_peer_has_none(times):
             "not_measured": {"cuDNN, attention alone": "cudnn is not installed"},
         }
     }
+
+
+@pytest.mark.parametrize(
+    ("name", "capability", "multiprocessors", "megahertz", "teraflops", "fp8_teraflops"),
+    [
+        ("NVIDIA A100-SXM4-80GB", 80, 108, 1410, 312, 312),
+        ("NVIDIA GeForce RTX 3090", 86, 82, 1695, 71, 71),
+        ("NVIDIA GeForce RTX 4090", 89, 128, 2520, 165, 330),
+        ("NVIDIA RTX 6000 Ada Generation", 89, 142, 2505, 364, 728),
+    ],
+)
+@pytest.mark.usefixtures("times")
+def test_another_gpu_gets_its_data_sheets_floors_and_a_page(
+    name, capability, multiprocessors, megahertz, teraflops, fp8_teraflops
+):
+    gpu = torch.cuda.get_device_properties()
+    gpu.name, gpu.multi_processor_count, gpu.clock_rate = name, multiprocessors, 1000 * megahertz
+    gpu.major, gpu.minor = divmod(capability, 10)
+    assert run("gqa-prefill/s2048", "--no-peers", "--json", "mine.json") == 0
+    ceilings = json.loads(Path("mine.json").read_text())["ceilings"]
+    assert round(ceilings["flops_per_us"] / 1e6) == teraflops
+    assert round(ceilings["fp8_flops_per_us"] / 1e6) == fp8_teraflops
+    assert run("--report", "--json", "mine.json") == 0
+    assert name in " ".join(Path("mine.md").read_text().split())
+    assert Path("mine.svg").exists()
+
+
+@pytest.mark.usefixtures("checkout")
+def test_simulated_gpus_add_to_a_record(times, monkeypatch):
+    arguments = ("gqa*l1024", "--record", str(report.RECORD))
+    assert run(*arguments) == 0
+    monkeypatch.setattr(command, "SIMULATED", "80")
+    assert run(*arguments) == 2
+    assert run(*arguments, "--resume") == 0
+    times[None] = 2.5
+    monkeypatch.setattr(command, "SIMULATED", "86")
+    monkeypatch.setattr(command, "run_cuda_tests", lambda: {"passed": 3, "failed": 1})
+    assert run(*arguments, "--resume") == 1
+    record = read_record()
+    assert {name: case["us"] for name, case in record["cases"].items()} == {
+        "gqa-decode/b1-l1024": 2.0,
+        "portable/gqa-decode/b1-l1024": 2.5,
+    }
+    page = " ".join(report.render(record)[report.PAGE].split())
+    assert "| 2.50 |" in page
+    assert "As sm_80, 5 CUDA tests passed and 0 failed. As sm_86, 3 CUDA tests passed and 1" in page
 
 
 @pytest.mark.usefixtures("checkout")

@@ -8,11 +8,13 @@ and check their decoding against the disassembler on a small kernel.
 
 import re
 
-from support.machine_code import assemble, library_code
+import pytest
+
+from support.machine_code import TARGETS, assemble, library_code
 
 CONTROL = """
 .version 8.0
-.target sm_90a
+.target sm_80
 .address_size 64
 .visible .entry control(.param .u64 data) {
   .reg .b64 p;
@@ -31,15 +33,16 @@ CONTROL = """
 
 
 def count_loads(code):
-    """Return how many of Hopper's 128-bit instructions are LDG, and how many LDG.CONSTANT."""
+    """Return how many of the 128-bit instructions are LDG, and how many LDG.CONSTANT."""
     low, high = code
     is_load = (low & 0x1FF) == 0x181
     is_constant = (high >> 13 & 0xF) == 4
     return int(is_load.sum()), int((is_load & is_constant).sum())
 
 
-def test_the_decoding_agrees_with_the_disassembler(tmp_path):
-    code, listing = assemble(CONTROL, tmp_path)
+@pytest.mark.parametrize("target", TARGETS)
+def test_the_decoding_agrees_with_the_disassembler(target, tmp_path):
+    code, listing = assemble(CONTROL, target, tmp_path)
     loads = re.findall(r"\bLDG\.\S+", listing)
     assert count_loads(code) == (len(loads), sum("CONSTANT" in load for load in loads)) == (6, 3)
 

@@ -7,12 +7,14 @@ cannot start at an odd one. The build succeeds, and the kernel stops with an ill
 
 import re
 
-from support.machine_code import assemble, library_code
+import pytest
+
+from support.machine_code import TARGETS, assemble, library_code
 
 # Only the last copy has both a hint and such a sum.
 CONTROL = """
 .version 8.0
-.target sm_90a
+.target sm_80
 .address_size 64
 .extern .shared .align 128 .b8 memory[];
 .visible .entry control(.param .u64 data, .param .u32 slot) {
@@ -46,11 +48,12 @@ def count_copies(code):
     return int(((low & 0x1FF) == 0x1AE).sum()), int(((low & 0xFFF) == 0xDAE).sum())
 
 
-def test_the_decoding_agrees_with_the_disassembler(tmp_path):
-    code, listing = assemble(CONTROL, tmp_path)
-    descriptors = [int(own) for own in re.findall(r"\bLDGSTS\b.*desc\[UR(\d+)\]", listing)]
-    odd = sum(descriptor % 2 for descriptor in descriptors)
-    assert count_copies(code) == (len(descriptors), odd) == (3, 1)
+@pytest.mark.parametrize("target", TARGETS)
+def test_the_decoding_agrees_with_the_disassembler(target, tmp_path):
+    code, listing = assemble(CONTROL, target, tmp_path)
+    copies = re.findall(r"\bLDGSTS\b.*", listing)
+    odd = sum(bool(re.search(r"desc\[UR\d*[13579]\]", copy)) for copy in copies)
+    assert count_copies(code) == (len(copies), odd) == (3, 0 if target.startswith("sm_8") else 1)
 
 
 def test_no_kernel_has_an_illegal_copy(tmp_path):

@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import re
 import struct
 import subprocess
 from pathlib import Path
@@ -9,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from onepass._native import c_api, cuda_problem
+from onepass._native import SIMULATED, c_api, cuda_problem
 from support.launches import defined_kernels
 
 
@@ -37,19 +38,31 @@ def _kernels_in(cubin):
             yield name.removeprefix(".text."), words.view(-1, 2).unbind(1)
 
 
-def assemble(ptx, folder):
+TARGETS = ("sm_80", "sm_89", "sm_90a", "sm_100", "sm_120")
+
+
+def assemble(ptx, target, folder):
     """Return the code of a single kernel, and what the disassembler makes of it."""
     (folder / "control.ptx").write_text(ptx)
-    _run_tool(folder, "ptxas", "--gpu-name=sm_90a", "control.ptx", "-o", "control.cubin")
+    _run_tool(folder, "ptxas", f"--gpu-name={target}", "control.ptx", "-o", "control.cubin")
     ((_, code),) = _kernels_in(folder / "control.cubin")
     return code, _run_tool(folder, "cuobjdump", "-sass", "control.cubin")
 
 
 def library_code(folder):
-    """Return the code of every instance of every kernel, by its mangled name."""
+    """Return the code of every instance of every kernel, by its target and mangled name.
+
+    The instructions that the tests look for have one encoding from sm_80 to sm_121.
+    """
     if "only the CPU backend" in (cuda_problem() or ""):
         pytest.skip("no CUDA backend")
     _run_tool(folder, "cuobjdump", "-xelf", "all", c_api._name)
-    codes = dict(each for cubin in folder.glob("*.sm_90*.cubin") for each in _kernels_in(cubin))
-    assert not [kernel for kernel in defined_kernels() if kernel not in " ".join(codes)]
+    codes = {
+        (int(re.search(r"\.sm_(\d+)", cubin.name)[1]), name): code
+        for cubin in folder.glob("*.cubin")
+        for name, code in _kernels_in(cubin)
+    }
+    for target in {target for target, _ in codes}:
+        names = " ".join(name for own, name in codes if own == target)
+        assert not [x for x in defined_kernels(int(SIMULATED or target)) if x not in names]
     return codes

@@ -12,12 +12,13 @@ from typing import Any, TypeVar
 
 import torch
 
-from onepass._native import cuda_problem
+from onepass._native import SIMULATED, cuda_problem
 from onepass.bench import report, sglang
 from onepass.bench.case import Case
 from onepass.bench.cases import CASES, SERIES
 from onepass.bench.cuda_tests import in_source_checkout, run_cuda_tests
 from onepass.bench.record import (
+    PORTABLE,
     Figures,
     Record,
     ResumeError,
@@ -25,6 +26,7 @@ from onepass.bench.record import (
     load,
     load_to_resume,
     new_record,
+    portable_id,
     save,
 )
 from onepass.bench.schedule import Job, time_peers
@@ -72,7 +74,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     mode.add_argument(
         "--report",
         action="store_true",
-        help=f"time nothing; generate {report.PAGE} from {report.RECORD}",
+        help=f"time nothing; generate {report.PAGE} from {report.RECORD}; with --json, a page "
+        "beside that FILE from its figures",
     )
     mode.add_argument(
         "--sweep",
@@ -118,14 +121,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     """Run the command. The status is 1 if one of our cases or tests failed, 2 on misuse."""
     try:
-        if args.json and (args.record or args.report):
-            raise _UsageError("--json does not go with --record or --report")
+        if args.json and args.record:
+            raise _UsageError("--json does not go with --record")
         if args.engine:
             return _bench_engine(args)
         if args.model or args.layers or args.compare or args.engine_options:
             raise _UsageError("--model, --layers, --compare and --engine-options go with --engine")
         if args.report:
-            return _write_report()
+            return _write_report(args.json or report.RECORD)
         patterns = args.patterns or ["*"]
         if args.sweep:
             series = _select(patterns, SERIES, "series")
@@ -192,11 +195,15 @@ def _check_engine_mode(args: argparse.Namespace) -> None:
         raise _UsageError(f"--sweep runs only --model {sglang.SWEPT_MODEL.name}")
 
 
-def _write_report() -> int:
-    if not report.RECORD.is_file():
-        raise _UsageError(f"no record at {report.RECORD}; make one with --record {report.RECORD}")
-    second = load(report.SECOND_RECORD) if report.SECOND_RECORD.is_file() else None
-    for path, text in report.render(load(report.RECORD), second, sglang.sections(Path())).items():
+def _write_report(source: Path) -> int:
+    if not source.is_file():
+        raise _UsageError(f"no record at {source}; make one with --record or --json")
+    if source == report.RECORD:
+        second = load(report.SECOND_RECORD) if report.SECOND_RECORD.is_file() else None
+        texts = report.render(load(source), second, sglang.sections(Path()))
+    else:
+        texts = report.render(load(source), source=source)
+    for path, text in texts.items():
         path.write_text(text, encoding="utf-8")
         print(f"wrote {path}")
     return 0
@@ -208,17 +215,27 @@ def _benchmark(cases: Sequence[Case[Any]], args: argparse.Namespace) -> int:
         raise _UsageError("--resume goes with --record FILE, where FILE exists")
     if args.record and not in_source_checkout():
         raise _UsageError("--record runs the tests, so run it at the root of a source checkout")
+    if SIMULATED and args.record and not args.resume:
+        raise _UsageError("a simulated GPU only adds to the real one's record, with --resume")
     _require_gpu()
     start = time.monotonic()
     record = _resumed(args.record) if args.resume else new_record()
     earlier = [_adopt(record, path) for path in args.keep_peers]
+    adds_simulation = bool(SIMULATED and args.record)
+    if adds_simulation:
+        cases = cases if int(SIMULATED) == PORTABLE else []
+        steps = _measure_simulated(record, cases)
+    else:
+        record["gpu"] += f" as sm_{SIMULATED}" if SIMULATED else ""
+        steps = _measure(record, cases, alone, earlier, with_tests=args.record is not None)
     print(f"{record['gpu']}, microseconds per call", flush=True)
-    for progress in _measure(record, cases, alone, earlier, with_tests=args.record is not None):
+    for progress in steps:
         print(f"{time.monotonic() - start:3.0f} s {progress}", flush=True)
         if path := args.record or args.json:
             save(record, path)
-    is_whole = all(case.id in record["cases"] for case in cases)
-    return int(not is_whole or record["tests"]["failed"] > 0)
+    names = {portable_id(case) if adds_simulation else case.id for case in cases}
+    outcomes = [record["tests"], *record.get("simulated_tests", {}).values()]
+    return int(not names <= record["cases"].keys() or any(each["failed"] for each in outcomes))
 
 
 def _resumed(path: Path) -> Record:
@@ -258,11 +275,10 @@ def _measure(
     """
     for case in cases:
         if case.id not in record["cases"]:
-            yield f"{case.id:{_ID_WIDTH}} {_time_ours(record, case)}"
+            yield f"{case.id:{_ID_WIDTH}} {_time_ours(record, case, case.id)}"
         for each in earlier:
             keep_peers(record, each, case)
-    gc.collect()
-    torch.cuda.empty_cache()  # Other processes need the memory next.
+    _leave_memory_to_other_processes()
     if with_tests and not record["tests"]["passed"]:
         tests = record["tests"] = run_cuda_tests()
         yield f"CUDA tests: {tests['passed']} passed, {tests['failed']} failed"
@@ -282,7 +298,23 @@ def _measure(
         yield f"{case.id:{_ID_WIDTH}} {_enter(record['cases'][case.id], peer, result)}"
 
 
-def _time_ours(record: Record, case: Case[Any]) -> str:
+def _measure_simulated(record: Record, cases: Sequence[Case[Any]]) -> Iterator[str]:
+    """Add what the record lacks of a simulated GPU. The peers cannot be simulated."""
+    for case in cases:
+        if (name := portable_id(case)) not in record["cases"]:
+            yield f"{case.id:{_ID_WIDTH}} {_time_ours(record, case, name)}"
+    _leave_memory_to_other_processes()
+    if SIMULATED not in (outcomes := record.setdefault("simulated_tests", {})):
+        tests = outcomes[SIMULATED] = run_cuda_tests()
+        yield f"CUDA tests as sm_{SIMULATED}: {tests['passed']} passed, {tests['failed']} failed"
+
+
+def _leave_memory_to_other_processes() -> None:
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+def _time_ours(record: Record, case: Case[Any], name: str) -> str:
     try:
         with refusing_bad_values():
             wall = case.wall_time()
@@ -298,7 +330,7 @@ def _time_ours(record: Record, case: Case[Any]) -> str:
         figures["flops"] = case.flops
     if case.fp8_products:
         figures["fp8_products"] = True
-    record["cases"][case.id] = figures
+    record["cases"][name] = figures
     floor = report.floor_us(figures, record["ceilings"])
     rates = "  ".join(f"{rate} {unit}" for unit, rate in report.rates(figures).items())
     return f"{us:9.2f}  floor {floor:6.2f}  {rates}"

@@ -31,7 +31,22 @@ _PACKAGES = (
     "transformers",
 )
 _WORK = ("bytes", "flops")
-_FLOPS_PER_SM_CYCLE = 4096  # Hopper's tensor cores, on dense 16-bit operands. FP8 doubles it.
+
+# Of the tensor cores, on dense 16-bit operands with float32 sums, by compute capability. Every
+# other chip has the rate of a workstation's card, and a GeForce half of that.
+_FLOPS_PER_SM_CYCLE = {80: 2048, 90: 4096, 100: 8192, 103: 8192}
+_WORKSTATION_FLOPS_PER_SM_CYCLE = 1024
+_FIRST_WITH_FP8 = 89
+
+PORTABLE = 86
+"""The simulated GPU whose times a record holds. It has the tightest limits."""
+
+PORTABLE_PREFIX = "portable/"
+
+
+def portable_id(case: Case[Any]) -> str:
+    """Return the name under which a record holds a case's time on that simulated GPU."""
+    return PORTABLE_PREFIX + case.id
 
 
 class Outcomes(TypedDict):
@@ -72,27 +87,36 @@ class Record(TypedDict):
     versions: dict[str, str]
     ceilings: Ceilings
     tests: Outcomes
+    simulated_tests: NotRequired[dict[str, Outcomes]]
     cases: dict[str, Figures]
 
 
 def new_record() -> Record:
     """Describe the current GPU and software, with no test run and no case timed yet."""
     gpu = torch.cuda.get_device_properties()
-    transfers_per_us = 2 * gpu.memory_clock_rate / 1000  # The clock is in kHz; both edges count.
-    flops_per_us = _FLOPS_PER_SM_CYCLE * gpu.multi_processor_count * gpu.clock_rate / 1000
     return Record(
         gpu=gpu.name,
         source_hash=_native.source_hash(),
         date=datetime.datetime.now(datetime.UTC).date().isoformat(),
         versions=installed_versions(),
-        ceilings=Ceilings(
-            launch_us=round(time_smallest_kernel(), 3),
-            bytes_per_us=transfers_per_us * gpu.memory_bus_width / 8,
-            flops_per_us=flops_per_us,
-            fp8_flops_per_us=2 * flops_per_us,
-        ),
+        ceilings=_ceilings(gpu),
         tests=Outcomes(passed=0, failed=0),
         cases={},
+    )
+
+
+def _ceilings(gpu: Any) -> Ceilings:
+    capability = 10 * gpu.major + gpu.minor
+    per_cycle = _FLOPS_PER_SM_CYCLE.get(capability, _WORKSTATION_FLOPS_PER_SM_CYCLE)
+    if "GeForce" in gpu.name:
+        per_cycle //= 2
+    flops_per_us = per_cycle * gpu.multi_processor_count * gpu.clock_rate / 1000
+    transfers_per_us = 2 * gpu.memory_clock_rate / 1000  # The clock is in kHz; both edges count.
+    return Ceilings(
+        launch_us=round(time_smallest_kernel(), 3),
+        bytes_per_us=transfers_per_us * gpu.memory_bus_width / 8,
+        flops_per_us=flops_per_us,
+        fp8_flops_per_us=flops_per_us * (2 if capability >= _FIRST_WITH_FP8 else 1),
     )
 
 

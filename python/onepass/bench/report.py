@@ -10,7 +10,15 @@ from onepass.bench.case import COVERED_BYTES, MAX_SETS, MIN_SETS, Case
 from onepass.bench.cases import CASES
 from onepass.bench.chart import Row, speedup_chart
 from onepass.bench.markdown import paragraph, table, verdict
-from onepass.bench.record import Ceilings, Figures, Record
+from onepass.bench.record import (
+    PORTABLE,
+    PORTABLE_PREFIX,
+    Ceilings,
+    Figures,
+    Outcomes,
+    Record,
+    portable_id,
+)
 from onepass.bench.timing import REST_SECONDS, RESTED_FLOPS_PER_BYTE, TIMED_REPLAYS
 
 RECORD = Path("docs/benchmarks/h100.json")
@@ -44,18 +52,27 @@ def speedup(figures: Figures) -> tuple[float, str] | None:
 
 
 def render(
-    record: Record, second: Record | None = None, engines: Iterable[str] = ()
+    record: Record,
+    second: Record | None = None,
+    engines: Iterable[str] = (),
+    *,
+    source: Path = RECORD,
 ) -> dict[Path, str]:
     """Return the text of the page and of its chart, by path.
 
     ``second`` is from another GPU, and ``engines`` are the blocks of the sections on whole engines.
+    The page of any ``source`` but the published record lies beside it.
     """
+    page, chart = (
+        PAGE if source == RECORD else source.with_suffix(".md"),
+        source.with_suffix(".svg"),
+    )
     title = f"Speed-up over the fastest peer measured, {record['gpu']}"
     blocks = [
         "# Performance",
-        f"<!-- Generated from {RECORD} by `onepass bench --report`. Do not edit. -->",
+        f"<!-- Generated from {source} by `onepass bench --report`. Do not edit. -->",
         *_summary(record, second),
-        f"![{title}]({CHART.relative_to(PAGE.parent)})",
+        f"![{title}]({chart.relative_to(page.parent)})",
         *_families(record, second),
         *_kept(record),
         *_not_measured(record),
@@ -63,8 +80,8 @@ def render(
         *engines,
     ]
     return {
-        PAGE: "\n\n".join(blocks) + "\n",
-        CHART: speedup_chart(title, list(_chart_rows(record))),
+        page: "\n\n".join(blocks) + "\n",
+        chart: speedup_chart(title, list(_chart_rows(record))),
     }
 
 
@@ -86,8 +103,8 @@ def _summary(record: Record, second: Record | None) -> Iterator[str]:
     tests = record["tests"]
     yield paragraph(
         f"Measured on an {record['gpu']} on {record['date']}, with {versions}, from the sources "
-        f"with hash `{record['source_hash'][:12]}`. With those, {tests['passed']} CUDA tests "
-        f"passed and {tests['failed']} failed."
+        f"with hash `{record['source_hash'][:12]}`."
+        + (f" With those, {_outcomes(tests)}." if any(tests.values()) else "")
     )
     yield paragraph(
         "Times are microseconds per call. The speed-up is the fastest measured peer's time over "
@@ -97,17 +114,28 @@ def _summary(record: Record, second: Record | None) -> Iterator[str]:
         yield "Some peers' times are [kept from earlier runs](#peers-timed-earlier)."
     if second:
         yield paragraph(_second_summary(record, second))
+    if simulated := record.get("simulated_tests"):
+        yield paragraph(
+            f"The columns marked sm_{PORTABLE} are the kernels for that chip, within its limits "
+            f"but on this {_model(record)}. They show what those kernels cost here, and not how "
+            "fast any other GPU is. "
+            + " ".join(f"As sm_{name}, {_outcomes(each)}." for name, each in simulated.items())
+        )
+
+
+def _outcomes(tests: Outcomes) -> str:
+    return f"{tests['passed']} CUDA tests passed and {tests['failed']} failed"
 
 
 def _second_summary(record: Record, second: Record) -> str:
     sources = "the same sources"
     if second["source_hash"] != record["source_hash"]:
         sources = f"other sources, with hash `{second['source_hash'][:12]}`"
-    tests, ceilings = second["tests"], second["ceilings"]
+    ceilings = second["ceilings"]
     return (
         f"The figures marked {_model(second)} are onepass alone on one {second['gpu']}, on "
-        f"{second['date']}, from {sources}. There {tests['passed']} CUDA tests passed and "
-        f"{tests['failed']} failed. Its floors come from its own limits, such as "
+        f"{second['date']}, from {sources}. There {_outcomes(second['tests'])}. "
+        f"Its floors come from its own limits, such as "
         f"{ceilings['bytes_per_us'] / 1e6:.2f} TB/s, and its record is "
         f"[`{SECOND_RECORD.name}`]({SECOND_RECORD.relative_to(PAGE.parent)})."
     )
@@ -122,7 +150,17 @@ def _families(record: Record, second: Record | None) -> Iterator[str]:
     for family, cases in _by_family(record):
         yield f"## {family}"
         yield paragraph(cases[0].work)
-        yield _grid(cases, record, second) if cases[0].cell else _comparison(cases, record, second)
+        if not cases[0].cell:
+            yield _comparison(cases, record, second)
+            continue
+        yield _grid(cases, record, second)
+        portable = {
+            case.cell: _time(figures["us"])
+            for case in cases
+            if case.cell and (figures := record["cases"].get(portable_id(case)))
+        }
+        if portable:
+            yield _cells(f"sm_{PORTABLE}", portable)
 
 
 def _grid(cases: Sequence[Case[Any]], record: Record, second: Record | None) -> str:
@@ -130,9 +168,13 @@ def _grid(cases: Sequence[Case[Any]], record: Record, second: Record | None) -> 
     for case in cases:
         if second and case.cell and case.id in second["cases"]:
             cells[case.cell] += f" ({_time(second['cases'][case.id]['us'])})"
+    return _cells(f"({_model(second)})" if second else "", cells)
+
+
+def _cells(corner: str, cells: Mapping[tuple[str, str], str]) -> str:
     rows, columns = (list(dict.fromkeys(labels)) for labels in zip(*cells, strict=True))
     lines = ([row, *(cells.get((row, column), "-") for column in columns)] for row in rows)
-    return table([f"({_model(second)})" if second else "", *columns], lines, align="--:")
+    return table([corner, *columns], lines, align="--:")
 
 
 def _comparison(cases: Sequence[Case[Any]], record: Record, second: Record | None) -> str:
@@ -144,6 +186,11 @@ def _comparison(cases: Sequence[Case[Any]], record: Record, second: Record | Non
     )
     header = ["Case", "onepass", "Floor", *rates(figures[cases[0]]), *peers, "Speed-up"]
     lines = [_row(case.variant, figures[case], peers, record["ceilings"]) for case in cases]
+    portable = [record["cases"].get(portable_id(case)) for case in cases]
+    if any(portable):
+        header.append(f"sm_{PORTABLE}")
+        for each, line in zip(portable, lines, strict=True):
+            line.append(_time(each["us"] if each else None))
     if second:
         header.append(f"{_model(second)} (floor)")
         for case, line in zip(cases, lines, strict=True):
@@ -185,6 +232,8 @@ def _kept(record: Record) -> Iterator[str]:
 def _not_measured(record: Record) -> Iterator[str]:
     places: defaultdict[tuple[str, str], list[str]] = defaultdict(list)
     for name, figures in record["cases"].items():
+        if name.startswith(PORTABLE_PREFIX):
+            continue
         case = CASES[name]
         for peer in case.peers():
             if peer not in figures["peers"]:
@@ -255,6 +304,7 @@ def _method(ceilings: Ceilings) -> Iterator[str]:
         f"onepass bench --record {RECORD} --resume  # adds what that run did not reach\n"
         f"onepass bench --record new.json --keep-peers {RECORD}  # times only new peers\n"
         "onepass bench --report  # anywhere: writes this page\n"
+        "onepass bench --json mine.json && onepass bench --report --json mine.json  # for any GPU\n"
         "onepass bench gqa-decode --no-peers  # a quick look at some cases\n"
         "onepass bench --sweep gqa-decode  # series of sizes, and their cliffs\n"
         "```"
