@@ -1,5 +1,7 @@
 #include "kernel.h"
 
+#include <cstdlib>
+
 #include "onepass/attention.h"
 #include "translate.h"
 
@@ -13,6 +15,22 @@ void check(onepass_status status) {
   const bool blames_inputs =
       status == ONEPASS_INVALID_ARGUMENT || status == ONEPASS_EARLIER_BAD_VALUE;
   throw Ort::Exception(onepass_last_error(), blames_inputs ? ORT_INVALID_ARGUMENT : ORT_FAIL);
+}
+
+// Only Hopper has been timed. Elsewhere the wide margin is in a decode step so short that launches,
+// and not the cache's bytes, set its time.
+bool is_worth_taking(onepass_device device, const Attributes& attributes, const Step& step) {
+  constexpr int32_t kHopper = 90;
+  constexpr int64_t kMostKeyElements = int64_t{8} << 20;
+  int32_t capability = 0;
+  check(onepass_compute_capability(device, &capability));
+  if (capability == kHopper) return true;
+
+  // NOLINTNEXTLINE(concurrency-mt-unsafe): nothing here writes the environment.
+  const char* const setting = std::getenv("ONEPASS_ONNXRUNTIME");
+  if (setting != nullptr && std::string_view(setting) == "all") return true;
+  const int64_t elements = step.batch * attributes.kv_heads * step.total_length * step.head_size;
+  return step.tokens == 1 && elements <= kMostKeyElements;
 }
 
 void run_on_cuda(OrtKernelContext* context, const OrtMemoryInfo* memory,
@@ -50,6 +68,10 @@ void Kernel::run(OrtKernelContext* context) {
   if (variant_.on_cuda) needs.stream = Ort::KernelContext(context).GetGPUComputeStream();
   if (onepass_gqa_query(&args, &needs) != ONEPASS_OK) {
     delegate(context, step, onepass_last_error());
+    return;
+  }
+  if (variant_.on_cuda && !is_worth_taking(args.q.device, attributes_, step)) {
+    delegate(context, step, "not known to be faster on this GPU; ONEPASS_ONNXRUNTIME=all takes it");
     return;
   }
   if (variant_.on_cuda) {

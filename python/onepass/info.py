@@ -7,9 +7,15 @@ from importlib import metadata
 
 import torch
 
-from onepass._native import __version__, _library_folder, cuda_problem, source_hash
+from onepass._native import SIMULATED, __version__, _library_folder, cuda_problem, source_hash
 from onepass.engines.onnxruntime import onnxruntime_library
-from onepass.engines.sglang.planning import FAMILIES, SWITCH, choose_stages, release_problem
+from onepass.engines.sglang.planning import (
+    FAMILIES,
+    SWITCH,
+    choose_stages,
+    gpu_problem,
+    release_problem,
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,7 +28,7 @@ def run(_args: argparse.Namespace) -> int:
     for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0):
         gpu = torch.cuda.get_device_properties(index)
         memory = f"{gpu.total_memory / 2**30:.0f} GiB"
-        usable = cuda_problem(index) or "usable"
+        usable = cuda_problem(index) or (f"usable as sm_{SIMULATED}" if SIMULATED else "usable")
         facts[f"cuda:{index}"] = f"{gpu.name}, sm_{gpu.major}{gpu.minor}, {memory}: {usable}"
     facts["cuda-runtime"] = _runtime_version()
     facts["cuda-driver"] = _driver_version()
@@ -81,6 +87,9 @@ def _sglang_plugin() -> str:
         return f"takes nothing: SGLang: {problem}"
     if problem := cuda_problem():
         return f"takes nothing: {problem}"
+    stages = [stage for stage in stages if not gpu_problem(stage, 0)]
+    if not stages:
+        return f"takes nothing on this GPU, unless {SWITCH} asks for it"
     offers = [
         f"{', '.join(chosen)} of {family.title}"
         for family in FAMILIES

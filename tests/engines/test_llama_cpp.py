@@ -14,8 +14,12 @@ from pathlib import Path
 
 import pytest
 
+from onepass._native import SIMULATED
+
 ROOT = Path(__file__).parents[2]
-BUILD = Path(os.environ.get("ONEPASS_BUILD_DIR", ROOT / "build"))
+BUILD = Path(
+    os.environ.get("ONEPASS_BUILD_DIR", ROOT / ("build/simulated" if SIMULATED else "build"))
+)
 BACKEND = BUILD / "integrations/ggml/libonepass_ggml.so"
 PROGRAM = BUILD / "integrations/ggml/tests/test-backend-ops"
 PATCH = ROOT / "integrations/ggml/ggml-cuda.patch"

@@ -290,6 +290,18 @@ def test_on_cuda_a_bad_length_gives_nan_and_fails_the_next_run():
     assert decode().run("cuda", with_onepass=True)["output"].isfinite().all()
 
 
+@pytest.mark.cuda
+@pytest.mark.portable
+def test_another_gpu_takes_only_short_decode_steps_by_default(monkeypatch, capfd):
+    monkeypatch.delenv("ONEPASS_ONNXRUNTIME")
+    decode().run("cuda", with_onepass=True)
+    assert routes(capfd) == [onepass_route("cuda")]
+    with contextlib.suppress(RuntimeError):  # The stand-in's own kernel always fails.
+        prompt().run("cuda", with_onepass=True)
+    (route,) = routes(capfd)
+    assert route.startswith("the built-in kernel: not known to be faster on this GPU")
+
+
 def test_an_error_gives_both_reasons_if_neither_kernel_runs():
     with pytest.raises(RuntimeError, match=r"head size .* nor can the provider"):
         chunk(torch.bfloat16, size=320).run(with_onepass=True)

@@ -78,9 +78,27 @@ def test_info_says_what_the_plugin_would_do(
     install_release(release)
     monkeypatch.setenv(planning.SWITCH, switch)
     monkeypatch.setattr(info, "cuda_problem", lambda _index=0: gpu_problem)
+    monkeypatch.setattr(planning, "compute_capability", lambda _index: 90)
     monkeypatch.setattr(info, "describe_backend", lambda: "any")
     cli.main(["info"])
     assert f"sglang-plugin {line}" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("capability", "switch", "stages"),
+    [
+        (90, "", list(planning.STAGES)),
+        (80, "", ["kda", "gdn"]),
+        (120, "on", ["kda", "gdn"]),
+        (100, "", []),
+        (100, "all", list(planning.STAGES)),
+        (86, "hyper", ["hyper"]),
+    ],
+)
+def test_another_gpu_gets_few_stages_unless_asked(monkeypatch, capability, switch, stages):
+    monkeypatch.setenv(planning.SWITCH, switch)
+    monkeypatch.setattr(planning, "compute_capability", lambda _index: capability)
+    assert [x for x in planning.choose_stages() if not planning.gpu_problem(x, 0)] == stages
 
 
 @dataclasses.dataclass

@@ -5,6 +5,7 @@ A session's ``provider`` is "cpu", or "cuda" for the stand-in of tests/engines/s
 
 import ctypes
 import functools
+import os
 from pathlib import Path
 
 import pytest
@@ -27,6 +28,8 @@ ONNX_TYPES = {
     torch.int64: onnx.TensorProto.INT64,
 }
 _VERBOSE = 0
+
+os.environ["ONEPASS_ONNXRUNTIME"] = "all"  # The tests are of what onepass can run, on any GPU.
 
 
 def library():

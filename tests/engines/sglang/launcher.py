@@ -125,6 +125,7 @@ def main():
     pretend_gpu.install()
     stand_ins.install()
     planning.cuda_problem = pretend_gpu.returning(None)
+    planning.compute_capability = pretend_gpu.returning(planning.HOPPER)
 
     # SGLang would import hundreds of other models.
     models = pkgutil.iter_modules(importlib.import_module("sglang.srt.models").__path__)

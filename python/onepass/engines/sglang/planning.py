@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from onepass._native import cuda_problem
+from onepass._native import HOPPER, compute_capability, cuda_problem
 from onepass.engines.sglang import deepseek_v4, dense, glm, qwen
 from onepass.engines.sglang.options import unknown_options
 from onepass.engines.sglang.stage import Family, Plan, UnservedError, require_stock
@@ -22,11 +22,17 @@ FAMILIES = (
 )
 STAGES = tuple(dict.fromkeys(stage for family in FAMILIES for stage in family.stages))
 
+# The stages were timed in the engine on Hopper alone. Elsewhere the default is those whose kernels
+# are far ahead of the engine's Triton ones. A data-centre Blackwell has tuned kernels for them too.
+_PORTABLE_STAGES = ("kda", "gdn")
+_DATA_CENTRE_BLACKWELL = (100, 103)
+_DEFAULTS = ("", "1", "on")
+
 
 def choose_stages() -> list[str]:
     """Return the stages that the environment asks for."""
-    value = os.environ.get(SWITCH, "").strip().lower()
-    if value in {"", "1", "on", "all"}:
+    value = _setting()
+    if value in {*_DEFAULTS, "all"}:
         return list(STAGES)
     if value in {"0", "off"}:
         return []
@@ -36,6 +42,19 @@ def choose_stages() -> list[str]:
             f"{SWITCH}: expected off, all or some of {','.join(STAGES)}, got {value!r}"
         )
     return names
+
+
+def gpu_problem(stage: str, index: int) -> str | None:
+    """Return why a usable GPU leaves a stage to the engine, or None."""
+    capability = compute_capability(index)
+    is_far_ahead = stage in _PORTABLE_STAGES and capability not in _DATA_CENTRE_BLACKWELL
+    if capability == HOPPER or is_far_ahead or _setting() not in _DEFAULTS:
+        return None
+    return f"not known to be faster on sm_{capability}; {SWITCH} can ask for it"
+
+
+def _setting() -> str:
+    return os.environ.get(SWITCH, "").strip().lower()
 
 
 def release_problem() -> str | None:
@@ -60,7 +79,7 @@ def plan_stages(runner: Any, chosen: list[str] | None = None) -> Plan:
         try:
             if name not in chosen:
                 raise UnservedError(f"not asked for by {SWITCH}")
-            _require_known(runner, family)
+            _require_known(runner, family, name)
             with torch.no_grad():
                 plan.taken[name] = hooks(runner)
         except UnservedError as reason:
@@ -70,11 +89,11 @@ def plan_stages(runner: Any, chosen: list[str] | None = None) -> Plan:
     return plan
 
 
-def _require_known(runner: Any, family: Family) -> None:
+def _require_known(runner: Any, family: Family, stage: str) -> None:
     require_stock(runner.model, type(runner.model).__name__)
     if runner.device != "cuda":
         raise UnservedError(f"expected the device cuda, got {runner.device}")
-    if problem := cuda_problem(runner.gpu_id):
+    if problem := cuda_problem(runner.gpu_id) or gpu_problem(stage, runner.gpu_id):
         raise UnservedError(problem)
     if options := unknown_options(runner.server_args, family.backends):
         raise UnservedError(f"untried with {', '.join(options)}")
