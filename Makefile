@@ -64,7 +64,7 @@ $(VENV)/sglang: pyproject.toml | $(INSTALLED)
 		--only-binary :all: --group sglang
 	mv $@.new $@
 
-# Forgetting ONEPASS_CUDA lets the build notice a GPU or an nvcc that was installed since the last time.
+# Forgetting ONEPASS_CUDA lets the build notice a GPU or an nvcc that is new since the last time.
 configure: $(INSTALLED) | $(filter $(VENV)/%,$(ONNXRUNTIME_ROOT)/include $(LLAMA_CPP))
 	$(BIN)/cmake -S . -B $(BUILD) -G Ninja -DPython_EXECUTABLE=$(BIN)/python -UONEPASS_CUDA \
 		-DONEPASS_CUDA_ARCHS='$(ONEPASS_CUDA_ARCHS)' \

@@ -11,6 +11,7 @@ from faults.table import FAULTS
 ROOT = Path(__file__).resolve().parents[2]
 LIBRARY = "libonepass.so"
 _SOURCES = ("CMakeLists.txt", "cmake/**/*", "include/**/*", "integrations/**/*", "src/**/*")
+_HOPPER = "-DONEPASS_CUDA_ARCHS=90"
 
 
 def faulty_sources():
@@ -44,7 +45,7 @@ def build(folder, jobs):
     # The virtual environment has cmake and ninja, whether or not it is active.
     tools = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
     for arguments in (
-        ["-S", copy, "-B", objects, "-G", "Ninja", "-DONEPASS_CUDA=ON"],
+        ["-S", copy, "-B", objects, "-G", "Ninja", "-DONEPASS_CUDA=ON", _HOPPER],
         ["--build", objects, "--target", "onepass", "--parallel", str(jobs)],
     ):
         subprocess.run(["cmake", *arguments], env=tools, check=True)
