@@ -25,17 +25,25 @@ Scope scope_from_environment() {
   return Scope::kFaster;
 }
 
+// Of a node that has a hint.
+struct Work {
+  explicit Work(const ggml_tensor& node)
+      : sparsity(node.src[1]->ne[1] / visible_keys_hint(node)),
+        tokens(node.src[0]->ne[1] * node.src[0]->ne[3]),
+        group(node.src[0]->ne[2] / node.src[1]->ne[2]) {}
+
+  int64_t sparsity;  // Keys for each that a query may see.
+  int64_t tokens;
+  int64_t group;  // Heads on one KV head.
+};
+
 // Where onepass keeps up with ggml-cuda on an H100, under independent random rows. The host cannot
 // see the mask, so the hint is all that tells a sparse one from a dense one.
 bool is_faster(const ggml_tensor& node) {
-  const int64_t visible = visible_keys_hint(node);
-  if (visible <= 0) return false;
-  const ggml_tensor& q = *node.src[0];
+  if (visible_keys_hint(node) <= 0) return false;
   const ggml_tensor& k = *node.src[1];
   const ggml_tensor& v = *node.src[2];
-  const int64_t sparsity = k.ne[1] / visible;
-  const int64_t tokens = q.ne[1] * q.ne[3];
-  const int64_t group = q.ne[2] / k.ne[2];
+  const auto [sparsity, tokens, group] = Work(node);
 
   // ggml converts the whole cache once, and onepass each row whenever it gathers it.
   if (ggml_is_quantized(k.type)) {
@@ -48,12 +56,28 @@ bool is_faster(const ggml_tensor& node) {
   return sparsity >= (k.ne[0] >= 256 ? 4 : 8);
 }
 
+bool is_worth_taking(const ggml_tensor& node, onepass_device device) {
+  constexpr int32_t kHopper = 90;
+  if (device.backend != ONEPASS_CUDA) return is_faster(node);
+  int32_t capability = 0;
+  if (onepass_compute_capability(device, &capability) != ONEPASS_OK) return false;
+  return capability == kHopper ? is_faster(node) : is_far_ahead(node);
+}
+
 }  // namespace
+
+bool is_far_ahead(const ggml_tensor& node) {
+  if (!is_faster(node)) return false;
+  const auto [sparsity, tokens, group] = Work(node);
+  const bool is_quantized = ggml_is_quantized(node.src[1]->type);
+  return sparsity >= 24 && (tokens == 1 || (group <= 16 && !is_quantized));
+}
 
 bool take_over(const ggml_tensor& node, onepass_device device, void* stream,
                const std::function<void*(size_t)>& allocate) {
   static const Scope kScope = scope_from_environment();
-  if (kScope == Scope::kNone || (kScope == Scope::kFaster && !is_faster(node))) return false;
+  if (kScope == Scope::kNone || (kScope == Scope::kFaster && !is_worth_taking(node, device)))
+    return false;
   const std::optional<Attention> attention = Attention::translate(node, device, stream);
   if (!attention || (kScope == Scope::kFaster && attention->call_count() > 1)) return false;
 

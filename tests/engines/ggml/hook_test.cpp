@@ -161,6 +161,19 @@ TEST(GgmlHook, LeavesVerySparsePromptsOfFewWideHeadsToGgml) {
   EXPECT_TRUE(hook_takes(shape));
 }
 
+TEST(GgmlHook, KeepsToWideMarginsOnUntimedGpus) {
+  const auto takes = [](Shape shape, int sparsity) {
+    shape.keys = sparsity * shape.hint;
+    return is_far_ahead(Problem(shape, cpu()).node());
+  };
+  EXPECT_TRUE(takes({.heads = 128, .kv_heads = 1}, 24));
+  EXPECT_FALSE(takes({.heads = 128, .kv_heads = 1}, 23));
+  EXPECT_TRUE(takes({.heads = 16, .kv_heads = 1, .queries = 8}, 24));
+  EXPECT_FALSE(takes({.heads = 32, .kv_heads = 1, .queries = 8}, 24));
+  EXPECT_TRUE(takes({.cache = GGML_TYPE_Q8_0}, 24));
+  EXPECT_FALSE(takes({.queries = 2, .cache = GGML_TYPE_Q8_0}, 24));
+}
+
 TEST(GgmlHook, LeavesPromptsOnAQuantisedCacheToGgml) {
   EXPECT_FALSE(hook_takes(Shape{.queries = 33, .cache = GGML_TYPE_Q8_0}));
 }
