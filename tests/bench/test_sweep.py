@@ -80,7 +80,7 @@ def test_every_operation_of_the_c_api_is_swept():
         )
     with CalledOps() as called:
         for case in smallest.values():
-            case.ours(case.inputs(Sampler("cpu")))()
+            case.ours(case.inputs(ShapeSampler()))()
     assert called.names == set(re.findall(r"onepass_([a-z0-9_]+)_query\(", declared))
 
 
