@@ -98,13 +98,23 @@ ONEPASS_INLINE uint8_t to_e4m3(float value) {
   return static_cast<uint8_t>((bits_of(value) >> 24 & 0x80) | fields);
 }
 
+// The same without a branch, for GPUs that lack the conversion. The FPU rounds the magnitude in a
+// sum whose last place is the format's step there, so the sum's low bits count those steps.
+ONEPASS_INLINE uint32_t to_e4m3_by_addition(float value) {
+  const float magnitude = std::fmin(std::fabs(value), 448.0F);
+  const uint32_t power = bits_of(std::fmax(magnitude, 0x1p-6F)) & 0x7F800000;
+  const uint32_t steps = bits_of(std::fma(float_of(power), 0x1p20F, magnitude));
+  const uint32_t fields = steps + ((power - bits_of(0x1p-6F)) >> 20);
+  return std::isnan(value) ? 0x7F : (bits_of(value) >> 24 & 0x80) | (fields & 0x7F);
+}
+
 ONEPASS_INLINE uint16_t to_e4m3_pair(float low, float high) {
 #if __CUDA_ARCH__ >= 890
   uint16_t pair;
   asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
   return pair;
 #else
-  return static_cast<uint16_t>(to_e4m3(low) | to_e4m3(high) << 8);
+  return static_cast<uint16_t>(to_e4m3_by_addition(low) | to_e4m3_by_addition(high) << 8);
 #endif
 }
 

@@ -82,6 +82,16 @@ TEST(E4m3, RoundsToNearestEvenAndSaturates) {
   expect_nearest_even(kE4m3, [](float value) { return to_e4m3(value); });
 }
 
+// Ties and the limits of the ranges all lie at multiples of 2^16.
+TEST(E4m3, IsTheSameByAddition) {
+  for (uint32_t high = 0; high <= 0xFFFF; ++high) {
+    for (const uint32_t low : {0x0000, 0x0001, 0xFFFF}) {
+      const float value = float_of(high << 16 | low);
+      ASSERT_EQ(to_e4m3_by_addition(value), to_e4m3(value)) << value;
+    }
+  }
+}
+
 TEST(Float16, WidensExactly) { expect_exact_widening<Float16>(kFloat16); }
 
 TEST(BFloat16, WidensExactly) { expect_exact_widening<BFloat16>(kBFloat16); }
