@@ -10,6 +10,7 @@
 
 #include "core/error.h"
 #include "gpus.h"
+#include "onepass/core.h"
 
 namespace onepass {
 namespace {
@@ -60,19 +61,46 @@ void check_split_tiles(const MatmulShape& shape, const MatmulPlan& plan) {
   EXPECT_LE(plan.splits, shape.k_blocks());
 }
 
+void check_hopper(const MatmulShape& shape, const MatmulPlan& plan, const Gpu& gpu) {
+  EXPECT_EQ(plan.workspace_bytes + plan.counter_bytes, 0);
+  if (plan.kernel == MatmulKernel::kSplitK) return check_split_k(shape, plan);
+  ASSERT_EQ(plan.kernel, MatmulKernel::kPersistent);
+  check_persistent(shape, plan, gpu);
+  check_split_tiles(shape, plan);
+}
+
+void check_stream_k(const MatmulShape& shape, const MatmulPlan& plan) {
+  const int64_t blocks = plan.launch.shape().blocks;
+  const int shares = ceil_div(shape.weight_blocks() * shape.k_blocks(), plan.share);
+  EXPECT_EQ(blocks, int64_t{shares} * plan.token_tiles) << "a share must not be empty";
+  EXPECT_LE(plan.tile_tokens, shape.is_fp8 ? tiled::kMaxTokens : tiled::kSomeTokens);
+  EXPECT_GE(plan.workspace_bytes, tiled::part_bytes(plan.tile_tokens) * plan.token_tiles *
+                                      (shares + shape.weight_blocks() - 1));
+  EXPECT_GE(plan.counter_bytes, shares > 1 ? blocks * sizeof(uint32_t) : 0);
+  EXPECT_LE(plan.counter_bytes, ONEPASS_COUNTER_BYTES);
+}
+
+void check_without_wgmma(const MatmulShape& shape, const MatmulPlan& plan) {
+  EXPECT_EQ(plan.launch.shape().cluster_size, 1);
+  if (plan.kernel == MatmulKernel::kStreamK) return check_stream_k(shape, plan);
+  ASSERT_EQ(plan.kernel, MatmulKernel::kTiled);
+  EXPECT_TRUE(shape.is_fp8);
+  EXPECT_TRUE(!shape.is_gated || plan.run_blocks == 2);
+  EXPECT_EQ(plan.column_tiles, ceil_div(shape.weight_blocks(), plan.run_blocks));
+  EXPECT_EQ(plan.launch.shape().blocks, int64_t{plan.token_tiles} * plan.column_tiles);
+}
+
 TEST_P(MatmulPlans, CoverTheOutput) {
   for (const Product product : {Product::k16Bit, Product::kFp8, Product::kGatedFp8}) {
     const MatmulShape shape = shape_of(product);
-    for (const Gpu& gpu : every_hopper()) {
+    for (const Gpu& gpu : every_gpu()) {
       SCOPED_TRACE(testing::Message() << gpu.multiprocessors << " in " << gpu.largest_cluster);
       const MatmulPlan plan = plan_matmul(shape, gpu, /*overlaps_previous=*/false);
       const int cluster_size = plan.launch.shape().cluster_size;
       EXPECT_TRUE(std::has_single_bit<unsigned>(cluster_size));
       EXPECT_LE(cluster_size, std::max(gpu.largest_cluster, shape.is_gated ? 2 : 1));
       EXPECT_EQ(plan.token_tiles, ceil_div(shape.tokens, plan.tile_tokens));
-      plan.kernel == MatmulKernel::kSplitK ? check_split_k(shape, plan)
-                                           : check_persistent(shape, plan, gpu);
-      if (plan.kernel == MatmulKernel::kPersistent) check_split_tiles(shape, plan);
+      gpu.arch == Arch::kSm90a ? check_hopper(shape, plan, gpu) : check_without_wgmma(shape, plan);
     }
   }
 }
@@ -84,7 +112,6 @@ TEST_P(MatmulPlans, StartEarlyAfterAKernelOfTheSameCall) {
 
 TEST_P(MatmulPlans, RefuseAGpuThatCannotRunThem) {
   const MatmulShape shape = shape_of(Product::kFp8);
-  EXPECT_THROW(plan_matmul(shape, {.multiprocessors = 132, .arch = Arch::kSm90}, false), Error);
   EXPECT_THROW(plan_matmul(shape, {.multiprocessors = 132, .block_shared_bytes = 99 << 10}, false),
                Error);
 }

@@ -1,8 +1,9 @@
 """The block-scaled FP8 feed-forward layer, and its first half alone.
 
-Shapes are (tokens, K, I). On CUDA, a split-K kernel takes tiles of 8 to 64 tokens and splits a
+Shapes are (tokens, K, I). On Hopper, a split-K kernel takes tiles of 8 to 64 tokens and splits a
 product's sum over up to 8 blocks. A persistent kernel takes over once tiles of 128 tokens by
-256 weight rows fill most of the GPU. Shapes that reach it are too slow for the CPU.
+256 weight rows fill most of the GPU. Shapes that reach it are too slow for the CPU. Other GPUs have
+a stream-K kernel and a tiled one in those roles.
 """
 
 import math
@@ -14,7 +15,7 @@ import onepass
 from onepass.fp8 import empty_quantized
 from support import cuda_only, cuda_only_cases
 from support.compare import assert_equal, assert_same_bits, bits
-from support.fp8_ffn import check_exact, ffn_call, gate_up_call, row_errors
+from support.fp8_ffn import E4M3, check_exact, ffn_call, gate_up_call, row_errors
 from support.tensors import assert_guards_intact, guarded, pitched
 
 pytestmark = pytest.mark.usefixtures("default_device")
@@ -76,6 +77,37 @@ def test_split_k_shapes(dtype, build, shape):
 )
 def test_persistent_shapes(dtype, build, shape):
     check_exact(build(dtype, shape))
+
+
+@cuda_only
+@ops
+@pytest.mark.parametrize("multiprocessors", [1, 3, 7])
+@pytest.mark.parametrize("tokens", [5, 40, 100, 1100])
+def test_a_block_may_take_many_weight_blocks(gpu_limits, build, tokens, multiprocessors):
+    """Its share of them may also begin and end within one."""
+    gpu_limits(multiprocessors)
+    check_exact(build(BF16, (tokens, 1408, 640)))
+
+
+def each_code_alone(rows, columns):
+    """Return rows that are zero but for one finite code, which all take their turn."""
+    row = torch.arange(rows)
+    codes = torch.zeros(rows, columns, dtype=torch.uint8)
+    codes[row, row * 5 % columns] = (row % 127 + row // 127 % 2 * 128).byte()
+    return codes.view(E4M3)
+
+
+def test_every_code_of_a_token_is_multiplied_exactly():
+    call = gate_up_call(BF16, (254, 256, 128))
+    call["x"].copy_(each_code_alone(254, 256))
+    check_exact(call)
+
+
+@pytest.mark.parametrize("tokens", [3, 70])
+def test_every_code_of_a_weight_is_multiplied_exactly(tokens):
+    call = constant_call(ffn_call, (tokens, 256, 256), gate=20.0, up=20.0, limit=10.0)
+    call["down_weight"].copy_(each_code_alone(256, 256))
+    check_exact(call)
 
 
 @cuda_only_cases("shape", [(8191, 128, 128)], [(8191, GLM_HIDDEN, 256)])
@@ -247,6 +279,19 @@ def test_nan_spoils_its_own_token_only(build, shape, name, coded, value):
     for output in call.outputs:
         assert_equal(call[output].float()[is_spoilt], math.nan, output)
         assert_same_bits(bits(call[output])[~is_spoilt], bits(clean[output])[~is_spoilt], output)
+
+
+@paths
+@pytest.mark.parametrize("code", [0x7F, 0xFF])
+def test_a_nan_weight_spoils_its_own_column_only(shape, code):
+    call = ffn_call(BF16, shape, exact=False)
+    clean = call.clone().run()["out"]
+    is_spoilt = torch.arange(shape[1]) % 7 == 1
+    rows = is_spoilt.nonzero()[:, 0]
+    call["down_weight"].view(torch.uint8)[rows, rows * 3 % shape[2]] = code
+    out = call.run()["out"]
+    assert_equal(out[:, is_spoilt], math.nan)
+    assert_same_bits(out[:, ~is_spoilt], clean[:, ~is_spoilt])
 
 
 @cuda_only

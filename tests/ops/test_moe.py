@@ -53,9 +53,9 @@ def test_exact_sums(dtype, tokens, top_k, shape, form):
 @each_format
 @pytest.mark.parametrize(("hidden", "width"), [(128, 128), (384, 256), (768, 384), (1152, 128)])
 def test_any_number_of_row_and_column_tiles(dtype, hidden, width, form):
-    """A cluster takes two tiles of either kind. MXFP4 has products for 32, 64 and 128 rows."""
-    ids = ids_with_counts([1, 32, 0, 33, 64, 65, 128, 129, 256, 300, 384, 1300])
-    check_exact(moe_call(dtype, ids, (12, hidden, width), form, limit=10.0))
+    """A cluster takes two tiles of either kind. Products come in sizes from 8 to 128 rows."""
+    ids = ids_with_counts([1, 32, 0, 33, 64, 65, 128, 129, 256, 300, 384, 1300, 8, 9, 16, 17])
+    check_exact(moe_call(dtype, ids, (16, hidden, width), form, limit=10.0))
 
 
 @cuda_only
@@ -68,6 +68,14 @@ def test_a_tiny_gpu_gives_the_same_bits(gpu_limits, multiprocessors, form):
     check_exact(call)
     gpu_limits(multiprocessors, 2)
     assert_same_bits(limited.run()["out"], call["out"])
+
+
+@cuda_only
+@each_format
+def test_a_block_may_take_many_weight_blocks(gpu_limits, form):
+    """Without wgmma they come in runs, of which an expert's last is shorter."""
+    gpu_limits(2, 2)
+    check_exact(moe_call(BF16, ids_with_counts([3, 200, 12, 50, 20]), (5, 1408, 128), form))
 
 
 @each_format

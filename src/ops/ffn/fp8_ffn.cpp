@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <vector>
 
 #include "onepass/ffn.h"
@@ -9,7 +10,8 @@ namespace {
 
 class Fp8Ffn {
  public:
-  // The workspace holds the gate-up stage's result, and then its scratch.
+  // The workspace holds the gate-up stage's result, its scratch, and then that of each GEMM in
+  // turn.
   struct Plan {
     GateUpStage::Plan gate_up;
     MatmulPlan down;
@@ -42,20 +44,27 @@ class Fp8Ffn {
   }
 
   [[nodiscard]] Plan plan(const Gpu& gpu) const {
-    return {.gate_up = gate_up_.plan(gpu),
-            .down = plan_matmul(down_.shape, gpu, /*overlaps_previous=*/true),
-            .workspace_bytes = activated_.bytes() + gate_up_.scratch_bytes()};
+    const GateUpStage::Plan gate_up = gate_up_.plan(gpu);
+    const MatmulPlan down = plan_matmul(down_.shape, gpu, /*overlaps_previous=*/true);
+    return {.gate_up = gate_up,
+            .down = down,
+            .workspace_bytes =
+                row_bytes() + std::max(gate_up.gemm.workspace_bytes, down.workspace_bytes),
+            .counter_bytes = std::max(gate_up.gemm.counter_bytes, down.counter_bytes)};
   }
 
   void run_cuda(const Plan& plan, const onepass_context& context) const {
     auto* activated = static_cast<std::byte*>(context.workspace);
     // NOLINTNEXTLINE(clang-analyzer-core.NullPointerArithm): run_op has checked the workspace.
     std::byte* rest = activated + activated_.bytes();
-    gate_up_.run_cuda(activated_.as_output(activated), plan.gate_up, rest, context.stream);
-    matmul_cuda(down_from(activated), plan.down, context.stream);
+    const auto scratch = MatmulScratch::of(context, row_bytes());
+    gate_up_.run_cuda(activated_.as_output(activated), plan.gate_up, rest, scratch, context.stream);
+    matmul_cuda(down_from(activated), plan.down, scratch, context.stream);
   }
 
  private:
+  [[nodiscard]] size_t row_bytes() const { return activated_.bytes() + gate_up_.scratch_bytes(); }
+
   [[nodiscard]] MatmulParams down_from(void* activated) const {
     MatmulParams params = down_;
     params.x = activated_.as_operand(activated);

@@ -7,6 +7,7 @@ namespace {
 
 class Fp8GateUp {
  public:
+  // The workspace holds the stage's scratch, and then the GEMM's.
   struct Plan {
     GateUpStage::Plan stage;
     size_t workspace_bytes;
@@ -27,11 +28,15 @@ class Fp8GateUp {
   void run_cpu() const { stage_.run_cpu(out_); }
 
   [[nodiscard]] Plan plan(const Gpu& gpu) const {
-    return {.stage = stage_.plan(gpu), .workspace_bytes = stage_.scratch_bytes()};
+    const GateUpStage::Plan stage = stage_.plan(gpu);
+    return {.stage = stage,
+            .workspace_bytes = stage_.scratch_bytes() + stage.gemm.workspace_bytes,
+            .counter_bytes = stage.gemm.counter_bytes};
   }
 
   void run_cuda(const Plan& plan, const onepass_context& context) const {
-    stage_.run_cuda(out_, plan.stage, context.workspace, context.stream);
+    stage_.run_cuda(out_, plan.stage, context.workspace,
+                    MatmulScratch::of(context, stage_.scratch_bytes()), context.stream);
   }
 
  private:

@@ -93,9 +93,9 @@ GateUpStage::Plan GateUpStage::plan(const Gpu& gpu) const {
 
 #ifdef ONEPASS_WITH_CUDA
 void GateUpStage::run_cuda(const RowOutput& out, const Plan& plan, void* scratch,
-                           void* stream) const {
+                           const MatmulScratch& gemm_scratch, void* stream) const {
   if (quantizes_input()) quantize_cuda(quantize_params(scratch), plan.quantize, stream);
-  matmul_cuda(matmul_params(out, scratch), plan.gemm, stream);
+  matmul_cuda(matmul_params(out, scratch), plan.gemm, gemm_scratch, stream);
 }
 #endif
 

@@ -43,7 +43,8 @@ class GateUpStage {
 
   void run_cpu(const RowOutput& out) const;
   [[nodiscard]] Plan plan(const Gpu& gpu) const;
-  void run_cuda(const RowOutput& out, const Plan& plan, void* scratch, void* stream) const;
+  void run_cuda(const RowOutput& out, const Plan& plan, void* scratch,
+                const MatmulScratch& gemm_scratch, void* stream) const;
 
  private:
   void check_input(const Tensor& scales);

@@ -24,12 +24,21 @@ MatmulOperand to_operand(const Tensor& matrix, const Tensor& scales) {
 }
 
 #ifdef ONEPASS_WITH_CUDA
-void matmul_cuda(const MatmulParams& params, const MatmulPlan& plan, void* stream) {
+void matmul_cuda(const MatmulParams& params, const MatmulPlan& plan, const MatmulScratch& scratch,
+                 void* stream) {
   switch (plan.kernel) {
     case MatmulKernel::kSplitK:
-      return if_built<Arch::kSm90a, matmul_split_k_cuda>(params, plan, stream);
+      if_built<Arch::kSm90a, matmul_split_k_cuda>(params, plan, stream);
+      break;
     case MatmulKernel::kPersistent:
-      return if_built<Arch::kSm90a, matmul_persistent_cuda>(params, plan, stream);
+      if_built<Arch::kSm90a, matmul_persistent_cuda>(params, plan, stream);
+      break;
+    case MatmulKernel::kStreamK:
+      if_built<Arch::kSm80, matmul_stream_k_cuda>(params, plan, scratch, stream);
+      break;
+    case MatmulKernel::kTiled:
+      if_built<Arch::kSm80, matmul_tiled_cuda>(params, plan, stream);
+      break;
   }
 }
 #endif

@@ -3,6 +3,7 @@
 // products.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 
 #include "core/tensor.h"
@@ -40,6 +41,18 @@ struct MatmulParams {
   onepass_dtype dtype;  // What sums are rounded to, and the type of 16-bit operands.
 };
 
+// The workspace and the counters that the plan asks for.
+struct MatmulScratch {
+  void* parts;
+  uint32_t* counters;
+
+  static MatmulScratch of(const onepass_context& context, size_t workspace_offset) {
+    // NOLINTNEXTLINE(clang-analyzer-core.NullPointerArithm): run_op has checked the workspace.
+    return {.parts = static_cast<char*>(context.workspace) + workspace_offset,
+            .counters = static_cast<uint32_t*>(context.counters)};
+  }
+};
+
 // Checks that TMA and 16-byte stores can address the rows of `matrix`.
 void check_matrix_layout(const Tensor& matrix);
 
@@ -47,10 +60,14 @@ void check_matrix_layout(const Tensor& matrix);
 MatmulOperand to_operand(const Tensor& matrix, const Tensor& scales = {});
 
 void matmul_cpu(const MatmulParams& params);
-void matmul_cuda(const MatmulParams& params, const MatmulPlan& plan, void* stream);
+void matmul_cuda(const MatmulParams& params, const MatmulPlan& plan, const MatmulScratch& scratch,
+                 void* stream);
 
 // The launchers that matmul_cuda chooses between.
 void matmul_split_k_cuda(const MatmulParams& params, const MatmulPlan& plan, void* stream);
 void matmul_persistent_cuda(const MatmulParams& params, const MatmulPlan& plan, void* stream);
+void matmul_stream_k_cuda(const MatmulParams& params, const MatmulPlan& plan,
+                          const MatmulScratch& scratch, void* stream);
+void matmul_tiled_cuda(const MatmulParams& params, const MatmulPlan& plan, void* stream);
 
 }  // namespace onepass

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <bit>
 
+#include "core/error.h"
+#include "onepass/core.h"
 #include "runtime/packing.h"
 
 namespace onepass {
@@ -14,6 +16,8 @@ int split_k::resident_blocks(int tile_tokens, const Gpu& gpu) {
 }
 
 namespace {
+
+// ---- Hopper -------------------------------------------------------------------------------------
 
 // `k_blocks` is the length of one split.
 split_k::Pacing plan_pacing(int tile_tokens, int k_blocks, bool shares_multiprocessors) {
@@ -100,15 +104,94 @@ MatmulPlan plan_persistent(const MatmulShape& shape, const Gpu& gpu, bool overla
                                 .overlaps_previous = overlaps_previous})};
 }
 
-}  // namespace
-
-MatmulPlan plan_matmul(const MatmulShape& shape, const Gpu& gpu, bool overlaps_previous) {
+MatmulPlan plan_for_hopper(const MatmulShape& shape, const Gpu& gpu, bool overlaps_previous) {
   // A persistent block does four times the work of a split-K block in under twice the time, but
   // splits K at most in two. It wins once even unsplit blocks would have to share multiprocessors.
   const MatmulPlan split = plan_split_k(shape, gpu, overlaps_previous);
   const bool is_large =
       split.token_tiles > 1 && split.launch.shape().blocks / split.splits > gpu.multiprocessors;
   return shape.is_fp8 && is_large ? plan_persistent(shape, gpu, overlaps_previous) : split;
+}
+
+// ---- Other GPUs ---------------------------------------------------------------------------------
+
+Launch accept_tiled(int64_t blocks, const Gpu& gpu, bool overlaps_previous) {
+  return gpu.accept({.blocks = blocks,
+                     .threads = tiled::kThreads,
+                     .shared_bytes = tiled::kPipelineBytes,
+                     .overlaps_previous = overlaps_previous});
+}
+
+MatmulPlan plan_stream_k(const MatmulShape& shape, const Gpu& gpu, bool overlaps_previous) {
+  using namespace tiled;
+  const int largest = shape.is_fp8 && shape.tokens > kSomeTokens ? kMaxTokens : kSomeTokens;
+  const int tile_tokens = shape.tokens <= kFewTokens ? kFewTokens : largest;
+  const int token_tiles = ceil_div(shape.tokens, tile_tokens);
+  const int64_t length = int64_t{shape.weight_blocks()} * shape.k_blocks();
+  if (length > INT32_MAX)
+    reject("weight", "fewer than 2^31 tiles of 16 KiB", length, ONEPASS_UNSUPPORTED);
+
+  // One block adds up all parts of a tile, so shorter shares would cost more than they save.
+  constexpr int kShortShare = 4;
+  const int least_share = std::min(shape.k_blocks(), kShortShare);
+  const int room = std::min<int>(gpu.multiprocessors, ONEPASS_COUNTER_BYTES / sizeof(uint32_t));
+  const int64_t share =
+      std::max<int64_t>(ceil_div<int64_t>(length, std::max(room / token_tiles, 1)), least_share);
+  const int64_t shares = ceil_div(length, share);
+  const int64_t parts = (shares + shape.weight_blocks() - 1) * token_tiles;
+  return {.kernel = MatmulKernel::kStreamK,
+          .tile_tokens = tile_tokens,
+          .token_tiles = token_tiles,
+          .column_tiles = ceil_div(shape.width, kWeightBlock),
+          .share = static_cast<int>(share),
+          .launch = accept_tiled(shares * token_tiles, gpu, overlaps_previous),
+          .workspace_bytes = parts * part_bytes(tile_tokens),
+          .counter_bytes = shares > 1 ? shares * token_tiles * sizeof(uint32_t) : 0};
+}
+
+MatmulPlan plan_tiled(const MatmulShape& shape, const Gpu& gpu, bool overlaps_previous) {
+  const int token_tiles = ceil_div(shape.tokens, tiled::kMaxTokens);
+  const int64_t products = int64_t{token_tiles} * shape.weight_blocks();
+  const int run_blocks = shape.is_gated ? 2 : tiled::run_blocks(products, shape.k_blocks(), gpu);
+  const int column_tiles = ceil_div(shape.weight_blocks(), run_blocks);
+  return {.kernel = MatmulKernel::kTiled,
+          .tile_tokens = tiled::kMaxTokens,
+          .token_tiles = token_tiles,
+          .column_tiles = column_tiles,
+          .run_blocks = run_blocks,
+          .launch = accept_tiled(int64_t{token_tiles} * column_tiles, gpu, overlaps_previous)};
+}
+
+// With many tokens, stream-K pays only where whole tiles would leave much of their last wave idle.
+MatmulPlan plan_without_wgmma(const MatmulShape& shape, const Gpu& gpu, bool overlaps_previous) {
+  constexpr int kMostWaves = 2;  // This bounds the workspace.
+  constexpr int kPartCost = 2;   // In K blocks: the time to store a part and add it again.
+  if (!shape.is_fp8 || shape.tokens <= tiled::kSomeTokens)
+    return plan_stream_k(shape, gpu, overlaps_previous);
+  const MatmulPlan whole = plan_tiled(shape, gpu, overlaps_previous);
+  const auto waves = ceil_div<int64_t>(whole.launch.shape().blocks, gpu.multiprocessors);
+  if (waves > kMostWaves || whole.token_tiles > gpu.multiprocessors) return whole;
+  const MatmulPlan split = plan_stream_k(shape, gpu, overlaps_previous);
+  const int parts =
+      ceil_div(split.share, shape.k_blocks()) + ceil_div(shape.k_blocks(), split.share);
+  const int64_t split_time = split.share + int64_t{kPartCost} * parts;
+  return split_time < waves * whole.run_blocks * shape.k_blocks() ? split : whole;
+}
+
+}  // namespace
+
+// A long run fills the pipeline less often, but there must be enough runs to balance the GPU.
+int tiled::run_blocks(int64_t products, int k_blocks, const Gpu& gpu) {
+  constexpr int kLongRun = 32;  // In K blocks.
+  constexpr int kLeastWaves = 4;
+  const int64_t affordable = products / (int64_t{kLeastWaves} * gpu.multiprocessors);
+  return static_cast<int>(
+      std::bit_floor<uint64_t>(std::clamp<int64_t>(affordable, 1, ceil_div(kLongRun, k_blocks))));
+}
+
+MatmulPlan plan_matmul(const MatmulShape& shape, const Gpu& gpu, bool overlaps_previous) {
+  return gpu.arch == Arch::kSm90a ? plan_for_hopper(shape, gpu, overlaps_previous)
+                                  : plan_without_wgmma(shape, gpu, overlaps_previous);
 }
 
 }  // namespace onepass

@@ -1,6 +1,7 @@
 // Chooses a GEMM's kernel, tiles and launch.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 
 #include "core/portable.h"
@@ -26,6 +27,11 @@ struct MatmulShape {
 
   [[nodiscard]] ONEPASS_INLINE int k_blocks() const {
     return ceil_div(k, is_fp8 ? kKBlockBytes : kKBlockBytes / 2);
+  }
+
+  // Of both matrices, if there are two.
+  [[nodiscard]] ONEPASS_INLINE int weight_blocks() const {
+    return ceil_div(width, kWeightBlock) * (is_gated ? 2 : 1);
   }
 };
 
@@ -88,18 +94,44 @@ constexpr int shared_bytes(bool is_gated) {
 
 }  // namespace persistent
 
-enum class MatmulKernel : uint8_t { kSplitK, kPersistent };
+// The kernels of every GPU but Hopper. A thread block multiplies a tile of tokens by a *run* of
+// weight blocks, and has a multiprocessor to itself.
+namespace tiled {
 
-// In both kernels, a cluster computes one tile of the output at a time.
+inline constexpr int kThreads = 256;
+inline constexpr int kPipelineBytes = 98 << 10;
+
+// The sizes of a tile.
+inline constexpr int kFewTokens = 16;
+inline constexpr int kSomeTokens = 64;
+inline constexpr int kMaxTokens = 128;
+
+// Of one weight block's partial sums, in the stream-K kernel's workspace.
+constexpr size_t part_bytes(int tile_tokens) { return sizeof(float) * kWeightBlock * tile_tokens; }
+
+// The weight blocks in a run of an ungated product. `products` counts all pairs of a weight block
+// and a tile of tokens.
+int run_blocks(int64_t products, int k_blocks, const Gpu& gpu);
+
+}  // namespace tiled
+
+// The first two are Hopper's.
+enum class MatmulKernel : uint8_t { kSplitK, kPersistent, kStreamK, kTiled };
+
+// In Hopper's kernels, a cluster computes one tile of the output at a time.
 struct MatmulPlan {
   MatmulKernel kernel;
   int tile_tokens;
   int token_tiles;
   int column_tiles;
-  int splits;              // Of K.
+  int splits;              // Of K, on Hopper.
   int whole_tiles;         // For kPersistent only: how many tiles come before those that are split.
   split_k::Pacing pacing;  // For kSplitK only.
+  int share;               // For kStreamK only: the K blocks that a thread block takes.
+  int run_blocks;          // For kTiled only.
   Launch launch;
+  size_t workspace_bytes;
+  size_t counter_bytes;
 };
 
 // With `overlaps_previous`, the stream's previous kernel belongs to the same call.

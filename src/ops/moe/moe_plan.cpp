@@ -98,23 +98,45 @@ size_t lay_out(const MoeShape& shape, by_expert::Plan& plan) {
   return end;
 }
 
-by_expert::SlabLaunches plan_slab(const MoeShape& shape, int tokens, int columns, const Gpu& gpu) {
+by_expert::SlabLaunches plan_paired_products(const MoeShape& shape, int tokens, int columns,
+                                             const Gpu& gpu) {
   using namespace by_expert;
-  constexpr int kManyTokens = 512;
   const int64_t tickets =
       int64_t{most_tiles(shape, tokens)} *
       (ceil_div(shape.width, kCluster * kWeightBlock) + ceil_div(columns, kClusterColumns));
   const int clusters = std::max(gpu.multiprocessors / gpu.require_cluster(kCluster), 1);
-  const int runs = tokens >= kManyTokens ? kCombineRuns : 1;
-  SlabLaunches launches{
-      .products = gpu.accept({.arch = Arch::kSm90a,
-                              .blocks = std::min<int64_t>(clusters, tickets) * kCluster,
-                              .threads = persistent::kThreads,
-                              .cluster_size = kCluster,
-                              .shared_bytes = kSharedBytes,
+  return {.kernel = ProductsKernel::kPaired,
+          .products = gpu.accept({.arch = Arch::kSm90a,
+                                  .blocks = std::min<int64_t>(clusters, tickets) * kCluster,
+                                  .threads = persistent::kThreads,
+                                  .cluster_size = kCluster,
+                                  .shared_bytes = kSharedBytes,
+                                  .overlaps_previous = true})};
+}
+
+by_expert::SlabLaunches plan_tiled_products(const MoeShape& shape, int tokens, int columns,
+                                            const Gpu& gpu) {
+  using namespace by_expert;
+  const int64_t tiles = most_tiles(shape, tokens);
+  const int64_t down_products = tiles * (columns / kWeightBlock);
+  const int64_t tickets = tiles * (shape.width / kWeightBlock) + down_products;
+  return {
+      .kernel = ProductsKernel::kTiled,
+      .products = gpu.accept({.blocks = std::min<int64_t>(gpu.multiprocessors, tickets),
+                              .threads = tiled::kThreads,
+                              .shared_bytes = kTiledSharedBytes,
                               .overlaps_previous = true}),
-      .warp_runs = runs,
-      .token_warps = ceil_div(columns, runs * kRunColumns)};
+      .run_blocks = tiled::run_blocks(down_products, shape.width / shape.k_block_columns(), gpu)};
+}
+
+by_expert::SlabLaunches plan_slab(const MoeShape& shape, int tokens, int columns, const Gpu& gpu) {
+  using namespace by_expert;
+  constexpr int kManyTokens = 512;
+  SlabLaunches launches = gpu.arch == Arch::kSm90a
+                              ? plan_paired_products(shape, tokens, columns, gpu)
+                              : plan_tiled_products(shape, tokens, columns, gpu);
+  launches.warp_runs = tokens >= kManyTokens ? kCombineRuns : 1;
+  launches.token_warps = ceil_div(columns, launches.warp_runs * kRunColumns);
   if (shape.is_grouped) return launches;
   launches.combine = gpu.accept({.blocks = ceil_div(tokens * launches.token_warps, kCombineWarps),
                                  .threads = kCombineWarps * kWarpSize,
@@ -206,8 +228,13 @@ void run_chunk(const MoeParams& params, const by_expert::Plan& plan, const by_ex
                                    ? Rows::with_stride(params.out.row<uint16_t>(chunk.first_token),
                                                        params.out.stride)
                                    : Rows::with_stride(workspace + plan.results_offset, columns)};
-    if_built<Arch::kSm90a, products_cuda>(params, chunk, sorted, rows, slab, planned.products,
-                                          context.stream);
+    if (planned.kernel == ProductsKernel::kPaired) {
+      if_built<Arch::kSm90a, products_cuda>(params, chunk, sorted, rows, slab, planned.products,
+                                            context.stream);
+    } else {
+      if_built<Arch::kSm80, tiled_products_cuda>(params, chunk, sorted, rows, slab, planned,
+                                                 context.stream);
+    }
     if (planned.combine) combine_cuda(params, chunk, slab, planned, context.stream);
   }
 }

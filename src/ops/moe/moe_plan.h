@@ -31,9 +31,10 @@ constexpr int segment_bytes(bool is_mxfp4) { return is_mxfp4 ? 64 : 128; }
 namespace by_expert {
 
 inline constexpr int kTileRows = persistent::kBlockTokens;
-inline constexpr int kCluster = 2;
+inline constexpr int kCluster = 2;  // These three are for Hopper's products.
 inline constexpr int kStages = 4;
 inline constexpr int kSharedBytes = 218112;
+inline constexpr int kTiledSharedBytes = tiled::kPipelineBytes + 1024;  // For those of other GPUs.
 inline constexpr int kMaxSlabs = 4;
 inline constexpr int kSpanRoutes = 4096;  // That one block sorts.
 inline constexpr int kSortWarps = 16;
@@ -45,13 +46,19 @@ inline constexpr int kCombineRuns = 4;  // For each warp, if there are many toke
 // The FP8 groups of a token that one warp quantises, in the blocks beside the sort's.
 inline constexpr int kWarpGroups = 8;
 
-// An expert's tiles are taken in pairs, which share their weights. Its last may be alone.
+// Hopper takes an expert's tiles in pairs, which share their weights. Its last may be alone.
 enum class Pairing : uint8_t { kAlone, kFirst, kSecond };
 
 struct alignas(4) RowTile {
   int16_t expert;
   Pairing pairing;
   bool is_only_reader;  // No tile outside its pair reads the same weights.
+
+  // What each block of the gate-up's columns takes off the tile's `unfinished`. On Hopper, that is
+  // one for each consumer warp of the tile and of its partner. The sort counts on as many.
+  [[nodiscard]] ONEPASS_INLINE int arrivals_per_block() const {
+    return (pairing == Pairing::kAlone ? 1 : 2) * persistent::kConsumerWarps;
+  }
 };
 
 struct Schedule {
@@ -63,7 +70,7 @@ struct Schedule {
 struct SortedRoutes {
   Schedule* schedule;
   RowTile* tiles;
-  int* unfinished;   // For each tile, the warps that have yet to store their part of its gate-up.
+  int* unfinished;   // For each tile, the arrivals that its gate-up still lacks.
   int* routes;       // kTileRows for each tile, of which the last may be -1.
   int* span_counts;  // [spans, experts], if there are several.
   int spans;
@@ -87,8 +94,12 @@ struct Slab {
   Rows results;  // For each route of the chunk.
 };
 
+enum class ProductsKernel : uint8_t { kPaired, kTiled };  // The first is Hopper's.
+
 struct SlabLaunches {
+  ProductsKernel kernel;
   Launch products;
+  int run_blocks;  // For kTiled only: those of the down weights that a ticket takes.
   Launch combine;
   int warp_runs;  // These two are for the combine.
   int token_warps;
@@ -153,6 +164,9 @@ void sort_cuda(const MoeParams& params, const Chunk& chunk, const SortedRoutes& 
                const RowOutput& x, const ChunkLaunches& planned, void* stream);
 void products_cuda(const MoeParams& params, const Chunk& chunk, const SortedRoutes& sorted,
                    const ChunkRows& rows, const Slab& slab, const Launch& planned, void* stream);
+void tiled_products_cuda(const MoeParams& params, const Chunk& chunk, const SortedRoutes& sorted,
+                         const ChunkRows& rows, const Slab& slab, const SlabLaunches& planned,
+                         void* stream);
 void combine_cuda(const MoeParams& params, const Chunk& chunk, const Slab& slab,
                   const SlabLaunches& planned, void* stream);
 

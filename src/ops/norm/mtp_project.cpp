@@ -10,7 +10,7 @@ namespace {
 
 class MtpProject {
  public:
-  // The workspace holds the normalised rows.
+  // The workspace holds the normalised rows, and then the GEMM's scratch.
   struct Plan {
     NormPlan norm;
     MatmulPlan gemm;
@@ -52,14 +52,17 @@ class MtpProject {
   }
 
   [[nodiscard]] Plan plan(const Gpu& gpu) const {
+    const MatmulPlan gemm = plan_matmul(gemm_.shape, gpu, /*overlaps_previous=*/true);
     return {.norm = plan_mtp_norm(inputs_.params, inputs_.aligned, /*precedes_gemm=*/true, gpu),
-            .gemm = plan_matmul(gemm_.shape, gpu, /*overlaps_previous=*/true),
-            .workspace_bytes = row_bytes()};
+            .gemm = gemm,
+            .workspace_bytes = row_bytes() + gemm.workspace_bytes,
+            .counter_bytes = gemm.counter_bytes};
   }
 
   void run_cuda(const Plan& plan, const onepass_context& context) const {
     mtp_norm_cuda(norm_into(context.workspace), plan.norm, context.stream);
-    matmul_cuda(gemm_of(context.workspace), plan.gemm, context.stream);
+    matmul_cuda(gemm_of(context.workspace), plan.gemm, MatmulScratch::of(context, row_bytes()),
+                context.stream);
   }
 
  private:
