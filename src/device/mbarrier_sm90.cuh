@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "device/cluster.cuh"
+#include "device/elect.cuh"
 #include "device/shared_memory.cuh"
 #include "device/warp.cuh"
 
@@ -17,15 +18,6 @@ inline constexpr bool kAllLanesArrive = true;
 #else
 inline constexpr bool kAllLanesArrive = false;
 #endif
-
-// True in one lane of a converged warp. Unlike a test of the lane index, it lets the compiler keep
-// a copy's operands in uniform registers.
-__device__ inline bool elect_one() {
-  uint32_t elected;
-  asm volatile("{ .reg .pred p; elect.sync _|p, 0xFFFFFFFF; selp.u32 %0, 1, 0, p; }"
-               : "=r"(elected));
-  return elected != 0;
-}
 
 // Shows this thread's newly initialised barriers to TMA.
 __device__ inline void fence_barrier_initialization() {

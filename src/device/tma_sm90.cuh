@@ -4,6 +4,7 @@
 #include <array>
 #include <cstdint>
 
+#include "device/bulk_prefetch.cuh"
 #include "device/cluster.cuh"
 #include "device/mbarrier_sm90.cuh"
 #include "device/shared_memory.cuh"
@@ -71,9 +72,6 @@ __device__ inline void tma_load(SharedAddress destination, const CUtensorMap& ma
       : "memory");
 }
 
-// The encodings that createpolicy gives.
-enum class L2Policy : uint64_t { kNormal = 0x1000000000000000, kEvictFirst = 0x12F0000000000000 };
-
 __device__ inline void tma_load(SharedAddress destination, const CUtensorMap& map,
                                 const TmaCoordinates& corner, Mbarrier barrier, L2Policy policy) {
   asm volatile(
@@ -128,12 +126,6 @@ __device__ inline void wait_for_tma_stores() {
 __device__ inline void tma_prefetch(const CUtensorMap& map, const TmaCoordinates& corner) {
   asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map),
                "r"(corner[3]), "r"(corner[2]), "r"(corner[1]), "r"(corner[0]));
-}
-
-// The address and the size are multiples of 16.
-__device__ inline void prefetch_bulk(const void* address, int bytes, L2Policy policy) {
-  asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(address),
-               "r"(bytes), "l"(static_cast<uint64_t>(policy)));
 }
 
 __device__ inline void prefetch_tensor_map(const CUtensorMap& map) {
