@@ -106,6 +106,8 @@ TEST_F(SmallGpus, EveryOperationHasAPlanOnEachOfThem) {
     calls.push_back({"gqa", {{"batch", count}, {"slots", 1 << 17}}});
     calls.push_back({"gqa", {{"tokens", 64 * count}, {"slots", 1 << 17}}});
     calls.push_back({"select_keys", {{"tokens", count}, {"keys", 1 << 17}}});
+    for (const char* op : {"top_k", "select_keys"})
+      calls.push_back({op, {{"tokens", count}, {"keys", 1 << 22}}});
     calls.push_back({"mask_to_indices", {{"tokens", count}, {"keys", 1 << 20}}});
     calls.push_back({"linear", {{"tokens", std::min<int64_t>(count, ONEPASS_MAX_LINEAR_TOKENS)}}});
     calls.push_back({"fp8_ffn", {{"tokens", count}, {"width", 4096}}});

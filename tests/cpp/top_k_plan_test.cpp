@@ -7,6 +7,7 @@
 #include "core/error.h"
 #include "gpus.h"
 #include "onepass/core.h"
+#include "ops/select/part_select.h"
 #include "ops/select/radix_select.h"
 #include "ops/select/select_keys.h"
 
@@ -14,6 +15,7 @@ namespace onepass {
 namespace {
 
 constexpr Gpu kH100{.multiprocessors = 132};
+constexpr size_t kRoom = size_t{64} << 20;
 
 void check_cluster(const RadixSelectPlan& plan, int columns, const Gpu& gpu) {
   EXPECT_TRUE(std::has_single_bit<unsigned>(plan.cluster_size));
@@ -38,7 +40,9 @@ TEST(RadixSelectPlan, TheBitmapsHoldARowAndFitSharedMemory) {
   for (const int rows : {1, 9, 132, 265, 1 << 20}) {
     for (const int columns :
          {0, 1, 8191, 8192, 12288, 131072, 131073, 1 << 19, (1 << 19) + 1, 1 << 20, 1 << 22}) {
-      for (const Gpu& gpu : every_hopper()) check_plan(rows, columns, gpu);
+      for (const Gpu& gpu : every_gpu()) {
+        if (!plan_part_select(rows, columns, 512, kRoom, gpu)) check_plan(rows, columns, gpu);
+      }
     }
   }
 }
@@ -50,6 +54,38 @@ TEST(RadixSelectPlan, LessSharedMemoryTakesALargerCluster) {
   const RadixSelectPlan plan = plan_radix_select(1, 1 << 20, gpu);
   EXPECT_EQ(plan.cluster_size, 4);
   EXPECT_TRUE(gpu.accept(plan.shape(1)));
+}
+
+// Each part has a choice to make, even if cutting at whole vectors shortens it.
+void check_parts(int rows, int columns, int k, const Gpu& gpu) {
+  SCOPED_TRACE(concat(k, " of ", rows, " x ", columns, " on ", gpu.multiprocessors));
+  const auto plan = plan_part_select(rows, columns, k, kRoom, gpu);
+  if (!plan) return;
+  EXPECT_NE(gpu.arch, Arch::kSm90a);
+  EXPECT_EQ(gpu.accept(plan->shape(rows)).shape().blocks, int64_t{rows} * plan->parts);
+  EXPECT_LE(plan->workspace_bytes(rows), kRoom);
+  EXPECT_LE(plan->counter_bytes(rows), ONEPASS_COUNTER_BYTES);
+  for (int count = columns; count > 0; count -= count / 8 + 1) {
+    const int parts = std::min(plan->useful_parts(count), plan->parts);
+    EXPECT_TRUE(parts == 1 || count / parts - 8 > k) << count;
+  }
+}
+
+TEST(PartSelectPlan, FitsTheGpuAndItsRoom) {
+  for (const int rows : {1, 9, 132, 1025, 1 << 18}) {
+    for (const int columns : {1, 65537, 1 << 18, (1 << 19) + 1, 1 << 22}) {
+      for (const int k : {1, 2048, 70'000, 1 << 20, 1 << 30}) {
+        for (const Gpu& gpu : every_gpu()) check_parts(rows, columns, k, gpu);
+      }
+    }
+  }
+}
+
+TEST(PartSelectPlan, ALoneLongRowTakesManyBlocksWithoutClusters) {
+  const Gpu gpu = gpu_of(nominal_facts(86, 82), 82, 1);
+  EXPECT_GE(plan_part_select(1, 1 << 20, 2048, kRoom, gpu).value_or(PartSelectPlan{}).parts, 16);
+  EXPECT_EQ(plan_part_select(1, 1 << 20, 2048, 0, gpu).value_or(PartSelectPlan{}).parts, 1);
+  EXPECT_FALSE(plan_part_select(82, 1 << 17, 2048, kRoom, gpu));
 }
 
 constexpr int kLargeK = WarpSelectPlan::kMaxK + 1;
@@ -75,16 +111,17 @@ void check_chunks(int tokens, int capacity, const Gpu& gpu) {
   EXPECT_LE(plan.workspace_bytes, SelectKeysPlan::kMaxWorkspaceBytes);
   if (plan.few_tokens) return;
   const int chunks = ceil_div(tokens, plan.chunk_tokens);
-  EXPECT_EQ(clusters_of(plan.lists), plan.chunk_tokens);
-  EXPECT_EQ((chunks - 1) * plan.chunk_tokens + clusters_of(plan.last_lists), tokens);
+  const int parts = plan.part_selection ? plan.part_selection->parts : 1;
+  EXPECT_EQ(clusters_of(plan.lists) / parts, plan.chunk_tokens);
+  EXPECT_EQ((chunks - 1) * plan.chunk_tokens + clusters_of(plan.last_lists) / parts, tokens);
   EXPECT_LE(plan.first_scores.shape().blocks, gpu.multiprocessors);
-  EXPECT_EQ(plan.counter_bytes, 0);
+  EXPECT_EQ(plan.counter_bytes, parts > 1 ? sizeof(uint32_t) * plan.chunk_tokens : 0);
 }
 
 TEST(SelectKeysPlan, TheChunksListEveryTokenOnce) {
   for (const int tokens : {1, 13, 24, 48, 1000, 8192}) {
     for (const int capacity : {kLargeK, kLargeK + 1, 1 << 17, 1 << 22}) {
-      for (const Gpu& gpu : every_hopper()) check_chunks(tokens, capacity, gpu);
+      for (const Gpu& gpu : every_gpu()) check_chunks(tokens, capacity, gpu);
     }
   }
 }
@@ -104,7 +141,7 @@ void check_many_tokens(int capacity, int k, const Gpu& gpu) {
 TEST(SelectKeysPlan, APromptIsOneLaunchHoweverWideItsTable) {
   for (const int capacity : {2049, 1 << 15, 1 << 22}) {
     for (const int k : {1, 512, 1025, WarpSelectPlan::kMaxK}) {
-      for (const Gpu& gpu : every_hopper()) check_many_tokens(capacity, k, gpu);
+      for (const Gpu& gpu : every_gpu()) check_many_tokens(capacity, k, gpu);
     }
   }
 }
@@ -173,10 +210,14 @@ TEST(SelectKeysPlan, OnlyTheCallsFirstKernelWaitsForTheCallersWork) {
   EXPECT_FALSE(unscored.last_lists.shape().overlaps_previous);
 }
 
-TEST(SelectKeysPlan, OnlyTheScoresNeedWgmma) {
-  constexpr Gpu kWithoutWgmma{.multiprocessors = 132, .arch = Arch::kSm90};
-  EXPECT_TRUE(plan_select_keys(one_request(1, 2048), kWithoutWgmma).lists);
-  EXPECT_THROW(plan_select_keys(one_request(1, 2049), kWithoutWgmma), Error);
+TEST(SelectKeysPlan, OnlyHopperScoresWithWgmma) {
+  for (const Gpu& gpu : every_gpu()) {
+    for (const int tokens : {1, 40, 8192}) {
+      const SelectKeysPlan plan = plan_select_keys(one_request(tokens, 1 << 17), gpu);
+      EXPECT_EQ(plan.has_wgmma, gpu.arch == Arch::kSm90a);
+      EXPECT_TRUE(plan.has_wgmma || !plan.few_tokens);
+    }
+  }
 }
 
 }  // namespace

@@ -163,7 +163,7 @@ FAULTS = {
     ),
     "top_k": Fault(
         "leaves the last column of a range out of the contest",
-        "select/top_k_rows_sm90.cu",
+        "select/top_k_rows.cu",
         "range.count, params.k, store)",
         "range.count - (range.count > params.k ? 1 : 0), params.k, store)",
         _cases("top_k"),

@@ -1,7 +1,9 @@
-"""select_keys for up to 32 tokens of up to 64 heads, which on CUDA is one kernel.
+"""select_keys for up to 32 tokens of up to 64 heads, which on Hopper is one kernel.
 
 It deals clusters to the tokens by their lengths, and a token's last cluster makes the list. That
 holds a row in registers if it can, with 8 scores to a thread and 4096 to a block.
+
+Other GPUs take two kernels, of which the second divides a long row into parts.
 """
 
 import math
@@ -26,6 +28,7 @@ both_widths = pytest.mark.parametrize("types", ["bf16", "fp8"])
 
 
 @cuda_only
+@pytest.mark.hopper
 @pytest.mark.parametrize(
     ("tokens", "heads", "kernels"),
     [
@@ -37,6 +40,21 @@ both_widths = pytest.mark.parametrize("types", ["bf16", "fp8"])
 )
 def test_which_kernels_a_call_takes(tokens, heads, kernels):
     call = select_call("fp8", [100], tokens, heads=heads).run()
+    assert sorted(map(kernel_of, launches(call.run))) == kernels
+
+
+@cuda_only
+@pytest.mark.portable
+@pytest.mark.parametrize(
+    ("tokens", "capacity", "kernels"),
+    [
+        (1, 1024, ["select_keys_lists", "select_keys_scores_mma"]),
+        (1, 2**19, ["select_keys_parts", "select_keys_scores_mma"]),
+        (1000, 2**19, ["select_keys_many_tokens_mma"]),
+    ],
+)
+def test_which_kernels_a_call_takes_without_wgmma(tokens, capacity, kernels):
+    call = select_call("fp8", [1000], tokens, page_size=1024, capacity=capacity).run()
     assert sorted(map(kernel_of, launches(call.run))) == kernels
 
 
@@ -103,6 +121,15 @@ def test_rows_around_the_registers_of_a_block_and_of_a_cluster(gpu_limits, clust
     check_select(call)
 
 
+@cuda_only
+@pytest.mark.parametrize("scores", SCORES)
+@pytest.mark.parametrize("k", [5, 8192, 20_000])
+def test_rows_around_the_lengths_that_add_a_part(scores, k):
+    """A row of over 2¹⁶ scores has a part for each 8192, but n parts only from n² k scores on."""
+    lengths = [k + 1, 65_536, 65_537, 73_727, 73_728, 73_729, 80_003]
+    check_select(call_with_scores([SCORES[scores](length) for length in lengths], k))
+
+
 @pytest.mark.parametrize("k", [1, 5, 259, BLOCK_SCORES, BLOCK_SCORES + 3, 2 * BLOCK_SCORES + 99])
 def test_ties_go_to_the_lowest_keys_across_threads_and_blocks(k):
     """In the second row, only the last block has scores above the ties."""
@@ -113,7 +140,7 @@ def test_ties_go_to_the_lowest_keys_across_threads_and_blocks(k):
     assert_equal(call["indices"][0, 0], list(range(k)))
 
 
-@cuda_only_cases("length", [BLOCK_SCORES + 9], [300, 8 * BLOCK_SCORES + 9])
+@cuda_only_cases("length", [BLOCK_SCORES + 9], [300, 8 * BLOCK_SCORES + 9, 70_001])
 def test_nan_anywhere_in_a_row_gives_a_bad_list(length):
     valid = call_with_scores([1 + torch.rand(length) for _ in range(4)], 100)
     call = valid.clone()

@@ -1,7 +1,8 @@
 """select_keys against float64 scores, on inputs that make every sum exact unless a test says not.
 
-On CUDA, groups of 12, 6 or 3 queries meet tiles of 64 keys, and blocks share those tiles evenly.
-Calls of up to 32 tokens and 64 heads have another kernel: see test_select_few_tokens.py.
+On CUDA, groups of queries meet tiles of 64 keys, and blocks share those tiles evenly. A group has
+12, 6 or 3 queries on Hopper, and 16 or 8 elsewhere. On Hopper, calls of up to 32 tokens and 64
+heads have another kernel: see test_select_few_tokens.py.
 """
 
 import math
@@ -14,7 +15,7 @@ from support import cuda_only, cuda_only_cases
 from support.compare import assert_equal, assert_rows_close, assert_same_bits, bits
 from support.culprits import runs_and_names
 from support.graphs import MIB
-from support.select_cache import KEY_SIZE, store_keys
+from support.select_cache import E4M3, KEY_SIZE, store_keys
 from support.select_keys import (
     TYPES,
     assert_bad_lists,
@@ -47,7 +48,7 @@ def test_16_bit_weights(types, weight_type):
 @both_widths
 @cuda_only_cases("heads", [2], [32, 64, 128])
 def test_queries_around_a_group_and_keys_around_a_tile(types, heads):
-    for tokens in (1, 2, 3, 4, 6, 7, 12, 13, 25):
+    for tokens in (1, 2, 3, 4, 6, 7, 9, 12, 13, 16, 17, 25):
         check_select(select_call(types, [63, 64, 65, 128, 129, tokens], tokens, heads=heads))
 
 
@@ -260,6 +261,38 @@ def test_nan_in_a_score_gives_a_bad_list(types, heads):
     call["weights"][2, 0, 3] = math.nan
     call.run_guarded()
     assert_bad_lists(call, valid, ([0, 1, 2], [3, 1, 0]))
+
+
+@pytest.mark.parametrize("argument", ["cache", "q"])
+@cuda_only_cases("tokens", [1], [5])
+def test_one_nan_code_gives_a_bad_list(argument, tokens):
+    """Without FP8 products, NaN has a path of its own. Request r has it in channel r."""
+    valid = select_call("fp8", [140] * (KEY_SIZE + 1), tokens, heads=40)
+    call, spoilt = valid.clone(), torch.arange(KEY_SIZE)
+    nans = torch.where(spoilt % 3 == 0, 0x7F, 0xFF).byte()
+    codes = call[argument].view(torch.uint8)
+    if argument == "cache":
+        codes[spoilt, torch.randperm(KEY_SIZE), spoilt] = nans
+    else:
+        codes[spoilt, :, spoilt % 40, spoilt] = nans[:, None]
+    call.run_guarded()
+    assert_bad_lists(call, valid, slice(KEY_SIZE))
+
+
+@pytest.mark.parametrize("tokens", [1, 3])
+def test_every_fp8_code_keeps_its_place_in_the_order(tokens):
+    """Each key has one code, which two heads of opposite signs make its score."""
+    codes = torch.randperm(256).byte()
+    codes = codes[codes % 128 != 0x7F]
+    keys = torch.zeros(len(codes), KEY_SIZE, dtype=torch.uint8)
+    keys[torch.arange(len(codes)), torch.randint(KEY_SIZE, codes.shape)] = codes
+    signs = torch.tensor([1.0, -1.0])
+    for k in (1, 60, *range(118, 137), 200):  # The subnormal codes lie in the middle.
+        call = select_call("fp8", [len(codes)], tokens, heads=2, k=k)
+        store_keys(call, 0, keys.view(E4M3), torch.ones(len(codes)))
+        call["q"].copy_((signs[:, None] * 2.0**-9).expand_as(call["q"]).to(E4M3))
+        call["weights"][:] = signs
+        check_select(call)
 
 
 @pytest.mark.parametrize("listing", ["pools", "tokens_and_tail"])

@@ -1,6 +1,7 @@
 """top_k gives the one right answer for any scores, ranges and sizes.
 
 On CUDA, few or long rows take a cluster of blocks each, more rows a block, and very many a warp.
+Without clusters, blocks select in parts of a row, and the last of them among the parts' best.
 """
 
 import math
@@ -122,6 +123,21 @@ def test_the_longest_rows(distribution):
     scores = DISTRIBUTIONS[distribution]((2, 2**22))
     check_top_k(top_k_call(scores, 2048))
     check_top_k(top_k_call(scores, 70_000, starts=ints([3, 2**22 - 70_003])))
+
+
+@cuda_only
+@SCORE_TYPES
+@pytest.mark.parametrize("k", [300, 200_000], ids=["parts", "segments"])
+def test_rows_beyond_a_blocks_bitmaps(gpu_limits, score_type, k):
+    """With 99 KB or 163 KB of shared memory, those hold 2¹⁸ or 2¹⁹ columns."""
+    gpu_limits(multiprocessors=2, cluster_size=1)
+    columns = 2**19 + 40_001
+    kinds = ("normal", "equal", "few values", "rising", "falling", "normal", "normal")
+    scores = torch.cat([DISTRIBUTIONS[kind]((1, columns)) for kind in kinds]).to(score_type)
+    scores[-2, 9] = scores[-1, -1] = math.nan
+    call = top_k_call(scores, k, starts=torch.arange(len(kinds)))
+    check_top_k(call.replace(scores=scores))
+    assert_equal(call["indices"][-2:], -2)
 
 
 @pytest.mark.parametrize("score_type", [torch.bfloat16, torch.float16], ids=["bf16", "fp16"])

@@ -49,6 +49,12 @@ def _select_keys_skewed():
     return select_call("fp8", lengths, 2, exact=False, **options)
 
 
+def _select_keys_parts():
+    """Every GPU but Hopper divides the rows of so wide a table into parts."""
+    lengths = torch.tensor([70_000, 300])[torch.randperm(2)].tolist()
+    return select_call("fp8", lengths, k=64, page_size=1024, capacity=2**19, exact=False)
+
+
 def _select_keys_wide(k):
     """With room for 2²² keys, the scores of about 30 queries could fill the GPU's workspace."""
     lengths = torch.randint(k + 100, k + 500, (2,)).tolist()
@@ -121,7 +127,7 @@ def _draw_case(draw):
     pool_size, page_size = draw.pick(1, 1, 4, draw.size(128)), draw.pick(None, draw.size(256))
 
     def shape():
-        # Heads are padded to 32, 64 or 128, and a block takes 384 at a time.
+        # Heads are padded to 32, 64 or 128, and a block takes 384 or 512 at a time.
         heads, batch = draw.pick(draw.size(128), 32, 64), draw.pick(draw.size(4), draw.size(150))
         tokens = draw_tokens(draw, batch, draw.size(200, 3, 6, 12))
         longest = draw.size(40000, *CLUSTER_EDGES[:2], least=8)
@@ -169,6 +175,7 @@ SPEC = Spec(
         "select_keys-two-kernels": partial(_select_keys, 11),
         "select_keys-packed": _select_keys_packed,
         "select_keys-skewed-long": _select_keys_skewed,
+        "select_keys-parts-long": _select_keys_parts,
         "select_keys-many-tokens": partial(_select_keys, 400),
         "select_keys-wide-long": partial(_select_keys_wide, 8),
         "select_keys-chunks-long": partial(_select_keys_wide, 2049),
@@ -192,7 +199,12 @@ SPEC = Spec(
         "select_keys-registers": lambda: select_call("fp8", [4200], k=300),
         "select_keys-fp8": lambda: select_call("fp8", [200, 70], 3, heads=128, page_size=64),
     },
-    sanitized_long=("select_keys-skewed-long", "select_keys-wide-long", "select_keys-chunks-long"),
+    sanitized_long=(
+        "select_keys-skewed-long",
+        "select_keys-parts-long",
+        "select_keys-wide-long",
+        "select_keys-chunks-long",
+    ),
     own_inputs=("q", "weights"),
     padding=Padding(["seq_lens"], {"indices": -1, "counts": 0}),
     domain=select_domain,

@@ -25,9 +25,9 @@ def _top_k(rows, columns, k):
     return top_k_call(torch.randn(rows, columns), k, starts=starts, ends=columns - ends)
 
 
-def _instance(dtype, repeats=1):
-    scores = torch.randn(3 * repeats, 1001).to(dtype)
-    return top_k_call(scores, 33, ends=ints([1001, 7, 500] * repeats))
+def _instance(dtype, repeats=1, columns=1001):
+    scores = torch.randn(3 * repeats, columns).to(dtype)
+    return top_k_call(scores, 33, ends=ints([columns, 7, 500] * repeats))
 
 
 # Bad input
@@ -78,6 +78,7 @@ SPEC = Spec(
     samples={
         "top_k": lambda: _top_k(5, 300, 20),
         "top_k-long": lambda: _top_k(2, 70_000, 512),
+        "top_k-parts-long": lambda: _top_k(1, 300_000, 20),
         "top_k-many-rows-long": lambda: _top_k(2200, 2000, 20),
     },
     check=check_top_k,
@@ -90,10 +91,12 @@ SPEC = Spec(
     other_instances={
         "top_k-fp16": lambda: _instance(FP16),
         "top_k-bf16": lambda: _instance(BF16),
+        "top_k-fp16-parts": lambda: _instance(FP16, columns=70_001),
+        "top_k-bf16-parts": lambda: _instance(BF16, columns=70_001),
         "top_k-fp16-many-rows": lambda: _instance(FP16, 750),
         "top_k-bf16-many-rows": lambda: _instance(BF16, 750),
     },
-    sanitized_long=("top_k-long", "top_k-many-rows-long"),
+    sanitized_long=("top_k-long", "top_k-parts-long", "top_k-many-rows-long"),
     own_inputs=("scores",),
     padding=Padding(["ends"], {"indices": -1}),
     domain=_domain,

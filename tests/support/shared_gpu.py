@@ -17,7 +17,7 @@ import torch
 from cuda.bindings import driver
 
 import onepass
-from onepass._native import CUDA_BACKEND, Device, c_api
+from onepass._native import CUDA_BACKEND, HOPPER, Device, c_api, compute_capability
 from support.compare import assert_same_bits
 from support.gqa import gqa_call
 from support.green_contexts import SCATTERED, checked, current, green_contexts, green_stream
@@ -38,7 +38,7 @@ WIDEST = {
     "hyper_connection-widest": lambda: hyper_call(BF16, (300, 8192)),
 }
 
-# Its 2^22 candidates need a cluster of 8 blocks, whatever the limits.
+# On Hopper, its 2^22 candidates need a cluster of 8 blocks, whatever the limits.
 LONGEST_ROW = "select_keys-chunks-long"
 ALL_BUT_THE_LONGEST = {
     name: build for name, build in (SAMPLES | WIDEST).items() if name != LONGEST_ROW
@@ -88,6 +88,9 @@ def samples_on_a_green_stream(multiprocessors):
 def samples_on_scattered_multiprocessors():
     """With only two pairs of multiprocessors, there is no room for a cluster of 8."""
     stream = green_stream(4, flags=SCATTERED)
+    if compute_capability() != HOPPER:  # No call needs one there.
+        check_all(SAMPLES | WIDEST, stream)
+        return
     check_all(ALL_BUT_THE_LONGEST, stream)
     with pytest.raises(ValueError, match="stream: expected room for a cluster of 8"):
         on_stream(SAMPLES[LONGEST_ROW](), stream).run()

@@ -1,4 +1,4 @@
-// The query heads, as both kernels that score keys prepare them.
+// The query heads, as all kernels that score keys prepare them.
 #pragma once
 
 #include <array>

@@ -26,11 +26,7 @@ RadixSelectPlan plan_radix_select(int rows, int columns, const Gpu& gpu) {
   constexpr unsigned kLongRun = 4096;  // In words. More take shared memory from other blocks.
   constexpr unsigned kMinWords = RadixSelectPlan::kMinWords;
 
-  // The bitmaps of the longest run, and of one more word, fit in shared memory.
-  const int bitmap_bytes = gpu.block_shared_bytes - RadixSelectPlan::kMemoryBytes;
-  const auto longest_run =
-      std::bit_floor<unsigned>(bitmap_bytes / RadixSelectPlan::kBytesPerWord - 1);
-
+  const unsigned longest_run = RadixSelectPlan::longest_run(gpu);
   const unsigned words = ceil_div(columns, 32);
   unsigned to_fill_gpu =
       std::bit_floor(std::min<unsigned>(gpu.multiprocessors / rows, words / kMinWords));

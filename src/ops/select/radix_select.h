@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <bit>
 #include <cstdint>
 #include <optional>
 #include <span>
@@ -56,10 +57,15 @@ struct RadixSelectPlan {
 
   static constexpr int memory_bytes(int words) { return kMemoryBytes + words * kBytesPerWord; }
 
+  // A power of two. The bitmaps of so many words, and of one more, fit in shared memory.
+  static constexpr int longest_run(const Gpu& gpu) {
+    const int bitmap_bytes = gpu.block_shared_bytes - kMemoryBytes;
+    return static_cast<int>(std::bit_floor<unsigned>(bitmap_bytes / kBytesPerWord - 1));
+  }
+
   // A launch may have fewer rows than were planned for.
   [[nodiscard]] LaunchShape shape(int rows) const {
-    return {.arch = Arch::kSm90,
-            .blocks = int64_t{rows} * cluster_size,
+    return {.blocks = int64_t{rows} * cluster_size,
             .threads = threads,
             .cluster_size = cluster_size,
             .shared_bytes = memory_bytes(max_words)};

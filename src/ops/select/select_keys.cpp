@@ -47,7 +47,8 @@ class SelectKeys {
       return;
     }
     if (plan.many_tokens) {
-      if_built<Arch::kSm90a, select_many_tokens_cuda>(params, plan, context);
+      plan.has_wgmma ? if_built<Arch::kSm90a, select_many_tokens_cuda>(params, plan, context)
+                     : if_built<Arch::kSm80, select_many_tokens_mma_cuda>(params, plan, context);
       return;
     }
     const int tokens = params.requests.tokens();
@@ -56,9 +57,14 @@ class SelectKeys {
                              .pitch = plan.pitch,
                              .first_token = first,
                              .end_token = first + std::min(plan.chunk_tokens, tokens - first)};
-      if (plan.pitch > 0)
-        if_built<Arch::kSm90a, score_keys_cuda>(params, plan, chunk, context.stream);
-      if_built<Arch::kSm90, list_keys_cuda>(params, plan, chunk, context.stream);
+      if (plan.pitch > 0) {
+        plan.has_wgmma
+            ? if_built<Arch::kSm90a, score_keys_cuda>(params, plan, chunk, context.stream)
+            : if_built<Arch::kSm80, score_keys_mma_cuda>(params, plan, chunk, context.stream);
+      }
+      plan.part_selection
+          ? if_built<Arch::kSm80, list_keys_in_parts_cuda>(params, plan, chunk, context)
+          : list_keys_cuda(params, plan, chunk, context.stream);
     }
   }
 
@@ -140,6 +146,7 @@ std::optional<LaunchShape> few_tokens_shape(const SelectKeysParams& params, int 
   constexpr int kLongestRow = 1 << 19;  // A longer one is selected faster by the larger clusters.
   constexpr int kLeastClusters = 4;     // For each token, so that equal shares waste few blocks.
   constexpr int kBlockKeys = Kernel::kThreads / 128 * SelectKeysPlan::kTileKeys;  // At least.
+  if (gpu.arch != Arch::kSm90a) return {};
   const int tokens = params.requests.tokens();
   const int shared_bytes = Kernel::memory_bytes(params.cache.is_fp8());
   const int room = gpu.multiprocessor_shared_bytes / shared_bytes * gpu.multiprocessors;
@@ -166,34 +173,71 @@ std::optional<LaunchShape> few_tokens_shape(const SelectKeysParams& params, int 
                      .shared_bytes = shared_bytes};
 }
 
-GroupShape group_shape(const SelectKeysParams& params) {
+GroupShape group_shape(const SelectKeysParams& params, bool has_wgmma) {
   constexpr unsigned kLeastHeads = 32;
-  const unsigned heads = std::bit_ceil(std::max<unsigned>(params.heads, kLeastHeads));
+  const auto heads = static_cast<int>(std::bit_ceil(std::max<unsigned>(params.heads, kLeastHeads)));
   const bool quantizes = params.q_dtype != params.cache.dtype;
-  return {.queries = Divisor(SelectKeysPlan::kBlockHeads / static_cast<int>(heads)),
+  const int warp_queries = ceil_div(WarpScoring::kWarpHeads, heads);
+  return {.queries = Divisor(has_wgmma ? SelectKeysPlan::kBlockHeads / heads
+                                       : WarpScoring::kThreads / kWarpSize * warp_queries),
           .lane_bits = std::countr_zero(heads / kLeastHeads),
           .set_up_cost = quantizes ? 12 : 3};
+}
+
+// A block for each multiprocessor.
+LaunchShape scorer_shape(const SelectKeysParams& params, const Gpu& gpu) {
+  const bool is_fp8 = params.cache.is_fp8();
+  if (gpu.arch == Arch::kSm90a) {
+    return {.arch = Arch::kSm90a,
+            .blocks = gpu.multiprocessors,
+            .threads = SelectKeysPlan::kScoreThreads,
+            .shared_bytes = SelectKeysPlan::score_memory_bytes(is_fp8)};
+  }
+  return {.blocks = gpu.multiprocessors,
+          .threads = WarpScoring::kThreads,
+          .shared_bytes = WarpScoring::memory_bytes(is_fp8)};
 }
 
 // Turns a plan for chunks into one for a single launch.
 void plan_many_tokens(const SelectKeysParams& params, const Gpu& gpu, SelectKeysPlan& plan) {
   using Kernel = ManyTokensSelection;
+  LaunchShape shape = scorer_shape(params, gpu);
   const auto selection = WarpSelectPlan::for_best(params.k);
   const int warps =
       std::min((gpu.block_shared_bytes - Kernel::kReservedBytes) / selection.memory_bytes(),
-               SelectKeysPlan::kScoreThreads / kWarpSize);
+               shape.threads / kWarpSize);
   plan.workspace_bytes = std::min(sizeof(float) * params.requests.tokens() * plan.pitch,
                                   SelectKeysPlan::kMaxWorkspaceBytes);
   plan.counter_bytes = 2 * sizeof(uint32_t);  // For the PhaseQueue.
   plan.many = {.selection = selection,
                .warps = warps,
                .room = static_cast<int>(plan.workspace_bytes / sizeof(float))};
-  plan.many_tokens = gpu.accept(
-      {.arch = Arch::kSm90a,
-       .blocks = gpu.multiprocessors,
-       .threads = SelectKeysPlan::kScoreThreads,
-       .shared_bytes = std::max(SelectKeysPlan::score_memory_bytes(params.cache.is_fp8()),
-                                Kernel::kReservedBytes + warps * selection.memory_bytes())});
+  shape.shared_bytes =
+      std::max(shape.shared_bytes, Kernel::kReservedBytes + warps * selection.memory_bytes());
+  plan.many_tokens = gpu.accept(shape);
+}
+
+// The second kernel of each chunk.
+void plan_lists(const SelectKeysParams& params, const Gpu& gpu, SelectKeysPlan& plan) {
+  const int rows = plan.chunk_tokens;
+  const auto plan_launches = [&](const auto& selection) {
+    const auto lists_of = [&](int tokens) {
+      LaunchShape shape = selection.shape(tokens);
+      shape.overlaps_previous = plan.pitch > 0;
+      return gpu.accept(shape);
+    };
+    plan.lists = lists_of(rows);
+    plan.last_lists = lists_of((params.requests.tokens() - 1) % rows + 1);
+  };
+  const size_t room = SelectKeysPlan::kMaxWorkspaceBytes - plan.chunk_bytes();
+  plan.part_selection = plan_part_select(rows, plan.pitch, params.k, room, gpu);
+  if (!plan.part_selection) {
+    plan_launches(plan_radix_select(rows, plan.pitch, gpu));
+    return;
+  }
+  plan_launches(*plan.part_selection);
+  plan.workspace_bytes += plan.part_selection->workspace_bytes(rows);
+  plan.counter_bytes = plan.part_selection->counter_bytes(rows);
 }
 
 }  // namespace
@@ -201,10 +245,10 @@ void plan_many_tokens(const SelectKeysParams& params, const Gpu& gpu, SelectKeys
 SelectKeysPlan plan_select_keys(const SelectKeysParams& params, const Gpu& gpu) {
   const int capacity = params.cache.capacity;
   const int tokens = params.requests.tokens();
-  SelectKeysPlan plan{.chunk_tokens = tokens};
+  SelectKeysPlan plan{.has_wgmma = gpu.arch == Arch::kSm90a, .chunk_tokens = tokens};
   if (capacity > params.k && params.requests.count() > 0) {
     plan.pitch = round_up(capacity, SelectKeysPlan::kTileKeys);
-    plan.groups = group_shape(params);
+    plan.groups = group_shape(params, plan.has_wgmma);
     const int group = plan.groups.queries.value();
     const size_t row_bytes = plan.pitch * sizeof(float);
     const auto max_tokens =
@@ -212,7 +256,7 @@ SelectKeysPlan plan_select_keys(const SelectKeysParams& params, const Gpu& gpu) 
     const int chunks = ceil_div(plan.chunk_tokens, max_tokens);
     plan.chunk_tokens =
         std::min(round_up(ceil_div(plan.chunk_tokens, chunks), group), plan.chunk_tokens);
-    plan.workspace_bytes = plan.chunk_tokens * row_bytes;
+    plan.workspace_bytes = plan.chunk_bytes();
 
     if (const auto shape = few_tokens_shape(params, plan.pitch, gpu); shape && chunks == 1) {
       plan.few_tokens = gpu.accept(*shape);
@@ -230,23 +274,14 @@ SelectKeysPlan plan_select_keys(const SelectKeysParams& params, const Gpu& gpu) 
     }
 
     const int64_t tiles = int64_t{plan.chunk_tokens} * plan.pitch / SelectKeysPlan::kTileKeys;
-    LaunchShape scores{.arch = Arch::kSm90a,
-                       .blocks = std::min<int64_t>(gpu.multiprocessors, tiles),
-                       .threads = SelectKeysPlan::kScoreThreads,
-                       .shared_bytes = SelectKeysPlan::score_memory_bytes(params.cache.is_fp8())};
+    LaunchShape scores = scorer_shape(params, gpu);
+    scores.blocks = std::min(scores.blocks, tiles);
     plan.first_scores = gpu.accept(scores);
     scores.overlaps_previous = true;
     plan.later_scores = gpu.accept(scores);
   }
 
-  const RadixSelectPlan selection = plan_radix_select(plan.chunk_tokens, plan.pitch, gpu);
-  const auto lists_of = [&](int rows) {
-    LaunchShape shape = selection.shape(rows);
-    shape.overlaps_previous = plan.pitch > 0;
-    return gpu.accept(shape);
-  };
-  plan.lists = lists_of(plan.chunk_tokens);
-  plan.last_lists = lists_of((tokens - 1) % plan.chunk_tokens + 1);
+  plan_lists(params, gpu, plan);
   return plan;
 }
 

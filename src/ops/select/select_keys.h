@@ -3,10 +3,12 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <optional>
 
 #include "math/fp8.h"
 #include "ops/common/bad_index.h"
 #include "ops/select/index_cache.h"
+#include "ops/select/part_select.h"
 #include "ops/select/radix_select.h"
 #include "ops/select/warp_select.h"
 #include "runtime/gpu.h"
@@ -130,11 +132,20 @@ struct ScoreChunk {
   }
 };
 
-// A block scores as many adjacent queries at a time as make 384 heads.
+// A block scores as many adjacent queries at a time as it can hold the heads of.
 struct GroupShape {
   Divisor queries;
   int lane_bits;    // A query's heads are padded to 32 << lane_bits.
   int set_up_cost;  // What loading the queries costs, in tiles of keys.
+};
+
+// The scorer of every GPU but Hopper.
+struct WarpScoring {
+  static constexpr int kThreads = 256;
+  static constexpr int kWarpHeads = 64;  // Scored at a time.
+
+  // The size of warp_scoring::Memory.
+  static constexpr int memory_bytes(bool is_fp8) { return is_fp8 ? 87040 : 101376; }
 };
 
 // The one kernel that scores and lists any number of tokens, in chunks that it chooses itself.
@@ -168,6 +179,7 @@ struct SelectKeysPlan {
   // The size of scoring::Memory.
   static constexpr int score_memory_bytes(bool is_fp8) { return is_fp8 ? 188416 : 232448; }
 
+  bool has_wgmma;
   int chunk_tokens;
   int pitch;  // 0 if every pool that the cache can hold is selected, so that none is scored.
   GroupShape groups;
@@ -177,9 +189,13 @@ struct SelectKeysPlan {
   Launch first_scores;
   Launch later_scores;  // These overlap the previous chunk's lists.
   Launch lists;
-  Launch last_lists;  // The last chunk may be shorter.
+  Launch last_lists;                             // The last chunk may be shorter.
+  std::optional<PartSelectPlan> part_selection;  // If that makes the lists, and no radix select.
   size_t workspace_bytes;
   size_t counter_bytes;
+
+  // Of a chunk's scores. A part select's finalists follow them.
+  [[nodiscard]] size_t chunk_bytes() const { return sizeof(float) * chunk_tokens * pitch; }
 };
 
 SelectKeysPlan plan_select_keys(const SelectKeysParams& params, const Gpu& gpu);
@@ -191,6 +207,12 @@ void select_many_tokens_cuda(const SelectKeysParams& params, const SelectKeysPla
                              const onepass_context& context);
 void score_keys_cuda(const SelectKeysParams& params, const SelectKeysPlan& plan,
                      const ScoreChunk& chunk, void* stream);
+void select_many_tokens_mma_cuda(const SelectKeysParams& params, const SelectKeysPlan& plan,
+                                 const onepass_context& context);
+void score_keys_mma_cuda(const SelectKeysParams& params, const SelectKeysPlan& plan,
+                         const ScoreChunk& chunk, void* stream);
+void list_keys_in_parts_cuda(const SelectKeysParams& params, const SelectKeysPlan& plan,
+                             const ScoreChunk& chunk, const onepass_context& context);
 void list_keys_cuda(const SelectKeysParams& params, const SelectKeysPlan& plan,
                     const ScoreChunk& chunk, void* stream);
 

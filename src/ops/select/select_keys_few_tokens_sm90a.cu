@@ -28,9 +28,9 @@
 #include "device/wgmma_sm90a.cuh"
 #include "ops/select/index_operands.cuh"
 #include "ops/select/key_copier.cuh"
-#include "ops/select/radix_select_sm90.cuh"
-#include "ops/select/register_select_sm90.cuh"
-#include "ops/select/token_list_sm90.cuh"
+#include "ops/select/radix_select.cuh"
+#include "ops/select/register_select.cuh"
+#include "ops/select/token_list.cuh"
 
 namespace onepass {
 namespace {

@@ -59,7 +59,11 @@ class TopK {
   void run_cuda(const TopKPlan& plan, const onepass_context& context) const {
     TopKParams params = params_;
     params.log = BadValueLog(kRules);
-    if_built<Arch::kSm90, top_k_cuda>(params, plan, context.stream);
+    if (plan.parts) {
+      if_built<Arch::kSm80, top_k_in_parts_cuda>(params, plan, context);
+    } else {
+      top_k_cuda(params, plan, context.stream);
+    }
   }
 
  private:
@@ -74,16 +78,23 @@ TopKPlan plan_top_k(const TopKParams& params, const Gpu& gpu) {
   // One warp takes long over a row, so it takes many rows at once to keep the memory busy.
   constexpr int kLeastWarps = 4;   // On each multiprocessor.
   constexpr int kLargestK = 1024;  // With more, too few warps fit in shared memory.
+  constexpr size_t kMaxWorkspaceBytes = size_t{64} << 20;
   if (params.rows < kLeastWarps * gpu.multiprocessors || params.k > kLargestK) {
+    if (const auto parts =
+            plan_part_select(params.rows, params.columns, params.k, kMaxWorkspaceBytes, gpu)) {
+      return {.parts = gpu.accept(parts->shape(params.rows)),
+              .part_selection = *parts,
+              .workspace_bytes = parts->workspace_bytes(params.rows),
+              .counter_bytes = parts->counter_bytes(params.rows)};
+    }
     const RadixSelectPlan selection = plan_radix_select(params.rows, params.columns, gpu);
     return {.rows = gpu.accept(selection.shape(params.rows))};
   }
   const auto selection = WarpSelectPlan::for_best(params.k);
-  return {.many_rows = gpu.accept({.arch = Arch::kSm90,
-                                   .blocks = params.rows,
-                                   .threads = kWarpSize,
-                                   .shared_bytes = selection.memory_bytes()}),
-          .selection = selection};
+  return {
+      .many_rows = gpu.accept(
+          {.blocks = params.rows, .threads = kWarpSize, .shared_bytes = selection.memory_bytes()}),
+      .selection = selection};
 }
 
 }  // namespace onepass

@@ -1,10 +1,12 @@
 // The checked form of top_k, and its backends.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 
 #include "core/views.h"
 #include "ops/common/bad_index.h"
+#include "ops/select/part_select.h"
 #include "ops/select/radix_select.h"
 #include "ops/select/warp_select.h"
 #include "runtime/bad_value_log.h"
@@ -29,16 +31,22 @@ struct TopKParams {
   [[nodiscard]] ONEPASS_INLINE int64_t end(int row) const { return ends ? ends.at(row) : columns; }
 };
 
-// It has one of the two launches.
+// It has one of the three launches.
 struct TopKPlan {
   Launch rows;
   Launch many_rows;
+  Launch parts;
   WarpSelectPlan selection;
+  PartSelectPlan part_selection;
+  size_t workspace_bytes;
+  size_t counter_bytes;
 };
 
 TopKPlan plan_top_k(const TopKParams& params, const Gpu& gpu);
 
 void top_k_cpu(const TopKParams& params);
 void top_k_cuda(const TopKParams& params, const TopKPlan& plan, void* stream);
+void top_k_in_parts_cuda(const TopKParams& params, const TopKPlan& plan,
+                         const onepass_context& context);
 
 }  // namespace onepass

@@ -1,8 +1,8 @@
 // The second step of select_keys: a radix select from each token's scores to its list, with a
 // cluster for each token.
 #include "device/launch.cuh"
-#include "ops/select/radix_select_sm90.cuh"
-#include "ops/select/token_list_sm90.cuh"
+#include "ops/select/radix_select.cuh"
+#include "ops/select/token_list.cuh"
 
 namespace onepass {
 namespace {

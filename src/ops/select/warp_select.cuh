@@ -16,8 +16,8 @@
 #include <cstdint>
 #include <type_traits>
 
+#include "device/range_prefetch.cuh"
 #include "device/shared_memory.cuh"
-#include "device/tma_sm90.cuh"
 #include "device/warp.cuh"
 #include "ops/select/radix_select.h"
 #include "ops/select/warp_select.h"
@@ -73,8 +73,7 @@ class ScoreStream {
   __device__ void prefetch_up_to(int end) {
     const uintptr_t low = (reinterpret_cast<uintptr_t>(scores_ + prefetched_) + 15) / 16 * 16;
     const int bytes = static_cast<int>(reinterpret_cast<uintptr_t>(scores_ + end) - low) & -16;
-    if (bytes > 0 && elect_one())
-      prefetch_bulk(std::bit_cast<const void*>(low), bytes, L2Policy::kNormal);
+    if (bytes > 0) prefetch_range(std::bit_cast<const void*>(low), bytes);
     prefetched_ = max(prefetched_, end);
   }
 

@@ -139,6 +139,14 @@ static_assert(sizeof(RadixSelectMemory) == RadixSelectPlan::kMemoryBytes);
 template <typename T>
 class RadixSelect {
  public:
+  // Positions in the row's list of winners.
+  struct Range {
+    int block_first;
+    int block_end;
+    int thread_first;
+    int candidates;  // How many of the block's won.
+  };
+
   __device__ explicit RadixSelect(const RowSlice<T>& slice)
       : slice_(slice),
         winners_(dynamic_shared<uint32_t>(sizeof(RadixSelectMemory))),
@@ -171,10 +179,34 @@ class RadixSelect {
     }
   }
 
+  // The main loop without bitmaps, in which every digit reads the whole row. Returns false if that
+  // holds NaN.
+  [[nodiscard]] __device__ __forceinline__ bool settle(Bucket& bucket) const {
+    clear_bins();
+    __syncthreads();
+#pragma unroll 1
+    do {
+      count_all(bucket);
+      if (!narrow(bucket)) return false;
+    } while (!bucket.is_settled());
+    return true;
+  }
+
+  // The epilogue for one segment of a row whose bucket is settled. Returns how many winners it
+  // listed, and takes the candidates among them off the bucket's needs.
+  template <typename Store>
+  __device__ __forceinline__ int list_segment(Bucket& bucket, Store store) {
+    mark(bucket);
+    const Range range = list(bucket.needed, store);
+    bucket.needed -= range.candidates;
+    __syncthreads();
+    return range.block_end;
+  }
+
   // The epilogue. Calls store(first, count, column) in all threads, where column(i) is the column
   // of the row's winner `first + i`.
   template <typename Store>
-  __device__ __forceinline__ void list(int needed, Store store) {
+  __device__ __forceinline__ Range list(int needed, Store store) {
     const Range range = break_ties(needed);
     std::array<int, kBins>& window = RadixSelectMemory::get().bins;
 #pragma unroll 1
@@ -189,16 +221,10 @@ class RadixSelect {
       store(first, min(kBins, range.block_end - first), [&](int i) { return window[i]; });
     }
     if (spans_blocks()) wait_for_cluster_reads();
+    return range;
   }
 
  private:
-  // Positions in the row's list of winners.
-  struct Range {
-    int block_first;
-    int block_end;
-    int thread_first;
-  };
-
   [[nodiscard]] __device__ bool spans_blocks() const { return slice_.blocks() > 1; }
 
   // ---- Histograms -------------------------------------------------------------------------------
@@ -374,7 +400,8 @@ class RadixSelect {
     }
     return {.block_first = earlier_winners,
             .block_end = earlier_winners + winners.total + min(needed, candidates.total),
-            .thread_first = earlier_winners + winners.before + min(needed, candidates.before)};
+            .thread_first = earlier_winners + winners.before + min(needed, candidates.before),
+            .candidates = min(needed, candidates.total)};
   }
 
   // Calls body(word, bit, column) for the set bits of this thread's words, in order.
@@ -410,6 +437,23 @@ __device__ __forceinline__ bool radix_select(const T* scores, int count, int k, 
   const int needed = selection.find(count, k);
   if (needed < 0) return false;
   selection.list(needed, store);
+  return true;
+}
+
+// The same by one block, for more than k scores, where its bitmaps hold only a `segment` of them.
+// It reads the row up to four times, where radix_select usually does so twice.
+template <typename T, typename Store>
+__device__ __forceinline__ bool radix_select_in_segments(const T* scores, int count, int k,
+                                                         int segment, Store store) {
+  Bucket bucket{.lowest = 0, .open_bits = 32, .count = count, .needed = k};
+  if (!RadixSelect<T>(RowSlice<T>(scores, count)).settle(bucket)) return false;
+#pragma unroll 1
+  for (int start = 0, listed = 0; listed < k && start < count; start += segment) {
+    RadixSelect<T> selection(RowSlice<T>(scores + start, min(segment, count - start)));
+    listed += selection.list_segment(bucket, [&](int first, int winners, auto column) {
+      store(listed + first, winners, [&](int i) { return start + column(i); });
+    });
+  }
   return true;
 }
 
