@@ -32,6 +32,9 @@ __device__ inline int cluster_index() {
   return index;
 }
 
+// Whether the instruction set has clusters of that many blocks, of up to 8.
+__device__ inline bool can_form_cluster(int blocks) { return kHasSm90 || blocks == 1; }
+
 // The two sides of a barrier across blocks. They cover shared memory only: a barrier's default
 // fences would also wait for all of the thread's global stores.
 __device__ inline void release_shared_memory() {

@@ -111,7 +111,7 @@ FAULTS = {
     ),
     "delta_step": Fault(
         "does not round the output before its norm",
-        "delta/delta_step_sm90.cu",
+        "delta/delta_step.cu",
         "layer.round_readout<T>(output[i] * query_scale)",
         "output[i] * query_scale",
         _cases("delta_step"),

@@ -180,7 +180,9 @@ class DeltaStep {
   [[nodiscard]] DeltaStepPlan plan(const Gpu& gpu) const { return plan_delta_step(params_, gpu); }
 
   void run_cuda(const DeltaStepPlan& plan, const onepass_context& context) const {
-    if_built<Arch::kSm90, delta_step_cuda>(params_, plan, context.stream);
+    delta_step_cuda(params_, plan, context.stream);
+    if (plan.histories)
+      if_built<Arch::kSm80, delta_step_histories_cuda>(params_, plan, context.stream);
   }
 
  private:
@@ -246,10 +248,13 @@ class DeltaStep {
   DeltaStepParams params_{};
 };
 
+// The V heads that share a history. They must all read it before one of them writes it.
+int count_sharers(const DeltaParams& layer) { return layer.conv_weight ? layer.group.value() : 1; }
+
 StepSchedule schedule_step(const DeltaStepParams& params, const Gpu& gpu) {
   constexpr int kMaxSplitBits = 2;  // A quarter of a row is still a cache line.
-  // The V heads that share a history must all read it before one of them writes it.
-  const int group = gpu.require_cluster(params.layer.conv_weight ? params.layer.group.value() : 1);
+  const bool has_sm90 = gpu.arch >= Arch::kSm90;
+  const int group = has_sm90 ? gpu.require_cluster(count_sharers(params.layer)) : 1;
   const int64_t heads = int64_t{params.offsets.sequences} * params.layer.heads;
   const auto fits = [&](int bits) {
     const int cluster_size = group << bits;
@@ -270,7 +275,7 @@ StepSchedule schedule_step(const DeltaStepParams& params, const Gpu& gpu) {
           .stagger = {.blocks = resident,
                       .group_size = Divisor(ceil_div(resident, is_long ? 8 : 2)),
                       .cycles = (is_long ? 360 : 1200) * element_bytes(pool.dtype)},
-          .prefetches_whole = is_long && is_dense};
+          .prefetches_whole = has_sm90 && is_long && is_dense};
 }
 
 }  // namespace
@@ -281,13 +286,20 @@ DeltaStepPlan plan_delta_step(const DeltaStepParams& params, const Gpu& gpu) {
   // With cu_seqlens there is one more row of blocks, for the tokens in no request.
   const int rows = params.offsets.sequences + (params.offsets.cu_seqlens ? 1 : 0);
   const int warps = kStepInputWarps + (bits > 0 ? kStepStateWarps >> bits : 0);
-  return {.schedule = schedule,
-          .launch = gpu.accept({.arch = Arch::kSm90,
-                                .blocks = int64_t{rows} * params.layer.heads << bits,
-                                .threads = warps * 32,
-                                .cluster_size = schedule.cluster_size,
-                                .shared_bytes = params.low_rank ? 2 * kLowRankGateBytes : 0,
-                                .makes_room_for_next = bits > 0 && onepass_dependent_launch()})};
+  DeltaStepPlan plan{
+      .schedule = schedule,
+      .launch = gpu.accept({.blocks = int64_t{rows} * params.layer.heads << bits,
+                            .threads = warps * 32,
+                            .cluster_size = schedule.cluster_size,
+                            .shared_bytes = params.low_rank ? 2 * kLowRankGateBytes : 0,
+                            .makes_room_for_next = bits > 0 && onepass_dependent_launch()})};
+  // With drafts, the old histories stay as they are.
+  if (schedule.cluster_size < count_sharers(params.layer) && !params.drafts) {
+    plan.histories =
+        gpu.accept({.blocks = int64_t{params.offsets.sequences} * params.layer.qk_heads,
+                    .threads = kStepHistoryThreads});
+  }
+  return plan;
 }
 
 }  // namespace onepass

@@ -11,11 +11,12 @@ namespace onepass {
 inline constexpr int kMaxStepTokens = 8;
 inline constexpr int kMaxStepCluster = 8;
 
-// The V heads that share a history are in one cluster.
+// The V heads that share a history are in one cluster, where the GPU has clusters.
 inline constexpr int kMaxStepGroup = kMaxStepCluster;
 
 inline constexpr int kStepInputWarps = 8;  // Two threads for each channel of a head.
 inline constexpr int kStepStateWarps = kDeltaHeadSize / 16;  // Of a head, with 16 values each.
+inline constexpr int kStepHistoryThreads = 2 * kDeltaHeadSize;
 
 // One request, with its device-side values made safe.
 struct StepRequest {
@@ -153,11 +154,14 @@ struct StepSchedule {
 struct DeltaStepPlan {
   StepSchedule schedule;
   Launch launch;
+  Launch histories;  // For those that V heads share, on a GPU without clusters.
 };
 
 DeltaStepPlan plan_delta_step(const DeltaStepParams& params, const Gpu& gpu);
 
 void delta_step_cpu(const DeltaStepParams& params);
 void delta_step_cuda(const DeltaStepParams& params, const DeltaStepPlan& plan, void* stream);
+void delta_step_histories_cuda(const DeltaStepParams& params, const DeltaStepPlan& plan,
+                               void* stream);
 
 }  // namespace onepass

@@ -12,14 +12,16 @@
 //   block     the tokens' inputs in shared memory           the recurrence
 //   cluster   the outputs, and the reads of old histories   the output norm, and the new histories
 //   cluster   the reads of other blocks' outputs            any block's exit
+//
+// Without clusters, a history that several V heads share is left to delta_step_histories_sm80.cu.
 #include <array>
 #include <cstdint>
 #include <type_traits>
 
+#include "device/bulk_prefetch.cuh"
 #include "device/cluster.cuh"
 #include "device/float_array.cuh"
 #include "device/launch.cuh"
-#include "device/tma_sm90.cuh"
 #include "device/warp.cuh"
 #include "ops/delta/audit.cuh"
 #include "ops/delta/delta_step.h"
@@ -76,6 +78,7 @@ struct Histories {
   __device__ void store(const DeltaParams& layer, int slot, int length, int head,
                         int stream) const {
     if (!layer.conv_weight || !layer.owns_history(stream, head)) return;
+    if (stream != kValue && !can_form_cluster(layer.group.value())) return;
     const Strided& pool = layer.conv_states;
     T* column = pool.at<T>(slot, layer.first_conv_channel(stream, head) + lane_index());
 #pragma unroll
