@@ -91,7 +91,7 @@ void check_finishers(const HyperLaunchPlan& plan, int tokens, const Gpu& gpu) {
 }
 
 TEST(HyperPlan, EachOfFewTokensHasABlockThatLeavesTheOthersRoom) {
-  for (const Gpu& gpu : every_hopper()) {
+  for (const Gpu& gpu : every_gpu()) {
     for (const int width : {8, 520, kMaxHyperWidth}) {
       for (int tokens = 1; tokens <= 32; ++tokens) {
         const HyperLaunchPlan plan = plan_of(tokens, width, gpu);
@@ -123,12 +123,38 @@ TEST(HyperPlan, AClusterThatDoesNotFitGivesWayToTwoKernelsWithTheSameSums) {
   EXPECT_EQ(split.workspace_bytes, sizeof(float) * 8192 * split.strips * HyperPlan::kStripSums);
 }
 
-TEST(HyperPlan, SoDoesAGpuWithoutTheInstructionsOrTheSharedMemory) {
+TEST(HyperPlan, SoDoesAHopperWithoutTheSharedMemory) {
   EXPECT_EQ(plan_of(8192, 512).kernel, HyperKernel::kPersistent);
-  EXPECT_EQ(plan_of(8192, 512, {.multiprocessors = 108, .arch = Arch::kSm80}).kernel,
-            HyperKernel::kSplit);
   EXPECT_EQ(plan_of(8192, 512, {.multiprocessors = 132, .block_shared_bytes = 99 << 10}).kernel,
             HyperKernel::kSplit);
+}
+
+void check_panels(const HyperLaunchPlan& plan) {
+  const HyperPanels& panels = plan.panels;
+  EXPECT_EQ(panels.count, ceil_div(plan.strips, HyperPanels::kPanelStrips));
+  EXPECT_EQ(plan.write.shape().blocks, panels.count * panels.panel_blocks);
+  EXPECT_LE(panels.panel_blocks, panels.chunk_tiles);
+  EXPECT_EQ(plan.read.shape().blocks, panels.chunk_tiles * HyperPlan::kTileTokens);
+  EXPECT_GT(plan.workspace_bytes,
+            sizeof(float) * panels.chunk_tiles * panels.count * HyperPanels::kTileSums);
+  EXPECT_LE(plan.workspace_bytes, size_t{16} << 20);
+}
+
+TEST(HyperPlan, OtherGpusTakeAnyLargeCallInPanelsWithABoundedWorkspace) {
+  for (const Gpu& gpu : every_gpu()) {
+    for (const int width : {8, 520, 4096, kMaxHyperWidth}) {
+      for (const int tokens : {641, 8192, 81'920, 1 << 30}) {
+        SCOPED_TRACE(testing::Message()
+                     << tokens << " x " << width << " on " << gpu.multiprocessors);
+        if (gpu.arch == Arch::kSm90a) {
+          EXPECT_NE(plan_of(std::min(tokens, 8192), width, gpu).kernel, HyperKernel::kPanels);
+        } else {
+          ASSERT_EQ(plan_of(tokens, width, gpu).kernel, HyperKernel::kPanels);
+          check_panels(plan_of(tokens, width, gpu));
+        }
+      }
+    }
+  }
 }
 
 void check_persistent_grid(const HyperLaunchPlan& plan, int tokens, const Gpu& gpu) {
@@ -141,7 +167,7 @@ void check_persistent_grid(const HyperLaunchPlan& plan, int tokens, const Gpu& g
 }
 
 TEST(HyperPlan, APersistentGridCanFillEveryGpuAndHasATileForEachCluster) {
-  for (const Gpu& gpu : every_hopper()) {
+  for (const Gpu& gpu : every_gpu()) {
     for (const int width : {8, 520, 4096, kMaxHyperWidth}) {
       for (const int tokens : {129, 1025, 1 << 16}) {
         SCOPED_TRACE(testing::Message()

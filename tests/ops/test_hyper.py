@@ -1,7 +1,8 @@
 """hyper_connection against float64.
 
 On CUDA, a warp takes 32 columns of 8 tokens. One launch serves a token for each 8 multiprocessors,
-two serve up to 640 tokens and 2^15 such strips, and persistent clusters serve more.
+two serve up to 640 tokens and 2^15 such strips, and persistent clusters serve more. On other GPUs
+than Hopper, three kernels take the place of those.
 """
 
 import itertools
@@ -11,6 +12,7 @@ import pytest
 import torch
 
 import onepass
+from onepass._native import HOPPER, compute_capability
 from support import cuda_only, cuda_only_cases
 from support.compare import assert_rounded, assert_same_bits
 from support.fp8_ffn import ffn_call
@@ -162,9 +164,28 @@ def test_every_kernel_gives_the_same_bits(dtype, shape, write, read, in_place):
     for name in whole.run().outputs:
         assert_same_bits(copy[name], whole[name], name)
     if shape[0] > 100:  # These shapes, which only a GPU gets, need every kernel.
-        few, split, persistent = (launches(call.run) for call in (parts[1], parts[3], whole))
-        assert [len(few), len(split), len(persistent)] == [1, 2, 1]
-        assert len(set(map(kernel_of, few + split + persistent))) == 4
+        few, split, large = (launches(call.run) for call in (parts[1], parts[3], whole))
+        kernels = 1 if compute_capability() == HOPPER else 3
+        assert [len(few), len(split), len(large)] == [1, 2, kernels]
+        assert len(set(map(kernel_of, few + split + large))) == 3 + kernels
+
+
+@cuda_only
+@pytest.mark.portable
+@pytest.mark.heavy
+@pytest.mark.parametrize("in_place", [False, True])
+def test_a_call_in_chunks_has_the_bits_of_its_parts(in_place):
+    """The last chunk is a tile shorter than the first, and ends within a tile."""
+    whole = hyper_call(BF16, (5237, 8192))
+    parts = whole.clone()
+    if in_place:
+        whole = whole.in_place()
+    assert len(launches(whole.run)) == 6
+    for part in (slice(2000), slice(2000, None)):
+        tokens_of(parts, part).run()
+    whole.run()
+    for name in parts.outputs:
+        assert_same_bits(whole[name], parts[name], name)
 
 
 @pytest.mark.parametrize("value", [math.nan, math.inf])

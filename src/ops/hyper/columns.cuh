@@ -59,10 +59,14 @@ inline constexpr int kWriteRows = kStreams + 1;
 
 using TokenWeights = std::array<PerStream, kWriteRows>;
 
+__device__ inline const float* weight_row(const HyperParams& params, int token, int row) {
+  return row < kStreams ? params.weights.comb.at<const float>(token, row)
+                        : params.weights.post.at<const float>(token, 0);
+}
+
 __device__ inline PerStream load_weight_row(const HyperParams& params, int token, int row) {
   if (!params.weights || token >= params.tokens) return {};
-  return load_quad(row < kStreams ? params.weights.comb.at<const float>(token, row)
-                                  : params.weights.post.at<const float>(token, 0));
+  return load_quad(weight_row(params, token, row));
 }
 
 // What each row is multiplied by for one new stream.

@@ -60,6 +60,9 @@ class HyperConnection {
       case HyperKernel::kPersistent:
         if_built<Arch::kSm90a, hyper_persistent_cuda>(params_, plan, context.stream);
         break;
+      case HyperKernel::kPanels:
+        if_built<Arch::kSm80, hyper_panels_cuda>(params_, plan, context);
+        break;
     }
   }
 

@@ -49,6 +49,7 @@ enum class HyperKernel : uint8_t {
   kFewTokens,   // One kernel, whose last blocks each read a token.
   kSplit,       // Two kernels, with the projection's partial sums in the workspace between them.
   kPersistent,  // Clusters that keep the projection on chip.
+  kPanels,      // Three kernels, which stand in for that one on GPUs other than Hopper.
 };
 
 // A warp takes a *strip* of columns at a time, in all streams of a tile of tokens. A sum over a
@@ -74,6 +75,19 @@ struct HyperPlan {
   }
 };
 
+// How HyperKernel::kPanels divides a call. It launches its kernels once for each chunk of tiles.
+struct HyperPanels {
+  static constexpr int kPanelStrips = 8;  // A block has a warp for each.
+  static constexpr int kTileSums = (kMixLogits + 1) * HyperPlan::kTileTokens;  // Of a panel.
+  static constexpr int kMixThreads = round_up(kTileSums, kWarpSize);
+  static constexpr int kWriteMemoryBytes = 78848;
+
+  int count;
+  int panel_blocks;
+  int chunk_tiles;
+  Launch mix;  // Between the plan's `write` and `read`.
+};
+
 // The plan with its launches. Those that a call does not use are empty.
 struct HyperLaunchPlan : HyperPlan {
   static constexpr int kStripLanes = 4;  // The lanes of a warp that hold one token's strip.
@@ -92,6 +106,7 @@ struct HyperLaunchPlan : HyperPlan {
   Launch write;
   Launch read;
   Launch persistent;  // Its grid is an upper bound, which shrinks to the resident clusters.
+  HyperPanels panels;
 };
 
 // All that a plan needs to know of a call.
@@ -110,6 +125,8 @@ void hyper_few_tokens_cuda(const HyperParams& params, const HyperLaunchPlan& pla
                            const onepass_context& context);
 void hyper_split_cuda(const HyperParams& params, const HyperLaunchPlan& plan, void* workspace,
                       void* stream);
+void hyper_panels_cuda(const HyperParams& params, const HyperLaunchPlan& plan,
+                       const onepass_context& context);
 void hyper_persistent_cuda(const HyperParams& params, const HyperLaunchPlan& plan, void* stream);
 
 }  // namespace onepass

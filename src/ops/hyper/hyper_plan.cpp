@@ -74,6 +74,46 @@ LaunchShape few_tokens_shape(const HyperPlan& plan, const HyperShape& shape) {
       .makes_room_for_next = onepass_dependent_launch()};
 }
 
+// A block fills its multiprocessor, so this looks for the fewest turns over all waves of blocks.
+int count_panel_blocks(int panels, int tiles, const Gpu& gpu) {
+  constexpr int kMostWaves = 4;
+  constexpr int kStartTurns = 3;  // What a block's part of the projection takes to load.
+  const auto turns = [&](int blocks) {
+    return ceil_div(blocks * panels, gpu.multiprocessors) * (ceil_div(tiles, blocks) + kStartTurns);
+  };
+  int best = 1;
+  for (int waves = 1; waves <= kMostWaves; ++waves) {
+    const int blocks = std::clamp(waves * gpu.multiprocessors / panels, 1, tiles);
+    if (turns(blocks) < turns(best)) best = blocks;
+  }
+  return best;
+}
+
+// The chunks are about equal, so that the last can do with the others' launches.
+void plan_panels(Plan& plan, int tokens, const Gpu& gpu) {
+  constexpr int kMostWorkspaceBytes = 16 << 20;
+  HyperPanels& panels = plan.panels;
+  panels.count = ceil_div(plan.strips, HyperPanels::kPanelStrips);
+  const int tile_bytes =
+      int{sizeof(float)} * (panels.count * HyperPanels::kTileSums + Plan::kTileTokens * kStreams);
+  const int tiles = ceil_div(tokens, Plan::kTileTokens);
+  panels.chunk_tiles = ceil_div(tiles, ceil_div(tiles, kMostWorkspaceBytes / tile_bytes));
+  panels.panel_blocks = count_panel_blocks(panels.count, panels.chunk_tiles, gpu);
+
+  plan.kernel = HyperKernel::kPanels;
+  plan.workspace_bytes = static_cast<size_t>(tile_bytes) * panels.chunk_tiles;
+  plan.write = gpu.accept({.blocks = int64_t{panels.count} * panels.panel_blocks,
+                           .threads = HyperPanels::kPanelStrips * kWarpSize,
+                           .shared_bytes = HyperPanels::kWriteMemoryBytes});
+  panels.mix = gpu.accept({.blocks = panels.chunk_tiles,
+                           .threads = HyperPanels::kMixThreads,
+                           .overlaps_previous = true});
+  plan.read = gpu.accept({.blocks = int64_t{panels.chunk_tiles} * Plan::kTileTokens,
+                          .threads = round_up(plan.strips * Plan::kStripLanes, kWarpSize),
+                          .shared_bytes = Plan::kReadMemoryBytes,
+                          .overlaps_previous = true});
+}
+
 }  // namespace
 
 HyperLaunchPlan plan_hyper_connection(const HyperShape& shape, const Gpu& gpu) {
@@ -82,8 +122,13 @@ HyperLaunchPlan plan_hyper_connection(const HyperShape& shape, const Gpu& gpu) {
   plan.groups = ceil_div(plan.strips, Plan::kGroupStrips);
 
   const bool has_projection = shape.logits > 0;
+  const bool is_large = has_projection && !has_few_tokens(plan, shape.tokens);
+  if (is_large && gpu.arch != Arch::kSm90a) {
+    plan_panels(plan, shape.tokens, gpu);
+    return plan;
+  }
   if (const LaunchShape persistent = persistent_shape(plan, shape.tokens, gpu);
-      has_projection && !has_few_tokens(plan, shape.tokens) && fits(persistent, gpu)) {
+      is_large && fits(persistent, gpu)) {
     plan.kernel = HyperKernel::kPersistent;
     plan.persistent = gpu.accept(persistent);
     return plan;

@@ -86,6 +86,12 @@ class TokenRead {
       store_next_weights(token, logit);
   }
 
+  // Makes only the output, from logits that are known. Lane i gives that of pre[i].
+  __device__ void run_with_logits(int token, float logit) const {
+    const Strided& streams = params_.weights ? params_.new_streams : params_.streams;
+    store_output(token, logit, Coord(params_, token, column()).load_streams<T>(streams));
+  }
+
  private:
   using GroupSums = std::array<float, HyperPlan::kGroupStrips>;
 
