@@ -42,10 +42,15 @@ def test_float32_weights_take_many_tokens_in_chunks(tokens):
 
 
 @cuda_only
-@pytest.mark.parametrize("experts", [3, 31, 128, 129, 256, 257, 288, 289, 512, 513, 769, 1024])
+@pytest.mark.parametrize(
+    "experts", [3, 31, 49, 96, 97, 128, 129, 256, 257, 288, 289, 512, 513, 769, 1024]
+)
 @pytest.mark.parametrize("hidden", [8, 200, 328, 1096])
 def test_many_tokens_in_every_tile_and_split(experts, hidden):
-    """A cluster has a tile of 128, 256 or 288 experts, or 2 or 4 of 256, and 1 to 8 parts of H."""
+    """A cluster has a tile of 128, 256 or 288 experts, or 2 or 4 of 256, and 1 to 8 parts of H.
+
+    Without wgmma, a block has 96 experts and a warp 48.
+    """
     dtype = torch.float16 if hidden in (8, 328) else BF16
     check_shape(dtype, (MANY, hidden, experts, min(experts, 8 if hidden > 8 else 32)))
 
@@ -54,6 +59,13 @@ def test_many_tokens_in_every_tile_and_split(experts, hidden):
 @pytest.mark.parametrize("tokens", [257, 384, 385, 1700, 3300, 17_000])
 def test_more_tokens_leave_room_for_fewer_splits(tokens):
     check_shape(BF16, (tokens, 4096 if tokens < 4000 else 520, 288, 8))
+
+
+@cuda_only
+@pytest.mark.parametrize("tokens", [5888, 5889, 11_900])
+def test_the_most_experts_take_many_tokens_in_chunks(tokens):
+    """Without wgmma, the sums of 5888 such tokens fill the workspace."""
+    check_shape(BF16, (tokens, 72, 1024, 4), token_count=ints([tokens - 1]))
 
 
 @cuda_only

@@ -25,10 +25,16 @@ class Route {
   [[nodiscard]] RoutePlan plan(const Gpu& gpu) const { return plan_route(params_.shape, gpu); }
 
   void run_cuda(const RoutePlan& plan, const onepass_context& context) const {
-    if (plan.kernel == RouteKernel::kFewTokens) {
-      route_few_tokens_cuda(params_, plan, context);
-    } else {
-      if_built<Arch::kSm90a, route_many_tokens_cuda>(params_, plan, context.stream);
+    switch (plan.kernel) {
+      case RouteKernel::kFewTokens:
+        route_few_tokens_cuda(params_, plan, context);
+        break;
+      case RouteKernel::kManyTokens:
+        if_built<Arch::kSm90a, route_many_tokens_cuda>(params_, plan, context.stream);
+        break;
+      case RouteKernel::kTiled:
+        if_built<Arch::kSm80, route_tiled_cuda>(params_, plan, context);
+        break;
     }
   }
 

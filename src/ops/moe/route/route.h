@@ -135,16 +135,31 @@ inline constexpr int kSharedBytes = 217 << 10;
 
 }  // namespace many_tokens
 
-enum class RouteKernel : uint8_t { kFewTokens, kManyTokens };
+// On other GPUs than Hopper, a block multiplies 128 tokens by 96 experts over a part of the hidden
+// size. In a second kernel, each of a block's warps chooses for a token.
+namespace tiled {
+
+inline constexpr int kWarps = 8;
+inline constexpr int kTokens = 128;
+inline constexpr int kExperts = 96;
+inline constexpr int kKBlockColumns = 64;
+inline constexpr int kMaxSplits = 8;
+inline constexpr int kSharedBytes = 84 << 10;
+
+}  // namespace tiled
+
+enum class RouteKernel : uint8_t { kFewTokens, kManyTokens, kTiled };
 
 struct RoutePlan {
   RouteKernel kernel;
   int tile_experts;  // For kManyTokens.
   int expert_tiles;
-  int splits;     // Of the hidden size.
-  int finishers;  // For kFewTokens: at most this many blocks choose a tile of tokens' routes.
+  int splits;        // Of the hidden size.
+  int finishers;     // For kFewTokens: at most this many blocks choose a tile of tokens' routes.
+  int chunk_tokens;  // For kTiled: of each pair of launches.
   Launch launch;
-  Launch last;  // For the last chunk of kFewTokens, which may be shorter.
+  Launch last;    // For the last chunk of kFewTokens, which may be shorter.
+  Launch select;  // The second kernel of kTiled.
   size_t workspace_bytes;
   size_t counter_bytes;
 };
@@ -154,6 +169,8 @@ RoutePlan plan_route(const RouteShape& shape, const Gpu& gpu);
 void route_cpu(const RouteParams& params);
 void route_few_tokens_cuda(const RouteParams& params, const RoutePlan& plan,
                            const onepass_context& context);
+void route_tiled_cuda(const RouteParams& params, const RoutePlan& plan,
+                      const onepass_context& context);
 void route_many_tokens_cuda(const RouteParams& params, const RoutePlan& plan, void* stream);
 
 }  // namespace onepass

@@ -10,11 +10,9 @@ namespace onepass {
 namespace {
 
 // A multiprocessor's time follows the bytes that it loads, so this evens those out.
-int count_splits(int hidden, int tiles, const Gpu& gpu) {
-  using namespace few_tokens;
+int count_splits(int most, int tiles, const Gpu& gpu) {
   constexpr int kMostWaves = 4;
   const auto waves = [&](int splits) { return ceil_div(tiles * splits, gpu.multiprocessors); };
-  const int most = std::min(ceil_div(hidden, kWarps * kStepColumns), kMaxSplits);
   int best = 1;
   for (int splits = 2; splits <= most && waves(splits) <= kMostWaves; ++splits) {
     if (waves(splits) * best < waves(best) * splits) best = splits;
@@ -27,7 +25,8 @@ RoutePlan plan_few_tokens(const RouteShape& shape, const Gpu& gpu) {
   const int chunk = std::min(shape.tokens, kChunkTokens);
   const int token_tiles = ceil_div(chunk, kTokens);
   const int expert_tiles = ceil_div(shape.experts, kExperts);
-  const int splits = count_splits(shape.hidden, token_tiles * expert_tiles, gpu);
+  const int most_splits = std::min(ceil_div(shape.hidden, kWarps * kStepColumns), kMaxSplits);
+  const int splits = count_splits(most_splits, token_tiles * expert_tiles, gpu);
   const auto launch_for = [&](int tokens) {
     return gpu.accept({.blocks = int64_t{ceil_div(tokens, kTokens)} * expert_tiles * splits,
                        .threads = (kWarps + 1) * kWarpSize});
@@ -53,8 +52,7 @@ std::optional<RoutePlan> plan_many_tokens(const RouteShape& shape, const Gpu& gp
       is_one_tile ? std::min(round_up(shape.experts, 128), kMaxTileExperts) : 256;
   const auto expert_tiles =
       static_cast<int>(std::bit_ceil<unsigned>(ceil_div(shape.experts, tile_experts)));
-  if (gpu.arch < Arch::kSm90a || kSharedBytes > gpu.block_shared_bytes ||
-      expert_tiles > gpu.largest_cluster)
+  if (kSharedBytes > gpu.block_shared_bytes || expert_tiles > gpu.largest_cluster)
     return std::nullopt;
 
   // A cluster lies within one GPC, so wide ones cannot count on the last quarter of the GPU.
@@ -77,11 +75,38 @@ std::optional<RoutePlan> plan_many_tokens(const RouteShape& shape, const Gpu& gp
                                          .shared_bytes = kSharedBytes})};
 }
 
+// The chunks are about equal, so that the last can do with the others' launches.
+RoutePlan plan_tiled(const RouteShape& shape, const Gpu& gpu) {
+  using namespace tiled;
+  constexpr int kMostBlocks = 512;  // Their sums are 24 MiB.
+  constexpr int kLeastSplitColumns = 8 * kKBlockColumns;
+  const int expert_tiles = ceil_div(shape.experts, kExperts);
+  const int all_tiles = ceil_div(shape.tokens, kTokens);
+  const int token_tiles = ceil_div(all_tiles, ceil_div(all_tiles, kMostBlocks / expert_tiles));
+  const int tiles = token_tiles * expert_tiles;
+  const int most_splits =
+      std::min({shape.hidden / kLeastSplitColumns, kMostBlocks / tiles, kMaxSplits});
+  const int splits = count_splits(most_splits, tiles, gpu);
+  const int chunk = std::min(token_tiles * kTokens, shape.tokens);
+  return {.kernel = RouteKernel::kTiled,
+          .expert_tiles = expert_tiles,
+          .splits = splits,
+          .chunk_tokens = chunk,
+          .launch = gpu.accept({.blocks = int64_t{tiles} * splits,
+                                .threads = kWarps * kWarpSize,
+                                .shared_bytes = kSharedBytes}),
+          .select = gpu.accept({.blocks = ceil_div(chunk, kWarps),
+                                .threads = kWarps * kWarpSize,
+                                .overlaps_previous = true}),
+          .workspace_bytes = sizeof(float) * chunk * splits * expert_tiles * kExperts};
+}
+
 }  // namespace
 
 RoutePlan plan_route(const RouteShape& shape, const Gpu& gpu) {
   constexpr int kMostFewTokens = 256;
   if (shape.tokens > kMostFewTokens && !shape.is_weight_float32) {
+    if (gpu.arch != Arch::kSm90a) return plan_tiled(shape, gpu);
     if (const std::optional<RoutePlan> plan = plan_many_tokens(shape, gpu)) return *plan;
   }
   return plan_few_tokens(shape, gpu);

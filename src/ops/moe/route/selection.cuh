@@ -1,4 +1,4 @@
-// The router's last stage, which both of its kernels share: from a token's products to its routes.
+// The router's last stage, which all of its kernels share: from a token's products to its routes.
 //
 // One warp takes a token, and lane l has the kOwn experts from l * kOwn on. A lone warp needs
 // several cycles for each instruction, so this is unrolled for a few values of kOwn.
