@@ -22,7 +22,7 @@ typedef struct onepass_projection {
   onepass_tensor out;    /* [..., N], in x's type or float32, with contiguous rows. */
 } onepass_projection;
 
-/* Up to four products of the same tokens, in one launch, with the steps that precede them:
+/* Up to four products of the same tokens, with the steps that precede them:
  *
  *   y   = R(N(x, norm_weight))                  if `norm_weight` is given, with N as in norm.h
  *   y   = y quantised as `fp8` describes        for each FP8 weight, and not for the others

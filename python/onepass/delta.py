@@ -298,7 +298,7 @@ def delta_step(
     z_weight: Tensor | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
-    """Decode one token a request, or verify up to 8, in one launch, and return ``[T, Hv, 128]``.
+    """Decode one token a request, or verify up to 8, and return ``[T, Hv, 128]``.
 
     With a float32 pool, verifying ``n`` tokens gives the bits of ``n`` single steps. A request
     whose slot is -1 gives zeros and touches no state.

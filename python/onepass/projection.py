@@ -53,7 +53,7 @@ def linear(
     amax_floor: float | None = None,
     out: Tensor | Sequence[Tensor | None] | None = None,
 ) -> tuple[Tensor, ...]:
-    """Multiply up to 64 tokens by up to four weights in one launch, and return each product.
+    """Multiply up to 64 tokens by up to four weights at once, and return each product.
 
     A token's bits depend neither on its batch nor on the call's other weights.
 

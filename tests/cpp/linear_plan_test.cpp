@@ -29,7 +29,7 @@ LinearParams params_of(int tokens, int k, int rows, onepass_dtype other) {
 void check_tokens(const LinearParams& params, const LinearPlan& plan) {
   const int blocks = plan.schedule.token_blocks.value();
   EXPECT_EQ(blocks, ceil_div(params.tokens, plan.layout.tokens()));
-  EXPECT_LE(plan.layout.tokens(), plan.layout.items());
+  EXPECT_TRUE(plan.layout.tokens() <= plan.layout.items() || plan.preparation.launch);
   EXPECT_TRUE(blocks == 1 || !plan.layout.is_cluster());
 }
 
@@ -54,16 +54,33 @@ void check_rings(const LinearParams& params, const LinearPlan& plan) {
   const int bytes = std::max<int>(2, element_bytes(params.projections[1].weight_dtype));
   ASSERT_TRUE(layout.is_cluster() ? warps == LinearLayout::kWarps : shape.cluster_size == 1);
   for (int block = 0; block * kWarpTileRowBytes < params.k * bytes; ++block) {
-    const int slot = block / LinearLayout::kParts % layout.stages();
+    const int slot = block / LinearLayout::kParts % layout.stages;
     ASSERT_LT(block % LinearLayout::kParts, layout.is_cluster() ? shape.cluster_size : warps);
     ASSERT_LE(layout.stage_offset(slot, warps), shape.shared_bytes);
   }
 }
 
+// The two weights differ in type, so each has its own tiles and its own blocks that prepare them.
+void check_preparation(const LinearParams& params, const LinearPlan& plan) {
+  const LinearPreparation& preparation = plan.preparation;
+  ASSERT_EQ(static_cast<bool>(preparation.launch), plan.layout.kernel == LinearKernel::kPrepared);
+  int tiles = 0;
+  int blocks = 0;
+  for (int index = 0; preparation.launch && index < params.count; ++index) {
+    const int bytes = element_bytes(params.projections.at(index).weight_dtype);
+    const int token_tiles = kGroups * ceil_div(params.tokens, 8);
+    EXPECT_EQ(preparation.first_tiles.at(LinearPreparation::type_of(bytes)), tiles);
+    tiles += token_tiles * ceil_div(params.k * bytes, kWarpTileRowBytes);
+    blocks += token_tiles * ceil_div(params.k * bytes, LinearLayout::kTurnBytes);
+  }
+  EXPECT_EQ(preparation.launch.shape().blocks, blocks);
+  EXPECT_EQ(plan.workspace_bytes, tiles * LinearPreparation::kTileBytes);
+}
+
 void for_each_plan(auto check) {
   constexpr std::array<std::array<int, 2>, 5> kShapes{
       {{128, 1}, {384, 129}, {640, 33}, {1152, 4096}, {4096, 40}}};
-  for (const Gpu& gpu : every_hopper()) {
+  for (const Gpu& gpu : every_gpu()) {
     for (const auto [k, rows] : kShapes) {
       for (int tokens = 1; tokens <= ONEPASS_MAX_LINEAR_TOKENS; ++tokens) {
         for (const onepass_dtype other : {ONEPASS_FLOAT8_E4M3, ONEPASS_FLOAT32}) {
@@ -80,6 +97,7 @@ void for_each_plan(auto check) {
 TEST(LinearPlan, BlocksCoverTheTokensAndNoneIsEmpty) { for_each_plan(check_tokens); }
 TEST(LinearPlan, BlocksCoverEachWeightsRowsInEachGroup) { for_each_plan(check_rows); }
 TEST(LinearPlan, EachKBlockHasAWarpAndAStage) { for_each_plan(check_rings); }
+TEST(LinearPlan, PreparedTokensFillTheWorkspace) { for_each_plan(check_preparation); }
 
 LinearLayout layout_of(int tokens, int k, int rows, const Gpu& gpu) {
   return plan_linear(params_of(tokens, k, rows, ONEPASS_FLOAT8_E4M3), gpu).layout;
@@ -90,6 +108,21 @@ TEST(LinearPlan, MoreThanATileOfTokensTakesAClusterWithABlockForEachPart) {
   EXPECT_TRUE(layout_of(9, 512, 64, {132}).is_cluster());
   EXPECT_FALSE(layout_of(9, 512, 64, {132, 4}).is_cluster());
   EXPECT_TRUE(layout_of(9, 256, 64, {132, 4}).is_cluster());
+}
+
+TEST(LinearPlan, OnlyOtherGpusThanHopperPrepareTheTokensOfALargeProduct) {
+  const auto kernel_on = [](int capability, int tokens, int rows) {
+    const DeviceFacts facts = nominal_facts(capability, 100);
+    return layout_of(tokens, 4096, rows, gpu_of(facts, 100, facts.largest_cluster)).kernel;
+  };
+  EXPECT_EQ(kernel_on(86, 1, 4096), LinearKernel::kFewTokens);
+  EXPECT_EQ(kernel_on(86, 3, 4096), LinearKernel::kPrepared);
+  EXPECT_EQ(kernel_on(120, 3, 4096), LinearKernel::kFewTokens);
+  EXPECT_EQ(kernel_on(86, 16, 32), LinearKernel::kFewTokens);
+  EXPECT_EQ(kernel_on(86, 16, 4096), LinearKernel::kPrepared);
+  EXPECT_EQ(kernel_on(100, 16, 4096), LinearKernel::kSplitK);
+  EXPECT_EQ(kernel_on(120, 16, 4096), LinearKernel::kPrepared);
+  EXPECT_EQ(layout_of(16, 4096, 4096, {132, 1}).kernel, LinearKernel::kFewTokens);
 }
 
 // With one tile, each 128 rows of both weights in both groups are four clusters of 8 blocks.

@@ -119,6 +119,9 @@ TEST_F(SmallGpus, EveryOperationHasAPlanOnEachOfThem) {
     for (const char* op : {"delta_mixer", "delta_step"}) calls.push_back({op, {{"heads", count}}});
     calls.push_back({"delta_step", {{"heads", count}, {"gate_weight", 1}}});
     calls.push_back({"hyper_connection", {{"tokens", count}, {"width", 4096}}});
+    calls.push_back({"hyper_connection", {{"tokens", 128 * count}, {"width", 8192}}});
+    calls.push_back({"route", {{"tokens", 1000 * count}, {"experts", 1024}, {"depth", 4096}}});
+    calls.push_back({"linear", {{"tokens", count % 64}, {"depth", 1 << 16}, {"weights", 4}}});
   }
   for (const Gpu& gpu : every_gpu()) {
     stand_in().green_part = gpu;

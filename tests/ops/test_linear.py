@@ -3,6 +3,7 @@
 On CUDA, up to 8 parts take 128 bytes of each row in turn, each through a ring of up to 6 stages.
 For up to 8 tokens, or without room for a cluster, the parts are the warps of a block that has 16
 rows. Otherwise they are the blocks of a cluster that has 128 or 256 rows, and 16, 32 or 64 tokens.
+On other GPUs than Hopper, a first kernel may prepare the tokens for blocks of 32 rows.
 """
 
 import itertools
@@ -51,6 +52,7 @@ def test_each_instance(name):
 
 
 @cuda_only
+@pytest.mark.hopper
 def test_a_call_is_one_launch_and_the_instances_differ():
     enqueued = [launches(build().run) for build in INSTANCES.values()]
     assert {len(kernels) for kernels in enqueued} == {1}
@@ -61,9 +63,27 @@ def test_a_call_is_one_launch_and_the_instances_differ():
     }
 
 
+@cuda_only
+@pytest.mark.portable
+@pytest.mark.parametrize(
+    ("tokens", "rows", "kernels"),
+    [
+        (1, TWO_TILES, ["linear_few_tokens"]),
+        (9, 37, ["linear_few_tokens"]),
+        (33, TWO_TILES, ["linear_prepare_tokens", "linear_prepared"]),
+    ],
+)
+def test_without_clusters_only_large_products_prepare_their_tokens(
+    gpu_limits, tokens, rows, kernels
+):
+    gpu_limits(cluster_size=1)
+    call = every_type(BF16, (tokens, 1152), rows)
+    assert sorted(map(kernel_of, launches(call.run))) == kernels
+
+
 @with_and_without_norm
 @cuda_only_cases("rows", [37], [TWO_TILES])
-@pytest.mark.parametrize("tokens", [1, 8, 9, 16, 17, 32, 33, 64])
+@pytest.mark.parametrize("tokens", [1, 3, 8, 9, 16, 17, 32, 33, 64])
 def test_token_counts(tokens, rows, norm):
     check_linear(every_type(BF16, (tokens, 1152), rows, norm=norm))
 
@@ -100,6 +120,18 @@ def test_rings_that_wrap(tokens, norm):
 @cuda_only_cases("shape", [(1, 2, 128), (2, 5, 3, 256)], [(64, 16, 512)])
 def test_groups(dtype, shape, norm):
     check_linear(every_type(dtype, shape, grouped=True, norm=norm))
+
+
+@cuda_only
+@with_and_without_norm
+@pytest.mark.parametrize("tokens", [3, 11, 41])
+def test_groups_and_repeated_types_on_one_multiprocessor(gpu_limits, dtype, tokens, norm):
+    """Any product is large there, so other GPUs than Hopper prepare its tokens once for a type."""
+    gpu_limits(1, 1)
+    check_linear(every_type(dtype, (tokens, 3, 1152), grouped=True, norm=norm))
+    check_linear(
+        linear_call(dtype, (tokens, 520), Weight(0), Weight(40), Weight(9, FP32), norm=norm)
+    )
 
 
 @pytest.mark.parametrize("leading", [(), (2, 5), (3, 1), (2, 1, 2), (2, 0)], ids=str)

@@ -45,10 +45,16 @@ class Linear {
   [[nodiscard]] LinearPlan plan(const Gpu& gpu) const { return plan_linear(params_, gpu); }
 
   void run_cuda(const LinearPlan& plan, const onepass_context& context) const {
-    if (plan.layout.is_cluster()) {
-      if_built<Arch::kSm90, linear_split_k_cuda>(params_, plan, context.stream);
-    } else {
-      linear_few_tokens_cuda(params_, plan, context.stream);
+    switch (plan.layout.kernel) {
+      case LinearKernel::kFewTokens:
+        linear_few_tokens_cuda(params_, plan, context.stream);
+        break;
+      case LinearKernel::kSplitK:
+        if_built<Arch::kSm90, linear_split_k_cuda>(params_, plan, context.stream);
+        break;
+      case LinearKernel::kPrepared:
+        if_built<Arch::kSm80, linear_prepared_cuda>(params_, plan, context);
+        break;
     }
   }
 

@@ -71,6 +71,12 @@ struct LinearParams {
   std::array<Projection, ONEPASS_MAX_PROJECTIONS> projections;
 };
 
+enum class LinearKernel : uint8_t {
+  kFewTokens,  // A block's warps have the parts of K, and each prepares its own tokens.
+  kSplitK,     // A cluster's blocks have the parts.
+  kPrepared,   // A block's warps have the parts, and an earlier kernel prepares the tokens.
+};
+
 // A block's shape and its shared memory: each token's inverse RMS, each warp's scales of FP8
 // weights, each team's items, and then the slots of the rings. A slot has one stage of every warp,
 // so that a short K can do without the last slots. See product.cuh and token_items.cuh.
@@ -82,20 +88,39 @@ struct LinearLayout {
   // The padding after an item spreads the items over the banks, and holds an FP8 item's scale.
   static constexpr int kItemBytes = kWarpTileRowBytes + 16;
 
-  int row_tiles;    // Of a warp: 1, or 2 in linear_split_k.
-  int token_tiles;  // Of 8 tokens: 1 in linear_few_tokens, and 2, 4 or 8 in linear_split_k.
+  // Within half of a multiprocessor, the next kernel can load its weights while this one runs. The
+  // deep rings fit half of Hopper's, and the shallow ones half of any.
+  static constexpr int kDeepStages = 6;
+  static constexpr int kShallowStages = 2;
 
-  [[nodiscard]] ONEPASS_INLINE constexpr bool is_cluster() const { return token_tiles > 1; }
+  static constexpr int kMostPreparedTiles = 4;  // Of tokens. More would not fit a warp's registers.
+
+  LinearKernel kernel;
+  int row_tiles;    // Of a warp.
+  int token_tiles;  // Of 8 tokens.
+  int stages;
+
+  ONEPASS_INLINE static constexpr LinearLayout few_tokens(int stages) {
+    return {LinearKernel::kFewTokens, 1, 1, stages};
+  }
+  ONEPASS_INLINE static constexpr LinearLayout split_k(int row_tiles, int token_tiles) {
+    return {LinearKernel::kSplitK, row_tiles, token_tiles, 4 / row_tiles};
+  }
+  ONEPASS_INLINE static constexpr LinearLayout prepared(int token_tiles) {
+    return {LinearKernel::kPrepared, 2, token_tiles, 2};
+  }
+
+  [[nodiscard]] ONEPASS_INLINE constexpr bool is_cluster() const {
+    return kernel == LinearKernel::kSplitK;
+  }
   [[nodiscard]] ONEPASS_INLINE constexpr int tokens() const { return token_tiles * 8; }
   [[nodiscard]] ONEPASS_INLINE constexpr int warp_rows() const { return row_tiles * kWarpTileRows; }
   [[nodiscard]] ONEPASS_INLINE constexpr int rows() const {
     return is_cluster() ? kWarps * warp_rows() : warp_rows();
   }
-
-  // Within half of a multiprocessor, the next kernel can load its weights while this one runs.
-  [[nodiscard]] ONEPASS_INLINE constexpr int items() const { return is_cluster() ? 256 : 8; }
-  [[nodiscard]] ONEPASS_INLINE constexpr int stages() const {
-    return (is_cluster() ? 4 : 6) / row_tiles;
+  [[nodiscard]] ONEPASS_INLINE constexpr int items() const {
+    if (kernel == LinearKernel::kPrepared) return 0;
+    return is_cluster() ? 256 : 8;
   }
 
   [[nodiscard]] ONEPASS_INLINE static constexpr int scales_offset(int warp) {
@@ -129,16 +154,35 @@ struct LinearSchedule {
   Divisor token_blocks;
 };
 
+// The first launch of LinearKernel::kPrepared. It converts the tokens once for each type of weight.
+struct LinearPreparation {
+  static constexpr LinearLayout kLayout = LinearLayout::few_tokens(0);
+  static constexpr int kTypes = 3;
+  static constexpr int kTileBytes = 8 * (kWarpTileRowBytes + sizeof(float));
+
+  ONEPASS_INLINE static constexpr int type_of(int element_bytes) { return element_bytes / 2; }
+
+  // Its rows are the turns of K. Only the first projection of each type has any.
+  LinearSchedule schedule;
+  std::array<int64_t, kTypes> first_tiles;  // In the workspace.
+  Launch launch;
+};
+
 struct LinearPlan {
   LinearSchedule schedule;
   LinearLayout layout;
   Launch launch;
+  LinearPreparation preparation;
+  size_t workspace_bytes;
+  size_t counter_bytes;
 };
 
 LinearPlan plan_linear(const LinearParams& params, const Gpu& gpu);
 
 void linear_cpu(const LinearParams& params);
 void linear_few_tokens_cuda(const LinearParams& params, const LinearPlan& plan, void* stream);
+void linear_prepared_cuda(const LinearParams& params, const LinearPlan& plan,
+                          const onepass_context& context);
 void linear_split_k_cuda(const LinearParams& params, const LinearPlan& plan, void* stream);
 
 }  // namespace onepass

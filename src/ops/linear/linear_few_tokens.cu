@@ -12,12 +12,11 @@
 namespace onepass {
 namespace {
 
-template <typename T>
+template <typename T, int kStages>
 __global__ void __launch_bounds__(LinearLayout::kWarps* kWarpSize, 3)
     linear_few_tokens(const __grid_constant__ LinearSchedule schedule,
                       const __grid_constant__ LinearParams params) {
-  constexpr LinearLayout kLayout{.row_tiles = 1, .token_tiles = 1};
-  constexpr int kRows = kLayout.rows();
+  constexpr LinearLayout kLayout = LinearLayout::few_tokens(kStages);
   const LinearShare share(params, schedule, kLayout, block_index(), uniform_warp_index());
   const int warps = block_size() / kWarpSize;
   const auto sums = multiply_part<T, kLayout>(params, share, [&] {
@@ -27,29 +26,17 @@ __global__ void __launch_bounds__(LinearLayout::kWarps* kWarpSize, 3)
     __syncthreads();
   });
 
-  const auto sums_of = [=](int part) {
-    return dynamic_shared<float>(kLayout.stage_offset(0, part));
-  };
-  store_part<kLayout>(sums_of(share.part), kRows, sums);
-  __syncthreads();
-  const int row = share.block_row + thread_index() % kRows;
-  if (row >= share.end_row) return;
-#pragma unroll 1
-  for (int i = thread_index(); i < share.tokens * kRows; i += block_size()) {
-    float sum = 0;
-#pragma unroll
-    for (int part = 0; part < LinearLayout::kParts; ++part)
-      sum += part < warps ? sums_of(part)[i] : 0;
-    share.projection->store<T>(share.first_token + not_negative(i) / kRows, share.group, row,
-                               std::array{sum});
-  }
+  add_warps<T, kLayout>(share, sums);
 }
 
 }  // namespace
 
 void linear_few_tokens_cuda(const LinearParams& params, const LinearPlan& plan, void* stream) {
   with_activation_type(params.dtype, [&]<typename T>() {
-    launch<linear_few_tokens<T>>(plan.launch, stream, plan.schedule, params);
+    with_constant<LinearLayout::kShallowStages, LinearLayout::kDeepStages>(
+        plan.layout.stages, [&]<int kStages>() {
+          launch<linear_few_tokens<T, kStages>>(plan.launch, stream, plan.schedule, params);
+        });
   });
 }
 

@@ -60,7 +60,7 @@ template <typename T, int kRowTiles, int kTokenTiles>
 __global__ void __launch_bounds__(kThreads, kRowTiles* kTokenTiles > 8 ? 1 : 2)
     linear_split_k(const __grid_constant__ LinearSchedule schedule,
                    const __grid_constant__ LinearParams params) {
-  constexpr LinearLayout kLayout{kRowTiles, kTokenTiles};
+  constexpr LinearLayout kLayout = LinearLayout::split_k(kRowTiles, kTokenTiles);
   static_assert(kLayout.items_offset(0) + sizeof(float) * kLayout.tokens() * kLayout.sums_pitch() <=
                 kLayout.stage_offset(1, 0));
   const LinearShare share(params, schedule, kLayout, cluster_index(), cluster_rank());

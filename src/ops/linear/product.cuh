@@ -1,4 +1,4 @@
-// The product of linear, which both of its kernels share.
+// The product of linear, which all of its kernels share.
 //
 // The time goes into reading the weights, and in a decode step they are the only operand that is
 // known early. So under dependent launch a block fills its shared memory with them while the
@@ -6,7 +6,7 @@
 //
 // K is cut into *K blocks* of 128 bytes of weights, which are dealt out to 8 *parts* in *turns*. A
 // warp multiplies one or two tiles of rows over one part, through a ring of stages of its own. The
-// kernels differ in where a row's 8 warps are, but both add the parts in order, to the same bits.
+// kernels differ in where a row's 8 warps are, but all add the parts in order, to the same bits.
 #pragma once
 
 #include <array>
@@ -69,11 +69,11 @@ class WeightRing {
 template <LinearLayout kLayout>
 using LinearSums = std::array<std::array<FragmentC, kLayout.token_tiles>, kLayout.row_tiles>;
 
-template <typename T, typename Element, LinearLayout kLayout>
+template <typename Element, LinearLayout kLayout, typename Items>
 __device__ void multiply_turn(LinearSums<kLayout>& sums, WeightRing<Element, kLayout>& ring,
-                              int slot, const TokenItems<T, Element, kLayout>& items, int turn) {
+                              int slot, const Items& items, int turn) {
   constexpr bool kFp8 = std::is_same_v<Element, Float8>;
-  wait_for_copies<kLayout.stages() - 1>();
+  wait_for_copies<kLayout.stages - 1>();
   __syncwarp();
   std::array<TileWeights, kLayout.row_tiles> weights;
 #pragma unroll
@@ -107,7 +107,7 @@ __device__ void multiply_part(LinearSums<kLayout>& sums, const LinearParams& par
                               const LinearShare& share, FindNorms find_norms) {
   WeightRing<Element, kLayout> ring(params, share);
 #pragma unroll 1
-  for (int slot = 0; slot < kLayout.stages(); ++slot) ring.copy_next(slot);
+  for (int slot = 0; slot < kLayout.stages; ++slot) ring.copy_next(slot);
   if (params.norm) prefetch_norm_weight(params, prefetch_to_l2);
   TokenItems<T, Element, kLayout> items(params, share);
   int column = share.part * KBlocks<Element>::kColumns;
@@ -128,11 +128,23 @@ __device__ void multiply_part(LinearSums<kLayout>& sums, const LinearParams& par
 #pragma unroll 1
     for (int turn = 0; column < min(next, params.k); ++turn) {
       multiply_turn(sums, ring, slot, items, turn);
-      slot = slot + 1 < kLayout.stages() ? slot + 1 : 0;
+      slot = slot + 1 < kLayout.stages ? slot + 1 : 0;
       column += KBlocks<Element>::kTurnColumns;
     }
     if (kLayout.is_cluster() && next < params.k) items.load(next);
     items.synchronize();
+  }
+}
+
+// Calls body<Element>(), with the type of a projection's weights.
+template <typename T, typename Body>
+__device__ void with_weight_type(const Projection& projection, Body body) {
+  if (projection.weight_dtype == kDtypeOf<T>) {
+    body.template operator()<T>();
+  } else if (projection.is_fp8()) {
+    body.template operator()<Float8>();
+  } else {
+    body.template operator()<float>();
   }
 }
 
@@ -141,13 +153,9 @@ template <typename T, LinearLayout kLayout, typename FindNorms>
 __device__ LinearSums<kLayout> multiply_part(const LinearParams& params, const LinearShare& share,
                                              FindNorms find_norms) {
   LinearSums<kLayout> sums{};
-  if (share.projection->weight_dtype == kDtypeOf<T>) {
-    multiply_part<T, T, kLayout>(sums, params, share, find_norms);
-  } else if (share.projection->is_fp8()) {
-    multiply_part<T, Float8, kLayout>(sums, params, share, find_norms);
-  } else {
-    multiply_part<T, float, kLayout>(sums, params, share, find_norms);
-  }
+  with_weight_type<T>(*share.projection, [&]<typename Element>() {
+    multiply_part<T, Element, kLayout>(sums, params, share, find_norms);
+  });
   return sums;
 }
 
@@ -161,6 +169,30 @@ __device__ void store_part(float* first, int token_pitch, const LinearSums<kLayo
     const int tile = i / 4 % kLayout.token_tiles;
     own[(tile * 8 + i % 2) * token_pitch + row_tile * kWarpTileRows + i % 4 / 2 * 8] =
         sums[row_tile][tile][i % 4];
+  }
+}
+
+// The epilogue of a block whose warps have the parts. Each warp's sums replace its first stage.
+template <typename T, LinearLayout kLayout>
+__device__ void add_warps(const LinearShare& share, const LinearSums<kLayout>& sums) {
+  constexpr int kRows = kLayout.rows();
+  static_assert(sizeof(float) * kLayout.tokens() * kRows <= kLayout.row_tiles * kWarpTileBytes);
+  const int warps = block_size() / kWarpSize;
+  const auto sums_of = [](int part) {
+    return dynamic_shared<float>(kLayout.stage_offset(0, part));
+  };
+  store_part<kLayout>(sums_of(share.part), kRows, sums);
+  __syncthreads();
+  const int row = share.block_row + thread_index() % kRows;
+  if (row >= share.end_row) return;
+#pragma unroll 1
+  for (int i = thread_index(); i < share.tokens * kRows; i += block_size()) {
+    float sum = 0;
+#pragma unroll
+    for (int part = 0; part < LinearLayout::kParts; ++part)
+      sum += part < warps ? sums_of(part)[i] : 0;
+    share.projection->store<T>(share.first_token + not_negative(i) / kRows, share.group, row,
+                               std::array{sum});
   }
 }
 
