@@ -10,7 +10,7 @@
 #include <span>
 #include <type_traits>
 
-#include "device/mma_sm90.cuh"
+#include "device/mma_results.cuh"
 #include "device/shared_memory.cuh"
 #include "device/warp.cuh"
 

@@ -104,7 +104,7 @@ FAULTS = {
     ),
     "delta_mixer": Fault(
         "solves half of a chunk's rows with the previous token's beta",
-        "delta/mixer/intra_chunk_sm90a.cuh",
+        "delta/mixer/intra_chunk.cuh",
         "from_lane(beta, row + 8)",
         "from_lane(beta, row + 7)",
         _cases("delta_mixer"),

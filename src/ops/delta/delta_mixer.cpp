@@ -74,6 +74,7 @@ class DeltaMixer {
       if (chunks.launch)
         if_built<Arch::kSm90a, delta_mixer_chunks_cuda>(params_, plan.range, chunks, context);
     }
+    if (plan.passes.factors) run_passes(params_, plan.range, plan.passes, context);
     delta_mixer_histories_cuda(params_, plan, context.stream);
   }
 

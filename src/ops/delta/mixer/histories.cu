@@ -1,4 +1,4 @@
-// What delta_mixer leaves for after its main kernel: the convolution histories, which any cluster
+// What delta_mixer leaves for after its main kernels: the convolution histories, which any block
 // there may still have to read, and the sequences that it skips. A block takes one head of one
 // sequence, and a warp its q, k or v.
 #include <array>

@@ -1,5 +1,5 @@
-// delta_mixer's main kernel. A cluster takes one head of some sequences from their raw inputs to
-// their outputs, in chunks of 32 tokens, and nothing in between need reach DRAM.
+// delta_mixer's kernel for Hopper. A cluster takes one head of some sequences from their raw inputs
+// to their outputs, in chunks of 32 tokens, and nothing in between need reach DRAM.
 // docs/kernels/delta.md has the algorithm.
 //
 // *Intra-chunk* blocks take the chunks in turn and compute their WY factors. One or two
@@ -145,21 +145,12 @@ void delta_mixer_chunks_cuda(const DeltaMixerParams& params, MixerRange range,
                              const MixerLaunch& chunks, const onepass_context& context) {
   auto* relay = static_cast<std::byte*>(context.workspace);
   const StagedPool pool = map_pool(params.layer, chunks.staging);
-  const auto run = [&]<typename T, MixerRange kRange>() {
+  with_instance(params.layer.dtype, range, [&]<typename T, MixerRange kRange>() {
     with_constant<1, 2>(chunks.grid.recurrence_blocks, [&]<int kRecurrenceBlocks>() {
       launch<delta_mixer_chunks<T, kRange, kRecurrenceBlocks>>(chunks.launch, context.stream,
                                                                params, chunks.grid, pool, relay);
     });
-  };
-  if (range == MixerRange::kBounded) {
-    run.operator()<BFloat16, MixerRange::kBounded>();
-  } else if (range == MixerRange::kScalarGate) {
-    run.operator()<BFloat16, MixerRange::kScalarGate>();
-  } else if (params.layer.dtype == ONEPASS_BFLOAT16) {
-    run.operator()<BFloat16, MixerRange::kAny>();
-  } else {
-    run.operator()<Float16, MixerRange::kAny>();
-  }
+  });
 }
 
 }  // namespace onepass

@@ -91,9 +91,7 @@ MixerLaunch plan_chunks(const ClusterShape& cluster, int splits, const DeltaPara
                             .overlaps_previous = takes == SequenceClass::kShort})};
 }
 
-}  // namespace
-
-DeltaMixerPlan plan_delta_mixer(const DeltaMixerParams& params, const Gpu& gpu) {
+void plan_clusters(DeltaMixerPlan& plan, const DeltaMixerParams& params, const Gpu& gpu) {
   using enum SequenceClass;
   const int heads = params.layer.heads;
   const int sequences = params.offsets.sequences;
@@ -106,7 +104,6 @@ DeltaMixerPlan plan_delta_mixer(const DeltaMixerParams& params, const Gpu& gpu) 
     return plan_chunks(kNarrow, splits, params.layer, takes, division, gpu);
   };
 
-  DeltaMixerPlan plan{.range = range_of(params.layer)};
   if (wide.size() == kNarrow.size()) {
     plan.first = plan_narrow(kAll);
   } else if (sequences <= division.wide_clusters) {
@@ -118,6 +115,20 @@ DeltaMixerPlan plan_delta_mixer(const DeltaMixerParams& params, const Gpu& gpu) 
   if (wide.recurrence_blocks > 1) {
     plan.workspace_bytes = size_t{kWyFactorsBytes} * kIntraChunkSlots * wide.intra_chunk_blocks *
                            plan.first.grid.batch_splits * heads;
+  }
+}
+
+}  // namespace
+
+DeltaMixerPlan plan_delta_mixer(const DeltaMixerParams& params, const Gpu& gpu) {
+  const int heads = params.layer.heads;
+  const int sequences = params.offsets.sequences;
+  DeltaMixerPlan plan{.range = range_of(params.layer)};
+  if (gpu.arch == Arch::kSm90a) {
+    plan_clusters(plan, params, gpu);
+  } else if (sequences > 0) {
+    plan.passes = plan_passes(params, gpu);
+    plan.workspace_bytes = plan.passes.workspace_bytes;
   }
   // There is one more row of blocks, for the tokens in no sequence.
   plan.histories = gpu.accept({.blocks = (int64_t{sequences} + 1) * heads,

@@ -1,4 +1,4 @@
-// How delta_mixer runs on a GPU: the shape of its clusters, and the launches of its kernels.
+// How delta_mixer runs on a GPU: in clusters on Hopper, and in passes elsewhere.
 #pragma once
 
 #include <algorithm>
@@ -6,15 +6,11 @@
 #include <cstdint>
 
 #include "ops/delta/delta_mixer.h"
+#include "ops/delta/mixer/config.h"
+#include "ops/delta/mixer/passes.h"
 #include "runtime/gpu.h"
 
 namespace onepass {
-
-// The tokens of a chunk make two subchunks, and those of a subchunk two *runs*.
-inline constexpr int kChunkTokens = 32;
-inline constexpr int kSubchunkTokens = 16;
-inline constexpr int kSubchunks = kChunkTokens / kSubchunkTokens;
-inline constexpr int kRunTokens = kSubchunkTokens / 2;
 
 inline constexpr int kMixerThreads = 512;
 inline constexpr int kPipelineBytes = 230016;
@@ -23,7 +19,6 @@ inline constexpr int kWindowBytes = kWindowSequences * 16;
 inline constexpr int kMixerSharedBytes = kPipelineBytes + kMixerThreads / 32 * kWindowBytes;
 inline constexpr int kMaxIntraChunkBlocks = 4;
 inline constexpr int kIntraChunkSlots = 7;
-inline constexpr int kWyFactorsBytes = 29312;
 
 // A warp for each of a head's q, k and v, and one that looks for bad values.
 inline constexpr int kHistoryThreads = (kConvInputs + 1) * 32;
@@ -34,18 +29,6 @@ inline constexpr int kStateCost = 4;
 ONEPASS_INLINE int sequence_cost(int length) {
   return (length - 1) / kChunkTokens + 1 + kStateCost;
 }
-
-// A decay is *moderate* while no run's log decay, in base 2, is below this. That leaves 2^62 of
-// bfloat16's range on either side for the keys and queries themselves.
-inline constexpr float kStrongestModerateRun = -64;
-
-// The instances of the main kernel. Where the first and the last can both take a chunk, they give
-// the same bits.
-enum class MixerRange : uint8_t {
-  kBounded,  // For bfloat16 layers whose options rule out strong decays and writes that overshoot.
-  kScalarGate,  // For those that rule out such writes, and have one decay for all channels.
-  kAny,         // Has code for every case.
-};
 
 struct BatchCost {
   int total;
@@ -99,10 +82,12 @@ struct MixerLaunch {
 
 struct DeltaMixerPlan {
   MixerRange range;
-  MixerLaunch first;       // Absent if there are no sequences.
+  MixerLaunch first;       // Absent if there are no sequences, or on another GPU than Hopper.
   MixerLaunch short_ones;  // Absent if the first takes all.
+  MixerPasses passes;      // Those other GPUs' way. Its launches are absent on Hopper.
   Launch histories;
-  size_t workspace_bytes;  // The relay, through which factors reach two recurrence blocks.
+  size_t
+      workspace_bytes;  // On Hopper the relay, through which factors reach two recurrence blocks.
   size_t counter_bytes;
 };
 

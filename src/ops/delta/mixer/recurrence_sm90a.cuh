@@ -1,4 +1,4 @@
-// The mixer's state recurrence: how the state warps take one chunk.
+// How the state warps of the mixer's Hopper kernel take one chunk.
 #pragma once
 
 #include <array>
@@ -6,12 +6,11 @@
 #include <cstdint>
 #include <span>
 
-#include "ops/delta/mixer/state_sm90a.cuh"
+#include "ops/delta/mixer/config_sm90a.cuh"
+#include "ops/delta/mixer/state.cuh"
 
 namespace onepass {
 
-// ---- The recurrence, a chunk at a time ----------------------------------------------------------
-//
 // A warpgroup keeps 64 values' worth of the transposed state in wgmma accumulators, and passes it
 // to the next product from registers. For each chunk, with everything transposed:
 //
@@ -138,19 +137,12 @@ __device__ void start_product(std::array<FragmentC, kTiles>& result, const Chunk
   wgmma_commit();
 }
 
-template <typename T>
-__device__ ChunkOperands to_scaled_operands(Accumulator<kChunkTokens> result, float factor) {
-#pragma unroll
-  for (int e = 0; e < kChunkTokens / 2; ++e) result[e / 4][e % 4] *= factor;
-  return to_operands<T>(std::span(result));
-}
-
 // A state warp's place among the chunks, and its signals to the other roles.
 struct StatePipeline {
   __device__ explicit StatePipeline(const WorkTile& work)
       : position(recurrence_slots(work), 0, 1), release(work), output(work) {}
 
-  [[nodiscard]] __device__ RecurrenceMemory::Slot& slot() const {
+  [[nodiscard]] __device__ RecurrenceSlot& slot() const {
     return recurrence_memory().slots[position.slot()];
   }
 
@@ -177,8 +169,8 @@ struct StatePipeline {
 // That includes waiting for the next chunk, if `has_next`.
 template <typename T, bool kIsLone>
 __device__ void advance_by_chunk(StateRegisters& state, const RowScales<T>& rows,
-                                 RecurrenceMemory::Slot& slot, int first_value,
-                                 StatePipeline& pipeline, bool has_next) {
+                                 RecurrenceSlot& slot, int first_value, StatePipeline& pipeline,
+                                 bool has_next) {
   using Channels = WyFactors::Channels;
   const SharedTiles tiles(shared_address(&slot.factors));
   const auto triangles = tiles.at<SumOver::kColumns>(offsetof(WyFactors, triangles));
@@ -195,16 +187,11 @@ __device__ void advance_by_chunk(StateRegisters& state, const RowScales<T>& rows
   } else {
     read_state_by_panel<T>(reads, state, slot.factors, pipeline.release);
   }
-  const ChunkOperands values = slot.load_values(first_value);
+  const ChunkOperands values = slot.values.load(first_value);
   wgmma_wait<0>(std::span(reads));
 
-  Accumulator<kChunkTokens> differences;
-#pragma unroll
-  for (int e = 0; e < kChunkTokens / 2; ++e) {
-    differences[e / 4][e % 4] =
-        rows.value(unpack(Vector<T>{values[e / 8]})[e % 8], e / 2 % 2) - reads[e / 4][e % 4];
-  }
-  const ChunkOperands errors = to_scaled_operands<T>(differences, RowScales<T>::kErrorScale);
+  const ChunkOperands errors =
+      rows.errors(values, std::span(reads).template first<kChunkTokens / 8>());
   Accumulator<kChunkTokens> solved;
   wgmma_fence();
   start_product<T>(solved, errors, triangles, 0, false);
@@ -218,86 +205,8 @@ __device__ void advance_by_chunk(StateRegisters& state, const RowScales<T>& rows
   start_product<T>(state.tiles, updates, written_keys, 0, true);
   if constexpr (kIsLone) pipeline.wait_for_chunk(has_next);
   wgmma_wait<1>(std::span(output));
-  const ChunkOperands rounded =
-      to_scaled_operands<T>(output, RowScales<T>::output_scale(Recurrence::kChunked));
-#pragma unroll
-  for (int subchunk = 0; subchunk < kSubchunks; ++subchunk)
-    store_fragment_a_transposed(slot.value_tile(first_value, subchunk), rounded[subchunk]);
-}
-
-// ---- The recurrence, a token at a time ----------------------------------------------------------
-//
-// The plain recurrence in float32, for the *sequential* chunks, which the WY factors cannot serve.
-//
-// A write with beta * |k|^2 near 2 reflects the state, and so damps no error. The factors' rounding
-// would then make repeated keys grow it without bound.
-
-// The slot holds the chunk's q, k and log decays as the producers left them. Replaces the warp's
-// values by their output.
-template <typename T>
-__device__ void advance_by_tokens(StateRegisters& state, const RowScales<T>& rows,
-                                  RecurrenceMemory::Slot& slot, int first_value) {
-  using Channels = WyFactors::Channels;
-  constexpr int kTiles = kDeltaHeadSize / 8;
-  const int lane = late_lane_index();
-  const WyFactors& factors = slot.factors;
-#pragma unroll 1
-  for (int token = 0; token < kChunkTokens; ++token) {
-    // The token's two channels that the lane has in a tile of the state.
-    const auto load_pair = [&]<typename Stored>(size_t matrix, int tile) {
-      const SharedAddress panel = shared_address(&factors.panels[tile * 8 / kPanelChannels]);
-      const uint32_t word =
-          load_shared_word(panel + static_cast<uint32_t>(matrix) + lane % 4 * 4 +
-                           swizzled_offset<kChunkTokens>(token, tile * 8 % kPanelChannels));
-      return unpack_quad<Stored>({word, 0});
-    };
-    const auto value_of = [&](int row) -> T& {
-      const int value = first_value + row * 8 + lane / 4;
-      return reinterpret_cast<T*>(
-          &slot.values)[swizzled_offset<kChunkTokens>(token, value) / 2 + value % kVectorSize];
-    };
-
-    std::array<float, 2> recalled{};
-#pragma unroll
-    for (int tile = 0; tile < kTiles; ++tile) {
-      const Quad logs =
-          load_pair.template operator()<Float16>(offsetof(Channels, written_keys), tile);
-      const Quad key = load_pair.template operator()<T>(offsetof(Channels, keys), tile);
-#pragma unroll
-      for (int e = 0; e < 4; ++e) {
-        state.tiles[tile][e] *= exp2_approx(logs[e % 2] * (1 / kDecayScale));
-        recalled[e / 2] = fmaf(state.tiles[tile][e], key[e % 2], recalled[e / 2]);
-      }
-    }
-    const float key_scale = factors.tokens.scales[kKey][token];
-    std::array<float, 2> updates;
-#pragma unroll
-    for (int row = 0; row < 2; ++row) {
-      const float value = rows.value(to_float(value_of(row)), row);
-      updates[row] = factors.tokens.strengths[token] * key_scale *
-                     fmaf(-key_scale, sum_lanes<4>(recalled[row]), value);
-    }
-
-    std::array<float, 2> outputs{};
-#pragma unroll
-    for (int tile = 0; tile < kTiles; ++tile) {
-      const Quad key = load_pair.template operator()<T>(offsetof(Channels, keys), tile);
-      const Quad query = load_pair.template operator()<T>(offsetof(Channels, queries), tile);
-#pragma unroll
-      for (int e = 0; e < 4; ++e) {
-        state.tiles[tile][e] = fmaf(key[e % 2], updates[e / 2], state.tiles[tile][e]);
-        outputs[e / 2] = fmaf(state.tiles[tile][e], query[e % 2], outputs[e / 2]);
-      }
-    }
-    const float query_scale =
-        factors.tokens.scales[kQuery][token] * RowScales<T>::output_scale(Recurrence::kSequential);
-    __syncwarp();  // The outputs replace the values that all lanes read.
-#pragma unroll
-    for (int row = 0; row < 2; ++row) {
-      const float output = sum_lanes<4>(outputs[row]) * query_scale;
-      if (lane % 4 == 0) value_of(row) = from_float<T>(output);
-    }
-  }
+  slot.values.store(
+      first_value, to_scaled_operands<T>(output, RowScales<T>::output_scale(Recurrence::kChunked)));
 }
 
 }  // namespace onepass

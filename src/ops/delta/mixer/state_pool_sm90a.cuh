@@ -1,89 +1,12 @@
-// How a state warp's strip of the state moves between its registers and the pool. A strip is all
-// keys of the warp's 16 values.
+// How the mixer's Hopper kernel moves states without waiting for them.
 #pragma once
 
-#include <array>
 #include <cstdint>
-#include <utility>
 
-#include "ops/delta/mixer/state_sm90a.cuh"
-#include "ops/delta/state_rounding.h"
+#include "ops/delta/mixer/config_sm90a.cuh"
+#include "ops/delta/mixer/state.cuh"
 
 namespace onepass {
-
-// Moves a strip an element at a time, which serves every type and layout.
-class DirectStrip {
- public:
-  __device__ DirectStrip(const StatePool& pool, int head, int first_value)
-      : pool_(pool), head_(head), first_value_(first_value) {}
-
-  __device__ void load(StateRegisters& state, int slot) const {
-    const auto load_element = [](float& own, const auto& stored, int, int) {
-      own = to_float(stored);
-    };
-    if (pool_.dtype == ONEPASS_FLOAT32) {
-      for_each_element<float>(state, slot, load_element);
-    } else {
-      for_each_element<BFloat16>(state, slot, load_element);
-    }
-  }
-
-  // The cluster's state warps share the cache lines among them.
-  __device__ void prefetch(int slot) const {
-    const int thread = first_value_ / 16 * kWarpSize + late_lane_index();
-#pragma unroll
-    for (int line = 0; line < 2; ++line) {
-      const int along = thread % 2 * kPanelChannels + line * 32;
-      const auto [key, value] =
-          pool_.value_stride == 1 ? std::pair{thread / 2, along} : std::pair{along, thread / 2};
-      if (pool_.dtype == ONEPASS_FLOAT32) {
-        prefetch_to_l2(pool_.at<float>(slot, head_, key, value));
-      } else {
-        prefetch_to_l2(pool_.at<BFloat16>(slot, head_, key, value));
-      }
-    }
-  }
-
-  // `query` is the last token's, as it is stored.
-  __device__ void store(StateRegisters& state, int slot, const uint16_t* query) const {
-    if (pool_.dtype == ONEPASS_FLOAT32) {
-      for_each_element<float>(state, slot,
-                              [](float own, float& stored, int, int) { stored = own; });
-      return;
-    }
-    uint32_t checksum = query[lane_index()];
-#pragma unroll
-    for (int e = 0; e < kDeltaHeadSize / 2; ++e) checksum += bits_of(state.tiles[e / 4][e % 4]);
-    const StateRounding round(sum_warp(static_cast<int>(checksum)));
-    for_each_element<BFloat16>(state, slot, [&](float own, BFloat16& stored, int key, int value) {
-      stored = round(own, key, value);
-    });
-  }
-
- private:
-  // Calls body(the thread's element, the pool's, key, value).
-  template <typename State, typename Body>
-  __device__ void for_each_element(StateRegisters& state, int slot, Body body) const {
-    const int lane = late_lane_index();
-    const int key = lane % 4 * 2;
-    const int value = first_value_ + lane / 4;
-    // NOLINTNEXTLINE(misc-const-correctness): a store writes through it.
-    auto* corner = pool_.at<State>(slot, head_, key, value);
-    const int64_t key_stride = pool_.keys.strides[2];
-#pragma unroll
-    for (int tile = 0; tile < kDeltaHeadSize / 8; ++tile, corner += 8 * key_stride) {
-#pragma unroll
-      for (int e = 0; e < 4; ++e) {
-        body(state.tiles[tile][e], corner[e % 2 * key_stride + e / 2 * (8 * pool_.value_stride)],
-             key + tile * 8 + e % 2, value + e / 2 * 8);
-      }
-    }
-  }
-
-  const StatePool& pool_;
-  int head_;
-  int first_value_;
-};
 
 // Moves float32 strips by TMA, through a buffer that the warp has to itself. The next sequence's
 // strip arrives there while the warp works. Between two sequences the warp swaps its registers with

@@ -1,25 +1,15 @@
-// The main loop of the mixer's state warps, over a cluster's sequences and their checkpoints.
+// The loop of the state warps in the mixer's Hopper kernel, over a cluster's sequences and their
+// checkpoints.
 #pragma once
 
 #include <cstdint>
 #include <span>
 
 #include "ops/delta/mixer/recurrence_sm90a.cuh"
+#include "ops/delta/mixer/state_pool.cuh"
 #include "ops/delta/mixer/state_pool_sm90a.cuh"
 
 namespace onepass {
-
-// The next count of tokens after which the state has to be stored.
-__device__ inline int next_stop(const DeltaMixerParams& params, int index, int length, int tokens) {
-  int stop = length;
-#pragma unroll 1
-  for (int first = 0; first < params.checkpoints; first += kWarpSize) {
-    const int entry = min(first + lane_index(), params.checkpoints - 1);
-    const int due = params.checkpoint(index, length, entry).tokens;
-    if (due > tokens) stop = min(stop, due);
-  }
-  return min_warp(stop);
-}
 
 // One state warp. `kIsLone` says that its warpgroup is the only one in the block, and
 // `kIsStaged` that its sequences' states move by TMA.
@@ -97,7 +87,7 @@ class StateWarp {
     // products.
     do {
       if (!kIsLone) pipeline_.wait_for_chunk();
-      RecurrenceMemory::Slot& slot = pipeline_.slot();
+      RecurrenceSlot& slot = pipeline_.slot();
       if (kRange == MixerRange::kAny && any_lane(slot.factors.is_sequential)) break;
       wgmma_wait<0>(std::span(state_.tiles));
       rows.template fit<Recurrence::kChunked>(state_, slot, first_value_);
@@ -110,7 +100,7 @@ class StateWarp {
     if (kIsLone) pipeline_.output.publish();
     wgmma_wait<0>(std::span(state_.tiles));
     if (kRange == MixerRange::kAny && tokens < stop) {
-      RecurrenceMemory::Slot& slot = pipeline_.slot();
+      RecurrenceSlot& slot = pipeline_.slot();
       pipeline_.release.arrive_for_next();
       rows.template fit<Recurrence::kSequential>(state_, slot, first_value_);
       advance_by_tokens<T>(state_, rows, slot, first_value_);
@@ -123,25 +113,12 @@ class StateWarp {
     return tokens;
   }
 
-  // Stores the state in the slots that want it after `tokens` tokens: any checkpoints', of which
-  // the lanes look at 32 at a time, and last the sequence's own, unless that is staged.
+  // A staged state reaches its own slot in the next exchange.
   __device__ __forceinline__ void store_state(int index, int tokens) {
     const MixerSequence sequence = params_.sequence(index);
-    const auto* query = params_.layer.inputs[kQuery].template at<const uint16_t>(
-        sequence.start + min(tokens, sequence.length) - 1,
-        params_.layer.head_of(kQuery, work_.head));
-    const bool stores_own = !kIsStaged && tokens >= sequence.length;
-#pragma unroll 1
-    for (int first = 0; first <= params_.checkpoints; first += kWarpSize) {
-      const int entry = first + lane_index();
-      int slot = entry == params_.checkpoints && stores_own ? sequence.slot : -1;
-      if (entry < params_.checkpoints) {
-        const Checkpoint checkpoint = params_.checkpoint(index, sequence.length, entry);
-        if (checkpoint.tokens == tokens) slot = checkpoint.slot;
-      }
-      for (uint32_t due = ballot(slot >= 0); due != 0;)
-        direct_.store(state_, from_lane(slot, pop_lowest_bit(due)), query);
-    }
+    const uint16_t* query = last_query(params_.layer, sequence, work_.head, tokens);
+    for_each_due_slot<!kIsStaged>(params_, index, sequence, tokens,
+                                  [&](int slot) { direct_.store(state_, slot, query); });
   }
 
   const DeltaMixerParams& params_;

@@ -9,7 +9,7 @@
 
 #include "device/mma.cuh"
 #include "device/pairs.cuh"
-#include "ops/delta/mixer/config_sm90a.cuh"
+#include "ops/delta/mixer/operands.cuh"
 
 namespace onepass {
 
@@ -121,7 +121,7 @@ __device__ inline void store_decay(WyFactors& factors, int panel, const RunDecay
 // ---- The tokens' scales -------------------------------------------------------------------------
 //
 // What a chunk's q, k and beta are multiplied by before they enter a product: the Q/K norm and the
-// layer's scale, and for float16 the chunk's part of the range control in config_sm90a.cuh.
+// layer's scale, and for float16 the chunk's part of the range control in operands.cuh.
 
 // For q and for k, the factor of the lane's token in each run of a fragment.
 using RunScales = std::array<std::array<float, 2 * kSubchunks>, 2>;
