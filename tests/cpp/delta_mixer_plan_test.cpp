@@ -52,7 +52,7 @@ void expect_launches(const DeltaMixerPlan& plan, int heads, int sequences) {
   EXPECT_LE(plan.workspace_bytes, 32 << 20);
 }
 
-TEST(DeltaMixerPlan, SuitsTheKernelsOnAnyGpu) {
+TEST(DeltaMixerPlan, SuitsTheKernelsOnAnyHopper) {
   for (const Gpu& gpu : every_hopper()) {
     for (const int heads : {1, 8, 12, 24, 32, 48, 64, 96, 1 << 16}) {
       for (const int sequences : {0, 1, 6, 1000}) {
@@ -65,7 +65,43 @@ TEST(DeltaMixerPlan, SuitsTheKernelsOnAnyGpu) {
   }
 }
 
-TEST(DeltaMixerPlan, RefusesAGpuThatCannotRunTheKernel) {
+void expect_runnable(const MixerPasses& passes, int sequences) {
+  const int64_t places = int64_t{passes.heads} * passes.chunks;
+  const bool is_shared = passes.recurrence_blocks == 2;
+  EXPECT_LE(passes.factors.shape().blocks, places);
+  EXPECT_EQ(passes.recurrence.shape().blocks,
+            std::min(sequences, passes.chunks) * passes.heads * passes.recurrence_blocks);
+  EXPECT_EQ(passes.epilogue.shape().blocks, is_shared ? places : 0);
+  EXPECT_FALSE(passes.factors.shape().overlaps_previous);
+  EXPECT_EQ(passes.outputs_offset, places * kWyFactorsBytes);
+  EXPECT_EQ(passes.states_offset - passes.outputs_offset, is_shared ? places * kRawOutputBytes : 0);
+  EXPECT_EQ(passes.workspace_bytes - passes.states_offset,
+            passes.chunks < passes.batch_chunks ? passes.heads * 2 * 128 * 128 * sizeof(float) : 0);
+}
+
+TEST(DeltaMixerPlan, TakesPassesInABoundedWorkspaceOnEveryOtherGpu) {
+  for (const Gpu& gpu : every_gpu()) {
+    for (const int heads : {1, 8, 12, 64, 96, 200, 1 << 16}) {
+      for (const auto& [sequences, tokens] :
+           {std::pair{0, 5}, {1, 1}, {1, INT32_MAX}, {6, 8192}, {(1 << 30) / heads, INT32_MAX}}) {
+        if (gpu.arch == Arch::kSm90a) continue;
+        const DeltaMixerPlan plan = plan_delta_mixer(mixer(heads, sequences, tokens), gpu);
+        EXPECT_FALSE(plan.first.launch);
+        EXPECT_EQ(plan.histories.shape().overlaps_previous, sequences > 0);
+        EXPECT_LE(plan.workspace_bytes, 192 << 20);
+        if (sequences > 0) expect_runnable(plan.passes, sequences);
+      }
+    }
+  }
+}
+
+TEST(DeltaMixerPlan, SharesAHeadBetweenTwoBlocksWhileAllRunAtOnce) {
+  const Gpu ampere{.multiprocessors = 132, .arch = Arch::kSm80};
+  EXPECT_EQ(plan_delta_mixer(mixer(66, 1, 8192), ampere).passes.recurrence_blocks, 2);
+  EXPECT_EQ(plan_delta_mixer(mixer(67, 1, 8192), ampere).passes.recurrence_blocks, 1);
+}
+
+TEST(DeltaMixerPlan, RefusesAHopperThatCannotRunTheKernel) {
   const auto is_refused = [](const Gpu& gpu) {
     try {
       plan_delta_mixer(mixer(8, 1, 64), gpu);
@@ -74,7 +110,6 @@ TEST(DeltaMixerPlan, RefusesAGpuThatCannotRunTheKernel) {
     }
     return false;
   };
-  EXPECT_TRUE(is_refused({.multiprocessors = 132, .arch = Arch::kSm90}));
   EXPECT_TRUE(is_refused({.multiprocessors = 132, .block_shared_bytes = 99 << 10}));
   EXPECT_TRUE(is_refused({.multiprocessors = 132, .largest_cluster = 1, .hardware_cluster = 1}));
 }

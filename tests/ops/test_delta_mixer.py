@@ -1,5 +1,6 @@
 """Prefill: lengths, checkpoints, reproducible bits and accuracy. See also test_delta_layer.py."""
 
+import contextlib
 import itertools
 
 import pytest
@@ -7,6 +8,7 @@ import torch
 import torch.nn.functional as F
 
 import onepass
+from onepass._native import HOPPER, compute_capability
 from support import cuda_only
 from support.compare import assert_same_bits
 from support.delta_layer import (
@@ -268,6 +270,41 @@ def test_bits_do_not_depend_on_the_head_count(heads):
         assert_same_bits(first[name], whole[name][:, :heads], name)
 
 
+@contextlib.contextmanager
+def multiprocessors(count):
+    before = onepass.gpu_limits()
+    onepass.set_gpu_limits(multiprocessors=count)
+    try:
+        yield
+    finally:
+        onepass.set_gpu_limits(*before)
+
+
+@cuda_only
+@pytest.mark.heavy
+@pytest.mark.portable
+@pytest.mark.parametrize(
+    ("state_type", "overshoots"), [(torch.float32, False), (BF16, True)], ids=["usual", "unusual"]
+)
+def test_bits_do_not_depend_on_where_passes_end(dtype, state_type, overshoots):
+    """The limit moves the cuts in the heads and in the chunks, and changes the kernels."""
+    lengths, heads = [2100, 0, 3333, 70], 40
+    saves = {
+        "slots": torch.arange(4),
+        "checkpoint_tokens": ints([[2048], [-1], [3328], [64]]),
+        "checkpoint_slots": torch.arange(4, 8)[:, None],
+    }
+    options = {"heads": (4, heads), "state_type": state_type, "pool": 8} | saves
+    call = mixer_call(dtype, lengths, activate_beta=not overshoots, **options)
+    if overshoots:
+        call["beta"].uniform_(0, 1)[::100] = 1.9
+    expected = call.clone().run()
+    for count in (3, 32, 64):
+        with multiprocessors(count):
+            call.clone().run().assert_same_bits(expected)
+    check_layer(call)
+
+
 # Long sequences run a form of each stage that is specialised for the layer's options.
 LONG_OPTIONS = {
     "softplus": {"form": "softplus"},
@@ -301,6 +338,8 @@ def test_alignment_does_not_change_a_long_sequences_bits(name):
 @pytest.mark.parametrize("lengths", [[8192], RAGGED, [16384]], ids=["8k", "ragged", "16k"])
 @pytest.mark.parametrize(("heads", "most_bytes"), [(64, 0), (16, 16 << 20)])
 def test_the_workspace_does_not_grow_with_the_tokens(lengths, heads, most_bytes):
+    if compute_capability() != HOPPER:
+        most_bytes = 192 << 20
     assert mixer_call(BF16, lengths, heads=(heads, heads)).peak_bytes() <= most_bytes
 
 

@@ -211,7 +211,7 @@ SPEC = Spec(
         "delta_mixer-values-first": lambda: values_first(mixer_call(BF16, [33])),
         **{
             f"delta_mixer-{n}": partial(mixer_call, BF16, [70], heads=(2, n))
-            for n in (18, 24, 28, 34)
+            for n in (18, 24, 28, 34, 68)
         },
     },
     own_inputs=("q", "k", "v", "gate", "beta", "z"),
