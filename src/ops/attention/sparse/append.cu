@@ -216,6 +216,14 @@ __global__ void __launch_bounds__(kMostThreads, 1)
                      load_vector<kAligned>(row + channel_of(1)),
                      has_tail ? load_vector<kAligned>(row + channel_of(2)) : Vector<BFloat16>{}};
   issue_loads_now();
+  if constexpr (!kAligned && kLayout.channels() > kWarpChannels) {
+    // The compiler would keep these elements apart as they were loaded, and run out of registers.
+#pragma unroll
+    for (Vector<BFloat16>& vector : vectors) {
+#pragma unroll
+      for (uint32_t& word : vector.words) word = opaque(static_cast<int>(word));
+    }
+  }
   if (params.norm) normalize_row(vectors, params.norm, channel_of);
   const auto& [low, high, tail] = vectors;
 
