@@ -5,7 +5,6 @@
 #include "onepass/attention.h"
 #include "ops/attention/common/attention.h"
 #include "ops/common/entry.h"
-#include "runtime/targets.h"
 
 namespace onepass {
 namespace {
@@ -63,14 +62,13 @@ class MaskToIndices {
                        .slice = slice,
                        .words_per_thread = ceil_div(slice / 32, threads),
                        .whole_vectors = whole_vectors_},
-            .launch = gpu.accept({.arch = Arch::kSm90,
-                                  .blocks = int64_t{params_.lists} * cluster_size,
+            .launch = gpu.accept({.blocks = int64_t{params_.lists} * cluster_size,
                                   .threads = threads,
                                   .cluster_size = cluster_size})};
   }
 
   void run_cuda(const MaskToIndicesPlan& plan, const onepass_context& context) const {
-    if_built<Arch::kSm90, mask_to_indices_cuda>(params_, plan, context.stream);
+    mask_to_indices_cuda(params_, plan, context.stream);
   }
 
  private:
