@@ -14,6 +14,9 @@
 
 namespace onepass {
 
+// Whether a cluster can have more than one block.
+inline constexpr bool kHasClusters = kHasSm90;
+
 __device__ inline int cluster_rank() {
   int rank = 0;
   if constexpr (kHasSm90) asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));

@@ -33,9 +33,17 @@ std::vector<Problem> variants() {
   std::vector<Problem> problems;
   for (const int size : {64, 96, 128, 256, 512, 576}) {
     const HeadSizes sizes{.key = size, .value = std::min(size, kMaxValueSize)};
-    if (size <= 256) problems.push_back({sizes, {.source_bytes = sizeof(TileBarriers)}});
+    if (std::has_single_bit(static_cast<unsigned>(size))) {
+      for (const bool quantized : {false, true})
+        problems.push_back({sizes, {.source_bytes = sizeof(TileBarriers), .quantized = quantized}});
+    }
     for (const bool shared : {false, true}) {
-      problems.push_back({sizes, {.source_bytes = sizeof(ColumnQueue), .values_in_keys = shared}});
+      for (const int source_bytes : {int{sizeof(ColumnQueue)}, FewRowsQueue::bytes(!shared)}) {
+        problems.push_back({sizes,
+                            {.source_bytes = source_bytes,
+                             .values_in_keys = shared,
+                             .blocks_per_multiprocessor = kGatherBlocksPerMultiprocessor}});
+      }
     }
   }
   problems.push_back({{.key = 128, .value = 96}, {.source_bytes = sizeof(ColumnQueue)}});
@@ -51,7 +59,7 @@ std::vector<Problem> variants() {
 void for_each_plan(const std::function<void(const Problem&, const SplitPlan&)>& check) {
   for (Problem problem : variants()) {
     AttentionWork& work = problem.work;
-    for (const Gpu& gpu : every_hopper()) {
+    for (const Gpu& gpu : every_gpu()) {
       for (const int key_sets : {1, 2, 3, 5, 8, 16, 17, 33, 64, 66, 67, 132, 133, 1025, 1 << 20}) {
         for (const int rows : {1, 4, 8, 9, 16, 17, 64, 128, 1000}) {
           for (const int max_splits : {1, 2, 3, 7, 8, 9, 31, 64, 1000, kLongestCache}) {
@@ -63,7 +71,8 @@ void for_each_plan(const std::function<void(const Problem&, const SplitPlan&)>& 
             ASSERT_FALSE(testing::Test::HasFailure())
                 << key_sets << " sets of " << rows << " rows in at most " << max_splits
                 << " splits, key size " << problem.sizes.key << ", " << gpu.multiprocessors
-                << " SMs in clusters of " << gpu.largest_cluster;
+                << " SMs of " << gpu.block_shared_bytes << " bytes in clusters of "
+                << gpu.largest_cluster;
           }
         }
       }
@@ -98,11 +107,15 @@ TEST(FewRowsPlan, DealsSplitsToWholeClusters) {
 
 TEST(FewRowsPlan, HasRoomForItsLayoutInALaunchThatTheGpuAccepts) {
   for_each_plan([](const Problem& problem, const SplitPlan& plan) {
-    const FewRowsLayout layout{.sizes = problem.sizes,
-                               .rows = rows_per_tile(plan),
-                               .values_in_keys = plan.values_in_keys,
-                               .format = problem.work.format,
-                               .wide_slices = plan.wide_slices};
+    FewRowsLayout layout{.sizes = problem.sizes,
+                         .rows = rows_per_tile(plan),
+                         .values_in_keys = plan.values_in_keys,
+                         .format = problem.work.format,
+                         .wide_slices = plan.wide_slices,
+                         .quantized = problem.work.quantized};
+    EXPECT_GE(plan.stages, problem.gpu.arch == Arch::kSm90a ? layout.most_stages() : 1);
+    EXPECT_LE(plan.stages, layout.most_stages());
+    layout.dropped_stages = layout.most_stages() - plan.stages;
     EXPECT_GE(plan.shared_bytes, layout.total_bytes(problem.work.source_bytes));
     EXPECT_NO_THROW(static_cast<void>(problem.gpu.accept(few_rows_shape(plan))));
   });
@@ -122,6 +135,30 @@ TEST(FewRowsPlan, BoundsItsScratchHoweverLongTheCache) {
     EXPECT_LE(plan.counter_bytes, ONEPASS_COUNTER_BYTES);
     EXPECT_LE(plan.workspace_bytes, 32 * kKibibyte * kKibibyte);
   });
+}
+
+// Eight heads on 2048 keys and values of 512 channels, whose stages have 32 KB each.
+SplitPlan plan_on(int capability, int multiprocessors, int queries) {
+  const DeviceFacts device = nominal_facts(capability, multiprocessors);
+  const AttentionWork work{.key_sets = queries,
+                           .rows_per_set = 8,
+                           .max_splits = 2048 / 8,
+                           .source_bytes = sizeof(ColumnQueue),
+                           .blocks_per_multiprocessor = kGatherBlocksPerMultiprocessor};
+  return Problem{{512, 512}, work, gpu_of(device, multiprocessors, device.largest_cluster)}.plan();
+}
+
+TEST(FewRowsPlan, SpreadsALoneQueryOverAGpuWithoutClusters) {
+  EXPECT_GE(plan_on(86, 20, 1).blocks, 20);
+  EXPECT_GE(plan_on(86, 82, 1).blocks, 82 / 2);
+}
+
+TEST(FewRowsPlan, GivesUpStagesForASecondBlockOnlyIfTheLaunchHasOne) {
+  EXPECT_EQ(plan_on(86, 82, 1).stages, 2);
+  EXPECT_EQ(plan_on(86, 82, 1000).stages, 1);
+  EXPECT_EQ(plan_on(121, 48, 1000).stages, 1);
+  EXPECT_EQ(plan_on(80, 108, 1).stages, 3);
+  EXPECT_EQ(plan_on(80, 108, 1000).stages, 2);
 }
 
 }  // namespace

@@ -39,7 +39,7 @@ struct Problem {
 // Stops at the first problem that fails.
 void for_each_problem(const std::function<void(const Problem&)>& check) {
   for (const HeadSizes sizes : {HeadSizes{256, 256}, HeadSizes{512, 512}, HeadSizes{576, 512}}) {
-    for (const Gpu& gpu : every_hopper()) {
+    for (const Gpu& gpu : every_gpu()) {
       for (const int queries : {1, 2, 7, 16, 33, 66, 133, 513, 4096, 1 << 17}) {
         for (const int group : {1, 8, 9, 16, 17, 32, 33, 64, 65, 128}) {
           for (const int keys : {0, 1, 100, 2048, 1 << 20}) {
@@ -113,7 +113,7 @@ TEST(GatherPlan, LaunchesWhatItsKernelsAreToldOf) {
       for (const auto& [core, split, launch] : step.launches()) {
         const LaunchShape& shape = launch.shape();
         const bool many_rows = core == AttentionCore::kManyRows;
-        EXPECT_EQ(shape.arch, many_rows ? Arch::kSm90a : Arch::kSm90);
+        EXPECT_EQ(shape.arch, many_rows ? Arch::kSm90a : Arch::kSm80);
         EXPECT_EQ(shape.threads, many_rows ? kManyRowsThreads : kFewRowsThreads);
         EXPECT_EQ(shape.blocks, split.launched_blocks);
         EXPECT_EQ(shape.cluster_size, split.cluster_size.value());

@@ -118,7 +118,7 @@ FAULTS = {
     ),
     "gqa-decode": Fault(
         "lets a draft token see the next one",
-        "attention/gqa/paged_keys_sm90.cuh",
+        "attention/gqa/paged_keys.cuh",
         "return seen_[query].holds(slot) ? score",
         "return seen_[query].holds(slot) || seen_[query].holds(slot - 1) ? score",
         Tests(_WINDOWS, "decode-tokens"),
@@ -132,7 +132,7 @@ FAULTS = {
     ),
     "masked_attention": Fault(
         "gives the 17th key of a split the mask value of the 16th",
-        "attention/masked/few_rows_sm90.cu",
+        "attention/masked/few_rows.cu",
         "load_float(row_, queue.columns[index])",
         "load_float(row_, queue.columns[index == 16 ? 15 : index])",
         _cases("masked_attention"),

@@ -41,6 +41,16 @@ def test_head_sizes_and_groups(dtype, heads, head_sizes, v_in_k):
     check_masked(with_v_in_k(call) if v_in_k else call)
 
 
+@cuda_only
+@pytest.mark.parametrize("multiprocessors", [1, 2, 3, 4, 5, 9, 33, 63])
+@pytest.mark.parametrize(("heads", "size"), [(1, 64), (3, 96), (7, 256), (8, 512)])
+def test_any_number_of_kv_splits(gpu_limits, multiprocessors, heads, size):
+    """Without clusters, a lone query has one or two splits for each multiprocessor."""
+    gpu_limits(multiprocessors)
+    mask = random_mask(1, 1, 6001, density=0.5) + torch.linspace(-4, 4, 6001).half()
+    check_masked(masked_call(torch.float16, mask, heads=(heads, 1), head_sizes=(size, size)))
+
+
 @pytest.mark.parametrize(
     ("heads", "head_sizes"),
     [((8, 1), (512, 512)), ((16, 1), (576, 512)), ((24, 2), (256, 256)), ((64, 1), (576, 512))],

@@ -21,6 +21,7 @@ SCENARIOS = [
     "finishers_without_room_for_all",
     "select_keys_without_room_for_all",
     "gqa_without_room_for_all",
+    "kv_splits_without_room_for_all",
     "prefills_on_two_default_streams",
     "counters_of_streams_with_one_handle",
 ]

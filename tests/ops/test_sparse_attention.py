@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import onepass
+from onepass._native import HOPPER, compute_capability
 from support import cuda_only
 from support.compare import assert_equal, assert_same_bits
 from support.culprits import runs_and_names
@@ -133,7 +134,8 @@ def test_query_counts(layout, heads, queries, width):
 def test_queries_just_past_a_wave_have_their_own_launch(layout, heads, queries, lists):
     call = sparse_call(BF16, lists(queries, 2048, 8192), layout, heads=heads, capacity=8192)
     check_sparse(call)
-    assert len(launches(call.run)) >= (2 if lists is random_lists else 4)
+    if compute_capability() == HOPPER:  # Elsewhere, these all take the few-rows core.
+        assert len(launches(call.run)) >= (2 if lists is random_lists else 4)
 
 
 @cuda_only
@@ -526,7 +528,8 @@ def test_overlapping_lists_are_gathered_as_unions(width):
     lists = overlapping_lists(8 * groups - 7, width, 16384)  # The last group has one query.
     call = sparse_call(BF16, lists, capacity=16384)
     check_sparse(call)
-    assert_equal(call.clone().replace(indices=lists.flip(1)).run()["out"], call["out"])
+    if compute_capability() == HOPPER:  # Other GPUs form no unions.
+        assert_equal(call.clone().replace(indices=lists.flip(1)).run()["out"], call["out"])
 
 
 @pytest.mark.parametrize("heads", [8, 32])
@@ -660,7 +663,8 @@ def test_overlapping_runs_are_gathered_as_unions(pools):
     lists = overlapping_lists(8 * groups - 7, pools, 4096)
     call = sparse_call(BF16, in_runs(lists), capacity=16384)
     check_sparse(call)
-    assert_equal(call.clone().replace(indices=in_runs(lists.flip(1))).run()["out"], call["out"])
+    if compute_capability() == HOPPER:
+        assert_equal(call.clone().replace(indices=in_runs(lists.flip(1))).run()["out"], call["out"])
 
 
 @pytest.mark.parametrize("layout", MID_ROWS_LAYOUTS)

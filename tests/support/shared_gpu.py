@@ -18,6 +18,7 @@ from cuda.bindings import driver
 
 import onepass
 from onepass._native import CUDA_BACKEND, HOPPER, Device, c_api, compute_capability
+from support.attention import masked_call, random_mask
 from support.compare import assert_same_bits
 from support.gqa import gqa_call
 from support.green_contexts import SCATTERED, checked, current, green_contexts, green_stream
@@ -267,6 +268,13 @@ def gqa_without_room_for_all():
     check_on_one_multiprocessor(
         gqa_call(BF16, [112] * 40, tokens=112, heads=(32, 8), head_size=128)
     )
+
+
+def kv_splits_without_room_for_all():
+    """Without clusters, the finishers of a query's KV splits leave their parts to the last."""
+    onepass.set_gpu_limits(cluster_size=1)
+    mask = random_mask(1, 1, 8192, density=0.3)
+    check_on_one_multiprocessor(masked_call(BF16, mask, heads=(8, 1), head_sizes=(512, 512)))
 
 
 def check_on_one_multiprocessor(alone):

@@ -1,5 +1,5 @@
-// The parts of a split-KV merge that need no clusters: the partial results, their slots in the
-// workspace, and the counters that find the last split to arrive. See also split_merge_sm90.cuh.
+// What all split-KV merges share: the partial results, their slots in the workspace, and the
+// counters that find the last split to arrive. See cluster_merge.cuh and workspace_merge.cuh.
 #pragma once
 
 #include <array>
@@ -60,6 +60,29 @@ struct PartialQuad {
   Quad values;
   float max;
   float sum;
+};
+
+// A cluster's result in the workspace. See cluster_result_bytes.
+template <int kValueSize, int kRows>
+struct StoredPartial {
+  static constexpr int kQuads = kRows * kValueSize / 4;
+  static constexpr unsigned kShortestRun = kValueSize / 4 / kMaxClusterSize;
+  static_assert(kValueSize / 4 % kMaxClusterSize == 0);
+
+  std::array<float4, kQuads> values;
+  std::array<float2, kQuads / kShortestRun> totals;
+
+  __device__ void store(unsigned quad, const PartialQuad& part) {
+    static_assert(sizeof(*this) == cluster_result_bytes(kRows, kValueSize));
+    values[quad] = {part.values[0], part.values[1], part.values[2], part.values[3]};
+    if (quad % kShortestRun == 0) totals[quad / kShortestRun] = {part.max, part.sum};
+  }
+
+  [[nodiscard]] __device__ PartialQuad load(unsigned quad) const {
+    const float4 own = values[quad];
+    const float2 shared = totals[quad / kShortestRun];
+    return {{own.x, own.y, own.z, own.w}, shared.x, shared.y};
+  }
 };
 
 struct IgnoreTotals {

@@ -1,8 +1,9 @@
 // How the work of an attention core is divided among thread blocks.
 //
 // A *work tile* is a tile of query rows that attend to the same keys. Those keys are divided into
-// *KV splits*, one for each block, and a work tile's blocks form one or more clusters.
-// split_merge_sm90.cuh merges their partial results.
+// *KV splits*, one for each block, and a work tile's blocks form one or more clusters. Before
+// sm_90, each is a cluster of one. cluster_merge.cuh or workspace_merge.cuh merges their partial
+// results.
 #pragma once
 
 #include <cstddef>
@@ -66,6 +67,7 @@ struct SplitPlan {
   // The few-rows core's layout.
   bool values_in_keys;
   bool wide_slices;
+  uint8_t stages;
 
   size_t workspace_bytes;
   size_t counter_bytes;

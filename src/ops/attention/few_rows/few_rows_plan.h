@@ -1,4 +1,4 @@
-// The plan of the few-rows attention core (mainloop_sm90.cuh).
+// The plan of the few-rows attention core (mainloop.cuh).
 //
 // Its work tiles have 8 or 16 rows. A block's four warps form *teams* of one, two or four: a team
 // takes a tile of 16 keys at a time, and each of its warps takes one *slice* of their channels.
@@ -34,6 +34,7 @@ struct FewRowsLayout {
   onepass_row_format format = ONEPASS_ROWS_PLAIN;
   bool wide_slices = false;  // Of twice kMaxSlice.
   bool quantized = false;
+  int dropped_stages = 0;  // For want of shared memory.
 
   static constexpr int kPadding = 16;
 
@@ -43,8 +44,12 @@ struct FewRowsLayout {
   [[nodiscard]] ONEPASS_INLINE constexpr int teams() const { return kFewRowsWarps / team_warps(); }
 
   // Wide slices leave room for three blocks on a multiprocessor.
-  [[nodiscard]] ONEPASS_INLINE constexpr int stages() const {
+  [[nodiscard]] ONEPASS_INLINE constexpr int most_stages() const {
     return wide_slices && fp8_layout(format).plain_channels > 0 ? 2 : kMaxStages;
+  }
+
+  [[nodiscard]] ONEPASS_INLINE constexpr int stages() const {
+    return most_stages() - dropped_stages;
   }
 
   [[nodiscard]] ONEPASS_INLINE constexpr int panel_bytes(int channels) const {

@@ -57,6 +57,8 @@ GqaPlan plan_decode(const GqaParams& params, const Gpu& gpu) {
       .split = split, .budget = {sets, shortest, kMostSets}, .set_blocks = Divisor(set_blocks)};
 
   LaunchShape shape = few_rows_shape(split);
+  if (gpu.arch >= Arch::kSm90) shape.arch = Arch::kSm90;
+  if (may_collide(params)) shape.shared_bytes = std::max(shape.shared_bytes, kCollisionBitmapBytes);
   shape.blocks =
       decode.attention_blocks() + round_up<int64_t>(collision_blocks(params), shape.cluster_size);
 
@@ -69,6 +71,19 @@ GqaPlan plan_decode(const GqaParams& params, const Gpu& gpu) {
                              cluster_result_bytes(split.row_fragments * kRowsPerFragment, size),
           .counter_bytes = merged_tiles * split.cluster_size.value() * sizeof(uint32_t)};
 }
+
+#ifdef ONEPASS_WITH_CUDA
+void launch_decode(const GqaParams& params, const GqaPlan& plan, const onepass_context& context) {
+  const bool has_tma = plan.attention.shape().arch == Arch::kSm90;
+  if (params.cache.is_quantized()) {
+    has_tma ? if_built<Arch::kSm90, gqa_decode_8bit_sm90>(params, plan, context)
+            : if_built<Arch::kSm80, gqa_decode_8bit_sm80>(params, plan, context);
+  } else {
+    has_tma ? if_built<Arch::kSm90, gqa_decode_16bit_sm90>(params, plan, context)
+            : if_built<Arch::kSm80, gqa_decode_16bit_sm80>(params, plan, context);
+  }
+}
+#endif
 
 constexpr int kLeastSteps = 8;  // Of a KV split in the prefill kernel.
 
@@ -191,11 +206,7 @@ void gqa_cuda(const GqaParams& params, const GqaPlan& plan, const onepass_contex
     case GqaKernel::kNone:
       break;
     case GqaKernel::kDecode:
-      if (quantized) {
-        if_built<Arch::kSm90, gqa_decode_8bit_cuda>(params, plan, context);
-      } else {
-        if_built<Arch::kSm90, gqa_decode_16bit_cuda>(params, plan, context);
-      }
+      launch_decode(params, plan, context);
       break;
     case GqaKernel::kPrefill:
       if (quantized) {

@@ -57,7 +57,7 @@ struct SplitBudget {
 
 // ---- Decode -------------------------------------------------------------------------------------
 
-// A full barrier for each team and stage of the few-rows core.
+// With TMA, a full barrier for each team and stage of the few-rows core.
 using TileBarriers = std::array<uint64_t, size_t{kFewRowsWarps} * kMaxStages>;
 
 // A parameter of the kernel. `split` gives every request one *split set*: `split.splits` KV splits
@@ -204,9 +204,13 @@ void gqa_cuda(const GqaParams& params, const GqaPlan& plan, const onepass_contex
 void gqa_copy_past_cuda(const GqaParams& params, const Launch& planned, void* stream);
 void gqa_append_cuda(const GqaParams& params, const Launch& planned, void* stream);
 void gqa_audit_cuda(const GqaParams& params, const Launch& planned, void* stream);
-void gqa_decode_16bit_cuda(const GqaParams& params, const GqaPlan& plan,
+void gqa_decode_16bit_sm80(const GqaParams& params, const GqaPlan& plan,
                            const onepass_context& context);
-void gqa_decode_8bit_cuda(const GqaParams& params, const GqaPlan& plan,
+void gqa_decode_8bit_sm80(const GqaParams& params, const GqaPlan& plan,
+                          const onepass_context& context);
+void gqa_decode_16bit_sm90(const GqaParams& params, const GqaPlan& plan,
+                           const onepass_context& context);
+void gqa_decode_8bit_sm90(const GqaParams& params, const GqaPlan& plan,
                           const onepass_context& context);
 void gqa_prefill_16bit_cuda(const GqaParams& params, const GqaPlan& plan,
                             const onepass_context& context);

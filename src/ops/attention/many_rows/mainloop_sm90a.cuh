@@ -21,7 +21,7 @@
 //   named 4                both value warpgroups, before they store a split       256
 //
 // The value warps never wait for tile_full: probabilities_full implies it. They alone take part in
-// the merge of KV splits, whose barriers are in common/split_merge_sm90.cuh.
+// the merge of KV splits, whose barriers are in common/cluster_merge.cuh.
 //
 // A work tile's *source* has keys at the positions from 0 on:
 //   int count(scratch)                of the positions, or kBadCount; the whole producer calls it
@@ -39,9 +39,9 @@
 #include "device/async_copy.cuh"
 #include "device/swizzle.cuh"
 #include "math/activations.h"
+#include "ops/attention/common/cluster_merge.cuh"
 #include "ops/attention/common/round_query.cuh"
 #include "ops/attention/common/softmax.cuh"
-#include "ops/attention/common/split_merge_sm90.cuh"
 #include "ops/attention/many_rows/producer_sm90a.cuh"
 #include "ops/attention/many_rows/scheduler_sm90a.cuh"
 
@@ -348,7 +348,7 @@ class ValueConsumer {
   __device__ void merge(const WorkRows& rows, const SplitPlan& plan, MergeScratch scratch,
                         const WorkTile& work, Report report) const {
     constexpr int kValueSize = Memory::kValueSize;
-    using Merge = SplitMerge<kValueSize, kManyRows, 1, kWarps * kWarpSize>;
+    using Merge = ClusterMerge<kValueSize, kManyRows, 1, kWarps * kWarpSize>;
     named_barrier_sync<kWarps>(kBothValueWarpgroups);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {

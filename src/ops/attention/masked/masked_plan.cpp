@@ -63,7 +63,7 @@ void masked_attention_cuda(const MaskedAttentionParams& params, const MaskedPlan
       if_built<Arch::kSm90a, masked_attention_many_rows_cuda>(params, launch, groups, bitmap,
                                                               context);
     } else {
-      if_built<Arch::kSm90, masked_attention_few_rows_cuda>(params, launch, groups, context);
+      masked_attention_few_rows_cuda(params, launch, groups, context);
     }
   }
 }

@@ -23,7 +23,7 @@
 //   named 2                the producer, as its scan fills the queue                 128
 //
 // The value warps never wait for stage_full: probabilities_full implies it. Both consumers take
-// part in the merge of KV splits, whose barriers are in common/split_merge_sm90.cuh.
+// part in the merge of KV splits, whose barriers are in common/cluster_merge.cuh.
 //
 // The producer gets its rows from a *source*:
 //   Scan scan(work)           starts the loads that identify a work tile's rows
@@ -34,8 +34,8 @@
 #pragma once
 
 #include "device/dependent_launch.cuh"
+#include "ops/attention/common/cluster_merge.cuh"
 #include "ops/attention/common/query_groups.h"
-#include "ops/attention/common/split_merge_sm90.cuh"
 #include "ops/attention/mid_rows/producer_sm90a.cuh"
 #include "ops/attention/mid_rows/score_consumer_sm90a.cuh"
 #include "ops/attention/mid_rows/value_consumer_sm90a.cuh"
@@ -138,7 +138,7 @@ class Attention {
   template <typename Report>
   __device__ __forceinline__ void merge(Report report) const {
     const Rows rows = rows_of(block_index());
-    const SplitMerge<kMaxValueSize, kRows, 1, 2 * kWarpgroupSize, /*kOneRoundFrom=*/4> splits(
+    const ClusterMerge<kMaxValueSize, kRows, 1, 2 * kWarpgroupSize, /*kOneRoundFrom=*/4> splits(
         plan_, scratch_, MergeSlot::of(plan_, rows.work), rows.work.split, rows.heads);
     splits.run([&](int row, int channel, const PartialQuad& total) {
       const int head = rows.first_head + row;

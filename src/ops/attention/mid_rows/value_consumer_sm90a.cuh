@@ -15,7 +15,7 @@ class ValueConsumer {
   __device__ ValueConsumer(const AttentionParams& params, const SplitPlan& plan, int warp)
       : params_(params), plan_(plan), warp_(warp) {}
 
-  // It leaves a split's partial result as SplitMerge expects it. Returns whether there was any
+  // It leaves a split's partial result as ClusterMerge expects it. Returns whether there was any
   // work.
   __device__ __forceinline__ bool run() {
     wait_for_stage();

@@ -72,7 +72,7 @@ void sparse_attention_cuda(const SparseAttentionParams& params, const SparsePlan
     } else if (launch.core == AttentionCore::kMidRows) {
       if_built<Arch::kSm90a, sparse_attention_mid_rows_cuda>(params, launch, groups, context);
     } else {
-      if_built<Arch::kSm90, sparse_attention_few_rows_cuda>(params, launch, groups, context);
+      sparse_attention_few_rows_cuda(params, launch, groups, context);
     }
   }
 }

@@ -3,7 +3,7 @@
 // other. Its time goes into fetching keys. few_rows_plan.h describes teams and slices.
 //
 // Each warp is its own producer and consumer: it streams its slice of its team's key tiles through
-// kStages stages of shared memory, so the main loop has no block-wide barrier.
+// a few stages of shared memory, so the main loop has no block-wide barrier.
 //
 //   Barrier               Arrives and waits        Count            When
 //   the source's own      each warp                see the source   a stage is full
@@ -12,11 +12,13 @@
 //   __syncthreads         the block                128              the stages may be overwritten
 //   cluster, twice        the cluster's blocks     all threads      around the merge's remote reads
 //   workspace counter     a block of each cluster  clusters         nobody waits; the last merges
+//     without clusters    each block               splits           the last few wait, and merge
 //
 // A team of one warp skips the second and third. A warp refills only the slice that it has just
 // read itself, so no barrier says that a stage is empty.
 //
 // Keys come from a *source*, which serves one team:
+//   bool kUsesTma            whether its loads may come by TMA
 //   int steps()              the number of its tiles
 //   void fetch(state, tile)  starts loading the warp's slice; also called for steps past the last
 //   void wait(state, tile)   returns when the whole warp can read that slice
@@ -30,10 +32,13 @@
 
 #include <algorithm>
 #include <array>
+#include <type_traits>
 
 #include "device/dependent_launch.cuh"
+#include "device/stages.cuh"
 #include "math/activations.h"
-#include "ops/attention/common/split_merge_sm90.cuh"
+#include "ops/attention/common/cluster_merge.cuh"
+#include "ops/attention/common/workspace_merge.cuh"
 #include "ops/attention/few_rows/few_rows_plan.h"
 #include "ops/attention/few_rows/rows_16bit.cuh"
 
@@ -71,7 +76,7 @@ class FewRowsAttention {
             kTeamWarps * kMaxSlice < kValueSize,
             kQuantized};
   }
-  static constexpr int kStages = layout_of(false).stages();
+  static constexpr int kMostStages = layout_of(false).most_stages();
 
   __device__ FewRowsAttention(const AttentionParams& params, const SplitPlan& plan,
                               const WorkTile& work, const QueryRange& range, bool values_in_keys)
@@ -81,7 +86,11 @@ class FewRowsAttention {
         range_(range),
         layout_(layout_of(values_in_keys)),
         team_(kTeams == 1 ? 0 : uniform_warp_index() / kTeamWarps),
-        rows_(min(range.count * params.group - work.first_row, kRows)) {}
+        rows_(min(range.count * params.group - work.first_row, kRows)) {
+    layout_.dropped_stages = kMostStages - stages();
+  }
+
+  [[nodiscard]] __device__ int stages() const { return stage_count<kMostStages>(plan_.stages); }
 
   [[nodiscard]] __device__ int team() const { return team_; }
 
@@ -112,7 +121,7 @@ class FewRowsAttention {
 
   [[nodiscard]] __device__ Tile tile_of(int team, int stage) const {
     const SharedAddress keys =
-        shared_address(dynamic_shared<char>()) + (team * kStages + stage) * layout_.tile_bytes();
+        shared_address(dynamic_shared<char>()) + (team * stages() + stage) * layout_.tile_bytes();
     return {keys, keys + layout_.value_offset()};
   }
 
@@ -132,14 +141,16 @@ class FewRowsAttention {
   template <typename Source>
   __device__ void fetch_first_tiles(const Source& source) const {
 #pragma unroll
-    for (int step = 0; step < kStages; ++step) source.fetch({step, step, 0}, tile_of(team_, step));
+    for (int step = 0; step < kMostStages; ++step) {
+      if (step < stages()) source.fetch({step, step, 0}, tile_of(team_, step));
+    }
   }
 
   // ---- Main loop --------------------------------------------------------------------------------
 
   // Attends to all of the source's keys. Follows fetch_first_tiles.
   template <typename Source>
-  __device__ void attend(const Source& source) {
+  __device__ void attend(Source& source) {
     for (PipelineStep state{}; state.step < source.steps(); state = after(state)) {
       const Tile tile = tile_of(team_, state.stage);
       const auto mask_top = source.mask(state.step, lane_index() / 4);
@@ -149,6 +160,7 @@ class FewRowsAttention {
       // S = Q K^T.
       Scores scores = format_.multiply_keys(tile);
       const auto values = format_.load_values(tile);
+      if constexpr (kRefillsEarly<Source>) source.fetch(next_in_stage(state), tile);
       if constexpr (kTeamWarps > 1) add_team_scores(scores, state.step);
 
       // Scale, bias and mask.
@@ -162,9 +174,9 @@ class FewRowsAttention {
                      mask_bottom(raw[2], 2 * i), mask_bottom(raw[3], 2 * i + 1)};
       }
 
-      // The softmax update and O += P V, after which the stage is free for a later tile.
+      // The softmax update and O += P V, after which the stage is surely free for a later tile.
       format_.accumulate(scores, values);
-      source.fetch({state.step + kStages, state.stage, state.phase ^ 1}, tile);
+      if constexpr (!kRefillsEarly<Source>) source.fetch(next_in_stage(state), tile);
     }
   }
 
@@ -174,8 +186,7 @@ class FewRowsAttention {
   // store(row, channel, total) for each quad of the output.
   template <typename Store>
   __device__ void merge(MergeScratch scratch, MergeSlot slot, Store store) {
-    const SplitMerge<kValueSize, kRows, kTeams, kFewRowsThreads> splits(plan_, scratch, slot,
-                                                                        work_.split, rows_);
+    const Merge splits(plan_, scratch, slot, work_.split, rows_);
     format_.finish();
     __syncthreads();
     store_partials();
@@ -205,9 +216,22 @@ class FewRowsAttention {
   static constexpr FewRowsLayout kLayout = layout_of(false);
 
   using Scores = std::array<FragmentC, kFragments>;
+  using Merge =
+      std::conditional_t<kHasClusters, ClusterMerge<kValueSize, kRows, kTeams, kFewRowsThreads>,
+                         WorkspaceMerge<kValueSize, kRows, kTeams, kFewRowsThreads>>;
 
-  __device__ static PipelineStep after(const PipelineStep& state) {
-    const bool wraps = state.stage + 1 == kStages;
+  // Plain rows are all in registers before the softmax. Where there may be only one stage, it is
+  // refilled at that point. TMA writes by another path, and could overtake the loads from it.
+  template <typename Source>
+  static constexpr bool kRefillsEarly =
+      !kHasAllStages && !Source::kUsesTma && Format::kFormat == ONEPASS_ROWS_PLAIN;
+
+  [[nodiscard]] __device__ PipelineStep next_in_stage(const PipelineStep& state) const {
+    return {state.step + stages(), state.stage, state.phase ^ 1};
+  }
+
+  [[nodiscard]] __device__ PipelineStep after(const PipelineStep& state) const {
+    const bool wraps = state.stage + 1 == stages();
     return {state.step + 1, wraps ? 0 : state.stage + 1, wraps ? state.phase ^ 1 : state.phase};
   }
 

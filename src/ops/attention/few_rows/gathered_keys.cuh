@@ -8,16 +8,19 @@
 #pragma once
 
 #include "ops/attention/common/round_query.cuh"
-#include "ops/attention/few_rows/mainloop_sm90.cuh"
+#include "ops/attention/few_rows/mainloop.cuh"
 
 namespace onepass {
 
 // The block's teams take the queue's tiles in turn. Each tile is one cp.async group.
-template <typename Scan, int kTeams, int kStages>
+template <typename Scan, int kTeams, int kMostStages>
 struct QueuedKeys {
+  static constexpr bool kUsesTma = false;
+
   const Scan& scan;
   const Scan::Queue& queue;
   int team;
+  int stages;
   int count;
 
   [[nodiscard]] __device__ int steps() const {
@@ -39,7 +42,7 @@ struct QueuedKeys {
 
   template <typename Tile>
   __device__ void wait(const PipelineStep& /*state*/, const Tile& /*tile*/) const {
-    wait_for_copies<kStages - 1>();
+    wait_for_copies<kMostStages - 1>(stages - 1);
     __syncwarp();
   }
 
@@ -94,14 +97,14 @@ __device__ void stage_fp32_queries(const Core& core) {
 template <typename Core, typename Scan>
 __device__ void attend_to_scan(Core& core, Scan& scan) {
   auto& queue = core.template source_memory<typename Scan::Queue>();
-  QueuedKeys<Scan, Core::kTeams, Core::kStages> source{
-      .scan = scan, .queue = queue, .team = core.team(), .count = 0};
+  QueuedKeys<Scan, Core::kTeams, Core::kMostStages> source{
+      .scan = scan, .queue = queue, .team = core.team(), .stages = core.stages(), .count = 0};
   for (bool first = true; first || !scan.done(); first = false) {
     if (!first) __syncthreads();  // The queue is about to be overwritten.
     source.count = scan.fill(queue);
     core.fetch_first_tiles(source);
     if (first) {
-      wait_for_copies<Core::kStages>();
+      wait_for_copies<Core::kMostStages>(core.stages());
       __syncthreads();
       core.load_query_fragments();
     }

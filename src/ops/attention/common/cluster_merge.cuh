@@ -1,4 +1,5 @@
 // Merges the partial results of a work tile's KV splits, inside the launch that made them.
+// workspace_merge.cuh does the same on a GPU without clusters.
 //
 // The output is cut into *quads* of 4 channels, and each block of a cluster owns a run of quads,
 // which it merges from distributed shared memory. If the work tile has several clusters, each owner
@@ -18,13 +19,13 @@ namespace onepass {
 // Each block has left its partial results at the start of its shared memory, as [team][row].
 // The wgmma cores have one team. Clusters of kOneRoundFrom blocks or more merge in one round.
 template <int kValueSize, int kRows, int kTeams, int kThreads, int kOneRoundFrom = kMaxClusterSize>
-class SplitMerge {
+class ClusterMerge {
  public:
   static constexpr int kPitch = partial_pitch(kValueSize);
 
   // Only the first `rows` rows exist.
-  __device__ SplitMerge(const SplitPlan& plan, MergeScratch scratch, MergeSlot slot, int split,
-                        int rows)
+  __device__ ClusterMerge(const SplitPlan& plan, MergeScratch scratch, MergeSlot slot, int split,
+                          int rows)
       : plan_(plan), clusters_(slot.clusters) {
     const auto [cluster, rank] = plan.cluster_size.divide(split);
     const int run = plan.cluster_size.divide(rows * kQuadsPerRow).quotient;
@@ -57,8 +58,6 @@ class SplitMerge {
  private:
   static constexpr int kQuadsPerRow = kValueSize / 4;
   static constexpr int kQuads = kRows * kQuadsPerRow;
-  static constexpr unsigned kShortestRun = kQuadsPerRow / kMaxClusterSize;
-  static_assert(kQuadsPerRow % kMaxClusterSize == 0);
 
   __device__ static constexpr int quads_of_thread(int cluster_size) {
     return ceil_div(kQuads * kTeams, cluster_size * kThreads);
@@ -68,22 +67,7 @@ class SplitMerge {
   static constexpr int kBatch = round_up(quads_of_thread(kOneRoundFrom), kTeams);
   using Batch = std::array<PartialQuad, kBatch>;
 
-  struct ClusterResult {
-    std::array<float4, kQuads> values;
-    std::array<float2, kQuads / kShortestRun> totals;
-
-    __device__ void store(unsigned quad, const PartialQuad& part) {
-      values[quad] = {part.values[0], part.values[1], part.values[2], part.values[3]};
-      if (quad % kShortestRun == 0) totals[quad / kShortestRun] = {part.max, part.sum};
-    }
-
-    [[nodiscard]] __device__ PartialQuad load(unsigned quad) const {
-      const float4 own = values[quad];
-      const float2 shared = totals[quad / kShortestRun];
-      return {{own.x, own.y, own.z, own.w}, shared.x, shared.y};
-    }
-  };
-  static_assert(sizeof(ClusterResult) == cluster_result_bytes(kRows, kValueSize));
+  using ClusterResult = StoredPartial<kValueSize, kRows>;
 
   // Adjacent lanes take a quad's teams, and each of them takes all the blocks.
   template <int kClusterSize>

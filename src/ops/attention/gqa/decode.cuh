@@ -1,14 +1,12 @@
 // gqa's decode kernel: split-KV attention for a few new tokens, which it also appends.
 //
-// Its main loop, softmax and merge are the few-rows core's (few_rows/mainloop_sm90.cuh, which lists
-// the core's barriers), and its producer is paged_keys_sm90.cuh. It adds these barriers:
+// Its main loop, softmax and merge are the few-rows core's (few_rows/mainloop.cuh, which lists the
+// core's barriers). Its key source is tma_keys_sm90.cuh or copied_keys_sm80.cuh. It adds these
+// barriers:
 //
 //   Barrier             Count            Who arrives                  Who waits
-//   full[team][stage]   kTeamWarps       each warp of the team, and   the team's warps, before they
-//                                        the bytes of its TMA loads   read the key tile
-//     without TMA       kTeamWarps * 32  each lane, after cp.async    the same
-//   __syncthreads       128              the block, if a team has     the block, for the full
-//                                        several warps                barriers' initialisation
+//   __syncthreads       128              the block, if a team has     the block, for the TMA
+//                                        several warps, with TMA      barriers' initialisation
 //   any_thread          128              the block                    the block, for Q and the new
 //                                                                     tokens in shared memory
 //
@@ -19,12 +17,12 @@
 #include <type_traits>
 
 #include "device/launch.cuh"
-#include "ops/attention/few_rows/mainloop_sm90.cuh"
+#include "ops/attention/few_rows/mainloop.cuh"
 #include "ops/attention/few_rows/rows_8bit.cuh"
 #include "ops/attention/gqa/audit.cuh"
 #include "ops/attention/gqa/gqa_plan.h"
 #include "ops/attention/gqa/norm_rope.cuh"
-#include "ops/attention/gqa/paged_keys_sm90.cuh"
+#include "ops/attention/gqa/paged_keys.cuh"
 
 namespace onepass {
 
@@ -260,14 +258,15 @@ __device__ inline void check_collisions(const GqaParams& params, int block) {
   });
 }
 
-template <typename T, int kSize, int kFragments, bool kQuantized>
+template <template <typename, typename> typename Source, typename Maps, typename T, int kSize,
+          int kFragments, bool kQuantized>
 __global__ void __launch_bounds__(kFewRowsThreads, 2)
     gqa_decode(const __grid_constant__ DecodePlan plan, MergeScratch scratch,
-               const __grid_constant__ GqaParams params, const __grid_constant__ CacheMaps maps) {
+               const __grid_constant__ GqaParams params, const __grid_constant__ Maps maps) {
   using Format = std::conditional_t<kQuantized, QuantizedRows<T, kSize, kFragments>,
                                     PlainRows<T, kSize, kSize, kFragments>>;
   using Core = FewRowsAttention<T, kSize, kSize, kFragments, Format>;
-  static_assert(Core::layout_of(false).queries_offset() >= kCollisionBitmapBytes);
+  using Keys = Source<T, Core>;
   follow_previous_launch();
 
   // Find the block's work.
@@ -294,9 +293,9 @@ __global__ void __launch_bounds__(kFewRowsThreads, 2)
   Core core(params.attention, split, work,
             {.batch = set.batch, .first = 0, .count = params.attention.queries},
             /*values_in_keys=*/false);
-  CachedKeys<T, Core> keys(params, maps, split, work, core, has_new_tile);
+  Keys keys(params, maps, split, work, core, has_new_tile);
   const GqaRequest request = params.request(set.batch);
-  if constexpr (Core::kTeamWarps > 1) __syncthreads();
+  if constexpr (Keys::kUsesTma && Core::kTeamWarps > 1) __syncthreads();
   __syncwarp();
 
   // Start the loads: queries and new tokens first, then the first key tiles.
@@ -332,13 +331,13 @@ __global__ void __launch_bounds__(kFewRowsThreads, 2)
     fill_beyond_work_tiles<T>(params, request, work.kv_head);
 }
 
-template <bool kQuantized>
+template <template <typename, typename> typename Source, typename Maps, bool kQuantized>
 void launch_gqa_decode(const GqaParams& params, const GqaPlan& plan,
                        const onepass_context& context) {
-  const CacheMaps maps = CacheMaps::of(params, kTileKeys);
+  const Maps maps = Maps::of(params, kTileKeys);
   with_gqa_variant(params.attention, [&]<typename T, int kSize>() {
     with_constant<1, 2>(plan.decode.split.row_fragments, [&]<int kFragments>() {
-      launch<gqa_decode<T, kSize, kFragments, kQuantized>>(
+      launch<gqa_decode<Source, Maps, T, kSize, kFragments, kQuantized>>(
           plan.attention, context.stream, plan.decode, MergeScratch::of(context), params, maps);
     });
   });

@@ -1,4 +1,4 @@
-// masked_attention on the few-rows core, whose barriers are in few_rows/mainloop_sm90.cuh.
+// masked_attention on the few-rows core, whose barriers are in few_rows/mainloop.cuh.
 //
 // Each KV split scans its own slice of the query's mask row, lists the visible columns in shared
 // memory, and attends to them whenever the list is full. No list is global, so none can overflow,
@@ -7,7 +7,7 @@
 #include <cstdint>
 #include <type_traits>
 
-#include "ops/attention/few_rows/gathered_keys_sm90.cuh"
+#include "ops/attention/few_rows/gathered_keys.cuh"
 #include "ops/attention/gather/core_launch.cuh"
 #include "ops/attention/masked/mask_bits.cuh"
 #include "ops/attention/masked/masked_plan.h"

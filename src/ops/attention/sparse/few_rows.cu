@@ -1,8 +1,8 @@
-// sparse_attention on the few-rows core, whose barriers are in few_rows/mainloop_sm90.cuh.
+// sparse_attention on the few-rows core, whose barriers are in few_rows/mainloop.cuh.
 #include <algorithm>
 #include <type_traits>
 
-#include "ops/attention/few_rows/gathered_keys_sm90.cuh"
+#include "ops/attention/few_rows/gathered_keys.cuh"
 #include "ops/attention/few_rows/rows_fp8_block.cuh"
 #include "ops/attention/gather/core_launch.cuh"
 #include "ops/attention/sparse/list_scan.cuh"
