@@ -125,7 +125,7 @@ FAULTS = {
     ),
     "gqa-prefill": Fault(
         "hides the oldest key of a window",
-        "attention/gqa/prefill_rows_sm90a.cuh",
+        "attention/gqa/prefill_rows.cuh",
         "~below(seen.begin)",
         "~below(seen.begin + 1)",
         Tests(_WINDOWS, "prefill-steps and 127"),

@@ -11,9 +11,8 @@
 namespace onepass {
 namespace {
 
-// Normalises and rotates a prompt's keys, and appends them and its values to an 8-bit cache.
-// Quantising needs more warps than the prefill kernel has, to hide its divisions.
-template <typename T, int kSize>
+// Normalises and rotates a prompt's keys, and appends them and its values to the cache.
+template <typename T, int kSize, bool kQuantized>
 __global__ void __launch_bounds__(kAppendThreads)
     gqa_append(const __grid_constant__ GqaParams params, Divisor kv_heads, Divisor tokens,
                int heads) {
@@ -45,7 +44,7 @@ __global__ void __launch_bounds__(kAppendThreads)
 
   const auto append = [&, kv_head = kv_head](const Chunk& chunk, Operand operand) {
     std::byte* cached = params.cache.row(operand, slot, kv_head);
-    chunk.template encode</*kQuantized=*/true>(params, operand, kv_head, [&](int byte, auto words) {
+    chunk.template encode<kQuantized>(params, operand, kv_head, [&](int byte, auto words) {
       store_in_row(params.cache, cached, byte, words);
     });
   };
@@ -82,8 +81,13 @@ __global__ void __launch_bounds__(kAppendThreads)
 
 void gqa_append_cuda(const GqaParams& params, const Launch& planned, void* stream) {
   with_gqa_variant(params.attention, [&]<typename T, int kSize>() {
-    launch<gqa_append<T, kSize>>(planned, stream, params, Divisor(params.attention.kv_heads),
-                                 Divisor(params.offsets.tokens), appended_heads(params));
+    const auto append = [&]<bool kQuantized>() {
+      launch<gqa_append<T, kSize, kQuantized>>(
+          planned, stream, params, Divisor(params.attention.kv_heads),
+          Divisor(params.offsets.tokens), appended_heads(params));
+    };
+    params.cache.is_quantized() ? append.template operator()<true>()
+                                : append.template operator()<false>();
   });
 }
 

@@ -1,6 +1,6 @@
 // Checks a prompt's positions and pages, and puts NaN over the results of a request with a bad one.
 //
-// The prefill kernel has neither the registers nor the time to check them for each work tile. So
+// A prefill kernel has neither the registers nor the time to check them for each work tile. So
 // this kernel follows it, and checks while the prefill ends. It need not wait to read, since no
 // kernel of the call writes an index tensor.
 #include "core/divisor.h"

@@ -50,6 +50,21 @@ __device__ void poison_results(const GqaParams& params, const GqaRequest& reques
   }
 }
 
+// A request with a bad length, count or offset has no work tiles in a prefill. kWarps warps of each
+// block report it and make its results NaN, while they wait for their first work tile.
+template <typename T, int kWarps>
+__device__ void poison_bad_requests(const GqaParams& params, const PrefillPlan& plan, int warp) {
+  const int requests = params.attention.batch;
+#pragma unroll 1
+  for (int first = (block_index() * kWarps + warp) * kWarpSize; first < requests;
+       first += plan.blocks * kWarps * kWarpSize) {
+    const int own = first + lane_index();
+    uint32_t bad =
+        ballot(own < requests && params.request(own, ReportBadValue{params.log}).is_bad());
+    while (bad != 0) poison_results<T>(params, params.request(first + pop_lowest_bit(bad)), 0, 1);
+  }
+}
+
 // Finds two tokens that claim one row. Each of the grid's collision_blocks() checks a
 // part of the cache, with a bit in shared memory for each row.
 class CollisionCheck {

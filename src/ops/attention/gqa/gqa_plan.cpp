@@ -85,11 +85,12 @@ void launch_decode(const GqaParams& params, const GqaPlan& plan, const onepass_c
 }
 #endif
 
-constexpr int kLeastSteps = 8;  // Of a KV split in the prefill kernel.
+constexpr int kLeastSteps = 8;  // Of a KV split in a prefill kernel.
+constexpr int kSplitsPerMultiprocessor = 2;
 
 int most_prefill_splits(const AttentionParams& attention, int64_t row_tiles, int steps,
                         const Gpu& gpu) {
-  // One warpgroup merges all splits, and takes about as long for each as for a step.
+  // One block merges all splits, and takes about as long for each as for a step.
   constexpr int kMostSplits = 32;
   const int most = std::min({steps / kLeastSteps, static_cast<int>(std::sqrt(steps)), kMostSplits});
 
@@ -132,43 +133,82 @@ Launch plan_audit(const GqaParams& params, const Gpu& gpu) {
                      .overlaps_previous = true});
 }
 
-GqaPlan plan_prefill(const GqaParams& params, const Gpu& gpu) {
-  constexpr int kSplitsPerMultiprocessor = 2;
+// The work tiles of either prefill kernel.
+struct PrefillTiling {
+  PrefillPlan plan;
+  size_t partials;  // The most KV splits that leave a result in the workspace.
+};
 
+PrefillTiling tile_prefill(const GqaParams& params, int rows, int keys, int total_splits,
+                           const Gpu& gpu) {
   const AttentionParams& attention = params.attention;
-  const PrefillShape shape{padded_head_size(attention.sizes.key)};
   // If cu_seqlens decreases, each request can have all the tokens.
-  const int64_t row_tiles = ceil_div(params.offsets.tokens * attention.group, shape.rows());
+  const int64_t row_tiles = ceil_div(params.offsets.tokens * attention.group, rows);
   const int64_t tiles =
       row_tiles * attention.kv_heads * (attention.batch + (params.has.packed ? 2 : 0));
-  const int tile_tokens = ceil_div(shape.rows(), attention.group);
-  const int steps = ceil_div(params.most_visible(tile_tokens), shape.keys());
-  const SplitBudget budget{.total_splits = kSplitsPerMultiprocessor * gpu.multiprocessors,
+  const int tile_keys = params.most_visible(ceil_div(rows, attention.group));
+  const int steps = ceil_div(tile_keys, keys);
+  const SplitBudget budget{.total_splits = total_splits,
                            .shortest_split = kLeastSteps,
                            .most_splits = most_prefill_splits(attention, row_tiles, steps, gpu)};
   const auto few_tiles = static_cast<int>(std::min<int64_t>(tiles, budget.total_splits));
   const int splits = std::min(few_tiles * budget.most_splits, budget.total_splits);
+  return {.plan = {.blocks = std::min(splits, gpu.multiprocessors),
+                   .budget = budget,
+                   .group = Divisor(attention.group),
+                   .work_tile_keys = tile_keys},
+          .partials = static_cast<size_t>(budget.most_splits > 1 ? splits : 0)};
+}
+
+GqaPlan plan_prefill(const GqaParams& params, const Gpu& gpu) {
+  const PrefillShape shape{padded_head_size(params.attention.sizes.key)};
+  const int total_splits = kSplitsPerMultiprocessor * gpu.multiprocessors;
+  auto [prefill, partials] = tile_prefill(params, shape.rows(), shape.keys(), total_splits, gpu);
+  // Quantising needs more warps than the prefill kernel has, to hide its divisions.
   const bool quantized = params.cache.is_quantized();
   const bool follows_append = params.has.new_keys && quantized;
-  const AppendPlan append =
-      params.has.new_keys && !quantized ? plan_own_append(params, shape, gpu) : AppendPlan{};
-  const int blocks = std::min(std::max(splits, append.shares), gpu.multiprocessors);
-  const size_t partials = budget.most_splits > 1 ? splits * PrefillShape::kConsumerWarpgroups : 0;
+  if (params.has.new_keys && !quantized) {
+    prefill.append = plan_own_append(params, shape, gpu);
+    prefill.blocks = std::clamp(prefill.append.shares, prefill.blocks, gpu.multiprocessors);
+  }
+  const size_t merge_counters = partials * PrefillShape::kConsumerWarpgroups;
   return {.kernel = GqaKernel::kPrefill,
-          .prefill = {.blocks = blocks,
-                      .budget = budget,
-                      .group = Divisor(attention.group),
-                      .work_tile_keys = params.most_visible(tile_tokens),
-                      .append = append},
+          .prefill = prefill,
           .append = follows_append ? plan_append_kernel(params, gpu) : Launch{},
           .attention = gpu.accept({.arch = Arch::kSm90a,
-                                   .blocks = blocks,
+                                   .blocks = prefill.blocks,
                                    .threads = PrefillShape::kThreads,
                                    .shared_bytes = shape.shared_bytes(quantized),
                                    .overlaps_previous = follows_append}),
           .audit = plan_audit(params, gpu),
           .workspace_bytes = partials * shape.partial_bytes(),
+          .counter_bytes = sizeof(PrefillCounters) + merge_counters * sizeof(uint32_t)};
+}
+
+GqaPlan plan_mma_prefill(const GqaParams& params, const Gpu& gpu) {
+  const MmaPrefillShape shape{padded_head_size(params.attention.sizes.key)};
+  // A split's result is up to twice as large as on Hopper. This many take 30 MiB.
+  constexpr int kMostTotalSplits = 224;
+  const int total_splits =
+      std::max(std::min(kSplitsPerMultiprocessor * gpu.multiprocessors, kMostTotalSplits),
+               gpu.multiprocessors);
+  const auto [prefill, partials] =
+      tile_prefill(params, shape.rows(), shape.keys(), total_splits, gpu);
+  return {.kernel = GqaKernel::kMmaPrefill,
+          .prefill = prefill,
+          .append = params.has.new_keys ? plan_append_kernel(params, gpu) : Launch{},
+          .attention = gpu.accept({.blocks = prefill.blocks,
+                                   .threads = MmaPrefillShape::kThreads,
+                                   .shared_bytes = shape.shared_bytes(),
+                                   .overlaps_previous = params.has.new_keys}),
+          .audit = plan_audit(params, gpu),
+          .workspace_bytes = partials * shape.partial_bytes(),
           .counter_bytes = sizeof(PrefillCounters) + partials * sizeof(uint32_t)};
+}
+
+GqaPlan plan_attention(const GqaParams& params, const Gpu& gpu) {
+  if (suits_decode(params)) return plan_decode(params, gpu);
+  return gpu.arch == Arch::kSm90a ? plan_prefill(params, gpu) : plan_mma_prefill(params, gpu);
 }
 
 Launch plan_copy_past(const GqaParams& params, const Gpu& gpu) {
@@ -190,9 +230,7 @@ int64_t collision_blocks(const GqaParams& params) {
 }
 
 GqaPlan plan_gqa(const GqaParams& params, const Gpu& gpu) {
-  GqaPlan plan{};
-  if (has_queries(params))
-    plan = suits_decode(params) ? plan_decode(params, gpu) : plan_prefill(params, gpu);
+  GqaPlan plan = has_queries(params) ? plan_attention(params, gpu) : GqaPlan{};
   plan.copy_past = plan_copy_past(params, gpu);
   return plan;
 }
@@ -214,6 +252,9 @@ void gqa_cuda(const GqaParams& params, const GqaPlan& plan, const onepass_contex
       } else {
         if_built<Arch::kSm90a, gqa_prefill_16bit_cuda>(params, plan, context);
       }
+      break;
+    case GqaKernel::kMmaPrefill:
+      if_built<Arch::kSm80, gqa_mma_prefill_cuda>(params, plan, context);
       break;
   }
   if (plan.audit) gqa_audit_cuda(params, plan.audit, context.stream);

@@ -1,9 +1,9 @@
 // The plan of gqa, and its launches.
 //
-// A few new tokens take the *decode* kernel, which also appends them. More take the *prefill*
-// kernel, which appends them too unless the cache has 8 bits. The host sees no lengths, so both
-// kernels schedule their own work: they divide the keys of a request that is long beside the others
-// into more KV splits.
+// A few new tokens take the *decode* kernel, which also appends them. More take a *prefill* kernel.
+// Hopper's appends them too unless the cache has 8 bits, and the other GPUs' follows a kernel that
+// does. The host sees no lengths, so all three schedule their own work: they divide the keys of a
+// request that is long beside the others into more KV splits.
 #pragma once
 
 #include <algorithm>
@@ -75,9 +75,12 @@ struct DecodePlan {
 
 // ---- Prefill ------------------------------------------------------------------------------------
 
-// A work tile is rows() query rows of one KV head, which take their keys in steps of keys(). Each
-// consumer warpgroup has 64 of the rows or, where its registers cannot hold that much output, half
-// of the channels.
+// A KV split's result for 64 rows in the workspace: their output, and four totals for each thread.
+constexpr size_t quad_partial_bytes(int channels) { return sizeof(float) * 64 * (channels + 8); }
+
+// Of Hopper's kernel. A work tile is rows() query rows of one KV head, which take their keys in
+// steps of keys(). Each consumer warpgroup has 64 of the rows or, where its registers cannot hold
+// that much output, half of the channels.
 struct PrefillShape {
   static constexpr int kConsumerWarpgroups = 2;
   static constexpr int kWarpgroupRows = 64;
@@ -117,15 +120,45 @@ struct PrefillShape {
     return matrices + barriers + kStateBytes + query_scales;
   }
 
-  // A warpgroup's partial result in the workspace: its output, and four totals for each thread.
+  // Of a work tile's KV split.
   [[nodiscard]] constexpr size_t partial_bytes() const {
-    return sizeof(float) * kWarpgroupRows * (channels() + 8);
+    return kConsumerWarpgroups * quad_partial_bytes(channels());
   }
 };
 
-// The prefill kernel's own append. The new tokens, padding included, come in *bundles* of adjacent
-// KV heads of one token. A block takes a *share* of bundles at a time, and progress is counted in
-// *segments* of shares.
+// Of the other GPUs' kernel. Each warp has slabs() slabs of 16 rows by channels() channels of the
+// output, which is as much as its registers hold. Q takes up to 64 KB, and a K or V tile up to 16.
+struct MmaPrefillShape {
+  static constexpr int kWarps = 8;
+  static constexpr int kThreads = kWarps * kWarpSize;
+
+  int head_size;
+
+  [[nodiscard]] constexpr int channels() const { return std::min(head_size, 256); }
+  [[nodiscard]] constexpr int slabs() const { return head_size <= 128 ? 2 : 1; }
+  [[nodiscard]] constexpr int rows() const {
+    return kWarps * slabs() * 16 * channels() / head_size;
+  }
+  [[nodiscard]] constexpr int keys() const { return std::min(64 * 128 / head_size, 64); }
+  [[nodiscard]] constexpr int quads() const { return kWarps / 4 * slabs(); }
+
+  // The size of MmaPrefillSharedMemory, which the kernel asserts.
+  [[nodiscard]] constexpr int shared_bytes() const {
+    constexpr int kStateBytes = 344;  // Of the scheduler and the warps.
+    const int matrices = 2 * (rows() + 2 * keys()) * head_size;
+    const int row_addresses = 8 * 4 * keys();
+    return matrices + row_addresses + kStateBytes;
+  }
+
+  // Of a work tile's KV split.
+  [[nodiscard]] constexpr size_t partial_bytes() const {
+    return quads() * quad_partial_bytes(channels());
+  }
+};
+
+// The append within Hopper's kernel. The new tokens, padding included, come in *bundles* of
+// adjacent KV heads of one token. A block takes a *share* of bundles at a time, and progress is
+// counted in *segments* of shares.
 struct AppendPlan {
   static constexpr int kBundleHeads = 4;
   static constexpr int kSegments = 32;
@@ -138,7 +171,7 @@ struct AppendPlan {
   Divisor tokens;  // In a row of the tensors.
 };
 
-// The scheduler's and the append's counters. The merge's follow them, one for each partial result.
+// The scheduler's and the append's counters. The merge's follow them.
 struct PrefillCounters {
   std::array<int, AppendPlan::kSegments> stored_shares;
   uint32_t claimed;
@@ -147,7 +180,7 @@ struct PrefillCounters {
   uint32_t blocks_past_append;
 };
 
-// A parameter of the kernel. The budget's lengths are in steps.
+// A parameter of either kernel. The budget's lengths are in steps.
 struct PrefillPlan {
   int blocks;
   SplitBudget budget;
@@ -181,7 +214,7 @@ int64_t collision_blocks(const GqaParams& params);
 
 // ---- The plan -----------------------------------------------------------------------------------
 
-enum class GqaKernel : uint8_t { kNone, kDecode, kPrefill };
+enum class GqaKernel : uint8_t { kNone, kDecode, kPrefill, kMmaPrefill };
 
 struct GqaPlan {
   GqaKernel kernel = GqaKernel::kNone;
@@ -216,5 +249,7 @@ void gqa_prefill_16bit_cuda(const GqaParams& params, const GqaPlan& plan,
                             const onepass_context& context);
 void gqa_prefill_8bit_cuda(const GqaParams& params, const GqaPlan& plan,
                            const onepass_context& context);
+void gqa_mma_prefill_cuda(const GqaParams& params, const GqaPlan& plan,
+                          const onepass_context& context);
 
 }  // namespace onepass

@@ -10,6 +10,8 @@
 #include "device/pipeline_sm90.cuh"
 #include "device/wgmma_sm90a.cuh"
 #include "ops/attention/gqa/gqa_plan.h"
+#include "ops/attention/gqa/prefill_scheduler.cuh"
+#include "ops/attention/gqa/prefill_work_tile.cuh"
 
 namespace onepass {
 
@@ -25,75 +27,21 @@ inline constexpr int kClaimBarrier = kFirstPingPongBarrier + PrefillShape::kCons
 inline constexpr int kShareBarrier = kClaimBarrier + 1;
 inline constexpr int kFirstLoadBarrier = kShareBarrier + 1;
 
-// What a prefill kernel is compiled for.
+template <typename Variant>
+struct PrefillSharedMemory;
+
+// What the kernel is compiled for, in the form that prefill_work_tile.cuh asks.
 template <typename Activation, int kHeadSize, bool kHas8BitCache>
 struct PrefillVariant {
   using T = Activation;
+  using Smem = PrefillSharedMemory<PrefillVariant>;
   static constexpr int kSize = kHeadSize;
   static constexpr bool kQuantized = kHas8BitCache;
+  static constexpr bool kTakesScales = kQuantized;
 
   // The type of the wgmma operands. Dequantising to float16 takes a quarter of the instructions
   // that bfloat16 would.
   using Element = std::conditional_t<kQuantized, Float16, T>;
-};
-
-// A tile of query rows of one KV head, with the keys of one KV split. Row r of a request is head
-// r % group of its token r / group.
-struct PrefillWorkTile {
-  GqaRequest request;
-  int kv_head;
-  int first_row;
-  int rows;       // The rows that exist, padding included. 0 marks the end of a block's work.
-  int real_rows;  // The rows before any padding.
-  int first_key;
-  int steps;  // Each takes one K tile and one V tile.
-  int kv_split;
-  int kv_splits;
-  int first_partial;  // The first split's result in the workspace, if there are several.
-};
-
-struct TokenHead {
-  int token;
-  int head;
-};
-
-__device__ inline TokenHead identify_row(const GqaParams& params, const PrefillPlan& plan,
-                                         const PrefillWorkTile& work, int row) {
-  const auto [token, head] = plan.group.divide(work.first_row + row);
-  return {token, work.kv_head * params.attention.group + head};
-}
-
-// The scheduler's view of one request, whose work tiles have consecutive numbers.
-struct RequestTiles {
-  GqaRequest request;
-  int row_tiles;
-  int steps;  // Of its longest row tile, roughly.
-  int kv_splits;
-  int section_heads;  // The KV heads whose work tiles run side by side.
-  uint32_t first_number;
-  uint32_t numbers;
-  int first_partial;
-};
-
-// Where the scheduler's search for the block's next work tile stands. It lives in shared memory,
-// because the producers have no registers to spare for it.
-struct PrefillSchedulerState {
-  struct Counts {
-    uint32_t numbers;
-    int partials;
-  };
-
-  int split_length;
-  int longest;
-  int last_rank;
-
-  // The search passes over the batch once for each rank, 32 requests at a time.
-  int rank;
-  int first_request;
-  Counts before;    // Of all that precedes these 32 requests.
-  Counts after;     // With these 32 added.
-  bool has_looked;  // Whether `after` is known yet.
-  RequestTiles found;
 };
 
 // Q and the K and V tiles are swizzled matrices, as swizzle.cuh describes.
@@ -103,6 +51,7 @@ struct PrefillSharedMemory {
   static constexpr PrefillShape kShape{kSize};
   static constexpr int kRows = kShape.rows();
   static constexpr int kKeys = kShape.keys();
+  static constexpr int kChannels = kShape.channels();
   static constexpr int kPanels = kSize / kPanelChannels;
   static constexpr int kQueryPanelBytes = kRows * 128;
   static constexpr int kKeyPanelBytes = kKeys * 128;

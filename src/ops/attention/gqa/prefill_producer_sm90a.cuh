@@ -20,7 +20,7 @@
 #include "ops/attention/gqa/cache_copies_sm90.cuh"
 #include "ops/attention/gqa/prefill_append_sm90a.cuh"
 #include "ops/attention/gqa/prefill_config_sm90a.cuh"
-#include "ops/attention/gqa/prefill_scheduler_sm90a.cuh"
+#include "ops/attention/gqa/prefill_scheduler.cuh"
 
 namespace onepass {
 

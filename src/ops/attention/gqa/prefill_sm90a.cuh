@@ -1,4 +1,4 @@
-// gqa's prefill kernel: flash attention for many new tokens, on wgmma.
+// gqa's prefill kernel for Hopper: flash attention for many new tokens, on wgmma.
 //
 // The kernel is persistent and warp-specialised. A block takes one *work tile* after another: 128
 // query rows of one KV head, and the keys that they see. Its producer warpgroup
@@ -53,143 +53,25 @@
 // taken branch costs about 100 cycles. ptxas leaves rare branches in line, so such code skips all
 // of its options with one test.
 //
-// The sections are: softmax, main loop, merge, epilogue, consumer, kernel.
+// The sections are: main loop, merge, consumer, kernel.
 #pragma once
 
 #include <algorithm>
 #include <array>
 #include <cstddef>
 #include <cstdint>
-#include <numbers>
 #include <span>
-#include <type_traits>
 
 #include "device/launch.cuh"
 #include "ops/attention/common/split_merge.cuh"
 #include "ops/attention/gqa/audit.cuh"
 #include "ops/attention/gqa/prefill_append_sm90a.cuh"
 #include "ops/attention/gqa/prefill_config_sm90a.cuh"
+#include "ops/attention/gqa/prefill_epilogue.cuh"
 #include "ops/attention/gqa/prefill_producer_sm90a.cuh"
-#include "ops/attention/gqa/prefill_rows_sm90a.cuh"
+#include "ops/attention/gqa/prefill_rows.cuh"
 
 namespace onepass {
-
-// ---- Online softmax -----------------------------------------------------------------------------
-
-// The softmax of a lane's two rows. A score is -inf where it is masked. Its *exponent* is the score
-// times its row's positive factor, and P = 2^(exponent - max), which takes one FMA and one ex2.
-//
-// Unlike LazySoftmax, it keeps no exact maximum, and most steps do not even search for one. They
-// use the maximum that they find, and check afterwards that P has stayed in range.
-struct PrefillSoftmax {
-  RowPair max{-kInfinity, -kInfinity};  // The running maximum, which may lag behind the true one.
-  RowPair sum{};                        // Of P, over this lane's keys.
-
-  // The highest of the lane's scores and `least`.
-  template <size_t kFragments>
-  __device__ static RowPair highest(std::span<FragmentC, kFragments> scores,
-                                    const RowPair& least = {-kInfinity, -kInfinity}) {
-    std::array<RowPair, 2> chains{{least, {scores[0][1], scores[0][3]}}};
-    for_each_element(scores, [&](float score, int half, int column) {
-      if (column != 1) chains[column % 2][half] = fmaxf(chains[column % 2][half], score);
-    });
-    return {fmaxf(chains[0][0], chains[1][0]), fmaxf(chains[0][1], chains[1][1])};
-  }
-
-  // update_max() for the first step, when there is nothing to rescale.
-  template <typename Scores>
-  __device__ void set_max(const RowPair& highest, Scores& scores, RowPair& factors) {
-    max = {fmaxf(max[0], max_lanes<4>(highest[0])), fmaxf(max[1], max_lanes<4>(highest[1]))};
-    round_if_huge(scores, factors);
-  }
-
-  // If an exponent is too far above the running maximum, raises the maximum and rescales the sum
-  // and any output. It may also multiply the scores by `factors`, which then become 1.
-  template <typename Scores, typename Output>
-  __device__ void update_max(const RowPair& highest, Scores& scores, RowPair& factors,
-                             Output& output) {
-    if (!any_row([&](int half) { return highest[half] > limit(half); })) return;
-    const bool has_output = any_row([&](int half) { return max[half] != -kInfinity; });
-    const RowPair rescales{raise(0, highest[0]), raise(1, highest[1])};
-    if (has_output) multiply_rows(output, rescales);
-    round_if_huge(scores, factors);
-  }
-
-  // Turns S into P in place, and adds P to `sums`.
-  template <size_t kFragments>
-  __device__ void exponentiate(std::span<FragmentC, kFragments> scores, const RowPair& factors,
-                               RowPair& sums) const {
-    const RowPair offsets{offset(0), offset(1)};
-    for_each_element(scores, [&](float& score, int half, int) {
-      score = exp2_approx(fmaf(score, factors[half], offsets[half]));
-      sums[half] += score;
-    });
-  }
-
-  // Whether a step may skip update_max(), as long as its sums of P then pass are_in_range().
-  [[nodiscard]] __device__ bool may_skip_max() const {
-    return !any_row([&](int half) { return limit(half) == -kInfinity; });
-  }
-
-  // P must stay finite as T, and leave the float sums of P V room to grow.
-  template <typename T>
-  __device__ static bool are_in_range(const RowPair& sums) {
-    constexpr float kMost = std::is_same_v<T, Float16> ? 0x1p15F : 0x1p32F;
-    return !any_row([&](int half) { return sums[half] > kMost; });
-  }
-
-  // 2^(exponent - max), which also rescales what was summed under a maximum of `exponent`.
-  [[nodiscard]] __device__ float probability(int half, float exponent) const {
-    return exp2_approx(exponent + offset(half));
-  }
-
-  // `total` is the sum over the row's lanes.
-  [[nodiscard]] __device__ float log_sum_exp(int half, float total, bool is_biased) const {
-    constexpr float kLn2 = std::numbers::ln2_v<float>;
-    const float base = is_biased ? convert_biased(max[half], kLn2) : max[half] * kLn2;
-    return base + log_approx(total);
-  }
-
- private:
-  // The running maximum stays until an exponent passes it by this much.
-  static constexpr float kMargin = 7;
-
-  // From here on, an exponent's rounding error nears the margin. The FMA does not round its
-  // product, so exponents must first be rounded as the maximum was.
-  static constexpr float kHuge = 0x1p22F;
-
-  // The result is the same for the whole warp.
-  template <typename Predicate>
-  __device__ static bool any_row(Predicate holds) {
-    const std::array both{holds(0), holds(1)};  // Without this, || would be a branch.
-    return any_lane(both[0] || both[1]);
-  }
-
-  [[nodiscard]] __device__ float limit(int half) const {
-    return fabsf(max[half]) < kHuge ? max[half] + kMargin : -kInfinity;
-  }
-
-  [[nodiscard]] __device__ float offset(int half) const {
-    return max[half] == -kInfinity ? 0 : -max[half];
-  }
-
-  template <typename Scores>
-  __device__ void round_if_huge(Scores& scores, RowPair& factors) const {
-    if (any_row([&](int half) { return fabsf(offset(half)) >= kHuge; })) [[unlikely]] {
-      multiply_rows(scores, factors);
-      factors = {1, 1};
-    }
-  }
-
-  // Returns the factor by which the row's output must be rescaled.
-  __device__ float raise(int half, float highest) {
-    const float earlier = max[half];
-    max[half] = fmaxf(earlier, max_lanes<4>(highest));
-    const float rescale = probability(half, earlier);
-    sum[half] *= rescale;
-    return rescale;
-  }
-};
 
 // ---- Main loop ----------------------------------------------------------------------------------
 //
@@ -252,7 +134,9 @@ class Mainloop {
   // wgmma instructions.
   __device__ __forceinline__ void run(const Rows& rows, RowPair score_factors) {
     step_ = uniform(rows.work.steps) - 1;
-    const Modifiers modifiers(rows, score_factors);
+    const int above = rows.slab % kWarpgroupWarps * 16;  // The warpgroup's rows before the warp's.
+    const Modifiers modifiers(rows, score_factors,
+                              rows.keys_between(PrefillShape::kWarpgroupRows - 1 - above, -above));
     softmax_ = {};
     // Where there are registers for it, the previous output stays until P V overwrites it.
     has_output_ = !kQueriesInRegisters;
@@ -500,217 +384,36 @@ class Mainloop {
 
 // ---- Merge of KV splits -------------------------------------------------------------------------
 
-// Each warpgroup leaves its partial result in the workspace, and counts itself in. The last to
-// arrive adds up all splits in their order, so the bits do not depend on which one that is.
-template <int kSize>
+// Each warpgroup is a quad, and counts itself in on its own.
+template <int kChannels>
 class PrefillSplitMerge {
-  static constexpr PrefillShape kShape{kSize};
+  static constexpr int kQuads = PrefillShape::kConsumerWarpgroups;
 
  public:
-  using Output = Accumulator<kShape.channels()>;
-
   __device__ PrefillSplitMerge(MergeScratch scratch, const PrefillWorkTile& work, int warpgroup)
-      : work_(work), warpgroup_(warpgroup) {
-    const int first = work.first_partial * PrefillShape::kConsumerWarpgroups + warpgroup;
-    partials_ = static_cast<Partial*>(scratch.partials) + first;
-    counter_ = scratch.counters + sizeof(PrefillCounters) / sizeof(uint32_t) + first;
-  }
+      : work_(work),
+        warpgroup_(warpgroup),
+        partials_(scratch, work, warpgroup),
+        counter_(merge_counter(scratch, work.first_partial * kQuads + warpgroup)) {}
 
   // Returns whether the warp now holds its rows' result over all splits.
-  __device__ bool run(Output& output, PrefillSoftmax& softmax, bool has_rows) const {
-    if (has_rows) store(output, softmax);
+  __device__ bool run(Accumulator<kChannels>& output, PrefillSoftmax& softmax,
+                      bool has_rows) const {
+    if (has_rows) partials_.store(output, softmax);
     named_barrier_sync<kWarpgroupWarps>(warpgroup_);
-    const bool is_last = named_barrier_any<kWarpgroupWarps>(
-        warpgroup_, thread() == 0 && arrives_last(counter_, work_.kv_splits));
+    const bool is_last =
+        named_barrier_any<kWarpgroupWarps>(warpgroup_, thread_index() % kWarpgroupSize == 0 &&
+                                                           arrives_last(counter_, work_.kv_splits));
     if (!any_lane(is_last) || !has_rows) return false;
-
-    const int splits = uniform(work_.kv_splits);
-    softmax = {};
-#pragma unroll 4
-    for (int split = 0; split < splits; ++split) {
-      const float4 totals = partial(split).totals[thread()];
-      softmax.max = {fmaxf(softmax.max[0], totals.x), fmaxf(softmax.max[1], totals.y)};
-    }
-    output = {};
-#pragma unroll 1
-    for (int split = 0; split < splits; ++split) add(partial(split), output, softmax);
+    partials_.merge(output, softmax);
     return true;
   }
 
  private:
-  // The warpgroup's registers, as a float4 for each fragment and thread.
-  struct Partial {
-    std::array<std::array<float4, kWarpgroupSize>, kShape.channels() / 8> fragments;
-    std::array<float4, kWarpgroupSize> totals;  // Both rows' maxima, then both sums.
-  };
-  static_assert(sizeof(Partial) == kShape.partial_bytes());
-
-  __device__ static int thread() { return thread_index() % kWarpgroupSize; }
-
-  [[nodiscard]] __device__ Partial& partial(int split) const {
-    return partials_[split * PrefillShape::kConsumerWarpgroups];
-  }
-
-  __device__ void store(const Output& output, const PrefillSoftmax& softmax) const {
-    Partial& own = partial(work_.kv_split);
-#pragma unroll
-    for (size_t i = 0; i < output.size(); ++i)
-      store_words(&own.fragments[i][thread()],
-                  float4{output[i][0], output[i][1], output[i][2], output[i][3]});
-    const auto& [maxima, sums] = softmax;
-    store_words(&own.totals[thread()], float4{maxima[0], maxima[1], sums[0], sums[1]});
-  }
-
-  __device__ static void add(const Partial& part, Output& output, PrefillSoftmax& softmax) {
-    const float4 totals = part.totals[thread()];
-    const float top = softmax.probability(0, totals.x);
-    const float bottom = softmax.probability(1, totals.y);
-    softmax.sum = {fmaf(top, totals.z, softmax.sum[0]), fmaf(bottom, totals.w, softmax.sum[1])};
-#pragma unroll
-    for (size_t i = 0; i < output.size(); ++i) {
-      const float4 four = part.fragments[i][thread()];
-      output[i] = {fmaf(top, four.x, output[i][0]), fmaf(top, four.y, output[i][1]),
-                   fmaf(bottom, four.z, output[i][2]), fmaf(bottom, four.w, output[i][3])};
-    }
-  }
-
   const PrefillWorkTile& work_;
   int warpgroup_;
-  Partial* partials_;
+  PartialResults<kChannels, kQuads> partials_;
   uint32_t* counter_;
-};
-
-// ---- Epilogue -----------------------------------------------------------------------------------
-
-// Normalises and stores a consumer warp's 16 rows of O.
-template <typename Variant>
-class Epilogue {
-  using T = Variant::T;
-  using Rows = WarpRows<Variant>;
-  using Output = Rows::Output;
-  static constexpr int kChannels = Rows::kChannels;
-
- public:
-  __device__ explicit Epilogue(const Rows& rows)
-      : rows_(rows), params_(rows.params), work_(rows.work) {}
-
-  // Precedes stage(), which then finds the sinks in L1.
-  __device__ void prefetch_sinks() const {
-    const AttentionParams& attention = params_.attention;
-    if (attention.sinks) prefetch_to_l1(attention.sinks.from(work_.kv_head * attention.group).data);
-  }
-
-  // O passes through the warp's rows of the Q buffer, so that it reaches global memory in whole
-  // 128-byte lines.
-  __device__ void stage(Output& output, const PrefillSoftmax& softmax) const {
-    normalize(output, softmax);
-    const auto rounded = to_operands<T>(std::span(output));
-    __syncwarp();
-#pragma unroll
-    for (int i = 0; i < kChannels / 16; ++i) store_fragment_a(rows_.staged_block(i), rounded[i]);
-  }
-
-  // Follows stage(). A lane stores a vector of each panel in four adjacent rows.
-  __device__ void store() const {
-    const int row = rows_.lane / 8 * 4;
-    const int channel = rows_.first_channel() + rows_.lane % 8 * 8;
-    const int rows = work_.rows - rows_.first() - row;
-    const auto outputs =
-        rows_.template heads_in<T, 4>(params_.attention.out, row, INT32_MAX, channel);
-    __syncwarp();
-
-    constexpr int kVectors = kChannels / 16;
-    constexpr int kPanelBytes = PrefillSharedMemory<Variant>::kQueryPanelBytes;
-    std::array<Vector<T>, kVectors> vectors;
-#pragma unroll
-    for (int e = 0; e < kVectors; ++e)
-      vectors[e] = load_shared<T>(rows_.staged(row, channel, e % 4) + e / 4 * kPanelBytes);
-#pragma unroll
-    for (int e = 0; e < kVectors; ++e) {
-      const int across = e / 4 * kPanelChannels;
-      if (e % 4 < rows && channel + across < params_.attention.sizes.value)
-        store_vector(outputs[e % 4] + across, vectors[e]);
-    }
-    __syncwarp();
-  }
-
- private:
-  [[nodiscard]] __device__ int own_row(int half) const { return rows_.first() + Rows::own(half); }
-
-  // Divides O by the softmax's denominator and applies V's scales. Padding, and a row that sees no
-  // key, become zeros.
-  __device__ void normalize(Output& output, const PrefillSoftmax& softmax) const {
-    const AttentionParams& attention = params_.attention;
-    const RowPair totals{sum_lanes<4>(softmax.sum[0]), sum_lanes<4>(softmax.sum[1])};
-    const auto has_no_keys = [&](int half) {
-      return own_row(half) >= work_.real_rows ? own_row(half) < work_.rows : totals[half] == 0;
-    };
-    const std::array is_empty{has_no_keys(0), has_no_keys(1)};
-    const ChannelScales& scales = params_.cache.v_scale;
-    const bool by_channel = Variant::kQuantized && scales.channel_stride != 0;
-    const float scale = Variant::kQuantized && !by_channel ? scales.at(work_.kv_head, 0) : 1;
-    RowPair factors = times({reciprocal_approx(totals[0]), reciprocal_approx(totals[1])}, scale);
-    const bool has_empty_rows = any_lane(is_empty[0] || is_empty[1]);
-    const bool has_sinks = attention.sinks || attention.smooth_softmax;
-
-    // One branch skips all the options.
-    if (has_empty_rows || has_sinks || by_channel || params_.has.log_sum_exp) {
-      if (params_.has.log_sum_exp) {
-#pragma unroll
-        for (int half = 0; half < 2; ++half)
-          store_log_sum_exp(softmax, half, is_empty[half] ? 0 : totals[half]);
-      }
-      if (has_sinks) factors = factors_with_sinks(softmax, totals, scale);
-      if (by_channel) scale_channels(output, scales);
-      if (has_empty_rows) clear_rows(output, factors, is_empty);
-    }
-    multiply_rows(output, factors);
-  }
-
-  [[nodiscard]] __device__ RowPair factors_with_sinks(const PrefillSoftmax& softmax,
-                                                      const RowPair& totals, float scale) const {
-    RowPair factors;
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const float sink = params_.attention.sink(rows_.identify(Rows::own(half)).head);
-      factors[half] =
-          scale * reciprocal_approx(totals[half] + softmax.probability(half, sink * kLog2E));
-    }
-    return factors;
-  }
-
-  __device__ static void clear_rows(Output& output, RowPair& factors,
-                                    const std::array<bool, 2>& is_empty) {
-    for_each_element(output, [&](float& sum, int half, int) { sum = is_empty[half] ? 0 : sum; });
-    factors = {is_empty[0] ? 0 : factors[0], is_empty[1] ? 0 : factors[1]};
-  }
-
-  // Only the store is conditional. With an early return here, ptxas no longer takes the consumers'
-  // loops for uniform, and spills what it would keep in uniform registers.
-  __device__ void store_log_sum_exp(const PrefillSoftmax& softmax, int half, float total) const {
-    const auto [token, head] = rows_.identify(Rows::own(half));
-    auto* place = work_.request.template in<float>(params_.log_sum_exp, token, head);
-    const float value = softmax.log_sum_exp(half, total, params_.has.bias);
-    if (own_row(half) < work_.rows && rows_.first_channel() + lane_index() % 4 == 0)
-      *place = total == 0 ? -kInfinity : value;
-  }
-
-  __device__ void scale_channels(Output& output, const ChannelScales& scales) const {
-    const int first = rows_.first_channel() + late_lane_index() % 4 * 2;
-    const float* own =
-        scales.data + work_.kv_head * scales.head_stride + first * scales.channel_stride;
-#pragma unroll
-    for (int i = 0; i < kChannels / 8; ++i, own += 8 * scales.channel_stride) {
-      if (first + i * 8 >= params_.attention.sizes.value) break;
-      const std::array pair{own[0], own[scales.channel_stride]};
-#pragma unroll
-      for (int e = 0; e < 4; ++e) output[i][e] *= pair[e % 2];
-    }
-  }
-
-  const Rows& rows_;
-  const GqaParams& params_;
-  const PrefillWorkTile& work_;
 };
 
 // ---- Consumer -----------------------------------------------------------------------------------
@@ -718,8 +421,6 @@ class Epilogue {
 // A consumer warp, from its first work tile to its last.
 template <typename Variant>
 class PrefillConsumer {
-  static constexpr int kSize = Variant::kSize;
-
  public:
   __device__ PrefillConsumer(const GqaParams& params, const PrefillPlan& plan, MergeScratch scratch,
                              int warp)
@@ -777,7 +478,7 @@ class PrefillConsumer {
       publish_queries();
       if constexpr (kOverlaps) mainloop.finish_pv();
       mainloop.take_queries(rows);
-      if (follows_open) epilogue.stage(output, softmax);
+      if (follows_open) epilogue.stage(output, softmax, block_storer(open_rows));
       mainloop.start();
       if (follows_open) {
         epilogue.store();
@@ -826,14 +527,20 @@ class PrefillConsumer {
     }
   }
 
+  __device__ static auto block_storer(const Rows& rows) {
+    return [&rows](int block, const FragmentA& fragment) {
+      store_fragment_a(rows.staged_block(block), fragment);
+    };
+  }
+
   __device__ __forceinline__ void merge_and_store(const Rows& rows, Rows::Output& output,
                                                   PrefillSoftmax& softmax) const {
     if (uniform(rows.work.kv_splits) > 1) [[unlikely]] {
-      const PrefillSplitMerge<kSize> merge(scratch_, rows.work, warpgroup());
+      const PrefillSplitMerge<Rows::kChannels> merge(scratch_, rows.work, warpgroup());
       if (!merge.run(output, softmax, rows.first() < uniform(rows.work.rows))) return;
     }
     const Epilogue<Variant> epilogue(rows);
-    epilogue.stage(output, softmax);
+    epilogue.stage(output, softmax, block_storer(rows));
     epilogue.store();
   }
 
@@ -842,21 +549,6 @@ class PrefillConsumer {
   MergeScratch scratch_;
   int warp_;
 };
-
-// A request with a bad length, count or offset has no work tiles. The consumers report it, and make
-// its results NaN, while they wait for their first work tile.
-template <typename T>
-__device__ void poison_bad_requests(const GqaParams& params, const PrefillPlan& plan, int warp) {
-  const int requests = params.attention.batch;
-#pragma unroll 1
-  for (int first = (block_index() * kConsumerWarps + warp) * kWarpSize; first < requests;
-       first += plan.blocks * kConsumerWarps * kWarpSize) {
-    const int own = first + lane_index();
-    uint32_t bad =
-        ballot(own < requests && params.request(own, ReportBadValue{params.log}).is_bad());
-    while (bad != 0) poison_results<T>(params, params.request(first + pop_lowest_bit(bad)), 0, 1);
-  }
-}
 
 // ---- Kernel -------------------------------------------------------------------------------------
 
@@ -896,7 +588,7 @@ __global__ void __launch_bounds__(PrefillShape::kThreads, 1)
     grow_registers_to<kConsumerRegisters>();
     if (const PrefillAppend<Variant> append(params, plan, counters); append.is_needed())
       append.store_shares();
-    poison_bad_requests<typename Variant::T>(params, plan, warp);
+    poison_bad_requests<typename Variant::T, kConsumerWarps>(params, plan, warp);
     PrefillConsumer<Variant>(params, plan, scratch, warp).run();
   } else {
     shrink_registers_to<kProducerRegisters>();

@@ -1,15 +1,51 @@
-// The prefill kernel's tile scheduler. One producer warp of each block runs it, from the lengths in
-// device memory, so there is no planning launch.
+// The prefill kernels' tile scheduler. One warp of each block runs it, from the lengths in device
+// memory, so there is no planning launch.
 //
 // Work tiles are numbered. A block starts with the number of its own index, and claims further ones
 // from an atomic counter. Long work comes first, so that the blocks finish together: requests in
 // three *ranks* by their longest row tile, and a request's tiles from its last rows to its first.
 #pragma once
 
-#include "ops/attention/common/split_merge.cuh"
-#include "ops/attention/gqa/prefill_config_sm90a.cuh"
+#include <cstdint>
+
+#include "device/counters.cuh"
+#include "device/warp.cuh"
+#include "ops/attention/gqa/prefill_work_tile.cuh"
 
 namespace onepass {
+
+// The scheduler's view of one request, whose work tiles have consecutive numbers.
+struct RequestTiles {
+  GqaRequest request;
+  int row_tiles;
+  int steps;  // Of its longest row tile, roughly.
+  int kv_splits;
+  int section_heads;  // The KV heads whose work tiles run side by side.
+  uint32_t first_number;
+  uint32_t numbers;
+  int first_partial;
+};
+
+// Where the scheduler's search for the block's next work tile stands. It lives in shared memory,
+// because its warp has no registers to spare for it.
+struct PrefillSchedulerState {
+  struct Counts {
+    uint32_t numbers;
+    int partials;
+  };
+
+  int split_length;
+  int longest;
+  int last_rank;
+
+  // The search passes over the batch once for each rank, 32 requests at a time.
+  int rank;
+  int first_request;
+  Counts before;    // Of all that precedes these 32 requests.
+  Counts after;     // With these 32 added.
+  bool has_looked;  // Whether `after` is known yet.
+  RequestTiles found;
+};
 
 // The whole warp calls each method together.
 template <typename Variant>
@@ -57,7 +93,7 @@ class PrefillScheduler {
   }
 
  private:
-  using Smem = PrefillSharedMemory<Variant>;
+  using Smem = Variant::Smem;
 
   // A *section* is the KV heads that run side by side. Their keys and values should fit in L2.
   static constexpr uint32_t kStepsInL2 = (32 << 20) / (2 * Smem::kTileBytes);

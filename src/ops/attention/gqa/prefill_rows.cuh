@@ -1,5 +1,5 @@
-// What the call's arguments mean for a consumer warp's 16 rows of a work tile: where the rows lie,
-// their queries, and their masks, soft cap and bias. Nothing here uses a barrier.
+// What the call's arguments mean for a *slab*, which is 16 rows of a work tile in one warp: where
+// the rows lie, their queries, and their masks, soft cap and bias. Nothing here uses a barrier.
 #pragma once
 
 #include <algorithm>
@@ -10,71 +10,44 @@
 #include <span>
 #include <type_traits>
 
+#include "device/shared_memory.cuh"
 #include "device/swizzle.cuh"
 #include "math/elementary.h"
 #include "math/rounding.h"
 #include "ops/attention/gqa/norm_rope.cuh"
-#include "ops/attention/gqa/prefill_config_sm90a.cuh"
+#include "ops/attention/gqa/prefill_softmax.cuh"
+#include "ops/attention/gqa/prefill_work_tile.cuh"
 
 namespace onepass {
 
-// A lane holds parts of two rows of an accumulator. `half` says which.
-using RowPair = std::array<float, 2>;
-
-__device__ inline RowPair times(const RowPair& pair, float factor) {
-  return {pair[0] * factor, pair[1] * factor};
-}
-
-__device__ inline RowPair times(const RowPair& pair, const RowPair& factors) {
-  return {pair[0] * factors[0], pair[1] * factors[1]};
-}
-
-// Calls body(element, half, its column less the lane's first).
-template <typename Fragments, typename Body>
-__device__ void for_each_element(Fragments& fragments, Body body) {
-#pragma unroll
-  for (int e = 0; e < 4 * static_cast<int>(fragments.size()); ++e)
-    body(fragments[e / 4][e % 4], e / 2 % 2, e / 4 * 8 + e % 2);
-}
-
-template <size_t kFragments>
-__device__ void multiply_rows(std::array<FragmentC, kFragments>& fragments,
-                              const RowPair& factors) {
-  for_each_element(fragments, [&](float& element, int half, int) { element *= factors[half]; });
-}
-
-// Converts a biased score to base 2 or back. Far from zero, where only the order of scores matters,
-// it shifts instead of multiplying, so that the largest floats stay finite.
-__device__ inline float convert_biased(float value, float factor) {
-  constexpr float kFar = 0x1p100F;
-  return fminf(fmaxf(value * factor, value - kFar), value + kFar);
-}
-
 template <typename Variant>
 struct WarpRows {
-  using Smem = PrefillSharedMemory<Variant>;
+  using Smem = Variant::Smem;
 
-  static constexpr int kChannels = Smem::kShape.channels();  // Of the warp's output.
+  static constexpr int kChannels = Smem::kChannels;  // Of the slab's output.
 
-  // Whether both warpgroups have the same rows, and half of the output's channels each.
+  // Whether two slabs have the same rows, and half of the output's channels each.
   static constexpr bool kSplitsChannels = kChannels < Variant::kSize;
 
-  using Output = Accumulator<kChannels>;
+  using Output = std::array<FragmentC, kChannels / 8>;
 
   const GqaParams& params;
   const PrefillPlan& plan;
   const PrefillWorkTile& work;
-  int warp;  // Among the warps of both consumer warpgroups.
+  int slab;  // Slabs are numbered down the rows, and then across the channels.
   int lane = late_lane_index();
 
-  // The warp's first row in the work tile.
-  [[nodiscard]] __device__ int first() const { return warp * 16 % Smem::kRows; }
+  // The slab's first row in the work tile.
+  [[nodiscard]] __device__ int first() const { return slab * 16 % Smem::kRows; }
+
+  // Which of the two slabs with these rows it is, if the channels are split.
+  [[nodiscard]] __device__ int side() const { return slab / (Smem::kRows / 16); }
 
   [[nodiscard]] __device__ int first_channel() const {
-    return kSplitsChannels ? warp / kWarpgroupWarps * kChannels : 0;
+    return kSplitsChannels ? side() * kChannels : 0;
   }
 
-  // One of the lane's two rows in an accumulator, counted from the warp's first.
+  // One of the lane's two rows in an accumulator, counted from the slab's first.
   __device__ static int own(int half) { return half * 8 + lane_index() / 4; }
 
   [[nodiscard]] __device__ TokenHead identify(int row) const {
@@ -86,9 +59,19 @@ struct WarpRows {
     return identify_row(params, plan, work, min(first() + row, work.real_rows - 1));
   }
 
-  // The token of one of the warpgroup's 64 rows. Tokens never decrease from row to row.
-  [[nodiscard]] __device__ int token_in_warpgroup(int row) const {
-    return identify_real(row - warp % kWarpgroupWarps * 16).token;
+  // The keys that a token sees, counted from the work tile's first.
+  [[nodiscard]] __device__ SlotRange seen_by(int token) const {
+    const SlotRange slots = params.visible(work.request, token, token);
+    return {slots.begin - work.first_key, max(slots.end, 0) - work.first_key};
+  }
+
+  // From the first key of row `from` to the last of row `to`, which may lie outside the slab.
+  // Tokens never decrease from row to row, so from a top row to a bottom one these are the keys
+  // that any row sees, and the other way round those that all see. The whole warp calls this
+  // together.
+  [[nodiscard]] __device__ SlotRange keys_between(int from, int to) const {
+    return {uniform(seen_by(identify_real(from).token).begin),
+            uniform(seen_by(identify_real(to).token).end)};
   }
 
   // Where `channel` of kCount rows from `row` on lies in a tensor. Rows from `limit` on repeat the
@@ -112,7 +95,7 @@ struct WarpRows {
     return heads;
   }
 
-  // An address in the warp's rows of the Q buffer, `below` rows under `row`. The two numbers have
+  // An address in the slab's rows of the Q buffer, `below` rows under `row`. The two numbers have
   // no bit in common, and `below` is less than 8.
   [[nodiscard]] __device__ SharedAddress staged(int row, int channel, int below = 0) const {
     const SharedAddress top = shared_address(&Smem::get().queries) + first() * 128 +
@@ -120,7 +103,7 @@ struct WarpRows {
     return top ^ below * (128 + 16);
   }
 
-  // What the lane passes to a matrix load or store of 16 of the warp's channels.
+  // What the lane passes to a matrix load or store of 16 of the slab's channels.
   [[nodiscard]] __device__ SharedAddress staged_block(int block) const {
     const SharedAddress left = staged(lane % 16, first_channel() + lane / 16 * 8);
     return (left ^ block % 4 * 32) + block / 4 * Smem::kQueryPanelBytes;
@@ -129,13 +112,13 @@ struct WarpRows {
 
 // ---- Queries ------------------------------------------------------------------------------------
 
-// Loads, normalises and rotates a warp's queries into the Q buffer. A lane has a chunk of each of
+// Loads, normalises and rotates a slab's queries into the Q buffer. A lane has a chunk of each of
 // kBatch adjacent rows at a time.
 template <typename Variant>
 class QueryStager {
   using T = Variant::T;
   using Rows = WarpRows<Variant>;
-  using Smem = PrefillSharedMemory<Variant>;
+  using Smem = Variant::Smem;
 
  public:
   __device__ explicit QueryStager(const Rows& rows) : rows_(rows), params_(rows.params) {}
@@ -157,15 +140,29 @@ class QueryStager {
         store(first_row() + round);
       }
     }
-    return factor() == 0 ? 1 : fabsf(factor());
+    return positive_factor();
+  }
+
+  // In place of those two, for a caller that has the KV head's score_factor() already.
+  [[nodiscard]] __device__ float stage_with(float key_factor) {
+    key_factor_ = key_factor;
+#pragma unroll 1
+    for (int round = 0; round < kStagedRows; round += kRoundRows) {
+      load_chunks(first_row() + round);
+      store(first_row() + round);
+    }
+    return positive_factor();
   }
 
   // The positive factors that Q K^T must be multiplied by. This follows the barrier for Q.
   [[nodiscard]] __device__ RowPair score_factors(float factor) const {
-    if constexpr (!kConverts) return {factor, factor};
     const auto of = [&](int half) {
-      const float scale = Smem::get().query_scales[rows_.first() + Rows::own(half)];
-      return max_or_nan(factor * scale, FLT_MIN);
+      if constexpr (kConverts) {
+        const float scale = Smem::get().query_scales[rows_.first() + Rows::own(half)];
+        return max_or_nan(factor * scale, FLT_MIN);
+      } else {
+        return factor;
+      }
     };
     return {of(0), of(1)};
   }
@@ -181,7 +178,7 @@ class QueryStager {
   using Chunks = HeadChunks<T, Variant::kSize, kBatch>;
 
   [[nodiscard]] __device__ int first_row() const {
-    const int of_warp = Rows::kSplitsChannels ? rows_.warp / kWarpgroupWarps * kStagedRows : 0;
+    const int of_warp = Rows::kSplitsChannels ? rows_.side() * kStagedRows : 0;
     return of_warp + rows_.lane / kLanes * kBatch;
   }
 
@@ -192,16 +189,24 @@ class QueryStager {
 
   [[nodiscard]] __device__ float factor() const { return params_.attention.scale * key_factor_; }
 
+  [[nodiscard]] __device__ float positive_factor() const {
+    return factor() == 0 ? 1 : fabsf(factor());
+  }
+
   [[nodiscard]] __device__ int table_row(int row) const {
     return params_.table_row(rows_.work.request, rows_.identify_real(row).token);
   }
 
-  __device__ void load(int row) {
+  __device__ void load_chunks(int row) {
     chunks_.choose_channels(params_, /*is_value=*/false);
     chunks_.load(params_, rows_.template heads_in<const T, kBatch>(params_.attention.q, row,
                                                                    rows_.work.real_rows));
     chunks_.template load_angles<1>(params_.rotary, {table_row(row)});
-    if constexpr (Variant::kQuantized) key_factor_ = score_factor(params_, rows_.work.kv_head);
+  }
+
+  __device__ void load(int row) {
+    load_chunks(row);
+    if constexpr (Variant::kTakesScales) key_factor_ = score_factor(params_, rows_.work.kv_head);
   }
 
   __device__ void store(int row) {
@@ -239,12 +244,12 @@ class QueryStager {
   }
 
   [[nodiscard]] __device__ bool needs_folding() const {
-    return (Variant::kQuantized && params_.cache.k_scale.channel_stride != 0) || factor() <= 0;
+    return (Variant::kTakesScales && params_.cache.k_scale.channel_stride != 0) || factor() <= 0;
   }
 
   // Folds K's per-channel scales into Q, and the factor's sign too: the softmax needs it positive.
   __device__ void fold_scales() {
-    if constexpr (Variant::kQuantized)
+    if constexpr (Variant::kTakesScales)
       chunks_.fold_key_scales(params_, rows_.work.kv_head, key_factor_);
     if (factor() > 0) return;
     const float sign = factor() < 0 ? -1 : 0;
@@ -266,15 +271,18 @@ template <typename Variant>
 class ScoreModifiers {
   using T = Variant::T;
   using Rows = WarpRows<Variant>;
-  static constexpr int kKeys = PrefillSharedMemory<Variant>::kKeys;
+  static constexpr int kKeys = Variant::Smem::kKeys;
 
  public:
-  using Scores = Accumulator<kKeys>;
+  using Scores = std::array<FragmentC, kKeys / 8>;
 
-  __device__ ScoreModifiers(const Rows& rows, RowPair factors)
-      : params_(rows.params), work_(rows.work), rows_(rows), factors_(factors) {
-    unmasked_ = {uniform(seen_by(rows.token_in_warpgroup(PrefillShape::kWarpgroupRows - 1)).begin),
-                 uniform(seen_by(rows.token_in_warpgroup(0)).end)};
+  // `unmasked` are keys that all rows see.
+  __device__ ScoreModifiers(const Rows& rows, RowPair factors, SlotRange unmasked)
+      : params_(rows.params),
+        work_(rows.work),
+        rows_(rows),
+        factors_(factors),
+        unmasked_(unmasked) {
     tokens_ = {rows.identify_real(Rows::own(0)).token, rows.identify_real(Rows::own(1)).token};
   }
 
@@ -308,9 +316,9 @@ class ScoreModifiers {
     return {1, 1};
   }
 
-  // The end of the keys that any of the warp's rows sees. Tokens never decrease from row to row.
+  // The end of the keys that any of the slab's rows sees. Tokens never decrease from row to row.
   [[nodiscard]] __device__ int end_of_keys() const {
-    return from_lane(seen_by(tokens_[1]).end, kWarpSize - 1);
+    return from_lane(rows_.seen_by(tokens_[1]).end, kWarpSize - 1);
   }
 
   // For each of the lane's rows, a bit for each of its columns in the tile. One instruction turns
@@ -323,7 +331,7 @@ class ScoreModifiers {
       return __funnelshift_lc(~0U, 0, column / 8 * 2 + min(column % 8, 2));
     };
     const auto of = [&](int half) {
-      const SlotRange seen = seen_by(tokens_[half]);
+      const SlotRange seen = rows_.seen_by(tokens_[half]);
       return below(seen.end) & ~below(seen.begin);
     };
     return {of(0), of(1)};
@@ -355,11 +363,6 @@ class ScoreModifiers {
     return {cap, cap};
   }
 
-  [[nodiscard]] __device__ SlotRange seen_by(int token) const {
-    const SlotRange slots = params_.visible(work_.request, token, token);
-    return {slots.begin - work_.first_key, max(slots.end, 0) - work_.first_key};
-  }
-
   // Leaves exponents in `scores`. A masked key's bias is not read: it may lie beyond the tensor.
   template <typename Bias>
   __device__ void add_bias(Scores& scores, int key, const RowPair& factors) const {
@@ -381,7 +384,7 @@ class ScoreModifiers {
   const PrefillWorkTile& work_;
   const Rows& rows_;
   RowPair factors_;
-  SlotRange unmasked_;         // The keys that all of the warpgroup's rows see.
+  SlotRange unmasked_;
   std::array<int, 2> tokens_;  // Of the lane's rows.
 };
 
