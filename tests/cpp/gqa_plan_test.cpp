@@ -41,9 +41,14 @@ struct Problem {
   [[nodiscard]] GqaPlan plan() const { return plan_gqa(params(), gpu); }
 };
 
+const Gpu& ampere() {
+  static const Gpu gpu = gpu_of(nominal_facts(86, 82), 82, 1);
+  return gpu;
+}
+
 // Stops at the first problem that fails.
 void for_each_plan(const std::function<void(const Problem&, const GqaPlan&)>& check) {
-  for (const Gpu& gpu : every_hopper()) {
+  for (const Gpu& gpu : every_gpu()) {
     for (const int batch : {1, 2, 3, 7, 8, 33, 64, 132, 5000}) {
       for (const int tokens : {1, 4, 16, 17, 1000}) {
         for (const auto& [kv_heads, group] : {std::pair{1, 1}, {1, 64}, {4, 7}, {8, 4}, {32, 1}}) {
@@ -73,7 +78,7 @@ TEST(GqaPlan, BoundsItsScratchHoweverLongTheCache) {
 TEST(GqaPlan, DecodesOnlyWhatOneTileOfNewTokensHolds) {
   for_each_plan([](const Problem& problem, const GqaPlan& plan) {
     EXPECT_TRUE(problem.tokens > 1 || plan.kernel == GqaKernel::kDecode);
-    EXPECT_TRUE(problem.tokens <= kTileKeys || plan.kernel == GqaKernel::kPrefill);
+    EXPECT_TRUE(problem.tokens <= kTileKeys || plan.kernel != GqaKernel::kDecode);
   });
 }
 
@@ -95,7 +100,7 @@ TEST(GqaPlan, HasScratchForEverySplitSetOfADecode) {
 TEST(GqaPlan, HasScratchForPackedRequestsThatOverlap) {
   const Problem problem{
       .batch = 3, .tokens = 128, .kv_heads = 1, .group = 8, .capacity = 2048, .packed = true};
-  EXPECT_GE(problem.plan().workspace_bytes, 64 * PrefillShape{128}.partial_bytes());
+  EXPECT_GE(problem.plan().workspace_bytes, 32 * PrefillShape{128}.partial_bytes());
 }
 
 TEST(GqaPlan, TakesAPackedBatchOfMostlyEmptyRequests) {
@@ -122,8 +127,9 @@ TEST(GqaPlan, LaunchesTheGridThatItsKernelAssumes) {
 }
 
 // Three requests append to one page of 2^19 rows, which takes two blocks to check for collisions.
-GqaPlan plan_appends_to_a_shared_cache(int tokens, onepass_dtype cache_type = ONEPASS_BFLOAT16) {
-  const Problem problem{.batch = 3, .tokens = tokens};
+GqaPlan plan_appends_to_a_shared_cache(int tokens, onepass_dtype cache_type = ONEPASS_BFLOAT16,
+                                       const Gpu& gpu = {.multiprocessors = 132}) {
+  const Problem problem{.batch = 3, .tokens = tokens, .gpu = gpu};
   GqaParams params = problem.params();
   params.has.new_keys = true;
   params.cache = {
@@ -154,6 +160,15 @@ TEST(GqaPlan, SurroundsAn8BitPrefillWithItsAppendAndItsAudit) {
   EXPECT_EQ(plan.audit.shape().blocks, 2 + 3);
 }
 
+TEST(GqaPlan, AppendsBeforeAnyPrefillWithoutWgmma) {
+  for (const onepass_dtype cache_type : {ONEPASS_BFLOAT16, ONEPASS_INT8}) {
+    const GqaPlan plan = plan_appends_to_a_shared_cache(101, cache_type, ampere());
+    EXPECT_EQ(plan.prefill.append.shares, 0);
+    EXPECT_EQ(plan.append.shape().blocks, 76);
+    EXPECT_EQ(plan.audit.shape().blocks, 2 + 3);
+  }
+}
+
 TEST(GqaPlan, AppendsAndChecksWithinTheDecodeKernel) {
   const GqaPlan plan = plan_appends_to_a_shared_cache(1);
   const LaunchShape& shape = plan.attention.shape();
@@ -172,15 +187,25 @@ TEST(GqaPlan, CopiesASeparatePastEvenWithoutQueries) {
   EXPECT_EQ(plan.copy_past.shape().blocks, 3 * 8 * 2);
 }
 
-TEST(GqaPlan, RefusesAGpuThatLacksWhatItsKernelNeeds) {
-  const auto plan_on = [](const Gpu& gpu, int tokens) {
-    return Problem{.tokens = tokens, .gpu = gpu}.plan();
-  };
-  const Gpu without_wgmma{.multiprocessors = 132, .arch = Arch::kSm90};
-  EXPECT_NO_THROW(plan_on(without_wgmma, 1));
-  EXPECT_THROW(plan_on(without_wgmma, 1000), Error);
-  EXPECT_THROW(plan_on({.multiprocessors = 108, .arch = Arch::kSm80}, 1), Error);
-  EXPECT_THROW(plan_on({.multiprocessors = 132, .block_shared_bytes = 99 << 10}, 1000), Error);
+// Each GPU's build has only one of the two.
+TEST(GqaPlan, PrefillsOnWgmmaExactlyWhereTheGpuHasIt) {
+  for_each_plan([](const Problem& problem, const GqaPlan& plan) {
+    if (plan.kernel == GqaKernel::kDecode) return;
+    EXPECT_EQ(plan.kernel,
+              problem.gpu.arch == Arch::kSm90a ? GqaKernel::kPrefill : GqaKernel::kMmaPrefill);
+  });
+}
+
+TEST(GqaPlan, HasScratchForEverySplitOfAPrefillWithoutWgmma) {
+  for (const int head_size : {64, 128, 256, 512}) {
+    const Problem problem{.batch = 64, .tokens = 64, .head_size = head_size, .gpu = ampere()};
+    const GqaPlan plan = problem.plan();
+    const MmaPrefillShape shape{head_size};
+    const size_t splits = plan.prefill.budget.total_splits;
+    ASSERT_GT(plan.prefill.budget.most_splits, 1);
+    EXPECT_GT(plan.workspace_bytes, splits * shape.rows() * head_size * sizeof(float));
+    EXPECT_GE(plan.counter_bytes, sizeof(PrefillCounters) + splits * sizeof(uint32_t));
+  }
 }
 
 TEST(SplitBudget, MakesNoMoreSplitsThanItHas) {

@@ -72,7 +72,7 @@ def test_huge_scores_share_the_weight_among_the_highest(dtype, shape, scale):
 @pytest.mark.parametrize("head_size", [64, 128, 256, 512])
 @pytest.mark.parametrize("softcap", [None, 200.0])
 def test_keys_that_tower_over_those_seen_before(dtype, head_size, softcap):
-    """Prefill goes from the last key to the first, and weighs most before it looks at them."""
+    """Hopper's prefill goes from the last key to the first, and weighs most before it looks."""
     call = gqa_call(dtype, [800], tokens=40, head_size=head_size, scale=1.0, **NO_ROPE)
     call["q"].zero_()[0, [3, 37], 1, 0] = 1
     heights = {600: 9, 450: 12, 300: 30, 200: 31, 150: 140, 10: 141}
@@ -80,6 +80,18 @@ def test_keys_that_tower_over_those_seen_before(dtype, head_size, softcap):
         call["k_cache"][0, :, slot, 0] = height
     for window in (200, 400, 650, 800):
         check_gqa(call.replace(window=window, softcap=softcap))
+
+
+@pytest.mark.parametrize("head_size", [64, 128, 256, 512])
+@pytest.mark.parametrize("token", [1, 6], ids=["upper-rows", "lower-rows"])
+def test_keys_that_tower_over_earlier_ones(dtype, head_size, token):
+    """Other GPUs go from the first key to the last, and one row of a warp may raise its maximum."""
+    options = {"tokens": 40, "heads": (8, 2), "head_size": head_size, "scale": 1.0, **NO_ROPE}
+    call = gqa_call(dtype, [800], **options)
+    call["q"].zero_()[0, token, 1, 0] = 1
+    for slot, height in {70: 4, 200: 9, 300: 30, 450: 31, 600: 140, 700: 141}.items():
+        call["k_cache"][0, :, slot, 0] = height
+        check_gqa(call)
 
 
 @each_path
