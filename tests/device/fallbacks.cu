@@ -13,6 +13,8 @@
 #include <vector>
 
 #include "device/cluster.cuh"
+#include "device/mma_e4m3.cuh"
+#include "device/mma_results.cuh"
 #include "device/pairs.cuh"
 #include "math/elementary.h"
 
@@ -36,6 +38,10 @@ ONEPASS_INLINE uint32_t canonical(uint32_t pair) {
   return join(half(pair & 0xFFFF), half(pair >> 16));
 }
 
+ONEPASS_INLINE uint32_t canonical(float value) {
+  return std::isnan(value) ? 0x7FFFFFFF : bits_of(value);
+}
+
 // The row is two codes, which are converted in the low bytes and in the high ones. The columns vary
 // the other two bytes, and which two are looked at.
 struct DequantizeE4m3 {
@@ -56,11 +62,13 @@ struct DequantizeE4m3 {
 struct QuantizeE4m3 {
   static constexpr uint32_t kRows = 1 << 15;
 
-  ONEPASS_INLINE static uint32_t on_gpu(uint32_t row, uint32_t column) {
+  __device__ static uint32_t on_gpu(uint32_t row, uint32_t column) {
     return to_e4m3_pair(float_of(join(column, row)), float_of(~join(column, row)));
   }
 
-  static uint32_t on_cpu(uint32_t row, uint32_t column) { return on_gpu(row, column); }
+  static uint32_t on_cpu(uint32_t row, uint32_t column) {
+    return to_e4m3(float_of(join(column, row))) | to_e4m3(float_of(~join(column, row))) << 8;
+  }
 };
 
 // The two halves take one sign of the first factor each.
@@ -98,11 +106,84 @@ struct ClampFloat {
   static constexpr uint32_t kRows = 1 << 15;
 
   ONEPASS_INLINE static uint32_t on_gpu(uint32_t row, uint32_t column) {
-    const float clamped = clamp_magnitude(float_of(join(row, column)), float_of(join(column, row)));
-    return std::isnan(clamped) ? 0x7FFFFFFF : bits_of(clamped);
+    return canonical(clamp_magnitude(float_of(join(row, column)), float_of(join(column, row))));
   }
 
   static uint32_t on_cpu(uint32_t row, uint32_t column) { return on_gpu(row, column); }
+};
+
+// Every finite float, but that a tie becomes the next one, since the targets break ties
+// differently.
+struct RoundToTf32 {
+  static constexpr uint32_t kRows = 1 << 16;
+  static constexpr uint32_t kDropped = 0x1FFF;
+
+  ONEPASS_INLINE static uint32_t input(uint32_t row, uint32_t column) {
+    const uint32_t bits = join(column, row);
+    return std::isfinite(float_of(bits)) ? bits + ((bits & kDropped) == 0x1000 ? 1 : 0) : 0;
+  }
+
+  __device__ static uint32_t on_gpu(uint32_t row, uint32_t column) {
+    return to_tf32(float_of(input(row, column))) & ~kDropped;
+  }
+
+  static uint32_t on_cpu(uint32_t row, uint32_t column) {
+    return (input(row, column) + 0x1000) & ~kDropped;
+  }
+};
+
+// Every pair of codes, at eight places along K. The operands are zero elsewhere.
+struct MultiplyE4m3 {
+  static constexpr uint32_t kRows = 1 << 8;
+
+  __device__ static uint32_t on_gpu(uint32_t row, uint32_t column) {
+    const uint32_t place = column >> 13;
+    const auto word = [&](uint32_t code, uint32_t half) {
+      return column % 4 == place % 4 && half == place / 4 ? code << 8 * (place % 4) : 0;
+    };
+    E4m3Row top;
+    E4m3Row bottom;
+    E4m3Row right;
+    const uint32_t other = column / kWarpSize % 256;
+    FragmentC sums{};
+    mma_e4m3(sums,
+             {top.take(word(row, 0)), bottom.take(word(row, 0)), top.take(word(row, 1)),
+              bottom.take(word(row, 1))},
+             {right.take(word(other, 0)), right.take(word(other, 1))});
+    finish_e4m3_sums(sums, top, bottom, right);
+    return canonical((sums[0] + sums[1]) + (sums[2] + sums[3]) + 0.0F);
+  }
+
+  static uint32_t on_cpu(uint32_t row, uint32_t column) {
+    return canonical(4 * from_e4m3(row) * from_e4m3(column / kWarpSize % 256) + 0.0F);
+  }
+};
+
+// Each element is its index in the fragment. A lane reads one word of the row that it has placed.
+template <bool kTransposed>
+struct StoreFragment {
+  static constexpr uint32_t kRows = 4;
+
+  __device__ static uint32_t on_gpu(uint32_t row, uint32_t /*column*/) {
+    const auto pair = [](int block) {
+      const uint32_t first = 64 * block + 2 * lane_index();
+      return join(first, first + 1);
+    };
+    const SharedAddress place = shared_address(dynamic_shared<uint4>() + (threadIdx.x ^ 13));
+    const FragmentA fragment{pair(0), pair(1), pair(2), pair(3)};
+    __syncwarp();
+    kTransposed ? store_fragment_a_transposed(place, fragment) : store_fragment_a(place, fragment);
+    __syncwarp();
+    return load_shared_word(place + 4 * row);
+  }
+
+  static uint32_t on_cpu(uint32_t row, uint32_t column) {
+    const uint32_t lane = column % kWarpSize;
+    const auto element = [lane](uint32_t at) {
+      return kTransposed ? lane / 8 * 64 + 8 * at + lane % 8 : 8 * lane + at;
+    };
+    return join(element(2 * row), element(2 * row + 1));
+  }
 };
 
 // In a plain launch, each thread reads what one of another warp has published, by each kind of
@@ -180,6 +261,10 @@ int main(int argc, char** argv) {
       {"clamp-bfloat16", agrees<onepass::ClampPair<onepass::BFloat16>>},
       {"clamp-float16", agrees<onepass::ClampPair<onepass::Float16>>},
       {"clamp-float32", agrees<onepass::ClampFloat>},
+      {"round-to-tf32", agrees<onepass::RoundToTf32>},
+      {"multiply-e4m3", agrees<onepass::MultiplyE4m3>},
+      {"store-fragment", agrees<onepass::StoreFragment<false>>},
+      {"store-transposed", agrees<onepass::StoreFragment<true>>},
       {"cluster-of-one", agrees<onepass::ClusterOfOne>}};
   if (const auto check = checks.find(argc == 2 ? argv[1] : ""); check != checks.end())
     return check->second() ? 0 : 1;

@@ -15,7 +15,11 @@ CHECKS = [
     "cluster-of-one",
     "dequantize-e4m3",
     "multiply-bfloat16",
+    "multiply-e4m3",
     "quantize-e4m3",
+    "round-to-tf32",
+    "store-fragment",
+    "store-transposed",
 ]
 
 pytestmark = pytest.mark.skipif(not PROGRAM.exists(), reason="`make test` builds it, with CUDA")
