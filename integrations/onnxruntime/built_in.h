@@ -13,6 +13,8 @@ class BuiltInKernel {
   // Creating it may allocate, so it cannot wait for a run that is under capture.
   BuiltInKernel(const Variant& variant, Ort::ConstKernelInfo info, int release);
 
+  [[nodiscard]] bool exists() const { return op_ != nullptr; }
+
   // If the provider has no such kernel, the error gives `reason`, for which it was needed.
   void run(OrtKernelContext* context, const Step& step, std::string_view reason);
 

@@ -25,12 +25,14 @@ bool is_worth_taking(onepass_device device, const Attributes& attributes, const 
   int32_t capability = 0;
   check(onepass_compute_capability(device, &capability));
   if (capability == kHopper) return true;
-
-  // NOLINTNEXTLINE(concurrency-mt-unsafe): nothing here writes the environment.
-  const char* const setting = std::getenv("ONEPASS_ONNXRUNTIME");
-  if (setting != nullptr && std::string_view(setting) == "all") return true;
   const int64_t elements = step.batch * attributes.kv_heads * step.total_length * step.head_size;
   return step.tokens == 1 && elements <= kMostKeyElements;
+}
+
+bool is_asked_to_take_all() {
+  // NOLINTNEXTLINE(concurrency-mt-unsafe): nothing here writes the environment.
+  const char* const setting = std::getenv("ONEPASS_ORT");
+  return setting != nullptr && std::string_view(setting) == "all";
 }
 
 void run_on_cuda(OrtKernelContext* context, const OrtMemoryInfo* memory,
@@ -55,7 +57,8 @@ Kernel::Kernel(const Variant& variant, Ort::ConstKernelInfo info, int release)
     : variant_(variant),
       name_(info.GetNodeName()),
       attributes_(info),
-      built_in_(variant, info, release) {}
+      built_in_(variant, info, release),
+      takes_all_(is_asked_to_take_all()) {}
 
 void Kernel::run(OrtKernelContext* context) {
   const Step step(Ort::KernelContext(context), attributes_);
@@ -70,8 +73,13 @@ void Kernel::run(OrtKernelContext* context) {
     delegate(context, step, onepass_last_error());
     return;
   }
-  if (variant_.on_cuda && !is_worth_taking(args.q.device, attributes_, step)) {
-    delegate(context, step, "not known to be faster on this GPU; ONEPASS_ONNXRUNTIME=all takes it");
+  if (variant_.on_cuda && !takes_all_ && built_in_.exists() &&
+      !is_worth_taking(args.q.device, attributes_, step)) {
+    // This is routine, so it does not use up the node's one warning.
+    constexpr std::string_view kReason =
+        "not known to be faster on this GPU; ONEPASS_ORT=all takes it";
+    log(context, ORT_LOGGING_LEVEL_VERBOSE, "the built-in kernel", kReason);
+    built_in_.run(context, step, kReason);
     return;
   }
   if (variant_.on_cuda) {

@@ -26,6 +26,7 @@ class Kernel {
   std::string name_;
   Attributes attributes_;
   BuiltInKernel built_in_;
+  bool takes_all_;
   std::atomic_flag has_warned_;
 };
 

@@ -293,7 +293,7 @@ def test_on_cuda_a_bad_length_gives_nan_and_fails_the_next_run():
 @pytest.mark.cuda
 @pytest.mark.portable
 def test_another_gpu_takes_only_short_decode_steps_by_default(monkeypatch, capfd):
-    monkeypatch.delenv("ONEPASS_ONNXRUNTIME")
+    monkeypatch.delenv("ONEPASS_ORT")
     decode().run("cuda", with_onepass=True)
     assert routes(capfd) == [onepass_route("cuda")]
     with contextlib.suppress(RuntimeError):  # The stand-in's own kernel always fails.

@@ -29,7 +29,7 @@ ONNX_TYPES = {
 }
 _VERBOSE = 0
 
-os.environ["ONEPASS_ONNXRUNTIME"] = "all"  # The tests are of what onepass can run, on any GPU.
+os.environ["ONEPASS_ORT"] = "all"  # The tests are of what onepass can run, on any GPU.
 
 
 def library():
