@@ -17,7 +17,8 @@ BIN := $(abspath $(VENV))/bin
 BUILD := build
 SANITIZED := $(BUILD)/sanitized
 SIMULATED ?= 80
-ONEPASS_CUDA_ARCHS ?= $(if $(shell nvidia-smi -L 2>/dev/null | grep ^GPU),native,90)
+GPUS = $(shell nvidia-smi --query-gpu=compute_cap --format=csv 2>/dev/null | grep -E '^([89]|1.)\.')
+ONEPASS_CUDA_ARCHS ?= $(if $(GPUS),native,90)
 CLANG ?= clang-19
 FUZZ_ARGS ?= -max_total_time=600
 INSTALLED := $(VENV)/.installed

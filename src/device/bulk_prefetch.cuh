@@ -8,6 +8,8 @@
 
 namespace onepass {
 
+inline constexpr int kL2LineBytes = 128;
+
 // The encodings that createpolicy gives.
 enum class L2Policy : uint64_t { kNormal = 0x1000000000000000, kEvictFirst = 0x12F0000000000000 };
 
@@ -20,7 +22,7 @@ __device__ inline void prefetch_bulk(const void* address, int bytes,
                  "r"(bytes), "l"(static_cast<uint64_t>(policy)));
   } else {
 #pragma unroll 1
-    for (int offset = 0; offset < bytes; offset += 128)
+    for (int offset = 0; offset < bytes; offset += kL2LineBytes)
       prefetch_to_l2(static_cast<const char*>(address) + offset);
   }
 }

@@ -11,6 +11,7 @@
 
 #include "device/arch.cuh"
 #include "device/mma.cuh"
+#include "device/pairs.cuh"
 
 namespace onepass {
 
@@ -25,8 +26,8 @@ class E4m3Row {
     if constexpr (!kHasFp8) {
       // Adding 1 flips a code's sign only if it is NaN, or follows one in the word.
       flips_ |= (codes + 0x01010101) ^ codes;
-      word.front() = place(codes, 0x9180);
-      word.back() = place(codes, 0xB3A2);
+      word.front() = place_e4m3_pair<0>(codes);
+      word.back() = place_e4m3_pair<1>(codes);
     }
     return word;
   }
@@ -37,13 +38,6 @@ class E4m3Row {
   }
 
  private:
-  // The selector extends the signs of two codes.
-  __device__ static uint32_t place(uint32_t codes, uint32_t selector) {
-    uint32_t extended;
-    asm("prmt.b32 %0, %1, 0, %2;" : "=r"(extended) : "r"(codes), "r"(selector));
-    return extended << 7 & 0xBF80BF80;
-  }
-
   uint32_t flips_ = 0;
 };
 

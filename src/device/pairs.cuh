@@ -74,6 +74,15 @@ __device__ uint32_t clamp_magnitude_pair(uint32_t x, uint32_t limit) {
   return result;
 }
 
+// The first or last two of four e4m3 codes, with their fields under a float16's top exponent bit.
+// That is their value over 256, except that NaN has become a number.
+template <int kPair>
+__device__ uint32_t place_e4m3_pair(uint32_t codes) {
+  uint32_t extended;  // Each half is a code with its sign extended.
+  asm("prmt.b32 %0, %1, 0, %2;" : "=r"(extended) : "r"(codes), "n"(kPair == 0 ? 0x9180 : 0xB3A2));
+  return extended << 7 & 0xBF80BF80;
+}
+
 // Four e4m3 codes as two pairs of float16.
 __device__ inline uint2 dequantize_e4m3(uint32_t codes) {
   if constexpr (kHasFp8) {
@@ -84,16 +93,12 @@ __device__ inline uint2 dequantize_e4m3(uint32_t codes) {
         : "r"(codes));
     return pairs;
   } else {
-    // A code's fields, placed under a float16's top exponent bit, are its value over 256.
-    const auto pair = [codes](uint32_t selector) {
-      uint32_t extended;  // Each half is a code with its sign extended.
-      asm("prmt.b32 %0, %1, 0, %2;" : "=r"(extended) : "r"(codes), "r"(selector));
-      const uint32_t placed = extended << 7 & 0xBF80BF80;
-      // Only NaN's fields carry into that bit, which makes them a float16 NaN.
+    const auto finish = [](uint32_t placed) {
+      // Only NaN's fields carry into the top exponent bit, which makes them a float16 NaN.
       const uint32_t nan_bits = (placed + 0x00800080) & 0x40004000;
       return multiply_pair<Float16>(placed | nan_bits, 0x5C005C00);
     };
-    return {pair(0x9180), pair(0xB3A2)};
+    return {finish(place_e4m3_pair<0>(codes)), finish(place_e4m3_pair<1>(codes))};
   }
 }
 

@@ -16,9 +16,8 @@ __device__ inline void prefetch_range(const void* address, int bytes) {
   if constexpr (kHasSm90) {
     if (elect_one()) prefetch_bulk(address, bytes, L2Policy::kNormal);
   } else {
-    constexpr int kLineBytes = 128;
 #pragma unroll 1
-    for (int byte = lane_index() * kLineBytes; byte < bytes; byte += kWarpSize * kLineBytes)
+    for (int byte = lane_index() * kL2LineBytes; byte < bytes; byte += kWarpSize * kL2LineBytes)
       prefetch_to_l2(static_cast<const std::byte*>(address) + byte);
   }
 }

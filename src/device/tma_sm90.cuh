@@ -1,4 +1,7 @@
 // Copies by the tensor memory accelerator (TMA).
+//
+// A load into the block's own memory must say shared::cta. For sm_120, ptxas turns the cluster form
+// into a call of the driver, whose stack takes gigabytes of the GPU's memory.
 #pragma once
 
 #include <array>
@@ -42,8 +45,8 @@ __device__ inline void bulk_store(void* destination, SharedAddress source, int b
 __device__ inline void bulk_load(SharedAddress destination, const void* source, int bytes,
                                  Mbarrier barrier) {
   asm volatile(
-      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
-          "r"(destination),
+      "cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
+          destination),
       "l"(source), "r"(bytes), "r"(barrier.address)
       : "memory");
 }
@@ -65,7 +68,7 @@ using TmaCoordinates = std::array<int, 4>;
 __device__ inline void tma_load(SharedAddress destination, const CUtensorMap& map,
                                 const TmaCoordinates& corner, Mbarrier barrier) {
   asm volatile(
-      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      "cp.async.bulk.tensor.4d.shared::cta.global.mbarrier::complete_tx::bytes"
       " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(destination),
       "l"(&map), "r"(corner[3]), "r"(corner[2]), "r"(corner[1]), "r"(corner[0]),
       "r"(barrier.address)
@@ -75,7 +78,7 @@ __device__ inline void tma_load(SharedAddress destination, const CUtensorMap& ma
 __device__ inline void tma_load(SharedAddress destination, const CUtensorMap& map,
                                 const TmaCoordinates& corner, Mbarrier barrier, L2Policy policy) {
   asm volatile(
-      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      "cp.async.bulk.tensor.4d.shared::cta.global.mbarrier::complete_tx::bytes.L2::cache_hint"
       " [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(destination),
       "l"(&map), "r"(corner[3]), "r"(corner[2]), "r"(corner[1]), "r"(corner[0]),
       "r"(barrier.address), "l"(static_cast<uint64_t>(policy))

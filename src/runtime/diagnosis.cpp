@@ -62,6 +62,13 @@ DeviceFacts nominal_facts(int capability, int multiprocessors) {
           .largest_cluster = chip->largest_cluster};
 }
 
+int largest_cluster_of(int capability) {
+  constexpr int kPortableCluster = 8;
+  const auto* chip = std::ranges::find(kChips, capability, &Chip::capability);
+  if (chip != kChips.end()) return chip->largest_cluster;
+  return capability >= 90 ? kPortableCluster : 1;
+}
+
 Gpu gpu_of(const DeviceFacts& device, int multiprocessors, int largest_cluster) {
   return {.multiprocessors = multiprocessors,
           .largest_cluster = largest_cluster,
@@ -84,6 +91,9 @@ void simulate(Machine& machine, bool is_simulated_library, std::string_view sett
     reject(kName, "the compute capability to simulate, such as 86", concat('"', setting, '"'),
            ONEPASS_UNSUPPORTED);
   }
+  // Ada would accept the code of sm_80, but its own has other instructions.
+  if (chip->capability == 89 && std::ranges::count(machine.targets, 89) == 0)
+    reject(kName, "a library from `make simulated SIMULATED=89`", "another", ONEPASS_UNSUPPORTED);
   for (DeviceFacts& device : machine.devices) {
     if (device.capability != 90) {
       reject(kName, "only Hopper GPUs", concat("compute capability ", dotted(device.capability)),

@@ -21,6 +21,9 @@ struct DeviceFacts {
 // What the programming guide gives for a compute capability. Throws if it is not a known one.
 DeviceFacts nominal_facts(int capability, int multiprocessors);
 
+// The bound of DeviceFacts, for any compute capability.
+int largest_cluster_of(int capability);
+
 // The part of a device that a stream has.
 Gpu gpu_of(const DeviceFacts& device, int multiprocessors, int largest_cluster);
 

@@ -33,7 +33,7 @@ Machine read_machine() {
          .multiprocessors = read(cudaDevAttrMultiProcessorCount),
          .block_shared_bytes = read(cudaDevAttrMaxSharedMemoryPerBlockOptin),
          .multiprocessor_shared_bytes = read(cudaDevAttrMaxSharedMemoryPerMultiprocessor),
-         .largest_cluster = capability >= 90 ? Gpu::kLargestCluster : 1});
+         .largest_cluster = largest_cluster_of(capability)});
   }
   simulate(machine, ONEPASS_SIMULATED != 0, setting("ONEPASS_SIMULATE"));
   return machine;

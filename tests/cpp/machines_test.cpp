@@ -66,6 +66,13 @@ TEST_F(Machines, ATargetServesTheLaterGpusOfItsMajorVersion) {
   }
 }
 
+TEST(Clusters, AnUnknownChipGetsThoseThatAllOfItsKindHave) {
+  EXPECT_EQ(largest_cluster_of(87), 1);
+  EXPECT_EQ(largest_cluster_of(90), 16);
+  EXPECT_EQ(largest_cluster_of(110), 8);
+  EXPECT_EQ(largest_cluster_of(120), 8);
+}
+
 TEST_F(Machines, ASimulatedGpuKeepsOnlyItsMultiprocessors) {
   simulate(stand_in().machine, true, "86");
   EXPECT_THAT(describe_gpu(nullptr),
@@ -80,6 +87,8 @@ TEST_F(Machines, ASimulationNeedsItsLibraryItsSettingAndHopper) {
   refuses(false, "86", "a library from `make simulated`");
   refuses(true, "", "the compute capability to simulate");
   refuses(true, "sm_86", "the compute capability to simulate");
+  stand_in().machine.targets = {80};
+  refuses(true, "89", "SIMULATED=89");
   stand_in().machine.devices.push_back(nominal_facts(89, 128));
   refuses(true, "86", "only Hopper GPUs, got compute capability 8.9");
 }
