@@ -8,6 +8,7 @@ import fcntl
 import gc
 import os
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -68,9 +69,9 @@ def _share_the_gpu():
 
 
 @pytest.fixture
-def gigabytes(tmp_path_factory):
-    """Let one worker at a time run a test that allocates many gigabytes."""
-    with (tmp_path_factory.getbasetemp().parent / "gigabytes.lock").open("w") as lock:
+def gigabytes():
+    """Let one process at a time, of any run, have a test that allocates many gigabytes."""
+    with Path(__file__).open() as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         yield
         _release_gpu_memory()

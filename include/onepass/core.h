@@ -171,7 +171,9 @@ ONEPASS_API bool onepass_dependent_launch(void);
  * `multiprocessors` sizes persistent grids and splits; it does not confine a call's blocks.
  * `cluster_size` counts thread blocks, and is rounded down to a power of two. A cluster starts only
  * when that many multiprocessors of one group are free, so a large one can wait for the other
- * stream to end. A call that cannot work with so small a cluster takes the least that it needs:
+ * stream to end. A call that cannot work with so small a cluster takes the least that it needs.
+ * On Hopper that is as follows; on Blackwell only delta_step needs one, and before Hopper none
+ * does:
  *
  *   delta_mixer, fp8_gate_up, fp8_ffn   2
  *   grouped_ffn, moe with many tokens   2

@@ -49,17 +49,22 @@ def assemble(ptx, target, folder):
     return code, _run_tool(folder, "cuobjdump", "-sass", "control.cubin")
 
 
+def library_cubins(folder):
+    """Return the files of the library's machine code, for all of its targets."""
+    if "only the CPU backend" in (cuda_problem() or ""):
+        pytest.skip("no CUDA backend")
+    _run_tool(folder, "cuobjdump", "-xelf", "all", c_api._name)
+    return list(folder.glob("*.cubin"))
+
+
 def library_code(folder):
     """Return the code of every instance of every kernel, by its target and mangled name.
 
     The instructions that the tests look for have one encoding from sm_80 to sm_121.
     """
-    if "only the CPU backend" in (cuda_problem() or ""):
-        pytest.skip("no CUDA backend")
-    _run_tool(folder, "cuobjdump", "-xelf", "all", c_api._name)
     codes = {
         (int(re.search(r"\.sm_(\d+)", cubin.name)[1]), name): code
-        for cubin in folder.glob("*.cubin")
+        for cubin in library_cubins(folder)
         for name, code in _kernels_in(cubin)
     }
     for target in {target for target, _ in codes}:
