@@ -36,8 +36,10 @@ struct TileScan : ListScan<FewRowsQueue, kFormat, kTileKeys, kScanBarrier> {
   __device__ static float bias(const Queue& /*queue*/, int /*position*/) { return -0.0F; }
 };
 
+// Where the plan chooses the stages, it leaves room for only two blocks. Wide slices then get the
+// registers that sm_80 needs to widen FP8.
 constexpr int resident_blocks(int fragments, bool wide_slices) {
-  if (fragments > 1) return 2;
+  if (fragments > 1 || (wide_slices && !kHasAllStages)) return 2;
   return wide_slices ? 3 : 4;
 }
 
