@@ -45,7 +45,7 @@ inline int query_bitmap_rows(const MaskedAttentionParams& params) {
   return bitmap_row_of(params, params.attention.batch - 1, params.attention.queries);
 }
 
-// The blocks of the kernels in bitmaps.cu.
+// The blocks of the kernels in bitmaps_sm90a.cu.
 inline constexpr int kGroupBitmapThreads = 512;
 inline constexpr int kQueryBitmapThreads = 256;
 inline constexpr int kQueryBitmapBlockBytes = 4 * kQueryBitmapThreads;  // Of a bitmap's row.

@@ -88,7 +88,7 @@ class OwnKeys : public CacheRows<kFormat> {
   int first_count_ = 0;
 };
 
-// A group's union, as unions.cu has left it in the workspace.
+// A group's union, as unions_sm90a.cu has left it in the workspace.
 template <onepass_row_format kFormat>
 struct UnionKeys : CacheRows<kFormat> {
   const int32_t* keys;

@@ -62,7 +62,7 @@ void sparse_attention_cuda(const SparseAttentionParams& params, const SparsePlan
     auto* query_masks =
         reinterpret_cast<uint8_t*>(keys + int64_t{groups.count} * plan.table.capacity);
     const ListUnions unions{plan.table, keys, query_masks};
-    sparse_unions_cuda(params, plan.unions, groups, unions, context.stream);
+    if_built<Arch::kSm90a, sparse_unions_cuda>(params, plan.unions, groups, unions, context.stream);
     for (const CoreLaunch& launch : plan.shared.launches())
       if_built<Arch::kSm90a, sparse_attention_groups_cuda>(params, launch, groups, unions, context);
   }
