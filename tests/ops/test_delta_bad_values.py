@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from support import cuda_only
 from support.compare import assert_same_bits
 from support.delta import kda_call
 from support.delta_layer import mixer_call, step_call
@@ -27,6 +28,18 @@ def test_decreasing_offsets_touch_no_other_slot(device, build, offsets):
     others = sorted(set(range(len(call["conv_states"]))) - set(call["slots"].flatten().tolist()))
     for name in call.updates:
         assert_same_bits(call[name][others], before[name][others], name)
+
+
+@cuda_only
+@pytest.mark.portable
+def test_decreasing_offsets_store_no_state_from_the_workspace(device):
+    """The first and the last sequence would both have the chunk numbered 3."""
+    call = mixer_call(BF16, [8, 8, 8], spare_rows=176).replace(cu_seqlens=ints([0, 100, 50, 200]))
+    before = call.clone()
+    with reported(device, "cu_seqlens"):
+        call.run_guarded()
+    assert call["out"].isnan().all()
+    assert_same_bits(call["states"], before["states"])
 
 
 def test_many_decreasing_offsets_leave_no_row_unwritten(device):

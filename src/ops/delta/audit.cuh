@@ -48,6 +48,15 @@ __device__ inline DeltaRule conv_rule(const CheckpointSlots& checkpoints) {
   return is_one_table ? DeltaRule::kCheckpointSlots : DeltaRule::kCheckpointConvSlots;
 }
 
+// If the offsets decrease, sequences may overlap, so no result of the mixer can be trusted. The
+// whole block calls this.
+__device__ inline bool offsets_decrease(const PackedOffsets& offsets) {
+  bool decrease = false;
+  for (int i = thread_index(); i < offsets.sequences; i += block_size())
+    decrease |= offsets[i + 1] < offsets[i];
+  return any_thread(decrease);
+}
+
 // An element of an argument that names slots.
 struct NamedSlot {
   int64_t slot;

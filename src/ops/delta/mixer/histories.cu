@@ -155,14 +155,6 @@ __device__ bool is_padding(const DeltaMixerParams& params, int index) {
          (params.slots[index] == -1 || (layer.conv_slots && layer.conv_slots[index] == -1));
 }
 
-// If the offsets decrease, sequences may overlap, so no result of the main kernel can be trusted.
-__device__ bool offsets_decrease(const PackedOffsets& offsets) {
-  bool decrease = false;
-  for (int i = thread_index(); i < offsets.sequences; i += block_size())
-    decrease |= offsets[i + 1] < offsets[i];
-  return any_thread(decrease);
-}
-
 template <typename T>
 __global__ void __launch_bounds__(kHistoryThreads, 8)
     delta_mixer_histories(const __grid_constant__ DeltaMixerParams params, Divisor heads,

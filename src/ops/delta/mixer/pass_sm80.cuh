@@ -54,7 +54,8 @@ struct Segment {
   int first_place;  // In the workspace.
 
   // The chunks of sequence `index` whose numbers are in [begin, end). If the offsets decrease, the
-  // kernels may disagree on whose a place is, but each stays within its tensors.
+  // kernels may disagree on whose a place is, but each stays within its tensors, and no state is
+  // stored.
   __device__ static Segment of(const DeltaMixerParams& params, const MixerPass& pass, int index,
                                int head_in_pass, int begin, int end) {
     const int head = pass.first_head + head_in_pass;

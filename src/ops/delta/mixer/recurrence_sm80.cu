@@ -22,6 +22,7 @@
 
 #include "device/async_copy.cuh"
 #include "device/launch.cuh"
+#include "ops/delta/audit.cuh"
 #include "ops/delta/mixer/epilogue.cuh"
 #include "ops/delta/mixer/pass_sm80.cuh"
 #include "ops/delta/mixer/producer.cuh"
@@ -373,6 +374,9 @@ __global__ void __launch_bounds__(recurrence_threads(kBlocks), 1)
       Segment::of(params, pass, sequence_at(params.offsets, pass.first_chunk) + offset,
                   head_in_pass, pass.first_chunk, pass.end_chunk);
   if (segment.chunks == 0) return;
+  // Chunk numbers would clash, and a state could come from what an earlier call left in the
+  // workspace. The last kernel makes all outputs NaN.
+  if (offsets_decrease(params.offsets)) return;
 
   constexpr int kState = Roles<kBlocks>::kState;
   const int half = block_index() % kBlocks;
