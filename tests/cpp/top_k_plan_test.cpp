@@ -111,7 +111,7 @@ void check_chunks(int tokens, int capacity, const Gpu& gpu) {
   EXPECT_LE(plan.workspace_bytes, SelectKeysPlan::kMaxWorkspaceBytes);
   if (plan.few_tokens) return;
   const int chunks = ceil_div(tokens, plan.chunk_tokens);
-  const int parts = plan.part_selection ? plan.part_selection->parts : 1;
+  const int parts = plan.list_method == SelectMethod::kParts ? plan.part_selection.parts : 1;
   EXPECT_EQ(clusters_of(plan.lists) / parts, plan.chunk_tokens);
   EXPECT_EQ((chunks - 1) * plan.chunk_tokens + clusters_of(plan.last_lists) / parts, tokens);
   EXPECT_LE(plan.first_scores.shape().blocks, gpu.multiprocessors);
@@ -214,8 +214,8 @@ TEST(SelectKeysPlan, OnlyHopperScoresWithWgmma) {
   for (const Gpu& gpu : every_gpu()) {
     for (const int tokens : {1, 40, 8192}) {
       const SelectKeysPlan plan = plan_select_keys(one_request(tokens, 1 << 17), gpu);
-      EXPECT_EQ(plan.has_wgmma, gpu.arch == Arch::kSm90a);
-      EXPECT_TRUE(plan.has_wgmma || !plan.few_tokens);
+      EXPECT_EQ(plan.scorer == KeyScorer::kWgmma, gpu.arch == Arch::kSm90a);
+      EXPECT_TRUE(plan.scorer == KeyScorer::kWgmma || !plan.few_tokens);
     }
   }
 }

@@ -3,8 +3,8 @@
 //
 // The kernel is persistent. It takes the tokens in *chunks* whose scores fit the workspace, by the
 // lengths that their requests have and not by those that they have room for. A chunk has two
-// phases, which phase_queue.cuh keeps apart: the scores, and then the
-// lists, with a warp select for each token. The two use the same shared memory in turn.
+// phases, which phase_queue.cuh keeps apart: the scores, and then the lists, with a warp select for
+// each token. The two use the same shared memory in turn.
 //
 //   Barrier         Arrive and wait   Completes when
 //   __syncthreads   all warps         the block has its next share

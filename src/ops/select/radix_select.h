@@ -33,6 +33,9 @@ ONEPASS_INLINE float score_of_key(uint32_t key) {
 // no result if there are more than k scores and one of them is NaN.
 std::optional<std::vector<int>> top_k_indices(std::span<const float> scores, int k);
 
+// How a kernel selects. All three give that result.
+enum class SelectMethod : uint8_t { kRadix, kParts, kWarp };
+
 // A cluster takes a row, and each of its blocks a run of *words*: the 32 scores whose bits share a
 // word of a bitmap.
 struct RadixSelectPlan {

@@ -47,8 +47,9 @@ class SelectKeys {
       return;
     }
     if (plan.many_tokens) {
-      plan.has_wgmma ? if_built<Arch::kSm90a, select_many_tokens_cuda>(params, plan, context)
-                     : if_built<Arch::kSm80, select_many_tokens_mma_cuda>(params, plan, context);
+      plan.scorer == KeyScorer::kWgmma
+          ? if_built<Arch::kSm90a, select_many_tokens_cuda>(params, plan, context)
+          : if_built<Arch::kSm80, select_many_tokens_mma_cuda>(params, plan, context);
       return;
     }
     const int tokens = params.requests.tokens();
@@ -58,11 +59,11 @@ class SelectKeys {
                              .first_token = first,
                              .end_token = first + std::min(plan.chunk_tokens, tokens - first)};
       if (plan.pitch > 0) {
-        plan.has_wgmma
+        plan.scorer == KeyScorer::kWgmma
             ? if_built<Arch::kSm90a, score_keys_cuda>(params, plan, chunk, context.stream)
             : if_built<Arch::kSm80, score_keys_mma_cuda>(params, plan, chunk, context.stream);
       }
-      plan.part_selection
+      plan.list_method == SelectMethod::kParts
           ? if_built<Arch::kSm80, list_keys_in_parts_cuda>(params, plan, chunk, context)
           : list_keys_cuda(params, plan, chunk, context.stream);
     }
@@ -173,13 +174,14 @@ std::optional<LaunchShape> few_tokens_shape(const SelectKeysParams& params, int 
                      .shared_bytes = shared_bytes};
 }
 
-GroupShape group_shape(const SelectKeysParams& params, bool has_wgmma) {
+GroupShape group_shape(const SelectKeysParams& params, KeyScorer scorer) {
   constexpr unsigned kLeastHeads = 32;
   const auto heads = static_cast<int>(std::bit_ceil(std::max<unsigned>(params.heads, kLeastHeads)));
   const bool quantizes = params.q_dtype != params.cache.dtype;
   const int warp_queries = ceil_div(WarpScoring::kWarpHeads, heads);
-  return {.queries = Divisor(has_wgmma ? SelectKeysPlan::kBlockHeads / heads
-                                       : WarpScoring::kThreads / kWarpSize * warp_queries),
+  return {.queries = Divisor(scorer == KeyScorer::kWgmma
+                                 ? SelectKeysPlan::kBlockHeads / heads
+                                 : WarpScoring::kThreads / kWarpSize * warp_queries),
           .lane_bits = std::countr_zero(heads / kLeastHeads),
           .set_up_cost = quantizes ? 12 : 3};
 }
@@ -230,14 +232,16 @@ void plan_lists(const SelectKeysParams& params, const Gpu& gpu, SelectKeysPlan& 
     plan.last_lists = lists_of((params.requests.tokens() - 1) % rows + 1);
   };
   const size_t room = SelectKeysPlan::kMaxWorkspaceBytes - plan.chunk_bytes();
-  plan.part_selection = plan_part_select(rows, plan.pitch, params.k, room, gpu);
-  if (!plan.part_selection) {
+  const auto parts = plan_part_select(rows, plan.pitch, params.k, room, gpu);
+  plan.list_method = parts ? SelectMethod::kParts : SelectMethod::kRadix;
+  if (!parts) {
     plan_launches(plan_radix_select(rows, plan.pitch, gpu));
     return;
   }
-  plan_launches(*plan.part_selection);
-  plan.workspace_bytes += plan.part_selection->workspace_bytes(rows);
-  plan.counter_bytes = plan.part_selection->counter_bytes(rows);
+  plan_launches(*parts);
+  plan.part_selection = *parts;
+  plan.workspace_bytes += parts->workspace_bytes(rows);
+  plan.counter_bytes = parts->counter_bytes(rows);
 }
 
 }  // namespace
@@ -245,10 +249,11 @@ void plan_lists(const SelectKeysParams& params, const Gpu& gpu, SelectKeysPlan& 
 SelectKeysPlan plan_select_keys(const SelectKeysParams& params, const Gpu& gpu) {
   const int capacity = params.cache.capacity;
   const int tokens = params.requests.tokens();
-  SelectKeysPlan plan{.has_wgmma = gpu.arch == Arch::kSm90a, .chunk_tokens = tokens};
+  SelectKeysPlan plan{.scorer = gpu.arch == Arch::kSm90a ? KeyScorer::kWgmma : KeyScorer::kMma,
+                      .chunk_tokens = tokens};
   if (capacity > params.k && params.requests.count() > 0) {
     plan.pitch = round_up(capacity, SelectKeysPlan::kTileKeys);
-    plan.groups = group_shape(params, plan.has_wgmma);
+    plan.groups = group_shape(params, plan.scorer);
     const int group = plan.groups.queries.value();
     const size_t row_bytes = plan.pitch * sizeof(float);
     const auto max_tokens =

@@ -3,7 +3,6 @@
 
 #include <algorithm>
 #include <cstdint>
-#include <optional>
 
 #include "math/fp8.h"
 #include "ops/common/bad_index.h"
@@ -168,6 +167,8 @@ struct FewTokensSelection {
   static constexpr int kKeyBytes = 96 << 10;
 };
 
+enum class KeyScorer : uint8_t { kWgmma, kMma };
+
 // Unless `few_tokens` or `many_tokens` is planned, one kernel computes the scores of each chunk of
 // tokens, and the next makes the lists.
 struct SelectKeysPlan {
@@ -179,7 +180,7 @@ struct SelectKeysPlan {
   // The size of scoring::Memory.
   static constexpr int score_memory_bytes(bool is_fp8) { return is_fp8 ? 188416 : 232448; }
 
-  bool has_wgmma;
+  KeyScorer scorer;
   int chunk_tokens;
   int pitch;  // 0 if every pool that the cache can hold is selected, so that none is scored.
   GroupShape groups;
@@ -189,8 +190,9 @@ struct SelectKeysPlan {
   Launch first_scores;
   Launch later_scores;  // These overlap the previous chunk's lists.
   Launch lists;
-  Launch last_lists;                             // The last chunk may be shorter.
-  std::optional<PartSelectPlan> part_selection;  // If that makes the lists, and no radix select.
+  Launch last_lists;              // The last chunk may be shorter.
+  SelectMethod list_method;       // Of those two launches: kRadix or kParts.
+  PartSelectPlan part_selection;  // For kParts.
   size_t workspace_bytes;
   size_t counter_bytes;
 

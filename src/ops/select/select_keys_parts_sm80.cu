@@ -29,7 +29,7 @@ __global__ void __launch_bounds__(PartSelectPlan::kThreads)
 void list_keys_in_parts_cuda(const SelectKeysParams& params, const SelectKeysPlan& plan,
                              const ScoreChunk& chunk, const onepass_context& context) {
   const PartSelectParams parts{
-      .plan = plan.part_selection.value_or(PartSelectPlan{}),
+      .plan = plan.part_selection,
       .workspace = static_cast<std::byte*>(context.workspace) + plan.chunk_bytes(),
       .counters = static_cast<int*>(context.counters)};
   const bool is_last = chunk.end_token == params.requests.tokens();

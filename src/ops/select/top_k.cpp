@@ -59,7 +59,7 @@ class TopK {
   void run_cuda(const TopKPlan& plan, const onepass_context& context) const {
     TopKParams params = params_;
     params.log = BadValueLog(kRules);
-    if (plan.parts) {
+    if (plan.method == SelectMethod::kParts) {
       if_built<Arch::kSm80, top_k_in_parts_cuda>(params, plan, context);
     } else {
       top_k_cuda(params, plan, context.stream);
@@ -82,19 +82,21 @@ TopKPlan plan_top_k(const TopKParams& params, const Gpu& gpu) {
   if (params.rows < kLeastWarps * gpu.multiprocessors || params.k > kLargestK) {
     if (const auto parts =
             plan_part_select(params.rows, params.columns, params.k, kMaxWorkspaceBytes, gpu)) {
-      return {.parts = gpu.accept(parts->shape(params.rows)),
+      return {.method = SelectMethod::kParts,
+              .launch = gpu.accept(parts->shape(params.rows)),
               .part_selection = *parts,
               .workspace_bytes = parts->workspace_bytes(params.rows),
               .counter_bytes = parts->counter_bytes(params.rows)};
     }
     const RadixSelectPlan selection = plan_radix_select(params.rows, params.columns, gpu);
-    return {.rows = gpu.accept(selection.shape(params.rows))};
+    return {.method = SelectMethod::kRadix, .launch = gpu.accept(selection.shape(params.rows))};
   }
   const auto selection = WarpSelectPlan::for_best(params.k);
   return {
-      .many_rows = gpu.accept(
+      .method = SelectMethod::kWarp,
+      .launch = gpu.accept(
           {.blocks = params.rows, .threads = kWarpSize, .shared_bytes = selection.memory_bytes()}),
-      .selection = selection};
+      .warp_selection = selection};
 }
 
 }  // namespace onepass

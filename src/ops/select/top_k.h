@@ -31,13 +31,11 @@ struct TopKParams {
   [[nodiscard]] ONEPASS_INLINE int64_t end(int row) const { return ends ? ends.at(row) : columns; }
 };
 
-// It has one of the three launches.
 struct TopKPlan {
-  Launch rows;
-  Launch many_rows;
-  Launch parts;
-  WarpSelectPlan selection;
-  PartSelectPlan part_selection;
+  SelectMethod method;
+  Launch launch;
+  WarpSelectPlan warp_selection;  // For kWarp.
+  PartSelectPlan part_selection;  // For kParts.
   size_t workspace_bytes;
   size_t counter_bytes;
 };

@@ -27,7 +27,7 @@ void top_k_in_parts_cuda(const TopKParams& params, const TopKPlan& plan,
                                .workspace = static_cast<std::byte*>(context.workspace),
                                .counters = static_cast<int*>(context.counters)};
   with_real_type(params.dtype, [&]<typename T>() {
-    launch<top_k_parts<T>>(plan.parts, context.stream, params, parts);
+    launch<top_k_parts<T>>(plan.launch, context.stream, params, parts);
   });
 }
 

@@ -43,10 +43,10 @@ __global__ void __launch_bounds__(kWarpSize, 16)
 
 void top_k_cuda(const TopKParams& params, const TopKPlan& plan, void* stream) {
   with_real_type(params.dtype, [&]<typename T>() {
-    if (plan.many_rows) {
-      launch<top_k_many_rows<T>>(plan.many_rows, stream, params, plan.selection);
+    if (plan.method == SelectMethod::kWarp) {
+      launch<top_k_many_rows<T>>(plan.launch, stream, params, plan.warp_selection);
     } else {
-      launch<top_k_rows<T>>(plan.rows, stream, params);
+      launch<top_k_rows<T>>(plan.launch, stream, params);
     }
   });
 }
