@@ -85,6 +85,8 @@ TEST(PartSelectPlan, ALoneLongRowTakesManyBlocksWithoutClusters) {
   const Gpu gpu = gpu_of(nominal_facts(86, 82), 82, 1);
   EXPECT_GE(plan_part_select(1, 1 << 20, 2048, kRoom, gpu).value_or(PartSelectPlan{}).parts, 16);
   EXPECT_EQ(plan_part_select(1, 1 << 20, 2048, 0, gpu).value_or(PartSelectPlan{}).parts, 1);
+  const auto cramped = plan_part_select(1, 1 << 20, 2048, size_t{5} * 2048 * 8, gpu);
+  EXPECT_EQ(cramped.value_or(PartSelectPlan{}).parts, 5);
   EXPECT_FALSE(plan_part_select(82, 1 << 17, 2048, kRoom, gpu));
 }
 

@@ -14,8 +14,8 @@ std::optional<PartSelectPlan> plan_part_select(int rows, int columns, int k, siz
 
   PartSelectPlan plan{.k = k};
   plan.parts = std::min(plan.useful_parts(columns), std::max(gpu.multiprocessors / rows, to_fit));
-  if (plan.workspace_bytes(rows) > room || plan.counter_bytes(rows) > ONEPASS_COUNTER_BYTES)
-    plan.parts = 1;
+  if (plan.counter_bytes(rows) > ONEPASS_COUNTER_BYTES) plan.parts = 1;
+  while (plan.workspace_bytes(rows) > room) --plan.parts;  // One part needs none.
 
   // The second selection takes back what twice as many blocks would gain.
   const int cluster = gpu.largest_cluster;
