@@ -137,7 +137,7 @@ inline constexpr int kSharedBytes = 217 << 10;
 
 // On other GPUs than Hopper, a block multiplies 128 tokens by 96 experts over a part of the hidden
 // size. In a second kernel, each of a block's warps chooses for a token.
-namespace tiled {
+namespace route_tiles {
 
 inline constexpr int kWarps = 8;
 inline constexpr int kTokens = 128;
@@ -146,7 +146,7 @@ inline constexpr int kKBlockColumns = 64;
 inline constexpr int kMaxSplits = 8;
 inline constexpr int kSharedBytes = 84 << 10;
 
-}  // namespace tiled
+}  // namespace route_tiles
 
 enum class RouteKernel : uint8_t { kFewTokens, kManyTokens, kTiled };
 

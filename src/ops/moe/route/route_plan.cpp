@@ -77,7 +77,7 @@ std::optional<RoutePlan> plan_many_tokens(const RouteShape& shape, const Gpu& gp
 
 // The chunks are about equal, so that the last can do with the others' launches.
 RoutePlan plan_tiled(const RouteShape& shape, const Gpu& gpu) {
-  using namespace tiled;
+  using namespace route_tiles;
   constexpr int kMostBlocks = 512;  // Their sums are 24 MiB.
   constexpr int kLeastSplitColumns = 8 * kKBlockColumns;
   const int expert_tiles = ceil_div(shape.experts, kExperts);

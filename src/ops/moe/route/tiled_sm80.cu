@@ -16,7 +16,7 @@
 #include "device/swizzle.cuh"
 #include "ops/moe/route/selection.cuh"
 
-namespace onepass::tiled {
+namespace onepass::route_tiles {
 namespace {
 
 constexpr int kThreads = kWarps * kWarpSize;
@@ -180,11 +180,11 @@ __global__ void __launch_bounds__(kThreads)
 }
 
 }  // namespace
-}  // namespace onepass::tiled
+}  // namespace onepass::route_tiles
 
 void onepass::route_tiled_cuda(const RouteParams& params, const RoutePlan& plan,
                                const onepass_context& context) {
-  using namespace tiled;
+  using namespace route_tiles;
   const RouteShape& shape = params.shape;
   for (int first = 0; first < shape.tokens; first += plan.chunk_tokens) {
     const Chunk chunk{.splits = Divisor(plan.splits),
