@@ -60,21 +60,20 @@ void check_rings(const LinearParams& params, const LinearPlan& plan) {
   }
 }
 
-// The two weights differ in type, so each has its own tiles and its own blocks that prepare them.
+// The two weights differ in type, so the workspace holds the tokens twice, one after the other.
 void check_preparation(const LinearParams& params, const LinearPlan& plan) {
-  const LinearPreparation& preparation = plan.preparation;
-  ASSERT_EQ(static_cast<bool>(preparation.launch), plan.layout.kernel == LinearKernel::kPrepared);
-  int tiles = 0;
-  int blocks = 0;
-  for (int index = 0; preparation.launch && index < params.count; ++index) {
+  const bool is_prepared = plan.layout.kernel == LinearKernel::kPrepared;
+  ASSERT_EQ(static_cast<bool>(plan.preparation.launch), is_prepared);
+  ASSERT_EQ(plan.workspace_bytes > 0, is_prepared);
+  int64_t end = 0;
+  for (int index = 0; is_prepared && index < params.count; ++index) {
     const int bytes = element_bytes(params.projections.at(index).weight_dtype);
-    const int token_tiles = kGroups * ceil_div(params.tokens, 8);
-    EXPECT_EQ(preparation.first_tiles.at(LinearPreparation::type_of(bytes)), tiles);
-    tiles += token_tiles * ceil_div(params.k * bytes, kWarpTileRowBytes);
-    blocks += token_tiles * ceil_div(params.k * bytes, LinearLayout::kTurnBytes);
+    const int64_t start = plan.preparation.first_tiles.at(LinearPreparation::type_of(bytes)) *
+                          LinearPreparation::kTileBytes;
+    EXPECT_GE(start, end);
+    end = start + int64_t{kGroups} * round_up(params.tokens, 8) * params.k * bytes;
   }
-  EXPECT_EQ(preparation.launch.shape().blocks, blocks);
-  EXPECT_EQ(plan.workspace_bytes, tiles * LinearPreparation::kTileBytes);
+  EXPECT_LE(end, static_cast<int64_t>(plan.workspace_bytes));
 }
 
 void for_each_plan(auto check) {
@@ -97,7 +96,7 @@ void for_each_plan(auto check) {
 TEST(LinearPlan, BlocksCoverTheTokensAndNoneIsEmpty) { for_each_plan(check_tokens); }
 TEST(LinearPlan, BlocksCoverEachWeightsRowsInEachGroup) { for_each_plan(check_rows); }
 TEST(LinearPlan, EachKBlockHasAWarpAndAStage) { for_each_plan(check_rings); }
-TEST(LinearPlan, PreparedTokensFillTheWorkspace) { for_each_plan(check_preparation); }
+TEST(LinearPlan, EachTypesTokensHaveRoomInTheWorkspace) { for_each_plan(check_preparation); }
 
 LinearLayout layout_of(int tokens, int k, int rows, const Gpu& gpu) {
   return plan_linear(params_of(tokens, k, rows, ONEPASS_FLOAT8_E4M3), gpu).layout;

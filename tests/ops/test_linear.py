@@ -68,16 +68,16 @@ def test_a_call_is_one_launch_and_the_instances_differ():
 @pytest.mark.parametrize(
     ("tokens", "rows", "kernels"),
     [
-        (1, TWO_TILES, ["linear_few_tokens"]),
+        (1, 1000, ["linear_few_tokens"]),
         (9, 37, ["linear_few_tokens"]),
-        (33, TWO_TILES, ["linear_prepare_tokens", "linear_prepared"]),
+        (33, 1000, ["linear_prepare_tokens", "linear_prepared"]),
     ],
 )
 def test_without_clusters_only_large_products_prepare_their_tokens(
     gpu_limits, tokens, rows, kernels
 ):
-    gpu_limits(cluster_size=1)
-    call = every_type(BF16, (tokens, 1152), rows)
+    gpu_limits(multiprocessors=8, cluster_size=1)
+    call = linear_call(BF16, (tokens, 1152), Weight(rows))
     assert sorted(map(kernel_of, launches(call.run))) == kernels
 
 

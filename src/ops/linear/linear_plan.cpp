@@ -67,7 +67,8 @@ std::optional<LinearLayout> split_k_layout(const LinearParams& params, int k_blo
 bool pays_to_prepare(const LinearParams& params, const Gpu& gpu) {
   const int tiles = ceil_div(params.tokens, kTileTokens);
   const int64_t blocks = count_row_blocks(params, kWarpTileRows) * tiles;
-  // Ampere has no instruction that rounds to FP8, so there a few tokens outweigh a block's weights.
+  // Ampere rounds to FP8 in software, so there a few tokens outweigh a block's weights. Ada has the
+  // instruction, but follows the same rule, since Arch does not tell the two apart.
   const bool is_slow_to_quantize = gpu.arch == Arch::kSm80 && params.tokens > 2 &&
                                    std::ranges::any_of(projections_of(params), &Projection::is_fp8);
   if (is_slow_to_quantize) return blocks > gpu.multiprocessors;
