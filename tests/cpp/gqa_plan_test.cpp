@@ -41,10 +41,7 @@ struct Problem {
   [[nodiscard]] GqaPlan plan() const { return plan_gqa(params(), gpu); }
 };
 
-const Gpu& ampere() {
-  static const Gpu gpu = gpu_of(nominal_facts(86, 82), 82, 1);
-  return gpu;
-}
+Gpu ampere() { return gpu_of(nominal_facts(86, 82), 82, 1); }
 
 // Stops at the first problem that fails.
 void for_each_plan(const std::function<void(const Problem&, const GqaPlan&)>& check) {
