@@ -24,6 +24,7 @@
 
 #include "device/launch.cuh"
 #include "device/mma.cuh"
+#include "device/mma_results.cuh"
 #include "ops/attention/gqa/audit.cuh"
 #include "ops/attention/gqa/prefill_config_sm80.cuh"
 #include "ops/attention/gqa/prefill_epilogue.cuh"
@@ -267,18 +268,6 @@ class MmaMainloop {
 
 // ---- The end of a work tile ---------------------------------------------------------------------
 
-// Without stmatrix, a lane stores its word of each of the four 8 x 8 blocks.
-template <typename Variant>
-__device__ void stage_block(const WarpRows<Variant>& rows, int block, const FragmentA& fragment) {
-#pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    const int row = rows.lane / 4 + i % 2 * 8;
-    const int channel = rows.first_channel() + block * 16 + i / 2 * 8;
-    *dynamic_shared<uint32_t>(rows.first() * 128 + rows.lane % 4 * 4 +
-                              swizzled_offset<Variant::Smem::kRows>(row, channel)) = fragment[i];
-  }
-}
-
 // Merges any KV splits, and stores the output. `first` is the warp's first slab.
 template <typename Variant>
 __device__ __forceinline__ void finish_work_tile(const WarpRows<Variant>& first,
@@ -311,7 +300,7 @@ __device__ __forceinline__ void finish_work_tile(const WarpRows<Variant>& first,
     const WarpRows<Variant> rows{first.params, first.plan, work, first.slab + slab};
     const Epilogue<Variant> epilogue(rows);
     epilogue.stage(output, softmax, [&](int block, const FragmentA& fragment) {
-      stage_block(rows, block, fragment);
+      store_fragment_a(rows.staged_block(block), fragment);
     });
     epilogue.store();
     result.front() = result.back();
