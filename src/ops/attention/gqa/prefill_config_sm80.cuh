@@ -37,8 +37,9 @@ struct MmaPrefillSharedMemory {
   // Where a step's rows of K, and then of V, lie in the cache. Steps take the two tables in turn.
   std::array<std::array<const std::byte*, size_t{2} * kKeys>, 2> cache_rows;
 
-  std::array<WarpKeys, MmaPrefillShape::kWarps>
-      warp_keys;                              // The steps have no registers for these.
+  // The steps have no registers for these.
+  std::array<WarpKeys, MmaPrefillShape::kWarps> warp_keys;
+
   std::array<PrefillWorkTile, 2> work_tiles;  // The current one and the next, in turn.
   PrefillSchedulerState scheduler;
 

@@ -5,10 +5,9 @@
 //   T, Element     The type of the activations, and that of the products' operands.
 //   kSize          The padded head size.
 //   kTakesScales   Whether the cache may have 8 bits, and so scales.
-//   Smem           The shared memory. It has the sizes kRows, kKeys, kChannels, kQueryPanelBytes
-//   and
-//                  kTileBytes, and get() gives its `queries` and `scheduler`. Where Element is not
-//                  T, it also has `query_scales`.
+//   Smem           The shared memory. It has the sizes kRows, kKeys, kChannels, kTileBytes and
+//                  kQueryPanelBytes, and get() gives its `queries` and `scheduler`. Where Element
+//                  is not T, it also has `query_scales`.
 #pragma once
 
 #include "ops/attention/gqa/gqa_plan.h"
