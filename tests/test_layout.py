@@ -21,7 +21,7 @@ LAYERS = [
 
 SIDEWAYS = {("device", "runtime")}
 SUFFIXES = ["", "_sm90", "_sm90a"]
-"""The levels of instructions. ``_sm80`` has those of the first."""
+"""The levels of instructions. ``_sm80`` and ``_sm8x`` have those of the first."""
 
 INSTRUCTIONS = {
     "_sm90": r"mbarrier\.|cp\.async\.bulk|stmatrix|elect\.sync|%cluster|barrier\.cluster|mapa\.",
@@ -88,10 +88,13 @@ def test_a_suffix_is_at_least_what_the_file_needs():
     assert [source for source in SOURCES if level_of(source) < level_needed(source)] == []
 
 
-def test_only_files_for_other_gpus_include_their_headers():
-    """Hopper's build leaves out what ends in ``_sm80``."""
-    users = [x for x in SOURCES if any(header.stem.endswith("_sm80") for header in includes(x))]
-    assert [source for source in users if not source.stem.endswith("_sm80")] == []
+@pytest.mark.parametrize(
+    ("suffix", "allowed"), [("_sm80", ("_sm80", "_sm8x")), ("_sm8x", ("_sm8x",))]
+)
+def test_a_stand_ins_header_is_included_only_where_it_is_built(suffix, allowed):
+    users = [x for x in SOURCES if any(header.stem.endswith(suffix) for header in includes(x))]
+    assert users
+    assert [source for source in users if not source.stem.endswith(allowed)] == []
 
 
 def test_host_code_includes_no_device_header():

@@ -18,21 +18,33 @@ namespace onepass {
 inline constexpr bool kHasClusters = kHasSm90;
 
 __device__ inline int cluster_rank() {
-  int rank = 0;
-  if constexpr (kHasSm90) asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
-  return rank;
+  if constexpr (kHasSm90) {
+    int rank;
+    asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
+    return rank;
+  } else {
+    return 0;
+  }
 }
 
 __device__ inline int cluster_size() {
-  int size = 1;
-  if constexpr (kHasSm90) asm("mov.u32 %0, %%cluster_nctarank;" : "=r"(size));
-  return size;
+  if constexpr (kHasSm90) {
+    int size;
+    asm("mov.u32 %0, %%cluster_nctarank;" : "=r"(size));
+    return size;
+  } else {
+    return 1;
+  }
 }
 
 __device__ inline int cluster_index() {
-  int index = static_cast<int>(blockIdx.x);
-  if constexpr (kHasSm90) asm("mov.u32 %0, %%clusterid.x;" : "=r"(index));
-  return index;
+  if constexpr (kHasSm90) {
+    int index;
+    asm("mov.u32 %0, %%clusterid.x;" : "=r"(index));
+    return index;
+  } else {
+    return static_cast<int>(blockIdx.x);
+  }
 }
 
 // Whether the instruction set has clusters of that many blocks, of up to 8.

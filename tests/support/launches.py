@@ -17,7 +17,12 @@ _KERNEL_NODE = 0
 
 def _is_built_for(source, capability):
     suffix = source.stem.rpartition("_")[2]
-    rules = {"sm80": capability != HOPPER, "sm90": capability >= 90, "sm90a": capability == HOPPER}
+    rules = {
+        "sm8x": capability < 90,
+        "sm80": capability != HOPPER,
+        "sm90": capability >= 90,
+        "sm90a": capability == HOPPER,
+    }
     return rules.get(suffix, True)
 
 

@@ -72,7 +72,7 @@ class DeltaMixer {
   void run_cuda(const DeltaMixerPlan& plan, const onepass_context& context) const {
     for (const MixerLaunch& chunks : {plan.first, plan.short_ones}) {
       if (chunks.launch)
-        if_built<Arch::kSm90a, delta_mixer_chunks_cuda>(params_, plan.range, chunks, context);
+        if_built<Suffix::kSm90a, delta_mixer_chunks_cuda>(params_, plan.range, chunks, context);
     }
     if (plan.passes.factors) run_passes(params_, plan.range, plan.passes, context);
     delta_mixer_histories_cuda(params_, plan, context.stream);

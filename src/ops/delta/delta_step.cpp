@@ -182,7 +182,7 @@ class DeltaStep {
   void run_cuda(const DeltaStepPlan& plan, const onepass_context& context) const {
     delta_step_cuda(params_, plan, context.stream);
     if (plan.histories)
-      if_built<Arch::kSm80, delta_step_histories_cuda>(params_, plan, context.stream);
+      if_built<Suffix::kSm8x, delta_step_histories_cuda>(params_, plan, context.stream);
   }
 
  private:

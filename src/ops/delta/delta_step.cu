@@ -13,7 +13,7 @@
 //   cluster   the outputs, and the reads of old histories   the output norm, and the new histories
 //   cluster   the reads of other blocks' outputs            any block's exit
 //
-// Without clusters, a history that several V heads share is left to delta_step_histories_sm80.cu.
+// Without clusters, a history that several V heads share is left to delta_step_histories_sm8x.cu.
 #include <array>
 #include <cstdint>
 #include <type_traits>

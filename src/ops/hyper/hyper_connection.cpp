@@ -58,10 +58,10 @@ class HyperConnection {
         hyper_split_cuda(params_, plan, context.workspace, context.stream);
         break;
       case HyperKernel::kPersistent:
-        if_built<Arch::kSm90a, hyper_persistent_cuda>(params_, plan, context.stream);
+        if_built<Suffix::kSm90a, hyper_persistent_cuda>(params_, plan, context.stream);
         break;
       case HyperKernel::kPanels:
-        if_built<Arch::kSm80, hyper_panels_cuda>(params_, plan, context);
+        if_built<Suffix::kSm80, hyper_panels_cuda>(params_, plan, context);
         break;
     }
   }

@@ -50,10 +50,10 @@ class Linear {
         linear_few_tokens_cuda(params_, plan, context.stream);
         break;
       case LinearKernel::kSplitK:
-        if_built<Arch::kSm90, linear_split_k_cuda>(params_, plan, context.stream);
+        if_built<Suffix::kSm90, linear_split_k_cuda>(params_, plan, context.stream);
         break;
       case LinearKernel::kPrepared:
-        if_built<Arch::kSm80, linear_prepared_cuda>(params_, plan, context);
+        if_built<Suffix::kSm80, linear_prepared_cuda>(params_, plan, context);
         break;
     }
   }

@@ -28,16 +28,16 @@ void matmul_cuda(const MatmulParams& params, const MatmulPlan& plan, const Matmu
                  void* stream) {
   switch (plan.kernel) {
     case MatmulKernel::kSplitK:
-      if_built<Arch::kSm90a, matmul_split_k_cuda>(params, plan, stream);
+      if_built<Suffix::kSm90a, matmul_split_k_cuda>(params, plan, stream);
       break;
     case MatmulKernel::kPersistent:
-      if_built<Arch::kSm90a, matmul_persistent_cuda>(params, plan, stream);
+      if_built<Suffix::kSm90a, matmul_persistent_cuda>(params, plan, stream);
       break;
     case MatmulKernel::kStreamK:
-      if_built<Arch::kSm80, matmul_stream_k_cuda>(params, plan, scratch, stream);
+      if_built<Suffix::kSm80, matmul_stream_k_cuda>(params, plan, scratch, stream);
       break;
     case MatmulKernel::kTiled:
-      if_built<Arch::kSm80, matmul_tiled_cuda>(params, plan, stream);
+      if_built<Suffix::kSm80, matmul_tiled_cuda>(params, plan, stream);
       break;
   }
 }

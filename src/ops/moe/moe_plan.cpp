@@ -229,11 +229,11 @@ void run_chunk(const MoeParams& params, const by_expert::Plan& plan, const by_ex
                                                        params.out.stride)
                                    : Rows::with_stride(workspace + plan.results_offset, columns)};
     if (planned.kernel == ProductsKernel::kPaired) {
-      if_built<Arch::kSm90a, products_cuda>(params, chunk, sorted, rows, slab, planned.products,
-                                            context.stream);
+      if_built<Suffix::kSm90a, products_cuda>(params, chunk, sorted, rows, slab, planned.products,
+                                              context.stream);
     } else {
-      if_built<Arch::kSm80, tiled_products_cuda>(params, chunk, sorted, rows, slab, planned,
-                                                 context.stream);
+      if_built<Suffix::kSm80, tiled_products_cuda>(params, chunk, sorted, rows, slab, planned,
+                                                   context.stream);
     }
     if (planned.combine) combine_cuda(params, chunk, slab, planned, context.stream);
   }

@@ -43,13 +43,13 @@ class SelectKeys {
     SelectKeysParams params = params_;
     params.log = BadValueLog(kRules);
     if (plan.few_tokens) {
-      if_built<Arch::kSm90a, select_few_tokens_cuda>(params, plan, context);
+      if_built<Suffix::kSm90a, select_few_tokens_cuda>(params, plan, context);
       return;
     }
     if (plan.many_tokens) {
       plan.scorer == KeyScorer::kWgmma
-          ? if_built<Arch::kSm90a, select_many_tokens_cuda>(params, plan, context)
-          : if_built<Arch::kSm80, select_many_tokens_mma_cuda>(params, plan, context);
+          ? if_built<Suffix::kSm90a, select_many_tokens_cuda>(params, plan, context)
+          : if_built<Suffix::kSm80, select_many_tokens_mma_cuda>(params, plan, context);
       return;
     }
     const int tokens = params.requests.tokens();
@@ -60,11 +60,11 @@ class SelectKeys {
                              .end_token = first + std::min(plan.chunk_tokens, tokens - first)};
       if (plan.pitch > 0) {
         plan.scorer == KeyScorer::kWgmma
-            ? if_built<Arch::kSm90a, score_keys_cuda>(params, plan, chunk, context.stream)
-            : if_built<Arch::kSm80, score_keys_mma_cuda>(params, plan, chunk, context.stream);
+            ? if_built<Suffix::kSm90a, score_keys_cuda>(params, plan, chunk, context.stream)
+            : if_built<Suffix::kSm80, score_keys_mma_cuda>(params, plan, chunk, context.stream);
       }
       plan.list_method == SelectMethod::kParts
-          ? if_built<Arch::kSm80, list_keys_in_parts_cuda>(params, plan, chunk, context)
+          ? if_built<Suffix::kSm80, list_keys_in_parts_cuda>(params, plan, chunk, context)
           : list_keys_cuda(params, plan, chunk, context.stream);
     }
   }

@@ -60,7 +60,7 @@ class TopK {
     TopKParams params = params_;
     params.log = BadValueLog(kRules);
     if (plan.method == SelectMethod::kParts) {
-      if_built<Arch::kSm80, top_k_in_parts_cuda>(params, plan, context);
+      if_built<Suffix::kSm80, top_k_in_parts_cuda>(params, plan, context);
     } else {
       top_k_cuda(params, plan, context.stream);
     }

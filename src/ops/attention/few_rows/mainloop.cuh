@@ -251,7 +251,9 @@ class FewRowsAttention {
       const FragmentC& own = scores[i];
       buffer[warp_index()][i][lane_index()] = {own[0], own[1], own[2], own[3]};
     }
-    named_barrier_sync<kTeamWarps>(team_);
+    // An id in a register would reserve all 16 barriers, of the 24 that an SM of sm_120 has.
+    static_assert(kTeams <= 2);
+    team_ == 0 ? named_barrier_sync<kTeamWarps>(0) : named_barrier_sync<kTeamWarps>(1);
     scores = {};
 #pragma unroll
     for (int warp = 0; warp < kTeamWarps; ++warp) {

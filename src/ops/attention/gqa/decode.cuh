@@ -1,7 +1,7 @@
 // gqa's decode kernel: split-KV attention for a few new tokens, which it also appends.
 //
 // Its main loop, softmax and merge are the few-rows core's (few_rows/mainloop.cuh, which lists the
-// core's barriers). Its key source is tma_keys_sm90.cuh or copied_keys_sm80.cuh. It adds these
+// core's barriers). Its key source is tma_keys_sm90.cuh or copied_keys_sm8x.cuh. It adds these
 // barriers:
 //
 //   Barrier             Count            Who arrives                  Who waits

@@ -76,11 +76,11 @@ GqaPlan plan_decode(const GqaParams& params, const Gpu& gpu) {
 void launch_decode(const GqaParams& params, const GqaPlan& plan, const onepass_context& context) {
   const bool has_tma = plan.attention.shape().arch == Arch::kSm90;
   if (params.cache.is_quantized()) {
-    has_tma ? if_built<Arch::kSm90, gqa_decode_8bit_sm90>(params, plan, context)
-            : if_built<Arch::kSm80, gqa_decode_8bit_sm80>(params, plan, context);
+    has_tma ? if_built<Suffix::kSm90, gqa_decode_8bit_sm90>(params, plan, context)
+            : if_built<Suffix::kSm8x, gqa_decode_8bit_sm8x>(params, plan, context);
   } else {
-    has_tma ? if_built<Arch::kSm90, gqa_decode_16bit_sm90>(params, plan, context)
-            : if_built<Arch::kSm80, gqa_decode_16bit_sm80>(params, plan, context);
+    has_tma ? if_built<Suffix::kSm90, gqa_decode_16bit_sm90>(params, plan, context)
+            : if_built<Suffix::kSm8x, gqa_decode_16bit_sm8x>(params, plan, context);
   }
 }
 #endif
@@ -248,13 +248,13 @@ void gqa_cuda(const GqaParams& params, const GqaPlan& plan, const onepass_contex
       break;
     case GqaKernel::kPrefill:
       if (quantized) {
-        if_built<Arch::kSm90a, gqa_prefill_8bit_cuda>(params, plan, context);
+        if_built<Suffix::kSm90a, gqa_prefill_8bit_cuda>(params, plan, context);
       } else {
-        if_built<Arch::kSm90a, gqa_prefill_16bit_cuda>(params, plan, context);
+        if_built<Suffix::kSm90a, gqa_prefill_16bit_cuda>(params, plan, context);
       }
       break;
     case GqaKernel::kMmaPrefill:
-      if_built<Arch::kSm80, gqa_mma_prefill_cuda>(params, plan, context);
+      if_built<Suffix::kSm80, gqa_mma_prefill_cuda>(params, plan, context);
       break;
   }
   if (plan.audit) gqa_audit_cuda(params, plan.audit, context.stream);

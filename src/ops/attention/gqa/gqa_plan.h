@@ -237,9 +237,9 @@ void gqa_cuda(const GqaParams& params, const GqaPlan& plan, const onepass_contex
 void gqa_copy_past_cuda(const GqaParams& params, const Launch& planned, void* stream);
 void gqa_append_cuda(const GqaParams& params, const Launch& planned, void* stream);
 void gqa_audit_cuda(const GqaParams& params, const Launch& planned, void* stream);
-void gqa_decode_16bit_sm80(const GqaParams& params, const GqaPlan& plan,
+void gqa_decode_16bit_sm8x(const GqaParams& params, const GqaPlan& plan,
                            const onepass_context& context);
-void gqa_decode_8bit_sm80(const GqaParams& params, const GqaPlan& plan,
+void gqa_decode_8bit_sm8x(const GqaParams& params, const GqaPlan& plan,
                           const onepass_context& context);
 void gqa_decode_16bit_sm90(const GqaParams& params, const GqaPlan& plan,
                            const onepass_context& context);

@@ -1,5 +1,5 @@
 // What the decode kernel's key sources share: which slots of a cache, paged or not, make a team's
-// tiles, and which of them each query sees. tma_keys_sm90.cuh and copied_keys_sm80.cuh add the
+// tiles, and which of them each query sees. tma_keys_sm90.cuh and copied_keys_sm8x.cuh add the
 // loads.
 //
 // Key tiles start at multiples of 16 slots, and are dealt to the teams of all KV splits in turn, so

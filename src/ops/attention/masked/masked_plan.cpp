@@ -53,16 +53,17 @@ void masked_attention_cuda(const MaskedAttentionParams& params, const MaskedPlan
   const QueryGroups groups = plan.groups_in(context.workspace);
   const MaskBitmap bitmap = bitmap_at(plan.own_part(context.workspace), params);
   if (plan.group_bitmaps) {
-    if_built<Arch::kSm90a, group_bitmaps_cuda>(params, plan, groups, bitmap, context.stream);
+    if_built<Suffix::kSm90a, group_bitmaps_cuda>(params, plan, groups, bitmap, context.stream);
     for (const CoreLaunch& launch : plan.shared.launches())
-      if_built<Arch::kSm90a, masked_attention_groups_cuda>(params, launch, groups, bitmap, context);
+      if_built<Suffix::kSm90a, masked_attention_groups_cuda>(params, launch, groups, bitmap,
+                                                             context);
   }
   if (plan.query_bitmaps)
-    if_built<Arch::kSm90a, query_bitmaps_cuda>(params, plan, groups, bitmap, context.stream);
+    if_built<Suffix::kSm90a, query_bitmaps_cuda>(params, plan, groups, bitmap, context.stream);
   for (const CoreLaunch& launch : plan.single.launches()) {
     if (launch.core == AttentionCore::kManyRows) {
-      if_built<Arch::kSm90a, masked_attention_many_rows_cuda>(params, launch, groups, bitmap,
-                                                              context);
+      if_built<Suffix::kSm90a, masked_attention_many_rows_cuda>(params, launch, groups, bitmap,
+                                                                context);
     } else {
       masked_attention_few_rows_cuda(params, launch, groups, context);
     }

@@ -62,15 +62,17 @@ void sparse_attention_cuda(const SparseAttentionParams& params, const SparsePlan
     auto* query_masks =
         reinterpret_cast<uint8_t*>(keys + int64_t{groups.count} * plan.table.capacity);
     const ListUnions unions{plan.table, keys, query_masks};
-    if_built<Arch::kSm90a, sparse_unions_cuda>(params, plan.unions, groups, unions, context.stream);
+    if_built<Suffix::kSm90a, sparse_unions_cuda>(params, plan.unions, groups, unions,
+                                                 context.stream);
     for (const CoreLaunch& launch : plan.shared.launches())
-      if_built<Arch::kSm90a, sparse_attention_groups_cuda>(params, launch, groups, unions, context);
+      if_built<Suffix::kSm90a, sparse_attention_groups_cuda>(params, launch, groups, unions,
+                                                             context);
   }
   for (const CoreLaunch& launch : plan.single.launches()) {
     if (launch.core == AttentionCore::kManyRows) {
-      if_built<Arch::kSm90a, sparse_attention_many_rows_cuda>(params, launch, groups, context);
+      if_built<Suffix::kSm90a, sparse_attention_many_rows_cuda>(params, launch, groups, context);
     } else if (launch.core == AttentionCore::kMidRows) {
-      if_built<Arch::kSm90a, sparse_attention_mid_rows_cuda>(params, launch, groups, context);
+      if_built<Suffix::kSm90a, sparse_attention_mid_rows_cuda>(params, launch, groups, context);
     } else {
       sparse_attention_few_rows_cuda(params, launch, groups, context);
     }

@@ -70,10 +70,10 @@ void run_passes(const DeltaMixerParams& params, MixerRange range, const MixerPas
     for (pass.first_chunk = 0; pass.first_chunk < passes.batch_chunks;
          pass.first_chunk = pass.end_chunk) {
       pass.end_chunk = pass.first_chunk + passes.chunks;
-      if_built<Arch::kSm80, delta_mixer_factors_cuda>(params, passes, pass, context.stream);
-      if_built<Arch::kSm80, delta_mixer_recurrence_cuda>(params, passes, pass, context.stream);
+      if_built<Suffix::kSm80, delta_mixer_factors_cuda>(params, passes, pass, context.stream);
+      if_built<Suffix::kSm80, delta_mixer_recurrence_cuda>(params, passes, pass, context.stream);
       if (passes.epilogue)
-        if_built<Arch::kSm80, delta_mixer_epilogue_cuda>(params, passes, pass, context.stream);
+        if_built<Suffix::kSm80, delta_mixer_epilogue_cuda>(params, passes, pass, context.stream);
       std::swap(pass.entering_states, pass.leaving_states);
     }
   }

@@ -30,10 +30,10 @@ class Route {
         route_few_tokens_cuda(params_, plan, context);
         break;
       case RouteKernel::kManyTokens:
-        if_built<Arch::kSm90a, route_many_tokens_cuda>(params_, plan, context.stream);
+        if_built<Suffix::kSm90a, route_many_tokens_cuda>(params_, plan, context.stream);
         break;
       case RouteKernel::kTiled:
-        if_built<Arch::kSm80, route_tiled_cuda>(params_, plan, context);
+        if_built<Suffix::kSm80, route_tiled_cuda>(params_, plan, context);
         break;
     }
   }
