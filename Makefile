@@ -110,7 +110,8 @@ test: export PYTHONPYCACHEPREFIX := $(abspath $(BUILD))/bytecode
 test: export ONEPASS_SGLANG_PACKAGES := $(abspath $(SGLANG))
 test: test-programs | $(filter $(VENV)/%,$(SGLANG))
 	$(BIN)/ctest --test-dir $(BUILD) --parallel --output-on-failure --no-tests=error
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=auto --maxprocesses=8 $(PYTEST_ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=auto --maxprocesses=8 --dist=worksteal \
+		$(PYTEST_ARGS)
 	@$(if $(GTEST),,echo "SKIPPED the C API tests in tests/cpp: install GoogleTest (libgtest-dev).")
 
 lint: configure

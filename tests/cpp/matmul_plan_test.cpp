@@ -63,7 +63,10 @@ void check_split_tiles(const MatmulShape& shape, const MatmulPlan& plan) {
 
 void check_hopper(const MatmulShape& shape, const MatmulPlan& plan, const Gpu& gpu) {
   EXPECT_EQ(plan.workspace_bytes + plan.counter_bytes, 0);
-  if (plan.kernel == MatmulKernel::kSplitK) return check_split_k(shape, plan);
+  if (plan.kernel == MatmulKernel::kSplitK) {
+    check_split_k(shape, plan);
+    return;
+  }
   ASSERT_EQ(plan.kernel, MatmulKernel::kPersistent);
   check_persistent(shape, plan, gpu);
   check_split_tiles(shape, plan);
@@ -82,7 +85,10 @@ void check_stream_k(const MatmulShape& shape, const MatmulPlan& plan) {
 
 void check_without_wgmma(const MatmulShape& shape, const MatmulPlan& plan) {
   EXPECT_EQ(plan.launch.shape().cluster_size, 1);
-  if (plan.kernel == MatmulKernel::kStreamK) return check_stream_k(shape, plan);
+  if (plan.kernel == MatmulKernel::kStreamK) {
+    check_stream_k(shape, plan);
+    return;
+  }
   ASSERT_EQ(plan.kernel, MatmulKernel::kTiled);
   EXPECT_TRUE(shape.is_fp8);
   EXPECT_TRUE(!shape.is_gated || plan.run_blocks == 2);

@@ -24,7 +24,7 @@ namespace {
 constexpr uint32_t kColumns = 1 << 16;
 constexpr int kThreads = 256;
 
-ONEPASS_INLINE uint32_t join(uint32_t low, uint32_t high) { return low | high << 16; }
+ONEPASS_INLINE uint32_t join(uint32_t first, uint32_t second) { return first | second << 16; }
 
 template <typename T>
 ONEPASS_INLINE float value_of(uint32_t bits) {
@@ -227,7 +227,9 @@ bool agrees() {
   unsigned long long* sums = nullptr;
   cudaMalloc(&sums, bytes);
   cudaMemset(sums, 0, bytes);
-  sum_rows<Check><<<Check::kRows, kThreads, kThreads * sizeof(uint4)>>>(sums);
+  const cudaLaunchConfig_t config{
+      .gridDim = Check::kRows, .blockDim = kThreads, .dynamicSmemBytes = kThreads * sizeof(uint4)};
+  cudaLaunchKernelEx(&config, sum_rows<Check>, sums);
   cudaMemcpy(theirs.data(), sums, bytes, cudaMemcpyDeviceToHost);
   cudaFree(sums);
   if (const cudaError_t error = cudaGetLastError(); error != cudaSuccess) {

@@ -28,7 +28,7 @@ def run_cuda_tests() -> Outcomes:
         if importlib.util.find_spec("xdist"):
             cores = len(os.sched_getaffinity(0))
             workers = min(cores, _MAX_WORKERS)
-            command += ["-n", str(workers)]
+            command += ["-n", str(workers), "--dist=worksteal"]
             # Or each worker's CPU references would start a thread for every core.
             environment.setdefault("OMP_NUM_THREADS", str(math.ceil(cores / workers)))
         status = subprocess.run(command, env=environment, check=False).returncode
