@@ -53,7 +53,8 @@ def _out_of_range(argument, good, domain):
 def _decreasing(good, tokens):
     is_odd = torch.arange(len(good)) % 2
     for values in (good.flip(0), tokens * is_odd, INT32_MAX * (1 - 2 * is_odd)):
-        yield BadValues(f"cu_seqlens = {values.tolist()}", "cu_seqlens", values.int(), None)
+        if (values.diff() < 0).any():  # One of them does not, for a single sequence.
+            yield BadValues(f"cu_seqlens = {values.tolist()}", "cu_seqlens", values.int(), None)
 
 
 def bad_values(name, call):

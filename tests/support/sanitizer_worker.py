@@ -4,6 +4,7 @@ The processes of a tool share its samples. Whichever first creates a sample's fi
 ``CLAIMS`` runs it. Inputs arrive by plain copies, so every kernel here is the library's.
 """
 
+import contextlib
 import signal
 import sys
 import time
@@ -35,6 +36,14 @@ def _run(call, label, device):
         torch.cuda.synchronize()
 
 
+def _is_refused(call):
+    try:
+        call.run()
+    except ValueError:
+        return True
+    return False
+
+
 def main(tool, device, claims, *names):
     for name in names:
         try:
@@ -47,7 +56,9 @@ def main(tool, device, claims, *names):
         _run(call, name, device)
         for case in bad_values(name, built) if tool == "memcheck" else ():
             bad = call.replace(**{case.argument: moved(case.values, device)})
-            with reported(device, "expected"):
+            # A sample may never look at the elements that are bad, such as most of a page table.
+            is_bad = _is_refused(built.replace(**{case.argument: case.values}))
+            with reported(device, "expected") if is_bad else contextlib.nullcontext():
                 _run(bad, f"{name} with {case.label}", device)
         print(FINISHED, name, f"{time.monotonic() - began:.1f}", flush=True)
 

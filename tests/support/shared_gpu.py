@@ -131,7 +131,7 @@ def prefills_on_two_default_streams():
     repeats = 10
     work = []
     for green in green_contexts(48, count=2):
-        call = gqa_call(BF16, [1024] * 8, tokens=1024, heads=(16, 4), head_size=128)
+        call = gqa_call(BF16, [960] * 8, tokens=960, heads=(16, 4), head_size=128)
         outs = [poison_(torch.empty_like(call["out"])) for _ in range(repeats)]
         torch.cuda.synchronize()
         with current(green):
