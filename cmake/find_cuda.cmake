@@ -34,7 +34,7 @@ function(find_nvcc)
                PATH_SUFFIXES cu13/bin VALIDATOR is_recent_nvcc)
   if(NOT CMAKE_CUDA_COMPILER)
     message(FATAL_ERROR "The CUDA backend needs the nvcc of CUDA 13 or later. Put one on PATH, or run\n"
-                        "  pip install 'cuda-toolkit[cccl,crt,cudart,nvcc,nvvm]==13.*'\n"
+                        "  pip install 'cuda-toolkit[cccl,crt,cudart,nvcc,nvvm]==13.0.*'\n"
                         "To build the CPU backend alone, set ONEPASS_CUDA=OFF.")
   endif()
 endfunction()
