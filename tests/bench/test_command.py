@@ -116,6 +116,13 @@ def test_another_gpu_gets_its_data_sheets_floors_and_a_page(
     assert Path("mine.svg").exists()
 
 
+def test_a_report_refuses_an_engines_record(capsys):
+    Path("engines.json").write_text(json.dumps({"gpu": "H100", "cases": {}}))
+    assert run("--report", "--json", "engines.json") == 2
+    assert "expected the figures of cases" in capsys.readouterr().err
+    assert [path.name for path in Path().iterdir()] == ["engines.json"]
+
+
 @pytest.mark.usefixtures("checkout")
 def test_simulated_gpus_add_to_a_record(times, monkeypatch):
     arguments = ("gqa*l1024", "--record", str(report.RECORD))

@@ -55,7 +55,7 @@ def test_a_second_gpu_has_its_own_floors(record, hash_digit, sources):
 
 
 def test_the_chart_has_a_dot_for_each_case_against_its_fastest_peer(record):
-    chart = ElementTree.fromstring(report.render(record)[report.CHART])
+    chart = ElementTree.fromstring(report.render(record)[report.RECORD.with_suffix(".svg")])
     labels = {text.text: float(text.get("x")) for text in chart.findall("{*}text")}
     assert {"gqa-decode", "0.80 to 1.50", "FlashAttention 3, cuDNN"} <= labels.keys()
     win, loss = chart.findall("{*}circle")
@@ -66,7 +66,7 @@ def test_the_chart_has_a_dot_for_each_case_against_its_fastest_peer(record):
 def test_a_record_without_peers_renders(record):
     for figures in record["cases"].values():
         figures["peers"] = {}
-    ElementTree.fromstring(report.render(record)[report.CHART])
+    ElementTree.fromstring(report.render(record)[report.RECORD.with_suffix(".svg")])
 
 
 @pytest.mark.skipif(not (ROOT / report.RECORD).exists(), reason="there is no record yet")

@@ -198,11 +198,13 @@ def _check_engine_mode(args: argparse.Namespace) -> None:
 def _write_report(source: Path) -> int:
     if not source.is_file():
         raise _UsageError(f"no record at {source}; make one with --record or --json")
+    if "ceilings" not in (record := load(source)):
+        raise _UsageError(f"{source}: expected the figures of cases, not of an engine or a sweep")
     if source == report.RECORD:
         second = load(report.SECOND_RECORD) if report.SECOND_RECORD.is_file() else None
-        texts = report.render(load(source), second, sglang.sections(Path()))
+        texts = report.render(record, second, sglang.sections(Path()))
     else:
-        texts = report.render(load(source), source=source)
+        texts = report.render(record, source=source)
     for path, text in texts.items():
         path.write_text(text, encoding="utf-8")
         print(f"wrote {path}")

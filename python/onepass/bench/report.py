@@ -24,7 +24,6 @@ from onepass.bench.timing import REST_SECONDS, RESTED_FLOPS_PER_BYTE, TIMED_REPL
 RECORD = Path("docs/benchmarks/h100.json")
 SECOND_RECORD = RECORD.with_stem("h200")
 PAGE = Path("docs/performance.md")
-CHART = RECORD.with_suffix(".svg")
 
 
 def floor_us(figures: Figures, ceilings: Ceilings) -> float:

@@ -17,9 +17,7 @@ from onepass.bench.case import MAX_SETS, Case
 TIMED_REPLAYS = 11
 WALL_RUNS = 4
 REST_SECONDS = 0.4
-RESTED_FLOPS_PER_BYTE = (
-    300  # About where an H100's tensor cores, and not its memory, set the floor.
-)
+RESTED_FLOPS_PER_BYTE = 300  # About where an H100's tensor cores begin to set the floor.
 _WARM_UP_REPLAYS = 3
 _HEAD_START_CYCLES = 20_000_000  # About 10 ms.
 _RELEASED_BYTES_PER_SECOND = 1e11  # With a wide margin.
