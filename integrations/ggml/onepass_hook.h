@@ -16,8 +16,8 @@ namespace onepass_ggml {
 bool take_over(const ggml_tensor& node, onepass_device device, void* stream,
                const std::function<void*(size_t)>& allocate);
 
-// Whether the kernels for other GPUs take at most half of ggml-cuda's time on an H100. Nothing has
-// been timed on those GPUs, so by default they take only such nodes.
+// Whether a node is of a kind on which the kernels for other GPUs took at most half of ggml-cuda's
+// time on an H100. Nothing has been timed on those GPUs, so by default they take only such nodes.
 bool is_far_ahead(const ggml_tensor& node);
 
 }  // namespace onepass_ggml

@@ -22,8 +22,8 @@ FAMILIES = (
 )
 STAGES = tuple(dict.fromkeys(stage for family in FAMILIES for stage in family.stages))
 
-# The stages were timed in the engine on Hopper alone. Elsewhere the default is those whose kernels
-# are far ahead of the engine's Triton ones. A data-centre Blackwell has tuned kernels for them too.
+# The stages were timed in the engine on Hopper alone. Elsewhere the default is those whose prefill
+# is far ahead of the engine's Triton kernels. A data-centre Blackwell has tuned ones for them too.
 _PORTABLE_STAGES = ("kda", "gdn")
 _DATA_CENTRE_BLACKWELL = (100, 103)
 _DEFAULTS = ("", "1", "on")
