@@ -1,7 +1,6 @@
 """Finds a model's adapters, and applies or undoes them."""
 
 import functools
-import importlib
 import warnings
 
 import torch
@@ -11,17 +10,13 @@ from onepass.models.adapter import Adapter, FusedModule
 from onepass.models.backbone import StepHook, masks_for_generate, step_hooks
 from onepass.models.children import stock_type, with_children
 from onepass.models.code import Code
+from onepass.models.families import FAMILIES, find_adapters
 from onepass.models.layout import layout_error
 from onepass.models.planning import Plan, backbones, foreign_code, make_plan
 from onepass.models.projections import align, merge, separate
 from onepass.models.report import PatchReport
 from onepass.models.self_check import self_check
 
-# Each name is a package in transformers.models, and a module here that defines ADAPTER.
-FAMILIES = (
-    *("deepseek_v4", "glm5_next", "kimi_linear", "llama", "mistral", "qwen2", "qwen3"),
-    *("qwen3_5", "qwen3_5_moe", "qwen3_next"),
-)
 _MAKE_MASKS = "create_masks_for_generate"
 
 
@@ -42,7 +37,7 @@ def patch(model: nn.Module) -> PatchReport:
     _require_module("patch", model)
     report, plan = PatchReport(), Plan()
     try:
-        adapters = _find_adapters(model)
+        adapters = find_adapters(model)
         for adapter in adapters:
             family_plan, family_report = _checked_plan(adapter, model)
             plan |= family_plan
@@ -100,15 +95,6 @@ def _require_module(function: str, model: object) -> None:
         raise TypeError(
             f"{function}: model: expected a torch.nn.Module, got {type(model).__name__}"
         )
-
-
-def _find_adapters(model: nn.Module) -> list[Adapter]:
-    sources = {base.__module__ for module in model.modules() for base in type(module).__mro__}
-    return [
-        importlib.import_module(f"onepass.models.{family}").ADAPTER
-        for family in FAMILIES
-        if f"transformers.models.{family}.modeling_{family}" in sources
-    ]
 
 
 def _checked_plan(adapter: Adapter, model: nn.Module) -> tuple[Plan, PatchReport]:
