@@ -70,11 +70,14 @@ _KIMI |= {
     "bos_token_id": None,
 }
 _ONE_WINDOW = {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1}
+_MIXTRAL = _DENSE | {"intermediate_size": 128, "num_local_experts": 2, "num_experts_per_tok": 2}
 _CONFIGS = {
     "llama": ("LlamaConfig", _DENSE),
     "mistral": ("MistralConfig", _DENSE | {"sliding_window": 9}),
+    "mixtral": ("MixtralConfig", _MIXTRAL | {"sliding_window": 9}),
     "qwen2": ("Qwen2Config", _DENSE | _ONE_WINDOW),
     "qwen3": ("Qwen3Config", _DENSE),
+    "qwen3_moe": ("Qwen3MoeConfig", _DENSE | _EXPERTS | {"num_experts": 2, "mlp_only_layers": [0]}),
     "qwen3_5": ("Qwen3_5TextConfig", _QWEN3_5),
     "qwen3_5_moe": ("Qwen3_5MoeTextConfig", _QWEN3_5 | _QWEN_EXPERTS),
     "qwen3_next": ("Qwen3NextConfig", _HYBRID | _QWEN_EXPERTS),

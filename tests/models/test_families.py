@@ -17,12 +17,15 @@ from models.harness import (
 
 GENERATE = {"max_new_tokens": 6, "output_logits": True, "return_dict_in_generate": True}
 
-_HYBRID = {"gqa": 1, "delta_step": 1, "rms_norm": 5}
+_LLAMA = {"gqa": 2, "rms_norm": 5, "swiglu": 2}
+_HYBRID = _LLAMA | {"gqa": 1, "delta_step": 1}
 DECODE_OPS = {
-    **{name: {"gqa": 2, "rms_norm": 5} for name in ("llama", "mistral", "qwen2", "qwen3")},
+    **dict.fromkeys(("llama", "mistral", "qwen2", "qwen3"), _LLAMA),
+    "mixtral": {"gqa": 2, "rms_norm": 5, "route": 2, "moe": 2},
+    "qwen3_moe": _LLAMA | {"swiglu": 1, "route": 1, "moe": 1},
     "qwen3_5": _HYBRID,
     **dict.fromkeys(("qwen3_5_moe", "qwen3_next"), _HYBRID | {"route": 2, "moe": 2}),
-    "kimi_linear": {"delta_step": 1, "rms_norm": 7, "route": 1, "moe": 1},
+    "kimi_linear": {"delta_step": 1, "rms_norm": 7, "swiglu": 2, "route": 1, "moe": 1},
     "glm5_next": {
         "delta_step": 1,
         "sparse_append": 2,
@@ -31,6 +34,7 @@ DECODE_OPS = {
         "sparse_attention": 2,
         "hyper_connection": 7,
         "rms_norm": 5,
+        "swiglu": 3,
         "route": 1,
         "moe": 1,
     },
@@ -39,6 +43,7 @@ DECODE_OPS = {
         "sparse_attention": 3,
         "hyper_connection": 8,
         "rms_norm": 13,
+        "swiglu": 3,
         "route": 3,
         "moe": 3,
     },
@@ -54,7 +59,6 @@ def test_prefill_and_32_decode_steps(family, device):
     ids, steps = random_ids(2, 102, device), [70] + [1] * 32
     counts = check_patched(tiny(family).to(device), lambda m: run_steps(m, ids, steps))
     counts["delta_step"] += counts.pop("delta_mixer", 0)
-    assert counts.pop("swiglu") >= 2 * len(steps)
     if device == "cuda":
         counts["rms_norm"] += NORMS_IN_LINEAR.get(family, 0) * steps.count(1)
     assert +counts == {op: calls * len(steps) for op, calls in DECODE_OPS[family].items()}

@@ -20,6 +20,8 @@ CASES = {
     "kimi": ("kimi_linear", 1, {"num_local_experts": EXPERTS}),
     "v4-hash": ("deepseek_v4", 0, {"n_routed_experts": EXPERTS}),
     "v4": ("deepseek_v4", 1, {"n_routed_experts": EXPERTS}),
+    "mixtral": ("mixtral", 0, {"num_local_experts": EXPERTS}),
+    "qwen3": ("qwen3_moe", 1, {"num_experts": EXPERTS}),
     "qwen3.5": ("qwen3_5_moe", 0, {"num_experts": EXPERTS}),
     "qwen3-next": ("qwen3_next", 0, {"num_experts": EXPERTS, "norm_topk_prob": False}),
 }
@@ -34,13 +36,15 @@ def _build(case, **config):
             tensor.normal_(std=0.2)
         elif name.endswith("tid2eid"):
             tensor.copy_(torch.rand(len(tensor), EXPERTS).topk(ROUTES).indices)
-    suffix = f"layers.{layer}.mlp.gate"
-    return model, next(name for name, _ in model.named_modules() if name.endswith(suffix))
+    suffixes = f"layers.{layer}.mlp.gate", f"layers.{layer}.mlp.router"
+    return model, next(name for name, _ in model.named_modules() if name.endswith(suffixes))
 
 
 def _inputs(case, device="cpu", dtype=torch.bfloat16, tokens=TOKENS):
     x = torch.randn(ROWS, tokens, 128).to(device, dtype)
-    return (x, random_ids(ROWS, tokens, device)) if case == "v4-hash" else (x,)
+    if case == "v4-hash":
+        return x, random_ids(ROWS, tokens, device)
+    return (x.flatten(0, 1) if case == "gpt-oss" else x,)
 
 
 def _by_id(weights, ids):

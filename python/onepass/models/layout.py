@@ -11,6 +11,7 @@ TESTED_RELEASES = "5.17 and 5.27"
 
 _KNOWN_ARGUMENTS = {
     *("self", "x", "hidden_states", "gate", "top_k_index", "top_k_weights", "args", "kwargs"),
+    *("router_indices", "routing_weights"),
     *("input_ids", "inputs_embeds", "attention_mask", "position_ids", "position_embeddings"),
     *("past_key_values", "cache_params", "cache", "use_cache", "prev_topk_indices"),
 }

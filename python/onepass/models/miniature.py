@@ -18,7 +18,7 @@ _SIZES = {
     **dict.fromkeys(("shared_expert_intermediate_size", "q_lora_rank", "o_lora_rank"), 32),
     **dict.fromkeys(("num_attention_heads", "o_groups", "linear_num_value_heads"), 2),
     **dict.fromkeys(("linear_num_heads", "linear_num_key_heads"), 1),
-    **dict.fromkeys(("num_experts", "n_routed_experts"), _EXPERTS),
+    **dict.fromkeys(("num_experts", "num_local_experts", "n_routed_experts"), _EXPERTS),
     "num_experts_per_tok": 2,
     # A short prompt must reach the clamp, the window's end and the indexer's limit.
     "swiglu_limit": 1.0,
@@ -75,9 +75,20 @@ def _keep_distinct_layers(config: Any) -> None:
     """Keep the first layer with each set of options, and the one before, whose lists it may use."""
     count = config.num_hidden_layers
     lists = {name: x for name, x in vars(config).items() if isinstance(x, list) and len(x) >= count}
-    options = [[values[index] for values in lists.values()] for index in range(count)]
+    dense = _dense_layers(config)
+    options = [[index in dense, *(x[index] for x in lists.values())] for index in range(count)]
     firsts = {options.index(each) for each in options}
     kept = [index for index in range(count) if {index, index + 1} & firsts]
     config.num_hidden_layers = len(kept)
     for name, values in lists.items():
         setattr(config, name, [values[index] for index in kept])
+    if dense:
+        config.mlp_only_layers = [place for place, index in enumerate(kept) if index in dense]
+        config.decoder_sparse_step = 1
+
+
+def _dense_layers(config: Any) -> set[int]:
+    """Return the layers without experts, where a config has Qwen's two settings and no list."""
+    step = getattr(config, "decoder_sparse_step", 1)
+    between = (index for index in range(config.num_hidden_layers) if (index + 1) % step)
+    return {*between, *(getattr(config, "mlp_only_layers", None) or ())}

@@ -19,12 +19,16 @@ class FusedRouter(FusedModule):
     """A router. Its logits, weights and ids have stock's types, and its routes fall in rank.
 
     Attributes:
-        rounds: Stock multiplies in the activations' type, and returns logits and weights in it.
+        rounds: Stock multiplies in the activations' type, and returns its logits in it.
+        rounds_weights: It then returns the weights in that type too.
+        bias_name: What stock calls its bias, if it has one.
     """
 
     op = "route"
     parts = "weight e_score_correction_bias"
     rounds: ClassVar[bool] = True
+    rounds_weights: ClassVar[bool] = True
+    bias_name: ClassVar[str] = "e_score_correction_bias"
 
     @classmethod
     def obstacle(cls, module: Any) -> str | None:
@@ -53,7 +57,7 @@ class FusedRouter(FusedModule):
 
     def forward(self, hidden_states: Tensor, input_ids: Tensor | None = None) -> Any:
         weight, dtype = self.weight, hidden_states.dtype
-        if self.difference(self) or not self._takes(hidden_states):
+        if self.difference(self) or not self.takes(hidden_states):
             return super().forward(hidden_states, *([] if input_ids is None else [input_ids]))
         x = with_dense_rows(hidden_states.reshape(-1, weight.shape[1]))
         self.require_inference(x, weight)
@@ -63,16 +67,20 @@ class FusedRouter(FusedModule):
             x, weight, self.top_k, round_logits=self.rounds, logits=logits, **formula
         )
         if self.rounds:
-            logits, weights = logits.to(dtype), weights.to(dtype)
+            logits, weights = (
+                logits.to(dtype),
+                weights.to(dtype) if self.rounds_weights else weights,
+            )
         return logits, weights, ids.long()
 
-    def _takes(self, x: Tensor) -> bool:
+    def takes(self, x: Tensor) -> bool:
+        """Return whether the op computes what stock does from this input."""
         # Autocast would round stock's product, even one that is written in float32.
         if x.dtype not in (torch.bfloat16, torch.float16) or torch.is_autocast_enabled(
             x.device.type
         ):
             return False
-        bias = getattr(self, "e_score_correction_bias", None)
+        bias = getattr(self, self.bias_name, None)
         if bias is not None and bias.dtype not in (x.dtype, torch.float32):
             return False
         if self.weight.dtype == torch.float32 and not self.rounds:
@@ -104,7 +112,7 @@ class FusedSigmoidRouter(FusedRouter):
 
 
 class FusedSoftmaxRouter(FusedRouter):
-    """Qwen's router. Qwen3.5's always normalises, and has no setting for that."""
+    """Qwen's and Mixtral's router. One that has no setting for it always normalises."""
 
     parts = "weight"
 

@@ -1,0 +1,37 @@
+"""Mixtral: Mistral with routed experts."""
+
+from transformers.models.mixtral import modeling_mixtral as stock
+
+from onepass.models.adapter import Adapter
+from onepass.models.experts import FusedExperts
+from onepass.models.gqa import FusedGqa
+from onepass.models.layers import FusedRMSNorm
+from onepass.models.quantized_experts import FusedQuantizedExperts
+from onepass.models.residual import FusedResidualLayer
+from onepass.models.routers import FusedSoftmaxRouter
+
+
+class FusedMixtralRMSNorm(FusedRMSNorm, stock.MixtralRMSNorm): ...
+
+
+class FusedMixtralRouter(FusedSoftmaxRouter, stock.MixtralTopKRouter):
+    rounds_weights = False
+
+
+class FusedMixtralExperts(FusedExperts, stock.MixtralExperts): ...
+
+
+class FusedMixtralAttention(FusedGqa, stock.MixtralAttention): ...
+
+
+class FusedMixtralDecoderLayer(FusedResidualLayer, stock.MixtralDecoderLayer): ...
+
+
+ADAPTER = Adapter(
+    backbone=stock.MixtralModel,
+    fused=(
+        *(FusedMixtralRMSNorm, FusedMixtralRouter, FusedMixtralExperts, FusedQuantizedExperts),
+        *(FusedMixtralAttention, FusedMixtralDecoderLayer),
+    ),
+    mask_type="sliding_attention",
+)
