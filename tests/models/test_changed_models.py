@@ -23,7 +23,7 @@ from models.harness import (
     row_errors,
     run_steps,
 )
-from onepass.models import glm5_next
+from onepass.models import latent
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*running transformers' attention")
 
@@ -207,7 +207,7 @@ def test_a_hook_on_a_child_that_is_called_keeps_what_it_would_in_stock(family, n
         assert [x.shape[:2] for x in kept] == [ids.shape]
         return kept[0]
 
-    monkeypatch.setattr(glm5_next, "_QUERY_RUN", 8)
+    monkeypatch.setattr(latent, "_QUERY_RUN", 8)
     ids = random_ids(2, TOKENS)
     check_patched(_backbone(family), run)
 

@@ -16,7 +16,7 @@ from models.harness import (
     row_errors,
     run_steps,
 )
-from onepass.models import glm5_next
+from onepass.models import latent
 
 
 @pytest.mark.heavy
@@ -44,7 +44,7 @@ def test_it_attends_to_the_best_pools_alone(tail, count):
 
 
 def test_a_long_prompt_attends_in_runs(monkeypatch):
-    monkeypatch.setattr(glm5_next, "_QUERY_RUN", 32)
+    monkeypatch.setattr(latent, "_QUERY_RUN", 32)
     ids = random_ids(2, 40)
     assert check_patched(tiny_glm(), lambda m: m(ids)[0])["sparse_attention"] == 2 * 3
 

@@ -9,7 +9,14 @@ from torch import Tensor, nn
 
 from onepass.models.adapter import Adapter, FusedAttention
 from onepass.models.code import Code
-from onepass.models.padding import MASK_KEY, Padding, has_read_mask, read_padding, require_all
+from onepass.models.padding import (
+    MASK_KEY,
+    Padding,
+    has_read_mask,
+    may_hold_image,
+    read_padding,
+    require_all,
+)
 from onepass.models.route import LINEAR, SLIDING, is_linear, mask_types, mixer_of, route_obstacle
 from onepass.models.step import STEP_KEY, Step, cache_of
 
@@ -103,13 +110,16 @@ def reads_padding(backbone: nn.Module, cache: Any) -> bool:
 
 def masks_for_generate(backbone: Any, stock: Callable[..., Any], **kwargs: Any) -> Any:
     """Stand in for the function with which ``generate`` makes masks for a static cache."""
-    cache = cache_of(kwargs)
-    if kwargs["attention_mask"] is not None and reads_padding(backbone, cache):
-        attention, inputs = _fused_attention(backbone), kwargs["inputs_embeds"]
-        padding = _find_padding(backbone.config, attention, inputs, cache, kwargs)
-        if padding is not None:
-            return {MASK_KEY: padding}
-    return stock(**kwargs)
+    is_given = kwargs["attention_mask"] is not None
+    return (is_given and padding_mask(backbone, kwargs["inputs_embeds"], kwargs)) or stock(**kwargs)
+
+
+def padding_mask(backbone: Any, inputs: Tensor, kwargs: Mapping[str, Any]) -> dict[str, Any] | None:
+    """Return what a backbone takes in place of the causal masks for this call, if anything."""
+    if not reads_padding(backbone, cache := cache_of(kwargs)) or may_hold_image(inputs, kwargs):
+        return None
+    padding = _find_padding(backbone.config, _fused_attention(backbone), inputs, cache, kwargs)
+    return None if padding is None else {MASK_KEY: padding}
 
 
 def _fused_attention(backbone: Any) -> dict[int, Any]:

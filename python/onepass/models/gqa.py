@@ -5,7 +5,7 @@ cache that must do its own appending, takes :func:`onepass.masked_attention`.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar
 
 import torch
@@ -43,6 +43,18 @@ class FusedGqa(FusedAttention):
     def serves(self, cache: Any) -> bool:
         return cache is None or writable_layer(cache, self.layer_idx) is not None
 
+    def heads(self, x: Tensor) -> Iterable[Tensor]:
+        """Return the raw q, k and v of ``x``, each ``[B, S, heads, D]``."""
+        return (torch.unflatten(part, -1, (-1, self.head_dim)) for part in self.project(x))
+
+    def angles(self, table: Tensor) -> Tensor:
+        """Return one column of the family's cosines or sines for each pair of channels."""
+        return table[..., : table.shape[-1] // 2]
+
+    def softmax_arguments(self) -> dict[str, Any]:
+        """Return the arguments that ``gqa`` and ``masked_attention`` share."""
+        return {"scale": self.scaling}
+
     def norm_arguments(self) -> dict[str, Any]:
         """Return the arguments with which ``gqa`` does what :meth:`normalize` does."""
         return {}
@@ -59,7 +71,7 @@ class FusedGqa(FusedAttention):
         past_key_values: Any = None,
         **kwargs: Any,
     ) -> tuple[Tensor, None]:
-        q, k, v = (torch.unflatten(x, -1, (-1, self.head_dim)) for x in self.project(hidden_states))
+        q, k, v = self.heads(hidden_states)
         out = self.attend(q, k, v, position_embeddings, attention_mask, past_key_values, kwargs)
         return project_one(self.o_proj, out.flatten(2)), None
 
@@ -78,13 +90,13 @@ class FusedGqa(FusedAttention):
         step, cache = step_of(kwargs), cache_of(kwargs, cache)
         layer, window = writable_layer(cache, self.layer_idx), step.windows.get(self.layer_idx)
         if step.padding is None or layer is None:
-            q, k = (_rotate(x, rotation) for x in self.normalize(q, k))
+            q, k = (_rotate(x, *map(self.angles, rotation)) for x in self.normalize(q, k))
             caches = append(cache, self.layer_idx, k.transpose(1, 2), v.transpose(1, 2))
             k, v = (heads.transpose(1, 2) for heads in caches)
             # Layers of one type share their mask.
             key = ("mask", window, k.shape[1])
             mask = step.once(key, self._additive_mask, mask, q, k.shape[1], kwargs)
-            return masked_attention(q, k, v, mask, scale=self.scaling)
+            return masked_attention(q, k, v, mask, **self.softmax_arguments())
 
         norms, first_slots = self.norm_arguments(), step.padding.first_slots
         slots = reserve(layer, k.transpose(1, 2), v.transpose(1, 2))
@@ -95,11 +107,19 @@ class FusedGqa(FusedAttention):
             slots.keys,
             slots.values,
             **_extent(step, slots, first_slots),
-            **step.once("rotation", _rotary_arguments, rotation, len(q)),
+            # Gemma's windowed layers have angles of their own.
+            **step.once(("rotation", window), self._rotary_arguments, rotation, len(q)),
             **norms,
-            scale=self.scaling,
+            **self.softmax_arguments(),
             window=window,
         )
+
+    def _rotary_arguments(self, rotation: Rotation, batch: int) -> dict[str, Any]:
+        # This step's angles serve as the table, so any position_ids and RoPE scaling carry over.
+        rows, tokens, _ = rotation[0].shape
+        cos, sin = (self.angles(table).flatten(0, 1).contiguous() for table in rotation)
+        positions = torch.arange(rows * tokens, device=cos.device).view(rows, tokens)
+        return {"cos": cos, "sin": sin, "positions": positions.expand(batch, tokens).contiguous()}
 
     def _additive_mask(
         self, mask: Tensor | None, q: Tensor, length: int, kwargs: Mapping[str, Any]
@@ -184,17 +204,9 @@ def _extent(step: Step, slots: Slots, first_slots: Tensor | None) -> dict[str, A
     return step.once(("extent", isinstance(slots.length, Tensor), slots.dropped), build)
 
 
-def _rotary_arguments(rotation: Rotation, batch: int) -> dict[str, Any]:
-    # This step's own angles serve as the table, so any position_ids and RoPE scaling carry over.
-    rows, tokens, width = rotation[0].shape
-    cos, sin = (angles[..., : width // 2].flatten(0, 1).contiguous() for angles in rotation)
-    positions = torch.arange(rows * tokens, device=cos.device).view(rows, tokens)
-    return {"cos": cos, "sin": sin, "positions": positions.expand(batch, tokens).contiguous()}
-
-
-def _rotate(x: Tensor, rotation: Rotation) -> Tensor:
+def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """Rotate the first channels of ``[B, S, H, D]``, as ``gqa`` would."""
-    half = rotation[0].shape[-1] // 2
-    cos, sin = (angles[:, :, None, :half].float() for angles in rotation)
+    half = cos.shape[-1]
+    cos, sin = cos[:, :, None].float(), sin[:, :, None].float()
     low, high, rest = x.split_with_sizes((half, half, x.shape[-1] - 2 * half), dim=-1)
     return torch.cat([low * cos - high * sin, high * cos + low * sin, rest], dim=-1).to(x.dtype)

@@ -60,6 +60,14 @@ def has_read_mask(kwargs: Mapping[str, Any]) -> bool:
     return isinstance(kwargs.get("attention_mask"), Tensor)
 
 
+def may_hold_image(inputs: Tensor, kwargs: Mapping[str, Any]) -> bool:
+    """Return whether some of these tokens may see later ones, as those of Gemma's images do."""
+    types = kwargs.get("token_type_ids")
+    if types is None or inputs.shape[1] == 1:
+        return False
+    return not _can_wait(types) or bool(types.any())
+
+
 def require_all(valid: Tensor, message: str, *, has_waited: bool) -> None:
     """Raise unless all is ``valid``. A GPU checks that itself, unless the step ``has_waited``."""
     if not (_can_wait(valid) and (has_waited or not valid.is_cuda)):
