@@ -39,9 +39,9 @@ def test_report():
 def test_patching_twice_is_harmless(build):
     model, ids = narrowed(build()), random_ids(1, 8)
     report = onepass.patch(model)
-    expected = model(ids)[0]
+    expected, hooks = model(ids)[0], list(model.base_model._forward_pre_hooks)
     assert onepass.patch(model) == report
-    assert len(model.base_model._forward_pre_hooks) == 1
+    assert list(model.base_model._forward_pre_hooks) == hooks
     assert torch.equal(model(ids)[0], expected)
 
 

@@ -9,10 +9,8 @@ from models.harness import patched, random_ids
 
 
 @dense_and_sparse
-def test_refuses_training_gradients_and_attention_weights(build):
+def test_refuses_training_and_attention_weights(build):
     model, ids = patched(build()), random_ids(1, 8)
-    with torch.enable_grad(), pytest.raises(RuntimeError, match=r"torch\.no_grad"):
-        model(ids)
     with pytest.raises(ValueError, match="output_attentions"):
         model(ids, output_attentions=True)
     with pytest.raises(RuntimeError, match=r"model\.eval"):

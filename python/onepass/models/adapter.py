@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from onepass.models.children import Kind, child_at, has_hooks, is_plain, with_children
 from onepass.models.padding import Padding
-from onepass.models.projections import export_apart, project
+from onepass.models.projections import align, export_apart, merge, project, separate
 from onepass.models.step import STEP_KEY
 
 
@@ -36,6 +36,11 @@ class FusedModule(nn.Module):
     if TYPE_CHECKING:  # The other attributes are the stock class's.
 
         def __getattr__(self, name: str) -> Any: ...
+
+    @classmethod
+    def op_of(cls, _module: Any, /) -> str:
+        """Return what the report names for this module, which may depend on its weights."""
+        return cls.op
 
     @classmethod
     def obstacle(cls, module: Any) -> str | None:
@@ -79,17 +84,22 @@ class FusedModule(nn.Module):
         """Return the op's result and stock's, if no miniature of a model has this class."""
         return None
 
-    def require_inference(self, *inputs: Tensor | None) -> None:
-        """Raise in training. The ops have no backward pass, so gradients would stop here unseen."""
+    def require_inference(self, *_inputs: Tensor | None) -> None:
+        """Raise in training, whose dropout and checkpointing the ops know nothing of."""
         if self.training:
             raise RuntimeError(
                 f"{self.op}: a patched model cannot train; call model.eval() or onepass.unpatch"
             )
-        if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs):
-            raise RuntimeError(
-                f"{self.op}: a patched model has no gradients; "
-                "run it under torch.no_grad() or torch.inference_mode()"
-            )
+
+    def arrange_weights(self) -> None:
+        """Lay the weights out for the op, with the same values. ``patch`` calls it."""
+        merge(self.projections())
+        for owner in with_children(self, self.absorbed):
+            align(owner)
+
+    def restore_weights(self) -> None:
+        """Undo :meth:`arrange_weights`."""
+        separate(self.projections())
 
     def projections(self) -> list[nn.Module]:
         """Return those of the ``merged`` children that this instance has."""

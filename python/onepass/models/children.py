@@ -7,6 +7,7 @@ from torch import nn
 from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
 
 from onepass.models.code import has_foreign_forward
+from onepass.models.wrappers import has_own_forward
 
 _LINEAR_FORWARD = None if has_foreign_forward(nn.Linear) else nn.Linear.forward
 
@@ -49,7 +50,7 @@ def is_plain(module: object, kind: Kind, family: str = "") -> bool:
         is_of_kind = own.__module__ == family and own.__name__.endswith(kind)
     else:
         is_of_kind = own in kind
-    return is_of_kind and "forward" not in module.__dict__
+    return is_of_kind and not has_own_forward(module)
 
 
 def has_global_hooks() -> bool:
@@ -66,7 +67,7 @@ def is_plain_linear(layer: Any) -> bool:
     """Return whether a call of it is one product with its weight, which nothing else sees."""
     if type(layer) is not nn.Linear or nn.Linear.forward is not _LINEAR_FORWARD:
         return False
-    if "forward" in layer.__dict__ or has_hooks(layer):
+    if has_own_forward(layer) or has_hooks(layer):
         return False
     return type(layer._parameters.get("weight")) is nn.Parameter and "bias" in layer._parameters
 

@@ -6,16 +6,17 @@ import warnings
 import torch
 from torch import nn
 
+from onepass.models import autocast
 from onepass.models.adapter import Adapter, FusedModule
 from onepass.models.backbone import StepHook, masks_for_generate, step_hooks
-from onepass.models.children import stock_type, with_children
+from onepass.models.children import stock_type
 from onepass.models.code import Code
 from onepass.models.families import FAMILIES, find_adapters
 from onepass.models.layout import layout_error
-from onepass.models.planning import Plan, backbones, foreign_code, make_plan
-from onepass.models.projections import align, merge, separate
-from onepass.models.report import PatchReport
+from onepass.models.planning import Plan, backbones, foreign_code, make_plan, plan_singly
+from onepass.models.report import PatchReport, name_the_rest
 from onepass.models.self_check import self_check
+from onepass.models.wrappers import as_when_called, set_class
 
 _MAKE_MASKS = "create_masks_for_generate"
 
@@ -35,14 +36,10 @@ def patch(model: nn.Module) -> PatchReport:
         RuntimeError: The model's classes have a layout that onepass does not know.
     """
     _require_module("patch", model)
-    report, plan = PatchReport(), Plan()
     try:
         adapters = find_adapters(model)
-        for adapter in adapters:
-            family_plan, family_report = _checked_plan(adapter, model)
-            plan |= family_plan
-            report.replaced.update(family_report.replaced)
-            report.skipped.update(family_report.skipped)
+        with as_when_called(model):
+            plan, report = _plan(adapters, model)
     except (AttributeError, ImportError) as error:
         raise layout_error(error) from error
 
@@ -50,17 +47,13 @@ def patch(model: nn.Module) -> PatchReport:
         if module not in plan:
             _restore(module)
     for module, fused in plan.items():
-        module.__class__ = fused
+        set_class(module, fused)
         if isinstance(module, FusedModule):
-            merge(module.projections())
-            for owner in with_children(module, module.absorbed):
-                align(owner)
+            module.arrange_weights()
     for adapter in adapters:
         _install_hooks(adapter, model)
     _release_moved_weights()
 
-    if not adapters:
-        report.skipped[""] = f"no adapter for {type(model).__name__}, only {', '.join(FAMILIES)}"
     if not report.replaced:
         reason = next(iter(report.skipped.values()), "it has no module with a fused op")
         warnings.warn(f"onepass.patch replaced nothing: {reason}", stacklevel=2)
@@ -72,6 +65,7 @@ def unpatch(model: nn.Module) -> None:
     _require_module("unpatch", model)
     for module in model.modules():
         _restore(module)
+        autocast.release(module)
         for key in step_hooks(module):
             del module._forward_pre_hooks[key], module._forward_pre_hooks_with_kwargs[key]
         if getattr(vars(module).get(_MAKE_MASKS), "func", None) is masks_for_generate:
@@ -97,6 +91,39 @@ def _require_module(function: str, model: object) -> None:
         )
 
 
+def _plan(adapters: list[Adapter], model: nn.Module) -> tuple[Plan, PatchReport]:
+    plan, report = Plan(), PatchReport()
+    for adapter in adapters:
+        family_plan, family_report = _checked_plan(adapter, model)
+        plan |= family_plan
+        report.replaced.update(family_report.replaced)
+        report.skipped.update(family_report.skipped)
+    families = {adapter.backbone.__module__ for adapter in adapters}
+    kinds = {stock_type(module) for module in model.modules()}
+    if others := [x for x in kinds if _is_from_transformers(x) and x.__module__ not in families]:
+        plan |= _twins_plan(others, model, report)
+    name_the_rest(model, families, report)
+    if not adapters:
+        report.skipped[""] = f"no adapter for {type(model).__name__}, only {', '.join(FAMILIES)}"
+    return plan, report
+
+
+def _is_from_transformers(kind: type) -> bool:
+    """A checkpoint's own code counts too: it is loaded as ``transformers_modules``."""
+    return kind.__module__.startswith(("transformers.models.", "transformers_modules."))
+
+
+def _twins_plan(kinds: list[type], model: nn.Module, report: PatchReport) -> Plan:
+    from onepass.models.twins import find_twins
+
+    plan = Plan()
+    for adapter, twins in find_twins(kinds):
+        verdicts = self_check(adapter, adapter.backbone.config_class())
+        failures = {twin: verdicts[twin.original] for twin in twins if twin.original in verdicts}
+        plan |= plan_singly(model, twins, failures, report)
+    return plan
+
+
 def _checked_plan(adapter: Adapter, model: nn.Module) -> tuple[Plan, PatchReport]:
     plan, report = make_plan(adapter, model, {})
     if not plan:
@@ -111,8 +138,8 @@ def _checked_plan(adapter: Adapter, model: nn.Module) -> tuple[Plan, PatchReport
 
 def _restore(module: nn.Module) -> None:
     if isinstance(module, FusedModule):
-        separate(module.projections())
-        module.__class__ = stock_type(module)
+        module.restore_weights()
+        set_class(module, stock_type(module))
 
 
 def _release_moved_weights() -> None:
@@ -127,6 +154,7 @@ def _install_hooks(adapter: Adapter, model: nn.Module) -> None:
         is_patched = any(isinstance(module, FusedModule) for module in backbone.modules())
         if is_patched and not step_hooks(backbone):
             backbone.register_forward_pre_hook(StepHook(adapter), with_kwargs=True)
+            autocast.follow_weights(backbone)
         for key, hook in step_hooks(backbone).items():
             backbone._forward_pre_hooks.move_to_end(key)
             hook.code = Code(adapter.backbone.__module__)

@@ -1,6 +1,6 @@
 """Chooses which of a model's modules take a fused class, without changing any."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from onepass.models.code import has_foreign_forward
 from onepass.models.layout import require_known_arguments, require_known_parts
 from onepass.models.report import PatchReport
 from onepass.models.route import route_obstacle
+from onepass.models.wrappers import is_sharded, placement_obstacle, runs_class_forward
 
 Plan = dict[nn.Module, type[FusedModule]]
 Failures = Mapping[type[FusedModule], str]
@@ -33,9 +34,30 @@ def make_plan(adapter: Adapter, model: nn.Module, failures: Failures) -> tuple[P
             report.skipped[name] = reason
         elif fused is not None:
             require_known_parts(module, fused)
-            plan[module], report.replaced[name] = fused, fused.op
-            absorbed |= dict.fromkeys(with_children(module, fused.absorbed)[1:], fused.op)
+            plan[module], report.replaced[name] = fused, fused.op_of(module)
+            absorbed |= dict.fromkeys(
+                with_children(module, fused.absorbed)[1:], fused.op_of(module)
+            )
     return plan, report
+
+
+def plan_singly(
+    model: nn.Module, classes: Sequence[type[FusedModule]], failures: Failures, report: PatchReport
+) -> Plan:
+    """Give the modules the first of these classes that fits, whatever their family, and report it.
+
+    One that its parent has absorbed takes its class too, for the calls in which that gives way.
+    """
+    embeddings = next((x.weight for x in model.modules() if isinstance(x, nn.Embedding)), None)
+    plan = Plan()
+    for name, module in model.named_modules():
+        if fused := next((x for x in classes if isinstance(module, stock_class(x))), None):
+            if not (reason := failures.get(fused) or _obstacle(module, fused, embeddings)):
+                plan[module] = fused
+                report.replaced.setdefault(name, fused.op_of(module))
+            elif name not in report.replaced:
+                report.skipped[name] = reason
+    return plan
 
 
 def backbones(adapter: Adapter, model: nn.Module) -> list[Any]:
@@ -95,14 +117,19 @@ def _obstacle(module: nn.Module, fused: type[FusedModule], embeddings: Tensor | 
     if stock_type(module) is not stock:
         return f"{type(module).__name__} may not compute what {stock.__name__} does"
     for name, value in vars(module).items():
-        if callable(value) and callable(getattr(stock, name, None)):
+        is_harmless = name == "forward" and runs_class_forward(module)
+        if callable(value) and callable(getattr(stock, name, None)) and not is_harmless:
             return f"another library has replaced its {name}"
     if has_global_hooks():
         return "a hook is registered for all modules"
     weight = next(module.parameters())
     dtype = weight.dtype if embeddings is None else embeddings.dtype
-    if dtype not in (torch.bfloat16, torch.float16):
+    if dtype not in (torch.bfloat16, torch.float16) and dtype.itemsize > 1:  # Codes say nothing.
         return f"its weights are {dtype}, not bfloat16 or float16"
+    if obstacle := placement_obstacle(module):
+        return obstacle
+    if any(map(is_sharded, module.parameters(recurse=False))):
+        return "its weights are sharded"
     if weight.device.type not in ("cpu", "cuda"):
         return f"its weights are on {weight.device}, not on the CPU or CUDA"
     if weight.is_cuda and (problem := cuda_problem(weight.device.index)):

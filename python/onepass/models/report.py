@@ -2,14 +2,23 @@
 
 import re
 from collections import Counter
+from collections.abc import Container
 from dataclasses import dataclass, field
 
+from torch import nn
+
+from onepass.models.children import stock_type
+
+_PLAIN = (nn.Linear, nn.Embedding)
 _LAYER_NUMBER = re.compile(r"\b\d+\b")
 
 
 @dataclass(frozen=True, kw_only=True)
 class PatchReport:
     """The outcome for each module, by its name in ``model.named_modules()``.
+
+    Only plain ``nn.Linear`` and ``nn.Embedding`` layers go unnamed, as do the modules that merely
+    hold others, and the parts of one that was left alone.
 
     Attributes:
         replaced: The op that now does each of these modules' work.
@@ -26,6 +35,28 @@ class PatchReport:
         if self.skipped:
             lines += ["Left alone:", *_summarize(self.skipped)]
         return "\n".join(lines)
+
+
+def name_the_rest(model: nn.Module, families: Container[str], report: PatchReport) -> None:
+    """Add the modules that do real work and have no entry, nor lie in one that was left alone.
+
+    Args:
+        model: What was planned.
+        families: The Python modules of the families with an adapter. A class of theirs that only
+            joins its children needs no entry.
+        report: The entries so far.
+    """
+    covered = set[nn.Module]()
+    for name, module in model.named_modules():
+        kind = stock_type(module)
+        if name not in report.replaced and name not in report.skipped and module not in covered:
+            has_weights = bool(list(module.parameters(recurse=False))) and kind not in _PLAIN
+            projects = any(isinstance(child, nn.Linear) for child in module.children())
+            is_glue = kind.__module__ in families or hasattr(kind, "from_pretrained")
+            if has_weights or (projects and not is_glue and kind.forward is not nn.Module.forward):  # type: ignore[attr-defined]
+                report.skipped[name] = f"no op is known to compute {kind.__name__}"
+        if name in report.skipped:
+            covered.update(module.modules())
 
 
 def _summarize(outcomes: dict[str, str]) -> list[str]:

@@ -10,6 +10,7 @@ from torch import nn
 
 from onepass.models.adapter import Adapter
 from onepass.models.children import has_global_hooks, has_hooks, is_plain
+from onepass.models.wrappers import has_own_forward
 
 LINEAR = "linear_attention"
 SLIDING = "sliding_attention"
@@ -34,7 +35,7 @@ def mask_types(adapter: Adapter, config: Any) -> list[str]:
 def route_obstacle(adapter: Adapter, backbone: Any) -> str | None:
     """Return why this backbone's layers, patched or not, can take no shortcuts."""
     family = adapter.backbone.__module__
-    if type(backbone).forward is not adapter.backbone.forward or "forward" in backbone.__dict__:
+    if type(backbone).forward is not adapter.backbone.forward or has_own_forward(backbone):
         return f"its model does not run {adapter.backbone.__name__}.forward"
     if has_global_hooks():
         return "a hook is registered for all modules"
