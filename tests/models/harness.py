@@ -84,11 +84,15 @@ def same_keys(model, selections):
     """
     remaining, agreement = list(selections), []
 
-    def impose(_module, _args, own):
+    def impose(module, args, own):
         imposed = remaining.pop(0).to(own.dtype)
+        # In 5.17 these fill a short list with hidden keys, and their attention takes no -1.
+        is_filled = type(module).__name__ in ("DeepseekV32Indexer", "GlmMoeDsaIndexer") and args
+        if is_filled:
+            own = own.where(args[3].expand(len(own), -1, -1).gather(2, own.long()), -1)
         for one, other in ((own, imposed), (imposed, own)):
             agreement.append((one[..., None] == other[..., None, :]).any(-1)[one >= 0])
-        return imposed
+        return imposed.where(imposed >= 0, imposed[..., :1].relu()) if is_filled else imposed
 
     with contextlib.ExitStack() as hooks:
         for module in model.modules():
@@ -128,14 +132,18 @@ def check_patched(model, run, dtype=torch.bfloat16, slack=0.0):
 def assert_as_if_alone(model, ids, pads, actual, selections=()):
     """Judge each row's last outputs by one stock pass over that row alone, without its padding.
 
-    ``selections`` are those of the patched model's one indexer, over all of ``ids``.
+    ``selections`` are those of the patched model's indexers, over all of ``ids``.
     """
     count = actual.shape[1]
+    indexers = (
+        sum(type(x).__name__.endswith("Indexer") for x in model.modules()) if selections else 0
+    )
+    joined = [torch.cat(selections[first::indexers], dim=1) for first in range(indexers)]
     references = []
     for variant in (narrowed(model), model):
         rows = []
         for row, pad in enumerate(pads):
-            lists = [torch.cat(selections, dim=1)[row, None, pad:]] if selections else []
+            lists = [each[row, None, pad:] for each in joined]
             with same_keys(variant, lists):
                 rows.append(variant(ids[row, None, pad:], use_cache=False)[0][:, -count:])
         references.append(torch.cat(rows))

@@ -181,12 +181,14 @@ class Adapter:
         unfused: Classes that do real work and have no op, with what the report says of them.
         mask_type: The type of the backbone's only mask. With None it takes a dictionary, which has
             a mask for each of ``config.layer_types``.
+        mask_maker: A class that has the backbone as its ``language_model``, and makes its masks.
     """
 
     backbone: Any
     fused: Sequence[type[FusedModule]]
     unfused: Mapping[type[nn.Module], str] = field(default_factory=dict)
     mask_type: str | None = None
+    mask_maker: type[nn.Module] | None = None
 
 
 def stock_class(fused: type[FusedModule]) -> type[nn.Module]:
