@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from onepass.models.children import Kind, child_at, has_hooks, is_plain, with_children
+from onepass.models.children import Kind, child_at, has_hooks, is_plain, stock_type, with_children
 from onepass.models.padding import Padding
 from onepass.models.projections import align, export_apart, merge, project, separate
 from onepass.models.step import STEP_KEY
+from onepass.models.wrappers import splits_columns
 
 
 class FusedModule(nn.Module):
@@ -25,12 +26,14 @@ class FusedModule(nn.Module):
         parts: The children and parameters that ``forward`` knows of, those of absorbed children
             included. Any other means that transformers now computes something else.
         absorbed: Children whose work the op does, and what each must be. They are never called.
+        sharded: Those of them that a ``tp_plan`` may divide by head.
         merged: Linear children with one input, whose products :meth:`project` makes in one call.
     """
 
     op: ClassVar[str]
     parts: ClassVar[str]
     absorbed: ClassVar[Mapping[str, Kind]] = {}
+    sharded: ClassVar[tuple[str, ...]] = ()
     merged: ClassVar[tuple[str, ...]] = ()
 
     if TYPE_CHECKING:  # The other attributes are the stock class's.
@@ -62,7 +65,8 @@ class FusedModule(nn.Module):
         for name, kind in cls.absorbed.items():
             if (child := child_at(module, name)) is None:
                 continue
-            if not is_plain(child, kind, family):
+            is_shard = name in cls.sharded and stock_type(child) in kind and splits_columns(child)  # type: ignore[operator]
+            if not (is_shard or is_plain(child, kind, family)):
                 expected = kind if isinstance(kind, str) else kind[0].__name__
                 return f"its {name} ({type(child).__name__}) is not a plain {expected}"
             if has_hooks(child):

@@ -64,6 +64,20 @@ def is_sharded(tensor: Tensor) -> bool:
     return hasattr(tensor, "device_mesh")
 
 
+def splits_columns(layer: nn.Module) -> bool:
+    """Return whether a call is the class's ``forward`` on this rank's shard, with no collective."""
+    style = _parallel_style(layer)
+    if type(style).__name__ != "ColwiseParallel" or not runs_class_forward(layer):
+        return False
+    return bool(style.use_local_output and style.output_layouts.is_shard())
+
+
+def local(tensor: Any) -> Tensor:
+    """Return this rank's shard of a weight, or the whole of one that is not sharded."""
+    shard: Tensor = tensor.to_local() if is_sharded(tensor) else tensor
+    return shard
+
+
 @contextlib.contextmanager
 def as_when_called(model: nn.Module) -> Iterator[None]:
     """Give each module the shards that its parallel style hands it during a call."""
@@ -73,7 +87,7 @@ def as_when_called(model: nn.Module) -> Iterator[None]:
             if style is not None and style.should_use_local_tensors(module):
                 table = module._parameters
                 stack.callback(table.update, dict(table))
-                table.update({k: x.to_local() for k, x in table.items() if is_sharded(x)})  # type: ignore[arg-type,union-attr]
+                table.update({name: local(weight) for name, weight in table.items()})
         yield
 
 
