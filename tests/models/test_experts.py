@@ -275,8 +275,8 @@ def test_a_hook_on_them_runs():
 def test_they_refuse_training_and_gradients():
     (model, name), inputs = _build("qwen3_next"), _inputs()
     experts = patched(model).get_submodule(name)
-    with torch.enable_grad(), pytest.raises(RuntimeError, match=r"moe: .*torch\.no_grad"):
-        experts(*inputs)
+    with torch.enable_grad(), pytest.raises(RuntimeError, match=r"moe: .*no backward pass"):
+        experts(*inputs).sum().backward()
     with pytest.raises(RuntimeError, match=r"moe: .*model\.eval"):
         experts.train()(*inputs)
 

@@ -101,7 +101,7 @@ class FusedExperts(FusedModule):
         for part in ("gate_up_proj", "down_proj"):
             # A quantised or sharded tensor is a subclass, whose memory does not hold its values.
             weight = module._parameters.get(part)
-            if type(weight) is not nn.Parameter or weight.stride(-1) != 1:
+            if type(weight) not in (nn.Parameter, Tensor) or weight.stride(-1) != 1:
                 return f"its {part} is not a plain parameter with dense rows"
         return cls.weights_difference(module)
 
