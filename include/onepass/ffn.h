@@ -60,7 +60,8 @@ ONEPASS_API onepass_status onepass_swiglu(const onepass_swiglu_args* args,
  *
  * The hidden size K and the width I are multiples of 128. Rows of `x`, the weights and `out` are
  * contiguous and aligned to 16 bytes, and leading axes reduce to one stride. Scales that are read
- * are float32, with any strides along their last two axes. */
+ * are float32, with any strides along their last two axes. A weight's may also be bfloat16, or
+ * e8m0 as uint8: byte e stands for 2^(e - 127), and 255 for NaN. */
 typedef struct onepass_fp8_gate_up_args {
   size_t struct_size;
   onepass_tensor x;        /* [..., K]: e4m3; or float16 or bfloat16, to be quantised by `fp8`. */

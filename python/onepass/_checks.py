@@ -1,5 +1,6 @@
 """The few checks that must precede allocating an output. The C library makes all the others."""
 
+import torch
 from torch import Tensor
 
 MAX_AXIS_SIZE = 2**30
@@ -29,6 +30,13 @@ def values_and_scales(
 ) -> tuple[Tensor, Tensor | None]:
     """Return a plain tensor with no scales, or a pair of codes and scales."""
     return (value, None) if isinstance(value, Tensor) else codes_and_scales(op, name, value)
+
+
+def block_scales(scales: Tensor | None) -> Tensor | None:
+    """Return a weight's scales as the operators take them, which for e8m0 is as bytes."""
+    if isinstance(scales, Tensor) and scales.dtype == torch.float8_e8m0fnu:
+        return scales.view(torch.uint8)
+    return scales
 
 
 def row_width(op: str, name: str, tensor: Tensor) -> int:

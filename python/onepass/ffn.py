@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from onepass._checks import codes_and_scales, require_rank, row_width
+from onepass._checks import block_scales, codes_and_scales, require_rank, row_width
 from onepass._operators import operation, ops, run_op
 from onepass.fp8 import Quantized, ScaleLayout, new_quantized
 
@@ -124,8 +124,8 @@ def fp8_gate_up(
     Args:
         x: e4m3 codes ``[..., K]`` and float32 scales ``[..., K / 128]``; or float16 or bfloat16
             ``[..., K]``, which is first quantised with ``ue8m0`` and ``amax_floor``.
-        gate_up: e4m3 weights ``[2 I, K]``, gate first, and a float32 scale for each block of
-            128 x 128: a checkpoint's ``weight`` and ``weight_scale_inv``.
+        gate_up: e4m3 weights ``[2 I, K]``, gate first, and a float32, bfloat16 or e8m0 scale for
+            each block of 128 x 128: a checkpoint's ``weight`` and ``weight_scale_inv``.
         up: Weights ``[I, K]`` and their scales, if separate. ``gate_up`` is then the gate alone.
         limit: As in :func:`swiglu`.
         alpha: As in :func:`swiglu`.
@@ -141,8 +141,8 @@ def fp8_gate_up(
     """
     op = "fp8_gate_up"
     values, x_scales = (x, None) if isinstance(x, Tensor) else codes_and_scales(op, "x", x)
-    gate_up_weight, gate_up_scales = codes_and_scales(op, "gate_up", gate_up)
-    up_weight, up_scales = (None, None) if up is None else codes_and_scales(op, "up", up)
+    gate_up_weight, gate_up_scales = _weights(op, "gate_up", gate_up)
+    up_weight, up_scales = (None, None) if up is None else _weights(op, "up", up)
     if out is None:
         require_rank(op, "gate_up[0]", gate_up_weight, 2)
         width = gate_up_weight.shape[0] // 2 if up is None else gate_up_weight.shape[0]
@@ -178,7 +178,7 @@ def fp8_ffn(
     Args:
         x: As in :func:`fp8_gate_up`.
         gate_up: As in :func:`fp8_gate_up`.
-        down: e4m3 weights ``[K, I]`` and float32 scales ``[K / 128, I / 128]``.
+        down: e4m3 weights ``[K, I]`` and their scales ``[K / 128, I / 128]``.
         up: As in :func:`fp8_gate_up`.
         limit: As in :func:`swiglu`.
         alpha: As in :func:`swiglu`.
@@ -194,9 +194,9 @@ def fp8_ffn(
     """
     op = "fp8_ffn"
     values, x_scales = (x, None) if isinstance(x, Tensor) else codes_and_scales(op, "x", x)
-    up_weight, up_scales = (None, None) if up is None else codes_and_scales(op, "up", up)
-    gate_up_weight, gate_up_scales = codes_and_scales(op, "gate_up", gate_up)
-    down_weight, down_scales = codes_and_scales(op, "down", down)
+    up_weight, up_scales = (None, None) if up is None else _weights(op, "up", up)
+    gate_up_weight, gate_up_scales = _weights(op, "gate_up", gate_up)
+    down_weight, down_scales = _weights(op, "down", down)
     weights = (gate_up_weight, gate_up_scales, up_weight, up_scales, down_weight, down_scales)
     dtype = _result_type(values, dtype, out)
     if out is None:
@@ -205,6 +205,11 @@ def fp8_ffn(
     fp8 = (ue8m0, amax_floor, multiply_by_inverse)
     run_op(ops.fp8_ffn, values, x_scales, *weights, out, *activation, *fp8)
     return out
+
+
+def _weights(op: str, name: str, value: Quantized) -> tuple[Tensor, Tensor | None]:
+    codes, scales = codes_and_scales(op, name, value)
+    return codes, block_scales(scales)
 
 
 def _result_type(x: Tensor, dtype: torch.dtype | None, out: Tensor | None) -> torch.dtype:

@@ -6,7 +6,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from onepass._checks import row_width, values_and_scales
+from onepass._checks import block_scales, row_width, values_and_scales
 from onepass._operators import operation, ops, run_op
 from onepass.fp8 import Quantized
 
@@ -61,9 +61,10 @@ def linear(
         x: float16 or bfloat16 ``[..., K]``. ``K`` is a multiple of 8, and the rows of ``x`` and of
             the weights start at multiples of 16 bytes.
         *weights: Each is ``[N, K]``, with an ``N`` of its own, and gives ``[..., N]``. It has the
-            type of ``x``; or is float32, and gives float32; or is a pair of e4m3 codes and float32
-            scales for its 128 x 128 blocks, for which ``x`` is quantised in groups of 128. With a
-            leading axis ``G`` on them all, as for a weight per head, ``x`` is ``[..., G, K]``.
+            type of ``x``; or is float32, and gives float32; or is a pair of e4m3 codes and the
+            float32, bfloat16 or e8m0 scales of its 128 x 128 blocks, for which ``x`` is quantised
+            in groups of 128. With a leading axis ``G`` on them all, as for a weight per head, ``x``
+            is ``[..., G, K]``.
         bias: ``[N]`` or ``[G, N]``, in ``x``'s type or float32. For several weights, a sequence.
         norm_weight: ``[K]``, in ``x``'s type or float32: first apply :func:`rms_norm` to ``x``.
         norm_eps: That norm's ``eps``.
@@ -83,7 +84,7 @@ def linear(
         values, scales = values_and_scales("linear", f"weights[{index}]", weight)
         given = outs[index]
         results.append(_new_result(x, values, index) if given is None else given)
-        projections += (values, scales, biases[index], results[index])
+        projections += (values, block_scales(scales), biases[index], results[index])
     norm = (norm_weight, norm_eps, unit_offset)
     run_op(ops.linear, x, *norm, multiply_by_inverse, ue8m0, amax_floor, *projections)
     return tuple(results)

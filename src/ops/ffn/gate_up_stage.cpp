@@ -11,7 +11,7 @@ MatmulOperand check_fp8_weight(const Tensor& weight, const Tensor& scales, int64
                                int64_t k) {
   weight.expect_dtype({ONEPASS_FLOAT8_E4M3}).expect_shape({rows, k});
   check_matrix_layout(weight);
-  scales.expect_dtype({ONEPASS_FLOAT32}).expect_shape({rows / kWeightBlock, k / kFp8GroupSize});
+  expect_block_scale_dtype(scales).expect_shape({rows / kWeightBlock, k / kFp8GroupSize});
   return to_operand(weight, scales);
 }
 

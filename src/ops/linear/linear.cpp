@@ -6,6 +6,7 @@
 
 #include "ops/common/entry.h"
 #include "ops/common/row_output.h"
+#include "ops/matmul/matmul.h"
 #include "runtime/targets.h"
 
 namespace onepass {
@@ -101,12 +102,13 @@ class Linear {
     out.expect_dtype({params_.dtype, ONEPASS_FLOAT32}).expect_rows_like(x_, rows);
     params_.projections.at(params_.count++) = {
         .weight = with_groups(weight.strided()),
-        .scales = with_groups(scales.strided()),
+        .scales = with_groups(scales.byte_strided()),
         .bias = bias.expect_contiguous_rows().float_array(),
         .bias_stride = bias && has_groups_ ? bias.stride(0) : 0,
         .out = by_group(out.expect_contiguous_rows()),
         .rows = rows,
         .weight_dtype = weight.dtype(),
+        .scale_dtype = scales.dtype(),
         .is_out_float32 = out.dtype() == ONEPASS_FLOAT32};
     empty_ = empty_ && out.empty();
   }
@@ -119,7 +121,7 @@ class Linear {
       return;
     }
     if (!scales) reject(names.scales, "a tensor, since the weight is float8_e4m3fn", "none");
-    expect_per_group(scales.expect_dtype({ONEPASS_FLOAT32}),
+    expect_per_group(expect_block_scale_dtype(scales),
                      {ceil_div(weight.count(-2), kWeightBlock),
                       weight.checked_width(kFp8GroupSize) / kFp8GroupSize});
   }

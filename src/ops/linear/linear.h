@@ -10,6 +10,7 @@
 #include "math/fp8.h"
 #include "onepass/linear.h"
 #include "ops/common/row_norm.h"
+#include "ops/matmul/block_scales.h"
 #include "ops/matmul/matmul_plan.h"
 #include "ops/matmul/warp_tile.h"
 #include "runtime/gpu.h"
@@ -29,15 +30,20 @@ struct GroupedRows {
 
 struct Projection {
   Strided weight;  // [group, row]
-  Strided scales;  // [group, block of rows, block of columns]
+  Strided scales;  // [group, block of rows, block of columns], in bytes.
   FloatArray bias;
   int64_t bias_stride;  // From group to group.
   GroupedRows out;
   int rows;
   onepass_dtype weight_dtype;
+  onepass_dtype scale_dtype;
   bool is_out_float32;
 
   [[nodiscard]] ONEPASS_INLINE bool is_fp8() const { return weight_dtype == ONEPASS_FLOAT8_E4M3; }
+
+  [[nodiscard]] ONEPASS_INLINE ScaleRow scales_of(int group, int row) const {
+    return {scales.at<const std::byte>(group, row / kWeightBlock), scales.strides[2], scale_dtype};
+  }
 
   // The last step, for the first `count` sums, which are those of adjacent rows.
   template <typename T, size_t kMost>

@@ -57,8 +57,8 @@ void project(const LinearParams& params, const Projection& projection, int group
     for (int t = 0; t < params.tokens; ++t) {
       const auto& [values, scales] = tokens[t];
       float sum = projection.is_fp8() ? 0 : dot(values, weights);
-      for (size_t i = 0; i < scales.size(); ++i) {
-        sum += scales[i] * *projection.scales.at<const float>(group, row / kWeightBlock, i) *
+      for (int i = 0; i < std::ssize(scales); ++i) {
+        sum += scales[i] * projection.scales_of(group, row)[i] *
                dot(group_of(values, i), group_of(weights, i));
       }
       projection.store<T>(t, group, row, std::array{sum});

@@ -13,9 +13,11 @@
 #include <bit>
 #include <cstddef>
 #include <type_traits>
+#include <utility>
 
 #include "device/dependent_launch.cuh"
 #include "ops/linear/token_items.cuh"
+#include "ops/matmul/block_scales.cuh"
 
 namespace onepass {
 
@@ -26,23 +28,27 @@ class WeightRing {
       : source_(share.projection->weight.at<const Element>(share.group, share.warp_row) +
                     share.part * KBlocks<Element>::kColumns,
                 share.projection->weight.strides[1] * int64_t{sizeof(Element)}),
-        scale_(share.projection->scales.at<const float>(share.group, share.warp_row / kWeightBlock,
-                                                        share.part)),
-        scale_stride_(share.projection->scales.strides[2] * LinearLayout::kParts),
+        source_scales_(share.projection->scales_of(share.group, share.warp_row)),
         tiles_(shared_at(kLayout.stage_offset(0, uniform_warp_index()))),
         scales_(shared_at(LinearLayout::scales_offset(uniform_warp_index()))),
         rows_(share.end_row - share.warp_row),
-        columns_left_(rows_ > 0 ? params.k - share.part * KBlocks<Element>::kColumns : 0) {}
+        columns_left_(rows_ > 0 ? params.k - share.part * KBlocks<Element>::kColumns : 0) {
+    source_scales_.first = source_scales_.address(share.part);
+    source_scales_.step *= LinearLayout::kParts;
+    if (has_narrow_scales() && lane_index() * KBlocks<Element>::kTurnColumns < columns_left_)
+      prefetch_to_l2(source_scales_.address(lane_index()));
+  }
 
   // Starts to copy the next turn's K block. It is a group of copies, even past the last one.
   __device__ void copy_next(int slot) {
     if (columns_left_ > 0) {
       const int own_column = TileSource::first_byte() / static_cast<int>(sizeof(Element));
       source_.copy_to<kLayout.row_tiles>(tile(slot, 0), own_column < columns_left_ ? rows_ : 0);
-      if (std::is_same_v<Element, Float8> && lane_index() == 0)
-        copy_word_async(scales_ + slot * sizeof(float), scale_);
+      if (std::is_same_v<Element, Float8> && !has_narrow_scales()) {
+        const void* scale = next_scale();
+        if (lane_index() == 0) copy_word_async(scales_ + slot * sizeof(float), scale);
+      }
       source_.own += LinearLayout::kTurnBytes;
-      scale_ += scale_stride_;
       columns_left_ -= KBlocks<Element>::kTurnColumns;
     }
     commit_copies();
@@ -52,14 +58,24 @@ class WeightRing {
     return tiles_ + slot * kLayout.slot_bytes() + tile * kWarpTileBytes;
   }
 
-  [[nodiscard]] __device__ float scale(int slot) const {
-    return float_of(load_shared_word(scales_ + slot * sizeof(float)));
+  // Once for each turn. A narrow scale is loaded only now, since copy_next() would have to wait
+  // for it before it could start the ring's other copies.
+  [[nodiscard]] __device__ float take_scale(int slot) {
+    if (!has_narrow_scales()) return float_of(load_shared_word(scales_ + slot * sizeof(float)));
+    return rows_ > 0 ? load_narrow_scale(next_scale(), source_scales_.dtype) : 0;
   }
 
  private:
+  [[nodiscard]] __device__ bool has_narrow_scales() const {
+    return std::is_same_v<Element, Float8> && is_narrow(source_scales_.dtype);
+  }
+
+  __device__ const void* next_scale() {
+    return std::exchange(source_scales_.first, source_scales_.address(1));
+  }
+
   TileSource source_;
-  const float* scale_;
-  int64_t scale_stride_;
+  ScaleRow source_scales_;  // By turn, from the next one to be read.
   SharedAddress tiles_;
   SharedAddress scales_;
   int rows_;
@@ -79,7 +95,7 @@ __device__ void multiply_turn(LinearSums<kLayout>& sums, WeightRing<Element, kLa
 #pragma unroll
   for (int row_tile = 0; row_tile < kLayout.row_tiles; ++row_tile)
     weights[row_tile] = load_tile(ring.tile(slot, row_tile));
-  const float scale = kFp8 ? ring.scale(slot) : 1;
+  const float scale = kFp8 ? ring.take_scale(slot) : 1;
   TileTokens tokens = items.tile(turn, 0);
   __syncwarp();
   ring.copy_next(slot);

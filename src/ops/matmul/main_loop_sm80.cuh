@@ -13,6 +13,7 @@
 #include <cstdint>
 
 #include "device/async_copy.cuh"
+#include "ops/matmul/block_scales.cuh"
 #include "ops/matmul/matmul.h"
 #include "ops/matmul/warp_product_sm80.cuh"
 
@@ -24,8 +25,9 @@ struct WeightBlock {
   int64_t pitch;
   int rows;  // Those from here on count as zeros. Only 16-bit weights may have fewer than a block.
   const void* scales;
-  int64_t scale_pitch;  // From row to row, in MXFP4.
-  int64_t scale_step;   // From K block to K block.
+  int64_t scale_pitch;        // From row to row, in MXFP4.
+  int64_t scale_step;         // From K block to K block.
+  onepass_dtype scale_dtype;  // In FP8.
 };
 
 struct Run {
@@ -72,8 +74,9 @@ class Copier {
                    row(own_token() + i * kTokensAtOnce) * x.pitch + own_token_byte();
     }
     if (thread_index() < Layout::kTokenScales) {
-      scales_ = reinterpret_cast<const std::byte*>(x.scales.row<const float>(row(thread_index())));
-      scale_step_ = x.group_stride * int64_t{sizeof(float)};
+      const ScaleRow scales = x.token_scales(row(thread_index()));
+      scales_ = scales.first;
+      scale_step_ = scales.step;
     }
     start_block();
     move_by(k_block_);
@@ -82,8 +85,14 @@ class Copier {
   // Past the run's end, this writes zeros, so that the main loop needs no branch.
   __device__ __forceinline__ void copy_part(SharedAddress stage, int part) const {
     const bool exists = remaining_ > 0 && (!kIsRagged || k_block_ < own_k_blocks_);
-    if (part == 0 && thread_index() < Layout::kTokenScales + Layout::kWeightScales)
-      copy_word_async(stage + Layout::kScalesOffset + 4 * thread_index(), scales_, exists);
+    if (part == 0 && thread_index() < Layout::kTokenScales + Layout::kWeightScales) {
+      const SharedAddress own = stage + Layout::kScalesOffset + 4 * thread_index();
+      if (Layout::kFp8 && exists && is_narrow(scale_dtype_)) {
+        copy_scale(own, scales_, scale_dtype_);
+      } else {
+        copy_word_async(own, scales_, exists);
+      }
+    }
 #pragma unroll
     for (int i = part; i < kTokenCopies; i += kParts) copy_tokens(stage, i, exists);
 #pragma unroll
@@ -130,6 +139,7 @@ class Copier {
     scales_ = static_cast<const std::byte*>(block.scales) +
               (Layout::kMxfp4 ? thread_index() * block.scale_pitch : 0);
     scale_step_ = block.scale_step;
+    scale_dtype_ = block.scale_dtype;
   }
 
   __device__ __forceinline__ void move_by(int64_t k_blocks) {
@@ -179,6 +189,7 @@ class Copier {
   const std::byte* scales_ = nullptr;
   int64_t weight_stride_ = 0;
   int64_t scale_step_ = 0;
+  onepass_dtype scale_dtype_ = ONEPASS_FLOAT32;
 };
 
 // ---- Main loop ----------------------------------------------------------------------------------
@@ -254,12 +265,14 @@ __device__ inline WeightBlock dense_block(const MatmulParams& params, int number
   const bool is_gated = params.shape.is_gated;
   const MatmulOperand& matrix = is_gated && number % 2 == 1 ? params.up : params.weight;
   const int block = is_gated ? number / 2 : number;
+  const ScaleRow scales = matrix.block_scales(block);
   return {.first_row = static_cast<const std::byte*>(matrix.data) +
                        int64_t{block} * kWeightBlock * matrix.pitch,
           .pitch = matrix.pitch,
           .rows = params.shape.width - block * kWeightBlock,
-          .scales = matrix.scales.row<const float>(block),
-          .scale_step = matrix.group_stride * int64_t{sizeof(float)}};
+          .scales = scales.first,
+          .scale_step = scales.step,
+          .scale_dtype = scales.dtype};
 }
 
 }  // namespace onepass::tiled

@@ -16,11 +16,16 @@ void check_matrix_layout(const Tensor& matrix) {
   }
 }
 
+const Tensor& expect_block_scale_dtype(const Tensor& scales) {
+  return scales.expect_dtype({ONEPASS_FLOAT32, ONEPASS_BFLOAT16, ONEPASS_UINT8});
+}
+
 MatmulOperand to_operand(const Tensor& matrix, const Tensor& scales) {
   return {.data = matrix.data(),
           .pitch = matrix.rows().stride * element_bytes(matrix.dtype()),
           .scales = scales.rows(),
-          .group_stride = scales ? scales.stride(-1) : 0};
+          .group_stride = scales ? scales.stride(-1) : 0,
+          .scale_dtype = scales.dtype()};
 }
 
 #ifdef ONEPASS_WITH_CUDA

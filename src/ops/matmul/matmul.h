@@ -10,6 +10,7 @@
 #include "core/views.h"
 #include "ops/common/row_output.h"
 #include "ops/common/swiglu_steps.h"
+#include "ops/matmul/block_scales.h"
 #include "ops/matmul/matmul_plan.h"
 
 namespace onepass {
@@ -22,11 +23,21 @@ struct MatmulOperand {
   // For FP8: a row of scales for each token, or for each block of kWeightBlock weight rows.
   Rows scales;
   int64_t group_stride;
+  onepass_dtype scale_dtype;
+
+  [[nodiscard]] ONEPASS_INLINE ScaleRow token_scales(int token) const {
+    return ScaleRow::of(scales.row<const float>(token), ONEPASS_FLOAT32, 0, group_stride);
+  }
+
+  [[nodiscard]] ONEPASS_INLINE ScaleRow block_scales(int block) const {
+    return ScaleRow::of(scales.data, scale_dtype, block * scales.stride, group_stride);
+  }
 
   [[nodiscard]] MatmulOperand from_block(int block) const {
     MatmulOperand rest = *this;
     rest.data = static_cast<char*>(data) + int64_t{block} * kWeightBlock * pitch;
-    rest.scales.data = scales.row<float>(block);
+    rest.scales.data =
+        static_cast<char*>(scales.data) + block * scales.stride * scale_bytes(scale_dtype);
     return rest;
   }
 };
@@ -55,6 +66,9 @@ struct MatmulScratch {
 
 // Checks that TMA and 16-byte stores can address the rows of `matrix`.
 void check_matrix_layout(const Tensor& matrix);
+
+// Checks the type of an FP8 weight's scales, and returns them.
+const Tensor& expect_block_scale_dtype(const Tensor& scales);
 
 // For a checked matrix and, if it is FP8, its scales.
 MatmulOperand to_operand(const Tensor& matrix, const Tensor& scales = {});

@@ -19,10 +19,6 @@ std::vector<float> read_row(const MatmulOperand& operand, int row, const MatmulS
                       : widen(static_cast<const T*>(start), shape.k);
 }
 
-float scale_of(const MatmulOperand& operand, int row, int group) {
-  return operand.scales.row<const float>(row)[group * operand.group_stride];
-}
-
 // R(x * transpose(weight)) for the tokens from `first` on, whose rows are `x`.
 template <typename T>
 Matrix multiply(const MatmulParams& params, int first, const Matrix& x,
@@ -37,8 +33,8 @@ Matrix multiply(const MatmulParams& params, int first, const Matrix& x,
         const auto part = [group](std::span<const float> row) {
           return row.subspan(size_t{kFp8GroupSize} * group, kFp8GroupSize);
         };
-        sum += scale_of(params.x, first + t, group) *
-               scale_of(weight, column / kWeightBlock, group) * dot(part(x[t]), part(weights));
+        sum += params.x.token_scales(first + t)[group] *
+               weight.block_scales(column / kWeightBlock)[group] * dot(part(x[t]), part(weights));
       }
       sums[t][column] = round_to<T>(sum);
     }

@@ -6,6 +6,7 @@
 
 #include "device/tma_sm90.cuh"
 #include "device/wgmma_sm90a.cuh"
+#include "ops/matmul/block_scales.cuh"
 #include "ops/matmul/matmul.h"
 #include "runtime/tensor_map.h"
 
@@ -40,28 +41,25 @@ struct OperandMaps {
   }
 };
 
-// The scales of a token or of a weight block, by K block. A token or weight block past the end of
-// its matrix gets the last one's scales.
-class ScaleRow {
- public:
-  ScaleRow() = default;
+// A token or a weight block past the end of its matrix gets the last one's scales.
+__device__ inline ScaleRow token_scales(const MatmulParams& params, int token) {
+  return params.x.token_scales(min(token, params.shape.tokens - 1));
+}
 
-  __device__ static ScaleRow of_token(const MatmulParams& params, int token) {
-    return {params.x, min(token, params.shape.tokens - 1)};
+__device__ inline ScaleRow weight_scales(const MatmulParams& params, int block, bool is_up) {
+  const MatmulOperand& weights = is_up ? params.up : params.weight;
+  return weights.block_scales(min(block, (params.shape.width - 1) / kWeightBlock));
+}
+
+// A lane's arrival, once its copies have ended. Only an ordinary arrival publishes the plain stores
+// of copy_scale(). The copies then add one arrival to the count, and make that one themselves.
+__device__ inline void arrive_after_scales(Mbarrier full, onepass_dtype dtype) {
+  if (is_narrow(dtype)) {
+    asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];" ::"r"(full.address) : "memory");
+    full.arrive();
+  } else {
+    full.arrive_after_copies();
   }
-
-  __device__ static ScaleRow of_weights(const MatmulParams& params, int block, bool is_up) {
-    return {is_up ? params.up : params.weight, min(block, params.shape.width / kWeightBlock - 1)};
-  }
-
-  __device__ const float* operator[](int k_block) const { return first_ + k_block * stride_; }
-
- private:
-  __device__ ScaleRow(const MatmulOperand& operand, int row)
-      : first_(operand.scales.row<const float>(row)), stride_(operand.group_stride) {}
-
-  const float* first_;
-  int64_t stride_;
-};
+}
 
 }  // namespace onepass

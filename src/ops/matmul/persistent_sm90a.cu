@@ -161,19 +161,19 @@ __device__ void produce_scales(const MatmulParams& params, const TileScheduler& 
   const int token = half * 64 + lane_index();
   PipelineState state(Storage::kStages, 0, 1);
   scheduler.for_each_tile([&](const WorkTile& tile) {
-    const auto first = ScaleRow::of_token(params, tile.first_token + token);
-    const auto second = ScaleRow::of_token(params, tile.first_token + token + kWarpSize);
+    const auto first = token_scales(params, tile.first_token + token);
+    const auto second = token_scales(params, tile.first_token + token + kWarpSize);
     const auto weights =
-        ScaleRow::of_weights(params, tile.weight_block(is_gated, half), is_gated && half == 1);
+        weight_scales(params, tile.weight_block(is_gated, half), is_gated && half == 1);
 #pragma unroll 1
     for (int k_block = tile.first_k_block; k_block < tile.end_k_block; ++k_block, state.advance()) {
       PipelineBarriers(Storage::get().empty).wait_for_previous(state);
       const StageScales& scales = Storage::get().scales[state.slot()];
-      copy_word_async(shared_address(&scales.tokens[token]), first[k_block]);
-      copy_word_async(shared_address(&scales.tokens[token + kWarpSize]), second[k_block]);
+      copy_word_async(shared_address(&scales.tokens[token]), first.address(k_block));
+      copy_word_async(shared_address(&scales.tokens[token + kWarpSize]), second.address(k_block));
       if (lane_index() == 0)
-        copy_word_async(shared_address(&scales.weights[half]), weights[k_block]);
-      PipelineBarriers(Storage::get().full)[state.slot()].arrive_after_copies();
+        copy_scale(shared_address(&scales.weights[half]), weights.address(k_block), weights.dtype);
+      arrive_after_scales(PipelineBarriers(Storage::get().full)[state.slot()], weights.dtype);
     }
   });
   wait_for_all_copies();

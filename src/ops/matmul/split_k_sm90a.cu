@@ -164,23 +164,27 @@ template <int kTokens>
 class ScaleCopies {
  public:
   __device__ ScaleCopies(const MatmulParams& params, const WorkTile& tile)
-      : weights_(ScaleRow::of_weights(params, tile.weight_block, tile.is_up)) {
+      : weights_(weight_scales(params, tile.weight_block, tile.is_up)) {
 #pragma unroll
     for (int i = 0; i < kPerLane; ++i)
-      tokens_[i] = ScaleRow::of_token(params, tile.first_token + i * kWarpSize + lane_index());
+      tokens_[i] = token_scales(params, tile.first_token + i * kWarpSize + lane_index());
     // Like the weights, their scales are in no cache.
     for (int k_block = lane_index(); k_block < tile.k_blocks; k_block += kWarpSize)
-      prefetch_to_l2(weights_[tile.first_k_block + k_block]);
+      prefetch_to_l2(weights_.address(tile.first_k_block + k_block));
   }
 
-  __device__ void copy(int k_block, const SharedStorage<kTokens>::Scales& scales) const {
+  // Ends with the lane's arrival at `full`.
+  __device__ void copy(int k_block, const SharedStorage<kTokens>::Scales& scales,
+                       Mbarrier full) const {
 #pragma unroll
     for (int i = 0; i < kPerLane; ++i) {
       const int token = i * kWarpSize + lane_index();
       if (token < kTokens)
-        copy_word_async(shared_address(&scales.tokens[token]), tokens_[i][k_block]);
+        copy_word_async(shared_address(&scales.tokens[token]), tokens_[i].address(k_block));
     }
-    if (lane_index() == 0) copy_word_async(shared_address(&scales.weights), weights_[k_block]);
+    if (lane_index() == 0)
+      copy_scale(shared_address(&scales.weights), weights_.address(k_block), weights_.dtype);
+    arrive_after_scales(full, weights_.dtype);
   }
 
  private:
@@ -213,8 +217,11 @@ __device__ void produce_inputs(const MatmulParams& params, const OperandMaps& ma
       tma_load(shared_address(&storage.stages.x[slot]), maps.x,
                OperandMaps::coordinates(tile.first_token, k_block), full);
     }
-    if constexpr (kScaled) scales->copy(k_block, storage.scales[slot]);
-    full.arrive_after_copies();
+    if constexpr (kScaled) {
+      scales->copy(k_block, storage.scales[slot], full);
+    } else {
+      full.arrive_after_copies();
+    }
   }
 }
 
