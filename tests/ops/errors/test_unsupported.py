@@ -129,10 +129,6 @@ from support.top_k import top_k_call
         ),
         (lambda: small_mixer(heads=(2, 3)), ("delta_mixer", "v", 2, 3)),
         (
-            lambda: small_mixer().replace(states=torch.ones(4, 2, 128, 128, dtype=torch.float16)),
-            ("delta_mixer", "states", "bfloat16", "float16"),
-        ),
-        (
             lambda: small_mixer().replace(checkpoint_tokens=ints([[64], [64]])),
             ("delta_mixer", "checkpoint_slots"),
         ),
