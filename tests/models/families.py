@@ -71,10 +71,24 @@ _KIMI |= {
 }
 _ONE_WINDOW = {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1}
 _MIXTRAL = _DENSE | {"intermediate_size": 128, "num_local_experts": 2, "num_experts_per_tok": 2}
+# As in Phi-4-mini, three quarters of a head rotate.
+_PHI3 = _DENSE | {"partial_rotary_factor": 0.75, "sliding_window": 9}
+_DSA = _COMMON | _EXPERTS | _LATENT
+_DSA |= {
+    "num_hidden_layers": 2,
+    "mlp_layer_types": ["dense", "sparse"],
+    "intermediate_size": 192,
+    "n_routed_experts": 2,
+    "n_group": 1,
+    "topk_group": 1,
+    "index_topk": 16,
+    "index_n_heads": 8,
+}
 _CONFIGS = {
     "llama": ("LlamaConfig", _DENSE),
     "mistral": ("MistralConfig", _DENSE | {"sliding_window": 9}),
     "mixtral": ("MixtralConfig", _MIXTRAL | {"sliding_window": 9}),
+    "phi3": ("Phi3Config", _PHI3),
     "qwen2": ("Qwen2Config", _DENSE | _ONE_WINDOW),
     "qwen3": ("Qwen3Config", _DENSE),
     "qwen3_moe": ("Qwen3MoeConfig", _DENSE | _EXPERTS | {"num_experts": 2, "mlp_only_layers": [0]}),
@@ -82,6 +96,7 @@ _CONFIGS = {
     "qwen3_5_moe": ("Qwen3_5MoeTextConfig", _QWEN3_5 | _QWEN_EXPERTS),
     "qwen3_next": ("Qwen3NextConfig", _HYBRID | _QWEN_EXPERTS),
     "kimi_linear": ("KimiLinearConfig", _KIMI),
+    "deepseek_v32": ("DeepseekV32Config", _DSA),
     "deepseek_v4": ("DeepseekV4Config", _DEEPSEEK),
 }
 FAMILIES = [*_CONFIGS, "glm5_next"]

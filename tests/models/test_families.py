@@ -1,5 +1,7 @@
 """What must hold for every family."""
 
+import importlib
+
 import pytest
 import torch
 
@@ -14,18 +16,21 @@ from models.harness import (
     random_ids,
     run_steps,
 )
+from onepass.models.adapter import stock_class
 
 GENERATE = {"max_new_tokens": 6, "output_logits": True, "return_dict_in_generate": True}
 
 _LLAMA = {"gqa": 2, "rms_norm": 5, "swiglu": 2}
 _HYBRID = _LLAMA | {"gqa": 1, "delta_step": 1}
+_DSA = {"sparse_append": 2, "sparse_attention": 2, "rms_norm": 9, "swiglu": 2, "route": 1, "moe": 1}
 DECODE_OPS = {
-    **dict.fromkeys(("llama", "mistral", "qwen2", "qwen3"), _LLAMA),
+    **dict.fromkeys(("llama", "mistral", "phi3", "qwen2", "qwen3"), _LLAMA),
     "mixtral": {"gqa": 2, "rms_norm": 5, "route": 2, "moe": 2},
     "qwen3_moe": _LLAMA | {"swiglu": 1, "route": 1, "moe": 1},
     "qwen3_5": _HYBRID,
     **dict.fromkeys(("qwen3_5_moe", "qwen3_next"), _HYBRID | {"route": 2, "moe": 2}),
     "kimi_linear": {"delta_step": 1, "rms_norm": 7, "swiglu": 2, "route": 1, "moe": 1},
+    "deepseek_v32": _DSA | {"select_append": 2, "select_keys": 2},
     "glm5_next": {
         "delta_step": 1,
         "sparse_append": 2,
@@ -50,7 +55,7 @@ DECODE_OPS = {
 }
 
 # In a GPU's decode step, `linear` takes the norm of each sparse layer's query latent.
-NORMS_IN_LINEAR = {"glm5_next": 2, "deepseek_v4": 3}
+NORMS_IN_LINEAR = {"glm5_next": 2, "deepseek_v32": 2, "deepseek_v4": 3}
 
 
 @pytest.mark.heavy
@@ -64,7 +69,16 @@ def test_prefill_and_32_decode_steps(family, device):
     assert +counts == {op: calls * len(steps) for op, calls in DECODE_OPS[family].items()}
 
 
-@pytest.mark.parametrize("family", [*KINDS, "qwen2"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_ops_take_the_sizes_of_the_published_model(family):
+    adapter = importlib.import_module(f"onepass.models.{family}").ADAPTER
+    classes = {stock_class(fused): fused for fused in adapter.fused}
+    with torch.device("meta"):
+        modules = adapter.backbone(adapter.backbone.config_class()).modules()
+    assert {classes[type(x)].obstacle(x) for x in modules if type(x) in classes} == {None}
+
+
+@pytest.mark.parametrize("family", [*KINDS, "qwen2", "deepseek_v32"])
 def test_left_padding_over_steps_of_any_length(family, device):
     """The last row is all padding in the first step."""
     model, ids, pads = tiny(family).to(device), random_ids(3, 56, device), [0, 3, 13]

@@ -60,17 +60,15 @@ class FusedRouter(FusedModule):
         if self.difference(self) or not self.takes(hidden_states):
             return super().forward(hidden_states, *([] if input_ids is None else [input_ids]))
         x = with_dense_rows(hidden_states.reshape(-1, weight.shape[1]))
-        self.require_inference(x, weight)
+        self.require_inference()
         logits = x.new_empty((x.shape[0], weight.shape[0]), dtype=torch.float32)
         formula = self.formula(input_ids)
         weights, ids = route(
             x, weight, self.top_k, round_logits=self.rounds, logits=logits, **formula
         )
         if self.rounds:
-            logits, weights = (
-                logits.to(dtype),
-                weights.to(dtype) if self.rounds_weights else weights,
-            )
+            logits = logits.to(dtype)
+            weights = weights.to(dtype) if self.rounds_weights else weights
         return logits, weights, ids.long()
 
     def takes(self, x: Tensor) -> bool:
