@@ -84,15 +84,25 @@ class FusedResidualLayer(FusedDecoderLayer):
             residual, x = carry
         else:
             residual = with_dense_rows(hidden_states).clone()
-            x = self._norm(self.input_layernorm, residual)
-        update = self.mix_tokens(x, kwargs)[0]
-        update = self.mlp(self._norm(self.post_attention_layernorm, update, residual))
+            x = self.normalize(self.input_layernorm, residual)
+        update, *others = self.mix_tokens(x, kwargs)
+        update = self.feed_forward(update, residual)
         if (following := self.successor(step)) is None:
-            return residual.add_(update)
-        step.carry = (residual, self._norm(following.input_layernorm, update, residual))
+            residual.add_(update)
+        else:
+            step.carry = (residual, self.normalize(following.input_layernorm, update, residual))
+        return self.output(residual, others)
+
+    def feed_forward(self, update: Tensor, residual: Tensor) -> Any:
+        """Add the mixer's update to the residual, in place, and return the MLP's update."""
+        return self.mlp(self.normalize(self.post_attention_layernorm, update, residual))
+
+    def output(self, residual: Tensor, _others: list[Any], /) -> Any:
+        """Return what the stock layer does, given the mixer's results after its first."""
         return residual
 
-    def _norm(self, norm: Any, x: Tensor, residual: Tensor | None = None) -> Tensor:
+    def normalize(self, norm: Any, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        """Return a norm of ``x``, or of ``residual`` once ``x`` is added to it."""
         weight = norm.weight
         self.require_inference(x, weight)
         return rms_norm(x, weight, epsilon(norm), residual=residual, unit_offset=self.unit_offset)
