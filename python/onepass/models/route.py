@@ -41,7 +41,7 @@ def route_obstacle(adapter: Adapter, backbone: Any) -> str | None:
         return "a hook is registered for all modules"
     if backbone._forward_hooks_with_kwargs:
         return "a hook on its model can read the mask"
-    if _has_foreign_attention(backbone.config):
+    if has_foreign_attention(backbone.config):
         return "another library has replaced transformers' attention function"
     rotary = backbone._modules.get("rotary_emb")
     if rotary is not None and (
@@ -66,7 +66,7 @@ def route_obstacle(adapter: Adapter, backbone: Any) -> str | None:
     return None
 
 
-def _has_foreign_attention(config: Any) -> bool:
+def has_foreign_attention(config: Any) -> bool:
     """Return whether other code is registered under the name ``sdpa`` or ``eager``, and in use."""
     from transformers.integrations.sdpa_attention import sdpa_attention_forward
     from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
