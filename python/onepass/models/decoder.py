@@ -15,6 +15,7 @@ from onepass.models.snapshot import Placement, Settings
 from onepass.models.step import cache_keyword
 from onepass.runtime import check_bad_values
 
+_IDLE_HOOKS = ("onepass.models.autocast", "transformers.utils.output_capturing")
 _CHANGED = "step: the model has changed since {}; call prefill again"
 
 
@@ -153,8 +154,7 @@ def _raise_reports(device: torch.device) -> None:
 def _has_foreign_hook(module: nn.Module) -> bool:
     """Ignore our own hook, and the idle ones that ``output_hidden_states`` leaves behind."""
     return any(
-        not isinstance(hook, StepHook)
-        and getattr(hook, "__module__", None) != "transformers.utils.output_capturing"
+        not isinstance(hook, StepHook) and getattr(hook, "__module__", None) not in _IDLE_HOOKS
         for hook in (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
     )
 

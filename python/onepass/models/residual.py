@@ -13,6 +13,7 @@ from onepass.models.children import epsilon, has_hooks
 from onepass.models.layers import FusedRMSNorm, with_dense_rows
 from onepass.models.route import is_linear, mixer_of
 from onepass.models.step import Step, step_of
+from onepass.models.wrappers import execution_device
 from onepass.norm import rms_norm
 
 _ATTENTION_ONLY = ("position_embeddings", "position_ids", "prev_topk_indices")
@@ -64,7 +65,8 @@ class FusedDecoderLayer(FusedModule):
         if following is None or type(following) is not type(self):
             return None
         is_private = not (has_hooks(self) or has_hooks(following))
-        return following if is_private and not self.difference(following) else None
+        is_near = execution_device(following) == execution_device(self)
+        return following if is_private and is_near and not self.difference(following) else None
 
 
 class FusedResidualLayer(FusedDecoderLayer):
