@@ -87,8 +87,8 @@ ONEPASS_API onepass_status onepass_route(const onepass_route_args* args,
  * rows are contiguous and start at multiples of 16 bytes. Both have one of these formats:
  *
  *   16-bit  The result's type, with no scales.
- *   FP8     e4m3, and a float32 scale for each block of 128 x 128, with any strides. The expert is
- *           then onepass_fp8_ffn, which also quantises x and the SwiGLU.
+ *   FP8     e4m3, and a scale for each block of 128 x 128, with the types and strides of
+ *           ffn.h. The expert is then onepass_fp8_ffn, which also quantises x and the SwiGLU.
  *   MXFP4   uint8 or int8, with half as many columns: two e2m1 codes in a byte, the even column in
  *           the low bits. Each 32 columns of a row have a uint8 scale, 2^(byte - 127). Rows of
  *           scales are contiguous and start at multiples of 4 bytes. A weight is

@@ -5,7 +5,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from onepass._checks import require_rank, values_and_scales
+from onepass._checks import block_scales, require_rank, values_and_scales
 from onepass._operators import operation, ops, run_op
 from onepass.fp8 import Quantized
 
@@ -21,12 +21,12 @@ def _matrices(op: str, name: str, value: Tensor | Quantized) -> tuple[Tensor, Te
     """Checkpoints spell MXFP4 in several ways, and the operator takes it as rows of bytes."""
     codes, scales = values_and_scales(op, name, value)
     if scales is None or codes.dtype not in _PACKED_TYPES:
-        return codes, scales
+        return codes, block_scales(scales)
     if codes.dtype == torch.float4_e2m1fn_x2:
         codes = codes.view(torch.uint8)
     if codes.dim() == 4 and codes.stride()[2:] == (_MXFP4_GROUP_BYTES, 1):
         codes = codes.flatten(2)
-    return codes, scales.view(torch.uint8) if scales.dtype == torch.float8_e8m0fnu else scales
+    return codes, block_scales(scales)
 
 
 def _result_type(x: Tensor) -> torch.dtype:
@@ -130,9 +130,10 @@ def moe(
         weights: ``[T, k]``, in float32 or the result's type, with ``k`` up to 32.
         ids: Integers ``[T, k]``: each route's expert.
         gate_up: ``[E, 2 I, H]``, gate first, with ``E`` up to 1024. It has the result's type, or is
-            a pair of codes and scales. FP8 is e4m3 with a float32 scale for each block of
-            128 x 128; then ``x`` and the SwiGLU are quantised, as in :func:`onepass.fp8_ffn`. MXFP4
-            is bytes with two codes each, and an e8m0 scale for each 32 codes of a row.
+            a pair of codes and scales. FP8 is e4m3 with a float32, bfloat16 or e8m0 scale for each
+            block of 128 x 128; then ``x`` and the SwiGLU are quantised, as in
+            :func:`onepass.fp8_ffn`. MXFP4 is bytes with two codes each, and an e8m0 scale for each
+            32 codes of a row.
         down: ``[E, H, I]``, in the same form.
         limit: As in :func:`onepass.swiglu`.
         expert_map: Integers, from each id to one of the ``E`` experts, as under expert parallelism.

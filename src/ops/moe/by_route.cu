@@ -22,6 +22,7 @@
 #include "device/mxfp4.cuh"
 #include "device/pairs.cuh"
 #include "device/warp.cuh"
+#include "ops/matmul/block_scales.cuh"
 #include "ops/moe/moe_plan.h"
 
 namespace onepass {
@@ -40,10 +41,12 @@ struct Segment {
   std::array<const void*, 2> scales;  // Of the upper rows and the lower; in MXFP4, of their first.
 };
 
-struct RowStrides {
+// Strides are in bytes.
+struct WeightLayout {
   int64_t row;
-  int64_t to_lower;   // From the upper 8 rows to the lower.
-  int64_t scale_row;  // In MXFP4.
+  int64_t to_lower;           // From the upper 8 rows to the lower.
+  int64_t scale_row;          // In MXFP4.
+  onepass_dtype scale_dtype;  // In FP8.
 };
 
 template <typename Element>
@@ -55,13 +58,35 @@ constexpr int kSegmentColumns = sizeof(Element) == 1 ? 128 : 64;
 template <typename Element>
 __device__ const void* scale_of(const ExpertWeights& weights, int expert, int row, int segment) {
   if constexpr (std::is_same_v<Element, Float8>) {
-    return weights.scale(expert, row / kWeightBlock, segment);
+    return weights.block_scales(expert, row / kWeightBlock).address(segment);
   } else if constexpr (std::is_same_v<Element, Float4Pair>) {
     return weights.row_scales(expert, row) + segment * (kSegmentColumns<Element> / kMxfp4GroupSize);
   } else {
     return nullptr;
   }
 }
+
+// A block's scale as it is stored, so that its load can stay in flight.
+class StoredScale {
+ public:
+  // A branch on the type would end in a conversion, which waits for the load.
+  __device__ void load(const void* source, onepass_dtype dtype) {
+    asm volatile(
+        "{ .reg .pred p; setp.eq.u32 p, %2, 1; @p ld.global.u8 %0, [%1];"
+        " setp.eq.u32 p, %2, 2; @p ld.global.u16 %0, [%1];"
+        " setp.eq.u32 p, %2, 4; @p ld.global.u32 %0, [%1]; }"
+        : "+r"(bits_)
+        : "l"(source), "r"(scale_bytes(dtype)));
+  }
+
+  [[nodiscard]] __device__ float value(onepass_dtype dtype) const {
+    const auto stored = std::bit_cast<std::array<uint16_t, 2>>(bits_);
+    return is_narrow(dtype) ? load_narrow_scale(stored.data(), dtype) : float_of(bits_);
+  }
+
+ private:
+  uint32_t bits_ = 0;
+};
 
 // Multiplies *batches* of four segments, each of which is known to 8 adjacent lanes. The weights
 // pass through a stage of shared memory for each segment, which the next batch refills at once.
@@ -74,8 +99,8 @@ __device__ const void* scale_of(const ExpertWeights& weights, int expert, int ro
 template <typename T, typename Element>
 class SegmentProduct {
  public:
-  __device__ SegmentProduct(const RowStrides& strides, const Fp8Options& options)
-      : strides_(strides),
+  __device__ SegmentProduct(const WeightLayout& layout, const Fp8Options& options)
+      : layout_(layout),
         options_(options),
         stages_(shared_address(dynamic_shared<char>(warp_index() * kWarpSegments * kStageBytes))) {}
 
@@ -83,15 +108,16 @@ class SegmentProduct {
   __device__ void load_scales(const Segment& own) {
     next_weights_ = own.weights;
     if (kFp8 && own.weights != nullptr) {
-      next_scales_ = {*static_cast<const float*>(own.scales[0]),
-                      *static_cast<const float*>(own.scales[1])};
+#pragma unroll
+      for (int half = 0; half < 2; ++half)
+        next_scales_[half].load(own.scales[half], layout_.scale_dtype);
     }
     // A segment past the end has the last one's scales.
 #pragma unroll
     for (int i = 0; kMxfp4 && i < 2 * kWarpSegments; ++i) {
       const auto* first =
           static_cast<const uint8_t*>(pointer_from_lane(own.scales[i % 2], i / 2 * 8));
-      next_exponents_[i] = first[lane_index() / 4 * strides_.scale_row + lane_index() % 4];
+      next_exponents_[i] = first[lane_index() / 4 * layout_.scale_row + lane_index() % 4];
     }
   }
 
@@ -117,7 +143,8 @@ class SegmentProduct {
   // `next` is the following batch, if there is one.
   __device__ void multiply(SegmentSums* sums, int segments, const std::optional<Segment>& next) {
     if (is_vector_new_) prepare_vector();
-    const std::array factors{vector_scale_ * next_scales_[0], vector_scale_ * next_scales_[1]};
+    const std::array factors{vector_scale_ * next_scales_[0].value(layout_.scale_dtype),
+                             vector_scale_ * next_scales_[1].value(layout_.scale_dtype)};
     const auto exponents = next_exponents_;
     if (next) {
       load_scales(*next);
@@ -170,11 +197,11 @@ class SegmentProduct {
     const std::byte* first = pointer_from_lane(next_weights_, 8 * segment);
     const int row = lane_index() / kRowLanes;
     const int byte = lane_index() % kRowLanes * 16;
-    const std::byte* own = first + row * strides_.row + byte;
+    const std::byte* own = first + row * layout_.row + byte;
 #pragma unroll
     for (int i = 0; i < kRows; i += kRowsAtOnce) {
       stream_async(place(row, byte) + segment * kStageBytes + i * kRowBytes,
-                   own + i % 8 * strides_.row + i / 8 * strides_.to_lower, first != nullptr);
+                   own + i % 8 * layout_.row + i / 8 * layout_.to_lower, first != nullptr);
     }
     commit_copies();
   }
@@ -246,7 +273,7 @@ class SegmentProduct {
     return product;
   }
 
-  const RowStrides& strides_;
+  const WeightLayout& layout_;
   const Fp8Options& options_;
   SharedAddress stages_;
   std::conditional_t<kMxfp4, Mxfp4Table, std::monostate> table_;
@@ -257,7 +284,7 @@ class SegmentProduct {
 
   // Of the batch whose loads have been started.
   const std::byte* next_weights_ = nullptr;
-  std::array<float, 2> next_scales_{};
+  std::array<StoredScale, 2> next_scales_;
   std::array<uint32_t, 2 * kWarpSegments> next_exponents_{};
   std::array<Vector<T>, kVectors> next_vector_{};
 };
@@ -340,9 +367,10 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpSize, 3)
 
   const int segments = shape.hidden / kSegmentColumns<Element>;
   const int64_t row_stride = params.gate_up.rows.strides[1];
-  const RowStrides strides{.row = row_stride,
-                           .to_lower = shape.width * row_stride,
-                           .scale_row = params.gate_up.scales.strides[1]};
+  const WeightLayout layout{.row = row_stride,
+                            .to_lower = shape.width * row_stride,
+                            .scale_row = params.gate_up.scales.strides[1],
+                            .scale_dtype = params.gate_up.scale_dtype};
   const auto batch_of = [&](int item, int first) {
     const int unit = item / routes;
     const auto [route, expert] = present.entries[item - unit * routes];
@@ -357,7 +385,7 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpSize, 3)
               .scales = {scale(first_row), scale(shape.width + first_row)}};
     });
   };
-  SegmentProduct<T, Element> product(strides, params.fp8);
+  SegmentProduct<T, Element> product(layout, params.fp8);
   const Segment own = batch_of(block_index(), first_batch());
   product.load_scales(own);
   product.load_vector_piece(own);
@@ -411,9 +439,10 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpSize, 3)
   const float weight_by_rank = from_lane(own_weight, slot_by_rank);
 
   const int64_t row_stride = params.down.rows.strides[1];
-  const RowStrides strides{.row = row_stride,
-                           .to_lower = kRows / 2 * row_stride,
-                           .scale_row = params.down.scales.strides[1]};
+  const WeightLayout layout{.row = row_stride,
+                            .to_lower = kRows / 2 * row_stride,
+                            .scale_row = params.down.scales.strides[1],
+                            .scale_dtype = params.down.scale_dtype};
   SegmentSums* sums = segment_sums<Element>();
   const auto locate = [&, token = token](int segment) -> Segment {
     const auto [rank, in_route] = route_segments.divide(segment);
@@ -429,7 +458,7 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpSize, 3)
   };
   const int segments = __popc(present) * route_segments.value();
   if (first_batch() < segments) {
-    SegmentProduct<T, Element> product(strides, params.fp8);
+    SegmentProduct<T, Element> product(layout, params.fp8);
     const Segment own = own_segment(first_batch(), segments, locate);
     product.load_scales(own);
     product.copy_first_weights();

@@ -36,10 +36,12 @@ ExpertWeights check_matrices(const Tensor& weight, const Tensor& scales, const M
         .expect_contiguous_rows()
         .expect_rows_aligned_to(4);
   } else {
-    scales.expect_dtype({ONEPASS_FLOAT32})
-        .expect_shape({shape.experts, rows / kWeightBlock, columns / kFp8GroupSize});
+    expect_block_scale_dtype(scales).expect_shape(
+        {shape.experts, rows / kWeightBlock, columns / kFp8GroupSize});
   }
-  return {.rows = weight.byte_strided(), .scales = scales.strided()};
+  return {.rows = weight.byte_strided(),
+          .scales = scales.byte_strided(),
+          .scale_dtype = scales.dtype()};
 }
 
 void check_weights(Call& call, const onepass_experts& experts, MoeParams& params) {

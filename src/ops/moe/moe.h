@@ -88,15 +88,16 @@ enum class WeightFormat : uint8_t { k16Bit, kFp8, kMxfp4 };
 struct ExpertWeights {
   Strided rows;  // [expert, row], in bytes.
 
-  // For FP8, floats [expert, weight block, K block]. For MXFP4, bytes [expert, row].
+  // In bytes too: [expert, weight block, K block] for FP8, and [expert, row] for MXFP4.
   Strided scales;
+  onepass_dtype scale_dtype;
 
   [[nodiscard]] ONEPASS_INLINE const std::byte* row(int expert, int index) const {
     return rows.at<const std::byte>(expert, index);
   }
 
-  [[nodiscard]] ONEPASS_INLINE const float* scale(int expert, int block, int k_block) const {
-    return scales.at<const float>(expert, block, k_block);
+  [[nodiscard]] ONEPASS_INLINE ScaleRow block_scales(int expert, int block) const {
+    return {scales.at<const std::byte>(expert, block), scales.strides[2], scale_dtype};
   }
 
   [[nodiscard]] ONEPASS_INLINE const uint8_t* row_scales(int expert, int index) const {

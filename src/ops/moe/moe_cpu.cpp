@@ -26,8 +26,11 @@ class ExpertMatrix {
     operand_ = {.data = weights.rows.at<std::byte>(expert, 0), .pitch = weights.rows.strides[1]};
     if (format == WeightFormat::kFp8) {
       const Strided& scales = weights.scales;
-      operand_.scales = Rows::with_stride(scales.at<float>(expert, 0), scales.strides[1]);
-      operand_.group_stride = scales.strides[2];
+      const int bytes = scale_bytes(weights.scale_dtype);
+      operand_.scales =
+          Rows::with_stride(scales.at<std::byte>(expert, 0), scales.strides[1] / bytes);
+      operand_.group_stride = scales.strides[2] / bytes;
+      operand_.scale_dtype = weights.scale_dtype;
     } else if (format == WeightFormat::kMxfp4) {
       widened_.resize(static_cast<size_t>(rows) * columns);
       parallel_for(rows, [&](int row) {

@@ -8,6 +8,7 @@
 
 #include "device/async_copy.cuh"
 #include "device/counters.cuh"
+#include "ops/matmul/block_scales.cuh"
 #include "ops/moe/products_config_sm90a.cuh"
 
 namespace onepass::by_expert {
@@ -179,20 +180,30 @@ class Producer {
     if (k_block == 0)
       copy_word_async(shared_address(&storage.routes[slot][place_]), own_route(tile.row_tile));
     copy_weight_scales(product, tile, k_block, slot);
-    full(slot).arrive_after_copies();
+    arrive_after_scales(full(slot), std::is_same_v<Element, Float8> ? product.weights.scale_dtype
+                                                                    : ONEPASS_FLOAT32);
   }
 
-  // In FP8, each of the first two warps serves one half. In MXFP4, a lane serves a row of each.
+  // In FP8, each of the first two warps serves one half. Narrow scales pass through registers, so
+  // its lanes load those of 32 K blocks at once. In MXFP4, a lane serves a row of each.
   __device__ void copy_weight_scales(const Product& product, const WorkTile& tile, int k_block,
-                                     int slot) const {
+                                     int slot) {
     const auto block = [&](int half) {
       return min(product.weight_block(tile.column_tile, half), product.last_block);
     };
-    const auto& scales = Storage::get().scales[slot];
+    auto& scales = Storage::get().scales[slot];
     if constexpr (std::is_same_v<Element, Float8>) {
-      if (warp_ >= 2 || !elect_one()) return;
-      copy_word_async(shared_address(&scales.weights[warp_]),
-                      product.weights.scale(tile.rows.expert, block(warp_), k_block));
+      if (warp_ >= 2) return;
+      const ScaleRow row = product.weights.block_scales(tile.rows.expert, block(warp_));
+      if (!is_narrow(row.dtype)) {
+        if (elect_one())
+          copy_word_async(shared_address(&scales.weights[warp_]), row.address(k_block));
+        return;
+      }
+      if (k_block % kWarpSize == 0)
+        own_scale_ = load_narrow_scale(
+            row.address(min(k_block + lane_index(), product.k_blocks - 1)), row.dtype);
+      if (lane_index() == k_block % kWarpSize) scales.weights[warp_] = own_scale_;
     } else if constexpr (kIsMxfp4<Element>) {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
@@ -230,6 +241,7 @@ class Producer {
   int warp_;
   int place_;
   std::array<int, 2> row_offsets_;
+  float own_scale_ = 0;
   TicketQueue tickets_;
   PipelineState state_{kStages, 0, 1};
 };

@@ -49,8 +49,10 @@ struct Product {
                        .pitch = weights.rows.strides[1],
                        .rows = kWeightBlock};
     if constexpr (std::is_same_v<Element, Float8>) {
-      result.scales = weights.scale(expert, block, 0);
-      result.scale_step = weights.scales.strides[2] * int64_t{sizeof(float)};
+      const ScaleRow scales = weights.block_scales(expert, block);
+      result.scales = scales.first;
+      result.scale_step = scales.step;
+      result.scale_dtype = scales.dtype;
     } else if constexpr (std::is_same_v<Element, Float4Pair>) {
       result.scales = weights.row_scales(expert, block * kWeightBlock);
       result.scale_pitch = weights.scales.strides[1];

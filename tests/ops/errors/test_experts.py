@@ -11,11 +11,9 @@ from support.asking import ask
 from support.moe import WEIGHTS
 from support.refusals import altered, assert_names, codes
 from support.route import hash_table
-from support.tensors import BF16, guarded, ints, pitched
+from support.tensors import BF16, FP16, guarded, ints, pitched
 
 pytestmark = pytest.mark.usefixtures("default_device")
-
-E8M0 = torch.float8_e8m0fnu
 
 
 def zeros(*shape, dtype=torch.uint8):
@@ -65,11 +63,7 @@ def mxfp4(**options):
         ),
         # FP8
         (lambda: small_moe(down_scales=None), ("moe", "down_scales", "a tensor", "none")),
-        (lambda: with_scales(small_moe(), E8M0), ("moe", "gate_up_scales", "float32", "e8m0")),
-        (
-            lambda: with_scales(small_moe(), torch.uint8),
-            ("moe", "gate_up_scales", "float32", "uint8"),
-        ),
+        (lambda: with_scales(small_moe(), FP16), ("moe", "gate_up_scales", "float32", "float16")),
         (
             lambda: small_moe(gate_up_scales=torch.ones(4, 256, 1)),  # One for each channel.
             ("moe", "gate_up_scales", [4, 2, 3], [4, 256, 1]),
