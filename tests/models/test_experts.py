@@ -218,7 +218,6 @@ def test_quantized_experts_agree_with_their_dequantized_weights(family, mxfp4, l
 @pytest.mark.parametrize(
     ("settings", "reason"),
     [
-        ({"scale_fmt": "ue8m0"}, "torch.float8_e4m3fn with scales in torch.float8_e8m0fnu"),
         ({"mxfp4": True, "scale_fmt": "float"}, "torch.int8 with scales in torch.float32"),
         ({"weight_block_size": (64, 64)}, "not 128 x 128"),
         ({"activation_scheme": "static"}, "its activation_scheme is 'static'"),

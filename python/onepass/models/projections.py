@@ -1,7 +1,8 @@
 """Runs linear layers: those that share an input together, and a decode step's on ``linear``.
 
-Merging moves their weights end to end in one buffer, of which each parameter is then a view. That
-is the only record of it, so whatever moves, replaces or wraps a weight just ends the merge.
+Merging moves 16-bit weights end to end in one buffer, of which each parameter is then a view. That
+is the only record of it, so whatever moves, replaces or wraps a weight just ends the merge. FP8
+weights stay where they are, since ``linear`` takes several of them at any number of tokens.
 
 ``linear`` may read its weights while the previous kernel still runs, so it is given only parameters
 and views of them. One that would need a cast or a copy stays with torch.
@@ -15,7 +16,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from onepass.fp8 import Quantized
+from onepass.models.block_scaled import block_scaled_operands, packed
 from onepass.models.children import is_plain_linear
+from onepass.models.wrappers import is_sharded
 from onepass.projection import linear
 
 FEW_TOKENS = 8
@@ -27,6 +31,10 @@ _DENSE_TYPES = (nn.Parameter, Tensor)  # A quantised or sharded tensor is of a s
 _WEIGHTS_PER_CALL = 4
 _ALIGNMENT = 16
 _WIDTH_MULTIPLE = 8  # Keeps each layer's part of a row at a multiple of 16 bytes.
+_MAX_MEMORY_GROWTH = 0.04
+
+_Product = tuple[Tensor | Quantized, Tensor | None]
+"""A layer's weight and bias, as ``linear`` takes them."""
 
 _Operands = tuple[list[Tensor], list[Tensor | None]]
 """The weight and the bias of each of some layers."""
@@ -45,9 +53,7 @@ def merge(layers: Sequence[Any]) -> None:
     for group in (weights, biases):
         if group and _joined(group) is None:
             with torch.inference_mode(group[0].is_inference()):
-                buffer = torch.cat([parameter.data for parameter in group])
-                for parameter, view in zip(group, buffer.split([*map(len, group)]), strict=True):
-                    parameter.data = view
+                _concatenate(group)
 
 
 def separate(layers: Iterable[nn.Module]) -> None:
@@ -66,7 +72,7 @@ def reallocate(parameter: Tensor) -> None:
 def align(module: nn.Module) -> None:
     """Move the module's own weights that a memory-mapped checkpoint has left at odd addresses."""
     for weight in module._parameters.values():
-        if weight is not None and weight.data_ptr() % _ALIGNMENT:
+        if weight is not None and not is_sharded(weight) and weight.data_ptr() % _ALIGNMENT:
             reallocate(weight)
 
 
@@ -104,36 +110,47 @@ def project(layers: Sequence[Any], x: Tensor) -> Sequence[Tensor]:
     is_open = len(layers) > 1 and not _is_traced()
     if is_open and (operands := _operands(layers)) and (merged := _merged(*operands)):
         return _split(F.linear(x, *merged), operands[0])
-    return [layer(x) for layer in layers]
+    products = [quantized_product(layer, x) for layer in layers]
+    shared = [product for product in products if product is not None]
+    results = _multiply_all(packed(x), shared) if shared else []
+    return [
+        results.pop(0) if product else layer(x)
+        for layer, product in zip(layers, products, strict=True)
+    ]
 
 
 def project_one(layer: Any, x: Tensor) -> Tensor:
     """Return one layer's result, in less host time than :func:`project` would take."""
-    if has_few_tokens(x) and is_plain_linear(layer):
-        weight, bias = layer._parameters["weight"], layer._parameters["bias"]
-        if _can_project(x, weight, bias):
-            return linear(x, weight, bias=bias)[0]
+    if has_few_tokens(x) and (product := _plain_product(layer, x)):
+        return linear(x, product[0], bias=product[1])[0]
     result: Tensor = layer(x)
     return result
 
 
 def project_few(layers: Sequence[Any], x: Tensor, **norm: Any) -> Sequence[Tensor] | None:
     """Return each layer's result from ``linear``, with its options for a norm, or else None."""
-    if not has_few_tokens(x) or (operands := _operands(layers)) is None:
+    if not has_few_tokens(x):
         return None
-    weights, biases = operands
     # Merged layers count as one weight, so any number of them take one launch and one allocation.
-    if merged := _merged(weights, biases):
+    if (operands := _operands(layers)) and (merged := _merged(*operands)):
         if not _can_project(x, *merged):
             return None
-        return _split(linear(x, merged[0], bias=merged[1], **norm)[0], weights)
-    if not all(_can_project(x, *pair) for pair in zip(weights, biases, strict=True)):
+        return _split(linear(x, merged[0], bias=merged[1], **norm)[0], operands[0])
+    found = (_plain_product(layer, x) or quantized_product(layer, x) for layer in layers)
+    products = [product for product in found if product is not None]
+    return _multiply_all(x, products, **norm) if len(products) == len(layers) else None
+
+
+def quantized_product(layer: Any, x: Tensor) -> tuple[Quantized, Tensor | None] | None:
+    """Return an FP8 layer's weight and bias, if an op can make its product of ``x`` from them."""
+    if (product := block_scaled_operands(layer)) is None or x.dtype not in _ACTIVATION_TYPES:
         return None
-    results: list[Tensor] = []
-    for first in range(0, len(weights), _WEIGHTS_PER_CALL):
-        part = slice(first, first + _WEIGHTS_PER_CALL)
-        results += linear(x, *weights[part], bias=biases[part], **norm)
-    return results
+    return product if product[1] is None or product[1].dtype in (x.dtype, torch.float32) else None
+
+
+def is_unobserved(layer: Any) -> bool:
+    """Return whether a call of it is one product, in 16 bits or FP8, which nothing else sees."""
+    return is_plain_linear(layer) or block_scaled_operands(layer) is not None
 
 
 def multiply(x: Tensor, weight: Tensor) -> Tensor:
@@ -146,6 +163,11 @@ def multiply_heads(x: Tensor, weights: Tensor) -> Tensor:
     """Multiply each head of ``x`` ``[T, H, K]`` by its weight of ``[H, N, K]``."""
     if has_few_tokens(x, heads=x.shape[1]) and can_multiply(x, weights):
         return linear(x, weights)[0]
+    return batched_product(x, weights)
+
+
+def batched_product(x: Tensor, weights: Tensor) -> Tensor:
+    """Return :func:`multiply_heads` from torch's product."""
     if torch.compiler.is_compiling() or x.requires_grad:  # Neither can take a strided `out=`.
         return torch.bmm(x.transpose(0, 1), weights.mT).transpose(0, 1).contiguous()
     out = x.new_empty((*x.shape[:2], weights.shape[1]))
@@ -161,6 +183,20 @@ def export_apart(state: MutableMapping[str, Tensor], layer_names: Iterable[str])
     for key in (f"{name}.{kind}" for name in layer_names for kind in ("weight", "bias")):
         if type(state.get(key)) is Tensor and _is_part_of_a_buffer(state[key]):
             state[key] = torch.from_dlpack(state[key])  # type: ignore[attr-defined]
+
+
+def _concatenate(group: Sequence[Tensor]) -> None:
+    """Make the parameters views of one new buffer, within a bounded peak of a GPU's memory."""
+    device, size = group[0].device, sum(parameter.nbytes for parameter in group)
+    if device.type == "cuda":
+        if size > _MAX_MEMORY_GROWTH * torch.cuda.memory_allocated(device):
+            for parameter in group:  # They wait on the host, and so leave room for the buffer.
+                parameter.data = parameter.data.cpu()
+        # The allocator would keep what earlier merges have freed, which is too small to reuse.
+        torch.cuda.empty_cache()
+    buffer = torch.cat([parameter.data for parameter in group]).to(device)
+    for parameter, view in zip(group, buffer.split([*map(len, group)]), strict=True):
+        parameter.data = view
 
 
 def _is_traced() -> bool:
@@ -180,6 +216,21 @@ def _has_aligned_rows(tensor: Tensor) -> bool:
 
 def _can_project(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
     return can_multiply(x, weight) and (bias is None or can_broadcast(x, bias))
+
+
+def _plain_product(layer: Any, x: Tensor) -> _Product | None:
+    if not is_plain_linear(layer):
+        return None
+    weight, bias = layer._parameters["weight"], layer._parameters["bias"]
+    return (weight, bias) if _can_project(x, weight, bias) else None
+
+
+def _multiply_all(x: Tensor, products: Sequence[_Product], **norm: Any) -> list[Tensor]:
+    results: list[Tensor] = []
+    for first in range(0, len(products), _WEIGHTS_PER_CALL):
+        weights, biases = zip(*products[first : first + _WEIGHTS_PER_CALL], strict=True)
+        results += linear(x, *weights, bias=list(biases), **norm)
+    return results
 
 
 def _operands(layers: Sequence[Any]) -> _Operands | None:

@@ -1,23 +1,26 @@
 """Routed experts in FP8 or MXFP4, for which transformers has one class in all families."""
 
-import copy
 import inspect
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from transformers import PreTrainedConfig
 from transformers.integrations import finegrained_fp8 as stock
 
+from onepass.fp8 import GROUP_SIZE
+from onepass.models.block_scaled import format_difference
 from onepass.models.code import has_foreign_forward
 from onepass.models.experts import FusedExperts, Matrices, implementations
-from onepass.models.layers import swiglu_limit
+from onepass.models.quantized_linear import dequantized, randomize, rounded_to_fp8
 
-_BLOCK = 128
-_E4M3_MAX = 448
-_SCALE_TYPES = {torch.float8_e4m3fn: torch.float32, torch.int8: torch.float8_e8m0fnu}
-_OTHER_GATES = ("swiglu_alpha", "gate_softcap", "limit_after_act")
+_MXFP4 = (torch.int8, torch.float8_e8m0fnu)
+_OTHER_GATES = ("gate_softcap", "limit_after_act")
 _STOCK_METHODS = {name: getattr(stock.FP8Experts, name) for name in ("_apply_gate", "linear")}
+# The self-check's experts: the type of their codes, that of their scales, and their gate's slope.
+_SAMPLES = (("fp8", "float", None), ("fp4", "ue8m0", None), ("fp8", "float", 1.702))
+_SAMPLE_EXPERTS, _SAMPLE_ROUTES = 4, 2
 
 
 class FusedQuantizedExperts(FusedExperts, stock.FP8Experts):
@@ -31,7 +34,8 @@ class FusedQuantizedExperts(FusedExperts, stock.FP8Experts):
     def obstacle(cls, module: Any) -> str | None:
         if has_foreign_forward(stock.FP8Experts):
             return "another library has replaced FP8Experts.forward"
-        return super().obstacle(module)
+        # Some configs have another name for the number of routes, which the op then checks.
+        return cls.size_obstacle(module, getattr(module.config, "num_experts_per_tok", 1))
 
     @classmethod
     def gate_difference(cls, module: Any) -> str | None:
@@ -40,7 +44,7 @@ class FusedQuantizedExperts(FusedExperts, stock.FP8Experts):
         for name in _OTHER_GATES:
             if (value := getattr(module, name, None)) is not None and value is not False:
                 return f"its {name} is {value}"
-        return None if swiglu_limit(module) == module.limit else "its swiglu_limit is not its limit"
+        return None
 
     @classmethod
     def weights_difference(cls, module: Any) -> str | None:
@@ -52,10 +56,9 @@ class FusedQuantizedExperts(FusedExperts, stock.FP8Experts):
             codes, scales = getattr(module, part), getattr(module, f"{part}_scale_inv")
             if type(scales) is not nn.Parameter:
                 return f"its {part}_scale_inv is not a plain parameter"
-            if _SCALE_TYPES.get(codes.dtype) != scales.dtype:
-                return f"no op for {codes.dtype} with scales in {scales.dtype}"
-            if codes.dtype != torch.int8 and tuple(module.block_size or ()) != (_BLOCK, _BLOCK):
-                return f"its block_size is {module.block_size}, not {_BLOCK} x {_BLOCK}"
+            is_mxfp4 = (codes.dtype, scales.dtype) == _MXFP4
+            if not is_mxfp4 and (difference := format_difference(codes, scales, module.block_size)):
+                return difference
         return None
 
     @classmethod
@@ -69,14 +72,21 @@ class FusedQuantizedExperts(FusedExperts, stock.FP8Experts):
             (module.down_proj, module.down_proj_scale_inv),
         )
 
+    def run(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+        self.require_inference()
+        if self.swiglu_alpha is None:
+            return self.compute(self, x, ids, weights, limit=self.limit)
+        gate = {"limit": self.swiglu_limit, "alpha": self.swiglu_alpha, "up_plus_one": True}
+        return self.compute(self, x, ids, weights, **gate)
+
     @classmethod
-    def sample_results(cls, config: Any, tokens: int, /) -> tuple[Tensor, Tensor]:
+    def sample_results(cls, _config: Any, tokens: int, /) -> tuple[Tensor, Tensor]:
         """Stock's products need a GPU, so PyTorch makes them here, from dequantised weights."""
-        x = torch.randn(tokens, config.hidden_size).half()
+        x = torch.randn(tokens, GROUP_SIZE).half()
+        weights, ids = torch.rand(tokens, _SAMPLE_EXPERTS).topk(_SAMPLE_ROUTES)
         actual, expected = [], []
-        for expert_dtype in ("fp8", "fp4"):
-            experts = _random_experts(config, expert_dtype)
-            weights, ids = torch.rand(tokens, experts.num_experts).topk(config.num_experts_per_tok)
+        for sample in _SAMPLES:
+            experts = _random_experts(*sample)
             experts.linear = _dequantized_product
             expected.append(experts(x, ids, weights))
             experts.__class__ = cls
@@ -88,28 +98,19 @@ def _is_replaced(module: nn.Module, method: str) -> bool:
     return method in module.__dict__ or getattr(type(module), method) is not _STOCK_METHODS[method]
 
 
-def _random_experts(config: Any, expert_dtype: str) -> Any:
-    config = copy.deepcopy(config)
-    config._experts_implementation, config.expert_dtype = "eager", expert_dtype
-    options: dict[str, Any] = {"scale_fmt": "ue8m0" if expert_dtype == "fp4" else "float"}
+def _random_experts(expert_dtype: str, scale_fmt: str, alpha: float | None) -> Any:
+    config = PreTrainedConfig(experts_implementation="eager")
+    config.update(dict.fromkeys(("hidden_size", "intermediate_size"), GROUP_SIZE))
+    config.update({"hidden_act": "silu", "swiglu_limit": 1.0, "swiglu_alpha": alpha})
+    config.update({"num_experts": _SAMPLE_EXPERTS, "expert_dtype": expert_dtype})
+    options: dict[str, Any] = {"scale_fmt": scale_fmt}
     if "expert_dtype" in inspect.signature(stock.FP8Experts).parameters:  # 5.17 reads the config.
         options["expert_dtype"] = expert_dtype
-    experts: Any = stock.FP8Experts(config, (_BLOCK, _BLOCK), **options)
-    for name, weight in experts.named_parameters():
-        if name.endswith("_scale_inv"):
-            weight.copy_(torch.randint(-6, -3, weight.shape).exp2())
-        elif weight.dtype == torch.int8:
-            weight.random_(-128, 128)
-        else:
-            weight.copy_(3 * torch.randn(weight.shape))
+    experts: Any = stock.FP8Experts(config, (GROUP_SIZE, GROUP_SIZE), **options)
+    randomize(experts)
     return experts.eval()
 
 
 def _dequantized_product(x: Tensor, codes: Tensor, scales: Tensor, **_: object) -> Tensor:
-    rows = x.float()
-    if codes.dtype != torch.int8:
-        groups = rows.unflatten(1, (-1, _BLOCK))
-        steps = groups.abs().amax(2, keepdim=True) / _E4M3_MAX
-        rows = ((groups / steps).to(codes.dtype).float() * steps).flatten(1)
-    weight = stock.Fp8Dequantize(None)._dequantize_one(codes, scales, torch.float32)
-    return functional.linear(rows, weight).to(x.dtype)
+    rows = x.float() if codes.dtype == torch.int8 else rounded_to_fp8(x)
+    return functional.linear(rows, dequantized(codes, scales)).to(x.dtype)
