@@ -73,6 +73,8 @@ _ONE_WINDOW = {"use_sliding_window": True, "sliding_window": 9, "max_window_laye
 _MIXTRAL = _DENSE | {"intermediate_size": 128, "num_local_experts": 2, "num_experts_per_tok": 2}
 # As in Phi-4-mini, three quarters of a head rotate.
 _PHI3 = _DENSE | {"partial_rotary_factor": 0.75, "sliding_window": 9}
+_ALTERNATING = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 9}
+GEMMA3 = _DENSE | _ALTERNATING | {"query_pre_attn_scalar": 48}
 _DSA = _COMMON | _EXPERTS | _LATENT
 _DSA |= {
     "num_hidden_layers": 2,
@@ -89,6 +91,8 @@ _CONFIGS = {
     "mistral": ("MistralConfig", _DENSE | {"sliding_window": 9}),
     "mixtral": ("MixtralConfig", _MIXTRAL | {"sliding_window": 9}),
     "phi3": ("Phi3Config", _PHI3),
+    "gemma3": ("Gemma3TextConfig", GEMMA3),
+    "gpt_oss": ("GptOssConfig", _MIXTRAL | _ALTERNATING),
     "qwen2": ("Qwen2Config", _DENSE | _ONE_WINDOW),
     "qwen3": ("Qwen3Config", _DENSE),
     "qwen3_moe": ("Qwen3MoeConfig", _DENSE | _EXPERTS | {"num_experts": 2, "mlp_only_layers": [0]}),
@@ -97,6 +101,7 @@ _CONFIGS = {
     "qwen3_next": ("Qwen3NextConfig", _HYBRID | _QWEN_EXPERTS),
     "kimi_linear": ("KimiLinearConfig", _KIMI),
     "deepseek_v32": ("DeepseekV32Config", _DSA),
+    "glm_moe_dsa": ("GlmMoeDsaConfig", _DSA | {"indexer_types": ["full", "shared"]}),
     "deepseek_v4": ("DeepseekV4Config", _DEEPSEEK),
 }
 FAMILIES = [*_CONFIGS, "glm5_next"]

@@ -25,13 +25,14 @@ from onepass.models.projections import FEW_TOKENS, project, project_one
 
 # The calls of `linear` in a step. Too few heads keep the tiny delta layers from being merged.
 LINEARS = {
-    **dict.fromkeys(("llama", "mistral", "phi3", "qwen2", "qwen3"), 8),
-    "mixtral": 4,
+    **dict.fromkeys(("llama", "mistral", "phi3", "gemma3", "qwen2", "qwen3"), 8),
+    **dict.fromkeys(("mixtral", "gpt_oss"), 4),
     "qwen3_moe": 6,
     **dict.fromkeys(("qwen3_5", "qwen3_5_moe", "qwen3_next"), 8),
     "kimi_linear": 7,
     "glm5_next": 18,
     "deepseek_v32": 14,
+    "glm_moe_dsa": 13,
     "deepseek_v4": 19,
 }
 

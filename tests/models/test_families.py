@@ -26,11 +26,14 @@ _DSA = {"sparse_append": 2, "sparse_attention": 2, "rms_norm": 9, "swiglu": 2, "
 DECODE_OPS = {
     **dict.fromkeys(("llama", "mistral", "phi3", "qwen2", "qwen3"), _LLAMA),
     "mixtral": {"gqa": 2, "rms_norm": 5, "route": 2, "moe": 2},
+    "gemma3": {"gqa": 2, "rms_norm": 9},
+    "gpt_oss": {"gqa": 2, "rms_norm": 5, "route": 2},
     "qwen3_moe": _LLAMA | {"swiglu": 1, "route": 1, "moe": 1},
     "qwen3_5": _HYBRID,
     **dict.fromkeys(("qwen3_5_moe", "qwen3_next"), _HYBRID | {"route": 2, "moe": 2}),
     "kimi_linear": {"delta_step": 1, "rms_norm": 7, "swiglu": 2, "route": 1, "moe": 1},
     "deepseek_v32": _DSA | {"select_append": 2, "select_keys": 2},
+    "glm_moe_dsa": _DSA | {"select_append": 1, "select_keys": 1},
     "glm5_next": {
         "delta_step": 1,
         "sparse_append": 2,
@@ -55,7 +58,7 @@ DECODE_OPS = {
 }
 
 # In a GPU's decode step, `linear` takes the norm of each sparse layer's query latent.
-NORMS_IN_LINEAR = {"glm5_next": 2, "deepseek_v32": 2, "deepseek_v4": 3}
+NORMS_IN_LINEAR = {"glm5_next": 2, "deepseek_v32": 2, "glm_moe_dsa": 2, "deepseek_v4": 3}
 
 
 @pytest.mark.heavy
@@ -78,7 +81,7 @@ def test_the_ops_take_the_sizes_of_the_published_model(family):
     assert {classes[type(x)].obstacle(x) for x in modules if type(x) in classes} == {None}
 
 
-@pytest.mark.parametrize("family", [*KINDS, "qwen2", "deepseek_v32"])
+@pytest.mark.parametrize("family", [*KINDS, "qwen2", "gemma3", "gpt_oss", "deepseek_v32"])
 def test_left_padding_over_steps_of_any_length(family, device):
     """The last row is all padding in the first step."""
     model, ids, pads = tiny(family).to(device), random_ids(3, 56, device), [0, 3, 13]
@@ -120,7 +123,7 @@ def test_generate_samples_a_padded_batch_and_continues_from_its_cache(family, de
     assert_as_if_alone(model, second.sequences[:, :-1], pads, logits, calls.selections)
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen3_5", "kimi_linear", "glm5_next"])
+@pytest.mark.parametrize("family", ["llama", "qwen3_5", "kimi_linear", "glm5_next", "glm_moe_dsa"])
 def test_generate_with_a_static_cache(family, device):
     model, ids, pads = tiny(family).to(device), random_ids(2, 30, device), [0, 5]
     options = GENERATE | {"cache_implementation": "static", "disable_compile": True}

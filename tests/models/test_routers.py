@@ -22,6 +22,7 @@ CASES = {
     "v4": ("deepseek_v4", 1, {"n_routed_experts": EXPERTS}),
     "v3.2": ("deepseek_v32", 1, {"n_routed_experts": EXPERTS, **_GROUPS}),
     "mixtral": ("mixtral", 0, {"num_local_experts": EXPERTS}),
+    "gpt-oss": ("gpt_oss", 0, {"num_local_experts": EXPERTS}),
     "qwen3": ("qwen3_moe", 1, {"num_experts": EXPERTS}),
     "qwen3.5": ("qwen3_5_moe", 0, {"num_experts": EXPERTS}),
     "qwen3-next": ("qwen3_next", 0, {"num_experts": EXPERTS, "norm_topk_prob": False}),

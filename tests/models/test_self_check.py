@@ -48,6 +48,8 @@ def test_each_family_passes_with_room_under_its_full_size_config(family, monkeyp
         ("llama", "model.layers.0", 1.03, {"layer"}),
         ("phi3", "model.layers.0.mlp", 1.03, {"mlp"}),
         ("qwen3_moe", "model.layers.1.mlp.experts", 1.03, {"experts"}),
+        ("gpt_oss", "model.layers.0.self_attn", 1.03, {"self_attn"}),
+        ("gemma3", "model.layers.0", 1.03, {"layer"}),
         ("qwen3_5", "model.layers.0.linear_attn.norm", 1.03, {"linear_attn", "norm"}),
         ("kimi_linear", "model.layers.0.self_attn.forget_gate", 2, {"self_attn"}),
         ("deepseek_v4", "model.layers.1.self_attn.compressor.indexer.scorer", -1, {"self_attn"}),

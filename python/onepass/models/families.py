@@ -8,7 +8,7 @@ from onepass.models.adapter import Adapter
 
 # Each name is a package in transformers.models, and a module here that defines ADAPTER.
 FAMILIES = (
-    *("deepseek_v32", "deepseek_v4", "glm5_next"),
+    *("deepseek_v32", "deepseek_v4", "gemma3", "glm5_next", "glm_moe_dsa", "gpt_oss"),
     *("kimi_linear", "llama", "mistral", "mixtral", "phi3"),
     *("qwen2", "qwen3", "qwen3_5", "qwen3_5_moe", "qwen3_moe", "qwen3_next"),
 )
