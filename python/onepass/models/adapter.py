@@ -84,9 +84,9 @@ class FusedModule(nn.Module):
         return cls.results(output)
 
     @classmethod
-    def sample_results(cls, _config: Any, _tokens: int, /) -> tuple[Tensor, Tensor] | None:
-        """Return the op's result and stock's, if no miniature of a model has this class."""
-        return None
+    def sample_results(cls, tokens: int, /) -> tuple[Tensor, Tensor]:
+        """Return the op's result and stock's, for a class that no miniature of a model has."""
+        raise NotImplementedError
 
     def require_inference(self, *_inputs: Tensor | None) -> None:
         """Raise in training, whose dropout and checkpointing the ops know nothing of."""

@@ -8,7 +8,6 @@ from onepass.models.adapter import Adapter
 from onepass.models.dsa import FusedDsa
 from onepass.models.experts import FusedExperts
 from onepass.models.layers import FusedMLP, FusedRMSNorm
-from onepass.models.quantized_experts import FusedQuantizedExperts
 from onepass.models.residual import FusedResidualLayer
 from onepass.models.routers import FusedSigmoidRouter
 
@@ -40,7 +39,7 @@ ADAPTER = Adapter(
     backbone=stock.DeepseekV32Model,
     fused=(
         *(FusedDeepseekV32RMSNorm, FusedDeepseekV32MLP),
-        *(FusedDeepseekV32Router, FusedDeepseekV32Experts, FusedQuantizedExperts),
+        *(FusedDeepseekV32Router, FusedDeepseekV32Experts),
         *(FusedDeepseekV32Attention, FusedDeepseekV32DecoderLayer),
     ),
 )

@@ -18,7 +18,6 @@ from onepass.models.hyper import FusedHyperLayer, streams_obstacle
 from onepass.models.layers import FusedMLP, FusedRMSNorm, project_normalized
 from onepass.models.padding import Padding, has_read_mask, require_all
 from onepass.models.projections import project, project_one
-from onepass.models.quantized_experts import FusedQuantizedExperts
 from onepass.models.routers import FusedRouter
 from onepass.models.sparse import (
     FusedSparseAttention,
@@ -282,7 +281,7 @@ ADAPTER = Adapter(
     backbone=stock.DeepseekV4Model,
     fused=(
         *(FusedDeepseekRMSNorm, FusedDeepseekMLP, FusedDeepseekRouter, FusedDeepseekHashRouter),
-        *(FusedDeepseekExperts, FusedQuantizedExperts),
+        FusedDeepseekExperts,
         *(FusedDeepseekAttention, FusedDeepseekDecoderLayer, FusedDeepseekHyperHead),
     ),
 )

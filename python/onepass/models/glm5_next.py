@@ -13,7 +13,6 @@ from onepass.models.hyper import FusedHyperLayer
 from onepass.models.latent import FusedLatentAttention, Selection
 from onepass.models.layers import FusedGatedRMSNorm, FusedMLP, FusedRMSNorm
 from onepass.models.projections import multiply
-from onepass.models.quantized_experts import FusedQuantizedExperts
 from onepass.models.routers import FusedSigmoidRouter
 from onepass.models.sparse import indexer_obstacle, row_obstacle
 from onepass.models.sparse_cache import Extent, SparseLayer
@@ -110,7 +109,7 @@ ADAPTER = Adapter(
     backbone=stock.Glm5NextTextModel,
     fused=(
         *(FusedGlmRMSNorm, FusedGlmGatedRMSNorm, FusedGlmMLP),
-        *(FusedGlmRouter, FusedGlmExperts, FusedQuantizedExperts),
+        *(FusedGlmRouter, FusedGlmExperts),
         *(FusedGlmLinearAttention, FusedGlmAttention, FusedGlmDecoderLayer),
     ),
     unfused={

@@ -6,7 +6,6 @@ from onepass.models.adapter import Adapter
 from onepass.models.delta import FusedKda
 from onepass.models.experts import FusedExperts
 from onepass.models.layers import FusedGatedRMSNorm, FusedMLP, FusedRMSNorm
-from onepass.models.quantized_experts import FusedQuantizedExperts
 from onepass.models.residual import FusedResidualLayer
 from onepass.models.routers import FusedSigmoidRouter
 
@@ -40,7 +39,6 @@ ADAPTER = Adapter(
         FusedKimiLinearMLP,
         FusedKimiLinearRouter,
         FusedKimiLinearExperts,
-        FusedQuantizedExperts,
         FusedKimiLinearDeltaAttention,
         FusedKimiLinearDecoderLayer,
     ),

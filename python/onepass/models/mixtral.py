@@ -6,7 +6,6 @@ from onepass.models.adapter import Adapter
 from onepass.models.experts import FusedExperts
 from onepass.models.gqa import FusedGqa
 from onepass.models.layers import FusedRMSNorm
-from onepass.models.quantized_experts import FusedQuantizedExperts
 from onepass.models.residual import FusedResidualLayer
 from onepass.models.routers import FusedSoftmaxRouter
 
@@ -30,7 +29,7 @@ class FusedMixtralDecoderLayer(FusedResidualLayer, stock.MixtralDecoderLayer): .
 ADAPTER = Adapter(
     backbone=stock.MixtralModel,
     fused=(
-        *(FusedMixtralRMSNorm, FusedMixtralRouter, FusedMixtralExperts, FusedQuantizedExperts),
+        *(FusedMixtralRMSNorm, FusedMixtralRouter, FusedMixtralExperts),
         *(FusedMixtralAttention, FusedMixtralDecoderLayer),
     ),
     mask_type="sliding_attention",

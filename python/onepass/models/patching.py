@@ -15,9 +15,10 @@ from onepass.models.families import FAMILIES, find_adapters
 from onepass.models.layout import layout_error
 from onepass.models.planning import Plan, backbones, foreign_code, make_plan, plan_singly
 from onepass.models.report import PatchReport, name_the_rest
-from onepass.models.self_check import self_check
+from onepass.models.self_check import check_apart, self_check
 from onepass.models.wrappers import as_when_called, set_class
 
+_QUANTIZED = "transformers.integrations.finegrained_fp8"
 _MAKE_MASKS = "create_masks_for_generate"
 
 
@@ -102,6 +103,7 @@ def _plan(adapters: list[Adapter], model: nn.Module) -> tuple[Plan, PatchReport]
     kinds = {stock_type(module) for module in model.modules()}
     if others := [x for x in kinds if _is_from_transformers(x) and x.__module__ not in families]:
         plan |= _twins_plan(others, model, report)
+    plan |= _quantized_plan(kinds, model, report)
     name_the_rest(model, families, report)
     if not adapters:
         report.skipped[""] = f"no adapter for {type(model).__name__}, only {', '.join(FAMILIES)}"
@@ -122,6 +124,16 @@ def _twins_plan(kinds: list[type], model: nn.Module, report: PatchReport) -> Pla
         failures = {twin: verdicts[twin.original] for twin in twins if twin.original in verdicts}
         plan |= plan_singly(model, twins, failures, report)
     return plan
+
+
+def _quantized_plan(kinds: set[type], model: nn.Module, report: PatchReport) -> Plan:
+    if not any(base.__module__ == _QUANTIZED for kind in kinds for base in kind.__mro__):
+        return Plan()
+    from onepass.models.quantized_experts import FusedQuantizedExperts
+    from onepass.models.quantized_linear import FusedFP8GroupedLinear, FusedFP8Linear
+
+    classes = (FusedFP8GroupedLinear, FusedFP8Linear, FusedQuantizedExperts)
+    return plan_singly(model, classes, check_apart(classes), report)
 
 
 def _checked_plan(adapter: Adapter, model: nn.Module) -> tuple[Plan, PatchReport]:

@@ -80,7 +80,7 @@ class FusedQuantizedExperts(FusedExperts, stock.FP8Experts):
         return self.compute(self, x, ids, weights, **gate)
 
     @classmethod
-    def sample_results(cls, _config: Any, tokens: int, /) -> tuple[Tensor, Tensor]:
+    def sample_results(cls, tokens: int, /) -> tuple[Tensor, Tensor]:
         """Stock's products need a GPU, so PyTorch makes them here, from dequantised weights."""
         x = torch.randn(tokens, GROUP_SIZE).half()
         weights, ids = torch.rand(tokens, _SAMPLE_EXPERTS).topk(_SAMPLE_ROUTES)

@@ -77,7 +77,7 @@ class FusedQuantizedLinear(FusedModule):
         return linear(packed(x), weight, out=out)[0].add_(bias)
 
     @classmethod
-    def sample_results(cls, _config: Any, tokens: int, /) -> tuple[Tensor, Tensor]:
+    def sample_results(cls, tokens: int, /) -> tuple[Tensor, Tensor]:
         """Stock's FP8 product needs a GPU, so stock multiplies by its dequantised weight here."""
         layer: Any = stock_class(cls)(*cls.sample_sizes, block_size=_BLOCK, has_bias=True)
         randomize(layer.eval())

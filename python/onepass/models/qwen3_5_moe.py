@@ -7,7 +7,6 @@ from onepass.models.delta import FusedGatedDeltaNet
 from onepass.models.experts import FusedExperts
 from onepass.models.gqa import FusedGatedGqa
 from onepass.models.layers import FusedGatedRMSNorm, FusedMLP, FusedRMSNorm
-from onepass.models.quantized_experts import FusedQuantizedExperts
 from onepass.models.residual import FusedResidualLayer
 from onepass.models.routers import FusedSoftmaxRouter
 
@@ -46,7 +45,6 @@ ADAPTER = Adapter(
         FusedQwen35MoeMLP,
         FusedQwen35MoeRouter,
         FusedQwen35MoeExperts,
-        FusedQuantizedExperts,
         FusedQwen35MoeGatedDeltaNet,
         FusedQwen35MoeAttention,
         FusedQwen35MoeDecoderLayer,

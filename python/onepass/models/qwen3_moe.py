@@ -6,7 +6,6 @@ from onepass.models.adapter import Adapter
 from onepass.models.experts import FusedExperts
 from onepass.models.gqa import FusedNormedGqa
 from onepass.models.layers import FusedMLP, FusedRMSNorm
-from onepass.models.quantized_experts import FusedQuantizedExperts
 from onepass.models.residual import FusedResidualLayer
 from onepass.models.routers import FusedSoftmaxRouter
 
@@ -33,7 +32,7 @@ ADAPTER = Adapter(
     backbone=stock.Qwen3MoeModel,
     fused=(
         *(FusedQwen3MoeRMSNorm, FusedQwen3MoeMLP),
-        *(FusedQwen3MoeRouter, FusedQwen3MoeExperts, FusedQuantizedExperts),
+        *(FusedQwen3MoeRouter, FusedQwen3MoeExperts),
         *(FusedQwen3MoeAttention, FusedQwen3MoeDecoderLayer),
     ),
     mask_type="sliding_attention",

@@ -9,7 +9,6 @@ from onepass.models.delta import FusedGatedDeltaNet
 from onepass.models.experts import FusedExperts
 from onepass.models.gqa import FusedGatedGqa
 from onepass.models.layers import FusedGatedRMSNorm, FusedMLP, FusedRMSNorm
-from onepass.models.quantized_experts import FusedQuantizedExperts
 from onepass.models.residual import FusedResidualLayer
 from onepass.models.routers import FusedSoftmaxRouter
 
@@ -58,7 +57,6 @@ ADAPTER = Adapter(
         FusedQwen3NextMLP,
         FusedQwen3NextRouter,
         FusedQwen3NextExperts,
-        FusedQuantizedExperts,
         FusedQwen3NextGatedDeltaNet,
         FusedQwen3NextAttention,
         FusedQwen3NextDecoderLayer,

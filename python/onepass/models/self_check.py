@@ -41,6 +41,12 @@ def self_check(adapter: Adapter, config: Any) -> Failures:
             return dict.fromkeys(adapter.fused, f"the self-check could not run: {error!r}")
 
 
+def check_apart(classes: Iterable[type[FusedModule]]) -> Failures:
+    """Judge classes that only a quantised model has, and that a miniature therefore lacks."""
+    with _LOCK:
+        return without_modes(_check_apart, classes)
+
+
 def without_modes(function: Callable[..., _T], *args: Any) -> _T:
     """Call it in a new thread, which has none of the caller's modes, such as a default device."""
     with ThreadPoolExecutor(1) as thread:
@@ -56,7 +62,7 @@ def _check(adapter: Adapter, config: Any) -> Failures:
         expected = defaultdict[nn.Module, list[Any]](list)
         _run(model, inputs, model.modules(), lambda x, _, y: expected[x].append(y))
         model.register_forward_pre_hook(StepHook(adapter), with_kwargs=True)
-        failures = _check_apart(adapter, model.config)
+        failures = dict[type[FusedModule], str]()
         # When a class fails, the children that it absorbed get fused classes of their own.
         while errors := _errors(adapter, model, inputs, expected, failures):
             for fused, error in errors.items():
@@ -64,16 +70,17 @@ def _check(adapter: Adapter, config: Any) -> Failures:
         return failures
 
 
-def _check_apart(adapter: Adapter, config: Any) -> dict[type[FusedModule], str]:
-    """Judge the classes that only a quantised model has, and that the miniature therefore lacks."""
+@torch.no_grad()
+def _check_apart(classes: Iterable[type[FusedModule]]) -> Failures:
     failures = {}
-    for fused in adapter.fused:
-        try:
-            results = fused.sample_results(config, _ROWS * sum(_STEPS))
-            if results and not (error := _error(*results)) <= _TOLERANCE:
-                failures[fused] = _verdict(fused, error)
-        except Exception as problem:  # It is no reason to leave the other classes alone.
-            failures[fused] = f"the self-check could not run: {problem!r}"
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        for fused in classes:
+            try:
+                if not (error := _error(*fused.sample_results(_ROWS * sum(_STEPS)))) <= _TOLERANCE:
+                    failures[fused] = _verdict(fused, error)
+            except Exception as problem:  # It is no reason to leave the other classes alone.
+                failures[fused] = f"the self-check could not run: {problem!r}"
     return failures
 
 
