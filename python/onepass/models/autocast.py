@@ -25,8 +25,8 @@ _callers = _Callers()
 
 def follow_weights(backbone: nn.Module) -> None:
     """Put :func:`enter` and :func:`leave` around the backbone's calls."""
-    backbone.register_forward_pre_hook(enter, prepend=True)
-    backbone.register_forward_hook(leave, prepend=True, always_call=True)
+    backbone.register_forward_pre_hook(enter)
+    backbone.register_forward_hook(leave, always_call=True)
 
 
 def release(module: nn.Module) -> None:

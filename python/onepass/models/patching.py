@@ -165,10 +165,11 @@ def _install_hooks(adapter: Adapter, model: nn.Module) -> None:
     for backbone in backbones(adapter, model):
         is_patched = any(isinstance(module, FusedModule) for module in backbone.modules())
         if is_patched and not step_hooks(backbone):
-            backbone.register_forward_pre_hook(StepHook(adapter), with_kwargs=True)
             autocast.follow_weights(backbone)
+            backbone.register_forward_pre_hook(StepHook(adapter), with_kwargs=True)
         for key, hook in step_hooks(backbone).items():
-            backbone._forward_pre_hooks.move_to_end(key)
+            # The compiler would not see the order that `move_to_end` gives.
+            backbone._forward_pre_hooks[key] = backbone._forward_pre_hooks.pop(key)
             hook.code = Code(adapter.backbone.__module__)
         for owner in model.modules() if is_patched else ():
             generates = hasattr(type(owner), "generate") and _MAKE_MASKS not in vars(owner)
