@@ -30,7 +30,7 @@ from torch._subclasses.fake_tensor import UnsupportedMutationAliasingException
 from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
 
 from onepass._graph_inputs import separate_input
-from onepass._native import call_kernel
+from onepass._layouts import call_in_any_layout
 
 _library = torch.library.Library("onepass", "FRAGMENT")
 _TAGS = (torch.Tag.needs_exact_strides,)
@@ -110,7 +110,7 @@ def _run(
             (offset, *axes), layouts = layouts[: 1 + 2 * rank], layouts[1 + 2 * rank :]
             shape, strides = axes[:rank], axes[rank:]
             arguments[at] = _view(buffers[owner], getattr(torch, dtype), offset, shape, strides)
-    call_kernel(kernel, arguments)
+    call_in_any_layout(kernel, arguments)
 
 
 def _view(

@@ -12,7 +12,7 @@ import torch
 from torch.autograd.graph import increment_version
 
 from onepass import _autograd, _functionalize
-from onepass._native import call_kernel
+from onepass._layouts import call_in_any_layout
 
 _library = torch.library.Library("onepass", "FRAGMENT")
 _Function = TypeVar("_Function", bound=Callable[..., object])
@@ -30,7 +30,6 @@ class Operator:
     def __init__(self, name: str) -> None:
         self._name = name
         self.kernel = getattr(torch.ops.onepass, name).default
-        self._call = self.kernel._op  # Calling the operator itself takes one more Python frame.
         self.query = getattr(torch.ops.onepass, f"query_{name}").default
         schema = self.kernel._schema
         self._written = [at for at, argument in enumerate(schema.arguments) if argument.is_write]
@@ -48,9 +47,9 @@ class Operator:
         ]
         if _autograd.is_recording(arguments):
             with _autograd.without_derivative(self._name, arguments, written):
-                call_kernel(self._call, arguments)
+                call_in_any_layout(self.kernel, arguments)
         else:
-            call_kernel(self._call, arguments)
+            call_in_any_layout(self.kernel, arguments)
         increment_version(written)
 
     def _run_traced(self, *arguments: object) -> None:

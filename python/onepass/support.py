@@ -16,6 +16,7 @@ _QUERIES = {op.kernel: op.query for op in vars(ops).values()}
 _UNFILLED: dict[object, Callable[..., Tensor]] = {
     torch.zeros: torch.empty,
     Tensor.new_zeros: Tensor.new_empty,
+    Tensor.clone: torch.empty_like,
 }
 
 
@@ -45,7 +46,8 @@ def supports(op: Callable[_P, object], /, *args: _P.args, **kwargs: _P.kwargs) -
         op: An operation, such as :func:`onepass.gqa`.
         args: Its arguments. Tensors may be uninitialised, but have the shapes, strides, types,
             alignment and device of the real ones.
-        kwargs: Its keyword arguments. Without ``out``, the result is allocated and freed.
+        kwargs: Its keyword arguments. Without ``out``, the result is allocated and freed, as
+            is room for the copy of an activation that the kernel cannot read in place.
     """
     if op not in public_functions:
         raise TypeError(f"supports: op: expected an operation, such as onepass.gqa, got {op!r}")
@@ -64,7 +66,7 @@ class _Accepted(BaseException):
 
 
 class _QueryMode(TorchFunctionMode):
-    """Replaces an operator by its query, and allocates results without the kernel that zeroes them.
+    """Replaces an operator by its query, and allocates tensors without the kernel that fills them.
 
     So an operation's Python function serves both purposes, and a real call pays nothing for that.
     """

@@ -7,6 +7,7 @@ import pytest
 
 import onepass
 from onepass._operators import public_functions
+from support.call import without_copies
 
 
 class _Answered(BaseException):
@@ -18,6 +19,12 @@ def _answer(op, /, *args, **kwargs):
 
 
 def ask(call):
+    """Return the library's own answer, to compare with ``call.refusal()``."""
+    with without_copies():
+        return ask_with_copies(call)
+
+
+def ask_with_copies(call):
     """Return the answer for the arguments that ``call``, or its adapter, gives its operation."""
     if call.op in public_functions:
         call = dataclasses.replace(call, op=functools.partial(_answer, call.op))

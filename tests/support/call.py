@@ -3,12 +3,19 @@
 import dataclasses
 import pickle
 from collections.abc import Callable
+from unittest import mock
 
 import pytest
 import torch
 
+from onepass._layouts import ACTIVATIONS
 from support.compare import assert_same_bits
 from support.tensors import assert_guards_intact, guarded
+
+
+def without_copies():
+    """Keep Python from copying activations, to show the checks of layouts that C callers meet."""
+    return mock.patch.dict(ACTIVATIONS, clear=True)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,9 +94,9 @@ class Call:
         return torch.cuda.max_memory_allocated() - held
 
     def refusal(self):
-        """Require that running raises ValueError and changes nothing, and return the message."""
+        """Require that the library refuses the call and changes nothing, and return why."""
         before = self.map(torch.clone)
-        with pytest.raises(ValueError, match="expected") as error:
+        with without_copies(), pytest.raises(ValueError, match="expected") as error:
             self.run()
         self.assert_same_bits(before)
         return str(error.value)
