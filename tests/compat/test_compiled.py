@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 import torch
 
-from onepass.compat import flash_mla
+from onepass.compat import fla, flash_mla
 from onepass.compat.causal_conv1d import causal_conv1d_fn, causal_conv1d_update
 from onepass.compat.flash_attn import (
     flash_attn_func,
@@ -73,7 +73,18 @@ def _paged_lists(n):
     return _random(n, 3, 2, 512), cache, None, None, 512, None, None, None, False, False, lists
 
 
+def _runs(n):
+    return _random(2, 72, n), _random(72, 4), None, torch.arange(2 * n).view(2, n) // 5
+
+
+def _narrow_heads(n):
+    q, k, v = 0.1 * _random(3, 2, n, 3, 60)
+    return q, k, v, -torch.rand(2, n, 3), torch.rand(2, n, 3), None, torch.randn(2, 3, 60, 60), True
+
+
 CALLS = {
+    "narrow heads": (fla.chunk_gdn, _narrow_heads),
+    "convolution of runs": (causal_conv1d_fn, _runs),
     "attention": (flash_attn_func, _plain),
     "packed attention": (flash_attn_varlen_func, _packed),
     "cached attention": (flash_attn_with_kvcache, _cached),

@@ -82,19 +82,19 @@ def _block_table(batch):
     return torch.randperm(batch * (pages + 1), dtype=torch.int32).view(batch, -1)[:, :pages]
 
 
-def _pages(batch):
-    return _random(2, batch * (CAPACITY // PAGE_SIZE + 1), PAGE_SIZE, KV_HEADS, SIZE)
+def _pages(batch, size):
+    return _random(2, batch * (CAPACITY // PAGE_SIZE + 1), PAGE_SIZE, KV_HEADS, size)
 
 
-def _plain_args(tokens=3, keys=9):
-    k, v = _random(2, 2, keys, KV_HEADS, SIZE)
-    return {"q": _random(2, tokens, HEADS, SIZE), "k": k, "v": v}
+def _plain_args(tokens=3, keys=9, size=SIZE):
+    k, v = _random(2, 2, keys, KV_HEADS, size)
+    return {"q": _random(2, tokens, HEADS, size), "k": k, "v": v}
 
 
-def _varlen_args(tokens=(3, 1), keys=(9, 4), *, paged=False):
-    k, v = _pages(len(keys)) if paged else _random(2, sum(keys), KV_HEADS, SIZE)
+def _varlen_args(tokens=(3, 1), keys=(9, 4), *, paged=False, size=SIZE):
+    k, v = _pages(len(keys), size) if paged else _random(2, sum(keys), KV_HEADS, size)
     return {
-        "q": _random(sum(tokens), HEADS, SIZE),
+        "q": _random(sum(tokens), HEADS, size),
         "k": k,
         "v": v,
         "cu_seqlens_q": _offsets(tokens),
@@ -105,12 +105,14 @@ def _varlen_args(tokens=(3, 1), keys=(9, 4), *, paged=False):
     }
 
 
-def _cache_args(tokens=3, new_tokens=3, *, rotary=True, layout="rows"):
-    k_cache, v_cache = _pages(3) if layout == "pages" else _random(2, 5, CAPACITY, KV_HEADS, SIZE)
-    args = {"q": _random(3, tokens, HEADS, SIZE), "k_cache": k_cache, "v_cache": v_cache}
+def _cache_args(tokens=3, new_tokens=3, *, rotary=True, layout="rows", size=SIZE):
+    k_cache, v_cache = (
+        _pages(3, size) if layout == "pages" else _random(2, 5, CAPACITY, KV_HEADS, size)
+    )
+    args = {"q": _random(3, tokens, HEADS, size), "k_cache": k_cache, "v_cache": v_cache}
     args["cache_seqlens"] = ints([CAPACITY - max(tokens, new_tokens or 0), 0, 11])
     if new_tokens is not None:
-        args["k"], args["v"] = _random(2, 3, new_tokens, KV_HEADS, SIZE)
+        args["k"], args["v"] = _random(2, 3, new_tokens, KV_HEADS, size)
     if rotary:
         angles = 7 * torch.rand(CAPACITY, 16)
         args |= {"rotary_cos": angles.cos().bfloat16(), "rotary_sin": angles.sin().bfloat16()}
@@ -164,6 +166,53 @@ def test_attention_on_slices_of_one_projection(size, dtype):
     qkv = torch.randn(1, 19, HEADS + 2 * KV_HEADS, size, dtype=dtype)
     q, k, v = qkv.split([HEADS, KV_HEADS, KV_HEADS], dim=2)
     _check(flash_attn_func(q, k, v, causal=True)[0], q[0], k[0], v[0], causal=True)
+
+
+@pytest.mark.parametrize("size", [SIZE, 1, 59])
+@pytest.mark.parametrize(("tokens", "keys"), [(1, 20), (40, 9)])
+def test_log_sum_exps_at_any_head_size(tokens, keys, size):
+    args = _plain_args(tokens, keys, size)
+    out, lse, probabilities = flash_attn_func(**args, causal=True, return_attn_probs=True)
+    assert (out.is_contiguous(), lse.is_contiguous(), probabilities.numel()) == (True, True, 0)
+    for request in zip(out, *args.values(), lse, strict=True):
+        _check(*request, causal=True)
+
+
+@pytest.mark.parametrize("size", [SIZE, 59])
+def test_log_sum_exps_of_a_packed_batch(size):
+    tokens, keys = (21, 0, 3, 1), (9, 5, 0, 30)
+    args = _varlen_args(tokens, keys, size=size)
+    out, lse, _ = flash_attn_varlen_func(**args, causal=True, return_attn_probs=True)
+    inputs = args["q"].split(tokens), args["k"].split(keys), args["v"].split(keys)
+    for request in zip(out.split(tokens), *inputs, lse.split(tokens, 1), strict=True):
+        _check(*request, causal=True)
+
+
+@pytest.mark.parametrize("layout", ["rows", "pages", "indexed and padded"])
+@pytest.mark.parametrize(("tokens", "new_tokens"), [(1, 1), (5, 2), (3, None)])
+def test_a_cache_of_any_head_size(tokens, new_tokens, layout):
+    rotary = new_tokens is not None
+    _check_with_kvcache(_cache_args(tokens, new_tokens, rotary=rotary, layout=layout, size=59))
+
+
+@pytest.mark.parametrize("name", ["qkv", "kv"])
+@pytest.mark.parametrize("varlen", ["", "varlen_"])
+def test_packed_projections(name, varlen):
+    """The options go by position, and each changes the result."""
+    qkv = _random(*([] if varlen else [2]), 9, 3, HEADS, SIZE)
+    options = (0.0, 0.3, True, (2, 1), 1.5, None, False, True)
+    keys = [5, 4] if name == "qkv" else [2, 7]
+    batch = (_offsets([5, 4]), _offsets(keys), 5, 7) if varlen else ()
+    expected = getattr(flash_attn, f"flash_attn_{varlen}func")(*qkv.unbind(-3), *batch, *options)
+    q, kv = qkv.select(-3, 0), qkv.narrow(-3, 1, 2)
+    inputs = (qkv, *batch[::2]) if name == "qkv" else (q, kv, *batch)
+    function = getattr(flash_attn, f"flash_attn_{varlen}{name}packed_func")
+    torch.testing.assert_close(function(*inputs, *options), expected, rtol=0, atol=0)
+
+
+def test_a_packed_projection_must_have_its_parts():
+    with pytest.raises(ValueError, match=r"qkv: expected shape \[1, 9, 3, 4, 64\]"):
+        flash_attn.flash_attn_qkvpacked_func(_random(1, 9, 2, HEADS, SIZE))
 
 
 def test_options_that_change_nothing():
@@ -334,21 +383,17 @@ def test_no_activation_or_cache_is_copied(function, monkeypatch):
 
 @each_function
 def test_unsupported_options_raise(function):
-    options = {"dropout_p": 0.1, "alibi_slopes": torch.ones(HEADS), "return_attn_probs": True}
+    options = {"dropout_p": 0.1, "alibi_slopes": torch.ones(HEADS)}
     for name in options.keys() & inspect.signature(function).parameters:
         with pytest.raises(NotImplementedError, match=f"{function.__name__}: {name}:"):
             function(**CALLS[function](), **{name: options[name]})
 
 
 @each_function
-@pytest.mark.parametrize("name", ["q", "v"])
-def test_gradients_raise_unless_they_are_off(function, name):
+def test_inputs_in_any_layout(function):
     args = CALLS[function]()
-    args[name] = args[name].clone().requires_grad_()
-    with pytest.raises(RuntimeError, match="no backward pass"):
-        function(**args)
-    with torch.no_grad():
-        function(**args)
+    transposed = {name: args[name].mT.contiguous().mT for name in "qkv"}
+    assert_same_bits(function(**args | transposed), function(**args))
 
 
 @pytest.mark.parametrize(
@@ -356,6 +401,7 @@ def test_gradients_raise_unless_they_are_off(function, name):
     [
         (flash_attn_func, "q", lambda q: q[0]),
         (flash_attn_func, "k", lambda k: k.to(torch.float8_e4m3fn)),
+        (flash_attn_func, "v", lambda v: v[..., :-1]),
         (flash_attn_varlen_func, "k", lambda k: k[None]),
         (flash_attn_varlen_func, "cu_seqlens_k", lambda offsets: offsets[1:]),
         (flash_attn_with_kvcache, "k_cache", lambda cache: cache[:1]),

@@ -1,4 +1,4 @@
-"""No function reads device data on the host, so each can be captured in a CUDA graph."""
+"""Each function can be captured in a CUDA graph, and can run while autograd builds its own."""
 
 from functools import partial
 
@@ -16,10 +16,10 @@ SIZE = 128
 _random = partial(torch.randn, dtype=torch.bfloat16)
 
 
-def _delta_rule(function, tokens, split):
-    q, k, v = 0.1 * _random(3, 1, tokens, 2, SIZE)
+def _delta_rule(function, tokens, split, size=SIZE):
+    q, k, v = 0.1 * _random(3, 1, tokens, 2, size)
     args = {"q": q, "k": k, "v": v, "g": -torch.rand(v.shape), "beta": torch.rand(1, tokens, 2)}
-    args |= {"initial_state": torch.randn(2, 2, SIZE, SIZE)}
+    args |= {"initial_state": torch.randn(2, 2, size, size)}
     return function, args | {"cu_seqlens": torch.tensor([0, split, tokens])}, "v"
 
 
@@ -38,6 +38,17 @@ def _serving_convolution(split):
 def _wide_update(split):
     args = {"x": _random(2, SIZE), "conv_state": _random(3, SIZE, 5), "weight": _random(SIZE, 4)}
     return causal_conv1d_update, args | {"conv_state_indices": torch.tensor([split - 2, 2])}, "x"
+
+
+def _ring_update(split):
+    args = {"x": _random(2, 72), "conv_state": _random(3, 72, 5), "weight": _random(72, 4)}
+    args |= {"cache_seqlens": torch.tensor([split, 9])}
+    return causal_conv1d_update, args | {"conv_state_indices": torch.tensor([split - 2, 2])}, "x"
+
+
+def _convolution_of_runs(split):
+    args = {"x": _random(1, 72, 9), "weight": _random(72, 4), "initial_states": _random(1, 72, 3)}
+    return causal_conv1d_fn, args | {"seq_idx": torch.arange(9)[None] // split}, "x"
 
 
 def _sparse_prefill(split):
@@ -64,9 +75,9 @@ def _sparse_decode(split):
     return decode, args, "q"
 
 
-def _attention(_split):
-    args = {"q": _random(2, 9, 4, SIZE), "k": _random(2, 5, 2, SIZE), "v": _random(2, 5, 2, SIZE)}
-    return partial(flash_attn.flash_attn_func, causal=True), args, "q"
+def _attention(size, _split):
+    args = {"q": _random(2, 9, 4, size), "k": _random(2, 5, 2, size), "v": _random(2, 5, 2, size)}
+    return partial(flash_attn.flash_attn_func, causal=True, return_attn_probs=True), args, "q"
 
 
 def _packed_attention(starts, split):
@@ -76,10 +87,10 @@ def _packed_attention(starts, split):
     return partial(flash_attn.flash_attn_varlen_func, **limits), args, "q"
 
 
-def _cached_attention(causal, split):
-    args = {"q": _random(2, 3, 4, SIZE), "k": _random(2, 3, 2, SIZE), "v": _random(2, 3, 2, SIZE)}
-    args |= {name: _random(3, 16, 2, SIZE) for name in ("k_cache", "v_cache")}
-    args |= {name: _random(16, SIZE // 2) for name in ("rotary_cos", "rotary_sin")}
+def _cached_attention(causal, split, size=SIZE):
+    args = {"q": _random(2, 3, 4, size), "k": _random(2, 3, 2, size), "v": _random(2, 3, 2, size)}
+    args |= {name: _random(3, 16, 2, size) for name in ("k_cache", "v_cache")}
+    args |= {name: _random(16, size // 16 * 8) for name in ("rotary_cos", "rotary_sin")}
     args |= {
         "cache_seqlens": torch.tensor([split, 9]),
         "cache_batch_idx": torch.tensor([split // 2, 2]),
@@ -89,16 +100,23 @@ def _cached_attention(causal, split):
     return partial(flash_attn.flash_attn_with_kvcache, **options), args, "q"
 
 
+_EVERY_STATE = {"output_final_state": True, "return_intermediate_states": True, "use_graph": True}
+
 # Each returns a function, its arguments and the name of the input that is shaped like its output.
 # The lengths and slots depend on `split`, and the shapes do not.
 CALLS = {
     "mixer": partial(_delta_rule, fla.chunk_kda, 70),
     "step": partial(_delta_rule, fla.fused_recurrent_kda, 6),
+    "narrow heads": partial(_delta_rule, partial(fla.chunk_kda, **_EVERY_STATE), 70, size=60),
+    "runs": _convolution_of_runs,
+    "ring": _ring_update,
     "convolution": _serving_convolution,
     "update": _wide_update,
     "sparse prefill": _sparse_prefill,
     "sparse decode": _sparse_decode,
-    "attention": _attention,
+    "attention": partial(_attention, SIZE),
+    "padded attention": partial(_attention, 59),
+    "padded cache": partial(_cached_attention, True, size=59),
     "ragged attention": partial(_packed_attention, [0, 3, 4]),
     "even attention": partial(_packed_attention, [0, 2, 4]),
     "append while attending": partial(_cached_attention, True),
@@ -118,6 +136,20 @@ def test_tensors_with_no_data_suffice(build):
     with FakeTensorMode() as mode:
         out = _output(function, {name: mode.from_tensor(tensor) for name, tensor in args.items()})
     assert out.shape == args[like].shape
+
+
+@each_call
+@pytest.mark.usefixtures("default_device")
+def test_only_a_backward_pass_is_refused(build):
+    function, args, _ = build(3)
+    expected = _output(function, {name: tensor.clone() for name, tensor in args.items()})
+    for name in (name for name, tensor in args.items() if tensor.is_floating_point()):
+        copies = {other: tensor.clone() for other, tensor in args.items()}
+        copies[name] = copies[name].requires_grad_().clone()  # A leaf may not be written.
+        out = _output(function, copies)
+        assert_same_bits(out.detach(), expected, name)
+        with pytest.raises(RuntimeError, match="no backward pass"):
+            out.sum().backward()
 
 
 @cuda_only

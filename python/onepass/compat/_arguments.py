@@ -3,6 +3,7 @@
 import math
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 
@@ -13,25 +14,31 @@ def refuse_options(op: str, **options: object) -> None:
             raise NotImplementedError(f"{op}: {name}: onepass does not support this option")
 
 
-def refuse_gradients(op: str, *tensors: Tensor | None) -> None:
-    """Raise if autograd is recording. With no backward pass, gradients would stop here unseen."""
-    if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors):
-        raise RuntimeError(
-            f"{op}: onepass has no backward pass; "
-            "call it under torch.no_grad() or torch.inference_mode()"
-        )
-
-
 def require_shape(op: str, name: str, tensor: Tensor, *shape: int) -> None:
     """Raise unless ``tensor`` has exactly this shape."""
     if tensor.shape != shape:
         raise ValueError(f"{op}: {name}: expected shape {list(shape)}, got {list(tensor.shape)}")
 
 
+def contiguous_rows(tensor: Tensor) -> Tensor:
+    """Return a tensor with a contiguous last axis, copying only if needed."""
+    return tensor if tensor.stride(-1) == 1 else tensor.contiguous()
+
+
 def pack(tensor: Tensor) -> Tensor:
     """Return ``[B, T, ...]`` as ``[B * T, ...]`` with contiguous rows, copying only if needed."""
-    packed = tensor.flatten(0, 1)
-    return packed if packed.stride(-1) == 1 else packed.contiguous()
+    return contiguous_rows(tensor.flatten(0, 1))
+
+
+def pad_rows(tensor: Tensor, multiple: int) -> Tensor:
+    """Pad the last axis with zeros to a multiple of this size, copying only if needed."""
+    missing = -tensor.shape[-1] % multiple
+    return F.pad(tensor, (0, missing)) if missing else tensor
+
+
+def trim_rows(tensor: Tensor, size: int) -> Tensor:
+    """Undo :func:`pad_rows`. The result is dense, so that callers can view it in any shape."""
+    return tensor if tensor.shape[-1] == size else tensor[..., :size].contiguous()
 
 
 def equal_offsets(tensor: Tensor) -> Tensor:

@@ -1,35 +1,22 @@
 """The functions of causal-conv1d, forward only, with the keywords that serving engines add.
 
-x is float16 or bfloat16 with a multiple of 128 channels, and is never modified. The result has its
-shape, with the channels contiguous. A sequence whose slot is ``pad_slot_id`` or -1 gives zeros and
-touches no state.
+x is float16 or bfloat16, and is never modified. The result has its shape, with the channels
+contiguous. A sequence whose slot is ``pad_slot_id`` or -1 gives zeros and touches no state.
 """
 
 from types import EllipsisType
-from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from onepass._checks import require_rank
-from onepass.compat._arguments import (
-    equal_offsets,
-    pack,
-    refuse_gradients,
-    refuse_options,
-    require_shape,
-)
-from onepass.delta import HEAD_SIZE, kda_prepare
+from onepass.compat._arguments import equal_offsets, refuse_options, require_shape
+from onepass.compat._convolution import MAX_WIDTH, Filter, Sequences, gather, scatter
 
-__all__ = ["causal_conv1d_fn", "causal_conv1d_update"]
+__all__ = ["causal_conv1d_fn", "causal_conv1d_update", "causal_conv1d_varlen_states"]
 
-_HISTORY = 3  # The columns of state that kda_prepare's four taps need.
-
-
-class _Filter(NamedTuple):
-    weight: Tensor
-    bias: Tensor | None
-    silu: bool
+_BAD_SLOT = -2
 
 
 def causal_conv1d_fn(
@@ -54,7 +41,8 @@ def causal_conv1d_fn(
         x: ``[B, C, T]``, or ``[C, T]`` with ``query_start_loc``.
         weight: ``[C, width]``, with a width of 2 to 4.
         bias: ``[C]``.
-        seq_idx: Not supported; pass ``query_start_loc``.
+        seq_idx: Integers ``[B, T]``, with one run of equal values for each sequence in a row. The
+            first continues ``initial_states``. A negative value is padding, and gives zeros.
         initial_states: ``[B, C, width - 1]``: the inputs before ``x``. Not modified.
         return_final_states: Also return the last ``width - 1`` inputs.
         final_states_out: Where to write those.
@@ -67,8 +55,13 @@ def causal_conv1d_fn(
         pad_slot_id: The slot that marks padding.
     """
     op = "causal_conv1d_fn"
-    refuse_options(op, seq_idx=seq_idx)
-    refuse_gradients(op, x, weight, bias, initial_states, conv_states)
+    if seq_idx is not None:
+        refuse_options(
+            f"{op} with seq_idx",
+            return_final_states=return_final_states,
+            query_start_loc=query_start_loc,
+            conv_states=conv_states,
+        )
     require_rank(op, "x", x, 3 if query_start_loc is None else 2)
     if isinstance(activation, EllipsisType):
         activation = None if query_start_loc is None and conv_states is None else "silu"
@@ -88,7 +81,8 @@ def causal_conv1d_fn(
         slots = _slots(op, conv_states, sequences, "cache_indices", cache_indices, pad_slot_id)
         if has_initial_state is None:
             has_initial_state = x.new_zeros(sequences, dtype=torch.bool)
-        return _convolve(batch, taps, conv_states, offsets, slots, has_initial_state).view_as(x)
+        served = Sequences(offsets, slots, has_initial_state)
+        return taps.run_in_place(batch, conv_states, served).view_as(x)
 
     refuse_options(
         f"{op} without conv_states",
@@ -99,7 +93,10 @@ def causal_conv1d_fn(
     if initial_states is not None:
         require_shape(op, "initial_states", initial_states, *states.shape)
         states.copy_(initial_states)
-    out = _convolve(batch, taps, states, offsets).view_as(x)
+    if seq_idx is not None:
+        require_shape(op, "seq_idx", seq_idx, *batch.shape[:2])
+        return taps.run(batch, taps.widen(states), _runs(seq_idx, columns))
+    out = taps.run_in_place(batch, states, Sequences(offsets)).view_as(x)
     if not return_final_states:
         return out
     if final_states_out is None:
@@ -126,13 +123,12 @@ def causal_conv1d_update(
         weight: ``[C, width]``, with a width of 2 to 4.
         bias: ``[C]``.
         activation: None, "silu" or "swish".
-        cache_seqlens: Not supported: it would make the state a ring buffer.
+        cache_seqlens: Integers ``[B]``, which make each state a ring buffer: the first new token
+            goes to this column, modulo the number of columns.
         conv_state_indices: Integers ``[B]``: each sequence's slot, if not its number.
         pad_slot_id: A slot that marks padding, as every negative one does.
     """
     op = "causal_conv1d_update"
-    refuse_options(op, cache_seqlens=cache_seqlens)
-    refuse_gradients(op, x, conv_state, weight, bias)
     new = x[..., None] if x.dim() == 2 else x
     require_rank(op, "x", new, 3)
     require_rank(op, "conv_state", conv_state, 3)
@@ -144,35 +140,56 @@ def causal_conv1d_update(
     if slots is not None:
         slots = slots.clamp(min=-1)
 
+    sequences = Sequences(equal_offsets(new.mT), slots)
+    if cache_seqlens is not None:
+        require_shape(op, "cache_seqlens", cache_seqlens, len(x))
+        return _update_ring(new, conv_state, taps, sequences, cache_seqlens).view_as(x)
+
     older = None  # What the columns before the history will hold.
     if columns > history:
-        older = torch.cat([_gather(conv_state, slots), new], -1)[..., -columns:-history]
-    out = _convolve(new.mT, taps, conv_state[..., -history:], equal_offsets(new.mT), slots)
+        older = torch.cat([gather(conv_state, slots), new], -1)[..., -columns:-history]
+    out = taps.run_in_place(new.mT, conv_state[..., -history:], sequences)
     if older is not None:
-        _scatter(conv_state[..., :-history], slots, older)
+        scatter(conv_state[..., :-history], slots, older)
     return out.view_as(x)
+
+
+def causal_conv1d_varlen_states(x: Tensor, cu_seqlens: Tensor, state_len: int) -> Tensor:
+    """Return ``[N, C, state_len]``: the last inputs of each sequence, after zeros if it is short.
+
+    Args:
+        x: ``[T, C]``.
+        cu_seqlens: Integers ``[N + 1]``: where each sequence starts in ``x``. A sequence that does
+            not lie within ``x`` gives NaN.
+        state_len: How many inputs to take.
+    """
+    op = "causal_conv1d_varlen_states"
+    require_rank(op, "x", x, 2)
+    require_rank(op, "cu_seqlens", cu_seqlens, 1)
+    starts, ends = cu_seqlens[:-1, None], cu_seqlens[1:, None]
+    rows = ends + torch.arange(-state_len, 0, device=x.device)
+    source = x if len(x) else x.new_zeros(1, x.shape[1])
+    states = source[rows.clamp(0, len(source) - 1)].where((rows >= starts)[..., None], 0)
+    is_inside = (starts >= 0) & (starts <= ends) & (ends <= len(x))
+    return states.where(is_inside[..., None], torch.nan).mT
 
 
 def _filter(
     op: str, batch: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None
-) -> _Filter:
+) -> Filter:
     """Check a filter for ``[B, T, C]``."""
     require_rank(op, "weight", weight, 2)
     channels, width = batch.shape[2], weight.shape[1]
     require_shape(op, "weight", weight, channels, width)
-    if channels % HEAD_SIZE:
-        raise NotImplementedError(
-            f"{op}: x: expected a multiple of {HEAD_SIZE} channels, got {channels}"
-        )
-    if not 2 <= width <= _HISTORY + 1:
+    if bias is not None:
+        require_shape(op, "bias", bias, channels)
+    if not 2 <= width <= MAX_WIDTH:
         raise NotImplementedError(f"{op}: weight: expected a width of 2 to 4, got {width}")
     if activation not in (None, "silu", "swish"):
         raise NotImplementedError(
             f"{op}: activation: expected None, 'silu' or 'swish', got {activation!r}"
         )
-    return _Filter(
-        weight.contiguous(), None if bias is None else bias.contiguous(), bool(activation)
-    )
+    return Filter(weight, bias, bool(activation))
 
 
 def _slots(
@@ -187,89 +204,40 @@ def _slots(
     return None
 
 
-def _convolve(
-    batch: Tensor,
-    taps: _Filter,
-    pool: Tensor,
-    offsets: Tensor,
-    slots: Tensor | None = None,
-    has_history: Tensor | None = None,
-) -> Tensor:
-    """Convolve ``[B, T, C]`` into ``[B, C, T]``, and update a pool of ``width - 1`` columns."""
-    run = _run_four_taps if pool.shape[2] == _HISTORY else _run_fewer_taps
-    return run(pack(batch), taps, pool, offsets, slots, has_history).view(batch.shape).mT
+def _runs(seq_idx: Tensor, history: int) -> Sequences:
+    """Return a sequence for each token, which is empty unless a run of ``seq_idx`` starts there.
 
-
-def _run_four_taps(
-    x: Tensor,
-    taps: _Filter,
-    pool: Tensor,
-    offsets: Tensor,
-    slots: Tensor | None,
-    has_history: Tensor | None,
-) -> Tensor:
-    if slots is None:
-        slots = torch.arange(len(pool), device=pool.device)
-    out = x.new_empty((len(x), x.shape[1] // HEAD_SIZE, HEAD_SIZE))
-    no_heads = x.new_empty((len(x), 0, HEAD_SIZE))  # Every channel is a V channel.
-    kda_prepare(
-        x,
-        taps.weight,
-        pool,
-        offsets,
-        slots,
-        torch.ones_like(slots) if has_history is None else has_history,
-        bias=taps.bias,
-        activate=taps.silu,
-        normalize_qk=False,
-        out=(no_heads, no_heads, out),
-    )
-    return out.flatten(1)
-
-
-def _run_fewer_taps(
-    x: Tensor,
-    taps: _Filter,
-    pool: Tensor,
-    offsets: Tensor,
-    slots: Tensor | None,
-    has_history: Tensor | None,
-) -> Tensor:
-    """Run four taps over every input twice, so that they span only the filter's own inputs.
-
-    Padding the filter with zeros would not do: zero times an older NaN or infinity is NaN. Of the
-    inputs ``a b c``, the taps see ``a b b c`` at the first ``c``, and ``b b c c`` at the second.
+    The host does not learn how many runs there are. All those of a row read that row's state.
     """
-    columns = pool.shape[2]
-    weight = taps.weight.float()
-    shared = weight.repeat_interleave(2, 1) / 2  # Two taps on one input share its weight.
-    if columns == 2:
-        shared = torch.cat([weight[:, :1], shared[:, 2:4], weight[:, 2:]], 1)
+    batch, tokens = seq_idx.shape
+    ids = seq_idx.clamp(min=-1)
+    earlier = F.pad(ids, (history, 0), value=-2).unfold(1, history, 1)[:, :tokens]
+    is_same = earlier == ids[..., None]
+    is_start = ~is_same[..., -1]
+    runs = is_start.flatten().cumsum(0)
+    offsets = torch.searchsorted(runs, F.pad(runs, (1, 0)), right=True)
 
-    # The copy has all of the pool's slots, so that kda_prepare checks the caller's own. Only those
-    # in use are filled.
-    copy = pool.new_empty((*pool.shape[:2], _HISTORY))
-    repeated = _gather(pool, slots).repeat_interleave(_HISTORY + 1 - columns, 2)
-    _scatter(copy, slots, repeated[..., -_HISTORY:])
-    twice = x.repeat_interleave(2, 0)
-    taps = _Filter(shared, taps.bias, taps.silu)
-    out = _run_four_taps(twice, taps, copy, 2 * offsets.long(), slots, has_history)
-    _scatter(pool, slots, _gather(copy, slots)[..., ::2][..., -columns:])
-    return out[2 - columns :: 2].contiguous()
+    # If a value returns within the filter's reach, causal-conv1d's taps skip the tokens between.
+    # The kernel cannot, so it is made to report that run.
+    rows = torch.arange(batch, device=ids.device)[:, None]
+    slots = rows.where(~is_same.any(-1), _BAD_SLOT).where(is_start & (ids >= 0), -1).flatten()
+    is_first = (torch.arange(tokens, device=ids.device) == 0).repeat(batch)
+    return Sequences(offsets, slots, is_first, destinations=torch.full_like(slots, -1))
 
 
-def _gather(pool: Tensor, slots: Tensor | None) -> Tensor:
-    """Return each sequence's state. That of padding is arbitrary."""
-    return pool if slots is None else pool[slots.clamp(0, len(pool) - 1)]
+def _update_ring(
+    new: Tensor, pool: Tensor, taps: Filter, sequences: Sequences, lengths: Tensor
+) -> Tensor:
+    """Convolve ``[B, C, T]`` after the inputs in each ring, and write it over the oldest."""
+    size, tokens = pool.shape[2], new.shape[2]
+    rings = gather(pool, sequences.slots)
+    first = lengths[:, None, None].long()  # Where the first new token goes.
+    history = (first + torch.arange(1 - taps.width, 0, device=new.device)) % size
+    out, _ = taps.run_on_copy(new.mT, rings.take_along_dim(history, 2), len(pool), sequences)
 
-
-def _scatter(pool: Tensor, slots: Tensor | None, states: Tensor) -> None:
-    """Store each sequence's state, but for padding, without the host learning which that is."""
-    if slots is None:
-        pool.copy_(states)
-    elif len(slots):
-        # Padding repeats a real sequence's store. If there is none, one slot gets its own contents.
-        real = (slots >= 0) & (slots < len(pool))
-        source = torch.arange(len(slots), device=pool.device).where(real, real.int().argmax())
-        states = states.where(real[:, None, None], _gather(pool, slots))
-        pool[slots.clamp(0, len(pool) - 1)[source]] = states[source]
+    # More tokens than columns go round the ring, so each column takes the last that reaches it.
+    columns = torch.arange(size, device=new.device)
+    last = tokens - 1 - (first + tokens - 1 - columns) % size
+    sources = (size + last).where(last >= 0, columns)
+    scatter(pool, sequences.slots, torch.cat([rings, new], 2).take_along_dim(sources, 2))
+    return out

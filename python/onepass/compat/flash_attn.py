@@ -15,10 +15,28 @@ from torch import Tensor
 
 from onepass._checks import require_rank
 from onepass.attention import gqa
-from onepass.compat._arguments import flip_empty, refuse_gradients, refuse_options, require_shape
+from onepass.compat._arguments import (
+    contiguous_rows,
+    flip_empty,
+    pad_rows,
+    refuse_options,
+    require_shape,
+    trim_rows,
+)
 
-__all__ = ["flash_attn_func", "flash_attn_varlen_func", "flash_attn_with_kvcache"]
+__all__ = [
+    "flash_attn_func",
+    "flash_attn_kvpacked_func",
+    "flash_attn_qkvpacked_func",
+    "flash_attn_varlen_func",
+    "flash_attn_varlen_kvpacked_func",
+    "flash_attn_varlen_qkvpacked_func",
+    "flash_attn_with_kvcache",
+]
 
+_Result = Tensor | tuple[Tensor, Tensor, Tensor]
+
+_HEAD_MULTIPLE = 8  # Other head sizes are padded with zeros, as flash-attn pads them.
 _WIDEST_WINDOW = 2**31 - 1
 _BAD_LENGTH = -(2**31)
 
@@ -35,7 +53,7 @@ def flash_attn_func(
     alibi_slopes: Tensor | None = None,
     deterministic: bool = False,
     return_attn_probs: bool = False,
-) -> Tensor:
+) -> _Result:
     """Return attention ``[B, S, H, D]``.
 
     Args:
@@ -49,18 +67,18 @@ def flash_attn_func(
         softcap: If positive, replace each score ``x`` by ``softcap * tanh(x / softcap)``.
         alibi_slopes: Not supported.
         deterministic: Has no effect: it concerns the backward pass.
-        return_attn_probs: Not supported.
+        return_attn_probs: Also return float32 log-sum-exps ``[B, H, S]``, which are ``+inf`` for a
+            query that sees no key, and an empty tensor, as flash-attn does without dropout.
     """
     op = "flash_attn_func"
     del deterministic
-    _refuse_extras(op, dropout_p, alibi_slopes, return_attn_probs)
-    refuse_gradients(op, q, k, v)
+    refuse_options(op, dropout_p=dropout_p or None, alibi_slopes=alibi_slopes)
     require_rank(op, "q", q, 4)
     _require_keys(op, q, 4, k=k, v=v)
 
-    attend = _attention(softmax_scale, causal, window_size, softcap)
-    q_lens = _all_queries(q, fewest_keys=k.shape[1])
-    return attend(q, None, None, k.transpose(1, 2), v.transpose(1, 2), q_lens=q_lens)
+    attend = _attention(q, softmax_scale, causal, window_size, softcap)
+    attend = partial(attend, q_lens=_all_queries(q, fewest_keys=k.shape[1]))
+    return _read(attend, q, k, v, return_attn_probs)
 
 
 def flash_attn_varlen_func(
@@ -80,7 +98,7 @@ def flash_attn_varlen_func(
     deterministic: bool = False,
     return_attn_probs: bool = False,
     block_table: Tensor | None = None,
-) -> Tensor:
+) -> _Result:
     """Return attention ``[T, H, D]`` for a packed batch.
 
     Args:
@@ -98,26 +116,103 @@ def flash_attn_varlen_func(
         softcap: The same.
         alibi_slopes: Not supported.
         deterministic: Has no effect: it concerns the backward pass.
-        return_attn_probs: Not supported.
+        return_attn_probs: As for :func:`flash_attn_func`, with log-sum-exps ``[H, T]``.
         block_table: Integers ``[B, pages per request]``.
     """
     op = "flash_attn_varlen_func"
     del max_seqlen_k, deterministic
-    _refuse_extras(op, dropout_p, alibi_slopes, return_attn_probs)
-    refuse_gradients(op, q, k, v)
+    refuse_options(op, dropout_p=dropout_p or None, alibi_slopes=alibi_slopes)
     require_rank(op, "q", q, 3)
     _require_keys(op, q, 3 if block_table is None else 4, k=k, v=v)
     require_rank(op, "cu_seqlens_q", cu_seqlens_q, 1)
     require_shape(op, "cu_seqlens_k", cu_seqlens_k, *cu_seqlens_q.shape)
 
-    attend = _attention(softmax_scale, causal, window_size, softcap)
+    attend = _attention(q, softmax_scale, causal, window_size, softcap)
     if block_table is None:
         k, v = k[None], v[None]  # One cache, of which each request sees a stretch.
         attend = partial(attend, first_slots=cu_seqlens_k[:-1], seq_lens=cu_seqlens_k[1:])
     else:
         attend = partial(attend, page_table=block_table, seq_lens=cu_seqlens_k.diff())
-    keys = (None, None, k.transpose(1, 2), v.transpose(1, 2))
-    return attend(q, *keys, cu_seqlens=cu_seqlens_q, max_tokens=max(max_seqlen_q, 1))
+    attend = partial(attend, cu_seqlens=cu_seqlens_q, max_tokens=max(max_seqlen_q, 1))
+    return _read(attend, q, k, v, return_attn_probs)
+
+
+def flash_attn_qkvpacked_func(
+    qkv: Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> _Result:
+    """Return :func:`flash_attn_func` of the three parts of ``[B, S, 3, H, D]``."""
+    q, k, v = _unpack("flash_attn_qkvpacked_func", "qkv", qkv, rank=5)
+    options = (dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic)
+    return flash_attn_func(q, k, v, *options, return_attn_probs)
+
+
+def flash_attn_kvpacked_func(
+    q: Tensor,
+    kv: Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> _Result:
+    """Return :func:`flash_attn_func` with the keys and values of ``[B, L, 2, Hkv, D]``."""
+    k, v = _unpack("flash_attn_kvpacked_func", "kv", kv, rank=5)
+    options = (dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic)
+    return flash_attn_func(q, k, v, *options, return_attn_probs)
+
+
+def flash_attn_varlen_qkvpacked_func(
+    qkv: Tensor,
+    cu_seqlens: Tensor,
+    max_seqlen: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> _Result:
+    """Return :func:`flash_attn_varlen_func` of the three parts of ``[T, 3, H, D]``."""
+    q, k, v = _unpack("flash_attn_varlen_qkvpacked_func", "qkv", qkv, rank=4)
+    inputs = (q, k, v, cu_seqlens, cu_seqlens, max_seqlen, max_seqlen)
+    options = (dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic)
+    return flash_attn_varlen_func(*inputs, *options, return_attn_probs)
+
+
+def flash_attn_varlen_kvpacked_func(
+    q: Tensor,
+    kv: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> _Result:
+    """Return :func:`flash_attn_varlen_func` with the keys and values of ``[keys, 2, Hkv, D]``."""
+    k, v = _unpack("flash_attn_varlen_kvpacked_func", "kv", kv, rank=4)
+    inputs = (q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
+    options = (dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic)
+    return flash_attn_varlen_func(*inputs, *options, return_attn_probs)
 
 
 def flash_attn_with_kvcache(
@@ -172,14 +267,13 @@ def flash_attn_with_kvcache(
     op = "flash_attn_with_kvcache"
     del num_splits
     refuse_options(op, alibi_slopes=alibi_slopes)
-    refuse_gradients(op, q, k_cache, v_cache, k, v, rotary_cos, rotary_sin)
     require_rank(op, "q", q, 4)
     _require_keys(op, q, 4, k_cache=k_cache, v_cache=v_cache, k=k, v=v)
     _require_with(op, "k", k, v=v, cache_seqlens=cache_seqlens)
     _require_with(op, "v", v, k=k)
     _require_with(op, "rotary_cos", rotary_cos, rotary_sin=rotary_sin, k=k)
     _require_with(op, "rotary_sin", rotary_sin, rotary_cos=rotary_cos)
-    batch, tokens, heads, _ = q.shape
+    batch, tokens, _, size = q.shape
     new_tokens = 0 if k is None else k.shape[1]
 
     page_table = _page_table(op, batch, k_cache, cache_batch_idx, block_table)
@@ -195,21 +289,26 @@ def flash_attn_with_kvcache(
     if new_tokens and cache_seqlens is not None:
         # Adding the new tokens must not make a negative length valid.
         cache_seqlens = F.threshold(cache_seqlens, -1, _BAD_LENGTH)
+    padded_caches = [pad_rows(each, _HEAD_MULTIPLE) for each in (k_cache, v_cache)]
     cache = {
-        "k_cache": k_cache.transpose(1, 2),
-        "v_cache": v_cache.transpose(1, 2),
+        "k_cache": padded_caches[0].transpose(1, 2),
+        "v_cache": padded_caches[1].transpose(1, 2),
         "seq_lens": cache_seqlens,
         "length_offset": new_tokens,
         "first_slots": cache_leftpad,
         "page_table": page_table,
     }
     rotary = {"cos": rotary_cos, "sin": rotary_sin, "interleaved": rotary_interleaved}
-    lse = q.new_empty((batch, heads, tokens), dtype=torch.float32) if return_softmax_lse else None
+    lse = _empty_lse(q) if return_softmax_lse else None
     attend = partial(
-        _attention(softmax_scale, causal, window_size, softcap),
+        _attention(q, softmax_scale, causal, window_size, softcap),
         q_lens=_all_queries(q, fewest_keys=new_tokens),
         log_sum_exp=None if lse is None else lse.mT,
     )
+
+    q = pad_rows(q, _HEAD_MULTIPLE)
+    if k is not None and v is not None:
+        k, v = pad_rows(k, _HEAD_MULTIPLE), pad_rows(v, _HEAD_MULTIPLE)
 
     # gqa appends one key for each query, and rotates the two alike.
     is_ordered = causal or max(window_size) >= 0
@@ -221,14 +320,20 @@ def flash_attn_with_kvcache(
         if rotary_cos is not None and cache_seqlens is not None:
             positions = cache_seqlens[:, None] + torch.arange(tokens, device=q.device) * is_ordered
         out = attend(q, None, None, positions=positions, **cache, **rotary)
+    if new_tokens and size % _HEAD_MULTIPLE:
+        for given, padded in zip((k_cache, v_cache), padded_caches, strict=True):
+            given.copy_(padded[..., :size])
+    out = trim_rows(out, size)
     return out if lse is None else (out, flip_empty(lse))
 
 
 def _attention(
-    scale: float | None, causal: bool, window_size: tuple[int, int], softcap: float
+    q: Tensor, scale: float | None, causal: bool, window_size: tuple[int, int], softcap: float
 ) -> Callable[..., Tensor]:
     """Return :func:`gqa` with flash-attn's options for the scores and the mask."""
     left, right = window_size
+    if scale is None and q.shape[-1] % _HEAD_MULTIPLE:  # gqa would count the padding.
+        scale = q.shape[-1] ** -0.5
     return partial(
         gqa,
         scale=scale,
@@ -236,6 +341,32 @@ def _attention(
         lookahead=0 if causal else None if right < 0 else right,
         softcap=None if softcap <= 0 else softcap,
     )
+
+
+def _read(
+    attend: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tensor, return_attn_probs: bool
+) -> _Result:
+    """Attend to keys and values ``[B or pages, slots, Hkv, D]``, which gqa takes for its cache."""
+    k, v = (contiguous_rows(pad_rows(each, _HEAD_MULTIPLE)).transpose(1, 2) for each in (k, v))
+    lse = _empty_lse(q) if return_attn_probs else None
+    out = attend(
+        pad_rows(q, _HEAD_MULTIPLE), None, None, k, v, log_sum_exp=None if lse is None else lse.mT
+    )
+    out = trim_rows(out, q.shape[-1])
+    return out if lse is None else (out, flip_empty(lse), q.new_empty(0))
+
+
+def _empty_lse(q: Tensor) -> Tensor:
+    """Allocate ``[..., H, S]`` for queries ``[..., S, H, D]``."""
+    *batch, tokens, heads, _ = q.shape
+    return q.new_empty((*batch, heads, tokens), dtype=torch.float32)
+
+
+def _unpack(op: str, name: str, packed: Tensor, rank: int) -> tuple[Tensor, ...]:
+    """Return one view for each letter of ``name``, along the axis before the heads."""
+    require_rank(op, name, packed, rank)
+    require_shape(op, name, packed, *packed.shape[:-3], len(name), *packed.shape[-2:])
+    return packed.unbind(-3)
 
 
 def _append(k: Tensor, v: Tensor | None, **arguments: Any) -> None:
@@ -266,22 +397,12 @@ def _page_table(
     return None
 
 
-def _refuse_extras(
-    op: str, dropout_p: float, alibi_slopes: Tensor | None, return_attn_probs: bool
-) -> None:
-    refuse_options(
-        op,
-        dropout_p=dropout_p or None,
-        alibi_slopes=alibi_slopes,
-        return_attn_probs=return_attn_probs,
-    )
-
-
 def _require_keys(op: str, q: Tensor, rank: int, **named: Tensor | None) -> None:
-    """Check ranks and types. gqa would read 8-bit keys as codes, with a scale of 1."""
+    """Check what padding would hide, and types: gqa would read 8-bit keys as codes."""
     for name, tensor in named.items():
         if tensor is not None:
             require_rank(op, name, tensor, rank)
+            require_shape(op, name, tensor, *tensor.shape[:-1], q.shape[-1])
             if tensor.dtype != q.dtype:
                 raise ValueError(f"{op}: {name}: expected q's {q.dtype}, got {tensor.dtype}")
 

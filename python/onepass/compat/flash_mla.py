@@ -13,7 +13,6 @@ from onepass.attention import KeyList, RowFormat, sparse_attention
 from onepass.compat._arguments import (
     flip_empty,
     pack,
-    refuse_gradients,
     refuse_options,
     require_shape,
 )
@@ -67,7 +66,6 @@ def flash_mla_sparse_fwd(
         topk_length: Integers ``[T]``: how many entries of each list count.
     """
     op = "flash_mla_sparse_fwd"
-    refuse_gradients(op, q, kv, attn_sink)
     for name, tensor in (("q", q), ("kv", kv), ("indices", indices)):
         require_rank(op, name, tensor, 3)
     _require_sizes(op, q, "d_v", d_v)
@@ -137,7 +135,6 @@ def flash_mla_with_kvcache(
     if indices is None:
         raise NotImplementedError(f"{op}: indices: onepass supports only the sparse form")
     refuse_options(op, num_splits=num_splits, causal=causal)
-    refuse_gradients(op, q, k_cache, extra_k_cache, attn_sink)
     require_rank(op, "q", q, 4)
     _require_sizes(op, q, "head_dim_v", head_dim_v)
     require_rank(op, "k_cache", k_cache, 4)
