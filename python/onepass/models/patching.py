@@ -13,6 +13,7 @@ from onepass.models.children import stock_type
 from onepass.models.code import Code
 from onepass.models.families import FAMILIES, find_adapters
 from onepass.models.layout import layout_error
+from onepass.models.mask_maker import install_mask_hooks, remove_mask_hook
 from onepass.models.planning import Plan, backbones, foreign_code, make_plan, plan_singly
 from onepass.models.report import PatchReport, name_the_rest
 from onepass.models.self_check import check_apart, self_check
@@ -53,6 +54,7 @@ def patch(model: nn.Module) -> PatchReport:
             module.arrange_weights()
     for adapter in adapters:
         _install_hooks(adapter, model)
+        install_mask_hooks(adapter, model)
     _release_moved_weights()
 
     if not report.replaced:
@@ -67,6 +69,7 @@ def unpatch(model: nn.Module) -> None:
     for module in model.modules():
         _restore(module)
         autocast.release(module)
+        remove_mask_hook(module)
         for key in step_hooks(module):
             del module._forward_pre_hooks[key], module._forward_pre_hooks_with_kwargs[key]
         if getattr(vars(module).get(_MAKE_MASKS), "func", None) is masks_for_generate:
