@@ -64,6 +64,12 @@ def test_a_class_with_new_arithmetic_is_left_alone(family, changed, factor, expe
     assert check_patched(model, lambda m: m(ids, use_cache=False)[0])
 
 
+def test_dynamic_rope_with_fewer_positions_than_the_check_has_tokens():
+    rope = {"rope_type": "dynamic", "rope_theta": 100.0, "factor": 4.0}
+    model = tiny_llama(rope_parameters=rope, max_position_embeddings=6)
+    assert _failed(onepass.patch(narrowed(model))) == set()
+
+
 def test_an_option_that_only_this_config_sets(monkeypatch):
     def forward(self, x):
         return stock(self, x) * getattr(self.config, "multipliers", [1])[-1]

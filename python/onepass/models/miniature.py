@@ -28,6 +28,7 @@ _SIZES = {
 }
 _MOST = {"n_group": 4, "topk_group": 2}
 _MAX_COMPRESS_RATE = 8
+_MIN_POSITIONS = 64  # Dynamic RoPE would carry the frequencies of a longer run into the next.
 
 
 def miniature(adapter: Adapter, config: Any) -> Any:
@@ -61,6 +62,8 @@ def _shrink(original: Any) -> Any:
     for name, most in _MOST.items():
         if size := getattr(config, name, 0):
             setattr(config, name, min(size, most))
+    if positions := getattr(config, "max_position_embeddings", 0):
+        config.max_position_embeddings = max(positions, _MIN_POSITIONS)
     if rates := getattr(config, "compress_rates", None):
         config.compress_rates = {kind: min(x, _MAX_COMPRESS_RATE) for kind, x in rates.items()}
     _keep_distinct_layers(config)
