@@ -44,7 +44,8 @@ class FusedQuantizedExperts(FusedExperts, stock.FP8Experts):
         for name in _OTHER_GATES:
             if (value := getattr(module, name, None)) is not None and value is not False:
                 return f"its {name} is {value}"
-        return None
+        limit = getattr(module, "swiglu_limit", module.limit)  # 5.17 has it under both names.
+        return None if limit == module.limit else "its swiglu_limit is not its limit"
 
     @classmethod
     def weights_difference(cls, module: Any) -> str | None:
@@ -74,10 +75,9 @@ class FusedQuantizedExperts(FusedExperts, stock.FP8Experts):
 
     def run(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         self.require_inference()
-        if self.swiglu_alpha is None:
-            return self.compute(self, x, ids, weights, limit=self.limit)
-        gate = {"limit": self.swiglu_limit, "alpha": self.swiglu_alpha, "up_plus_one": True}
-        return self.compute(self, x, ids, weights, **gate)
+        alpha = self.swiglu_alpha
+        gate = {} if alpha is None else {"alpha": alpha, "up_plus_one": True}
+        return self.compute(self, x, ids, weights, limit=self.limit, **gate)
 
     @classmethod
     def sample_results(cls, tokens: int, /) -> tuple[Tensor, Tensor]:
