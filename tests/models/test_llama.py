@@ -61,7 +61,7 @@ def test_left_padding(device, implementation):
     assert counts["gqa"] == 5 * LAYERS
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3", "qwen3_5"])
+@pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3"])
 def test_a_gap_in_the_mask_after_a_padded_prompt(family, device):
     ids = random_ids(2, 30, device)
     mask = left_padding(ids, [0, 7])
@@ -72,7 +72,7 @@ def test_a_gap_in_the_mask_after_a_padded_prompt(family, device):
     assert counts["masked_attention"] == 3 * counts["gqa"] > 0
 
 
-@pytest.mark.parametrize("kind", ["boolean", "additive", "packed", "bidirectional"])
+@pytest.mark.parametrize("kind", ["boolean", "additive", "bidirectional"])
 def test_other_masks(kind):
     ids = random_ids(2, 24)
     visible = (torch.rand(2, 1, 24, 24) < 0.4) | torch.eye(24, dtype=torch.bool)
@@ -82,7 +82,6 @@ def test_other_masks(kind):
         options = {
             "boolean": {"attention_mask": visible},
             "additive": {"attention_mask": additive.to(model.dtype)},
-            "packed": {"position_ids": torch.arange(24)[None] % 9},
             "bidirectional": {"is_causal": False},
         }
         return model(ids, use_cache=False, **options[kind]).logits

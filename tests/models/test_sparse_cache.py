@@ -40,7 +40,7 @@ def test_a_row_takes_its_padding_and_its_indexers_state_along(family, method, ar
     assert row_errors(actual, expected[:, 42:].float()).median() < 0.02
 
 
-def test_cropping_is_refused_and_changes_nothing():
+def test_cropping_without_a_record_is_refused_and_changes_nothing():
     model, ids = patched(tiny("deepseek_v4")), random_ids(2, 12)
     cache = model(ids[:, :11], use_cache=True).past_key_values
     cache.crop(0)
@@ -71,15 +71,6 @@ def test_no_mask_is_needed_once_the_padded_rows_are_gone():
     cache.batch_select_indices(torch.tensor([0]))
     actual = run_steps(model, ids[:1, 10:], 1, cache=cache)
     assert row_errors(actual, run_steps(model, ids[:1], [10, 1])[:, 10:].float()).max() < 0.02
-
-
-@pytest.mark.parametrize("family", SPARSE)
-def test_sparse_layers_refuse_a_gap_in_the_mask(family):
-    model, mask = patched(tiny(family)), torch.tensor([[1, 1, 0, 1]])
-    cache, ids = DynamicCache(config=model.config), random_ids(1, 4)
-    with pytest.raises(ValueError, match="one run of ones"):
-        model(ids, attention_mask=mask, past_key_values=cache)
-    assert torch.equal(run_steps(model, ids, 4, cache=cache), run_steps(model, ids, 4))
 
 
 @pytest.mark.parametrize("family", SPARSE)
@@ -139,7 +130,3 @@ def test_refuses_glm_caches_that_it_cannot_continue():
     latent = patched(model)(ids, use_cache=True).past_key_values
     with pytest.raises(ValueError, match="only a patched model"):
         narrowed(model)(ids, past_key_values=latent)
-    recording = DynamicCache(config=model.config)
-    recording.activate_past_recording()
-    with pytest.raises(ValueError, match="record"):
-        patched(model)(ids, past_key_values=recording)

@@ -13,11 +13,15 @@ from onepass.models.padding import (
     MASK_KEY,
     Padding,
     has_read_mask,
+    is_bidirectional,
+    is_padding_mask,
     may_hold_image,
+    new_columns,
     read_padding,
     require_all,
 )
 from onepass.models.route import LINEAR, SLIDING, is_linear, mask_types, mixer_of, route_obstacle
+from onepass.models.samples import find_samples, isolate
 from onepass.models.step import STEP_KEY, Step, cache_of
 
 
@@ -51,6 +55,8 @@ class StepHook:
             if first is not None:
                 first.give_way(cache, obstacle)
             return None
+        if cache is not None and not hasattr(cache, "layers"):
+            return None  # It is no `Cache`, so only transformers' attention knows its `update`.
         inputs = named.get("input_ids")
         if inputs is None and (inputs := named.get("inputs_embeds")) is None:
             return None  # The backbone has the error for this.
@@ -58,14 +64,21 @@ class StepHook:
         layers = list(backbone.layers)
         indices = [mixer_of(layer).layer_idx for layer in layers]
         step = Step(successors=dict(zip(indices, layers[1:], strict=False)))
+        config = backbone.config
         if first is not None:
-            config = backbone.config
+            step.padding = _find_padding(config, attention, inputs, cache, named)
+        elif samples := find_samples(config, inputs, named):
+            step.padding = Padding(samples=samples)
+        if step.padding is None:
+            _skip_gaps(step, layers, inputs, named, has_rope=first is not None)
+        elif step.padding.samples is not None:
+            isolate(step.padding.samples, inputs, named)
+        if first is not None:
             types = mask_types(self._adapter, config)
             sliding = [
                 index for index, kind in zip(indices, types, strict=False) if kind == SLIDING
             ]
             step.windows = dict.fromkeys(sliding, config.sliding_window) if sliding else {}
-            step.padding = _find_padding(config, attention, inputs, cache, named)
             first.admit(inputs, cache, step.padding, named)
             if step.padding is not None and _serve(attention, cache):
                 named["attention_mask"] = self._stand_in(types, inputs, step.padding)
@@ -74,7 +87,7 @@ class StepHook:
     def takes_padding(self, backbone: Any, cache: Any) -> bool:
         """Return whether all of the backbone's attention can do without a mask, with this cache."""
         attention = _fused_attention(backbone)
-        is_causal = getattr(backbone.config, "is_causal", None) is not False
+        is_causal = not is_bidirectional(backbone.config, {})
         is_fused = bool(attention) and not self._obstacle(backbone, attention)
         return is_causal and is_fused and _serve(attention, cache)
 
@@ -141,19 +154,19 @@ def _find_padding(
     kwargs: Mapping[str, Any],
 ) -> Padding | None:
     mask = kwargs.get("attention_mask")
-    if kwargs.get("is_causal", getattr(config, "is_causal", None)) is False:
+    if is_bidirectional(config, kwargs):
         return None
     if isinstance(mask, dict):
         return mask.get(MASK_KEY)
-    if mask is not None and not (isinstance(mask, Tensor) and mask.dim() == 2):
+    if mask is not None and not is_padding_mask(mask):
         return None
+    if samples := find_samples(config, inputs, kwargs):
+        return Padding(samples=samples)
     past = _common_length(attention, cache, has_waited=has_read_mask(kwargs))
     if past is None:
         return None
     if mask is None:
-        use_cache = config.use_cache if kwargs.get("use_cache") is None else kwargs["use_cache"]
-        may_be_packed = cache is None and not use_cache and _restarts(kwargs.get("position_ids"))
-        return None if may_be_packed else Padding()
+        return None if cache is None and _leaves_samples_to_mask(config, kwargs) else Padding()
     required = next(iter(attention.values())).needs_padding
     return read_padding(mask.to(inputs.device), inputs.shape[1], past, required=required)
 
@@ -174,12 +187,36 @@ def _common_length(
         return None
     if on_device:
         message = "past_key_values: expected all layers of a static cache to have one length"
-        require_all(torch.stack(on_device) == past, message, has_waited=has_waited)
+        require_all(
+            torch.stack([x.to(on_device[0].device) for x in on_device]) == past,
+            message,
+            has_waited=has_waited,
+        )
     return past
 
 
-def _restarts(positions: Tensor | None) -> bool:
-    """Return whether these may be the positions of several sequences, packed in one row."""
-    if positions is None:
-        return False
-    return torch.compiler.is_compiling() or bool((positions.diff() != 1).any())
+def _leaves_samples_to_mask(config: Any, kwargs: Mapping[str, Any]) -> bool:
+    """Return whether positions, which a compiler cannot read, divide transformers' mask."""
+    use_cache = config.use_cache if kwargs.get("use_cache") is None else kwargs["use_cache"]
+    is_unread = torch.compiler.is_compiling() and kwargs.get("position_ids") is not None
+    return is_unread and not use_cache
+
+
+def _skip_gaps(
+    step: Step, layers: Sequence[Any], inputs: Tensor, kwargs: dict[str, Any], *, has_rope: bool
+) -> None:
+    """Let a hybrid whose attention takes transformers' mask pass over each row's padding."""
+    mask, cache, tokens = kwargs.get("attention_mask"), cache_of(kwargs), inputs.shape[1]
+    others = [mixer_of(layer).layer_idx for layer in layers if not is_linear(layer)]
+    if not is_padding_mask(mask) or len(others) in (0, len(layers)):
+        return
+    past = 0 if cache is None else cache.get_seq_length(others[0])
+    if not isinstance(past, Tensor) and past + tokens > mask.shape[1]:
+        return
+    mask = mask.to(inputs.device)
+    if tokens == 1:
+        step.visible = new_columns(mask, tokens, past)
+    if has_rope and kwargs.get("position_ids") is None:
+        # Padding on the left counts, as it does by default and did in any earlier step.
+        counted = mask.bool() | (mask.cumsum(1) == 0)
+        kwargs["position_ids"] = new_columns(counted.cumsum(1) - 1, tokens, past)

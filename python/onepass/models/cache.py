@@ -20,6 +20,8 @@ from transformers.cache_utils import (
     StaticLayer,
 )
 
+from onepass.models.drafts import DraftLayer
+
 CONV_SIZE = 4
 _BUFFER = "onepass_buffer"
 
@@ -37,7 +39,17 @@ class Slots(NamedTuple):
     keys: Tensor
     values: Tensor
     length: int | Tensor
-    dropped: int = 0
+    dropped: int | Tensor = 0
+
+
+class ReservedLayer(StaticLayer):
+    """A static layer whose owner counts the tokens, once for all layers.
+
+    Attributes:
+        slots: What :func:`reserve` returns for the next step, which has one token.
+    """
+
+    slots: Slots
 
 
 def is_plain_cache(cache: Cache) -> bool:
@@ -54,7 +66,8 @@ def writable_layer(cache: Cache | None, index: int) -> Any:
     while len(cache.layers) <= index and cache.layer_class_to_replicate is not None:
         cache.layers.append(cache.layer_class_to_replicate())
     layer = cache.layers[index]
-    return layer if type(layer) in (DynamicLayer, DynamicSlidingWindowLayer, StaticLayer) else None
+    known = (DynamicLayer, DynamicSlidingWindowLayer, StaticLayer, ReservedLayer)
+    return layer if type(layer) in known else None
 
 
 def with_spare(tokens: int) -> int:
@@ -77,6 +90,8 @@ def require_room(length: Tensor, capacity: int) -> None:
 
 def reserve(layer: Any, keys: Tensor, values: Tensor) -> Slots:
     """Lengthen ``layer`` by slots for these ``[B, H, S, D]``, which the caller must write."""
+    if type(layer) is ReservedLayer:
+        return layer.slots
     if not layer.is_initialized:
         layer.lazy_initialization(keys, values)
     tokens = keys.shape[2]
@@ -171,7 +186,7 @@ def has_plain_states(cache: Cache | None, index: int) -> bool:
     """Return whether :func:`delta_states` may write a layer's states without asking the cache."""
     if cache is None:
         return True
-    return is_plain_cache(cache) and type(cache.layers[index]) is LinearAttentionLayer
+    return is_plain_cache(cache) and type(cache.layers[index]) in (LinearAttentionLayer, DraftLayer)
 
 
 def has_past(cache: Cache | None, index: int) -> bool:
@@ -180,18 +195,16 @@ def has_past(cache: Cache | None, index: int) -> bool:
 
 
 def delta_states(
-    cache: Cache | None, index: int, v: Tensor, channels: int
+    cache: Cache | None, index: int, v: Tensor, channels: int, batch: int
 ) -> tuple[Tensor, Tensor]:
     """Return a delta layer's state and history, to update in place. They then count as a past.
 
-    For values ``[B, S, H, D]``, they are float32 ``[B, H, D, D]`` and ``[B, channels, 3]``.
-    transformers keeps one column more of history. That oldest column never reaches a result, so it
-    may go stale, and the stock layer can still continue from this cache.
+    For values ``[B, S, H, D]``, they are float32 ``[batch, H, D, D]`` and
+    ``[batch, channels, 3]``. transformers keeps one column more of history. That oldest column
+    never reaches a result, so it may go stale, and the stock layer can still continue from it.
     """
-    batch, tokens, heads, size = v.shape
+    _, tokens, heads, size = v.shape
     layer = LinearAttentionLayer() if cache is None else cache.layers[index]
-    if layer.record_past:
-        raise ValueError("past_key_values: a patched model cannot record a convolution's past")
     if not layer.is_conv_states_initialized[0]:
         layer.lazy_initialization(conv_states=v.new_empty(batch, channels, CONV_SIZE))
     if not layer.is_recurrent_states_initialized[0]:

@@ -62,14 +62,14 @@ class GraphDecoder:
         self._count(tokens)
         mask = torch.ones_like(input_ids) if attention_mask is None else attention_mask.long()
         padding = read_padding(mask, tokens, 0, required=True)
-        if padding is None or mask.shape != input_ids.shape or not mask[:, -1].all():
+        if padding is None or padding.mask is not None or mask.shape != input_ids.shape:
             raise ValueError("attention_mask: expected input_ids' shape, and padding on the left")
         positions = (mask.cumsum(1) - 1).clamp(min=0)
         cache = _static_cache(self._model.config, self._max_length)
         shared = {self._cache_name: cache, "use_cache": True, **self._options}
         output = self._model(input_ids, attention_mask=mask, position_ids=positions, **shared)
 
-        self._padding = padding._replace(visible=None, end_slots=None)
+        self._padding = Padding(padding.first_slots)
         self._inputs = {
             "input_ids": input_ids.new_zeros(batch, 1),
             "position_ids": positions[:, -1:].clone(),

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -24,11 +24,12 @@ from onepass.models.sparse import (
     indexer_obstacle,
     page_starts,
     row_obstacle,
+    select_rows,
 )
 from onepass.models.sparse_cache import Extent, SparseLayer
 from onepass.models.step import Step
 from onepass.norm import rms_norm
-from onepass.select import KEY_SIZE, select_keys
+from onepass.select import KEY_SIZE
 
 _SQRT_SOFTPLUS = {"score_fn": (SqrtSoftplusActivation,)}
 
@@ -83,7 +84,7 @@ class FusedDeepseekHyperHead(FusedModule, stock.DeepseekV4HyperHead):
         if self.difference(self):
             return super().forward(x)
         weights = {"weight": self.hc_fn, "bias": self.hc_base, "scale": self.hc_scale}
-        self.require_inference(x, *weights.values())
+        self.require_inference()
         read = HyperRead(**weights, mix_eps=self.eps, streams_eps=epsilon(self.input_norm))
         return hyper_connection(x, read=read)[1]
 
@@ -118,19 +119,14 @@ class FusedDeepseekAttention(FusedSparseAttention, stock.DeepseekV4Attention):
         self, inputs: Tensor, layer: SparseLayer, padding: Padding, kwargs: dict[str, Any]
     ) -> None:
         """Entries rotate by their distance from a row's first token, so queries must do so too."""
-        slots = torch.arange(inputs.shape[1], device=inputs.device)[None] + layer.length
-        first = layer.first_slots(padding)
-        positions = slots if first is None else slots - first[:, None]
+        positions = layer.locate(inputs, padding).positions
         if (given := kwargs.get("position_ids")) is None:
             kwargs["position_ids"] = positions.clamp(min=0)
             return
-        valid = (given == positions) | (positions < 0)
-        if padding.end_slots is not None:
-            valid = valid | (slots >= padding.end_slots[:, None])
         require_all(
-            valid,
-            "position_ids: a patched DeepSeek V4 expects them to count from 0 at each row's first "
-            "visible token, as they do if left out",
+            (given == positions) | (positions < 0),
+            "position_ids: a patched DeepSeek V4 expects them to count from 0 over each row's or "
+            "sample's visible tokens, as they do if left out",
             has_waited=has_read_mask(kwargs),
         )
 
@@ -150,12 +146,11 @@ class FusedDeepseekAttention(FusedSparseAttention, stock.DeepseekV4Attention):
         readers = [self.q_b_proj] if indexer is None else [self.q_b_proj, indexer.q_b_proj]
         queries = list(project_normalized(self.q_a_norm, readers, q_latent))
         q, kv = queries.pop(0).unflatten(-1, (-1, self.head_dim)), self.kv_norm(kv)
-        self.require_inference(q, kv, self.sinks)
 
         ones = step.once("ones", x.new_ones, self.head_dim)
         q = self._rotate_(rms_norm(q, ones, epsilon(self.q_b_norm)), cos, sin)
         kv = self._rotate(kv[:, :, None], cos, sin)[:, :, 0]
-        window = layer.slide("window", kv, self.config.sliding_window - 1)
+        window = layer.slide("window", kv, extent, self.config.sliding_window - 1)
         rows = step.once("window", _window_rows, window, extent)
         entries = None
         if self.compressor is not None:
@@ -199,13 +194,10 @@ class FusedDeepseekAttention(FusedSparseAttention, stock.DeepseekV4Attention):
             rotation = indexer.rotary_emb(x, position_ids=positions, layer_type="compress")
             q = self._rotate(for_indexer.pop().unflatten(-1, (-1, KEY_SIZE)), *rotation)
             weights = project_one(indexer.scorer.weights_proj, x)
-            counts = x.new_empty(x.shape[:2], dtype=torch.int32)
-            rows = select_keys(
-                *(q, weights, keys, extent.lengths, indexer.index_topk),
+            rows, counts = select_rows(
+                *(extent, q, weights, keys, indexer.index_topk, entries),
                 pool_size=rate,
                 listing="pools",
-                row_offsets=page_starts(entries),
-                counts=counts,
             )
         return KeyList(entries[:, :, None], rows.flatten(0, 1), lengths=counts.flatten())
 
@@ -221,12 +213,14 @@ class FusedDeepseekAttention(FusedSparseAttention, stock.DeepseekV4Attention):
         groups = owner.position_bias.shape[1] // width  # With two, an entry also pools the last's.
         span = groups * rate
         new = torch.cat([*project((owner.kv_proj, owner.gate_proj), x)], dim=-1)
-        self.require_inference(new, owner.position_bias)
-        tokens = layer.slide(f"{name}' tokens", new, span - 1)
-        requests, numbers, sources = step.once(("pools", rate, span), _pools, extent, rate, span)
+        tokens = layer.slide(f"{name}' tokens", new, extent, span - 1)
+        pools = _sample_pools if step.padding and step.padding.samples else _row_pools
+        requests, numbers, rows, columns = step.once(
+            ("pools", rate, span), pools, extent, rate, span
+        )
 
         # [B, entries, token's group, token, 2, channel's group, D]; group g uses its channels g.
-        pooled = tokens[requests[..., None], sources].unflatten(2, (groups, rate))
+        pooled = tokens[rows[..., None], columns].unflatten(2, (groups, rate))
         pooled = pooled.unflatten(-1, (2, groups, width)).diagonal(dim1=2, dim2=5).movedim(-1, 2)
         values, gates = pooled.float().unbind(4)
         gates = gates + owner.position_bias.unflatten(1, (groups, width)).transpose(0, 1)
@@ -241,40 +235,57 @@ class FusedDeepseekAttention(FusedSparseAttention, stock.DeepseekV4Attention):
         return entries
 
 
-def _positions(extent: Extent) -> Tensor:
-    """Return each new token's position ``[B, S]``, which is negative for padding."""
-    return extent.slots - extent.first_slots[:, None]
-
-
 def _window_rows(window: Tensor, extent: Extent) -> Tensor:
     """List each token's row of ``window`` and those before it, as int32 ``[T, W]``."""
-    tokens = len(extent.slots)
-    kept = window.shape[1] - tokens
-    ages = torch.arange(kept, -1, -1, device=window.device, dtype=torch.int32)
-    own = page_starts(window)[:, None] + torch.arange(kept, kept + tokens, device=window.device)
-    rows = own.int()[..., None] - ages
-    return rows.masked_fill_(ages > _positions(extent)[..., None], -1).flatten(0, 1)
+    device, size = window.device, window.shape[1]
+    kept = size - extent.positions.shape[1]
+    if extent.visible is None:
+        columns = torch.arange(kept, size, device=device)
+    else:
+        columns = size - extent.lengths[:, None] + extent.positions
+    ages = torch.arange(kept, -1, -1, device=device, dtype=torch.int32)
+    rows = (page_starts(window)[:, None] + columns).int()[..., None] - ages
+    return rows.masked_fill_(ages > extent.positions[..., None], -1).flatten(0, 1)
 
 
 def _complete_entries(entries: Tensor, extent: Extent, rate: int) -> tuple[Tensor, Tensor]:
     """List all of a request's entries for each token, and count those that it sees."""
-    batch, count = entries.shape[:2]
-    rows = torch.arange(batch * count, device=entries.device, dtype=torch.int32)
-    rows = rows.view(batch, 1, count).repeat(1, len(extent.slots), 1)
-    return rows, (_positions(extent) + 1).clamp(min=0) // rate
+    count = entries.shape[1]
+    starts = (extent.requests * count).int().expand_as(extent.positions)
+    rows = starts[..., None] + torch.arange(count, device=entries.device, dtype=torch.int32)
+    return rows, (extent.positions + 1).clamp(min=0) // rate
 
 
-def _pools(extent: Extent, rate: int, span: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Return the requests ``[B, 1]``, their next entries ``[B, N]``, and those entries' tokens.
+class _Pools(NamedTuple):
+    """The entries ``[M, N]`` that a step stores, and the tokens that each of them pools.
 
-    Tokens ``[B, N, span]`` are counted from the ``span - 1`` that precede the step.
+    Attributes:
+        requests: Integers ``[M, 1]``.
+        numbers: Integers ``[M, N]``: which of its request's entries each is.
+        rows: Integers ``[M, 1]``: the row of the batch that has their tokens.
+        columns: Integers ``[M, N, span]``, counted from the ``span - 1`` that precede the step.
     """
-    device, tokens = extent.slots.device, len(extent.slots)
-    start = _positions(extent)[:, :1]
-    numbers = start.clamp(min=0) // rate + torch.arange(-(-tokens // rate), device=device)
-    oldest = (numbers + 1) * rate - 1 - start
-    sources = (oldest[..., None] + torch.arange(span, device=device)).clamp(max=tokens + span - 2)
-    return torch.arange(len(start), device=device)[:, None], numbers, sources
+
+    requests: Tensor
+    numbers: Tensor
+    rows: Tensor
+    columns: Tensor
+
+
+def _row_pools(extent: Extent, rate: int, span: int) -> _Pools:
+    """Return as many of each row's next entries as the step could complete."""
+    device, tokens = extent.positions.device, extent.positions.shape[1]
+    numbers = extent.pasts[:, None] // rate + torch.arange(-(-tokens // rate), device=device)
+    oldest = (numbers + 1) * rate - 1 + tokens - extent.lengths[:, None]
+    columns = (oldest[..., None] + torch.arange(span, device=device)).clamp(max=tokens + span - 2)
+    return _Pools(extent.requests, numbers, extent.requests, columns)
+
+
+def _sample_pools(extent: Extent, rate: int, span: int) -> _Pools:
+    """Return the complete entries of packed samples. This waits for the device."""
+    rows, last = (extent.positions % rate == rate - 1).nonzero().split(1, dim=1)
+    columns = last[..., None] + torch.arange(span, device=last.device)
+    return _Pools(extent.requests[rows, last], extent.positions[rows, last] // rate, rows, columns)
 
 
 ADAPTER = Adapter(

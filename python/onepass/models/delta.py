@@ -9,8 +9,10 @@ from onepass.delta import HEAD_SIZE, DeltaLayer, Projected, delta_mixer, delta_s
 from onepass.models.adapter import FusedModule
 from onepass.models.cache import CONV_SIZE, delta_states, has_past, has_plain_states
 from onepass.models.children import epsilon, is_plain_linear
+from onepass.models.drafts import DraftLayer, recording_layer, require_stock_rollback
+from onepass.models.packing import Packing, named_samples, pack_rows
 from onepass.models.projections import can_multiply, has_few_tokens, project_one
-from onepass.models.step import cache_of, step_of
+from onepass.models.step import Step, cache_of, step_of
 
 _MAX_VALUE_HEADS_PER_KEY = 8
 
@@ -48,6 +50,7 @@ class FusedDeltaRule(FusedModule):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         cache = cache_of(kwargs, args[1] if len(args) > 1 else kwargs.get("cache_params"))
         if self.difference(self) or not has_plain_states(cache, self.layer_idx):
+            require_stock_rollback(cache)
             return super().forward(*args, **kwargs)
         return self.run(*args, **kwargs)
 
@@ -59,33 +62,33 @@ class FusedDeltaRule(FusedModule):
         **kwargs: Any,
     ) -> Tensor:
         """Do with the ops what the stock ``forward`` does."""
-        if kwargs.get("cu_seq_lens_q") is not None or kwargs.get("seq_idx") is not None:
-            raise ValueError(f"{self.op}: a patched model takes no packed sequences")
+        self.require_inference()
         x = hidden_states if attention_mask is None else hidden_states * attention_mask[..., None]
         batch, tokens = x.shape[:2]
-        cache = cache_of(kwargs, cache_params)
-        warm = has_past(cache, self.layer_idx)
-        is_step = warm and tokens == 1
+        step, cache = step_of(kwargs), cache_of(kwargs, cache_params)
+        samples, visible = step.once("sequences", _sequences, x, attention_mask, step, kwargs)
+        warm, recording = has_past(cache, self.layer_idx), recording_layer(cache, self.layer_idx)
+        verified = 0 if recording is None else recording.count_verified(tokens, visible)
+        is_step = warm and tokens == 1 if recording is None else verified == tokens
         # The projections get the shapes that they get in stock, since a hook may index them.
         raw, halves = self.finish_gates(self.projected(x.to(hidden_states.dtype)), is_step)
-        raw = Projected(*(part.flatten(0, 1) for part in raw))
         layer = self.weights()
-        self.require_inference(
-            *raw, layer.conv_weight, layer.a_log, layer.dt_bias, layer.norm_weight
-        )
-        q, k, v = (_by_head(projection) for projection in (raw.q, raw.k, raw.v))
         z = raw.z if "z_weight" in halves else _by_head(raw.z)
+        raw = Projected(_by_head(raw.q), _by_head(raw.k), _by_head(raw.v), raw.gate, raw.beta, z)
 
-        values = v.unflatten(0, (batch, tokens))
-        states, history = delta_states(cache, self.layer_idx, values, self.conv_dim)
-        slots = step_of(kwargs).once("requests", _requests, x)
-        inputs = (q, k, v, raw.gate, raw.beta, layer, states)
-        if is_step:
-            mixed = delta_step(*inputs, slots, z=z, conv_states=history, **halves)
+        requests = batch if samples is None else len(samples.offsets) - 1
+        pools = delta_states(cache, self.layer_idx, raw.v, self.conv_dim, requests)
+        if recording is not None:
+            mixed = _record(raw, layer, pools, recording, verified, visible, warm, halves)
+        elif is_step:
+            q, k, v, gate, beta, z = (part.flatten(0, 1) for part in raw)
+            slots, (states, history) = step.once("slots", _slots, x, visible), pools
+            inputs = (q, k, v, gate, beta, layer, states, slots)
+            mixed = delta_step(*inputs, z=z, conv_states=history, **halves)
         else:
-            offsets, has_history = _sequences(x, warm)
-            mixed = delta_mixer(*inputs, offsets, slots, has_history, z=z, conv_states=history)
-        return self.output(mixed.view(batch, tokens, v.shape[1] * HEAD_SIZE))
+            packing = samples or step.once("rows as requests", pack_rows, x, visible)
+            mixed = _prefill(raw, layer, pools, packing, warm)
+        return self.output(mixed.view(batch, tokens, raw.v.shape[2] * HEAD_SIZE))
 
 
 class FusedKda(FusedDeltaRule):
@@ -183,15 +186,56 @@ def _is_second_half(layer: Any, x: Tensor) -> bool:
 
 
 def _by_head(projection: Tensor) -> Tensor:
-    return projection if projection.dim() == 3 else projection.unflatten(1, (-1, HEAD_SIZE))
+    return projection if projection.dim() == 4 else projection.unflatten(2, (-1, HEAD_SIZE))
 
 
-def _requests(x: Tensor) -> Tensor:
-    return torch.arange(len(x), device=x.device)
+def _sequences(
+    x: Tensor, mask: Tensor | None, step: Step, kwargs: dict[str, Any]
+) -> tuple[Packing | None, Tensor | None]:
+    """Return a step's packed samples, and which tokens are visible if any must be skipped.
+
+    Zeros in front of a row's first token leave its state at zero, so left padding need not be. Any
+    other would decay the state, and push tokens out of the convolution's history.
+    """
+    if (padding := step.padding) is not None:
+        return padding.samples, None if padding.mask is None else padding.visible
+    return named_samples(x, kwargs), step.visible if mask is None else mask
 
 
-def _sequences(x: Tensor, has_history: bool) -> tuple[Tensor, Tensor]:
-    """Describe a batch ``[B, S, ...]`` as packed sequences: their offsets and history flags."""
-    batch, tokens = x.shape[:2]
-    offsets = torch.arange(batch + 1, device=x.device) * tokens
-    return offsets, offsets.new_full((batch,), has_history)
+def _slots(x: Tensor, visible: Tensor | None) -> Tensor:
+    slots = torch.arange(len(x), device=x.device)
+    return slots if visible is None else slots.where(visible[:, 0].to(x.device, torch.bool), -1)
+
+
+def _prefill(
+    raw: Projected, layer: DeltaLayer, pools: tuple[Tensor, Tensor], packing: Packing, warm: bool
+) -> Tensor:
+    q, k, v, gate, beta, z = map(packing.pack, raw)
+    states, history = pools
+    slots = _slots(states, None)
+    sequences = (packing.offsets.to(v.device), slots, torch.full_like(slots, warm))
+    mixed = delta_mixer(q, k, v, gate, beta, layer, states, *sequences, z=z, conv_states=history)
+    return packing.unpack(mixed, len(raw.v))
+
+
+def _record(
+    raw: Projected,
+    layer: DeltaLayer,
+    pools: tuple[Tensor, Tensor],
+    recording: DraftLayer,
+    verified: int,
+    visible: Tensor | None,
+    warm: bool,
+    halves: dict[str, Any],
+) -> Tensor:
+    """Run a step whose last ``verified`` tokens may be taken back."""
+    results, settled = [], raw.v.shape[1] - verified
+    if settled:
+        prompt = Projected(*(part[:, :settled] for part in raw))
+        packing = pack_rows(prompt.v, None if visible is None else visible[:, :settled])
+        results.append(_prefill(prompt, layer, pools, packing, warm))
+        recording.earlier.clear()
+    if verified:
+        drafts = Projected(*(part[:, settled:] for part in raw))
+        results += recording.verify(drafts, layer, **halves)
+    return results[0] if len(results) == 1 else torch.cat(results, dim=1)

@@ -5,13 +5,13 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from onepass.models.latent import FusedLatentAttention, Selection
+from onepass.models.latent import FusedLatentAttention
 from onepass.models.projections import project_one
 from onepass.models.rotation import Rotation
-from onepass.models.sparse import indexer_obstacle
+from onepass.models.sparse import Selection, indexer_obstacle, select_rows, store_keys
 from onepass.models.sparse_cache import Extent, SparseLayer
 from onepass.models.step import Step, step_of
-from onepass.select import KEY_SIZE, select_append, select_keys
+from onepass.select import KEY_SIZE
 
 _LATENT_SIZE, _ROTATED_SIZE = 512, 64  # No other rows of `sparse_attention` outgrow their values.
 
@@ -61,7 +61,7 @@ class FusedDsa(FusedLatentAttention):
         layer: SparseLayer,
         step: Step,
         extent: Extent,
-        first_rows: Tensor,
+        latents: Tensor,
         rotation: Any,
         /,
     ) -> Selection:
@@ -74,14 +74,8 @@ class FusedDsa(FusedLatentAttention):
         weights = project_one(indexer.weights_proj, x.to(indexer.weights_proj.weight.dtype))
 
         cache = layer.rows("keys", x, KEY_SIZE, step)
-        select_append(keys, cache, extent.lengths)
-        counts = x.new_empty(x.shape[:2], dtype=torch.int32)
-        rows = select_keys(
-            *(q, weights, cache, extent.lengths, indexer.index_topk),
-            row_offsets=first_rows,
-            counts=counts,
-        )
-        return Selection(rows, counts)
+        store_keys(extent, keys, cache)
+        return select_rows(extent, q, weights, cache, indexer.index_topk, latents)
 
 
 def _rotate_first(x: Tensor, rotation: Rotation) -> Tensor:

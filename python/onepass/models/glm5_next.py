@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 from transformers.models.glm5_next import modeling_glm5_next as stock
 
@@ -10,14 +9,14 @@ from onepass.models.adapter import Adapter
 from onepass.models.delta import FusedKda
 from onepass.models.experts import FusedExperts
 from onepass.models.hyper import FusedHyperLayer
-from onepass.models.latent import FusedLatentAttention, Selection
+from onepass.models.latent import FusedLatentAttention
 from onepass.models.layers import FusedGatedRMSNorm, FusedMLP, FusedRMSNorm
 from onepass.models.projections import multiply
 from onepass.models.routers import FusedSigmoidRouter
-from onepass.models.sparse import indexer_obstacle, row_obstacle
+from onepass.models.sparse import Selection, indexer_obstacle, row_obstacle, select_rows, store_keys
 from onepass.models.sparse_cache import Extent, SparseLayer
 from onepass.models.step import Step
-from onepass.select import KEY_SIZE, select_append, select_keys
+from onepass.select import KEY_SIZE
 
 
 class FusedGlmRMSNorm(FusedRMSNorm, stock.Glm5NextTextRMSNorm): ...
@@ -76,33 +75,30 @@ class FusedGlmAttention(FusedLatentAttention, stock.Glm5NextTextAttention):
         layer: SparseLayer,
         step: Step,
         extent: Extent,
-        first_rows: Tensor,
+        latents: Tensor,
         _rotation: Any,
         /,
     ) -> Selection:
         indexer, (keys, weights) = self.indexer, projected
         pool_size = indexer.index_kpool
         pools = layer.rows("pools", x, KEY_SIZE, step, every=pool_size)
-        select_append(
-            *(keys, pools, extent.lengths),
+        kept = pool_size - 1
+        store_keys(
+            *(extent, keys, pools),
             norm_weight=indexer.k_norm.weight,
             norm_bias=indexer.k_norm.bias,
             norm_eps=indexer.k_norm.eps,
             pool_size=pool_size,
             gates=multiply(x, indexer.index_kpool_compress_gate),
             position_bias=indexer.index_kpool_compress_ape,
-            recent=layer.fixed("recent", x, pool_size - 1, 2, KEY_SIZE) if pool_size > 1 else None,
+            recent=layer.ring("recent", x, extent, kept, 2, KEY_SIZE) if kept else None,
         )
         q = q.unflatten(-1, (-1, KEY_SIZE))
-        counts = x.new_empty(x.shape[:2], dtype=torch.int32)
-        rows = select_keys(
-            *(q, weights, pools, extent.lengths, indexer.index_topk // pool_size),
+        return select_rows(
+            *(extent, q, weights, pools, indexer.index_topk // pool_size, latents),
             pool_size=pool_size,
             listing="tokens_and_tail" if indexer.index_kpool_always_select_tail else "tokens",
-            row_offsets=first_rows,
-            counts=counts,
         )
-        return Selection(rows, counts)
 
 
 ADAPTER = Adapter(

@@ -1,7 +1,7 @@
 """Grouped-query attention with RoPE, as Llama and its descendants have it.
 
-Causal attention, with padding or a window, is one :func:`onepass.gqa` call. Any other mask, or a
-cache that must do its own appending, takes :func:`onepass.masked_attention`.
+Causal attention, with padding, a window, packed samples or pages, is one :func:`onepass.gqa` call.
+Any other mask, or a cache that must do its own appending, takes :func:`onepass.masked_attention`.
 """
 
 import math
@@ -15,6 +15,7 @@ from onepass.attention import gqa, masked_attention
 from onepass.models.adapter import FusedAttention
 from onepass.models.cache import Slots, append, require_room, reserve, writable_layer
 from onepass.models.children import epsilon
+from onepass.models.paged import PAGES_KEY, attend_end_to_end
 from onepass.models.projections import project_one
 from onepass.models.step import Step, cache_of, step_of
 
@@ -71,6 +72,7 @@ class FusedGqa(FusedAttention):
         past_key_values: Any = None,
         **kwargs: Any,
     ) -> tuple[Tensor, None]:
+        self.require_inference()
         q, k, v = self.heads(hidden_states)
         out = self.attend(q, k, v, position_embeddings, attention_mask, past_key_values, kwargs)
         return project_one(self.o_proj, out.flatten(2)), None
@@ -98,21 +100,26 @@ class FusedGqa(FusedAttention):
             mask = step.once(key, self._additive_mask, mask, q, k.shape[1], kwargs)
             return masked_attention(q, k, v, mask, **self.softmax_arguments())
 
-        norms, first_slots = self.norm_arguments(), step.padding.first_slots
-        slots = reserve(layer, k.transpose(1, 2), v.transpose(1, 2))
-        return gqa(
-            q,
-            k,
-            v,
-            slots.keys,
-            slots.values,
-            **_extent(step, slots, first_slots),
+        options = {
             # Gemma's windowed layers have angles of their own.
             **step.once(("rotation", window), self._rotary_arguments, rotation, len(q)),
-            **norms,
+            **self.norm_arguments(),
             **self.softmax_arguments(),
-            window=window,
-        )
+            "window": window,
+        }
+        if (samples := step.padding.samples) is None and PAGES_KEY not in kwargs:
+            slots = reserve(layer, k.transpose(1, 2), v.transpose(1, 2))
+            extent = _extent(step, slots, step.padding.first_slots)
+            return gqa(q, k, v, slots.keys, slots.values, **extent, **options)
+
+        options["positions"] = options["positions"].flatten()
+        heads = q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1)
+        if samples is None:
+            out: Tensor = kwargs[PAGES_KEY].attend(step, self.layer_idx, *heads, options)
+        else:
+            keys, values = k.new_empty(heads[1].shape), v.new_empty(heads[2].shape)
+            out = attend_end_to_end(*heads, keys, values, samples.offsets, samples.offsets, options)
+        return out.view(q.shape)
 
     def _rotary_arguments(self, rotation: Rotation, batch: int) -> dict[str, Any]:
         # This step's angles serve as the table, so any position_ids and RoPE scaling carry over.
@@ -158,7 +165,6 @@ class FusedNormedGqa(FusedGqa):
 
     def norm_arguments(self) -> dict[str, Any]:
         q_weight, k_weight = self.q_norm.weight, self.k_norm.weight
-        self.require_inference(q_weight, k_weight)
         if self.unit_offset:
             q_weight, k_weight = torch.stack([q_weight, k_weight]).float() + 1
         return {
@@ -168,9 +174,7 @@ class FusedNormedGqa(FusedGqa):
         }
 
     def normalize(self, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
-        q, k = self.q_norm(q), self.k_norm(k)
-        self.require_inference(q, k)
-        return q, k
+        return self.q_norm(q), self.k_norm(k)
 
 
 class FusedGatedGqa(FusedNormedGqa):
@@ -197,7 +201,7 @@ def _extent(step: Step, slots: Slots, first_slots: Tensor | None) -> dict[str, A
             lengths = slots.length.repeat(batch)
         else:
             lengths = slots.keys.new_full((batch,), slots.length, dtype=torch.long)
-        if first_slots is None or not slots.dropped:
+        if first_slots is None or (isinstance(slots.dropped, int) and not slots.dropped):
             return {"seq_lens": lengths, "first_slots": first_slots}
         return {"seq_lens": lengths, "first_slots": (first_slots - slots.dropped).clamp(min=0)}
 

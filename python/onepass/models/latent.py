@@ -1,29 +1,22 @@
 """Sparse attention over one latent that all heads share, with an indexer that chooses its rows."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
 from onepass.attention import sparse_append, sparse_attention
-from onepass.models.children import is_plain_linear
+from onepass.models.expansion import EXPANSION, absorb, expand, expansion_difference
 from onepass.models.layers import project_normalized
-from onepass.models.projections import has_few_tokens, multiply_heads, project_one
+from onepass.models.projections import is_unobserved, project_one
 from onepass.models.rotation import Rotation
-from onepass.models.sparse import FusedSparseAttention, page_starts
+from onepass.models.sparse import FusedSparseAttention, Selection, new_rows
 from onepass.models.sparse_cache import Extent, SparseLayer
 from onepass.models.step import Step
 
 # A token's absorbed query and result take 128 KiB, so long prompts attend in runs of this many.
 _QUERY_RUN = 16384
-
-
-class Selection(NamedTuple):
-    """Each token's rows of the latent cache ``[B, S, W]``, and how many they are ``[B, S]``."""
-
-    rows: Tensor
-    counts: Tensor
 
 
 class FusedLatentAttention(FusedSparseAttention):
@@ -36,20 +29,18 @@ class FusedLatentAttention(FusedSparseAttention):
 
     parts = (
         "q_a_proj q_a_layernorm q_b_proj kv_a_proj_with_mqa kv_a_layernorm kv_b_proj o_proj weight "
-        "indexer wq_b wk k_norm bias weights_proj"
+        "weight_scale_inv indexer wq_b wk k_norm bias weights_proj"
     )
     absorbed: ClassVar = {
-        "kv_b_proj": (nn.Linear,),
+        "kv_b_proj": EXPANSION,
         "indexer": "Indexer",
         "indexer.k_norm": (nn.LayerNorm,),
     }
+    sharded = ("kv_b_proj",)
 
     @classmethod
     def difference(cls, module: Any) -> str | None:
-        if difference := super().difference(module):
-            return difference
-        is_matrix = is_plain_linear(module.kv_b_proj) and module.kv_b_proj.bias is None
-        return None if is_matrix else "its kv_b_proj is not a plain matrix"
+        return super().difference(module) or expansion_difference(module.kv_b_proj)
 
     def attend(
         self,
@@ -63,21 +54,19 @@ class FusedLatentAttention(FusedSparseAttention):
         step, layer, extent = self.begin(x, cache, kwargs)
         q_latent, latent, *for_indexer = self.project(x)
         latent = self._cached(latent, rotation)
-        self.require_inference(latent, self.kv_b_proj.weight)
 
         # A hook or a wrapper on either projection must see all tokens at once, as it does in stock.
         run = tokens = x.shape[1]
-        if len(x) * tokens > _QUERY_RUN and all(map(is_plain_linear, (self.q_b_proj, self.o_proj))):
+        if len(x) * tokens > _QUERY_RUN and all(map(is_unobserved, (self.q_b_proj, self.o_proj))):
             run = max(_QUERY_RUN // len(x), 1)
         queries, index_queries = self._queries(q_latent, run, rotation)
 
         latents = layer.rows("latents", x, latent.shape[2], step)
-        new_rows, first_rows = step.once("rows", _rows, latents, extent)
         pages = latents[:, :, None]
-        sparse_append(latent.flatten(0, 1), pages, new_rows)
+        sparse_append(latent.flatten(0, 1), pages, step.once("rows", new_rows, latents, extent))
         if self.indexer is not None:
             selection = self.select(
-                x, index_queries.pop(), for_indexer, layer, step, extent, first_rows, rotation
+                x, index_queries.pop(), for_indexer, layer, step, extent, latents, rotation
             )
         elif selection is None:
             raise ValueError("prev_topk_indices: a layer with no indexer needs an earlier layer's")
@@ -101,11 +90,10 @@ class FusedLatentAttention(FusedSparseAttention):
     ) -> tuple[Iterable[Tensor], list[Tensor]]:
         """Return the absorbed queries of each run of tokens, and the indexer's if there is one."""
         norm, others = self.q_a_layernorm, [] if self.indexer is None else [self.indexer.wq_b]
-        if has_few_tokens(q_latent):
+        if run >= q_latent.shape[1]:
             q, *for_indexer = project_normalized(norm, [self.q_b_proj, *others], q_latent)
             return [self._absorb(q, rotation)], for_indexer
         q_latent = norm(q_latent)
-        self.require_inference(q_latent)
         # A run's queries are made only when it attends, so that a long prompt never holds them all.
         queries = (
             self._absorb(self.q_b_proj(part), rotation and rotation.run(index * run, run))
@@ -121,23 +109,16 @@ class FusedLatentAttention(FusedSparseAttention):
         layer: SparseLayer,
         step: Step,
         extent: Extent,
-        first_rows: Tensor,
+        latents: Tensor,
         rotation: Rotation | None,
         /,
     ) -> Selection:
-        """Store the indexer's new keys, and choose each token's rows."""
+        """Store the indexer's new keys, and choose each token's rows of ``latents``."""
         raise NotImplementedError
 
-    def _expansions(self) -> tuple[Tensor, ...]:
-        """Return each head's weights from the latent to its keys, and to its values."""
-        expansion: Tensor = self.kv_b_proj.weight.unflatten(0, (self.num_heads, -1))
-        return expansion.split_with_sizes((self.qk_nope_head_dim, self.v_head_dim), 1)
-
     def _absorb(self, q: Tensor, rotation: Rotation | None) -> Tensor:
-        q, size = q.unflatten(2, (self.num_heads, -1)), self.qk_nope_head_dim
-        # This product sums down the weight's columns, which `linear` cannot do without a copy.
-        absorbed = multiply_heads(q[..., :size].flatten(0, 1), self._expansions()[0].mT)
-        self.require_inference(absorbed)
+        q, size = q.unflatten(2, (-1, self.qk_head_dim)), self.qk_nope_head_dim
+        absorbed = absorb(self.kv_b_proj, q[..., :size].flatten(0, 1))
         if rotation is None:
             return absorbed
         return torch.cat([absorbed, rotation.rotate(q[..., size:]).flatten(0, 1)], 2)
@@ -146,11 +127,5 @@ class FusedLatentAttention(FusedSparseAttention):
         out = sparse_attention(
             q, pages, rows.flatten(0, 1), lengths=counts.flatten(), scale=self.scaling
         )
-        values = multiply_heads(out, self._expansions()[1])
+        values = expand(self.kv_b_proj, out, self.v_head_dim)
         return project_one(self.o_proj, values.flatten(1).unflatten(0, counts.shape))
-
-
-def _rows(latents: Tensor, extent: Extent) -> tuple[Tensor, Tensor]:
-    """Return the cache's row for each new token, and that of each request's position 0."""
-    starts = page_starts(latents)
-    return (starts[:, None] + extent.slots).flatten(), starts + extent.first_slots

@@ -1,19 +1,27 @@
 """What the families with sparse attention share."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from onepass.models.adapter import FusedAttention
+from onepass.models.drafts import require_stock_rollback
 from onepass.models.padding import Padding, has_read_mask
 from onepass.models.sparse_cache import Extent, SparseLayer, sparse_layer
 from onepass.models.step import Step, cache_of, step_of
-from onepass.select import KEY_SIZE, MAX_POOL_SIZE
+from onepass.select import KEY_SIZE, MAX_POOL_SIZE, select_append, select_keys
 
 _ROW_SIZES = (256, 512)
 _MAX_INDEX_HEADS = 128
+
+
+class Selection(NamedTuple):
+    """Each token's rows of a cache ``[B, S, W]``, and how many they are ``[B, S]``."""
+
+    rows: Tensor
+    counts: Tensor
 
 
 class FusedSparseAttention(FusedAttention):
@@ -28,11 +36,11 @@ class FusedSparseAttention(FusedAttention):
     def admit(
         self, inputs: Tensor, cache: Any, padding: Padding | None, kwargs: dict[str, Any]
     ) -> None:
-        if padding is None or kwargs.get("cu_seq_lens_q") is not None:
+        if padding is None:
             raise ValueError(
-                f"{self.op}: attention_mask: expected none, or [batch, all tokens] with one run of "
-                "ones in each row. Patched sparse attention is causal, takes no packed sequences, "
-                "and needs all layers of the cache to have one length"
+                f"{self.op}: attention_mask: expected none, or [batch, all tokens]. Patched sparse "
+                "attention is causal, needs all layers of the cache to have one length, and cannot "
+                "find packed samples in position_ids while it is being compiled"
             )
         layer = sparse_layer(cache, self.layer_idx)
         layer.require_same_padding(inputs, padding, has_waited=has_read_mask(kwargs))
@@ -49,13 +57,14 @@ class FusedSparseAttention(FusedAttention):
                 f"{self.op}: transformers' attention must run, but cannot continue from this "
                 f"cache: {reason}"
             )
+        require_stock_rollback(cache)
         super().give_way(cache, reason)
 
     def begin(
         self, x: Tensor, cache: Any, kwargs: Mapping[str, Any]
     ) -> tuple[Step, SparseLayer, Extent]:
         """Check a call, and count its tokens in the cache."""
-        self.require_inference(x)
+        self.require_inference()
         step, layer = step_of(kwargs), sparse_layer(cache_of(kwargs, cache), self.layer_idx)
         return step, layer, layer.advance(x, step)
 
@@ -80,3 +89,35 @@ def page_starts(rows: Tensor) -> Tensor:
     """Return the index of each request's first row, when ``[B, P, D]`` is read as ``B`` pages."""
     batch, page_size = rows.shape[:2]
     return torch.arange(0, batch * page_size, page_size, device=rows.device)
+
+
+def new_rows(cache: Tensor, extent: Extent) -> Tensor:
+    """Return each new token's row of a cache ``[N, P, D]``, or -1 for padding, as ``[T]``."""
+    rows = extent.requests * cache.shape[1] + extent.positions
+    return rows.masked_fill_(extent.positions < 0, -1).flatten()
+
+
+def store_keys(
+    extent: Extent, keys: Tensor, cache: Tensor, *, gates: Tensor | None = None, **options: Any
+) -> None:
+    """Call ``select_append`` for a step's keys ``[B, S, 128]``."""
+    if (packing := extent.packing) is not None:
+        keys, gates = packing.pack(keys), None if gates is None else packing.pack(gates)
+        options["cu_seqlens"] = packing.offsets
+    select_append(keys, cache, extent.lengths, gates=gates, **options)
+
+
+def select_rows(
+    extent: Extent, q: Tensor, weights: Tensor, keys: Tensor, k: int, cache: Tensor, **options: Any
+) -> Selection:
+    """Call ``select_keys`` for a step's queries, and list the rows of ``cache`` ``[N, P, D]``."""
+    batch = len(q)
+    if (packing := extent.packing) is not None:
+        q, weights = packing.pack(q), packing.pack(weights)
+        options["cu_seqlens"] = packing.offsets
+    counts = q.new_empty(q.shape[:-2], dtype=torch.int32)
+    options |= {"row_offsets": page_starts(cache), "counts": counts}
+    rows = select_keys(q, weights, keys, extent.lengths, k, **options)
+    if packing is None:
+        return Selection(rows, counts)
+    return Selection(packing.unpack(rows, batch), packing.unpack(counts, batch))

@@ -2,10 +2,11 @@
 
 import inspect
 from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
-from torch import nn
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 from onepass.models.padding import Padding
 
@@ -21,16 +22,28 @@ class Step:
 
     Attributes:
         padding: None if only transformers' own mask can say what each token sees.
+        visible: Booleans ``[B, 1]`` for the delta layers in a decode step without ``padding``,
+            since transformers then gives them no mask.
         windows: How many keys a token sees under each layer's mask, if that is limited.
         successors: The decoder layer that gets each layer's output.
         carry: What the last decoder layer prepared for the next.
     """
 
     padding: Padding | None = None
+    visible: Tensor | None = None
     windows: dict[int, int] = field(default_factory=dict)
     successors: dict[int, nn.Module] = field(default_factory=dict)
     carry: Any = None
     _results: dict[Hashable, Any] = field(default_factory=dict)
+    _by_device: dict[Hashable, "Step"] = field(default_factory=dict, repr=False, compare=False)
+
+    def to(self, device: Any, **_: object) -> "Step":
+        """Return the step of the layers on a device. Accelerate asks, as it would of a tensor."""
+        if device not in self._by_device:
+            shared = {"padding": self.padding, "visible": self.visible}
+            moved = tree_map_only(Tensor, lambda x: x.to(device), shared)
+            self._by_device[device] = replace(self, **moved, carry=None, _results={})
+        return self._by_device[device]
 
     def once(self, key: Hashable, build: Callable[..., _T], *args: Any) -> _T:
         """Return ``build(*args)``, computed by the first layer that asks for this key."""

@@ -1,0 +1,146 @@
+"""Runs ``gqa`` on the paged cache of transformers' continuous batching.
+
+Its scheduler describes a batch of decodes by a page table, and any other by the cache's row for
+each token that is read or written. Nothing here waits for the device, and whatever is decided on
+the host follows from sizes by which the scheduler tells its CUDA graphs apart.
+"""
+
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from onepass.attention import gqa
+from onepass.models.packing import locate
+from onepass.models.route import SLIDING
+from onepass.models.step import Step
+
+PAGES_KEY = "onepass_pages"
+"""The keyword under which a model takes a :class:`PagedBatch`."""
+
+
+class _Storage(NamedTuple):
+    """A layer's part of the cache.
+
+    Attributes:
+        keys: ``[rows, H, D]``.
+        values: Like ``keys``.
+        group: Layers of one group have their tokens in the same rows.
+        page_size: The rows that follow each other.
+        window: A sliding layer's, whose rows are a ring of this many for each request.
+    """
+
+    keys: Tensor
+    values: Tensor
+    group: int
+    page_size: int
+    window: int | None
+
+
+class PagedBatch:
+    """The scheduler's description of one forward pass."""
+
+    def __init__(self, arguments: Mapping[str, Any]) -> None:
+        self._arguments = arguments
+
+    def attend(
+        self, step: Step, index: int, q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]
+    ) -> Tensor:
+        """Append packed tokens ``[T, heads, D]`` to a layer's cache, and return their attention."""
+        storage = _storage(self._arguments["cache"], index)
+        longest = self._argument(storage, "max_length_q", "max_seqlen_q")
+        options = options | {"max_tokens": longest, "window": storage.window}
+        offsets, window = self._arguments["cu_seq_lens_q"], storage.window
+        # In a ring, a request's later tokens could overwrite what its earlier ones must see.
+        if window and longest > 1 and self._most_keys(storage) >= window:
+            return self._attend_to_copy(step, storage, q, k, v, options)
+        # A ring may end within a page of the cache, but not within one of this size.
+        size = math.gcd(storage.page_size, window or 0)
+        caches = (rows.unflatten(0, (-1, size)).transpose(1, 2) for rows in storage[:2])
+        requests = step.once(("pages", storage.group), self._requests, storage, size)
+        return gqa(q, k, v, *caches, cu_seqlens=offsets, **requests, **options)
+
+    def _attend_to_copy(
+        self,
+        step: Step,
+        storage: _Storage,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        options: dict[str, Any],
+    ) -> Tensor:
+        rows, places = step.once(("rows", storage.group), self._rows, storage)
+        keys, values = storage.keys[rows], storage.values[rows]
+        offsets = self._arguments["cu_seq_lens_q"], self._argument(storage, "cu_seq_lens_k")
+        out = attend_end_to_end(q, k, v, keys, values, *offsets, options)
+        written = self._arguments["write_index"][storage.group]
+        storage.keys[written], storage.values[written] = keys[places], values[places]
+        return out
+
+    def _requests(self, storage: _Storage, size: int) -> dict[str, Tensor]:
+        """Return each request's extent and its pages of this size, as ``gqa`` takes them."""
+        offsets = self._argument(storage, "cu_seq_lens_k")
+        if (tables := self._arguments["block_table"]) is not None:
+            return {"seq_lens": offsets.diff(), "page_table": tables[storage.group]}
+        rows, _ = self._rows(storage)
+        # A window may start anywhere in its first page. An empty request gets another's pages.
+        starts = offsets[:-1, None].clamp(max=len(rows) - 1)
+        first_slots = rows[starts] % size
+        slots = torch.arange(0, self._most_keys(storage) + size, size, device=rows.device)
+        places = (starts + (slots - first_slots).clamp(min=0)).clamp(max=len(rows) - 1)
+        return {
+            "seq_lens": offsets.diff() + first_slots[:, 0],
+            "first_slots": first_slots[:, 0],
+            "page_table": rows[places] // size,
+        }
+
+    def _rows(self, storage: _Storage) -> tuple[Tensor, Tensor]:
+        """Return the cache's rows for all requests' keys, and each new token's place among them."""
+        read, written = (self._arguments[x][storage.group] for x in ("read_index", "write_index"))
+        if not len(read):  # No request has a past.
+            return written, torch.arange(len(written), device=written.device)
+        offsets = self._arguments["cu_seq_lens_q"]
+        requests, indices = locate(offsets, len(written))
+        pasts_end = self._argument(storage, "cu_seq_lens_k")[1:] - offsets.diff()
+        places = (pasts_end[requests] + indices).long()
+        return read.index_copy(0, places, written), places
+
+    def _most_keys(self, storage: _Storage) -> int:
+        count: int = self._argument(storage, "max_length_k", "max_seqlen_k")
+        return count
+
+    def _argument(self, storage: _Storage, *names: str) -> Any:
+        """Return an argument under any release's name, for this layer's type if types differ."""
+        value = next(self._arguments[name] for name in names if name in self._arguments)
+        kind = SLIDING if storage.window else "full_attention"
+        return value[kind] if isinstance(value, dict) else value
+
+
+def attend_end_to_end(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    offsets: Tensor,
+    key_offsets: Tensor,
+    options: dict[str, Any],
+) -> Tensor:
+    """Run ``gqa`` on caches ``[slots, H, D]`` in which each request follows the last."""
+    caches = (rows.transpose(0, 1)[None] for rows in (keys, values))
+    extent = {"first_slots": key_offsets[:-1], "cu_seqlens": offsets}
+    return gqa(q, k, v, *caches, key_offsets[1:], **extent, **options)
+
+
+def _storage(cache: Any, index: int) -> _Storage:
+    if hasattr(cache, "key_cache"):  # transformers 5.17
+        group, place = cache.layer_index_to_group_indices[index]
+        window = getattr(cache.group_cache_managers[group], "sliding_window", None)
+        keys, values = cache.key_cache[place], cache.value_cache[place]
+        return _Storage(keys, values, group, cache.block_size, window)
+    owner = cache.layer_to_allocator[index]
+    keys, values = owner._kv_token_views[index]  # Two views of one buffer, a page apart.
+    window = getattr(owner, "sliding_window", None)
+    return _Storage(keys[: len(values)], values, owner.index, owner.tokens_per_page, window)
