@@ -91,8 +91,8 @@ class FusedLatentAttention(FusedSparseAttention):
         """Return the absorbed queries of each run of tokens, and the indexer's if there is one."""
         norm, others = self.q_a_layernorm, [] if self.indexer is None else [self.indexer.wq_b]
         if run >= q_latent.shape[1]:
-            q, *for_indexer = project_normalized(norm, [self.q_b_proj, *others], q_latent)
-            return [self._absorb(q, rotation)], for_indexer
+            products = list(project_normalized(norm, [self.q_b_proj, *others], q_latent))
+            return [self._absorb(products.pop(0), rotation)], products
         q_latent = norm(q_latent)
         # A run's queries are made only when it attends, so that a long prompt never holds them all.
         queries = (
