@@ -4,7 +4,8 @@
 // All threads copy the operands by cp.async, as many stages ahead as fit, and the copies go on
 // across the ends of the weight blocks. So a short K, or a gate and its up, fill the pipeline once.
 //
-// Each K block has one barrier, after which its stage is full and the one before it is free.
+// Each K block has one barrier, after which its stage is full and the one before it is free. Warps
+// without tokens reach it in a loop of their own.
 #pragma once
 
 #include <algorithm>
@@ -13,6 +14,7 @@
 #include <cstdint>
 
 #include "device/async_copy.cuh"
+#include "device/unaligned_barrier.cuh"
 #include "ops/matmul/block_scales.cuh"
 #include "ops/matmul/matmul.h"
 #include "ops/matmul/warp_product_sm80.cuh"
@@ -245,7 +247,7 @@ class MainLoop {
     const SharedAddress vacant = stage(slot_);
     slot_ = slot_ == kStages - 1 ? 0 : slot_ + 1;
     wait_for_copies<kStages - 2>();
-    named_barrier_sync<kThreads / kWarpSize>(0);
+    unaligned_barrier_sync<kThreads / kWarpSize>(0);
     return vacant;
   }
 

@@ -25,6 +25,7 @@
 #include "device/launch.cuh"
 #include "device/mma.cuh"
 #include "device/mma_results.cuh"
+#include "device/unaligned_barrier.cuh"
 #include "ops/attention/gqa/audit.cuh"
 #include "ops/attention/gqa/prefill_config_sm80.cuh"
 #include "ops/attention/gqa/prefill_epilogue.cuh"
@@ -37,7 +38,7 @@ namespace {
 constexpr int kWarps = MmaPrefillShape::kWarps;
 
 // The warps do not all reach the block's barriers at the same instruction.
-__device__ void sync_block() { named_barrier_sync<kWarps>(0); }
+__device__ void sync_block() { unaligned_barrier_sync<kWarps>(0); }
 
 // A slab's unnormalised output, and the state of its softmax.
 template <typename Variant>
