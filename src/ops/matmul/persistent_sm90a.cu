@@ -181,6 +181,13 @@ __device__ void produce_scales(const MatmulParams& params, const TileScheduler& 
 
 // ---- Split tiles --------------------------------------------------------------------------------
 
+// The order in which a fragment is exchanged. A 16-byte store fixes its registers' banks. In their
+// own order, the sums would get the banks of wgmma's results, and the main loop's FMAs, which read
+// both, would conflict.
+__device__ inline FragmentC swap_pairs(const FragmentC& fragment) {
+  return {fragment[1], fragment[0], fragment[3], fragment[2]};
+}
+
 // All consumer warps of the pair call this. Warpgroup r of block r gets the totals of its tokens,
 // and true. The other one leaves its sums in the stages.
 template <typename Storage>
@@ -195,14 +202,16 @@ __device__ __forceinline__ bool add_splits(TileSums& sums, int warp) {
   if (!is_owner) {
 #pragma unroll
     for (int i = 0; i < kFragments; ++i)
-      store_shared(own + i * kWarpSize * 16, std::bit_cast<uint4>(fragment(i)));
+      store_shared(own + i * kWarpSize * 16, std::bit_cast<uint4>(swap_pairs(fragment(i))));
   }
   publish_to_cluster();
   if (!is_owner) return false;
   const ClusterAddress theirs(own, 1 - cluster_rank());
 #pragma unroll
-  for (int i = 0; i < kFragments; ++i)
-    add_to(fragment(i), std::bit_cast<FragmentC>(theirs.load_float4(i * kWarpSize * 16)));
+  for (int i = 0; i < kFragments; ++i) {
+    const float4 words = theirs.load_float4(i * kWarpSize * 16);
+    add_to(fragment(i), swap_pairs(std::bit_cast<FragmentC>(words)));
+  }
   return true;
 }
 
