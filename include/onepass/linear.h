@@ -1,4 +1,4 @@
-/* Linear layers for the few tokens of a decode step. */
+/* Linear layers: any for the few tokens of a decode step, and FP8 ones for a prompt too. */
 #ifndef ONEPASS_LINEAR_H_
 #define ONEPASS_LINEAR_H_
 
@@ -8,7 +8,7 @@
 extern "C" {
 #endif
 
-/* With more tokens a product is no longer bound by its weights, and a GEMM library is faster. */
+/* With more tokens, every weight must be FP8. For the others, a GEMM library is then faster. */
 enum { ONEPASS_MAX_LINEAR_TOKENS = 64 };
 
 enum { ONEPASS_MAX_PROJECTIONS = 4 };
@@ -31,14 +31,16 @@ typedef struct onepass_projection {
  *
  * With groups, each has its own part of x, which the norm takes as a row.
  *
- * An element's bits depend on its token and its row of the weight alone: not on the number of
- * tokens, the other projections or the GPU's size. */
+ * Up to ONEPASS_MAX_LINEAR_TOKENS tokens, an element's bits depend on its token and its row of the
+ * weight alone: not on the number of tokens, the other projections or the GPU's size. With more, y
+ * is the same, but on CUDA the product is P of onepass_fp8_gate_up: a group's dot product has about
+ * 14 bits, and the order of the sum depends on the shapes, out's layout and the GPU's size. */
 typedef struct onepass_linear_args {
   size_t struct_size;
 
-  /* [..., K], or [..., G, K] for groups; float16 or bfloat16. The leading axes hold at most
-   * ONEPASS_MAX_LINEAR_TOKENS tokens. K is a multiple of 8, and of 128 with an FP8 weight. The rows
-   * of x and of each weight are contiguous, and start at multiples of 16 bytes. */
+  /* [..., K], or [..., G, K] for groups; float16 or bfloat16. The leading axes hold the tokens. K
+   * is a multiple of 8, and of 128 with an FP8 weight. The rows of x and of each weight are
+   * contiguous, and start at multiples of 16 bytes. */
   onepass_tensor x;
 
   /* The first is required. The others end at the first whose weight is absent. */

@@ -1,4 +1,4 @@
-"""Linear layers for the few tokens of a decode step."""
+"""Linear layers: any for the few tokens of a decode step, and FP8 ones for a prompt too."""
 
 from collections.abc import Sequence
 from typing import TypeVar
@@ -11,7 +11,7 @@ from onepass._operators import operation, ops, run_op
 from onepass.fp8 import Quantized
 
 MAX_LINEAR_TOKENS = 64
-"""The most tokens that :func:`linear` takes. Beyond them, a GEMM library is faster."""
+"""The most tokens that :func:`linear` takes with a weight that is not FP8."""
 
 _MOST_WEIGHTS = 4
 _T = TypeVar("_T")
@@ -53,9 +53,10 @@ def linear(
     amax_floor: float | None = None,
     out: Tensor | Sequence[Tensor | None] | None = None,
 ) -> tuple[Tensor, ...]:
-    """Multiply up to 64 tokens by up to four weights at once, and return each product.
+    """Multiply tokens by up to four weights at once, and return each product.
 
-    A token's bits depend neither on its batch nor on the call's other weights.
+    Up to 64 tokens, a token's bits depend neither on its batch nor on the call's other weights.
+    With more, every weight must be FP8, and the products have :func:`fp8_ffn`'s accuracy.
 
     Args:
         x: float16 or bfloat16 ``[..., K]``. ``K`` is a multiple of 8, and the rows of ``x`` and of

@@ -110,6 +110,7 @@ TEST_F(SmallGpus, EveryOperationHasAPlanOnEachOfThem) {
       calls.push_back({op, {{"tokens", count}, {"keys", 1 << 22}}});
     calls.push_back({"mask_to_indices", {{"tokens", count}, {"keys", 1 << 20}}});
     calls.push_back({"linear", {{"tokens", std::min<int64_t>(count, ONEPASS_MAX_LINEAR_TOKENS)}}});
+    calls.push_back({"linear", {{"tokens", 1024 * count}, {"format_0", ONEPASS_FLOAT8_E4M3}}});
     calls.push_back({"fp8_ffn", {{"tokens", count}, {"width", 4096}}});
     calls.push_back({"fp8_gate_up", {{"tokens", 64 * count}, {"width", 1 << 16}}});
     calls.push_back({"moe", {{"tokens", count}, {"experts", 288}, {"top_k", 8}}});

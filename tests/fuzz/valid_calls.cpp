@@ -20,6 +20,11 @@ Shape operator+(Shape shape, int64_t size) {
   return shape;
 }
 
+// Of an FP8 weight's scales.
+int64_t scale_type(Draft& call) {
+  return call.choose.pick("scale_dtype", {kFloat, ONEPASS_BFLOAT16, ONEPASS_UINT8});
+}
+
 // The types that a call chooses once.
 struct Types {
   explicit Types(Draft& call)
@@ -119,6 +124,7 @@ void linear(Draft& call) {
   const Shape rows = groups.empty() ? leading_axes(call) : leading_axes(call) + groups[0];
   const int64_t depth = call.choose.size("depth", {128, 8, 72, 384});
   const int64_t count = call.choose.pick("weights", {1, 2, 3, 4});
+  const int64_t scale_dtype = scale_type(call);
   call.reads("x", args.x, types.activation, rows + depth);
   for (int index = 0; index < ONEPASS_MAX_PROJECTIONS; ++index) {
     const auto [weight, scales, bias, out, format, size] = kNames.at(index);
@@ -128,8 +134,8 @@ void linear(Draft& call) {
     const int64_t dtype = call.choose.pick(format, {types.activation, kFloat, narrowest});
     const int64_t outputs = call.choose.size(size, {8, 0, 1, 130});
     call.reads(weight, own.weight, dtype, groups + outputs + depth, is_given);
-    call.reads(scales, own.scales, kFloat, groups + ceil_div<int64_t>(outputs, 128) + depth / 128,
-               is_given && dtype == kE4m3);
+    call.reads(scales, own.scales, scale_dtype,
+               groups + ceil_div<int64_t>(outputs, 128) + depth / 128, is_given && dtype == kE4m3);
     call.reads(bias, own.bias, types.weight, groups + outputs, call.choose.flag(bias) && is_given);
     call.writes(out, own.out, call.choose.pick(out, {types.activation, kFloat}), rows + outputs,
                 is_given);
@@ -183,10 +189,10 @@ void gate_up_stage(Draft& call, Args& args, int64_t dtype, const FfnSizes& sizes
   const bool coded = call.may_read("x_scales", args.x_scales, kFloat, rows + depth / 128);
   call.reads("x", args.x, coded ? kE4m3 : dtype, rows + depth);
   const bool apart = call.may_read("up_weight", args.up_weight, kE4m3, {width, depth});
-  call.reads("up_scales", args.up_scales, kFloat, {width / 128, depth / 128}, apart);
+  call.reads("up_scales", args.up_scales, scale_type(call), {width / 128, depth / 128}, apart);
   const int64_t height = apart ? width : 2 * width;
   call.reads("gate_up_weight", args.gate_up_weight, kE4m3, {height, depth});
-  call.reads("gate_up_scales", args.gate_up_scales, kFloat, {height / 128, depth / 128});
+  call.reads("gate_up_scales", args.gate_up_scales, scale_type(call), {height / 128, depth / 128});
   swiglu_options(call, args);
 }
 
@@ -205,7 +211,8 @@ void fp8_ffn(Draft& call) {
   const FfnSizes sizes(call);
   gate_up_stage(call, args, dtype, sizes);
   call.reads("down_weight", args.down_weight, kE4m3, {sizes.depth, sizes.width});
-  call.reads("down_scales", args.down_scales, kFloat, {sizes.depth / 128, sizes.width / 128});
+  call.reads("down_scales", args.down_scales, scale_type(call),
+             {sizes.depth / 128, sizes.width / 128});
   call.writes("out", args.out, dtype, sizes.rows + sizes.depth);
   fp8_options(call, args.fp8);
 }

@@ -42,7 +42,7 @@ types_and_layouts = pytest.mark.parametrize(
 
 
 @types_and_layouts
-@cuda_only_cases("tokens", [3], [1, 9, 33, 64])
+@cuda_only_cases("tokens", [3], [1, 9, 33, 64, 200])
 def test_linear(tokens, scale_type, layout):
     """The second weight keeps its float32 scales."""
     weights = (Weight(264, E4M3), Weight(16, E4M3), Weight(136, E4M3))
@@ -50,7 +50,7 @@ def test_linear(tokens, scale_type, layout):
     check_narrow(call, ("scales_0", "scales_2"), scale_type, layout)
 
 
-@cuda_only_cases("tokens", [2], [33])
+@cuda_only_cases("tokens", [2], [33, 65])
 def test_every_exponent(tokens):
     """Each group has one, and its tokens are of a size that keeps the results normal and finite."""
     call = linear_call(BF16, (tokens, 256, 128), Weight(8, E4M3, out=torch.float32), grouped=True)

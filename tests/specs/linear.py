@@ -10,7 +10,14 @@ from onepass.fp8 import GROUP_SIZE
 from onepass.projection import MAX_LINEAR_TOKENS
 from support.draw import MULTIPROCESSORS, Case, given
 from support.fp8_ffn import E4M3
-from support.linear import MOST_WEIGHTS, Weight, check_linear, judge_linear, linear_call
+from support.linear import (
+    MOST_WEIGHTS,
+    Weight,
+    check_linear,
+    judge_linear,
+    linear_call,
+    with_weights,
+)
 from support.spec import Incomplete, Spec
 from support.tensors import BF16, FP16, guarded
 
@@ -49,6 +56,21 @@ def _grouped_sample():
     return linear_call(FP16, (5, 3, 72), Weight(20, bias=FP32), grouped=True)
 
 
+def prompt(dtype, shape, **options):
+    """Return a call for the GEMMs, with each kind of result. No N fills its last weight block."""
+    weights = (
+        Weight(136, E4M3),
+        Weight(40, E4M3, bias=dtype),
+        Weight(133, E4M3, bias=FP32),
+        Weight(8, E4M3, out=FP32),
+    )
+    return linear_call(dtype, shape, *weights, **options)
+
+
+def _tiles_sample():
+    return linear_call(FP16, (1030, 128), Weight(1928, E4M3, bias=FP16))
+
+
 INSTANCES = {
     f"linear-{name}-{tokens}-{rows}": partial(every_type, dtype, (tokens, 256), rows, norm=dtype)
     for name, dtype in (("bf16", BF16), ("fp16", FP16))
@@ -78,11 +100,16 @@ def _compare(call, run):
 def _draw_case(draw):
     dtype = draw.dtype()
     types = [draw.pick(dtype, dtype, E4M3, E4M3, FP32) for _ in range(draw.size(MOST_WEIGHTS))]
+    is_prompt = draw.chance(0.2)
+    if is_prompt:
+        types = [E4M3] * len(types)
     groups = (draw.size(16),) if draw.chance(0.25) else ()
     has_norm = draw.chance()
 
     def sizes():
         tokens = draw.size(MAX_LINEAR_TOKENS, 8, 16, 32, least=0)
+        if is_prompt:
+            tokens = draw.size(700, least=MAX_LINEAR_TOKENS + 1)
         width = draw.size(9000, 512, 1024, 3072, step=GROUP_SIZE if E4M3 in types else 8)
         rows = [draw.size(6000, MOST_SINGLE_TILE_ROWS) for _ in types]
         probed = width * min(0.06 * tokens, 1) * has_norm
@@ -106,6 +133,9 @@ def _draw_case(draw):
     if tokens > 1 and draw.chance(0.2):
         call["x"].view(tokens, -1)[draw.randrange(1, tokens), draw.randrange(width)] = math.nan
     call = draw.spaced(call, ("x", *_WEIGHTS), alignment=16, axes=(-3,))
+    for name in _SCALES:
+        if name in call.args and draw.chance(0.2):
+            call = call.replace(**{name: guarded(call[name].to(BF16))})
     call = draw.spaced(call, (*_SCALES, *call.outputs), axes=(-3,))
     for name in _SCALES:
         if name in call.args and draw.chance(0.3):
@@ -118,6 +148,7 @@ SPEC = Spec(
         "linear": partial(_sample, 9),
         "linear-few": partial(_sample, 3),
         "linear-groups": _grouped_sample,
+        "linear-prompt": lambda: with_weights(prompt(BF16, (67, 256), norm=BF16), 0, 1, 2),
         # The most tiles of tokens and of rows, in rings that wrap for each weight.
         "linear-long": lambda: every_type(BF16, (33, 3200), 1701, norm=FP32, ue8m0=True),
     },
@@ -129,6 +160,7 @@ SPEC = Spec(
     },
     generator=_draw_case,
     share=2,
+    other_kernels={"linear-tiles": _tiles_sample},
     other_instances=INSTANCES,
     sanitized_long=("linear-long",),
     own_inputs=("x",),

@@ -7,6 +7,7 @@ import torch
 
 import onepass
 from onepass.fp8 import GROUP_SIZE
+from onepass.projection import MAX_LINEAR_TOKENS
 from support.call import Call
 from support.compare import FLOAT32_ERROR, assert_rounded
 from support.ffn import swiglu_call
@@ -17,6 +18,9 @@ from support.tensors import guarded, poisoned
 
 MOST_WEIGHTS = 4
 PARTS = ("weight", "scales", "bias", "out")
+
+GEMM_ERROR = 2**-10
+"""Beyond 64 tokens, of the sum of the products' sizes. FP8 tensor cores cut each to 14 bits."""
 
 
 class Weight(NamedTuple):
@@ -99,6 +103,11 @@ def exact_input(call):
     return exact_norm(call["x"], weight, call["norm_eps"])
 
 
+def _tokens_of(call):
+    """Return x with one axis of tokens."""
+    return call["x"][None].flatten(0, -call["weight_0"].dim())
+
+
 def _normed(call, run):
     """Return what the products take. Rows of an identity matrix show the roundings that may tip."""
     x = call["x"]
@@ -109,13 +118,15 @@ def _normed(call, run):
     y, high = ((exact * (1 + sign * FLOAT32_ERROR)).to(x.dtype) for sign in (-1, 1))
     (columns,) = (y != high).reshape(-1, x.shape[-1]).any(0).nonzero(as_tuple=True)
     selector = (columns[:, None] == torch.arange(x.shape[-1])).to(x.dtype)
+    groups = call["weight_0"].shape[:-2]
     probe = with_weights(call, 0).replace(
-        weight_0=selector.expand(*call["weight_0"].shape[:-2], -1, -1),
-        scales_0=None,
-        bias_0=None,
-        out_0=poisoned(*x.shape[:-1], len(columns), dtype=x.dtype),
+        weight_0=selector.expand(*groups, -1, -1), scales_0=None, bias_0=None
     )
-    y[..., columns] = run(probe)["out_0"]
+    shown = [
+        run(probe.replace(x=part, out_0=poisoned(*part.shape[:-1], len(columns), dtype=x.dtype)))
+        for part in _tokens_of(call).split(MAX_LINEAR_TOKENS)
+    ]
+    y[..., columns] = torch.cat([each["out_0"] for each in shown]).view(*x.shape[:-1], len(columns))
     assert_rounded(y, exact, name="the norm")
     return y
 
@@ -130,8 +141,10 @@ def _coded(call, y, run):
     return dequantize(*run(quantized(passing, multiply_by_inverse=True, **options)).out).view_as(y)
 
 
-def judge_linear(call, run=Call.run):
-    """Require float32's accuracy and one rounding of a call that ``run``'s backend has run."""
+def judge_linear(call, run=Call.run, error=None):
+    """Require the promised accuracy and one rounding of a call that ``run``'s backend has run."""
+    if error is None:
+        error = GEMM_ERROR if len(_tokens_of(call)) > MAX_LINEAR_TOKENS else FLOAT32_ERROR
     y = _normed(call, run)
     for index, name in enumerate(call.outputs):
         is_fp8 = call.get(f"scales_{index}") is not None
@@ -139,7 +152,7 @@ def judge_linear(call, run=Call.run):
         exact, size = product(own, matrix), product(own.abs(), matrix.abs())
         if (bias := call.get(f"bias_{index}")) is not None:
             exact, size = exact + bias, size + bias.abs()
-        assert_rounded(call[name], exact, FLOAT32_ERROR * size, name)
+        assert_rounded(call[name], exact, error * size, name)
 
 
 def check_linear(call):

@@ -2,10 +2,12 @@
 
 #include <array>
 #include <string_view>
+#include <variant>
 #include <vector>
 
 #include "ops/common/entry.h"
 #include "ops/common/row_output.h"
+#include "ops/linear/linear_gemm.h"
 #include "ops/matmul/matmul.h"
 #include "runtime/targets.h"
 
@@ -30,6 +32,12 @@ constexpr std::array<Names, ONEPASS_MAX_PROJECTIONS> kNames{{
 
 class Linear {
  public:
+  struct Plan {
+    std::variant<LinearPlan, LinearGemmPlan> chosen;
+    size_t workspace_bytes;
+    size_t counter_bytes;
+  };
+
   Linear(const onepass_linear_args& args, Call& call)
       : x_(call.required("x", args.x)),
         has_groups_(call.required(kNames[0].weight, args.projections[0].weight).rank() == 3) {
@@ -43,9 +51,27 @@ class Linear {
 
   [[nodiscard]] bool empty() const { return empty_; }
   void run_cpu() const { linear_cpu(params_); }
-  [[nodiscard]] LinearPlan plan(const Gpu& gpu) const { return plan_linear(params_, gpu); }
 
-  void run_cuda(const LinearPlan& plan, const onepass_context& context) const {
+  [[nodiscard]] Plan plan(const Gpu& gpu) const {
+    const auto with_needs = [](const auto& chosen) {
+      return Plan{chosen, chosen.workspace_bytes, chosen.counter_bytes};
+    };
+    return has_many_tokens() ? with_needs(plan_linear_gemm(params_, gpu))
+                             : with_needs(plan_linear(params_, gpu));
+  }
+
+  void run_cuda(const Plan& plan, const onepass_context& context) const {
+    std::visit([&](const auto& chosen) { run(chosen, context); }, plan.chosen);
+  }
+
+ private:
+  [[nodiscard]] bool has_many_tokens() const { return params_.tokens > ONEPASS_MAX_LINEAR_TOKENS; }
+
+  void run(const LinearGemmPlan& plan, const onepass_context& context) const {
+    linear_gemm_cuda(params_, plan, context);
+  }
+
+  void run(const LinearPlan& plan, const onepass_context& context) const {
     switch (plan.layout.kernel) {
       case LinearKernel::kFewTokens:
         linear_few_tokens_cuda(params_, plan, context.stream);
@@ -59,7 +85,6 @@ class Linear {
     }
   }
 
- private:
   void check_tokens() {
     params_.k = x_.expect_activation_dtype().checked_width(8);
     params_.dtype = x_.dtype();
@@ -68,12 +93,6 @@ class Linear {
     const int rows = x_.expect_contiguous_rows().expect_rows_aligned_to(16).row_count();
     params_.groups = has_groups_ ? x_.count(-2) : 1;
     params_.tokens = rows == 0 ? 0 : rows / params_.groups;
-    if (params_.tokens > ONEPASS_MAX_LINEAR_TOKENS) {
-      reject("x",
-             concat("at most ", int{ONEPASS_MAX_LINEAR_TOKENS},
-                    " tokens, beyond which a GEMM library is faster"),
-             params_.tokens, ONEPASS_UNSUPPORTED);
-    }
     params_.x = by_group(x_);
   }
 
@@ -93,6 +112,12 @@ class Linear {
     if (!weight) return;
 
     weight.expect_dtype({params_.dtype, ONEPASS_FLOAT32, ONEPASS_FLOAT8_E4M3});
+    if (has_many_tokens() && weight.dtype() != ONEPASS_FLOAT8_E4M3) {
+      reject("x",
+             concat("at most ", int{ONEPASS_MAX_LINEAR_TOKENS}, " tokens with a weight of ",
+                    dtype_name(weight.dtype()), ", beyond which a GEMM library is faster"),
+             params_.tokens, ONEPASS_UNSUPPORTED);
+    }
     expect_per_group(weight, {kAny, params_.k});
     const int rows = weight.expect_countable_rows().count(-2);
     weight.expect_contiguous_rows().expect_rows_aligned_to(16);
@@ -109,7 +134,8 @@ class Linear {
         .rows = rows,
         .weight_dtype = weight.dtype(),
         .scale_dtype = scales.dtype(),
-        .is_out_float32 = out.dtype() == ONEPASS_FLOAT32};
+        .is_out_float32 = out.dtype() == ONEPASS_FLOAT32,
+        .is_out_regular = has_many_tokens() && is_regular(out)};
     empty_ = empty_ && out.empty();
   }
 
@@ -134,6 +160,11 @@ class Linear {
   [[nodiscard]] GroupedRows by_group(const Tensor& tensor) const {
     if (!has_groups_) return {.tokens = tensor.rows(), .group_stride = 0};
     return {.tokens = tensor.collapse_first(tensor.rank() - 2), .group_stride = tensor.stride(-2)};
+  }
+
+  [[nodiscard]] bool is_regular(const Tensor& out) const {
+    return out.dtype() == params_.dtype && out.size(-1) % 8 == 0 && out.rows_aligned_to(16) &&
+           by_group(out).tokens.has_one_stride();
   }
 
   [[nodiscard]] Strided with_groups(const Strided& matrix) const {

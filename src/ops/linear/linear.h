@@ -10,6 +10,7 @@
 #include "math/fp8.h"
 #include "onepass/linear.h"
 #include "ops/common/row_norm.h"
+#include "ops/matmul/biased_output.h"
 #include "ops/matmul/block_scales.h"
 #include "ops/matmul/matmul_plan.h"
 #include "ops/matmul/warp_tile.h"
@@ -39,29 +40,22 @@ struct Projection {
   onepass_dtype scale_dtype;
   bool is_out_float32;
 
+  // For the GEMMs: the rows are whole, aligned vectors of 16-bit values, and have one stride.
+  bool is_out_regular;
+
   [[nodiscard]] ONEPASS_INLINE bool is_fp8() const { return weight_dtype == ONEPASS_FLOAT8_E4M3; }
 
   [[nodiscard]] ONEPASS_INLINE ScaleRow scales_of(int group, int row) const {
     return {scales.at<const std::byte>(group, row / kWeightBlock), scales.strides[2], scale_dtype};
   }
 
-  // The last step, for the first `count` sums, which are those of adjacent rows.
-  template <typename T, size_t kMost>
-  ONEPASS_INLINE void store(int token, int group, int row, std::array<float, kMost> sums,
-                            int count = kMost) const {
-    const auto store_all = [&]<typename Out>(Out* first) {
-      ONEPASS_UNROLL
-      for (int i = 0; i < static_cast<int>(kMost); ++i) {
-        if (i < count) first[row + i] = from_float<Out>(sums[i]);
-      }
-    };
-    if (bias) {
-      ONEPASS_UNROLL
-      for (int i = 0; i < static_cast<int>(kMost); ++i) {
-        if (i < count) sums[i] += load_float(bias, group * bias_stride + row + i);
-      }
-    }
-    is_out_float32 ? store_all(out.row<float>(token, group)) : store_all(out.row<T>(token, group));
+  [[nodiscard]] ONEPASS_INLINE BiasedOutput output(int group, int first_token = 0) const {
+    Rows own = out.tokens;
+    own.data = static_cast<char*>(own.data) + group * out.group_stride * (is_out_float32 ? 4 : 2);
+    return {.rows = own,
+            .first_row = first_token,
+            .bias = bias.from(group * bias_stride),
+            .is_float32 = is_out_float32};
   }
 };
 

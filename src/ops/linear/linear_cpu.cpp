@@ -61,7 +61,7 @@ void project(const LinearParams& params, const Projection& projection, int group
         sum += scales[i] * projection.scales_of(group, row)[i] *
                dot(group_of(values, i), group_of(weights, i));
       }
-      projection.store<T>(t, group, row, std::array{sum});
+      projection.output(group).store<T>(t, row, std::array{sum});
     }
   });
 }

@@ -52,7 +52,7 @@ __device__ void add_parts(const LinearShare& share, const float* sums) {
     Quad total{};
 #pragma unroll
     for (const float4& part : parts) add_to(total, {part.x, part.y, part.z, part.w});
-    share.projection->store<T>(token, share.group, share.block_row + first_row, total, rows);
+    share.projection->output(share.group).store<T>(token, share.block_row + first_row, total, rows);
   }
 }
 

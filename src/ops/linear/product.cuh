@@ -207,8 +207,8 @@ __device__ void add_warps(const LinearShare& share, const LinearSums<kLayout>& s
 #pragma unroll
     for (int part = 0; part < LinearLayout::kParts; ++part)
       sum += part < warps ? sums_of(part)[i] : 0;
-    share.projection->store<T>(share.first_token + not_negative(i) / kRows, share.group, row,
-                               std::array{sum});
+    share.projection->output(share.group)
+        .store<T>(share.first_token + not_negative(i) / kRows, row, std::array{sum});
   }
 }
 

@@ -63,10 +63,9 @@ __device__ inline float& inverse_rms_of(int token) { return dynamic_shared<float
 
 // A whole warp takes a token, so that the order of the sum is always the same.
 template <typename T>
-__device__ void find_inverse_rms(const LinearParams& params, const LinearShare& share, int token) {
+__device__ float find_inverse_rms(const LinearParams& params, const T* row) {
   constexpr int kInFlight = 6;
   constexpr int kWarpColumns = kWarpSize * kVectorSize;
-  const T* row = params.x.row<const T>(share.first_token + token, share.group);
   float squares = 0;
 #pragma unroll 1
   for (int first = 0; first < params.k; first += kInFlight * kWarpColumns) {
@@ -79,8 +78,14 @@ __device__ void find_inverse_rms(const LinearParams& params, const LinearShare& 
 #pragma unroll
     for (const Vector<T>& vector : vectors) squares += sum_of_squares(unpack(vector));
   }
-  squares = sum_lanes<kWarpSize>(squares);
-  if (lane_index() == 0) inverse_rms_of(token) = params.norm.formula.inverse_rms(squares);
+  return params.norm.formula.inverse_rms(sum_lanes<kWarpSize>(squares));
+}
+
+template <typename T>
+__device__ void find_inverse_rms(const LinearParams& params, const LinearShare& share, int token) {
+  const float inverse_rms =
+      find_inverse_rms(params, params.x.row<const T>(share.first_token + token, share.group));
+  if (lane_index() == 0) inverse_rms_of(token) = inverse_rms;
 }
 
 template <typename Prefetch>

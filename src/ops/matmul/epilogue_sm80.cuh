@@ -12,6 +12,7 @@
 #include "device/fp8_group.cuh"
 #include "ops/common/row_output.h"
 #include "ops/common/swiglu_steps.cuh"
+#include "ops/matmul/biased_output.h"
 #include "ops/matmul/warp_product_sm80.cuh"
 
 namespace onepass::tiled {
@@ -23,6 +24,7 @@ struct OutputTile {
   int first_block;  // Of the output's columns.
   int width;        // Of the whole output.
   bool is_gated;
+  const BiasedOutput* biased;  // If there is one, it takes the place of the plain output.
 };
 
 // One token's rounded sums. The gap spreads a warp's stores over the banks.
@@ -45,12 +47,20 @@ __device__ __forceinline__ void store_sums(const OutputTile& tile, const Rows& o
 #pragma unroll 1
   for (int block = 0; block < tile.weight_blocks; ++block) {
     Own sums = sums_of(block);
+    const int column = (tile.first_block + block) * kWeightBlock + Own::column();
+    if (tile.biased != nullptr) {
+#pragma unroll
+      for (int i = 0; i < Own::kLaneTokens; ++i) {
+        if (Own::token(i) < tile.tokens)
+          tile.biased->store<T>(row_of(Own::token(i)), column, sums.quad(i), tile.width - column);
+      }
+      continue;
+    }
     std::array<uint2, Own::kLaneTokens> rounded;
 #pragma unroll
     for (int i = 0; i < Own::kLaneTokens; ++i) rounded[i] = pack_quad<T>(sums.quad(i));
 
     if (!tile.is_gated) {
-      const int column = (tile.first_block + block) * kWeightBlock + Own::column();
       const int tokens = opaque(column < tile.width ? tile.tokens : 0);
 #pragma unroll
       for (int i = 0; i < Own::kLaneTokens; ++i) {

@@ -25,7 +25,7 @@ namespace onepass::tiled {
 struct WeightBlock {
   const std::byte* first_row;
   int64_t pitch;
-  int rows;  // Those from here on count as zeros. Only 16-bit weights may have fewer than a block.
+  int rows;  // Those from here on count as zeros.
   const void* scales;
   int64_t scale_pitch;        // From row to row, in MXFP4.
   int64_t scale_step;         // From K block to K block.
@@ -166,7 +166,7 @@ class Copier {
     // The swizzle comes last, as stream_async needs.
     const SharedAddress first = (stage + thread_index() * 16) ^ Layout::weight_swizzle(own_row());
     const std::byte* source = weights_ + i * weight_stride_;
-    const bool valid = exists && (!kIsRagged || i * kRowsAtOnce < own_rows_);
+    const bool valid = exists && i * kRowsAtOnce < own_rows_;
     if constexpr (kTokens < kMaxTokens) {
       stream_async(first + i * kThreads * 16, source, valid);
     } else {

@@ -10,6 +10,7 @@
 #include "core/views.h"
 #include "ops/common/row_output.h"
 #include "ops/common/swiglu_steps.h"
+#include "ops/matmul/biased_output.h"
 #include "ops/matmul/block_scales.h"
 #include "ops/matmul/matmul_plan.h"
 
@@ -50,6 +51,10 @@ struct MatmulParams {
   SwigluSteps swiglu;
   RowOutput out;        // With one stride.
   onepass_dtype dtype;  // What sums are rounded to, and the type of 16-bit operands.
+
+  // Only for linear on CUDA, with a bias or an irregular output. Kernels store through it in place
+  // of `out`. The persistent one, whose output is regular, only takes the bias from it.
+  BiasedOutput biased;
 };
 
 // The workspace and the counters that the plan asks for.

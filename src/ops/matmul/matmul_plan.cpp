@@ -110,7 +110,8 @@ MatmulPlan plan_for_hopper(const MatmulShape& shape, const Gpu& gpu, bool overla
   const MatmulPlan split = plan_split_k(shape, gpu, overlaps_previous);
   const bool is_large =
       split.token_tiles > 1 && split.launch.shape().blocks / split.splits > gpu.multiprocessors;
-  return shape.is_fp8 && is_large ? plan_persistent(shape, gpu, overlaps_previous) : split;
+  const bool is_possible = shape.is_fp8 && !shape.has_irregular_out;
+  return is_possible && is_large ? plan_persistent(shape, gpu, overlaps_previous) : split;
 }
 
 // ---- Other GPUs ---------------------------------------------------------------------------------

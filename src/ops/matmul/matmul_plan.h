@@ -24,6 +24,7 @@ struct MatmulShape {
   int k;
   bool is_fp8;
   bool is_gated;
+  bool has_irregular_out;  // TMA and 16-byte stores cannot write it.
 
   [[nodiscard]] ONEPASS_INLINE int k_blocks() const {
     return ceil_div(k, is_fp8 ? kKBlockBytes : kKBlockBytes / 2);

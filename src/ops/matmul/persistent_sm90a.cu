@@ -217,7 +217,7 @@ __device__ __forceinline__ bool add_splits(TileSums& sums, int warp) {
 
 // ---- Epilogues ----------------------------------------------------------------------------------
 
-// Rounds the sums. TMA stores them while the next tile's main loop runs.
+// Adds any bias, and rounds the sums. TMA stores them while the next tile's main loop runs.
 template <typename T>
 class PlainEpilogue {
  public:
@@ -227,10 +227,16 @@ class PlainEpilogue {
   explicit PlainEpilogue(const MatmulParams& params)
       : map_(make_tensor_map(
             {params.out.values.data, {0, 0, params.out.values.stride * int64_t{sizeof(T)}}},
-            {1, 1, params.shape.tokens, params.shape.width}, {.rows = 16})) {}
+            {1, 1, params.shape.tokens, params.shape.width}, {.rows = 16})),
+        bias_(params.biased.bias),
+        width_(params.shape.width) {}
 
-  __device__ __forceinline__ void store(const TileSums& sums, SharedAddress staging,
-                                        int first_token, int column_tile) const {
+  __device__ __forceinline__ void store(TileSums& sums, SharedAddress staging, int first_token,
+                                        int column_tile) const {
+    if (bias_) {
+      bias_.dtype == ONEPASS_FLOAT32 ? add_bias<float>(sums, column_tile)
+                                     : add_bias<T>(sums, column_tile);
+    }
     wait_for_tma_stores();
     __syncwarp();
 #pragma unroll
@@ -254,7 +260,23 @@ class PlainEpilogue {
   }
 
  private:
+  template <typename Stored>
+  __device__ __forceinline__ void add_bias(TileSums& sums, int column_tile) const {
+    const int first = column_tile * 2 * kWeightBlock + lane_index() % 4 * 2;
+    const Stored* own = static_cast<const Stored*>(bias_.data) + first;
+#pragma unroll
+    for (int i = 0; i < 64; ++i) {
+      const int column = i / 2 * 8 + i % 2;
+      const float bias = to_float(first + i / 2 * 8 < width_ ? own[column] : Stored{});
+      FragmentC& fragment = sums[i / 32][i / 2 % 16];
+      fragment[i % 2] += bias;
+      fragment[2 + i % 2] += bias;
+    }
+  }
+
   CUtensorMap map_;
+  FloatArray bias_;
+  int width_;
 };
 
 // Applies SwiGLU and quantises to FP8.

@@ -355,6 +355,12 @@ __device__ void store_token(const MatmulParams& params, int token, int weight_bl
   }
 #pragma unroll
   for (int i = 0; i < kVectorSize; ++i) sums[0][i] += sums[1][i];
+  if (params.biased) [[unlikely]] {
+    const int column = weight_block * kWeightBlock + lane_index() % 16 * kVectorSize;
+    if (token < params.shape.tokens)
+      params.biased.store<T>(token, column, sums[0], params.shape.width - column);
+    return;
+  }
   columns.store(values.row<T, true>(token), {pack<T>(sums[0])});
 }
 

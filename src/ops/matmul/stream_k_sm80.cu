@@ -144,7 +144,8 @@ __global__ void __launch_bounds__(kThreads, 1)
                           .weight_blocks = blocks,
                           .first_block = column,
                           .width = shape.width,
-                          .is_gated = is_gated};
+                          .is_gated = is_gated,
+                          .biased = kFp8 && params.biased ? &params.biased : nullptr};
     store_sums<T, kTokens>(tile, params.out.values, row_of, [&](int i) {
       const int block = column * blocks + i;
       return parts.add(schedule.shares_of(block, 1), block);

@@ -33,7 +33,8 @@ __global__ void __launch_bounds__(kThreads, 1)
                         .weight_blocks = min(run_blocks, shape.weight_blocks() - first_block),
                         .first_block = shape.is_gated ? column_tile : first_block,
                         .width = shape.width,
-                        .is_gated = shape.is_gated};
+                        .is_gated = shape.is_gated,
+                        .biased = params.biased ? &params.biased : nullptr};
   const Run run{.tokens = tile.tokens,
                 .k_blocks = shape.k_blocks(),
                 .length = tile.weight_blocks * shape.k_blocks()};

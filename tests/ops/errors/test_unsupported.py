@@ -350,6 +350,10 @@ from support.top_k import top_k_call
         ),
         (lambda: small_linear((65, 8)), ("linear", "x", "at most 64 tokens", 65)),
         (lambda: small_linear((5, 13, 8)), ("linear", "x", "at most 64 tokens", 65)),
+        (
+            lambda: linear_call(BF16, (65, 128), Weight(8, torch.float8_e4m3fn), Weight(8)),
+            ("linear", "x", "at most 64 tokens with a weight of bfloat16", 65),
+        ),
         (lambda: small_linear((2, 12)), ("linear", "x", 8, 12)),
         (
             lambda: linear_call(BF16, (2, 192), Weight(8, torch.float8_e4m3fn)),

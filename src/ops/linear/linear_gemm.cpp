@@ -1,0 +1,84 @@
+#include "ops/linear/linear_gemm.h"
+
+#include <algorithm>
+#include <cstdint>
+
+namespace onepass {
+namespace {
+
+MatmulShape shape_of(const LinearParams& params, const Projection& projection, int tokens) {
+  return {.tokens = tokens,
+          .width = projection.rows,
+          .k = params.k,
+          .is_fp8 = true,
+          .has_irregular_out = !projection.is_out_regular};
+}
+
+#ifdef ONEPASS_WITH_CUDA
+MatmulOperand weight_of(const Projection& projection, int group) {
+  const Strided& scales = projection.scales;
+  const int bytes = scale_bytes(projection.scale_dtype);
+  return {.data = projection.weight.at<uint8_t>(group, 0),
+          .pitch = projection.weight.strides[1],
+          .scales = Rows::with_stride(scales.at<std::byte>(group, 0), scales.strides[1] / bytes),
+          .group_stride = scales.strides[2] / bytes,
+          .scale_dtype = projection.scale_dtype};
+}
+
+void set_output(MatmulParams& product, const Projection& projection, int group, int first_token) {
+  const BiasedOutput output = projection.output(group, first_token);
+  if (projection.is_out_regular)
+    product.out.values =
+        Rows::with_stride(output.rows.row<uint16_t>(first_token), output.rows.stride);
+  if (!projection.is_out_regular || output.bias) product.biased = output;
+}
+#endif
+
+}  // namespace
+
+LinearGemmPlan plan_linear_gemm(const LinearParams& params, const Gpu& gpu) {
+  const int chunks = ceil_div(params.tokens, std::max(LinearGemmPlan::kMostCodes / params.k, 1));
+  const int tokens = ceil_div(params.tokens, chunks);
+  LinearGemmPlan plan{
+      .chunk_tokens = tokens,
+      .quantized = ScratchRows(tokens, params.k, params.fp8),
+      .quantize = gpu.accept({.blocks = tokens, .threads = LinearGemmPlan::kQuantizeThreads})};
+  for (int index = 0; index < params.count; ++index) {
+    const Projection& projection = params.projections.at(index);
+    if (projection.rows == 0) continue;
+    const MatmulPlan& product = plan.products.at(index) =
+        plan_matmul(shape_of(params, projection, tokens), gpu, /*overlaps_previous=*/true);
+    plan.workspace_bytes = std::max(plan.workspace_bytes, product.workspace_bytes);
+    plan.counter_bytes = std::max(plan.counter_bytes, product.counter_bytes);
+  }
+  plan.workspace_bytes += plan.quantized.bytes();
+  return plan;
+}
+
+#ifdef ONEPASS_WITH_CUDA
+void linear_gemm_cuda(const LinearParams& params, const LinearGemmPlan& plan,
+                      const onepass_context& context) {
+  const auto scratch = MatmulScratch::of(context, plan.quantized.bytes());
+  const auto run_chunk = [&](int group, int first_token) {
+    linear_quantize_cuda(params, group, first_token, plan.quantized.as_output(context.workspace),
+                         plan.quantize, context.stream);
+    for (int index = 0; index < params.count; ++index) {
+      const Projection& projection = params.projections.at(index);
+      if (projection.rows == 0) continue;
+      MatmulParams product{.shape = shape_of(params, projection, plan.chunk_tokens),
+                           .x = plan.quantized.as_operand(context.workspace),
+                           .weight = weight_of(projection, group),
+                           .dtype = params.dtype};
+      set_output(product, projection, group, first_token);
+      matmul_cuda(product, plan.products.at(index), scratch, context.stream);
+    }
+  };
+  // So that one plan serves all chunks, the last may repeat a few tokens of the one before it.
+  for (int group = 0; group < params.groups; ++group) {
+    for (int first = 0; first < params.tokens; first += plan.chunk_tokens)
+      run_chunk(group, std::min(first, params.tokens - plan.chunk_tokens));
+  }
+}
+#endif
+
+}  // namespace onepass
