@@ -5,25 +5,23 @@ import warnings
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from onepass._native import cuda_problem
-from onepass.models.backbone import StepHook, reads_padding
-from onepass.models.children import has_global_hooks
+from onepass.models.backbone import reads_padding
+from onepass.models.capturable import capture_obstacle
+from onepass.models.graph import Graph, Recorder, can_record, raise_reports
 from onepass.models.padding import MASK_KEY, Padding, read_padding
 from onepass.models.snapshot import Placement, Settings
 from onepass.models.step import cache_keyword
-from onepass.runtime import check_bad_values
 
-_IDLE_HOOKS = ("onepass.models.autocast", "transformers.utils.output_capturing")
 _CHANGED = "step: the model has changed since {}; call prefill again"
 
 
 class GraphDecoder:
     """Runs a prompt, and then replays a CUDA graph for each further token.
 
-    It owns a static cache. On the CPU it runs the same steps eagerly, as it does while the model
-    has a hook, which a graph would not call. None of the model's layers may wait for the device. It
+    It owns a static cache. On the CPU it runs the same steps eagerly. So it does, with a warning,
+    where a graph would be wrong, as with a hook or a layer that waits for the device. The model
     need not be patched, unless it is DeepSeek V4.
 
     A graph repeats what the model did when it was captured, with the weights' current values. After
@@ -46,8 +44,9 @@ class GraphDecoder:
         self._padding = Padding()
         self._placement: Placement | None = None
         self._length = 0
-        self._stream: torch.cuda.Stream | None = None
-        self._graph: tuple[torch.cuda.CUDAGraph, Tensor, Settings] | None = None
+        self._logits: Tensor | None = None  # Those of the last eager step.
+        self._graph: tuple[Graph, Tensor, Settings] | None = None
+        self._has_failed = False
 
     @torch.no_grad()
     def prefill(self, input_ids: Tensor, attention_mask: Tensor | None = None) -> Tensor:
@@ -57,8 +56,8 @@ class GraphDecoder:
             ``[B, N]``: the last token's logits, or its hidden state if the model has no head.
         """
         batch, tokens = input_ids.shape
-        self._inputs, self._stream, self._graph, self._length = {}, None, None, 0
-        self._placement = None
+        self._inputs, self._logits, self._graph, self._length = {}, None, None, 0
+        self._placement, self._has_failed = None, False
         self._count(tokens)
         mask = torch.ones_like(input_ids) if attention_mask is None else attention_mask.long()
         padding = read_padding(mask, tokens, 0, required=True)
@@ -90,16 +89,19 @@ class GraphDecoder:
         ids = self._inputs["input_ids"]
         if tokens.shape != ids.shape[:1]:
             raise ValueError(f"tokens: expected shape [{len(ids)}], got {list(tokens.shape)}")
-        _raise_reports(ids.device)
+        raise_reports(ids.device)
         self._count(1)
         ids.copy_(tokens[:, None])
         self._placement = None  # A step that fails leaves some layers a token ahead.
-        if self._graph is None and not (self._capture and ids.is_cuda and self._can_capture()):
-            result = self._forward()
+        may_replay = self._capture and can_record(ids.device)
+        may_replay = may_replay and not torch.is_autocast_enabled(ids.device.type)
+        if may_replay and self._graph is None and not self._has_failed:
+            self._try_capture()
+        if may_replay and self._graph is not None:
+            result = self._replay(*self._graph)
         else:
-            with torch.cuda.device(ids.device):
-                result = self._warm_up() if self._stream is None else self._replay(self._stream)
-        _raise_reports(ids.device)
+            result = self._logits = self._forward()
+        raise_reports(ids.device)
         self._placement = placement
         return result
 
@@ -108,10 +110,18 @@ class GraphDecoder:
             raise ValueError(f"max_length: is {self._max_length}, but a row would have {length}")
         self._length = length
 
-    def _can_capture(self) -> bool:
-        if is_hooked := has_global_hooks() or any(map(_has_foreign_hook, self._model.modules())):
-            warnings.warn("GraphDecoder: the model has a hook, so steps run eagerly", stacklevel=1)
-        return not is_hooked
+    def _try_capture(self) -> None:
+        reason = capture_obstacle(self._model)
+        # The first step is eager, since it loads the kernels.
+        if reason is None and self._logits is not None:
+            logits = torch.empty_like(self._logits)
+            try:
+                graph = Recorder(logits.device).capture(lambda: logits.copy_(self._forward()))
+                self._graph = graph, logits, Settings(self._model)
+            except Exception as error:  # If the error is the model's own, the eager step raises it.
+                self._has_failed, reason = True, f"the capture failed ({error})"
+        if reason:
+            warnings.warn(f"GraphDecoder: {reason}, so steps run eagerly", stacklevel=1)
 
     def _forward(self) -> Tensor:
         self._inputs["position_ids"] += 1
@@ -121,42 +131,12 @@ class GraphDecoder:
         last: Tensor = self._model(**inputs)[0][:, -1]
         return last
 
-    def _replay(self, stream: torch.cuda.Stream) -> Tensor:
-        if self._graph is None:
-            graph = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(graph, stream=stream):
-                result = self._forward()
-            self._graph = graph, result, Settings(self._model)
-        graph, result, settings = self._graph
+    def _replay(self, graph: Graph, logits: Tensor, settings: Settings) -> Tensor:
         graph.replay()
         # This comparison is the long one, so the host makes it while the device works.
         if not settings.is_current():
             raise RuntimeError(_CHANGED.format("its graph was captured"))
-        return result.clone()
-
-    def _warm_up(self) -> Tensor:
-        """Run the first step eagerly on the capture's stream, for libraries to set that up."""
-        self._stream = stream = torch.cuda.Stream()
-        stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(stream):
-            result = self._forward()
-        torch.cuda.current_stream().wait_stream(stream)
-        result.record_stream(torch.cuda.current_stream())
-        return result
-
-
-def _raise_reports(device: torch.device) -> None:
-    """A replay calls no op that would raise them. A stock model may be on a GPU that has no ops."""
-    if device.type == "cuda" and cuda_problem(device.index) is None:
-        check_bad_values(device)
-
-
-def _has_foreign_hook(module: nn.Module) -> bool:
-    """Ignore our own hook, and the idle ones that ``output_hidden_states`` leaves behind."""
-    return any(
-        not isinstance(hook, StepHook) and getattr(hook, "__module__", None) not in _IDLE_HOOKS
-        for hook in (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
-    )
+        return logits.clone()
 
 
 def _static_cache(config: Any, capacity: int) -> Any:

@@ -1,12 +1,19 @@
-"""What a CUDA graph of a model takes for granted."""
+"""What a CUDA graph of a model takes for granted.
+
+Nothing here refers to the model itself, which may therefore own a snapshot and still be freed.
+"""
 
 import itertools
 import operator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from torch import Tensor, nn
 
 from onepass.models.code import Code
+
+# A multimodal model sets this anew for each prompt, and reads it only if it is given no positions.
+_IGNORED = "rope_deltas"
 
 
 class Placement:
@@ -16,8 +23,9 @@ class Placement:
     """
 
     def __init__(self, model: nn.Module) -> None:
-        self._modules = list(model.modules())
-        self._tables = [module._parameters for module in self._modules if module._parameters]
+        modules = list(model.modules())
+        self._descendants = modules[1:]
+        self._tables = [module._parameters for module in modules if module._parameters]
         # A graph may still read a buffer after the model has let go of it.
         self._buffers = list(model.buffers())
         self._state = self._read()
@@ -28,39 +36,58 @@ class Placement:
 
     def _read(self) -> tuple[list[type], list[int]]:
         weights = [x for table in self._tables for x in table.values() if x is not None]
-        return list(map(type, self._modules)), list(map(Tensor.data_ptr, weights + self._buffers))
+        addresses = map(Tensor.data_ptr, weights + self._buffers)
+        return list(map(type, self._descendants)), list(addresses)
 
 
-class Settings:
-    """All else that a pass reads on the host: attributes, children, hooks, configs and code.
+class Attributes:
+    """Some objects' attributes, and the entries of those that are dictionaries.
 
     It holds on to every value, and compares by identity.
     """
 
-    def __init__(self, model: nn.Module) -> None:
-        modules = list(model.modules())
-        configs = {id(x.config): x.config for x in modules if "config" in vars(x)}
-        tables = [vars(owner) for owner in (*modules, *configs.values(), nn.modules.module)]
-        # A module keeps its children, tensors and hooks in tables of their own, as torch does the
-        # hooks for all modules.
-        inner = [x for table in tables for name, x in table.items() if _is_table(name, x)]
-        self._filled = [table for table in tables[:-1] + inner if table]
-        self._empty = [table for table in inner if not table]
-        self._classes = {type(module) for module in modules}
-        families = {base.__module__ for kind in self._classes for base in kind.__mro__}
-        self._code = [Code(name) for name in families if name.startswith("transformers.models.")]
+    def __init__(self, owners: Iterable[object], others: Iterable[dict[Any, Any]] = ()) -> None:
+        tables = [vars(owner) for owner in owners]
+        tables += [*others, *(inner for table in tables for inner in _tables_in(table))]
+        self._whole = [table for table in tables if table and _IGNORED not in table]
+        self._partial = [table for table in tables if _IGNORED in table]
+        self._empty = [table for table in tables if not table]
         self._values = self._read()
 
     def is_current(self) -> bool:
         """Return False if anything has been added, removed or replaced."""
         values = self._read()
         is_same = len(values) == len(self._values) and all(map(operator.is_, values, self._values))
-        return is_same and not any(self._empty) and not any(map(Code.replaced, self._code))
+        return is_same and not any(self._empty)
 
     def _read(self) -> list[Any]:
-        values = itertools.chain.from_iterable(table.values() for table in self._filled)
-        return [*values, *(kind.forward for kind in self._classes)]
+        values = [x for table in self._partial for name, x in [*table.items()] if name != _IGNORED]
+        values += itertools.chain.from_iterable(table.values() for table in self._whole)
+        return values
 
 
-def _is_table(name: str, value: object) -> bool:
-    return isinstance(value, dict) and not name.startswith("__")
+class Settings:
+    """All else that a pass reads on the host: attributes, children, hooks, configs and code."""
+
+    def __init__(self, model: nn.Module) -> None:
+        modules = list(model.modules())
+        configs = {id(x.config): x.config for x in modules if "config" in vars(x)}
+        # A module keeps its children, tensors and hooks in tables of their own, as torch does the
+        # hooks for all modules.
+        global_hooks = _tables_in(vars(nn.modules.module))
+        self._attributes = Attributes([*modules, *configs.values()], global_hooks)
+        self._forwards = {type(module): type(module).forward for module in modules}
+        families = {base.__module__ for kind in self._forwards for base in kind.__mro__}
+        self._code = [Code(name) for name in families if name.startswith("transformers.models.")]
+
+    def is_current(self) -> bool:
+        """Return False if anything has been added, removed or replaced."""
+        return (
+            self._attributes.is_current()
+            and all(kind.forward is forward for kind, forward in self._forwards.items())
+            and not any(map(Code.replaced, self._code))
+        )
+
+
+def _tables_in(table: dict[str, Any]) -> Iterator[dict[Any, Any]]:
+    return (x for name, x in table.items() if isinstance(x, dict) and not name.startswith("__"))
