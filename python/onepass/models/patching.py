@@ -6,7 +6,7 @@ import warnings
 import torch
 from torch import nn
 
-from onepass.models import autocast
+from onepass.models import autocast, generation
 from onepass.models.adapter import Adapter, FusedModule
 from onepass.models.backbone import StepHook, masks_for_generate, step_hooks
 from onepass.models.children import stock_type
@@ -55,6 +55,7 @@ def patch(model: nn.Module) -> PatchReport:
     for adapter in adapters:
         _install_hooks(adapter, model)
         install_mask_hooks(adapter, model)
+    generation.install(model)
     _release_moved_weights()
 
     if not report.replaced:
@@ -74,6 +75,7 @@ def unpatch(model: nn.Module) -> None:
             del module._forward_pre_hooks[key], module._forward_pre_hooks_with_kwargs[key]
         if getattr(vars(module).get(_MAKE_MASKS), "func", None) is masks_for_generate:
             delattr(module, _MAKE_MASKS)
+    generation.remove(model)
     _release_moved_weights()
 
 
