@@ -5,7 +5,6 @@ each token that is read or written. Nothing here waits for the device, and whate
 the host follows from sizes by which the scheduler tells its CUDA graphs apart.
 """
 
-import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -28,7 +27,8 @@ class _Storage(NamedTuple):
         keys: ``[rows, H, D]``.
         values: Like ``keys``.
         group: Layers of one group have their tokens in the same rows.
-        page_size: The rows that follow each other.
+        page_size: The rows of a page.
+        page_step: The layer uses one page in this many. The others hold its values, or its keys.
         window: A sliding layer's, whose rows are a ring of this many for each request.
     """
 
@@ -36,7 +36,18 @@ class _Storage(NamedTuple):
     values: Tensor
     group: int
     page_size: int
+    page_step: int
     window: int | None
+
+    @property
+    def used_rows(self) -> int:
+        """The rows of each page that hold tokens."""
+        return min(self.page_size, self.window or self.page_size)
+
+    def pages(self, rows: Tensor) -> Tensor:
+        """View ``keys`` or ``values`` as the pages that ``gqa`` takes."""
+        pages = rows.unflatten(0, (-1, self.page_size))
+        return pages[:: self.page_step, : self.used_rows].transpose(1, 2)
 
 
 class PagedBatch:
@@ -45,6 +56,8 @@ class PagedBatch:
     def __init__(self, arguments: Mapping[str, Any]) -> None:
         self._arguments = arguments
 
+    # The compiler would copy a buffer that all layers write through views of their own.
+    @torch.compiler.disable
     def attend(
         self, step: Step, index: int, q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]
     ) -> Tensor:
@@ -52,15 +65,18 @@ class PagedBatch:
         storage = _storage(self._arguments["cache"], index)
         longest = self._argument(storage, "max_length_q", "max_seqlen_q")
         options = options | {"max_tokens": longest, "window": storage.window}
-        offsets, window = self._arguments["cu_seq_lens_q"], storage.window
-        # In a ring, a request's later tokens could overwrite what its earlier ones must see.
-        if window and longest > 1 and self._most_keys(storage) >= window:
+        # Once a ring is full, a request's later tokens would overwrite what its earlier ones must
+        # see. Pages also cannot describe a ring that ends within one.
+        window = storage.window
+        if (
+            window
+            and self._most_keys(storage) >= window
+            and (longest > 1 or window % storage.used_rows)
+        ):
             return self._attend_to_copy(step, storage, q, k, v, options)
-        # A ring may end within a page of the cache, but not within one of this size.
-        size = math.gcd(storage.page_size, window or 0)
-        caches = (rows.unflatten(0, (-1, size)).transpose(1, 2) for rows in storage[:2])
-        requests = step.once(("pages", storage.group), self._requests, storage, size)
-        return gqa(q, k, v, *caches, cu_seqlens=offsets, **requests, **options)
+        caches = storage.pages(storage.keys), storage.pages(storage.values)
+        requests = step.once(("pages", storage.group), self._requests, storage)
+        return gqa(q, k, v, *caches, **requests, **options)
 
     def _attend_to_copy(
         self,
@@ -79,21 +95,22 @@ class PagedBatch:
         storage.keys[written], storage.values[written] = keys[places], values[places]
         return out
 
-    def _requests(self, storage: _Storage, size: int) -> dict[str, Tensor]:
-        """Return each request's extent and its pages of this size, as ``gqa`` takes them."""
+    def _requests(self, storage: _Storage) -> dict[str, Tensor]:
+        """Return each request's tokens, extent and pages, as ``gqa`` takes them."""
         offsets = self._argument(storage, "cu_seq_lens_k")
+        requests = {"cu_seqlens": self._arguments["cu_seq_lens_q"], "seq_lens": offsets.diff()}
         if (tables := self._arguments["block_table"]) is not None:
-            return {"seq_lens": offsets.diff(), "page_table": tables[storage.group]}
-        rows, _ = self._rows(storage)
+            return requests | {"page_table": tables[storage.group] // storage.page_step}
+        rows, size = self._rows(storage)[0], storage.used_rows
         # A window may start anywhere in its first page. An empty request gets another's pages.
         starts = offsets[:-1, None].clamp(max=len(rows) - 1)
-        first_slots = rows[starts] % size
+        first_slots = rows[starts] % storage.page_size
         slots = torch.arange(0, self._most_keys(storage) + size, size, device=rows.device)
         places = (starts + (slots - first_slots).clamp(min=0)).clamp(max=len(rows) - 1)
-        return {
-            "seq_lens": offsets.diff() + first_slots[:, 0],
+        return requests | {
+            "seq_lens": requests["seq_lens"] + first_slots[:, 0],
             "first_slots": first_slots[:, 0],
-            "page_table": rows[places] // size,
+            "page_table": rows[places] // (storage.page_size * storage.page_step),
         }
 
     def _rows(self, storage: _Storage) -> tuple[Tensor, Tensor]:
@@ -139,8 +156,8 @@ def _storage(cache: Any, index: int) -> _Storage:
         group, place = cache.layer_index_to_group_indices[index]
         window = getattr(cache.group_cache_managers[group], "sliding_window", None)
         keys, values = cache.key_cache[place], cache.value_cache[place]
-        return _Storage(keys, values, group, cache.block_size, window)
+        return _Storage(keys, values, group, cache.block_size, 1, window)
     owner = cache.layer_to_allocator[index]
     keys, values = owner._kv_token_views[index]  # Two views of one buffer, a page apart.
     window = getattr(owner, "sliding_window", None)
-    return _Storage(keys[: len(values)], values, owner.index, owner.tokens_per_page, window)
+    return _Storage(keys[: len(values)], values, owner.index, owner.tokens_per_page, 2, window)
