@@ -31,16 +31,25 @@ class Starter:
 def install(model: nn.Module) -> None:
     """Give a :class:`Starter` to each module that generates with a patched backbone."""
     for owner in model.modules():
-        is_free = hasattr(type(owner), _START) and _START not in vars(owner)
-        if is_free and any(map(step_hooks, owner.modules())):
-            setattr(owner, _START, Starter(owner))
+        if hasattr(type(owner), _START) and any(map(step_hooks, owner.modules())):
+            vars(owner).setdefault(_START, Starter(owner))
+            drop_kept_manager(owner)  # Its graphs read the weights where they used to lie.
 
 
 def remove(model: nn.Module) -> None:
     """Undo :func:`install`."""
     for owner in model.modules():
         if isinstance(vars(owner).get(_START), Starter):
-            from onepass.models.manager import drop_kept_manager
-
             delattr(owner, _START)
-            drop_kept_manager(owner, is_ours=True)
+            drop_kept_manager(owner)
+
+
+def kept_manager(model: nn.Module) -> Any:
+    """Return the manager that ``persistent_manager=True`` left for the next call, or None."""
+    return getattr(model, "_cached_continuous_batching_manager", None)
+
+
+def drop_kept_manager(model: Any) -> None:
+    """Free that manager, if there is one."""
+    if kept_manager(model) is not None:
+        model.destroy_cached_continuous_batching_manager()

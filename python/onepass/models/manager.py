@@ -18,13 +18,13 @@ from transformers.generation.continuous_batching import (
 
 from onepass.models.adapter import FusedModule
 from onepass.models.backbone import reads_padding, step_hooks
+from onepass.models.batching import drop_kept_manager, kept_manager
 from onepass.models.capturable import capture_obstacle, unknown_code
 from onepass.models.gqa import FusedGqa
 from onepass.models.padding import MASK_KEY, Padding
 from onepass.models.paged import PAGES_KEY, PagedBatch
 from onepass.models.route import SLIDING, mixer_of
 
-_KEPT_MANAGER = "_cached_continuous_batching_manager"
 _INPUTS = ("input_ids", "position_ids", "logits_to_keep")
 
 
@@ -80,11 +80,12 @@ def start_manager(
 ) -> Any:
     """Do what ``init_continuous_batching`` does, on a view if ``gqa`` can serve all layers."""
     start, backbone = type(model).init_continuous_batching, _paged_backbone(model)
-    drop_kept_manager(model, is_ours=backbone is None)
+    if (kept := kept_manager(model)) is not None and not _still_fits(kept, model, backbone):
+        drop_kept_manager(model)
     if backbone is None:
         return start(model, generation_config, continuous_batching_config, workload_hints)
     view = _View(model, backbone)
-    if getattr(model, _KEPT_MANAGER, None) is not None:
+    if kept_manager(model) is not None:
         return start(view)
 
     generation = generation_config or model.generation_config
@@ -109,11 +110,12 @@ def _paged_backbone(model: nn.Module) -> Any:
     return backbone if all(isinstance(mixer_of(x), FusedGqa) for x in backbone.layers) else None
 
 
-def drop_kept_manager(model: Any, *, is_ours: bool) -> None:
-    """Drop a manager that was kept for the next call, if it is of the kind that no longer fits."""
-    kept = getattr(model, _KEPT_MANAGER, None)
-    if kept is not None and isinstance(kept, _Manager) == is_ours:
-        model.destroy_cached_continuous_batching_manager()
+def _still_fits(manager: Any, model: nn.Module, backbone: Any) -> bool:
+    """Return whether a manager's masks and graphs are right for the model as it is now."""
+    if not isinstance(manager, _Manager):
+        return backbone is None
+    has_graphs = any(manager.continuous_batching_config.cuda_graph_booleans)
+    return backbone is not None and (not has_graphs or _can_capture(model))
 
 
 def _can_capture(model: Any) -> bool:

@@ -44,6 +44,11 @@ class _Storage(NamedTuple):
         """The rows of each page that hold tokens."""
         return min(self.page_size, self.window or self.page_size)
 
+    @property
+    def ends_within_page(self) -> bool:
+        """Whether a ring's last page has fewer rows than its others."""
+        return self.window is not None and self.window % self.used_rows != 0
+
     def pages(self, rows: Tensor) -> Tensor:
         """View ``keys`` or ``values`` as the pages that ``gqa`` takes."""
         pages = rows.unflatten(0, (-1, self.page_size))
@@ -67,12 +72,8 @@ class PagedBatch:
         options = options | {"max_tokens": longest, "window": storage.window}
         # Once a ring is full, a request's later tokens would overwrite what its earlier ones must
         # see. Pages also cannot describe a ring that ends within one.
-        window = storage.window
-        if (
-            window
-            and self._most_keys(storage) >= window
-            and (longest > 1 or window % storage.used_rows)
-        ):
+        may_be_full = storage.window is not None and self._most_keys(storage) >= storage.window
+        if may_be_full and (longest > 1 or storage.ends_within_page):
             return self._attend_to_copy(step, storage, q, k, v, options)
         caches = storage.pages(storage.keys), storage.pages(storage.values)
         requests = step.once(("pages", storage.group), self._requests, storage)
@@ -158,6 +159,8 @@ def _storage(cache: Any, index: int) -> _Storage:
         keys, values = cache.key_cache[place], cache.value_cache[place]
         return _Storage(keys, values, group, cache.block_size, 1, window)
     owner = cache.layer_to_allocator[index]
-    keys, values = owner._kv_token_views[index]  # Two views of one buffer, a page apart.
+    keys, values = owner._kv_token_views[index]
+    if values.data_ptr() != keys.data_ptr() + owner.tokens_per_page * keys[0].nbytes:
+        raise RuntimeError("gqa: expected transformers' pages of keys and values to alternate")
     window = getattr(owner, "sliding_window", None)
     return _Storage(keys[: len(values)], values, owner.index, owner.tokens_per_page, 2, window)
