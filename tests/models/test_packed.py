@@ -108,6 +108,18 @@ def test_delta_layers_keep_samples_apart_while_attention_gives_way():
     assert_each_as_if_alone(model, batch["input_ids"], logits, samples)
 
 
+@pytest.mark.heavy
+def test_a_compiled_hybrid_takes_offsets_and_gaps():
+    model, ids = tiny("qwen3_5"), random_ids(1, 9)
+    compiled = torch.compile(patched(model), fullgraph=True, backend="eager")
+    is_first = torch.arange(9)[None] < 4
+    logits = compiled(ids, cu_seq_lens_q=torch.tensor([0, 4, 9])).logits
+    assert_each_as_if_alone(model, ids, logits, [is_first, ~is_first])
+    mask = torch.tensor([[0, 1, 1, 0, 0, 1, 1, 1, 1]])
+    logits = compiled(ids, attention_mask=mask, use_cache=False).logits
+    assert_each_as_if_alone(model, ids, logits, each_row(mask))
+
+
 def test_refuses_samples_that_cannot_stand_alone():
     model, ids, offsets = patched(tiny_llama()), random_ids(1, 6), torch.tensor([0, 2, 6])
     with pytest.raises(ValueError, match="neither past_key_values"):

@@ -69,7 +69,7 @@ class DraftLayer(LinearAttentionLayer):
         *drafted, last = zip(states.unbind(1), histories.unbind(1), strict=True)
         self.earlier += [(state.clone(), history.clone()), *drafted]
         self._resume(last)
-        return mixed.unflatten(0, shape)
+        return torch.unflatten(mixed, 0, shape)
 
     def _resume(self, saved: tuple[Tensor, Tensor]) -> None:
         for current, values in zip(self._states(), saved, strict=True):

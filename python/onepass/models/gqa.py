@@ -30,7 +30,7 @@ class FusedGqa(FusedAttention):
 
     op = "gqa"
     parts = "q_proj k_proj v_proj o_proj"
-    merged = ("q_proj", "k_proj", "v_proj")
+    merged: ClassVar[tuple[str, ...]] = ("q_proj", "k_proj", "v_proj")
 
     @classmethod
     def obstacle(cls, module: Any) -> str | None:

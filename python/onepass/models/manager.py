@@ -60,7 +60,7 @@ class _View:
 
 
 class _Cache(PagedAttentionCache):
-    def search_prefix_match(self, request_id: str, prompt_ids: list[int]) -> int:
+    def search_prefix_match(self, request_id: str, prompt_ids: list[int]) -> Any:
         # A prompt that matched whole would write its last token again, in a page that it shares.
         return super().search_prefix_match(request_id, prompt_ids[:-1])
 

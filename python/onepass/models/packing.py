@@ -27,7 +27,7 @@ class Packing(NamedTuple):
 
     def unpack(self, x: Tensor, batch: int) -> Tensor:
         """Undo :meth:`pack`."""
-        return (x if self.places is None else x[self.places]).unflatten(0, (batch, -1))
+        return torch.unflatten(x if self.places is None else x[self.places], 0, (batch, -1))
 
 
 def pack_rows(x: Tensor, visible: Tensor | None) -> Packing:

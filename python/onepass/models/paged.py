@@ -51,7 +51,7 @@ class _Storage(NamedTuple):
 
     def pages(self, rows: Tensor) -> Tensor:
         """View ``keys`` or ``values`` as the pages that ``gqa`` takes."""
-        pages = rows.unflatten(0, (-1, self.page_size))
+        pages = torch.unflatten(rows, 0, (-1, self.page_size))
         return pages[:: self.page_step, : self.used_rows].transpose(1, 2)
 
 
@@ -62,7 +62,7 @@ class PagedBatch:
         self._arguments = arguments
 
     # The compiler would copy a buffer that all layers write through views of their own.
-    @torch.compiler.disable
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def attend(
         self, step: Step, index: int, q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]
     ) -> Tensor:
@@ -75,9 +75,9 @@ class PagedBatch:
         may_be_full = storage.window is not None and self._most_keys(storage) >= storage.window
         if may_be_full and (longest > 1 or storage.ends_within_page):
             return self._attend_to_copy(step, storage, q, k, v, options)
-        caches = storage.pages(storage.keys), storage.pages(storage.values)
+        keys, values = storage.pages(storage.keys), storage.pages(storage.values)
         requests = step.once(("pages", storage.group), self._requests, storage)
-        return gqa(q, k, v, *caches, **requests, **options)
+        return gqa(q, k, v, keys, values, **requests, **options)
 
     def _attend_to_copy(
         self,
@@ -96,7 +96,7 @@ class PagedBatch:
         storage.keys[written], storage.values[written] = keys[places], values[places]
         return out
 
-    def _requests(self, storage: _Storage) -> dict[str, Tensor]:
+    def _requests(self, storage: _Storage) -> dict[str, Any]:
         """Return each request's tokens, extent and pages, as ``gqa`` takes them."""
         offsets = self._argument(storage, "cu_seq_lens_k")
         requests = {"cu_seqlens": self._arguments["cu_seq_lens_q"], "seq_lens": offsets.diff()}
@@ -147,9 +147,9 @@ def attend_end_to_end(
     options: dict[str, Any],
 ) -> Tensor:
     """Run ``gqa`` on caches ``[slots, H, D]`` in which each request follows the last."""
-    caches = (rows.transpose(0, 1)[None] for rows in (keys, values))
-    extent = {"first_slots": key_offsets[:-1], "cu_seqlens": offsets}
-    return gqa(q, k, v, *caches, key_offsets[1:], **extent, **options)
+    keys, values = keys.transpose(0, 1)[None], values.transpose(0, 1)[None]
+    starts, ends = key_offsets[:-1], key_offsets[1:]
+    return gqa(q, k, v, keys, values, ends, first_slots=starts, cu_seqlens=offsets, **options)
 
 
 def _storage(cache: Any, index: int) -> _Storage:
