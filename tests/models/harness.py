@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import onepass
 from models.families import VOCABULARY
-from onepass.models.sparse import Selection
+from onepass.models.packing import Packing
 
 # Added to stock's error. On CUDA, delta_mixer multiplies in bfloat16; stock does so in float32.
 MIXER_SLACK = {"cpu": 0.0, "cuda": 0.005}
@@ -63,7 +63,6 @@ class OpCalls(TorchDispatchMode):
         self.products = 0
         self.linears = 0
         self.selections = []
-        self._first_rows = None
 
     def __torch_dispatch__(self, func, _types, args=(), kwargs=None):
         result = func(*args, **kwargs or {})
@@ -74,25 +73,25 @@ class OpCalls(TorchDispatchMode):
         if func.namespace == "onepass" and not is_linear:
             self.counts[name] += 1
         if name == "select_keys":
-            self._first_rows = args[7]
+            first_rows, _, rows = args[7:10]
+            requests = torch.bucketize(rows.long(), first_rows, right=True) - 1
+            self.selections.append(torch.where(rows < 0, -1, rows - first_rows[requests]))
         return result
 
     def __enter__(self):
-        # The op may take the tokens packed. A `Selection` has them as the batch does.
-        self._spy = mock.patch("onepass.models.sparse.Selection", self._keep_selection)
+        def unpack(packing, x, batch, original=Packing.unpack):
+            """Lists that the op made for packed tokens go back to their places in the batch."""
+            if self.selections and self.selections[-1].dim() == 2:
+                self.selections[-1] = original(packing, self.selections[-1], batch)
+            return original(packing, x, batch)
+
+        self._spy = mock.patch.object(Packing, "unpack", unpack)
         self._spy.start()
         return super().__enter__()
 
     def __exit__(self, *error):
         self._spy.stop()
         return super().__exit__(*error)
-
-    def _keep_selection(self, rows, counts):
-        first_rows, self._first_rows = self._first_rows, None
-        if first_rows is not None:  # The self-check's calls are another thread's.
-            requests = torch.bucketize(rows.long(), first_rows, right=True) - 1
-            self.selections.append(torch.where(rows < 0, -1, rows - first_rows[requests]))
-        return Selection(rows, counts)
 
 
 @contextlib.contextmanager
