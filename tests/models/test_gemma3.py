@@ -79,13 +79,21 @@ def test_the_multimodal_model_generates(has_image, cache, device):
         assert calls.counts["masked_attention"] == LAYERS * has_image
 
 
-@pytest.mark.parametrize("kind", ["image", "packed"])
-def test_the_multimodal_model_keeps_masks_that_are_not_causal(kind):
-    model, prompt = _multimodal(), _prompt(has_image=kind == "image")
-    del prompt["attention_mask"]
-    if kind == "packed":
-        prompt["position_ids"] = torch.arange(24)[None] % 7
-    assert check_patched(model, lambda m: m(**prompt).logits)
+def test_an_image_without_an_attention_mask():
+    model, prompt = _multimodal(), _prompt(has_image=True) | {"attention_mask": None}
+    assert check_patched(model, lambda m: m(**prompt).logits)["masked_attention"] == LAYERS
+
+
+@pytest.mark.parametrize(("use_cache", "op"), [(False, "gqa"), (True, "masked_attention")])
+def test_the_multimodal_model_keeps_packed_samples_apart(use_cache, op):
+    inputs = {"input_ids": _prompt(has_image=False)["input_ids"], "use_cache": use_cache}
+
+    def run(model):
+        output = model(**inputs, position_ids=torch.arange(24)[None] % 7)
+        assert (output.past_key_values is not None) == use_cache
+        return output.logits
+
+    assert check_patched(_multimodal(), run)[op] == LAYERS
 
 
 def test_a_later_hook_sees_the_callers_mask():

@@ -18,10 +18,6 @@ _MLP_NORMS = ("pre_feedforward_layernorm", "post_feedforward_layernorm")
 class FusedGemma3RMSNorm(FusedRMSNorm, stock.Gemma3RMSNorm):
     unit_offset = True
 
-    def forward(self, x: Tensor) -> Tensor:
-        # Stock attention passes transposed heads, whose rows take more strides than the op has.
-        return super().forward(x.contiguous())
-
 
 class FusedGemma3MLP(FusedModule, stock.Gemma3MLP):
     """The products alone. No op has GELU, so the activation is called as it is."""

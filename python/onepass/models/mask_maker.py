@@ -9,6 +9,7 @@ from onepass.models.adapter import Adapter
 from onepass.models.backbone import padding_mask
 from onepass.models.children import is_plain
 from onepass.models.code import has_foreign_forward
+from onepass.models.padding import MASK_KEY
 
 
 class MaskHook:
@@ -29,7 +30,9 @@ class MaskHook:
             return None
         # The masks are made before the backbone starts a cache of its own.
         mask = padding_mask(model.language_model, inputs, {**named, "use_cache": False})
-        return None if mask is None else ((), {**named, "attention_mask": mask})
+        if mask is None or (mask[MASK_KEY].samples is not None and named.get("use_cache")):
+            return None  # Our packed samples would leave the caller without a cache.
+        return (), {**named, "attention_mask": mask}
 
     def _is_alone(self, model: nn.Module) -> bool:
         """Return whether no one else's code will see the arguments that this hook returns."""
