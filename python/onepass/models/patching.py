@@ -6,7 +6,7 @@ import warnings
 import torch
 from torch import nn
 
-from onepass.models import autocast, generation
+from onepass.models import autocast, batching, generation
 from onepass.models.adapter import Adapter, FusedModule
 from onepass.models.backbone import StepHook, masks_for_generate, step_hooks
 from onepass.models.children import stock_type
@@ -17,6 +17,7 @@ from onepass.models.mask_maker import install_mask_hooks, remove_mask_hook
 from onepass.models.planning import Plan, backbones, foreign_code, make_plan, plan_singly
 from onepass.models.report import PatchReport, name_the_rest
 from onepass.models.self_check import check_apart, self_check
+from onepass.models.stateful import allow_drafts, restore_refusal
 from onepass.models.wrappers import as_when_called, set_class
 
 _QUANTIZED = "transformers.integrations.finegrained_fp8"
@@ -46,6 +47,7 @@ def patch(model: nn.Module) -> PatchReport:
         raise layout_error(error) from error
 
     for module in model.modules():
+        restore_refusal(module)
         if module not in plan:
             _restore(module)
     for module, fused in plan.items():
@@ -55,7 +57,9 @@ def patch(model: nn.Module) -> PatchReport:
     for adapter in adapters:
         _install_hooks(adapter, model)
         install_mask_hooks(adapter, model)
+        allow_drafts(adapter, model)
     generation.install(model)
+    batching.install(model)
     _release_moved_weights()
 
     if not report.replaced:
@@ -67,10 +71,12 @@ def patch(model: nn.Module) -> PatchReport:
 def unpatch(model: nn.Module) -> None:
     """Undo :func:`patch`, in place. A model that is not patched stays as it is."""
     _require_module("unpatch", model)
+    batching.remove(model)
     for module in model.modules():
         _restore(module)
         autocast.release(module)
         remove_mask_hook(module)
+        restore_refusal(module)
         for key in step_hooks(module):
             del module._forward_pre_hooks[key], module._forward_pre_hooks_with_kwargs[key]
         if getattr(vars(module).get(_MAKE_MASKS), "func", None) is masks_for_generate:
