@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from onepass.models.children import Kind, child_at, has_hooks, is_plain, stock_type, with_children
+from onepass.models.children import Kind, child_at, has_hooks, is_of_kind, is_plain, with_children
 from onepass.models.padding import Padding
 from onepass.models.projections import align, export_apart, merge, project, separate
 from onepass.models.step import STEP_KEY
-from onepass.models.wrappers import splits_columns
+from onepass.models.wrappers import is_by_head
 
 
 class FusedModule(nn.Module):
@@ -65,8 +65,9 @@ class FusedModule(nn.Module):
         for name, kind in cls.absorbed.items():
             if (child := child_at(module, name)) is None:
                 continue
-            is_shard = name in cls.sharded and stock_type(child) in kind and splits_columns(child)  # type: ignore[operator]
-            if not (is_shard or is_plain(child, kind, family)):
+            if not is_plain(child, kind, family) and not (
+                name in cls.sharded and is_of_kind(child, kind, family) and is_by_head(child)
+            ):
                 expected = kind if isinstance(kind, str) else kind[0].__name__
                 return f"its {name} ({type(child).__name__}) is not a plain {expected}"
             if has_hooks(child):

@@ -38,7 +38,12 @@ def stock_type(module: object) -> type:
 
 
 def is_plain(module: object, kind: Kind, family: str = "") -> bool:
-    """Return whether it is of this kind, and has its class's ``forward``.
+    """Return whether it is of this kind, and has its class's ``forward``."""
+    return is_of_kind(module, kind, family) and not has_own_forward(module)
+
+
+def is_of_kind(module: object, kind: Kind, family: str) -> bool:
+    """Return whether it has this class when it is not patched.
 
     Args:
         module: What a model calls, patched or not.
@@ -47,10 +52,8 @@ def is_plain(module: object, kind: Kind, family: str = "") -> bool:
     """
     own = stock_type(module)
     if isinstance(kind, str):
-        is_of_kind = own.__module__ == family and own.__name__.endswith(kind)
-    else:
-        is_of_kind = own in kind
-    return is_of_kind and not has_own_forward(module)
+        return own.__module__ == family and own.__name__.endswith(kind)
+    return own in kind
 
 
 def has_global_hooks() -> bool:

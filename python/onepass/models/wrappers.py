@@ -72,6 +72,28 @@ def splits_columns(layer: nn.Module) -> bool:
     return bool(style.use_local_output and style.output_layouts.is_shard())
 
 
+def summing_mesh(module: nn.Module) -> Any:
+    """Return the ranks over which the module's result is summed, if that is all its style does."""
+    is_summed = type(_parallel_style(module)).__name__ == "AllReduceParallel"
+    return (
+        _cells(module)["mesh"].cell_contents if is_summed and runs_class_forward(module) else None
+    )
+
+
+def is_by_head(module: nn.Module) -> bool:
+    """Return whether a style has only given each rank its heads of the module."""
+    return splits_columns(module) or summing_mesh(module) is not None
+
+
+def with_all_heads(x: Tensor, mesh: Any) -> Tensor:
+    """Join the ranks' shares of the last axis of ``x``. Without a mesh, there is one share."""
+    if mesh is None:
+        return x
+    from torch.distributed.tensor import DTensor, Shard
+
+    return DTensor.from_local(x, mesh, [Shard(x.dim() - 1)]).full_tensor()
+
+
 def local(tensor: Any) -> Tensor:
     """Return this rank's shard of a weight, or the whole of one that is not sharded."""
     shard: Tensor = tensor.to_local() if is_sharded(tensor) else tensor
