@@ -134,8 +134,7 @@ class Linear {
         .rows = rows,
         .weight_dtype = weight.dtype(),
         .scale_dtype = scales.dtype(),
-        .is_out_float32 = out.dtype() == ONEPASS_FLOAT32,
-        .is_out_regular = has_many_tokens() && is_regular(out)};
+        .is_out_float32 = out.dtype() == ONEPASS_FLOAT32};
     empty_ = empty_ && out.empty();
   }
 
@@ -160,11 +159,6 @@ class Linear {
   [[nodiscard]] GroupedRows by_group(const Tensor& tensor) const {
     if (!has_groups_) return {.tokens = tensor.rows(), .group_stride = 0};
     return {.tokens = tensor.collapse_first(tensor.rank() - 2), .group_stride = tensor.stride(-2)};
-  }
-
-  [[nodiscard]] bool is_regular(const Tensor& out) const {
-    return out.dtype() == params_.dtype && out.size(-1) % 8 == 0 && out.rows_aligned_to(16) &&
-           by_group(out).tokens.has_one_stride();
   }
 
   [[nodiscard]] Strided with_groups(const Strided& matrix) const {

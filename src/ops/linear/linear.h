@@ -40,9 +40,6 @@ struct Projection {
   onepass_dtype scale_dtype;
   bool is_out_float32;
 
-  // For the GEMMs: the rows are whole, aligned vectors of 16-bit values, and have one stride.
-  bool is_out_regular;
-
   [[nodiscard]] ONEPASS_INLINE bool is_fp8() const { return weight_dtype == ONEPASS_FLOAT8_E4M3; }
 
   [[nodiscard]] ONEPASS_INLINE ScaleRow scales_of(int group, int row) const {

@@ -1,17 +1,27 @@
 #include "ops/linear/linear_gemm.h"
 
 #include <algorithm>
+#include <bit>
 #include <cstdint>
 
 namespace onepass {
 namespace {
+
+// Whether its rows are whole, aligned vectors of 16-bit values, and have one stride.
+bool has_regular_out(const Projection& projection) {
+  constexpr int kVector = 8;
+  const auto& [rows, group_stride] = projection.out;
+  return !projection.is_out_float32 && projection.rows % kVector == 0 && rows.has_one_stride() &&
+         std::bit_cast<uintptr_t>(rows.data) % 16 == 0 && rows.stride % kVector == 0 &&
+         group_stride % kVector == 0;
+}
 
 MatmulShape shape_of(const LinearParams& params, const Projection& projection, int tokens) {
   return {.tokens = tokens,
           .width = projection.rows,
           .k = params.k,
           .is_fp8 = true,
-          .has_irregular_out = !projection.is_out_regular};
+          .has_irregular_out = !has_regular_out(projection)};
 }
 
 #ifdef ONEPASS_WITH_CUDA
@@ -25,12 +35,18 @@ MatmulOperand weight_of(const Projection& projection, int group) {
           .scale_dtype = projection.scale_dtype};
 }
 
-void set_output(MatmulParams& product, const Projection& projection, int group, int first_token) {
+MatmulParams product_of(const LinearParams& params, const Projection& projection, int tokens,
+                        int group, int first_token) {
   const BiasedOutput output = projection.output(group, first_token);
-  if (projection.is_out_regular)
+  MatmulParams product{.shape = shape_of(params, projection, tokens),
+                       .weight = weight_of(projection, group),
+                       .dtype = params.dtype};
+  const bool is_regular = !product.shape.has_irregular_out;
+  if (is_regular)
     product.out.values =
         Rows::with_stride(output.rows.row<uint16_t>(first_token), output.rows.stride);
-  if (!projection.is_out_regular || output.bias) product.biased = output;
+  if (!is_regular || output.bias) product.biased = output;
+  return product;
 }
 #endif
 
@@ -65,11 +81,8 @@ void linear_gemm_cuda(const LinearParams& params, const LinearGemmPlan& plan,
     for (int index = 0; index < params.count; ++index) {
       const Projection& projection = params.projections.at(index);
       if (projection.rows == 0) continue;
-      MatmulParams product{.shape = shape_of(params, projection, plan.chunk_tokens),
-                           .x = plan.quantized.as_operand(context.workspace),
-                           .weight = weight_of(projection, group),
-                           .dtype = params.dtype};
-      set_output(product, projection, group, first_token);
+      MatmulParams product = product_of(params, projection, plan.chunk_tokens, group, first_token);
+      product.x = plan.quantized.as_operand(context.workspace);
       matmul_cuda(product, plan.products.at(index), scratch, context.stream);
     }
   };

@@ -37,6 +37,17 @@ struct alignas(16) GateAndUp {
 
 static_assert(kMaxTokens * sizeof(GateAndUp<Float16>) <= kPipelineBytes);
 
+template <typename T, int kTokens, typename RowOf>
+__device__ __forceinline__ void store_biased(const OutputTile& tile, int column, RowOf row_of,
+                                             Sums<kTokens>& sums) {
+#pragma unroll
+  for (int i = 0; i < Sums<kTokens>::kLaneTokens; ++i) {
+    const int token = Sums<kTokens>::token(i);
+    if (token < tile.tokens)
+      tile.biased->store<T>(row_of(token), column, sums.quad(i), tile.width - column);
+  }
+}
+
 // Takes sums_of(i) for each of the tile's weight blocks in turn. It stores a plain tile, with each
 // token in row_of(token), and leaves a gated one for store_swiglu().
 template <typename T, int kTokens, typename RowOf, typename SumsOf>
@@ -49,11 +60,7 @@ __device__ __forceinline__ void store_sums(const OutputTile& tile, const Rows& o
     Own sums = sums_of(block);
     const int column = (tile.first_block + block) * kWeightBlock + Own::column();
     if (tile.biased != nullptr) {
-#pragma unroll
-      for (int i = 0; i < Own::kLaneTokens; ++i) {
-        if (Own::token(i) < tile.tokens)
-          tile.biased->store<T>(row_of(Own::token(i)), column, sums.quad(i), tile.width - column);
-      }
+      store_biased<T>(tile, column, row_of, sums);
       continue;
     }
     std::array<uint2, Own::kLaneTokens> rounded;
