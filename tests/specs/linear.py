@@ -103,7 +103,8 @@ def _draw_case(draw):
     is_prompt = draw.chance(0.2)
     if is_prompt:
         types = [E4M3] * len(types)
-    groups = (draw.size(16),) if draw.chance(0.25) else ()
+    # No prompt with more groups would fit the least budget.
+    groups = (draw.size(2 if is_prompt else 16),) if draw.chance(0.25) else ()
     has_norm = draw.chance()
 
     def sizes():
