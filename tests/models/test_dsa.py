@@ -53,6 +53,14 @@ def test_as_from_pretrained_loads_it_in_float16(family, tmp_path):
     assert_as_if_alone(model, ids, [0, 0], output, calls.selections)
 
 
+def test_autocast(device):
+    model, ids = tiny("deepseek_v32").to(device), random_ids(2, 24, device)
+    fused = patched(model)
+    with torch.autocast(device, torch.bfloat16), OpCalls() as calls:
+        output = run_steps(fused, ids, [22, 1, 1])
+    assert_as_if_alone(model, ids, [0, 0], output, calls.selections)
+
+
 def test_decode_compiles_as_one_graph():
     model, ids = patched(tiny("glm_moe_dsa")), random_ids(1, 9)
     cache = StaticCache(model.config, 16)

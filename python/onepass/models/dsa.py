@@ -69,7 +69,8 @@ class FusedDsa(FusedLatentAttention):
         if not self.indexer_interleaves:
             rotation = rotation.half_split()
         # RoPE comes between the norm and the cache, so `select_append` cannot apply that norm.
-        keys = _rotate_first(indexer.k_norm(*projected)[:, :, None], rotation)[:, :, 0]
+        keys = indexer.k_norm(*projected).to(x.dtype)  # CUDA's autocast gives float32.
+        keys = _rotate_first(keys[:, :, None], rotation)[:, :, 0]
         q = _rotate_first(q.unflatten(2, (-1, KEY_SIZE)), rotation)
         weights = project_one(indexer.weights_proj, x.to(indexer.weights_proj.weight.dtype))
 
