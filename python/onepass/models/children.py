@@ -7,7 +7,7 @@ from torch import nn
 from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
 
 from onepass.models.code import has_foreign_forward
-from onepass.models.wrappers import has_own_forward
+from onepass.models.wrappers import has_own_forward, only_sums_gradients
 
 _LINEAR_FORWARD = None if has_foreign_forward(nn.Linear) else nn.Linear.forward
 
@@ -63,7 +63,9 @@ def has_global_hooks() -> bool:
 
 def has_hooks(module: nn.Module) -> bool:
     """Return whether a hook may read or change what goes into it or comes out."""
-    return bool(module._forward_hooks or module._forward_pre_hooks) or has_global_hooks()
+    if (before := module._forward_pre_hooks) and not all(map(only_sums_gradients, before.values())):
+        return True
+    return bool(module._forward_hooks) or has_global_hooks()
 
 
 def is_plain_linear(layer: Any) -> bool:

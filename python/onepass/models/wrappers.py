@@ -34,6 +34,14 @@ def runs_class_forward(module: nn.Module) -> bool:
     return bool(kept) and all(_is_class_forward(module, method) for method in kept)
 
 
+def only_sums_gradients(hook: object) -> bool:
+    """Return whether it is the pre-hook that a plan puts on a replicated norm, for training."""
+    is_theirs = getattr(hook, "__module__", "").startswith(_PARALLEL)
+    return is_theirs and getattr(hook, "__qualname__", "").startswith(
+        "ReplicatedWithGradAllReduce."
+    )
+
+
 def execution_device(module: nn.Module) -> Any:
     """Return the device to which Accelerate moves the module's inputs, or None."""
     return getattr(module.__dict__.get("_hf_hook"), "execution_device", None)
