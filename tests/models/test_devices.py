@@ -36,10 +36,14 @@ def two_turns(model, ids, cache=None):
         return run_steps(model, ids, [10, 1, 1], mask=mask, cache=cache)[:, 3:], calls.counts
 
 
-@pytest.mark.parametrize("family", KINDS)
-def test_a_spread_model_runs_the_ops_of_a_whole_one(device, family):
+@pytest.mark.parametrize("family", [*KINDS, "glm_moe_dsa"])
+@pytest.mark.parametrize(
+    "places",
+    [("cpu", "cpu"), *(pytest.param(x, marks=pytest.mark.cuda) for x in (("cpu", 0), (0, "cpu")))],
+)
+def test_a_spread_model_runs_the_ops_of_a_whole_one(places, family):
     whole, ids = narrowed(tiny(family)), random_ids(2, 12)
-    model = spread(copy.deepcopy(whole), "cpu", 0 if device == "cuda" else "cpu")
+    model = spread(copy.deepcopy(whole), *places)
     hooks = [getattr(module, "_hf_hook", None) for module in model.modules()]
     assert onepass.patch(model) == onepass.patch(whole)
     assert [getattr(module, "_hf_hook", None) for module in model.modules()] == hooks
@@ -50,7 +54,7 @@ def test_a_spread_model_runs_the_ops_of_a_whole_one(device, family):
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("family", ["llama", "glm5_next"])
+@pytest.mark.parametrize("family", ["llama", "qwen3_5", "glm5_next", "glm_moe_dsa"])
 def test_a_spread_model_takes_a_static_cache(family):
     model, ids = spread(narrowed(tiny(family)), 0, "cpu"), random_ids(2, 12, "cuda")
     onepass.patch(model)
