@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from support import cuda_only
+from support.call import without_copies
 from support.launches import assert_only_our_kernels
 from support.samples import SAMPLES, SMALL, op_of, sample
 from support.tensors import guarded
@@ -33,7 +34,9 @@ def test_work_by_pytorch_would_be_noticed(device, extra):
 
 
 @pytest.mark.parametrize("name", SMALL)
+@without_copies()
 def test_gaps_within_a_row_are_refused_or_need_no_copy(device, name):
+    """The library itself never copies. Python's copies of activations have their own tests."""
     call = sample(name, device)
     expected = call.clone().run()
     for argument, tensor in call.tensors.items():

@@ -2,6 +2,7 @@
 
 import pytest
 
+from support.call import without_copies
 from support.launches import assert_only_our_kernels
 from support.samples import FULLY_WRITTEN, SMALL, every_sample, is_dense, sample
 from support.tensors import guarded, pitched, spread
@@ -18,6 +19,7 @@ def with_gaps(name, call, argument, gap):
 
 
 @every_sample
+@without_copies()
 def test_strided_tensors_are_used_in_place(device, name):
     """Each has a gap of its own, so that no tensor's stride can serve for another's."""
     call = sample(name, device)
