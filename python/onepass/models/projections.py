@@ -168,7 +168,7 @@ def multiply_heads(x: Tensor, weights: Tensor) -> Tensor:
 
 def batched_product(x: Tensor, weights: Tensor) -> Tensor:
     """Return :func:`multiply_heads` from torch's product."""
-    if torch.compiler.is_compiling() or x.requires_grad:  # Neither can take a strided `out=`.
+    if _is_traced():  # Neither the compiler nor autograd can take a strided `out=`.
         return torch.bmm(x.transpose(0, 1), weights.mT).transpose(0, 1).contiguous()
     out = x.new_empty((*x.shape[:2], weights.shape[1]))
     torch.bmm(x.transpose(0, 1), weights.mT, out=out.transpose(0, 1))
