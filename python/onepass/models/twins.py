@@ -21,7 +21,8 @@ from onepass.models.layout import unknown_parts
 
 # For each family, the ends of the names of those classes that others copy.
 _ORIGINALS = {"llama": ("RMSNorm", "MLP"), "qwen3_next": ("NextRMSNorm", "NextExperts")}
-_INERT_METHODS = ("__init__", "extra_repr", "reset_parameters")
+# No call runs these. The last is asked when a hub's kernels are put in, which replaces `forward`.
+_INERT_METHODS = ("__init__", "extra_repr", "reset_parameters", "kernel_condition")
 _CLAMPS = {"limit", "swiglu_limit"}
 
 
