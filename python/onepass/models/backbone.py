@@ -168,6 +168,7 @@ def _find_padding(
     if mask is None:
         return None if cache is None and _leaves_samples_to_mask(config, kwargs) else Padding()
     required = next(iter(attention.values())).needs_padding
+    past = past.to(inputs.device) if isinstance(past, Tensor) else past
     return read_padding(mask.to(inputs.device), inputs.shape[1], past, required=required)
 
 

@@ -16,7 +16,6 @@ from onepass.models.children import epsilon
 from onepass.models.experts import FusedExperts
 from onepass.models.hyper import FusedHyperLayer, streams_obstacle
 from onepass.models.layers import FusedMLP, FusedRMSNorm, project_normalized
-from onepass.models.padding import Padding, has_read_mask, require_all
 from onepass.models.projections import project, project_one
 from onepass.models.routers import FusedRouter
 from onepass.models.sparse import (
@@ -28,6 +27,7 @@ from onepass.models.sparse import (
 )
 from onepass.models.sparse_cache import Extent, SparseLayer
 from onepass.models.step import Step
+from onepass.models.wrappers import summing_mesh, with_all_heads
 from onepass.norm import rms_norm
 from onepass.select import KEY_SIZE
 
@@ -105,7 +105,9 @@ class FusedDeepseekAttention(FusedSparseAttention, stock.DeepseekV4Attention):
         "compressor.indexer": "Indexer",
         "compressor.indexer.scorer": "IndexerScorer",
     }
+    sharded = ("compressor.indexer.scorer",)
     merged = ("q_a_proj", "kv_proj")
+    rotates_by_position = True
 
     @classmethod
     def obstacle(cls, module: Any) -> str | None:
@@ -114,21 +116,6 @@ class FusedDeepseekAttention(FusedSparseAttention, stock.DeepseekV4Attention):
         ):
             return obstacle
         return row_obstacle(module.head_dim)
-
-    def settle_positions(
-        self, inputs: Tensor, layer: SparseLayer, padding: Padding, kwargs: dict[str, Any]
-    ) -> None:
-        """Entries rotate by their distance from a row's first token, so queries must do so too."""
-        positions = layer.locate(inputs, padding).positions
-        if (given := kwargs.get("position_ids")) is None:
-            kwargs["position_ids"] = positions.clamp(min=0)
-            return
-        require_all(
-            (given == positions) | (positions < 0),
-            "position_ids: a patched DeepSeek V4 expects them to count from 0 over each row's or "
-            "sample's visible tokens, as they do if left out",
-            has_waited=has_read_mask(kwargs),
-        )
 
     def run(
         self,
@@ -192,8 +179,11 @@ class FusedDeepseekAttention(FusedSparseAttention, stock.DeepseekV4Attention):
         else:
             keys = self._compress(indexer, "keys", x, layer, step, extent)
             rotation = indexer.rotary_emb(x, position_ids=positions, layer_type="compress")
-            q = self._rotate(for_indexer.pop().unflatten(-1, (-1, KEY_SIZE)), *rotation)
-            weights = project_one(indexer.scorer.weights_proj, x)
+            # Where stock sums the ranks' scores of every key, each rank gets all heads instead.
+            mesh = summing_mesh(indexer.scorer)
+            q = with_all_heads(for_indexer.pop(), mesh).unflatten(-1, (-1, KEY_SIZE))
+            q = self._rotate(q, *rotation)
+            weights = with_all_heads(project_one(indexer.scorer.weights_proj, x), mesh)
             rows, counts = select_rows(
                 *(extent, q, weights, keys, indexer.index_topk, entries),
                 pool_size=rate,

@@ -8,6 +8,7 @@ config of its own. The model's stays as it is, and other calls work while the ma
 import copy
 from typing import Any
 
+import torch
 from torch import nn
 from transformers import ContinuousBatchingConfig
 from transformers.generation.continuous_batching import (
@@ -66,9 +67,14 @@ class _Cache(PagedAttentionCache):
 
 
 class _Manager(ContinuousBatchingManager):
-    def _create_batch_processor(self) -> Any:  # Only transformers 5.17 has this, and needs it.
+    """It mends two faults of transformers 5.17. Later releases have neither, nor this method."""
+
+    def _create_batch_processor(self) -> Any:
         processor = super()._create_batch_processor()
         processor.cache.__class__ = _Cache
+        if self.model.device.type == "cuda":
+            # The inputs are being cleared on this stream, and another is about to fill them.
+            torch.cuda.synchronize(self.model.device)
         return processor
 
 

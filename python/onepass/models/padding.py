@@ -74,7 +74,8 @@ def new_columns(x: Tensor, tokens: int, past: int | Tensor) -> Tensor:
     """Return the columns of ``[B, slots]`` that belong to a step's tokens."""
     if not isinstance(past, Tensor):
         return x[:, past : past + tokens]
-    return x[:, (torch.arange(tokens, device=x.device) + past).clamp(max=x.shape[1] - 1)]
+    slots = torch.arange(tokens, device=x.device) + past.to(x.device)
+    return x[:, slots.clamp(max=x.shape[1] - 1)]
 
 
 def has_read_mask(kwargs: Mapping[str, Any]) -> bool:

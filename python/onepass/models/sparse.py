@@ -1,14 +1,15 @@
 """What the families with sparse attention share."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from onepass.models.adapter import FusedAttention
 from onepass.models.drafts import require_stock_rollback
-from onepass.models.padding import Padding, has_read_mask
+from onepass.models.padding import Padding, has_read_mask, require_all
 from onepass.models.sparse_cache import Extent, SparseLayer, sparse_layer
 from onepass.models.step import Step, cache_of, step_of
 from onepass.select import KEY_SIZE, MAX_POOL_SIZE, select_append, select_keys
@@ -25,10 +26,16 @@ class Selection(NamedTuple):
 
 
 class FusedSparseAttention(FusedAttention):
-    """Attention over listed rows of a :class:`SparseLayer`."""
+    """Attention over listed rows of a :class:`SparseLayer`.
+
+    Attributes:
+        rotates_by_position: It rotates pooled keys by their distance from a request's first token,
+            so the backbone's ``position_ids`` must count from there too.
+    """
 
     op = "sparse_attention"
     needs_padding = True
+    rotates_by_position: ClassVar[bool] = False
 
     def serves(self, cache: Any) -> bool:  # noqa: ARG002
         return True  # A mask would not help: `sparse_layer` refuses the caches that it cannot use.
@@ -43,13 +50,12 @@ class FusedSparseAttention(FusedAttention):
                 "find packed samples in position_ids while it is being compiled"
             )
         layer = sparse_layer(cache, self.layer_idx)
-        layer.require_same_padding(inputs, padding, has_waited=has_read_mask(kwargs))
-        self.settle_positions(inputs, layer, padding, kwargs)
-
-    def settle_positions(
-        self, inputs: Tensor, layer: SparseLayer, padding: Padding, kwargs: dict[str, Any]
-    ) -> None:
-        """Check or fill in the backbone's ``position_ids``, if the family has a use for them."""
+        x = inputs
+        if (device := layer.device_in_use()) not in (None, x.device):
+            x, padding = tree_map_only(Tensor, lambda tensor: tensor.to(device), (x, padding))
+        layer.require_same_padding(x, padding, has_waited=has_read_mask(kwargs))
+        if self.rotates_by_position:
+            _settle_positions(layer.locate(x, padding).positions.to(inputs.device), kwargs)
 
     def give_way(self, cache: Any, reason: str) -> None:
         if any(isinstance(layer, SparseLayer) for layer in getattr(cache, "layers", ())):
@@ -67,6 +73,19 @@ class FusedSparseAttention(FusedAttention):
         self.require_inference()
         step, layer = step_of(kwargs), sparse_layer(cache_of(kwargs, cache), self.layer_idx)
         return step, layer, layer.advance(x, step)
+
+
+def _settle_positions(positions: Tensor, kwargs: dict[str, Any]) -> None:
+    """Check the backbone's ``position_ids``, or fill them in."""
+    if (given := kwargs.get("position_ids")) is None:
+        kwargs["position_ids"] = positions.clamp(min=0)
+        return
+    require_all(
+        (given.to(positions.device) == positions) | (positions < 0),
+        "position_ids: patched sparse attention expects them to count from 0 over each row's or "
+        "sample's visible tokens, as they do if left out",
+        has_waited=has_read_mask(kwargs),
+    )
 
 
 def row_obstacle(size: int) -> str | None:

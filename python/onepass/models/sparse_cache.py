@@ -75,6 +75,10 @@ class SparseLayer(CacheLayerMixin):
             static.length = tensor.new_full((), self.length, dtype=torch.long)
         return static
 
+    def device_in_use(self) -> torch.device | None:
+        """Return where its tensors are. In a spread model, the backbone's inputs may not be."""
+        return next((tensor.device for tensor in self.tensors.values()), None)
+
     def require_same_padding(self, x: Tensor, padding: Padding, *, has_waited: bool) -> None:
         """Raise unless ``x`` ``[B, S, ...]`` sees just the cached tokens that were not padding.
 
