@@ -6,6 +6,7 @@ from collections import Counter
 
 import pytest
 import torch
+from accelerate import dispatch_model
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, Glm4MoeConfig, StaticCache
 from transformers.integrations.finegrained_fp8 import FP8Experts, FP8Linear
@@ -181,6 +182,27 @@ def test_a_hook_on_kv_b_proj_costs_the_sparse_attention_but_needs_no_hub_kernel(
     with pytest.warns(UserWarning, match="kv_b_proj has a hook"):
         model(random_ids(1, 6), use_cache=False)
     assert seen
+
+
+def _with_accelerates_hooks(model):
+    dispatch_model(model, {"": "cpu"}, force_hooks=True)
+
+
+def _with_local_tensors(model):
+    """A parallel style gives a module such tensors for the length of a call."""
+    for module in model.modules():
+        if isinstance(module, FP8Linear | FP8Experts):
+            for name, weight in module.named_parameters(recurse=False):
+                module._parameters[name] = weight.data
+
+
+@pytest.mark.parametrize("spread", [_with_accelerates_hooks, _with_local_tensors])
+def test_a_spread_model_keeps_its_ops(spread, checkpoint):
+    saved, ids = checkpoint("glm5_next"), random_ids(1, 6)
+    model = saved.load()
+    spread(model)
+    assert set(onepass.patch(model).skipped) == {"model.visual"}
+    assert torch.equal(model(ids).logits, _patched(saved)(ids).logits)
 
 
 def test_a_family_without_an_adapter(device, tmp_path):

@@ -25,9 +25,11 @@ from onepass.projection import linear
 FEW_TOKENS = 8
 """The most tokens in a call whose products run on our ops."""
 
+DENSE_TYPES = (nn.Parameter, Tensor)
+"""The types of a tensor whose memory holds its values. A quantised or sharded one has another."""
+
 _TUNED_DEVICES = ("cuda",)  # The CPU backend is a plain definition, which torch's product beats.
 _ACTIVATION_TYPES = (torch.bfloat16, torch.float16)
-_DENSE_TYPES = (nn.Parameter, Tensor)  # A quantised or sharded tensor is of a subclass.
 _WEIGHTS_PER_CALL = 4
 _ALIGNMENT = 16
 _WIDTH_MULTIPLE = 8  # Keeps each layer's part of a row at a multiple of 16 bytes.
@@ -94,12 +96,12 @@ def has_readable_rows(tensor: Tensor) -> bool:
 
 def can_multiply(x: Tensor, weight: Tensor) -> bool:
     """Return whether our ops can read this weight as it lies, for a product of ``x``."""
-    return type(weight) in _DENSE_TYPES and weight.dtype == x.dtype and _has_aligned_rows(weight)
+    return type(weight) in DENSE_TYPES and weight.dtype == x.dtype and _has_aligned_rows(weight)
 
 
 def can_broadcast(x: Tensor, vector: Tensor) -> bool:
     """Return whether our ops can read this bias or norm's weight as it lies, beside ``x``."""
-    is_plain = type(vector) in _DENSE_TYPES and vector.dim() == 1
+    is_plain = type(vector) in DENSE_TYPES and vector.dim() == 1
     return is_plain and vector.dtype in (x.dtype, torch.float32) and _has_aligned_rows(vector)
 
 
@@ -259,7 +261,7 @@ def _split(product: Tensor, weights: Sequence[Tensor]) -> Sequence[Tensor]:
 
 
 def _is_part_of_a_buffer(tensor: Tensor) -> bool:
-    is_dense = type(tensor) in _DENSE_TYPES and not tensor.is_meta
+    is_dense = type(tensor) in DENSE_TYPES and not tensor.is_meta
     return is_dense and tensor.untyped_storage().nbytes() > tensor.nbytes
 
 

@@ -13,6 +13,7 @@ from onepass.fp8 import GROUP_SIZE
 from onepass.models.block_scaled import format_difference
 from onepass.models.code import has_foreign_forward
 from onepass.models.experts import FusedExperts, Matrices, implementations
+from onepass.models.projections import DENSE_TYPES
 from onepass.models.quantized_linear import dequantized, randomize, rounded_to_fp8
 
 _MXFP4 = (torch.int8, torch.float8_e8m0fnu)
@@ -55,7 +56,7 @@ class FusedQuantizedExperts(FusedExperts, stock.FP8Experts):
             return f"its activation_scheme is {module.activation_scheme!r}"
         for part in ("gate_up_proj", "down_proj"):
             codes, scales = getattr(module, part), getattr(module, f"{part}_scale_inv")
-            if type(scales) is not nn.Parameter:
+            if type(scales) not in DENSE_TYPES:
                 return f"its {part}_scale_inv is not a plain parameter"
             is_mxfp4 = (codes.dtype, scales.dtype) == _MXFP4
             if not is_mxfp4 and (difference := format_difference(codes, scales, module.block_size)):

@@ -15,10 +15,10 @@ from onepass.models.adapter import FusedModule, stock_class
 from onepass.models.block_scaled import BlockScaledLinear, format_difference, packed
 from onepass.models.children import has_hooks, is_plain
 from onepass.models.code import has_foreign_forward
+from onepass.models.projections import DENSE_TYPES
 from onepass.projection import linear
 
 _E4M3_MAX = 448
-_DENSE_TYPES = (nn.Parameter, Tensor)  # A sharded tensor is of a subclass.
 _BLOCK = (GROUP_SIZE, GROUP_SIZE)
 _STOCK_FORWARDS = {
     kind: None if has_foreign_forward(kind) else kind.forward
@@ -54,7 +54,7 @@ class FusedQuantizedLinear(FusedModule):
             return f"another library has replaced {kind.__name__}.forward"
         if module._parameters.get("activation_scale") is not None:
             return "its activation_scheme is 'static'"
-        if type(codes) not in _DENSE_TYPES or type(scales) not in _DENSE_TYPES:
+        if type(codes) not in DENSE_TYPES or type(scales) not in DENSE_TYPES:
             return "its weight or its scales are not plain parameters"
         if not codes.is_contiguous():
             return "its weight is not contiguous"
