@@ -87,14 +87,8 @@ class Copier {
   // Past the run's end, this writes zeros, so that the main loop needs no branch.
   __device__ __forceinline__ void copy_part(SharedAddress stage, int part) const {
     const bool exists = remaining_ > 0 && (!kIsRagged || k_block_ < own_k_blocks_);
-    if (part == 0 && thread_index() < Layout::kTokenScales + Layout::kWeightScales) {
-      const SharedAddress own = stage + Layout::kScalesOffset + 4 * thread_index();
-      if (Layout::kFp8 && exists && is_narrow(scale_dtype_)) {
-        copy_scale(own, scales_, scale_dtype_);
-      } else {
-        copy_word_async(own, scales_, exists);
-      }
-    }
+    if (part == 0 && thread_index() < Layout::kTokenScales + Layout::kWeightScales && !widens())
+      copy_word_async(stage + Layout::kScalesOffset + 4 * thread_index(), scales_, exists);
 #pragma unroll
     for (int i = part; i < kTokenCopies; i += kParts) copy_tokens(stage, i, exists);
 #pragma unroll
@@ -102,7 +96,10 @@ class Copier {
   }
 
   // Follows the last part of a stage.
-  __device__ __forceinline__ void advance() {
+  __device__ __forceinline__ void advance(SharedAddress stage) {
+    // Among the products, this branch would keep the compiler from interleaving them.
+    if (widens() && remaining_ > 0) [[unlikely]]
+      copy_scale(stage + Layout::kScalesOffset + 4 * Layout::kTokenScales, scales_, narrow_dtype_);
     commit_copies();
     move_by(1);
     --remaining_;
@@ -113,9 +110,10 @@ class Copier {
     start_block();
   }
 
-  __device__ __forceinline__ void copy_stage(SharedAddress stage) const {
+  __device__ __forceinline__ void copy_stage(SharedAddress stage) {
 #pragma unroll
     for (int part = 0; part < kParts; ++part) copy_part(stage, part);
+    advance(stage);
   }
 
  private:
@@ -141,7 +139,12 @@ class Copier {
     scales_ = static_cast<const std::byte*>(block.scales) +
               (Layout::kMxfp4 ? thread_index() * block.scale_pitch : 0);
     scale_step_ = block.scale_step;
-    scale_dtype_ = block.scale_dtype;
+    const bool is_own = thread_index() == Layout::kTokenScales && is_narrow(block.scale_dtype);
+    narrow_dtype_ = is_own ? block.scale_dtype : ONEPASS_ABSENT;
+  }
+
+  [[nodiscard]] __device__ bool widens() const {
+    return Layout::kFp8 && narrow_dtype_ != ONEPASS_ABSENT;
   }
 
   __device__ __forceinline__ void move_by(int64_t k_blocks) {
@@ -191,7 +194,7 @@ class Copier {
   const std::byte* scales_ = nullptr;
   int64_t weight_stride_ = 0;
   int64_t scale_step_ = 0;
-  onepass_dtype scale_dtype_ = ONEPASS_FLOAT32;
+  onepass_dtype narrow_dtype_ = ONEPASS_ABSENT;  // Of the scale that this thread widens, if any.
 };
 
 // ---- Main loop ----------------------------------------------------------------------------------
@@ -207,25 +210,25 @@ class MainLoop {
       : copier_(run, x, row_of, block_at),
         has_tokens_(uniform(Sums<kTokens>::warp_token()) < run.tokens) {
 #pragma unroll 1
-    for (int slot = 0; slot < kStages - 1; ++slot, copier_.advance())
-      copier_.copy_stage(stage(slot));
+    for (int slot = 0; slot < kStages - 1; ++slot) copier_.copy_stage(stage(slot));
   }
 
   // Sums the run's next K blocks, which are of one weight block.
   __device__ __forceinline__ Sums<kTokens> multiply(int k_blocks) {
     if (!has_tokens_) {
 #pragma unroll 1
-      for (int i = 0; i < k_blocks; ++i, copier_.advance()) copier_.copy_stage(next_stage());
+      for (int i = 0; i < k_blocks; ++i) copier_.copy_stage(next_stage());
       return {};
     }
     WarpProduct<T, Element, kTokens> product;
 #pragma unroll 1
-    for (int i = 0; i < k_blocks; ++i, copier_.advance()) {
+    for (int i = 0; i < k_blocks; ++i) {
       const SharedAddress vacant = next_stage();
       product.add(stage(slot_), [&](int octet) {
         const int part = octet - kFirstCopyOctet;
         if (part >= 0 && part < copier_.kParts) copier_.copy_part(vacant, part);
       });
+      copier_.advance(vacant);
     }
     return product.finish();
   }
