@@ -111,9 +111,9 @@ def test_the_tokens_are_quantised_once_for_all_weights():
     ],
     ids="-".join,
 )
-def test_tokens_get_the_codes_of_a_short_call(options):
-    """An identity matrix shows each code times its scale."""
-    width = 2176
+@cuda_only_cases("width", [256], [2176])
+def test_tokens_get_the_codes_of_a_short_call(width, options):
+    """An identity matrix shows each code times its scale. The kernel takes 16 groups at once."""
     call = linear_call(FP16, (66, width), Weight(width, E4M3, out=FP32), **options)
     call["weight_0"].copy_(torch.eye(width))
     call["scales_0"].fill_(1)

@@ -87,6 +87,9 @@ def draw_fp8_layer(draw, build, products, **options):
     call = build(draw.dtype(), shape, coded=coded, separate=draw.chance(), **options)
     operands = ("x", "gate_up_weight", "up_weight", "down_weight", "out")
     call = draw.spaced(call, operands, alignment=16, axes=())
+    for name in ("gate_up_scales", "up_scales", "down_scales"):
+        if call.get(name) is not None and draw.chance(0.2):
+            call = call.replace(**{name: guarded(call[name].to(BF16))})
     for name in ("x_scales", "gate_up_scales", "up_scales", "down_scales"):
         if (scales := call.get(name)) is not None and scales.dim() == 2 and draw.chance(0.3):
             call = call.replace(**{name: guarded(scales, (1, len(scales) + draw.pick(1, 4)))})

@@ -68,7 +68,8 @@ def prompt(dtype, shape, **options):
 
 
 def _tiles_sample():
-    return linear_call(FP16, (1030, 128), Weight(1928, E4M3, bias=FP16))
+    call = linear_call(FP16, (1030, 128), Weight(1928, E4M3, bias=FP16))
+    return call.replace(scales_0=guarded(call["scales_0"].to(BF16)))
 
 
 INSTANCES = {
