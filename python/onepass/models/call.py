@@ -29,13 +29,12 @@ class Stages:
     """The stages that no call is using, for one state of a model.
 
     Attributes:
-        placement: That state, with ``settings``.
-        settings: The rest of it.
+        placement: A part of that state.
         backbones: The model's patched backbones.
     """
 
     def __init__(self, model: nn.Module) -> None:
-        self.placement, self.settings = Placement(model), Settings(model)
+        self.placement, self._settings = Placement(model), Settings(model)
         self.backbones = [module for module in model.modules() if step_hooks(module)]
         weights = sum(weight.nbytes for weight in model.parameters())
         self._budget = max(_KEPT_SHARE * weights, _LEAST_KEPT_BYTES)
@@ -45,7 +44,7 @@ class Stages:
 
     def is_current(self) -> bool:
         """Return whether the model is still in that state."""
-        return self.placement.is_current() and self.settings.is_current()
+        return self.placement.is_current() and self._settings.is_current()
 
     def take(self, form: Form) -> Stage | None:
         """Return a stage of this form, if there is one, for the caller's use alone."""
@@ -98,6 +97,8 @@ class Store:
         if reason := capture_obstacle(model) or unknown_code(model):
             logger.info("generate decodes eagerly, since %s", reason)
             return None
+        if not any(map(step_hooks, model.modules())):  # A callback has unpatched it.
+            return None
         stages = self._stages = Stages(model)
         return stages
 
@@ -120,14 +121,16 @@ class Call:
         self._steps_left = steps
         self._stages: Stages | None = None
         self._stage: Stage | None = None
+        self._weights: object = None
 
     def step(self, model: nn.Module, inputs: Mapping[str, Any]) -> Any:
         """Return the model's output, or None if the model itself must run the remaining steps."""
         # Some releases pass the types of all tokens so far, of which a step reads only its own.
         arguments = {name: _newest(name, value) for name, value in inputs.items()}
         cache, mask = arguments.pop(self.cache_name), arguments.pop("attention_mask", None)
-        stages = self._stages = self._stages or self._store.stages(model)
-        if stages is None or not (stages.backbones and stages.placement.is_current()):
+        if self._stages is None and (stages := self._store.stages(model)) is not None:
+            self._stages, self._weights = stages, stages.placement.memory()
+        if (stages := self._stages) is None:
             return None
         if self._stage is not None and not self._stage.takes(arguments):
             return None  # They would need another stage at every step.
@@ -136,13 +139,13 @@ class Call:
         if (stage := self._stage) is None:
             return None
 
-        # Comparing the settings takes long, so where a step can be taken back, the host compares
-        # them while the device works.
+        # Looking for a change takes long. So where a step can be taken back, the host does that
+        # while the device works, and the call holds the old weights for such a step to read.
         checks_later = stage.replays and stage.mirror.only_appends
-        if not (checks_later or stages.settings.is_current()):
+        if not (checks_later or stages.is_current()):
             return None
         logits = stage.step(model, arguments, self.cache_name, self._steps_left)
-        if checks_later and not stages.settings.is_current():
+        if checks_later and not stages.is_current():
             return None
         stage.mirror.show_step(cache)
         self._steps_left -= 1
@@ -168,6 +171,5 @@ class Call:
 
 
 def _newest(name: str, value: Any) -> Any:
-    return (
-        value[..., -1:] if name.endswith("token_type_ids") and isinstance(value, Tensor) else value
-    )
+    is_types = name.endswith("token_type_ids") and isinstance(value, Tensor)
+    return value[..., -1:] if is_types else value

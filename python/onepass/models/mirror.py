@@ -5,11 +5,13 @@ after each step as an eager step would have left it, and it stays valid if ``gen
 """
 
 import copy
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
+import torch
+import torch.nn.functional as F
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves
 from transformers.cache_utils import (
     Cache,
     DynamicLayer,
@@ -33,7 +35,7 @@ class Layout(NamedTuple):
         layers: What distinguishes each layer.
         capacity: The most tokens in a row.
         stride: The most steps until a row has that many.
-        is_masked: Attention reads a mask, which knows no place of a token but its position.
+        is_masked: Attention reads a mask, which has a column for each slot.
     """
 
     layers: tuple[Hashable, ...]
@@ -66,7 +68,21 @@ def layout_for(cache: Cache, batch: int, length: int, *, is_masked: bool) -> Lay
 def detach(cache: Cache) -> None:
     """Give a cache copies of what it shares with a mirror."""
     for layer in cache.layers:
-        vars(layer).update(tree_map_only(Tensor, Tensor.clone, vars(layer)))
+        vars(layer).update(_mapped(Tensor.clone, vars(layer)))
+
+
+class _Counts(NamedTuple):
+    """What all reserved layers with one window share, on the device.
+
+    Attributes:
+        past: The tokens so far.
+        slots: Those in use after the next step.
+        dropped: The tokens before slot 0.
+    """
+
+    past: Tensor
+    slots: Tensor
+    dropped: Tensor
 
 
 class Mirror:
@@ -81,8 +97,7 @@ class Mirror:
         self.cache = Cache([])
         self.length = 0
         self._layout = layout
-        self._counts: dict[Hashable, Tensor] = {}
-        self._dropped: dict[int, Tensor] = {}
+        self._counts: dict[int | None, _Counts] = {}  # By window.
         self._first_length = 0
         self._shown: tuple[list[Any], Attributes] | None = None
 
@@ -112,8 +127,12 @@ class Mirror:
             else:
                 statics[index : index + 1], has_stayed = [fresh], False
             if type(layer) is LinearAttentionLayer:
-                vars(layer).update(tree_map_only(Tensor, lambda x: x, vars(statics[index])))
+                vars(layer).update(_mapped(lambda x: x, vars(statics[index])))
             self._show(layer, statics[index])
+        for window, counts in self._counts.items():
+            counts.past.fill_(self.length)
+            counts.slots.fill_(self.length - self._dropped(window) + 1)
+            counts.dropped.fill_(self._dropped(window))
         self._shown = list(cache.layers), Attributes(cache.layers)
         return has_stayed
 
@@ -126,8 +145,9 @@ class Mirror:
 
     def count_step(self) -> None:
         """Count, on the device, the token that the model has just written."""
-        for count in self._counts.values():
-            count.add_(1)
+        for counts in self._counts.values():
+            counts.past.add_(1)
+            counts.slots.add_(1)
 
     def show_step(self, cache: Cache) -> None:
         """Let the served cache have that token too."""
@@ -144,11 +164,10 @@ class Mirror:
         if type(layer) is SparseLayer:
             layer.tensors, layer.length = dict(static.tensors), self.length
         elif type(layer) is not LinearAttentionLayer:
-            start, end = 0, self.length
-            if layer.is_sliding:
-                layer.cumulative_length, kept = self.length, layer.sliding_window - 1
-                end -= max(self._first_length - kept, 0)
-                start = max(end - kept, 0)
+            window = _window(layer)
+            start, end = 0, self.length - self._dropped(window)
+            if window:
+                layer.cumulative_length, start = self.length, max(end - window + 1, 0)
             layer.keys = static.keys.narrow(2, start, end - start)
             layer.values = static.values.narrow(2, start, end - start)
 
@@ -158,26 +177,40 @@ class Mirror:
         capacity, held = self._layout.capacity, self.length
         if type(layer) is SparseLayer:
             return layer.as_static(capacity)
-        if layer.is_sliding:
-            held = layer.keys.shape[2]
-            capacity = min(capacity, layer.sliding_window - 1 + self._layout.stride)
+        if window := _window(layer):
+            held -= self._dropped(window)
+            capacity = min(capacity, window - 1 + self._layout.stride)
         static = (StaticLayer if self._layout.is_masked else ReservedLayer)(capacity)
-        static.lazy_initialization(layer.keys, layer.values)
-        static.keys[:, :, :held], static.values[:, :, :held] = layer.keys, layer.values
-        static.cumulative_length.fill_(self.length)
-        if type(static) is ReservedLayer:
-            self._share_counts(static, layer.sliding_window if layer.is_sliding else 0, held)
+        spare = (0, 0, 0, capacity - held)
+        static.keys, static.values = F.pad(layer.keys, spare), F.pad(layer.values, spare)
+        static.device, static.is_initialized = layer.keys.device, True
+        if type(static) is StaticLayer:
+            static.cumulative_length = torch.full((), self.length, device=static.device)
+            return static
+        if window not in self._counts:
+            self._counts[window] = _Counts(*(_new_count(static.device) for _ in _Counts._fields))
+        static.cumulative_length, slots, dropped = self._counts[window]
+        static.slots = Slots(static.keys, static.values, slots, dropped if window else 0)
         return static
 
-    def _share_counts(self, static: ReservedLayer, window: int, held: int) -> None:
-        """Give all layers with one window, or none, the same counts."""
-        past = static.cumulative_length
-        length = self._counts.setdefault(window, past.clone()).fill_(held + 1)
-        dropped: int | Tensor = 0
-        if window:
-            dropped = self._dropped.setdefault(window, past.clone()).fill_(self.length - held)
-        static.cumulative_length = self._counts.setdefault("past", past).fill_(self.length)
-        static.slots = Slots(static.keys, static.values, length, dropped)
+    def _dropped(self, window: int | None) -> int:
+        """Return how many tokens a layer had let go when the mirror began to serve it."""
+        return max(self._first_length - window + 1, 0) if window else 0
+
+
+def _mapped(change: Callable[[Tensor], Tensor], value: Any) -> Any:
+    """Return new dictionaries with changed tensors. ``tree_map`` would slow a short call."""
+    if isinstance(value, dict):
+        return {name: _mapped(change, inner) for name, inner in value.items()}
+    return change(value) if isinstance(value, Tensor) else value
+
+
+def _new_count(device: torch.device) -> Tensor:
+    return torch.empty((), dtype=torch.long, device=device)
+
+
+def _window(layer: Any) -> int | None:
+    return layer.sliding_window if type(layer) is DynamicSlidingWindowLayer else None
 
 
 def _is_known(layer: Any) -> bool:
@@ -195,7 +228,7 @@ def _is_known(layer: Any) -> bool:
 def _traits(layer: Any) -> Hashable:
     if type(layer) is SparseLayer:
         return tuple(layer.tensors)
-    return type(layer), getattr(layer, "sliding_window", None)
+    return type(layer), _window(layer)
 
 
 def _tensors(static: Any) -> list[Tensor]:

@@ -5,15 +5,17 @@ Nothing here refers to the model itself, which may therefore own a snapshot and 
 
 import itertools
 import operator
+import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor, UntypedStorage, nn
 
 from onepass.models.code import Code
 
 # A multimodal model sets this anew for each prompt, and reads it only if it is given no positions.
 _IGNORED = "rope_deltas"
+_UNREAD = re.compile("^__|backward|state_dict")  # Most of a module's tables serve no forward pass.
 
 
 class Placement:
@@ -34,10 +36,16 @@ class Placement:
         """Return False if the model has been patched, unpatched or moved, or a weight replaced."""
         return self._read() == self._state
 
-    def _read(self) -> tuple[list[type], list[int]]:
+    def memory(self) -> list[UntypedStorage]:
+        """Return what keeps the tensors' present addresses valid, whatever becomes of the model."""
+        return list(map(Tensor.untyped_storage, self._tensors()))
+
+    def _tensors(self) -> list[Tensor]:
         weights = [x for table in self._tables for x in table.values() if x is not None]
-        addresses = map(Tensor.data_ptr, weights + self._buffers)
-        return list(map(type, self._descendants)), list(addresses)
+        return weights + self._buffers
+
+    def _read(self) -> tuple[list[type], list[int]]:
+        return list(map(type, self._descendants)), list(map(Tensor.data_ptr, self._tensors()))
 
 
 class Attributes:
@@ -90,4 +98,4 @@ class Settings:
 
 
 def _tables_in(table: dict[str, Any]) -> Iterator[dict[Any, Any]]:
-    return (x for name, x in table.items() if isinstance(x, dict) and not name.startswith("__"))
+    return (x for name, x in table.items() if isinstance(x, dict) and not _UNREAD.search(name))

@@ -12,7 +12,7 @@ from transformers.cache_utils import Cache
 from onepass.models.graph import Graph, Recorder, raise_reports, shared_recorder
 from onepass.models.mirror import Layout, Mirror, cached_tokens, layout_for
 from onepass.models.padding import MASK_KEY, Padding
-from onepass.runtime import gpu_limits
+from onepass.runtime import dependent_launch, gpu_limits
 
 # A capture takes about as long as two eager steps, so a call that ends soon should not make one.
 _EAGER_STEPS = 16
@@ -165,7 +165,8 @@ def _covers(mask: Any, arguments: Mapping[str, Any], length: int) -> bool:
 
 
 def _modes() -> Hashable:
-    """A tensor from inference mode cannot be written outside it."""
+    """Return ``Form.modes``. A tensor from inference mode cannot be written outside it."""
     cuda = torch.backends.cuda
     attention = cuda.flash_sdp_enabled(), cuda.mem_efficient_sdp_enabled(), cuda.cudnn_sdp_enabled()
-    return torch.is_inference_mode_enabled(), gpu_limits(), cuda.matmul.fp32_precision, attention
+    ours = gpu_limits(), dependent_launch()
+    return torch.is_inference_mode_enabled(), cuda.matmul.fp32_precision, attention, ours
