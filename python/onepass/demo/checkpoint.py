@@ -14,7 +14,6 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from onepass.demo import graph
 from onepass.demo.measure import Comparison, Timed, difference, say, show, show_report, timed
 from onepass.models import patch
-from onepass.models.step import cache_keyword
 
 NEW_TOKENS = 48
 # bfloat16 rounding alone moves a small model's logits by a few percent.
@@ -39,11 +38,13 @@ def compare(name: str, prompt: str, device: torch.device) -> list[Comparison]:
     show_report(report)
     if not report.replaced:
         raise UnavailableError("nothing was replaced, so there is nothing to compare.")
+    if device.type == "cuda":
+        say("The patched model's generate replays a CUDA graph for each token.")
     patched = _generate("patched", model, tokenizer, inputs)
 
     # One near-tie sends two greedy texts apart for good, so compare along the stock text.
     text, prompt_length = stock.result.sequences, inputs.input_ids.shape[1]
-    logits = _follow(model, text, prompt_length)
+    logits = _follow(model, inputs, text)
     expected = torch.cat(stock.result.logits)
     same = int((logits.argmax(-1) == expected.argmax(-1)).sum())
     say(f"Along the stock text, both pick the same token at {same} of {len(logits)} steps.")
@@ -91,31 +92,31 @@ def _encode(tokenizer: Any, prompt: str) -> Any:
     return tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
 
 
-def _generate(label: str, model: Any, tokenizer: Any, inputs: Any) -> Timed[Any]:
-    def generate(tokens: int) -> Any:
-        greedy = {"do_sample": False, "num_beams": 1, "use_cache": True}
-        outputs = {"output_logits": True, "return_dict_in_generate": True}
-        return model.generate(**inputs, max_new_tokens=tokens, **greedy, **outputs)
+def _greedy(model: Any, inputs: Any, tokens: int, **options: Any) -> Any:
+    greedy = {"do_sample": False, "num_beams": 1, "use_cache": True}
+    outputs = {"output_logits": True, "return_dict_in_generate": True}
+    return model.generate(**inputs, max_new_tokens=tokens, **greedy, **outputs, **options)
 
+
+def _generate(label: str, model: Any, tokenizer: Any, inputs: Any) -> Timed[Any]:
     say(f"Generating, {label}...")
-    # GPU libraries prepare each new shape on first use, so there the warm-up is the whole run.
-    generate(NEW_TOKENS if model.device.type == "cuda" else 2)
-    run = timed(lambda: generate(NEW_TOKENS), model.device)
+    # A GPU prepares each new shape and graph on first use, so there the warm-up is the whole run.
+    _greedy(model, inputs, NEW_TOKENS if model.device.type == "cuda" else 2)
+    run = timed(lambda: _greedy(model, inputs, NEW_TOKENS), model.device)
     answer = run.result.sequences[0, inputs.input_ids.shape[1] :]
     text = tokenizer.decode(answer, skip_special_tokens=True)
     say(textwrap.indent(textwrap.fill(text, 90), "  | "))
     return run
 
 
-def _follow(model: Any, sequence: Tensor, prompt_length: int) -> Tensor:
-    """Return the logits that ``generate`` would see if it chose the tokens of ``sequence``."""
-    cache, logits, keyword = None, [], cache_keyword(model)
-    cuts = list(range(prompt_length, sequence.shape[1] - 1))
-    for tokens in sequence[:, :-1].tensor_split(cuts, dim=1):
-        output = model(tokens, use_cache=True, **{keyword: cache})
-        cache = output.past_key_values
-        logits.append(output.logits[0, -1])
-    return torch.stack(logits)
+def _follow(model: Any, inputs: Any, text: Tensor) -> Tensor:
+    """Return the logits that ``generate`` sees when it must choose the tokens of ``text``."""
+
+    def choose(ids: Tensor, scores: Tensor) -> Tensor:
+        return scores.scatter(1, text[:, ids.shape[1], None], torch.inf)
+
+    tokens = text.shape[1] - inputs.input_ids.shape[1]
+    return torch.cat(_greedy(model, inputs, tokens, logits_processor=[choose]).logits)
 
 
 def _centered(logits: Tensor) -> Tensor:
