@@ -57,6 +57,7 @@ SMALL_FP8_CASES = [
 ]
 NARROW_MODEL = (("hidden_size", 64), ("intermediate_size", 64))
 NARROW_MODEL += (("num_attention_heads", 2), ("num_key_value_heads", 2))
+SHALLOW_MODEL = (*NARROW_MODEL, ("num_hidden_layers", 2), ("vocab_size", 1024))
 NARROW_GLM = (*NARROW_MODEL, ("linear_num_heads", 2), ("moe_intermediate_size", 64))
 SMALL_CASES = [
     replace(CASES["kda-prepare/h64-ragged"], heads=2, lengths=(70, 3, 19)),
@@ -94,6 +95,7 @@ SMALL_CASES = [
     ),
     *SMALL_SELECT_CASES,
     replace(CASES["hyper/t64"], tokens=5, width=256),
+    replace(CASES["generate/qwen3-8b"], tokens=20, overrides=SHALLOW_MODEL),
     *(
         replace(CASES[name], tokens=20, overrides=NARROW_GLM if "glm" in name else NARROW_MODEL)
         for name in (
@@ -200,6 +202,11 @@ def test_the_moe_slice_reads_every_expert_and_multiplies_by_nine():
     expert, router = 3 * 2048 * 4096, 288 * 4096  # A dense layer is as wide as six experts.
     assert moe.bytes_moved - dense.bytes_moved == 4 * 2 * ((289 - 6) * expert + router)
     assert moe.flops - dense.flops == 4 * 2 * 8192 * ((9 - 6) * expert + router)
+
+
+def test_generate_reads_the_layers_and_the_head_of_qwen3_8b():
+    published, embeddings, last_norm = 8_190_735_360, 151936 * 4096, 4096
+    assert CASES["generate/qwen3-8b"].bytes_moved == 2 * (published - embeddings - last_norm)
 
 
 def test_every_run_of_eager_decode_starts_after_the_prompt():

@@ -47,11 +47,12 @@ class Linear(Case[_Inputs]):
 
     family = "linear"
     work = (
-        "`linear` on `t` tokens. All but the last are a TP8 rank of GLM-5.3 Flash. `kda-in` is "
+        "`linear` on `t` tokens. All but the last two are a TP8 rank of GLM-5.3 Flash. `kda-in` is "
         "3336 rows of 4096, and `kda-out` 4096 of 1024. `sparse-in` is four weights with rows of "
         "4096: 2048 in FP8, twice 128, and 32 in float32. `sparse-q` is an RMSNorm of width 1536, "
         "then 2048 rows in FP8 and 4096 in bfloat16. `per-head` is 512 rows of 256 for each of 8 "
-        "heads. `llama-gate-up` is Llama 8B's 28,672 rows of 4096. cuBLAS is called through "
+        "heads. `llama-gate-up` is Llama 8B's 28,672 rows of 4096. `fp8-prompt` is 4096 rows of "
+        "4096 in FP8, with the quantisation of its tokens. cuBLAS is called through "
         "PyTorch, once for each type of weight. An FP8 weight gets SGLang's quantisation and then "
         "DeepGEMM, and the peer's norm is our `rms_norm`. Dependent launch is off, so no call "
         "starts on its weights before the last has ended."
@@ -152,6 +153,18 @@ def _quantized_product(x: Tensor, weight: Quantized) -> Call:
     return call
 
 
+@dataclass(frozen=True)
+class Fp8Prompt(Linear):
+    """So many tokens that the tensor cores set the floor."""
+
+    fp8_products = True
+
+    @property
+    @override
+    def flops(self) -> int:
+        return 2 * self.tokens * self.width * sum(weight.rows for weight in self.weights)
+
+
 def _at(case: Linear, tokens: int) -> Linear:
     return replace(case, variant=f"{case.variant}-t{tokens}", tokens=tokens)
 
@@ -169,6 +182,7 @@ CASES = (
     *(_at(_KDA_IN, tokens) for tokens in (1, 32, 64)),
     *(_at(case, n) for case in (_KDA_OUT, _SPARSE_IN, _SPARSE_Q, _PER_HEAD) for n in (1, 32)),
     *(_at(_GATE_UP, tokens) for tokens in (1, 16)),
+    Fp8Prompt("fp8-prompt-t8192", 8192, 4096, (Weight(4096, _FP8),)),
 )
 
 _TOKENS = (1, 8, 9, 16, 17, 32, 33, 64)

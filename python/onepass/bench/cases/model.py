@@ -1,10 +1,11 @@
-"""Whole transformers models, patched and stock: four layers at full width, with random weights."""
+"""Whole transformers models, patched and stock, at full width and with random weights."""
 
 import copy
+import functools
 import importlib
 import importlib.util
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -26,14 +27,22 @@ _CONFIGS: dict[str, dict[str, Any]] = {
     # The defaults are GLM-5.3 Flash's: three KDA layers and then a sparse one.
     "glm5_next_text": {"mlp_layer_types": ["dense"] * _LAYERS, "index_kpool": 4},
     "llama": {"intermediate_size": 14336, "num_key_value_heads": 8, "head_dim": 128},
+    "qwen3": {
+        "num_hidden_layers": 36,
+        "vocab_size": 151936,
+        "intermediate_size": 12288,
+        "num_key_value_heads": 8,
+    },
 }
+_SAMPLING = {"do_sample": True, "temperature": 0.6, "top_k": 20, "top_p": 0.95}  # Qwen3's own.
+_NEW_TOKENS = (2, 26)  # The first call of the longer kind is long enough to capture its graph.
 
 
 def import_models(*, with_fla: bool) -> None:
     """Load transformers' models, which take FLA's kernels then, if at all, for the process."""
     if not with_fla:
         sys.modules["fla"] = None  # type: ignore[assignment]
-    for model_type in ("glm5_next", "llama"):
+    for model_type in ("glm5_next", "llama", "qwen3"):
         importlib.import_module(f"transformers.models.{model_type}.modeling_{model_type}")
 
 
@@ -70,6 +79,7 @@ class Prefill(Case[Inputs]):
     )
     tolerance: ClassVar[float] = 0.25  # Rounding flips close choices of keys.
     calls_per_run: ClassVar[int] = 1
+    auto_class: ClassVar[str] = "AutoModel"
 
     @property
     def bytes_moved(self) -> int:
@@ -85,13 +95,14 @@ class Prefill(Case[Inputs]):
         return self._from_config(device)
 
     def _from_config(self, device: torch.device | str, **changes: Any) -> Any:
-        from transformers import AutoConfig, AutoModel
+        import transformers
 
         settings = {"vocab_size": _VOCABULARY, "pad_token_id": 0, "num_hidden_layers": _LAYERS}
         settings |= _CONFIGS[self.model_type] | dict(self.overrides) | changes
-        config = AutoConfig.for_model(self.model_type, **settings)
+        config = transformers.AutoConfig.for_model(self.model_type, **settings)
         with torch.device(device):
-            return AutoModel.from_config(config, dtype=torch.bfloat16).eval()
+            auto_class = getattr(transformers, self.auto_class)
+            return auto_class.from_config(config, dtype=torch.bfloat16).eval()
 
     def inputs(self, sampler: Sampler) -> Inputs:
         """Draw the weights on the device, as transformers initialises them."""
@@ -108,7 +119,7 @@ class Prefill(Case[Inputs]):
         """Return the stock model. Whether it uses FLA is settled by :func:`import_models`."""
         if not self.stock_fits:
             return {}
-        if self.model_type == "llama":
+        if self.model_type != "glm5_next_text":
             return {STOCK: self._stock}
         return {WITH_FLA: self._with_fla, STOCK: self._without_fla}
 
@@ -200,7 +211,7 @@ class EagerDecode(Decode):
 
     family: ClassVar[str] = "model-eager"
     work: ClassVar[str] = (
-        "The work of `model-decode` as `generate` does it by default: a plain call of the model, "
+        "The work of `model-decode` as a plain call of the model, "
         "with a cache that grows, and no CUDA graph on either side. The host sets the pace. Each "
         f"run copies the prompt's cache and takes {_DECODE_STEPS} steps, so the lengths repeat: "
         "stock attention is much slower the first time that it sees one."
@@ -220,6 +231,56 @@ class EagerDecode(Decode):
         return call
 
 
+@dataclass(frozen=True)
+class Generate(Decode):
+    """One token of plain ``generate``, with sampling."""
+
+    family: ClassVar[str] = "generate"
+    work: ClassVar[str] = (
+        "Wall time for one token of plain `generate`, with Qwen3's settings for sampling. The "
+        "model has all of Qwen3-8B's layers and vocabulary, with random weights, and the prompt "
+        f"has 512 tokens. A call that makes {_NEW_TOKENS[0]} tokens is subtracted from one that "
+        f"makes {_NEW_TOKENS[1]}, which cancels the prompt. The floor counts the layers' weights "
+        "and the head's."
+    )
+    auto_class: ClassVar[str] = "AutoModelForCausalLM"
+
+    @property
+    def bytes_moved(self) -> int:
+        """The weights of the layers and the head."""
+        model = self._build("meta")
+        return 2 * sum(map(_count_weights, (model.model.layers, model.lm_head)))
+
+    def _run(self, inputs: Inputs, *, is_stock: bool) -> Call:  # noqa: ARG002
+        """Give the logits along one text, since sampling would send two models apart."""
+
+        def repeat_the_prompt(ids: Tensor, scores: Tensor) -> Tensor:
+            return scores.scatter(1, ids[:, -self.tokens, None], torch.inf)
+
+        options = {"return_dict_in_generate": True, "output_logits": True, "do_sample": False}
+        options |= {"logits_processor": [repeat_the_prompt], "max_new_tokens": _NEW_TOKENS[1]}
+        return lambda: inputs.model.generate(inputs.ids, **options).logits
+
+    def wall_time(self, peer: str | None = None) -> WallTime:
+        """Time both calls on one model."""
+        onepass.set_dependent_launch(False)
+
+        @functools.cache
+        def generate() -> Callable[..., object]:
+            model, ids = self.inputs(Sampler("cuda"))
+            if peer is None:
+                onepass.patch(model)
+            mask = torch.ones_like(ids)
+            return functools.partial(model.generate, ids, attention_mask=mask, **_SAMPLING)
+
+        def time(tokens: int) -> tuple[float, int]:
+            return time_on_the_wall(lambda: functools.partial(generate(), max_new_tokens=tokens))
+
+        few, many = _NEW_TOKENS
+        long_us, peak_bytes = time(many)
+        return WallTime((long_us - time(few)[0]) / (many - few), peak_bytes)
+
+
 CASES: Sequence[Case[Any]] = (
     Prefill("glm-t8192", "glm5_next_text", 8192),
     MoePrefill("glm-moe-t8192", "glm5_next_text", 8192),
@@ -229,4 +290,5 @@ CASES: Sequence[Case[Any]] = (
     Decode("llama-l8192", "llama", 8192),
     EagerDecode("glm-l8192", "glm5_next_text", 8192),
     EagerDecode("llama-l8192", "llama", 8192),
+    Generate("qwen3-8b", "qwen3", 512),
 )
