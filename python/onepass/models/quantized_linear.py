@@ -146,6 +146,6 @@ def dequantized(codes: Tensor, scales: Tensor) -> Tensor:
 
 def rounded_to_fp8(x: Tensor) -> Tensor:
     """Return in float32 the activations that stock's FP8 product multiplies."""
-    groups = x.float().unflatten(-1, (-1, GROUP_SIZE))
+    groups: Tensor = x.float().unflatten(-1, (-1, GROUP_SIZE))
     steps = groups.abs().amax(-1, keepdim=True) / _E4M3_MAX
     return ((groups / steps).to(torch.float8_e4m3fn).float() * steps).flatten(-2)
