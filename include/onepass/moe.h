@@ -78,7 +78,7 @@ ONEPASS_API onepass_status onepass_route_query(const onepass_route_args* args,
 ONEPASS_API onepass_status onepass_route(const onepass_route_args* args,
                                          const onepass_context* context);
 
-/* E experts' feed-forward layers, with a hidden size H and a width I that are multiples of 128.
+/* E experts' feed-forward layers, with a hidden size H and a width I that are multiples of 64.
  * Expert e turns a row x into
  *
  *   y = R(down[e] * swiglu(R(gate[e] * x), R(up[e] * x)))
@@ -89,9 +89,10 @@ ONEPASS_API onepass_status onepass_route(const onepass_route_args* args,
  *   16-bit  The result's type, with no scales.
  *   FP8     e4m3, and a scale for each block of 128 x 128, with the types and strides of
  *           ffn.h. The expert is then onepass_fp8_ffn, which also quantises x and the SwiGLU.
+ *           H and I are multiples of 128.
  *   MXFP4   uint8 or int8, with half as many columns: two e2m1 codes in a byte, the even column in
  *           the low bits. Each 32 columns of a row have a uint8 scale, 2^(byte - 127). Rows of
- *           scales are contiguous and start at multiples of 4 bytes. A weight is
+ *           scales are contiguous, and the first starts at a multiple of 4 bytes. A weight is
  *           R(code * R(scale)). The byte 0 stands for 0, and a scale above 2^122, or 2^15 in
  *           float16, for NaN. Activations stay in 16 bits.
  *
@@ -141,6 +142,15 @@ typedef struct onepass_moe_args {
   onepass_tensor out;
 
   float scale; /* 0 stands for 1. */
+
+  /* These three are not for FP8 weights. The biases are optional [E, 2 I] and [E, H], float32 or in
+   * out's type, with any strides. Each is added to its row's sum before that is rounded. */
+  onepass_tensor gate_up_bias;
+  onepass_tensor down_bias;
+
+  /* The even rows of the gate-up's weights, scales and bias are the gate, and the odd ones the up.
+   */
+  bool interleaved;
 } onepass_moe_args;
 
 ONEPASS_API onepass_status onepass_moe_query(const onepass_moe_args* args, onepass_needs* needs);
@@ -170,6 +180,11 @@ typedef struct onepass_grouped_ffn_args {
   onepass_experts experts;
   onepass_tensor out; /* x's shape, float16 or bfloat16. It may be `x` itself. */
   int32_t alignment;  /* Only with `ends`. 0 stands for 1. */
+
+  /* As in onepass_moe_args. */
+  onepass_tensor gate_up_bias;
+  onepass_tensor down_bias;
+  bool interleaved;
 } onepass_grouped_ffn_args;
 
 ONEPASS_API onepass_status onepass_grouped_ffn_query(const onepass_grouped_ffn_args* args,

@@ -51,11 +51,15 @@ struct Route : Operation<onepass_route_args, onepass_route_query, onepass_route>
 };
 
 // The last rows of both operations that run experts.
-void expert_fields(auto& field, onepass_experts& experts) {
+void expert_fields(auto& field, auto& args) {
+  onepass_experts& experts = args.experts;
   field("gate_up_weight", experts.gate_up_weight, kRead, "gate_up");
   field("gate_up_scales", experts.gate_up_scales, or_none(kRead), "gate_up[1]");
   field("down_weight", experts.down_weight, kRead, "down");
   field("down_scales", experts.down_scales, or_none(kRead), "down[1]");
+  field("gate_up_bias", args.gate_up_bias, or_none(kRead));
+  field("down_bias", args.down_bias, or_none(kRead));
+  field("interleaved", args.interleaved, kFlag);
   field("limit", experts.limit, or_none(kPositiveFloat));
   field("alpha", experts.alpha, kPositiveFloat);
   field("up_plus_one", experts.up_plus_one, kFlag);
@@ -77,7 +81,7 @@ struct Moe : Operation<onepass_moe_args, onepass_moe_query, onepass_moe> {
     field("shared", args.shared, or_none(kRead));
     field("out", args.out, kWrite);
     field("scale", args.scale, kFactor);
-    expert_fields(field, args.experts);
+    expert_fields(field, args);
   }
 };
 
@@ -93,7 +97,7 @@ struct GroupedFfn
     field("weights", args.weights, or_none(kRead));
     field("out", args.out, kWrite);
     field("alignment", args.alignment, kPositiveInt32);
-    expert_fields(field, args.experts);
+    expert_fields(field, args);
   }
 };
 

@@ -104,6 +104,9 @@ def moe(
     gate_up: Tensor | Quantized,
     down: Tensor | Quantized,
     *,
+    gate_up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+    interleaved: bool = False,
     limit: float | None = None,
     expert_map: Tensor | None = None,
     token_count: Tensor | None = None,
@@ -125,8 +128,8 @@ def moe(
     Args:
         x: float16 or bfloat16 ``[T, H]``. With FP8 weights it may also be e4m3 codes and float32
             scales ``[T, H / 128]``; the result is then bfloat16, or has ``out``'s type. ``H`` and
-            the width ``I`` are multiples of 128, and the rows of every matrix start at multiples
-            of 16 bytes.
+            the width ``I`` are multiples of 64, or of 128 with FP8 weights. The rows of every
+            matrix start at multiples of 16 bytes.
         weights: ``[T, k]``, in float32 or the result's type, with ``k`` up to 32.
         ids: Integers ``[T, k]``: each route's expert.
         gate_up: ``[E, 2 I, H]``, gate first, with ``E`` up to 1024. It has the result's type, or is
@@ -135,6 +138,11 @@ def moe(
             :func:`onepass.fp8_ffn`. MXFP4 is bytes with two codes each, and an e8m0 scale for each
             32 codes of a row.
         down: ``[E, H, I]``, in the same form.
+        gate_up_bias: ``[E, 2 I]``, in float32 or the result's type. It is added before the product
+            is rounded. Like the next two, it is not for FP8 weights.
+        down_bias: ``[E, H]``, likewise.
+        interleaved: The even rows of ``gate_up`` and its bias are the gate, and the odd ones the
+            up, as in gpt-oss.
         limit: As in :func:`onepass.swiglu`.
         expert_map: Integers, from each id to one of the ``E`` experts, as under expert parallelism.
         token_count: As in :func:`route`.
@@ -156,9 +164,10 @@ def moe(
         out = x.new_empty(x.shape, dtype=_result_type(x))
     routes = (weights, ids, expert_map, token_count)
     experts = (gate_up_weight, gate_up_scales, down_weight, down_scales)
-    activation = (limit, alpha, up_plus_one, round_activation)
+    biases = (gate_up_bias, down_bias)
+    activation = (interleaved, limit, alpha, up_plus_one, round_activation)
     fp8 = (multiply_by_inverse, ue8m0, amax_floor)
-    run_op(ops.moe, x, x_scales, *routes, shared, out, scale, *experts, *activation, *fp8)
+    run_op(ops.moe, x, x_scales, *routes, shared, out, scale, *experts, *biases, *activation, *fp8)
     return out
 
 
@@ -172,6 +181,9 @@ def grouped_ffn(
     ends: Tensor | None = None,
     alignment: int = 1,
     weights: Tensor | None = None,
+    gate_up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+    interleaved: bool = False,
     limit: float | None = None,
     alpha: float = 1.0,
     up_plus_one: bool = False,
@@ -195,6 +207,9 @@ def grouped_ffn(
             rounded up to ``alignment``.
         alignment: See ``ends``.
         weights: A factor for each row of the result, in float32 or the result's type.
+        gate_up_bias: As in :func:`moe`.
+        down_bias: As in :func:`moe`.
+        interleaved: As in :func:`moe`.
         limit: As in :func:`moe`.
         alpha: As in :func:`moe`.
         up_plus_one: As in :func:`moe`.
@@ -211,7 +226,8 @@ def grouped_ffn(
         out = x.new_zeros(x.shape, dtype=_result_type(x))
     rows = (counts, ends, weights, out, alignment)
     experts = (gate_up_weight, gate_up_scales, down_weight, down_scales)
-    activation = (limit, alpha, up_plus_one, round_activation)
+    biases = (gate_up_bias, down_bias)
+    activation = (interleaved, limit, alpha, up_plus_one, round_activation)
     fp8 = (multiply_by_inverse, ue8m0, amax_floor)
-    run_op(ops.grouped_ffn, x, x_scales, *rows, *experts, *activation, *fp8)
+    run_op(ops.grouped_ffn, x, x_scales, *rows, *experts, *biases, *activation, *fp8)
     return out

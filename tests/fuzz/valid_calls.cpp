@@ -255,9 +255,10 @@ void route(Draft& call) {
 // The tensors and options that moe and grouped_ffn share. Returns the shape of x.
 template <typename Args>
 Shape expert_layers(Draft& call, Args& args, int64_t dtype, const Shape& rows, int64_t count) {
-  const int64_t hidden = call.choose.size("depth", {128, 256});
-  const int64_t width = call.choose.size("width", {128, 256});
   const int64_t format = call.choose.pick("format", {dtype, kE4m3, ONEPASS_UINT8, ONEPASS_INT8});
+  const int64_t wider = format == kE4m3 ? 256 : 192;
+  const int64_t hidden = call.choose.size("depth", {128, wider});
+  const int64_t width = call.choose.size("width", {128, wider});
   const bool is_x_fp8 = call.choose.flag("x_scales") && format == kE4m3;
   call.reads("x", args.x, is_x_fp8 ? kE4m3 : dtype, rows + hidden);
   call.reads("x_scales", args.x_scales, kFloat, rows + hidden / 128, is_x_fp8);
@@ -276,6 +277,11 @@ Shape expert_layers(Draft& call, Args& args, int64_t dtype, const Shape& rows, i
   call.reads("down_weight", experts.down_weight, format, codes(hidden, width));
   call.reads("down_scales", experts.down_scales, scale_dtype, scales(hidden, width),
              format != dtype);
+  const int64_t bias_dtype = call.choose.pick("bias_type", {dtype, kFloat});
+  const bool has_biases = call.choose.flag("biases") && format != kE4m3;
+  call.reads("gate_up_bias", args.gate_up_bias, bias_dtype, {count, 2 * width}, has_biases);
+  call.reads("down_bias", args.down_bias, bias_dtype, {count, hidden}, has_biases);
+  call.option("interleaved", args.interleaved, call.choose.flag("interleaved") && format != kE4m3);
   call.option("limit", experts.limit, 10.0F);
   call.option("alpha", experts.alpha, 0.0F);
   call.may_set("up_plus_one", experts.up_plus_one);

@@ -4,8 +4,7 @@ import math
 
 import torch
 
-from onepass.fp8 import GROUP_SIZE
-from specs.moe import compare_rows, draw_experts
+from specs.moe import compare_rows, draw_experts, draw_sizes
 from support.draw import Case, given
 from support.moe import WEIGHTS, check_grouped, grouped_call
 from support.spec import Domain, Incomplete, Padding, Spec
@@ -36,15 +35,17 @@ def _domain(call, argument):
 
 
 def _draw_case(draw):
+    dtype = draw.dtype()
+    options = draw_experts(draw, dtype) | {"weighted": draw.chance()}
+
     def sizes():
         experts, most = draw.size(300), draw.size(700, 128)
-        hidden, width = (draw.size(4500, step=GROUP_SIZE) for _ in range(2))
+        hidden, width = draw_sizes(draw, options)
         cost = 3 * hidden * width * (0.05 + 0.0003 * most) + 0.08 * (most + 64) * (hidden + width)
         return experts * cost, (experts, most, hidden, width)
 
     experts, most, *shape = draw.affordable(sizes)
     counts = [draw.pick(0, most, draw.size(most), draw.size(most)) for _ in range(experts)]
-    dtype, options = draw.dtype(), draw_experts(draw) | {"weighted": draw.chance()}
     if draw.chance():
         options["room"] = most
     else:
@@ -73,6 +74,7 @@ SPEC = Spec(
     other_instances={
         "grouped_ffn-counts": lambda: _low_latency(9, (128, 128), "16-bit", weighted=True),
         "grouped_ffn-mxfp4": lambda: _expanded("mxfp4", dtype=FP16),
+        "grouped_ffn-biases": lambda: _expanded("16-bit", biases=BF16, interleaved=True),
     },
     partly_written=("grouped_ffn", "grouped_ffn-counts-long"),
     own_inputs=("x", "x_scales", "weights"),

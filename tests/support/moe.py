@@ -18,6 +18,7 @@ from support.tensors import guarded, ints, poisoned
 
 FORMATS = ("fp8", "16-bit", "mxfp4")
 WEIGHTS = ("gate_up_weight", "gate_up_scales", "down_weight", "down_scales")
+BIASES = ("gate_up_bias", "down_bias")
 MXFP4_GROUP = 32
 
 _E2M1 = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
@@ -80,18 +81,32 @@ def _values(weight, scales, dtype):
     return dequantize(weight, scales.repeat_interleave(GROUP_SIZE, -2))
 
 
-def _experts(dtype, shape, form, exact):
-    experts, hidden, width = shape
+def _whole_groups(size):
+    return size + -size % GROUP_SIZE
+
+
+def _stack(name, dtype, shape, form, exact):
+    """Return matrices ``[E, N, K]``. They are cut from ones whose sizes are multiples of 128."""
+    experts, rows, columns = shape
+    sizes = (_whole_groups(experts * rows), _whole_groups(columns), exact)
     if form == "mxfp4":
-        args = _mxfp4_weights("gate_up", experts * 2 * width, hidden, exact)
-        args |= _mxfp4_weights("down", experts * hidden, width, exact)
+        weight, scales = _mxfp4_weights(name, *sizes).values()
+        parts = (weight[:, : columns // 2], scales[:, : columns // MXFP4_GROUP])
     else:
-        args = fp8_weights("gate_up", experts * 2 * width, hidden, exact)
-        args |= fp8_down_weights(experts * hidden, width, exact)
-    args = {name: guarded(each.unflatten(0, (experts, -1))) for name, each in args.items()}
-    for name in ("gate_up", "down") if form == "16-bit" else ():
-        values = _values(args[f"{name}_weight"], args[f"{name}_scales"], dtype)
-        args |= {f"{name}_weight": guarded(values.to(dtype)), f"{name}_scales": None}
+        parts = (fp8_down_weights(*sizes) if name == "down" else fp8_weights(name, *sizes)).values()
+    if form == "16-bit":
+        parts = (_values(*parts, dtype)[:, :columns].to(dtype),)
+    stacks = [guarded(x[: experts * rows].unflatten(0, (experts, -1)).contiguous()) for x in parts]
+    return {f"{name}_weight": stacks[0], f"{name}_scales": stacks[1] if stacks[1:] else None}
+
+
+def _experts(dtype, shape, form, exact, biases):
+    """``biases`` is their type, or None. They are multiples of 1/8, so exact sums stay exact."""
+    experts, hidden, width = shape
+    args = _stack("gate_up", dtype, (experts, 2 * width, hidden), form, exact)
+    args |= _stack("down", dtype, (experts, hidden, width), form, exact)
+    for name, rows in zip(BIASES, (2 * width, hidden), strict=True) if biases else ():
+        args[name] = guarded((torch.randint(-16, 17, (experts, rows)) / 8).to(biases))
     return args
 
 
@@ -99,8 +114,9 @@ def _experts(dtype, shape, form, exact):
 
 
 def _tokens(dtype, shape, exact, coded):
-    inputs = layer_inputs(dtype, (*shape, GROUP_SIZE), exact, coded, False)
-    return {"x": inputs["x"], "x_scales": inputs["x_scales"]}
+    *leading, hidden = shape
+    inputs = layer_inputs(dtype, (*leading, _whole_groups(hidden), GROUP_SIZE), exact, coded, False)
+    return {"x": guarded(inputs["x"][..., :hidden].contiguous()), "x_scales": inputs["x_scales"]}
 
 
 def uniform_ids(tokens, top_k, experts):
@@ -115,15 +131,24 @@ def ids_with_counts(counts):
 
 
 def moe_call(
-    dtype, ids, shape, form="fp8", *, exact=True, coded=False, with_shared=False, **options
+    dtype,
+    ids,
+    shape,
+    form="fp8",
+    *,
+    exact=True,
+    coded=False,
+    with_shared=False,
+    biases=None,
+    **options,
 ):
     """Return a call for ``shape = (E, H, I)``. The weight of an absent route is NaN.
 
-    If ``coded``, its ``x`` is FP8.
+    If ``coded``, its ``x`` is FP8. ``biases`` is the type of the experts' biases, if they have any.
     """
     rows = (len(ids), shape[1])
     args = _tokens(dtype, rows, exact, coded) | {"ids": guarded(ids)}
-    args |= _experts(dtype, shape, form, exact) | {"out": poisoned(*rows, dtype=dtype)}
+    args |= _experts(dtype, shape, form, exact, biases) | {"out": poisoned(*rows, dtype=dtype)}
     if with_shared:
         args["shared"] = guarded(torch.randn(rows, dtype=dtype))
     call = Call(_moe, args | options)
@@ -149,6 +174,7 @@ def grouped_call(
     rows=None,
     coded=False,
     weighted=False,
+    biases=None,
     **options,
 ):
     """Return an exact call for ``shape = (H, I)``, whose rows of no expert are NaN.
@@ -162,7 +188,7 @@ def grouped_call(
     else:
         leading, table = (len(counts), room), {"counts": guarded(ints(counts))}
     args = _tokens(dtype, (*leading, shape[0]), True, coded) | table
-    args |= _experts(dtype, (len(counts), *shape), form, True)
+    args |= _experts(dtype, (len(counts), *shape), form, True, biases)
     args["out"] = poisoned(*leading, shape[0], dtype=dtype)
     if weighted:
         args["weights"] = guarded(torch.randn(leading))
@@ -233,13 +259,20 @@ def _token_values(call):
     return call["x"].double()
 
 
+def _bias(call, name, expert):
+    bias = call.get(f"{name}_bias")
+    return torch.zeros((), dtype=torch.float64) if bias is None else bias[expert].double()
+
+
 def _by_expert(call):
-    """Yield an expert's routes, their gate-up product in float64, and its down weights."""
+    """Yield an expert's routes, their gate and up in float64, and its down weights and bias."""
     x, experts = _token_values(call), local_experts(call)
     for expert in experts[experts >= 0].unique().tolist():
         routes = (experts == expert).nonzero(as_tuple=True)
-        product = x[routes[0]] @ _matrix(call, "gate_up", expert).T
-        yield routes, product, _matrix(call, "down", expert)
+        product = x[routes[0]] @ _matrix(call, "gate_up", expert).T + _bias(call, "gate_up", expert)
+        if call.get("interleaved"):
+            product = torch.cat([product[:, ::2], product[:, 1::2]], 1)
+        yield routes, product, _matrix(call, "down", expert), _bias(call, "down", expert)
 
 
 def _activated(call, product):
@@ -265,10 +298,11 @@ def _expected(call):
     expected, dtype = _start(call), call["out"].dtype
     sizes, slack = expected.abs(), torch.zeros_like(expected)
     magnitudes = call.replace(weights=call["weights"].abs(), scale=abs(call.get("scale", 1)))
-    for routes, product, down in _by_expert(call):
+    for routes, product, down, bias in _by_expert(call):
         activated = _activated(call, product)
         roundings = 2 * (down.shape[1] // GROUP_SIZE + 2)  # Tensor cores truncate.
-        y, error = activated @ down.T, roundings * 2**-24 * (activated.abs() @ down.abs().T)
+        y = activated @ down.T + bias
+        error = roundings * 2**-24 * (activated.abs() @ down.abs().T + bias.abs())
         low, high = ((y + each).to(dtype).double() for each in (-error, error))
         _add_routes(call, expected, routes, (low + high) / 2)
         _add_routes(magnitudes, slack, routes, (high - low) / 2)
@@ -307,10 +341,10 @@ def row_errors(call):
     """Return each row's relative error against float64: of a call that has run, and the steps'."""
     exact, chain, limit = _start(call), _start(call), call.get("limit", math.inf)
     dtype = call["out"].dtype
-    for routes, product, down in _by_expert(call):
+    for routes, product, down, bias in _by_expert(call):
         gate, up = product.chunk(2, -1)
         activated = F.silu(gate.clamp(max=limit)) * up.clamp(-limit, limit)
-        _add_routes(call, exact, routes, activated @ down.T)
-        _add_routes(call, chain, routes, (_activated(call, product) @ down.T).to(dtype))
+        _add_routes(call, exact, routes, activated @ down.T + bias)
+        _add_routes(call, chain, routes, (_activated(call, product) @ down.T + bias).to(dtype))
     results = (call["out"], chain.to(dtype))
     return [(result - exact).norm(dim=-1) / exact.norm(dim=-1) for result in results]

@@ -30,6 +30,14 @@ struct WeightBlock {
   int64_t scale_pitch;        // From row to row, in MXFP4.
   int64_t scale_step;         // From K block to K block.
   onepass_dtype scale_dtype;  // In FP8.
+
+  [[nodiscard]] __device__ ScaleSkews scale_skews() const {
+    ScaleSkews skews;
+#pragma unroll
+    for (int row = 0; row < kLaneColumns; ++row)
+      skews[row] = skew_of(static_cast<const std::byte*>(scales) + row * scale_pitch);
+    return skews;
+  }
 };
 
 struct Run {
@@ -37,7 +45,7 @@ struct Run {
   int k_blocks;                   // Of a whole row.
   int first_k_block;              // In the first weight block.
   int length;                     // In K blocks, over all the weight blocks.
-  int last_bytes = kKBlockBytes;  // Of a row's last K block. Only 16-bit rows may have fewer.
+  int last_bytes = kKBlockBytes;  // Of the weights in a row's last K block. In FP8 it is whole.
 };
 
 // Calls body<kTokens>() with the least size of tile that holds `tokens`.
@@ -65,7 +73,8 @@ class Copier {
   __device__ Copier(const Run& run, const MatmulOperand& x, RowOf row_of, BlockAt block_at)
       : block_at_(block_at),
         k_blocks_(run.k_blocks),
-        own_k_blocks_(run.k_blocks - (own_token_byte() < run.last_bytes ? 0 : 1)),
+        own_k_blocks_(run.k_blocks - (own_weight_byte() < run.last_bytes ? 0 : 1)),
+        last_bytes_(min(run.last_bytes, Layout::kWeightRowBytes)),
         own_tokens_(run.tokens - own_token()),
         k_block_(run.first_k_block),
         remaining_(run.length) {
@@ -87,8 +96,14 @@ class Copier {
   // Past the run's end, this writes zeros, so that the main loop needs no branch.
   __device__ __forceinline__ void copy_part(SharedAddress stage, int part) const {
     const bool exists = remaining_ > 0 && (!kIsRagged || k_block_ < own_k_blocks_);
-    if (part == 0 && thread_index() < Layout::kTokenScales + Layout::kWeightScales && !widens())
-      copy_word_async(stage + Layout::kScalesOffset + 4 * thread_index(), scales_, exists);
+    if (part == 0 && thread_index() < Layout::kTokenScales + Layout::kWeightScales && !widens()) {
+      const SharedAddress own = stage + Layout::kScalesOffset + 4 * thread_index();
+      if constexpr (Layout::kMxfp4) {
+        copy_scale_word(own, scales_, remaining_ > 0 ? scale_bytes_ - 4 * k_block_ : 0);
+      } else {
+        copy_word_async(own, scales_, exists);
+      }
+    }
 #pragma unroll
     for (int i = part; i < kTokenCopies; i += kParts) copy_tokens(stage, i, exists);
 #pragma unroll
@@ -119,7 +134,7 @@ class Copier {
  private:
   using Layout = Stage<Element, kTokens>;
 
-  static constexpr bool kIsRagged = sizeof(Element) == 2;
+  static constexpr bool kIsRagged = !Layout::kFp8;
   static constexpr int kRowLanes = Layout::kWeightRowBytes / 16;
   static constexpr int kRowsAtOnce = kThreads / kRowLanes;
   static constexpr int kWeightCopies = kWeightBlock / kRowsAtOnce;
@@ -127,24 +142,37 @@ class Copier {
   static constexpr int kTokenCopies = ceil_div(kTokens, kTokensAtOnce);
 
   __device__ static int own_row() { return thread_index() / kRowLanes; }
+  __device__ static int own_weight_byte() { return thread_index() % kRowLanes * 16; }
   __device__ static int own_token() { return thread_index() / 8; }
   __device__ static int own_token_byte() { return thread_index() % 8 * 16; }
 
   __device__ __forceinline__ void start_block() {
     const WeightBlock block = block_at_(block_);
-    weights_ = block.first_row + own_row() * block.pitch + thread_index() % kRowLanes * 16;
+    weights_ = block.first_row + own_row() * block.pitch + own_weight_byte();
     weight_stride_ = kRowsAtOnce * block.pitch;
     own_rows_ = block.rows - own_row();
     if (thread_index() < Layout::kTokenScales) return;
-    scales_ = static_cast<const std::byte*>(block.scales) +
-              (Layout::kMxfp4 ? thread_index() * block.scale_pitch : 0);
+    scales_ = static_cast<const std::byte*>(block.scales);
     scale_step_ = block.scale_step;
     const bool is_own = thread_index() == Layout::kTokenScales && is_narrow(block.scale_dtype);
     narrow_dtype_ = is_own ? block.scale_dtype : ONEPASS_ABSENT;
+    if constexpr (Layout::kMxfp4) move_to_own_scale_word(block);
   }
 
   [[nodiscard]] __device__ bool widens() const {
     return Layout::kFp8 && narrow_dtype_ != ONEPASS_ABSENT;
+  }
+
+  // Two threads serve each row. A vector of 16 bytes of codes has one scale.
+  __device__ __forceinline__ void move_to_own_scale_word(const WeightBlock& block) {
+    const int row = thread_index() / 2;
+    const int word = thread_index() % 2;
+    scales_ += row * block.scale_pitch;
+    const int skew = skew_of(scales_);
+    const int offset = 4 * word - skew;
+    scales_ += offset;
+    const bool is_needed = row < block.rows && (word == 0 || skew != 0);
+    scale_bytes_ = is_needed ? 4 * (k_blocks_ - 1) + last_bytes_ / 16 - offset : 0;
   }
 
   __device__ __forceinline__ void move_by(int64_t k_blocks) {
@@ -160,8 +188,17 @@ class Copier {
 #pragma unroll
     for (int panel = 0; panel < Layout::kPanels; ++panel) {
       copy_async(first + Layout::kTokensOffset + panel * Layout::kPanelBytes + i * kThreads * 16,
-                 tokens_[i] + panel * kKBlockBytes, exists && i * kTokensAtOnce < own_tokens_);
+                 tokens_[i] + panel * kKBlockBytes,
+                 has_panel(panel, exists) && i * kTokensAtOnce < own_tokens_);
     }
+  }
+
+  // In 16 bits a thread has the same columns of the tokens as of the weights. In MXFP4, half a K
+  // block has only the first panel.
+  [[nodiscard]] __device__ bool has_panel(int panel, bool has_weights) const {
+    if constexpr (!Layout::kMxfp4) return has_weights;
+    const bool is_whole = k_block_ < k_blocks_ - 1 || last_bytes_ == Layout::kWeightRowBytes;
+    return remaining_ > 0 && (panel == 0 || is_whole);
   }
 
   // A tile that is not of the largest size is seldom one of several that read the same weights.
@@ -182,8 +219,10 @@ class Copier {
 
   // How far the operands reach, from this thread's first vector of each.
   int own_k_blocks_;
+  int last_bytes_;
   int own_tokens_;
   int own_rows_ = 0;
+  int scale_bytes_ = 0;  // In MXFP4.
 
   // The next stage to copy, and this thread's sources in it.
   int block_ = 0;
@@ -214,13 +253,13 @@ class MainLoop {
   }
 
   // Sums the run's next K blocks, which are of one weight block.
-  __device__ __forceinline__ Sums<kTokens> multiply(int k_blocks) {
+  __device__ __forceinline__ Sums<kTokens> multiply(int k_blocks, const ScaleSkews& skews = {}) {
     if (!has_tokens_) {
 #pragma unroll 1
       for (int i = 0; i < k_blocks; ++i) copier_.copy_stage(next_stage());
       return {};
     }
-    WarpProduct<T, Element, kTokens> product;
+    WarpProduct<T, Element, kTokens> product(skews);
 #pragma unroll 1
     for (int i = 0; i < k_blocks; ++i) {
       const SharedAddress vacant = next_stage();

@@ -16,6 +16,7 @@
 
 #include "device/mma_e4m3.cuh"
 #include "device/mxfp4.cuh"
+#include "device/mxfp4_scales.cuh"
 #include "device/warp.cuh"
 #include "ops/matmul/matmul_plan.h"
 
@@ -40,9 +41,9 @@ struct Stage {
   static constexpr int kPanels = kMxfp4 ? 2 : 1;
   static constexpr int kPanelBytes = kTokens * kKBlockBytes;
 
-  // Scales are words. FP8 has one for each token and one for the weights, and MXFP4 one a row.
+  // Scales are words. FP8 has one for each token and one for the weights, and MXFP4 two a row.
   static constexpr int kTokenScales = kFp8 ? kTokens : 0;
-  static constexpr int kWeightScales = kMxfp4 ? kWeightBlock : int{kFp8};
+  static constexpr int kWeightScales = kMxfp4 ? 2 * kWeightBlock : int{kFp8};
 
   static constexpr int kTokensOffset = kWeightBlock * kWeightRowBytes;
   static constexpr int kScalesOffset = kTokensOffset + kPanels * kPanelBytes;
@@ -81,11 +82,16 @@ struct Sums {
 
 // ---- Products -----------------------------------------------------------------------------------
 
+// In MXFP4, the skews of a weight block's first rows of scales, which then repeat.
+using ScaleSkews = std::array<int, kLaneColumns>;
+
 // `T` is the activations' 16-bit type, and `Element` the weights' type.
 template <typename T, typename Element, int kTokens>
 class WarpProduct {
  public:
   static constexpr int kOctets = Sums<kTokens>::kOctets;
+
+  __device__ explicit WarpProduct(const ScaleSkews& skews) : skews_(skews) {}
 
   // Calls between(octet) before each octet's products, for work that should overlap them.
   template <typename Between>
@@ -177,8 +183,13 @@ class WarpProduct {
   __device__ __forceinline__ Weights load_weights(SharedAddress stage)
     requires(Layout::kMxfp4)
   {
-    const auto exponents = std::bit_cast<std::array<uint32_t, kLaneColumns>>(
-        load_shared_words<uint4>(stage + Layout::kScalesOffset + 4 * Sums<kTokens>::column()));
+    const SharedAddress scales = stage + Layout::kScalesOffset + 8 * Sums<kTokens>::column();
+    const auto words = std::bit_cast<std::array<uint2, kLaneColumns>>(
+        std::array{load_shared_words<uint4>(scales), load_shared_words<uint4>(scales + 16)});
+    std::array<uint32_t, kLaneColumns> exponents;
+#pragma unroll
+    for (int row = 0; row < kLaneColumns; ++row)
+      exponents[row] = four_scales(words[row], skews_[row]);
     Weights weights;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
@@ -236,6 +247,7 @@ class WarpProduct {
   }
 
   Sums<kTokens> sums_{};
+  ScaleSkews skews_;
   std::array<E4m3Row, kLaneColumns> weight_rows_;
   std::array<E4m3Row, kOctets> token_rows_;
   std::conditional_t<Layout::kMxfp4, Mxfp4Table, std::monostate> table_;

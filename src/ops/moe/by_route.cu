@@ -16,6 +16,7 @@
 
 #include "core/divisor.h"
 #include "device/async_copy.cuh"
+#include "device/float_array.cuh"
 #include "device/fp8_quantize.cuh"
 #include "device/launch.cuh"
 #include "device/mma.cuh"
@@ -34,18 +35,20 @@ using namespace by_route;
 
 using SegmentSums = std::array<float, kRows>;
 
-// Where one segment's operands are. A segment past the end has no `weights`.
+// Where one segment's operands are. A segment past the end has no `weights`. In MXFP4, lane l
+// answers for the segment's scale l % 4, and has no `weights` if the row ends before that.
 struct Segment {
-  const std::byte* weights;  // In the first of the upper 8 rows.
+  const std::byte* weights;  // These two are of the first of the upper 8 rows.
+  const std::byte* scales;
   const void* vector;
-  std::array<const void*, 2> scales;  // Of the upper rows and the lower; in MXFP4, of their first.
 };
 
 // Strides are in bytes.
 struct WeightLayout {
   int64_t row;
-  int64_t to_lower;           // From the upper 8 rows to the lower.
-  int64_t scale_row;          // In MXFP4.
+  int64_t to_lower;   // From the upper 8 rows to the lower.
+  int64_t scale_row;  // In MXFP4.
+  int64_t to_lower_scales;
   onepass_dtype scale_dtype;  // In FP8.
 };
 
@@ -55,15 +58,27 @@ constexpr int kSegmentBytes = segment_bytes(std::is_same_v<Element, Float4Pair>)
 template <typename Element>
 constexpr int kSegmentColumns = sizeof(Element) == 1 ? 128 : 64;
 
-template <typename Element>
-__device__ const void* scale_of(const ExpertWeights& weights, int expert, int row, int segment) {
+// Segment `index` of an expert's rows from `row` on, and of a vector of so many columns.
+template <typename Element, typename T>
+__device__ Segment segment_of(const ExpertWeights& matrix, int expert, int row, const T* vector,
+                              int columns, int index) {
+  Segment segment{.weights = matrix.row(expert, row) + index * kSegmentBytes<Element>,
+                  .vector = vector + index * kSegmentColumns<Element>};
   if constexpr (std::is_same_v<Element, Float8>) {
-    return weights.block_scales(expert, row / kWeightBlock).address(segment);
+    segment.scales = matrix.block_scales(expert, row / kWeightBlock).address(index);
   } else if constexpr (std::is_same_v<Element, Float4Pair>) {
-    return weights.row_scales(expert, row) + segment * (kSegmentColumns<Element> / kMxfp4GroupSize);
-  } else {
-    return nullptr;
+    // Past the row's end, its last scale multiplies zeros.
+    const int wanted = 4 * index + lane_index() % 4;
+    const int group = min(wanted, not_negative(columns) / kMxfp4GroupSize - 1);
+    if (group != wanted) segment.weights = nullptr;
+    segment.scales = matrix.scales.at<const std::byte>(expert, row) + group;
   }
+  return segment;
+}
+
+template <typename Element>
+__device__ bool has_bias(const ExpertWeights& weights) {
+  return !std::is_same_v<Element, Float8> && weights.has_bias();
 }
 
 // A block's scale as it is stored, so that its load can stay in flight.
@@ -72,11 +87,12 @@ class StoredScale {
   // A branch on the type would end in a conversion, which waits for the load.
   __device__ void load(const void* source, onepass_dtype dtype) {
     asm volatile(
-        "{ .reg .pred p; setp.eq.u32 p, %2, 1; @p ld.global.u8 %0, [%1];"
-        " setp.eq.u32 p, %2, 2; @p ld.global.u16 %0, [%1];"
-        " setp.eq.u32 p, %2, 4; @p ld.global.u32 %0, [%1]; }"
-        : "+r"(bits_)
-        : "l"(source), "r"(scale_bytes(dtype)));
+        "{ .reg .pred byte, half, narrow; setp.eq.u32 byte, %2, %3; setp.eq.u32 half, %2, %4;"
+        " or.pred narrow, byte, half; @!narrow ld.global.u32 %0, [%1];"
+        " @half ld.global.u16 %0, [%1]; @byte ld.global.u8 %0, [%1]; }"
+        : "=r"(bits_)
+        : "l"(source), "r"(static_cast<int>(dtype)), "n"(int{ONEPASS_UINT8}),
+          "n"(int{ONEPASS_BFLOAT16}));
   }
 
   [[nodiscard]] __device__ float value(onepass_dtype dtype) const {
@@ -107,17 +123,17 @@ class SegmentProduct {
   // Loads return in order, so a batch's small ones should precede its weights.
   __device__ void load_scales(const Segment& own) {
     next_weights_ = own.weights;
-    if (kFp8 && own.weights != nullptr) {
-#pragma unroll
-      for (int half = 0; half < 2; ++half)
-        next_scales_[half].load(own.scales[half], layout_.scale_dtype);
-    }
+    // Even lanes have the scale of the upper rows, and odd ones that of the lower.
+    if (kFp8 && own.weights != nullptr)
+      next_scale_.load(own.scales + lane_index() % 2 * layout_.to_lower_scales,
+                       layout_.scale_dtype);
     // A segment past the end has the last one's scales.
 #pragma unroll
-    for (int i = 0; kMxfp4 && i < 2 * kWarpSegments; ++i) {
-      const auto* first =
-          static_cast<const uint8_t*>(pointer_from_lane(own.scales[i % 2], i / 2 * 8));
-      next_exponents_[i] = first[lane_index() / 4 * layout_.scale_row + lane_index() % 4];
+    for (int i = 0; kMxfp4 && i < kWarpSegments; ++i) {
+      const std::byte* upper =
+          pointer_from_lane(own.scales, lane_for(i)) + lane_index() / 4 * layout_.scale_row;
+      next_exponents_[2 * i] = std::to_integer<uint32_t>(*upper);
+      next_exponents_[2 * i + 1] = std::to_integer<uint32_t>(upper[layout_.to_lower_scales]);
     }
   }
 
@@ -143,8 +159,7 @@ class SegmentProduct {
   // `next` is the following batch, if there is one.
   __device__ void multiply(SegmentSums* sums, int segments, const std::optional<Segment>& next) {
     if (is_vector_new_) prepare_vector();
-    const std::array factors{vector_scale_ * next_scales_[0].value(layout_.scale_dtype),
-                             vector_scale_ * next_scales_[1].value(layout_.scale_dtype)};
+    const float factor = vector_scale_ * next_scale_.value(layout_.scale_dtype);
     const auto exponents = next_exponents_;
     if (next) {
       load_scales(*next);
@@ -169,7 +184,7 @@ class SegmentProduct {
     const int segment = lane_index() % 4;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      if constexpr (kFp8) own_sums[half] *= from_lane(factors[half], 8 * segment);
+      if constexpr (kFp8) own_sums[half] *= from_lane(factor, 8 * segment + half);
       if (segment < segments) sums[segment][8 * half + lane_index() / 4] = own_sums[half];
     }
   }
@@ -186,6 +201,11 @@ class SegmentProduct {
   using Operand = std::array<FragmentB, kSteps>;
   using Weights = std::array<std::array<uint4, 2>, kLoads>;  // The upper row and the lower.
 
+  // The lane that knows this lane's part of a batch's segment.
+  __device__ static int lane_for(int segment) {
+    return 8 * segment + (kMxfp4 ? lane_index() % 4 : 0);
+  }
+
   // Odd rows of 128 bytes have their halves swapped, so that two rows' pieces fill the banks.
   [[nodiscard]] __device__ SharedAddress place(int row, int byte) const {
     return (stages_ + row * kRowBytes + byte) ^ (kLoads == 2 ? row % 2 * 64 : 0);
@@ -194,7 +214,7 @@ class SegmentProduct {
   __device__ void copy_weights(int segment) const {
     constexpr int kRowLanes = kRowBytes / 16;
     constexpr int kRowsAtOnce = kWarpSize / kRowLanes;
-    const std::byte* first = pointer_from_lane(next_weights_, 8 * segment);
+    const std::byte* first = pointer_from_lane(next_weights_, lane_for(segment));
     const int row = lane_index() / kRowLanes;
     const int byte = lane_index() % kRowLanes * 16;
     const std::byte* own = first + row * layout_.row + byte;
@@ -284,7 +304,7 @@ class SegmentProduct {
 
   // Of the batch whose loads have been started.
   const std::byte* next_weights_ = nullptr;
-  std::array<StoredScale, 2> next_scales_;
+  StoredScale next_scale_;
   std::array<uint32_t, 2 * kWarpSegments> next_exponents_{};
   std::array<Vector<T>, kVectors> next_vector_{};
 };
@@ -349,7 +369,7 @@ struct PresentRoutes {
 // there are enough blocks, each stays with one route.
 template <typename T, typename Element>
 __global__ void __launch_bounds__(kMaxWarps* kWarpSize, 3)
-    moe_gate_up_by_route(const __grid_constant__ MoeParams params, T* activated) {
+    moe_gate_up_by_route(const __grid_constant__ MoeParams params, int segments, T* activated) {
   constexpr int kOutputs = kRows / 2;
   __shared__ PresentRoutes present;
   const MoeShape& shape = params.shape;
@@ -365,24 +385,19 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpSize, 3)
   const int items = routes * units;
   if (block_index() >= min(stride, items)) return;
 
-  const int segments = shape.hidden / kSegmentColumns<Element>;
-  const int64_t row_stride = params.gate_up.rows.strides[1];
-  const WeightLayout layout{.row = row_stride,
-                            .to_lower = shape.width * row_stride,
-                            .scale_row = params.gate_up.scales.strides[1],
-                            .scale_dtype = params.gate_up.scale_dtype};
+  const WeightLayout layout{
+      .row = params.gate.rows.strides[1],
+      .to_lower = params.up.row(0, 0) - params.gate.row(0, 0),
+      .scale_row = params.gate.scales.strides[1],
+      .to_lower_scales = params.up.row_scales(0, 0) - params.gate.row_scales(0, 0),
+      .scale_dtype = params.gate.scale_dtype};
   const auto batch_of = [&](int item, int first) {
     const int unit = item / routes;
     const auto [route, expert] = present.entries[item - unit * routes];
     const int first_row = unit * kOutputs;
     const T* x = params.token<T>(params.routing.top_k.divide(route).quotient);
-    return own_segment(first, segments, [&, expert = expert](int segment) -> Segment {
-      const auto scale = [&](int row) {
-        return scale_of<Element>(params.gate_up, expert, row, segment);
-      };
-      return {.weights = params.gate_up.row(expert, first_row) + segment * kSegmentBytes<Element>,
-              .vector = x + segment * kSegmentColumns<Element>,
-              .scales = {scale(first_row), scale(shape.width + first_row)}};
+    return own_segment(first, segments, [&, expert = expert](int segment) {
+      return segment_of<Element>(params.gate, expert, first_row, x, shape.hidden, segment);
     });
   };
   SegmentProduct<T, Element> product(layout, params.fp8);
@@ -395,9 +410,6 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpSize, 3)
   int buffer = 0;
 #pragma unroll 1
   for (int item = block_index(); item < items; item += stride, buffer ^= 1) {
-    const int unit = item / routes;
-    const auto [route, expert] = present.entries[item - unit * routes];
-    const int first_row = unit * kOutputs;
     SegmentSums* sums = segment_sums<Element>() + buffer * segments;
 #pragma unroll 1
     for (int first = first_batch(); first < segments; first += batch_stride()) {
@@ -409,9 +421,19 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpSize, 3)
       }
       product.multiply(sums + first, segments - first, next);
     }
+    const int unit = item / routes;
+    const auto [route, expert] = present.entries[item - unit * routes];
+    const int first_row = unit * kOutputs;
+    StoredFloat<T> bias;
+    if (has_bias<Element>(params.gate) && warp_index() == 0) {
+      const int row = late_lane_index() % kRows;
+      bias.load(
+          (row < kOutputs ? params.gate : params.up).bias(expert, first_row + row % kOutputs));
+    }
     __syncthreads();
     if (warp_index() != 0) continue;
-    const float gate = round_to<T>(add_segments(sums, segments, lane_index() % kRows));
+    const float gate = round_to<T>(add_segments(sums, segments, lane_index() % kRows) +
+                                   bias.value(params.gate.bias_dtype));
     const float up = from_lane(gate, lane_index() % kOutputs + kOutputs);
     if (lane_index() < kOutputs)
       activated[route * shape.width + first_row + lane_index()] =
@@ -438,23 +460,21 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpSize, 3)
   const auto slot_by_rank = static_cast<int>(__fns(present, 0, lane_index() + 1) % kWarpSize);
   const float weight_by_rank = from_lane(own_weight, slot_by_rank);
 
+  // In FP8, all 16 rows have one scale.
   const int64_t row_stride = params.down.rows.strides[1];
+  const int64_t scale_row = std::is_same_v<Element, Float8> ? 0 : params.down.scales.strides[1];
   const WeightLayout layout{.row = row_stride,
                             .to_lower = kRows / 2 * row_stride,
-                            .scale_row = params.down.scales.strides[1],
+                            .scale_row = scale_row,
+                            .to_lower_scales = kRows / 2 * scale_row,
                             .scale_dtype = params.down.scale_dtype};
   SegmentSums* sums = segment_sums<Element>();
   const auto locate = [&, token = token](int segment) -> Segment {
     const auto [rank, in_route] = route_segments.divide(segment);
     const int slot = from_lane(slot_by_rank, rank);
     const int expert = from_lane(own_expert, slot);
-    const auto scale = [&, in_route = in_route](int row) {
-      return scale_of<Element>(params.down, expert, row, in_route);
-    };
-    return {.weights = params.down.row(expert, first_row) + in_route * kSegmentBytes<Element>,
-            .vector = activated + (token * shape.top_k + slot) * shape.width +
-                      in_route * kSegmentColumns<Element>,
-            .scales = {scale(first_row), scale(first_row + kRows / 2)}};
+    const T* vector = activated + (token * shape.top_k + slot) * shape.width;
+    return segment_of<Element>(params.down, expert, first_row, vector, shape.width, in_route);
   };
   const int segments = __popc(present) * route_segments.value();
   if (first_batch() < segments) {
@@ -474,6 +494,9 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpSize, 3)
   } else {
     follow_previous_launch();
   }
+  __shared__ std::array<int, kWarpSize> experts;  // By rank, for the biases.
+  if (has_bias<Element>(params.down) && uniform_warp_index() == 0)
+    experts[lane_index()] = from_lane(own_expert, slot_by_rank);
   const int row = lane_index() % kRows;
   const float shared = params.shared && warp_index() == 0
                            ? to_float(params.shared.row<const T, true>(token)[first_row + row])
@@ -481,11 +504,15 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpSize, 3)
   __syncthreads();
 
   // Each route's sum replaces that of its first segment.
-  const int routes = __popc(present);
+  const int routes = route_segments.divide(segments).quotient;
 #pragma unroll 1
   for (int route = thread_index() / kRows; route < routes; route += block_size() / kRows) {
+    StoredFloat<T> bias;
+    if (has_bias<Element>(params.down))
+      bias.load(params.down.bias(experts[route], first_row + row));
     SegmentSums* own = sums + route * route_segments.value();
-    (*own)[row] = round_to<T>(add_segments(own, route_segments.value(), row));
+    (*own)[row] = round_to<T>(add_segments(own, route_segments.value(), row) +
+                              bias.value(params.down.bias_dtype));
   }
   __syncthreads();
   if (warp_index() != 0) return;
@@ -504,10 +531,11 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpSize, 3)
 void moe_by_route_cuda(const MoeParams& params, const MoePlan& plan, void* activated,
                        void* stream) {
   const MoeShape& shape = params.shape;
-  const Divisor route_segments(shape.width / shape.k_block_columns());
+  const Divisor route_segments(shape.k_blocks(shape.width));
   with_expert_types(params, [&]<typename T, typename Element>() {
     auto* rows = static_cast<T*>(activated);
-    launch<moe_gate_up_by_route<T, Element>>(plan.gate_up, stream, params, rows);
+    launch<moe_gate_up_by_route<T, Element>>(plan.gate_up, stream, params,
+                                             shape.k_blocks(shape.hidden), rows);
     launch<moe_down_by_route<T, Element>>(plan.down, stream, params, Divisor(shape.tokens),
                                           route_segments, rows);
   });

@@ -33,7 +33,7 @@ class GroupedFfn {
     if (args.alignment < 0) reject("alignment", "a positive number", args.alignment);
     if (counts && args.alignment > 1) reject("alignment", "1 with counts", args.alignment);
     counts ? x.expect_shape({kAny, kAny, kAny}) : x.expect_shape({kAny, kAny});
-    params_ = check_experts(call, x, x_scales, out, args.experts);
+    params_ = check_experts(call, x, x_scales, out, ExpertArgs::of(args));
 
     MoeShape& shape = params_.shape;
     if (counts) x.expect_shape({shape.experts, kAny, kAny});

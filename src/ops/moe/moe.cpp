@@ -20,7 +20,8 @@ class Moe {
     const bool adds_in_place = shared && shared.data() == out.data();
     call.allow_in_place(out, adds_in_place ? shared : x);
 
-    params_ = check_experts(call, x.expect_shape({kAny, kAny}), x_scales, out, args.experts);
+    params_ =
+        check_experts(call, x.expect_shape({kAny, kAny}), x_scales, out, ExpertArgs::of(args));
     check_routing(args, call);
     check_matrix_layout(shared.expect_dtype({params_.dtype}).expect_shape(x.shape()));
     params_.shared = shared.rows();

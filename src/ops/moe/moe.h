@@ -92,6 +92,15 @@ struct ExpertWeights {
   Strided scales;
   onepass_dtype scale_dtype;
 
+  Strided biases;  // [expert, row], in bytes. FP8 has none.
+  onepass_dtype bias_dtype;
+
+  [[nodiscard]] ONEPASS_INLINE bool has_bias() const { return biases.data != nullptr; }
+
+  [[nodiscard]] ONEPASS_INLINE FloatArray bias(int expert, int index) const {
+    return {biases.at<const std::byte>(expert, index), bias_dtype};
+  }
+
   [[nodiscard]] ONEPASS_INLINE const std::byte* row(int expert, int index) const {
     return rows.at<const std::byte>(expert, index);
   }
@@ -104,6 +113,9 @@ struct ExpertWeights {
     return scales.at<const uint8_t>(expert, index);
   }
 };
+
+// The weight blocks of a matrix. Except in FP8, the last may be half of one.
+ONEPASS_INLINE int weight_blocks(int rows) { return ceil_div(rows, kWeightBlock); }
 
 struct MoeShape {
   int tokens;
@@ -129,6 +141,11 @@ struct MoeShape {
   [[nodiscard]] ONEPASS_INLINE int k_block_columns() const {
     return format == WeightFormat::k16Bit ? 64 : 128;
   }
+
+  // In MXFP4 the last may be half of one.
+  [[nodiscard]] ONEPASS_INLINE int k_blocks(int columns) const {
+    return ceil_div(columns, k_block_columns());
+  }
 };
 
 struct MoeParams {
@@ -138,7 +155,8 @@ struct MoeParams {
   MatmulOperand x;
   Rows shared;
   Rows out;
-  ExpertWeights gate_up;
+  ExpertWeights gate;  // These two are views of one tensor, and have the same strides.
+  ExpertWeights up;
   ExpertWeights down;
   SwigluSteps swiglu;
   Fp8Options fp8;

@@ -17,45 +17,63 @@ namespace {
 
 constexpr int kTokensAtOnce = 1024;  // This bounds the memory for the routes' results.
 
-// One expert's matrix as the GEMM takes it. MXFP4 is widened into a copy.
+// ---- 16-bit and MXFP4 weights -------------------------------------------------------------------
+
+using Matrix = std::vector<std::vector<float>>;
+
 template <typename T>
-class ExpertMatrix {
- public:
-  ExpertMatrix(const ExpertWeights& weights, WeightFormat format, int expert, int rows,
-               int columns) {
-    operand_ = {.data = weights.rows.at<std::byte>(expert, 0), .pitch = weights.rows.strides[1]};
-    if (format == WeightFormat::kFp8) {
-      const Strided& scales = weights.scales;
-      const int bytes = scale_bytes(weights.scale_dtype);
-      operand_.scales =
-          Rows::with_stride(scales.at<std::byte>(expert, 0), scales.strides[1] / bytes);
-      operand_.group_stride = scales.strides[2] / bytes;
-      operand_.scale_dtype = weights.scale_dtype;
-    } else if (format == WeightFormat::kMxfp4) {
-      widened_.resize(static_cast<size_t>(rows) * columns);
-      parallel_for(rows, [&](int row) {
-        widen_row(weights.row(expert, row), weights.row_scales(expert, row),
-                  std::span(widened_).subspan(static_cast<size_t>(row) * columns, columns));
-      });
-      operand_ = {.data = widened_.data(), .pitch = columns * int64_t{sizeof(T)}};
-    }
+std::vector<float> read_row(const ExpertWeights& weights, WeightFormat format, int expert,
+                            int index, size_t columns) {
+  const std::byte* stored = weights.row(expert, index);
+  if (format == WeightFormat::k16Bit)
+    return widen(reinterpret_cast<const T*>(stored), static_cast<int>(columns));
+  const uint8_t* scales = weights.row_scales(expert, index);
+  std::vector<float> row(columns);
+  for (size_t i = 0; i < columns; ++i) {
+    const int code = std::to_integer<int>(stored[i / 2] >> i % 2 * 4) % 16;
+    row[i] = to_float(from_mxfp4<T>(code, scales[i / kMxfp4GroupSize]));
   }
+  return row;
+}
 
-  [[nodiscard]] MatmulOperand from_row(int row) const {
-    return operand_.from_block(row / kWeightBlock);
-  }
+// R(x * transpose(weights) + bias), for an expert's matrix of so many rows.
+template <typename T>
+Matrix multiply(const Matrix& x, const ExpertWeights& weights, WeightFormat format, int expert,
+                int rows) {
+  Matrix sums(x.size(), std::vector<float>(rows));
+  parallel_for(rows, [&](int index) {
+    const std::vector<float> row = read_row<T>(weights, format, expert, index, x[0].size());
+    const float bias = weights.has_bias() ? load_float(weights.bias(expert, index), 0) : 0;
+    for (size_t t = 0; t < x.size(); ++t) sums[t][index] = round_to<T>(dot(x[t], row) + bias);
+  });
+  return sums;
+}
 
- private:
-  static void widen_row(const std::byte* codes, const uint8_t* scales, std::span<T> row) {
-    for (size_t i = 0; i < row.size(); ++i) {
-      const int code = std::to_integer<int>(codes[i / 2] >> i % 2 * 4) % 16;
-      row[i] = from_mxfp4<T>(code, scales[i / kMxfp4GroupSize]);
-    }
-  }
+template <typename T>
+void run_plain_expert(const MoeParams& params, int expert, std::span<const int> tokens,
+                      T* results) {
+  const MoeShape& shape = params.shape;
+  Matrix x;
+  for (const int token : tokens) x.push_back(widen(params.token<T>(token), shape.hidden));
+  Matrix activated = multiply<T>(x, params.gate, shape.format, expert, shape.width);
+  const Matrix ups = multiply<T>(x, params.up, shape.format, expert, shape.width);
+  for (size_t t = 0; t < x.size(); ++t) params.swiglu.apply<T>(activated[t], ups[t]);
+  const Matrix y = multiply<T>(activated, params.down, shape.format, expert, shape.hidden);
+  for (size_t t = 0; t < x.size(); ++t) narrow(y[t], results + t * shape.hidden);
+}
 
-  MatmulOperand operand_{};
-  std::vector<T> widened_;
-};
+// ---- FP8 weights --------------------------------------------------------------------------------
+
+// One expert's matrix as the GEMM takes it.
+MatmulOperand operand_of(const ExpertWeights& weights, int expert) {
+  const Strided& scales = weights.scales;
+  const int bytes = scale_bytes(weights.scale_dtype);
+  return {.data = weights.rows.at<std::byte>(expert, 0),
+          .pitch = weights.rows.strides[1],
+          .scales = Rows::with_stride(scales.at<std::byte>(expert, 0), scales.strides[1] / bytes),
+          .group_stride = scales.strides[2] / bytes,
+          .scale_dtype = weights.scale_dtype};
+}
 
 // Copies a token to a row of the product's input, and quantises it if that is still to do.
 template <typename T>
@@ -71,9 +89,8 @@ void gather(const MoeParams& params, int token, const RowOutput& out, int row) {
     out.scales.store(row, group, scales[group * params.x.group_stride]);
 }
 
-// Returns a row for each of the tokens.
 template <typename T>
-std::vector<T> run_expert(const MoeParams& params, int expert, std::span<const int> tokens) {
+void run_fp8_expert(const MoeParams& params, int expert, std::span<const int> tokens, T* results) {
   const auto count = static_cast<int>(tokens.size());
   const MoeShape& shape = params.shape;
   const ExpertInput x(shape, count, shape.hidden, params.fp8);
@@ -82,30 +99,32 @@ std::vector<T> run_expert(const MoeParams& params, int expert, std::span<const i
 
   const ExpertInput activated(shape, count, shape.width, params.fp8);
   std::vector<std::byte> activated_memory(activated.bytes());
-  const ExpertMatrix<T> gate_up(params.gate_up, shape.format, expert, 2 * shape.width,
-                                shape.hidden);
   matmul_cpu({.shape = {.tokens = count,
                         .width = shape.width,
                         .k = shape.hidden,
-                        .is_fp8 = shape.is_fp8(),
+                        .is_fp8 = true,
                         .is_gated = true},
               .x = x.as_operand(x_memory.data()),
-              .weight = gate_up.from_row(0),
-              .up = gate_up.from_row(shape.width),
+              .weight = operand_of(params.gate, expert),
+              .up = operand_of(params.up, expert),
               .swiglu = params.swiglu,
               .out = activated.as_output(activated_memory.data()),
               .dtype = params.dtype});
-
-  std::vector<T> results(tokens.size() * shape.hidden);
-  const ExpertMatrix<T> down(params.down, shape.format, expert, shape.hidden, shape.width);
-  matmul_cpu({.shape = {.tokens = count,
-                        .width = shape.hidden,
-                        .k = shape.width,
-                        .is_fp8 = shape.is_fp8()},
+  matmul_cpu({.shape = {.tokens = count, .width = shape.hidden, .k = shape.width, .is_fp8 = true},
               .x = activated.as_operand(activated_memory.data()),
-              .weight = down.from_row(0),
-              .out = {.values = Rows::with_stride(results.data(), shape.hidden)},
+              .weight = operand_of(params.down, expert),
+              .out = {.values = Rows::with_stride(results, shape.hidden)},
               .dtype = params.dtype});
+}
+
+// ---- Routes and rows ----------------------------------------------------------------------------
+
+// Returns a row for each of the tokens, of which there is at least one.
+template <typename T>
+std::vector<T> run_expert(const MoeParams& params, int expert, std::span<const int> tokens) {
+  std::vector<T> results(tokens.size() * params.shape.hidden);
+  const auto run = params.shape.is_fp8() ? run_fp8_expert<T> : run_plain_expert<T>;
+  run(params, expert, tokens, results.data());
   return results;
 }
 

@@ -13,10 +13,10 @@ constexpr int kClusterColumns = by_expert::kCluster * 2 * kWeightBlock;  // Of t
 
 // ---- By route -----------------------------------------------------------------------------------
 
-int gate_up_segments(const MoeShape& shape) { return shape.hidden / shape.k_block_columns(); }
+int gate_up_segments(const MoeShape& shape) { return shape.k_blocks(shape.hidden); }
 
 int64_t down_segments(const MoeShape& shape) {
-  return int64_t{shape.top_k} * (shape.width / shape.k_block_columns());
+  return int64_t{shape.top_k} * shape.k_blocks(shape.width);
 }
 
 // With a quarter as many routes as experts, uniform routing repeats an expert in one route of nine.
@@ -118,15 +118,14 @@ by_expert::SlabLaunches plan_tiled_products(const MoeShape& shape, int tokens, i
                                             const Gpu& gpu) {
   using namespace by_expert;
   const int64_t tiles = most_tiles(shape, tokens);
-  const int64_t down_products = tiles * (columns / kWeightBlock);
-  const int64_t tickets = tiles * (shape.width / kWeightBlock) + down_products;
-  return {
-      .kernel = ProductsKernel::kTiled,
-      .products = gpu.accept({.blocks = std::min<int64_t>(gpu.multiprocessors, tickets),
-                              .threads = tiled::kThreads,
-                              .shared_bytes = kTiledSharedBytes,
-                              .overlaps_previous = true}),
-      .run_blocks = tiled::run_blocks(down_products, shape.width / shape.k_block_columns(), gpu)};
+  const int64_t down_products = tiles * weight_blocks(columns);
+  const int64_t tickets = tiles * weight_blocks(shape.width) + down_products;
+  return {.kernel = ProductsKernel::kTiled,
+          .products = gpu.accept({.blocks = std::min<int64_t>(gpu.multiprocessors, tickets),
+                                  .threads = tiled::kThreads,
+                                  .shared_bytes = kTiledSharedBytes,
+                                  .overlaps_previous = true}),
+          .run_blocks = tiled::run_blocks(down_products, shape.k_blocks(shape.width), gpu)};
 }
 
 by_expert::SlabLaunches plan_slab(const MoeShape& shape, int tokens, int columns, const Gpu& gpu) {

@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <type_traits>
 
+#include "device/float_array.cuh"
 #include "ops/matmul/wide_tile_sm90a.cuh"
 #include "ops/moe/products_scheduler_sm90a.cuh"
 
@@ -21,24 +22,46 @@ struct Product {
   MatmulOperand x;
   int first_row;           // Of x, for the chunk's first route.
   Divisor routes_per_row;  // Of x: k for tokens, and 1 for activations.
-  ExpertWeights weights;
+  std::array<ExpertWeights, 2>
+      halves;  // Of a tile: the gate and the up, or the down weights twice.
+  int rows;    // These two are of each.
+  int columns;
   int column_tiles;
   int k_blocks;
+  bool has_whole_scale_words;  // In MXFP4: each row of scales starts and ends with a word.
 
   // The halves of column tile c are the weight blocks first_block + c * tile_stride, and
-  // half_stride after that. The last tile's second half may lie past last_block.
+  // half_stride after that. The last tile may reach past the rows.
   int first_block;
   int tile_stride;
   int half_stride;
-  int last_block;
 
   [[nodiscard]] __device__ int weight_block(int column_tile, int half) const {
     return first_block + column_tile * tile_stride + half * half_stride;
   }
+
+  // A row of a half. Past the end, the last row stands in for results that are never stored.
+  [[nodiscard]] __device__ int weight_row(int column_tile, int half, int row) const {
+    return min(weight_block(column_tile, half) * kWeightBlock + row, rows - 1);
+  }
+
+  [[nodiscard]] __device__ const uint8_t* row_scales(const WorkTile& tile, int half,
+                                                     int row) const {
+    return halves[half].row_scales(tile.rows.expert, weight_row(tile.column_tile, half, row));
+  }
+
+  [[nodiscard]] __device__ bool has_bias() const { return halves[0].has_bias(); }
+
+  template <typename T>
+  [[nodiscard]] __device__ StoredFloat<T> load_bias(const WorkTile& tile, int half, int row) const {
+    StoredFloat<T> bias;
+    bias.load(halves[half].bias(tile.rows.expert, weight_row(tile.column_tile, half, row)));
+    return bias;
+  }
 };
 
 struct Products {
-  std::array<CUtensorMap, 2> maps;  // These two are indexed by Work.
+  std::array<std::array<CUtensorMap, 2>, 2> maps;  // By Work, as is the next, and then by half.
   std::array<Product, 2> each;
   SortedRoutes sorted;
   TicketOrder order;
@@ -69,7 +92,7 @@ struct Mxfp4Stage {
   std::array<std::array<std::byte, kWeightBlock * kRowBytes>, 2> weights;
 };
 
-using Mxfp4Scales = std::array<uint32_t, 2 * kWeightBlock>;  // Four for each row.
+using Mxfp4Scales = std::array<uint2, 2 * kWeightBlock>;  // See mxfp4_scales.cuh.
 
 template <typename Element>
 struct SharedStorage {

@@ -10,6 +10,7 @@
 #include <span>
 
 #include "device/mxfp4.cuh"
+#include "device/mxfp4_scales.cuh"
 #include "ops/moe/products_config_sm90a.cuh"
 
 namespace onepass::by_expert {
@@ -52,7 +53,10 @@ class Mxfp4Consumer {
   template <int kRoutes>
   __device__ __forceinline__ void multiply(const Products& products, const WorkTile& tile,
                                            const LaneRoutes& routes) {
-    Sums<kRoutes> sums = main_loop<kRoutes>(products.of(tile.work).k_blocks, rows_for(tile.work));
+    const Product& product = products.of(tile.work);
+    const LaneRows rows = rows_for(tile.work);
+    Sums<kRoutes> sums = main_loop<kRoutes>(product.k_blocks, rows, skews_of(product, tile, rows));
+    if (product.has_bias()) add_biases<kRoutes>(product, tile, rows, sums);
     if (tile.work == Work::kGateUp) {
       store_swiglu<kRoutes>(products, tile.column_tile, sums, routes);
     } else {
@@ -76,6 +80,16 @@ class Mxfp4Consumer {
                                     : i / 2 * kWeightBlock + 2 * lane_group + (i % 2 ^ order(work));
     }
     return rows;
+  }
+
+  __device__ static LaneRows skews_of(const Product& product, const WorkTile& tile,
+                                      const LaneRows& rows) {
+    LaneRows skews{};
+    if (product.has_whole_scale_words) return skews;
+#pragma unroll
+    for (int i = 0; i < kRows; ++i)
+      skews[i] = skew_of(product.row_scales(tile, rows[i] / kWeightBlock, rows[i] % kWeightBlock));
+    return skews;
   }
 
   // ---- Main loop --------------------------------------------------------------------------------
@@ -105,7 +119,8 @@ class Mxfp4Consumer {
 
   // Each group is widened while the one before it is multiplied.
   template <int kRoutes>
-  __device__ __forceinline__ Sums<kRoutes> main_loop(int k_blocks, const LaneRows& rows) {
+  __device__ __forceinline__ Sums<kRoutes> main_loop(int k_blocks, const LaneRows& rows,
+                                                     const LaneRows& skews) {
     Sums<kRoutes> sums{};
 #pragma unroll 1
     for (int k_block = 0; k_block < k_blocks; ++k_block, reader_.advance()) {
@@ -113,7 +128,8 @@ class Mxfp4Consumer {
       const Mxfp4Stage& stage = Storage::get().stages[reader_.slot()];
       std::array<uint32_t, kRows> scales;
 #pragma unroll
-      for (int i = 0; i < kRows; ++i) scales[i] = Storage::get().scales[reader_.slot()][rows[i]];
+      for (int i = 0; i < kRows; ++i)
+        scales[i] = four_scales(Storage::get().scales[reader_.slot()][rows[i]], skews[i]);
       std::array<uint4, kRows> codes = load_codes(stage, rows, 0);
 #pragma unroll
       for (int group = 0; group < kGroups; ++group) {
@@ -170,10 +186,27 @@ class Mxfp4Consumer {
   }
 
   template <int kRoutes>
+  __device__ __forceinline__ static void add_biases(const Product& product, const WorkTile& tile,
+                                                    const LaneRows& rows, Sums<kRoutes>& sums) {
+    std::array<StoredFloat<T>, kRows> biases;
+#pragma unroll
+    for (int i = 0; i < kRows; ++i)
+      biases[i] = product.load_bias<T>(tile, rows[i] / kWeightBlock, rows[i] % kWeightBlock);
+#pragma unroll
+    for (int i = 0; i < kRows; ++i) {
+      const float bias = biases[i].value(product.halves[0].bias_dtype);
+#pragma unroll
+      for (int n = 0; n < kRoutes / 4; ++n) sums[i / 2][n / 2][i % 2 * 2 + n % 2] += bias;
+    }
+  }
+
+  template <int kRoutes>
   __device__ __forceinline__ void store_swiglu(const Products& products, int column_tile,
                                                const Sums<kRoutes>& sums,
                                                const LaneRoutes& routes) const {
-    const int column = column_tile * kWeightBlock + 16 * warp_ + lane_ / 4 * 2;
+    const int first_column = column_tile * kWeightBlock + 16 * warp_;
+    if (first_column >= products.of(Work::kGateUp).rows) return;
+    const int column = first_column + lane_ / 4 * 2;
     const uint32_t in_order = 0x3210 ^ order(Work::kGateUp) * 0x2222;
 #pragma unroll
     for (int first = 0; first < kRoutes / 4; first += 4) {

@@ -8,6 +8,8 @@
 
 #include "device/async_copy.cuh"
 #include "device/counters.cuh"
+#include "device/mxfp4_scales.cuh"
+#include "math/mxfp4.h"
 #include "ops/matmul/block_scales.cuh"
 #include "ops/moe/products_config_sm90a.cuh"
 
@@ -44,13 +46,15 @@ class RowGather {
     for (int i = 0; i < kCopies; ++i) sources_[i] = opaque(first + rows_[i] * x_.pitch);
   }
 
-  // Eight lanes copy each row. The swizzle repeats after eight rows.
-  __device__ void copy_rows(const std::array<SharedAddress, 2>& destinations, int in_run) const {
+  // Eight lanes copy each row. The swizzle repeats after eight rows. A panel that does not
+  // exist becomes zeros.
+  __device__ void copy_rows(const std::array<SharedAddress, 2>& destinations, int in_run,
+                            bool exists) const {
     if (!has_rows_) return;
 #pragma unroll
     for (int i = 0; i < kCopies; ++i) {
       copy_async(destinations[i % 2] + i / 2 * 8 * kKBlockBytes,
-                 std::bit_cast<const std::byte*>(sources_[i]) + in_run * kKBlockBytes);
+                 std::bit_cast<const std::byte*>(sources_[i]) + in_run * kKBlockBytes, exists);
     }
   }
 
@@ -105,6 +109,7 @@ class Producer {
  private:
   using Storage = SharedStorage<Element>;
 
+  static constexpr bool kFp8 = std::is_same_v<Element, Float8>;
   static constexpr int kWeightWarp = kWarpgroupWarps - 1;
   static constexpr int kStagePanels = kIsMxfp4<Element> ? 2 : 1;
   static constexpr int kRunBlocks = RowGather::kRunPanels / kStagePanels;
@@ -152,6 +157,7 @@ class Producer {
 #pragma unroll 1
     for (int first = 0; first < product.k_blocks; first += kRunBlocks) {
       if (first + kRunBlocks >= product.k_blocks) claim_ticket();
+      if constexpr (kFp8) prepare_block_scales(product, tile, first);
       gather.start_run(first * kStagePanels);
 #pragma unroll
       for (int i = 0; i < kRunBlocks; ++i) {
@@ -173,44 +179,59 @@ class Producer {
     for (int panel = 0; panel < kStagePanels; ++panel) {
       const SharedAddress rows =
           shared_address(&storage.stages[slot].x) + panel * kTileRows * kKBlockBytes;
-      gather.copy_rows({rows + row_offsets_[0], rows + row_offsets_[1]}, in_run + panel);
+      const bool exists =
+          panel == 0 || (k_block * kStagePanels + panel) * kPanelChannels < product.columns;
+      gather.copy_rows({rows + row_offsets_[0], rows + row_offsets_[1]}, in_run + panel, exists);
     }
-    if constexpr (std::is_same_v<Element, Float8>)
+    if constexpr (kFp8)
       gather.copy_scale(shared_address(&storage.scales[slot].tokens[place_]), k_block);
     if (k_block == 0)
       copy_word_async(shared_address(&storage.routes[slot][place_]), own_route(tile.row_tile));
-    copy_weight_scales(product, tile, k_block, slot);
-    arrive_after_scales(full(slot), std::is_same_v<Element, Float8> ? product.weights.scale_dtype
-                                                                    : ONEPASS_FLOAT32);
+    if constexpr (kFp8) copy_block_scale(product, k_block, slot);
+    if constexpr (kIsMxfp4<Element>) copy_row_scales(product, tile, k_block, slot);
+    arrive_after_scales(full(slot), kFp8 ? product.halves[0].scale_dtype : ONEPASS_FLOAT32);
   }
 
-  // In FP8, each of the first two warps serves one half. Narrow scales pass through registers, so
-  // its lanes load those of 32 K blocks at once. In MXFP4, a lane serves a row of each.
-  __device__ void copy_weight_scales(const Product& product, const WorkTile& tile, int k_block,
-                                     int slot) {
-    const auto block = [&](int half) {
-      return min(product.weight_block(tile.column_tile, half), product.last_block);
+  // In FP8, each of the first two warps serves one half. Its lanes prepare the scales of 32 K
+  // blocks at once, since narrow ones must pass through registers.
+  __device__ void prepare_block_scales(const Product& product, const WorkTile& tile, int first) {
+    if (warp_ >= 2 || first % kWarpSize != 0) return;
+    const int block = not_negative(product.weight_row(tile.column_tile, warp_, 0)) / kWeightBlock;
+    const ScaleRow row = product.halves[warp_].block_scales(tile.rows.expert, block);
+    scale_source_ = row.address(min(first + lane_index(), product.k_blocks - 1));
+    if (is_narrow(row.dtype)) narrow_scale_ = load_narrow_scale(scale_source_, row.dtype);
+  }
+
+  __device__ void copy_block_scale(const Product& product, int k_block, int slot) const {
+    float& staged = Storage::get().scales[slot].weights[warp_ % 2];
+    const bool is_own = warp_ < 2 && lane_index() == k_block % kWarpSize;
+    if (is_narrow(product.halves[0].scale_dtype)) {
+      if (is_own) staged = narrow_scale_;
+    } else {
+      if (is_own) copy_word_async(shared_address(&staged), scale_source_);
+    }
+    __syncwarp();
+  }
+
+  // In MXFP4, a lane serves a row of each half.
+  __device__ void copy_row_scales(const Product& product, const WorkTile& tile, int k_block,
+                                  int slot) const {
+    const std::array sources{product.row_scales(tile, 0, place_) + 4 * k_block,
+                             product.row_scales(tile, 1, place_) + 4 * k_block};
+    const auto words = [&](int half) {
+      return shared_address(&Storage::get().scales[slot][half * kWeightBlock + place_]);
     };
-    auto& scales = Storage::get().scales[slot];
-    if constexpr (std::is_same_v<Element, Float8>) {
-      if (warp_ >= 2) return;
-      const ScaleRow row = product.weights.block_scales(tile.rows.expert, block(warp_));
-      if (!is_narrow(row.dtype)) {
-        if (elect_one())
-          copy_word_async(shared_address(&scales.weights[warp_]), row.address(k_block));
-        return;
-      }
-      if (k_block % kWarpSize == 0)
-        own_scale_ = load_narrow_scale(
-            row.address(min(k_block + lane_index(), product.k_blocks - 1)), row.dtype);
-      if (lane_index() == k_block % kWarpSize) scales.weights[warp_] = own_scale_;
-    } else if constexpr (kIsMxfp4<Element>) {
+    if (product.has_whole_scale_words) {
+      copy_word_async(words(0), sources[0]);
+      copy_word_async(words(1), sources[1]);
+      return;
+    }
 #pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        const int row = block(half) * kWeightBlock + place_;
-        copy_word_async(shared_address(&scales[half * kWeightBlock + place_]),
-                        product.weights.row_scales(tile.rows.expert, row) + 4 * k_block);
-      }
+    for (int half = 0; half < 2; ++half) {
+      const int skew = skew_of(sources[half]);
+      const int left = skew + not_negative(product.columns) / kMxfp4GroupSize - 4 * k_block;
+      copy_scale_word(words(half), sources[half] - skew, left);
+      if (skew != 0) copy_scale_word(words(half) + 4, sources[half] - skew + 4, left - 4);
     }
   }
 
@@ -221,27 +242,28 @@ class Producer {
     const auto& weights = Storage::get().stages[slot].weights;
     full(slot).arrive_expecting(tile.is_idle ? 0 : sizeof(weights));
     if (tile.is_idle) return;
-    const CUtensorMap& map = products_.maps[static_cast<int>(tile.work)];
+    const auto& maps = products_.maps[static_cast<int>(tile.work)];
     const L2Policy policy = tile.rows.is_only_reader ? L2Policy::kEvictFirst : L2Policy::kNormal;
     const auto corner = [&](int half) -> TmaCoordinates {
       const int row = product.weight_block(tile.column_tile, half) * kWeightBlock;
       return {0, tile.rows.expert, row, k_block * kChannels};
     };
     if (tile.is_paired()) {
-      tma_load_multicast<kCluster>(shared_address(&weights[cluster_rank()]), map,
+      tma_load_multicast<kCluster>(shared_address(&weights[cluster_rank()]), maps[cluster_rank()],
                                    corner(cluster_rank()), full(slot), policy);
       return;
     }
 #pragma unroll
     for (int half = 0; half < 2; ++half)
-      tma_load(shared_address(&weights[half]), map, corner(half), full(slot), policy);
+      tma_load(shared_address(&weights[half]), maps[half], corner(half), full(slot), policy);
   }
 
   const Products& products_;
   int warp_;
   int place_;
   std::array<int, 2> row_offsets_;
-  float own_scale_ = 0;
+  const void* scale_source_ = nullptr;
+  float narrow_scale_ = 0;
   TicketQueue tickets_;
   PipelineState state_{kStages, 0, 1};
 };

@@ -16,6 +16,7 @@
 
 #include "core/divisor.h"
 #include "device/counters.cuh"
+#include "device/float_array.cuh"
 #include "device/launch.cuh"
 #include "ops/matmul/epilogue_sm80.cuh"
 #include "ops/matmul/main_loop_sm80.cuh"
@@ -29,33 +30,43 @@ using namespace tiled;
 static_assert(kTileRows == kMaxTokens);
 
 // The gate-up or the down product. Ticket c of a row tile makes `tile_blocks` blocks of the
-// output's columns. Its i-th weight block is first_block + c * tile_blocks + i * block_stride.
+// output's columns. Its i-th weight block is first_block + c * tile_blocks + i * block_stride, of
+// weights[i % 2].
 struct Product {
   MatmulOperand x;
-  int first_row;           // Of x, for the chunk's first route.
-  Divisor routes_per_row;  // Of x: k for tokens, and 1 for activations.
-  ExpertWeights weights;
+  int first_row;                         // Of x, for the chunk's first route.
+  Divisor routes_per_row;                // Of x: k for tokens, and 1 for activations.
+  std::array<ExpertWeights, 2> weights;  // The gate and the up, or the down weights twice.
+  int rows;                              // Of each.
   RowOutput out;
   int width;  // Of the output.
   int k_blocks;
+  int last_bytes;   // As in a Run.
   Divisor tickets;  // Of a row tile.
   int tile_blocks;
   int first_block;
   int block_stride;
 
+  [[nodiscard]] __device__ int block_number(const OutputTile& tile, int i) const {
+    return first_block + tile.first_block + i * block_stride;
+  }
+
   template <typename Element>
-  [[nodiscard]] __device__ WeightBlock weight_block(int expert, int block) const {
-    WeightBlock result{.first_row = weights.row(expert, block * kWeightBlock),
-                       .pitch = weights.rows.strides[1],
-                       .rows = kWeightBlock};
+  [[nodiscard]] __device__ WeightBlock weight_block(int expert, const OutputTile& tile,
+                                                    int i) const {
+    const ExpertWeights& matrix = weights[i % 2];
+    const int block = block_number(tile, i);
+    WeightBlock result{.first_row = matrix.row(expert, block * kWeightBlock),
+                       .pitch = matrix.rows.strides[1],
+                       .rows = rows - block * kWeightBlock};
     if constexpr (std::is_same_v<Element, Float8>) {
-      const ScaleRow scales = weights.block_scales(expert, block);
+      const ScaleRow scales = matrix.block_scales(expert, block);
       result.scales = scales.first;
       result.scale_step = scales.step;
       result.scale_dtype = scales.dtype;
     } else if constexpr (std::is_same_v<Element, Float4Pair>) {
-      result.scales = weights.row_scales(expert, block * kWeightBlock);
-      result.scale_pitch = weights.scales.strides[1];
+      result.scales = matrix.row_scales(expert, block * kWeightBlock);
+      result.scale_pitch = matrix.scales.strides[1];
       result.scale_step = sizeof(uint32_t);
     }
     return result;
@@ -89,6 +100,24 @@ __device__ int route_at(int place) { return SharedStorage::get().routes[place]; 
 
 // ---- A tile -------------------------------------------------------------------------------------
 
+// For the tile's i-th weight block.
+template <typename T, int kTokens>
+__device__ __forceinline__ void add_biases(const Product& product, int expert,
+                                           const OutputTile& tile, int i, Sums<kTokens>& sums) {
+  const ExpertWeights& matrix = product.weights[i % 2];
+  const int first_row = product.block_number(tile, i) * kWeightBlock + sums.column();
+  std::array<StoredFloat<T>, kLaneColumns> biases;
+#pragma unroll
+  for (int column = 0; column < kLaneColumns; ++column)
+    biases[column].load(matrix.bias(expert, min(first_row + column, product.rows - 1)));
+#pragma unroll
+  for (int token = 0; token < sums.kLaneTokens; ++token) {
+#pragma unroll
+    for (int column = 0; column < kLaneColumns; ++column)
+      sums.at(token, column) += biases[column].value(matrix.bias_dtype);
+  }
+}
+
 template <typename T, int kTokens>
 __device__ __forceinline__ void apply_weights(const Products& products, Sums<kTokens>& sums) {
   // A lane looks up the places that are equal to it modulo 32.
@@ -112,18 +141,19 @@ __device__ __forceinline__ void multiply(const Products& products, const Product
                                          int expert, const OutputTile& tile) {
   const Run run{.tokens = tile.tokens,
                 .k_blocks = product.k_blocks,
-                .length = tile.weight_blocks * product.k_blocks};
+                .length = tile.weight_blocks * product.k_blocks,
+                .last_bytes = product.last_bytes};
   const auto row_of = [&](int place) {
     return product.first_row + product.routes_per_row.divide(route_at(place)).quotient;
   };
-  auto loop = start_run<T, Element, kTokens>(run, product.x, row_of, [&](int i) {
-    return product.weight_block<Element>(
-        expert, product.first_block + tile.first_block + i * product.block_stride);
-  });
+  const auto block_at = [&](int i) { return product.weight_block<Element>(expert, tile, i); };
+  auto loop = start_run<T, Element, kTokens>(run, product.x, row_of, block_at);
   store_sums<T, kTokens>(
       tile, product.out.values, [](int place) { return route_at(place); },
-      [&](int) {
-        Sums<kTokens> sums = loop.multiply(run.k_blocks);
+      [&](int i) {
+        Sums<kTokens> sums = loop.multiply(run.k_blocks, block_at(i).scale_skews());
+        if (!std::is_same_v<Element, Float8> && product.weights[0].has_bias())
+          add_biases<T>(product, expert, tile, i, sums);
         if (products.weights_results && !tile.is_gated) apply_weights<T>(products, sums);
         return sums;
       });
@@ -168,7 +198,7 @@ __global__ void __launch_bounds__(kThreads, 1)
     const OutputTile tile{
         .tokens = uniform(__syncthreads_count(static_cast<int>(route >= 0))),
         .weight_blocks =
-            is_gated ? 2 : min(product.tile_blocks, product.width / kWeightBlock - first_block),
+            is_gated ? 2 : min(product.tile_blocks, weight_blocks(product.width) - first_block),
         .first_block = first_block,
         .width = product.width,
         .is_gated = is_gated};
@@ -191,26 +221,32 @@ void tiled_products_cuda(const MoeParams& params, const Chunk& chunk, const Sort
                          const ChunkRows& rows, const Slab& slab, const SlabLaunches& planned,
                          void* stream) {
   const MoeShape& shape = params.shape;
-  const int blocks = shape.width / kWeightBlock;
+  const auto last_bytes = [&](int columns) {
+    return static_cast<int>(shape.weight_bytes((columns - 1) % shape.k_block_columns() + 1));
+  };
   const Product gate_up{.x = rows.x,
                         .first_row = rows.first_token,
                         .routes_per_row = params.routing.top_k,
-                        .weights = params.gate_up,
+                        .weights = {params.gate, params.up},
+                        .rows = shape.width,
                         .out = rows.activated_out,
                         .width = shape.width,
-                        .k_blocks = shape.hidden / shape.k_block_columns(),
-                        .tickets = Divisor(blocks),
+                        .k_blocks = shape.k_blocks(shape.hidden),
+                        .last_bytes = last_bytes(shape.hidden),
+                        .tickets = Divisor(weight_blocks(shape.width)),
                         .tile_blocks = 1,
                         .first_block = 0,
-                        .block_stride = blocks};
+                        .block_stride = 0};
   const Product down{.x = rows.activated,
                      .first_row = 0,
                      .routes_per_row = Divisor(1),
-                     .weights = params.down,
+                     .weights = {params.down, params.down},
+                     .rows = shape.hidden,
                      .out = {.values = slab.results},
                      .width = slab.columns,
-                     .k_blocks = shape.width / shape.k_block_columns(),
-                     .tickets = Divisor(ceil_div(slab.columns / kWeightBlock, planned.run_blocks)),
+                     .k_blocks = shape.k_blocks(shape.width),
+                     .last_bytes = last_bytes(shape.width),
+                     .tickets = Divisor(ceil_div(weight_blocks(slab.columns), planned.run_blocks)),
                      .tile_blocks = planned.run_blocks,
                      .first_block = slab.first_column / kWeightBlock,
                      .block_stride = 1};

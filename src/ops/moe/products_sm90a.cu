@@ -23,6 +23,7 @@
 #include <array>
 #include <bit>
 #include <cstddef>
+#include <cstdint>
 #include <type_traits>
 
 #include "device/counters.cuh"
@@ -52,7 +53,8 @@ class RowConsumer {
   // A tile's routes come first, and then its padding.
   __device__ __forceinline__ void take(const Products& products, const WorkTile& tile,
                                        const std::array<int, kTileRows>& routes) {
-    const int k_blocks = products.of(tile.work).k_blocks;
+    const Product& product = products.of(tile.work);
+    const int k_blocks = product.k_blocks;
     const int own_route = routes[16 * warp_ + lane_index() % 16];
     if (uniform(routes[warp_ / kWarpgroupWarps * (kTileRows / 2)]) < 0) {
       reader().skip_tile(k_blocks);
@@ -62,6 +64,7 @@ class RowConsumer {
     const bool has_rows = any_lane(own_route >= 0);
     TileSums sums = consumer_.main_loop(k_blocks);
     if (!has_rows) return;
+    if (!kFp8 && product.has_bias()) add_biases(product, tile, sums);
     const auto row_of = [&](int row) { return from_lane(own_route, row); };
     if (tile.work == Work::kGateUp) {
       store_swiglu(products, tile.column_tile, sums, row_of);
@@ -71,6 +74,28 @@ class RowConsumer {
   }
 
  private:
+  static constexpr bool kFp8 = std::is_same_v<Element, Float8>;
+
+  // A lane loads the biases of the columns that are equal to it modulo 32.
+  __device__ __forceinline__ static void add_biases(const Product& product, const WorkTile& tile,
+                                                    TileSums& sums) {
+    std::array<StoredFloat<T>, 2 * kWeightBlock / kWarpSize> biases;
+#pragma unroll
+    for (int i = 0; i < 8; ++i)
+      biases[i] = product.load_bias<T>(tile, i / 4, i % 4 * kWarpSize + lane_index());
+#pragma unroll
+    for (int i = 0; i < 32; ++i) {
+      const float own = biases[i / 4].value(product.halves[0].bias_dtype);
+      FragmentC& fragment = sums[i / 16][i % 16];
+#pragma unroll
+      for (int column = 0; column < 2; ++column) {
+        const float bias = from_lane(own, i % 4 * 8 + lane_index() % 4 * 2 + column);
+        fragment[column] += bias;
+        fragment[2 + column] += bias;
+      }
+    }
+  }
+
   [[nodiscard]] __device__ SharedAddress staging() const {
     return shared_address(&Storage::get().staging[warp_]);
   }
@@ -79,12 +104,14 @@ class RowConsumer {
     return to_fragment_a<T>(sums[2 * step], sums[2 * step + 1]);
   }
 
-  // Stores 128 columns in 16 bits, from `column` on. fragment(step) makes 16 of them.
+  // Stores 128 columns in 16 bits, from `column` on, or 64 if only so many are `left`.
+  // fragment(step) makes 16 of them.
   template <typename Fragment>
-  __device__ __forceinline__ void store_block(const RowPointers& rows, int column,
+  __device__ __forceinline__ void store_block(const RowPointers& rows, int column, int left,
                                               Fragment fragment) const {
 #pragma unroll
     for (int panel = 0; panel < 2; ++panel) {
+      if (!kFp8 && panel > 0 && left < kWeightBlock) break;
       Panel::Fragments fragments;
 #pragma unroll
       for (int i = 0; i < 4; ++i) fragments[i] = fragment(4 * panel + i);
@@ -102,11 +129,12 @@ class RowConsumer {
   __device__ __forceinline__ void store_swiglu(const Products& products, int column_tile,
                                                const TileSums& sums, RowOf row_of) const {
     const RowOutput& out = products.activated;
-    if constexpr (std::is_same_v<Element, Float8>) {
+    if constexpr (kFp8) {
       store_quantized_swiglu<T, false>(sums, products.swiglu, staging(), out, column_tile, row_of);
     } else {
-      const RowPointers rows = pointers(out.values, column_tile * kWeightBlock, row_of);
-      store_block(rows, 0, [&](int step) {
+      const int first_column = column_tile * kWeightBlock;
+      const RowPointers rows = pointers(out.values, first_column, row_of);
+      store_block(rows, 0, products.of(Work::kGateUp).rows - first_column, [&](int step) {
         const Vector<T> gate{rounded_step(sums[0], step)};
         const Vector<T> up{rounded_step(sums[1], step)};
         return pack<T>(swiglu_in_float(gate, up, products.swiglu)).words;
@@ -130,8 +158,9 @@ class RowConsumer {
     const RowPointers rows = pointers(products.slab.results, first_column, row_of);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      if (first_column + half * kWeightBlock >= products.slab.columns) break;
-      store_block(rows, half * kWeightBlock,
+      const int left = products.slab.columns - first_column - half * kWeightBlock;
+      if (left <= 0) break;
+      store_block(rows, half * kWeightBlock, left,
                   [&](int step) { return rounded_step(sums[half], step); });
     }
   }
@@ -180,7 +209,8 @@ __device__ __forceinline__ void consume(const Products& products, int warp) {
 template <typename T, typename Element>
 __global__ void __launch_bounds__(kThreads, 1)
     moe_products(const __grid_constant__ Products products) {
-  if (warp_index() == 1 && lane_index() < 2) prefetch_tensor_map(products.maps[lane_index()]);
+  if (warp_index() == 1 && lane_index() < 4)
+    prefetch_tensor_map(products.maps[lane_index() / 2][lane_index() % 2]);
   set_up_barriers([] {
     const auto& storage = SharedStorage<Element>::get();
     initialize_pipeline(storage.full, kWarpgroupSize + 1);
@@ -202,12 +232,18 @@ __global__ void __launch_bounds__(kThreads, 1)
 }
 
 // TMA takes the weights as 16-bit elements.
-CUtensorMap map_of(const ExpertWeights& weights, const MoeShape& shape, int rows, int columns) {
-  const auto& [data, strides] = weights.rows;
+CUtensorMap map_of(const Product& product, int half, const MoeShape& shape) {
+  const auto& [data, strides] = product.halves.at(half).rows;
   const auto elements = [&](int count) { return static_cast<int>(shape.weight_bytes(count) / 2); };
   return make_tensor_map({data, {0, strides[0], strides[1]}},
-                         {1, shape.experts, rows, elements(columns)},
+                         {1, shape.experts, product.rows, elements(product.columns)},
                          {.rows = kWeightBlock, .channels = elements(shape.k_block_columns())});
+}
+
+bool has_whole_scale_words(const ExpertWeights& weights, int columns) {
+  const auto& [data, strides] = weights.scales;
+  return reinterpret_cast<uintptr_t>(data) % 4 == 0 && strides[0] % 4 == 0 && strides[1] % 4 == 0 &&
+         columns / kMxfp4GroupSize % 4 == 0;
 }
 
 }  // namespace
@@ -215,38 +251,43 @@ CUtensorMap map_of(const ExpertWeights& weights, const MoeShape& shape, int rows
 void products_cuda(const MoeParams& params, const Chunk& chunk, const SortedRoutes& sorted,
                    const ChunkRows& rows, const Slab& slab, const Launch& planned, void* stream) {
   const MoeShape& shape = params.shape;
-  const int blocks = shape.width / kWeightBlock;
+  // The gate's scales start with a word, and have the strides of the up's.
   const Product gate_up{.x = rows.x,
                         .first_row = rows.first_token,
                         .routes_per_row = params.routing.top_k,
-                        .weights = params.gate_up,
-                        .column_tiles = slab.index == 0 ? blocks : 0,
-                        .k_blocks = shape.hidden / shape.k_block_columns(),
+                        .halves = {params.gate, params.up},
+                        .rows = shape.width,
+                        .columns = shape.hidden,
+                        .column_tiles = slab.index == 0 ? weight_blocks(shape.width) : 0,
+                        .k_blocks = shape.k_blocks(shape.hidden),
+                        .has_whole_scale_words = has_whole_scale_words(params.up, shape.hidden),
                         .first_block = 0,
                         .tile_stride = 1,
-                        .half_stride = blocks,
-                        .last_block = 2 * blocks - 1};
+                        .half_stride = 0};
   const Product down{.x = rows.activated,
                      .first_row = 0,
                      .routes_per_row = Divisor(1),
-                     .weights = params.down,
+                     .halves = {params.down, params.down},
+                     .rows = shape.hidden,
+                     .columns = shape.width,
                      .column_tiles = ceil_div(slab.columns, 2 * kWeightBlock),
-                     .k_blocks = shape.width / shape.k_block_columns(),
+                     .k_blocks = shape.k_blocks(shape.width),
+                     .has_whole_scale_words = has_whole_scale_words(params.down, shape.width),
                      .first_block = slab.first_column / kWeightBlock,
                      .tile_stride = 2,
-                     .half_stride = 1,
-                     .last_block = shape.hidden / kWeightBlock - 1};
-  const Products products{.maps = {map_of(params.gate_up, shape, 2 * shape.width, shape.hidden),
-                                   map_of(params.down, shape, shape.hidden, shape.width)},
-                          .each = {gate_up, down},
-                          .sorted = sorted,
-                          .order = TicketOrder(gate_up.column_tiles, down.column_tiles),
-                          .swiglu = params.swiglu,
-                          .activated = rows.activated_out,
-                          .slab = slab,
-                          .routing = params.routing,
-                          .first_token = chunk.first_token,
-                          .weights_results = shape.is_grouped && params.routing.weights};
+                     .half_stride = 1};
+  const CUtensorMap down_map = map_of(down, 0, shape);
+  const Products products{
+      .maps = {{{map_of(gate_up, 0, shape), map_of(gate_up, 1, shape)}, {down_map, down_map}}},
+      .each = {gate_up, down},
+      .sorted = sorted,
+      .order = TicketOrder(gate_up.column_tiles, down.column_tiles),
+      .swiglu = params.swiglu,
+      .activated = rows.activated_out,
+      .slab = slab,
+      .routing = params.routing,
+      .first_token = chunk.first_token,
+      .weights_results = shape.is_grouped && params.routing.weights};
   with_expert_types(params, [&]<typename T, typename Element>() {
     launch<moe_products<T, Element>>(planned, stream, products);
   });

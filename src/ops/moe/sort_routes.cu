@@ -139,7 +139,7 @@ __device__ void list_tiles(const MoeShape& shape, const SortedRoutes& sorted, Pl
   }
   auto [first_tile, all_tiles] = block_prefix_sum(own_tiles, places.scratch.data());
   if (block_index() == 0 && thread_index() == 0) *sorted.schedule = {.row_tiles = all_tiles};
-  const int gate_up_warps = shape.width / kWeightBlock * persistent::kConsumerWarps;
+  const int gate_up_warps = weight_blocks(shape.width) * persistent::kConsumerWarps;
 #pragma unroll
   for (int i = 0; i < kThreadExperts; ++i) {
     const int expert = own_expert(i);

@@ -20,18 +20,14 @@ def zeros(*shape, dtype=torch.uint8):
     return torch.zeros(shape, dtype=dtype)
 
 
-def gpt_oss():
-    """Return a call with one expert of gpt-oss's sizes, in its checkpoint's spelling."""
-    shapes = [(1, 5760, 90, 16), (1, 5760, 90), (1, 2880, 90, 16), (1, 2880, 90)]
-    weights = {name: zeros(*shape) for name, shape in zip(WEIGHTS, shapes, strict=True)}
-    rows = {name: zeros(2, 2880, dtype=BF16) for name in ("x", "out")}
-    return small_moe().replace(**weights, **rows)
-
-
 def qwen_on_eight_ranks():
-    call = small_moe(form="16-bit")
+    call = small_moe()
     shards = {"gate_up_weight": call["gate_up_weight"][:, :128]}
     return call.replace(**shards, down_weight=call["down_weight"][..., :64])
+
+
+def narrower(call, hidden):
+    return call.replace(**{name: call[name][:, :hidden] for name in ("x", "out")})
 
 
 def with_scales(call, dtype):
@@ -47,8 +43,16 @@ def mxfp4(**options):
     ("build", "parts"),
     [
         # Sizes
-        (gpt_oss, ("moe", "x", "multiple of 128", 2880)),
-        (qwen_on_eight_ranks, ("moe", "gate_up_weight", "multiple of 128", "128 rows for the two")),
+        (lambda: narrower(small_moe(), 192), ("moe", "x", "multiple of 128 in FP8", 192)),
+        (lambda: narrower(mxfp4(), 96), ("moe", "x", "multiple of 64", 96)),
+        (
+            qwen_on_eight_ranks,
+            ("moe", "gate_up_weight", "multiple of 128 in FP8", "128 rows for the two"),
+        ),
+        (
+            lambda: altered(mxfp4(), "gate_up_weight", lambda weight: weight[:, :192]),
+            ("moe", "gate_up_weight", "multiple of 64", "192 rows for the two"),
+        ),
         (
             lambda: altered(small_moe(), "ids", lambda ids: ids.repeat(1, 11)),
             ("moe", "ids", "at most 32 routes", 33),
@@ -98,13 +102,18 @@ def mxfp4(**options):
             ("moe", "gate_up_weight", "384 codes in 192 bytes", "a byte for each weight"),
         ),
         (
-            lambda: altered(mxfp4(), "down_scales", lambda scales: pitched(scales, 1)),
-            ("moe", "down_scales", "4 bytes", 5),
+            lambda: altered(mxfp4(), "down_scales", lambda scales: pitched(scales, 0, 2)),
+            ("moe", "down_scales", "4 bytes", "0x"),
         ),
         (
             lambda: mxfp4(down_weight=codes(4, 384, 128)),
             ("moe", "down_weight", "uint8", "float8_e4m3"),
         ),
+        # Biases
+        (lambda: small_moe(biases=BF16), ("moe", "gate_up_bias", "weights are FP8", "a tensor")),
+        (lambda: small_moe(interleaved=True), ("moe", "interleaved", "weights are FP8", "true")),
+        (lambda: mxfp4(biases=FP16), ("moe", "gate_up_bias", "bfloat16", "float16")),
+        (lambda: mxfp4(down_bias=torch.ones(384)), ("moe", "down_bias", [4, 384], [384])),
         # Layouts
         (
             lambda: altered(small_moe(form="16-bit"), "down_weight", lambda w: w.mT.contiguous()),
