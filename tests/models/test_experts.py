@@ -98,8 +98,8 @@ def test_report_and_unpatch(family):
 @pytest.mark.parametrize(
     ("config", "reason"),
     [
-        ({"moe_intermediate_size": 64}, "its width is 64, not a multiple of 128"),
-        ({"hidden_size": 192}, "its hidden size is 192, not a multiple of 128"),
+        ({"moe_intermediate_size": 96}, "its width is 96, not a multiple of 64"),
+        ({"hidden_size": 160}, "its hidden size is 160, not a multiple of 64"),
         ({"num_experts": 33, "num_experts_per_tok": 33}, "a token takes 33 experts, above 32"),
         ({"hidden_act": "gelu"}, "its act_fn (GELUActivation) is not a plain SiLU"),
     ],

@@ -62,7 +62,7 @@ def _check(model, device="cpu", dtype=torch.bfloat16):
     assert_as_accurate(actual, stock(x, *routes), exact(x.float(), *routes))
 
 
-@pytest.mark.parametrize("family", ["mixtral", "qwen3_next", "glm5_next", "deepseek_v4"])
+@pytest.mark.parametrize("family", ["mixtral", "gpt_oss", "qwen3_next", "glm5_next", "deepseek_v4"])
 def test_it_agrees_with_stock(family, device, dtype):
     _check(_build(family), device, dtype)
 
@@ -92,7 +92,7 @@ def test_other_models_are_unaffected():
 def test_patch_and_unpatch_leave_it_selected():
     model, inputs = _selected(_build("deepseek_v4")), _inputs()
     expected = _experts(model)(*inputs)
-    assert not onepass.patch(model).skipped
+    assert "moe" in onepass.patch(model).replaced.values()
     assert torch.equal(_experts(model)(*inputs), expected)
     onepass.unpatch(model)
     assert model.config._experts_implementation == "onepass"
@@ -146,9 +146,8 @@ def test_other_gates_are_refused(formula, reason, monkeypatch):
 @pytest.mark.parametrize(
     ("family", "config", "reason"),
     [
-        ("gpt_oss", {}, "is_concatenated is False and its is_transposed is True and its has_bias"),
         ("mixtral", {"hidden_act": "gelu"}, r"act_fn \(GELUActivation\) is not a plain SiLU"),
-        ("mixtral", {"intermediate_size": 64}, "width is 64"),
+        ("mixtral", {"intermediate_size": 96}, "width is 96"),
     ],
 )
 def test_other_models_experts_are_refused(family, config, reason):
@@ -160,6 +159,7 @@ def test_other_models_experts_are_refused(family, config, reason):
     ("change", "reason"),
     [
         (lambda x: setattr(x, "has_gate", False), "has_gate is False"),
+        (lambda x: setattr(x, "has_bias", True), "is_transposed is False"),
         (lambda x: setattr(x, "_apply_gate", torch.neg), "replaced its _apply_gate"),
         (lambda x: setattr(x, "limit", torch.ones(())), "a setting that is not a number"),
         (lambda x: setattr(x, "gain", nn.Parameter(torch.ones(2))), "it has gain"),
@@ -176,14 +176,14 @@ def test_a_later_change_is_refused(change, reason):
         experts(*inputs)
 
 
-def test_gradients_are_refused():
-    experts, (x, *routes) = _experts(_selected(_build())), _inputs()
+def test_only_a_backward_pass_is_refused():
+    experts, inputs = _experts(_selected(_build())), _inputs()
+    expected = experts(*inputs)
     with torch.enable_grad():
-        with pytest.raises(RuntimeError, match="has no gradients"):
-            experts(x, *routes)
-        experts.requires_grad_(False)(x, *routes)
-        with pytest.raises(RuntimeError, match="has no gradients"):
-            experts(x.requires_grad_(), *routes)
+        actual = experts(*inputs)
+        assert torch.equal(actual, expected)
+        with pytest.raises(RuntimeError, match="no backward pass"):
+            actual.sum().backward()
 
 
 @pytest.mark.usefixtures("fresh_compiler")

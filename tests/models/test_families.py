@@ -27,7 +27,7 @@ DECODE_OPS = {
     **dict.fromkeys(("llama", "mistral", "phi3", "qwen2", "qwen3"), _LLAMA),
     "mixtral": {"gqa": 2, "rms_norm": 5, "route": 2, "moe": 2},
     "gemma3": {"gqa": 2, "rms_norm": 9},
-    "gpt_oss": {"gqa": 2, "rms_norm": 5, "route": 2},
+    "gpt_oss": {"gqa": 2, "rms_norm": 5, "route": 2, "moe": 2},
     "qwen3_moe": _LLAMA | {"swiglu": 1, "route": 1, "moe": 1},
     "qwen3_5": _HYBRID,
     **dict.fromkeys(("qwen3_5_moe", "qwen3_next"), _HYBRID | {"route": 2, "moe": 2}),

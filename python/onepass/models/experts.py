@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from transformers.integrations import moe as stock
 
-from onepass.fp8 import Quantized
+from onepass.fp8 import GROUP_SIZE, Quantized
 from onepass.mixture import moe
 from onepass.models.adapter import FusedModule
 from onepass.models.layers import SILU, swiglu_limit, with_dense_rows
@@ -17,14 +17,13 @@ Matrices = tuple[Tensor | Quantized, Tensor | Quantized]
 NAME = "onepass"
 """Our own ``experts_implementation``."""
 
+STACKS = ("gate_up_proj", "down_proj")
+"""The parameters that hold a matrix for each expert."""
+
 _ENTRY_HOME = "onepass.models.experts_interface"
-_WIDTH_MULTIPLE = 128
+_SIZE_MULTIPLE = 64
 _MAX_EXPERTS = 1024
 _MAX_ROUTES = 32
-_FLAGS = {
-    **dict.fromkeys(("has_gate", "is_concatenated"), True),
-    **dict.fromkeys(("is_transposed", "has_bias", "has_post_expert_norm"), False),
-}
 
 
 def implementations(source: ModuleType, prefix: str = "") -> dict[str, Any]:
@@ -51,6 +50,7 @@ class FusedExperts(FusedModule):
     Attributes:
         registry: Where the stock class looks up its ``experts_implementation``.
         registered: What it must find there.
+        flags: What transformers' decorator must have said of the class. None allows anything.
     """
 
     op = "moe"
@@ -58,18 +58,29 @@ class FusedExperts(FusedModule):
     absorbed = SILU
     registry: ClassVar[Any] = stock.ALL_EXPERTS_FUNCTIONS
     registered: ClassVar[dict[str, Any]] = implementations(stock)
+    flags: ClassVar[dict[str, bool | None]] = {
+        **dict.fromkeys(("has_gate", "is_concatenated"), True),
+        **dict.fromkeys(("is_transposed", "has_bias", "has_post_expert_norm"), False),
+    }
 
     @classmethod
     def obstacle(cls, module: Any) -> str | None:
         return cls.size_obstacle(module, module.config.num_experts_per_tok)
 
-    @staticmethod
-    def size_obstacle(module: Any, routes: int) -> str | None:
-        """Return why the op cannot take these experts, with so many for each token."""
+    @classmethod
+    def sizes(cls, module: Any) -> tuple[int, int, int]:
+        """Return the number of experts, the hidden size and an expert's width."""
         experts, hidden, _ = module.down_proj.shape
-        for name, size in (("hidden size", hidden), ("width", module.gate_up_proj.shape[1] // 2)):
-            if size % _WIDTH_MULTIPLE:
-                return f"its {name} is {size}, not a multiple of {_WIDTH_MULTIPLE}"
+        return experts, hidden, module.gate_up_proj.shape[1] // 2
+
+    @classmethod
+    def size_obstacle(cls, module: Any, routes: int) -> str | None:
+        """Return why the op cannot take these experts, with so many for each token."""
+        experts, hidden, width = cls.sizes(module)
+        multiple = GROUP_SIZE if module.down_proj.dtype == torch.float8_e4m3fn else _SIZE_MULTIPLE
+        for name, size in (("hidden size", hidden), ("width", width)):
+            if size % multiple:
+                return f"its {name} is {size}, not a multiple of {multiple}"
         return routing_obstacle(experts, routes)
 
     @classmethod
@@ -96,19 +107,29 @@ class FusedExperts(FusedModule):
     @classmethod
     def layout_difference(cls, module: Any) -> str | None:
         """Return why its weights are not the two stacks of matrices that the op takes."""
-        if flags := [name for name, x in _FLAGS.items() if getattr(module, name, False) != x]:
-            return " and ".join(f"its {name} is {not _FLAGS[name]}" for name in flags)
-        for part in ("gate_up_proj", "down_proj"):
-            # A quantised or sharded tensor is a subclass, whose memory does not hold its values.
-            weight = module._parameters.get(part)
-            if type(weight) not in (nn.Parameter, Tensor) or weight.stride(-1) != 1:
-                return f"its {part} is not a plain parameter with dense rows"
+        flags = [
+            name for name, x in cls.flags.items() if x not in (None, getattr(module, name, False))
+        ]
+        if flags:
+            return " and ".join(f"its {name} is {not cls.flags[name]}" for name in flags)
+        for part in STACKS:
+            if difference := cls.stack_difference(module, part):
+                return difference
         return cls.weights_difference(module)
+
+    @classmethod
+    def stack_difference(cls, module: Any, part: str) -> str | None:
+        """Return why the op cannot read this parameter's memory."""
+        # A quantised or sharded tensor is a subclass, whose memory does not hold its values.
+        weight = module._parameters.get(part)
+        if type(weight) not in (nn.Parameter, Tensor) or weight.stride(-1) != 1:
+            return f"its {part} is not a plain parameter with dense rows"
+        return None
 
     @classmethod
     def weights_difference(cls, module: Any) -> str | None:
         """Return why the op would not read the weights as the stock code does."""
-        for part in ("gate_up_proj", "down_proj"):
+        for part in STACKS:
             if (dtype := getattr(module, part).dtype) not in (torch.bfloat16, torch.float16):
                 return f"its {part} is {dtype}, not bfloat16 or float16"
         return None
@@ -138,5 +159,5 @@ class FusedExperts(FusedModule):
 
     def run(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         """Do with the op what the stock ``forward`` does."""
-        self.require_inference(x, weights, self.gate_up_proj, self.down_proj)
+        self.require_inference()
         return self.compute(self, x, ids, weights, limit=swiglu_limit(self))

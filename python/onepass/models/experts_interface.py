@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from onepass._native import UnsupportedError
+from onepass.models.biased_experts import FusedBiasedExperts
 from onepass.models.experts import NAME, FusedExperts
 from onepass.models.gates import gate_options
 from onepass.models.layout import unknown_parts
@@ -27,7 +28,8 @@ def register() -> None:
 def _plain_forward(
     module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
 ) -> Tensor:
-    return _forward(FusedExperts, module, hidden_states, top_k_index, top_k_weights)
+    fused = FusedBiasedExperts if getattr(module, "has_bias", False) else FusedExperts
+    return _forward(fused, module, hidden_states, top_k_index, top_k_weights)
 
 
 def _quantized_forward(
@@ -39,15 +41,10 @@ def _quantized_forward(
 def _forward(
     fused: type[FusedExperts], module: Any, x: Tensor, ids: Tensor, weights: Tensor
 ) -> Tensor:
-    gate = _obstacle(fused, module, x, ids) or gate_options(module)
+    gate = _obstacle(fused, module, x, ids) or gate_options(module, fused.sizes(module)[2])
     if isinstance(gate, str):
         raise UnsupportedError(
             f"moe: experts_implementation={NAME!r} cannot run {type(module).__name__}: {gate}"
-        )
-    if torch.is_grad_enabled() and any(t.requires_grad for t in (x, weights, *module.parameters())):
-        raise RuntimeError(
-            f"moe: experts_implementation={NAME!r} has no gradients; "
-            "run the model under torch.no_grad() or torch.inference_mode()"
         )
     if not torch.compiler.is_compiling():
         align(module)

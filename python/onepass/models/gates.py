@@ -16,6 +16,7 @@ from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from onepass.models.self_check import without_modes
 
+_OPTIONS = ("limit", "alpha", "up_plus_one", "interleaved")
 _LIMITS = ("limit", "swiglu_limit")
 _ALPHAS = ("alpha", "swiglu_alpha")
 _SETTINGS = (*_LIMITS, *_ALPHAS, "gate_softcap", "up_softcap", "limit_after_act")
@@ -27,18 +28,15 @@ _TOLERANCE = 1e-5  # A gate may compute in float32.
 _Settings = tuple[tuple[str, Any], ...]
 
 
-def gate_options(module: Any) -> dict[str, Any] | str:
+def gate_options(module: Any, width: int) -> dict[str, Any] | str:
     """Return the options of ``moe`` for the gate of a module's class, or why there are none."""
     values = {name: getattr(module, name) for name in _SETTINGS if hasattr(module, name)}
     if not all(x is None or isinstance(x, int | float) for x in values.values()):
         return "its gate has a setting that is not a number"
     # The compiler may hold a number as a symbol, and the formula depends on its value.
     settings = tuple((name, x if x is None else guard_scalar(x)) for name, x in values.items())
-    found = _constant_formula(type(module)._apply_gate, settings, module.gate_up_proj.shape[1])
-    if isinstance(found, str):
-        return found
-    limit, alpha, up_plus_one = found
-    return {"limit": limit, "alpha": alpha, "up_plus_one": up_plus_one}
+    found = _constant_formula(type(module)._apply_gate, settings, 2 * width)
+    return found if isinstance(found, str) else dict(zip(_OPTIONS, found, strict=True))
 
 
 class _StandIn:
@@ -61,7 +59,7 @@ def _constant_formula(gate: Callable[..., Tensor], settings: _Settings, columns:
 
 @functools.cache
 def _formula(gate: Callable[..., Tensor], settings: _Settings, columns: int) -> Any:
-    """Return the limit, alpha and ``up_plus_one`` that give the gate's results, or why none do."""
+    """Return the values of ``_OPTIONS`` that give the gate's results, or why none do."""
     try:
         found = without_modes(_match, gate, settings, columns)
     except Exception as error:  # The gate may be anyone's code, so the error may be anything.
@@ -76,17 +74,17 @@ def _match(gate: Callable[..., Tensor], settings: _Settings, columns: int) -> An
     actual = gate(_StandIn(settings), samples.clone()).double()
     limits = [float(x) for name, x in settings if name in _LIMITS and x is not None and x > 0]
     alphas = [float(x) for name, x in settings if name in _ALPHAS and x is not None]
-    for formula in itertools.product((None, *limits), (1.0, *alphas), (False, True)):
+    for formula in itertools.product((None, *limits), (1.0, *alphas), (False, True), (False, True)):
         expected = _swiglu(samples, *formula)
         if actual.shape == expected.shape and actual.allclose(expected, rtol=_TOLERANCE):
             return formula
     return None
 
 
-def _swiglu(samples: Tensor, limit: float | None, alpha: float, up_plus_one: bool) -> Tensor:
-    width = samples.shape[1] // 2
-    if limit is None:
-        gate, up = samples[:, :width], samples[:, width:]
-    else:
-        gate, up = samples[:, :width].clamp_max(limit), samples[:, width:].clamp(-limit, limit)
+def _swiglu(
+    samples: Tensor, limit: float | None, alpha: float, up_plus_one: bool, interleaved: bool
+) -> Tensor:
+    gate, up = (samples[:, ::2], samples[:, 1::2]) if interleaved else samples.chunk(2, 1)
+    if limit is not None:
+        gate, up = gate.clamp_max(limit), up.clamp(-limit, limit)
     return F.silu(alpha * gate) / alpha * (up + up_plus_one)

@@ -6,6 +6,7 @@ from torch import Tensor
 from transformers.models.gpt_oss import modeling_gpt_oss as stock
 
 from onepass.models.adapter import Adapter
+from onepass.models.biased_experts import FusedBiasedExperts
 from onepass.models.gqa import FusedGqa
 from onepass.models.layers import FusedRMSNorm
 from onepass.models.residual import FusedResidualLayer
@@ -28,6 +29,18 @@ class FusedGptOssRouter(FusedRouter, stock.GptOssTopKRouter):
         return x.dim() == 2 and super().takes(x)  # Stock's softmax is over the second axis.
 
 
+class FusedGptOssExperts(FusedBiasedExperts, stock.GptOssExperts):
+    def forward(
+        self, hidden_states: Tensor, router_indices: Any = None, routing_weights: Any = None
+    ) -> Any:
+        return super().forward(hidden_states, router_indices, routing_weights)
+
+    def run(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+        self.require_inference()
+        gate = {"limit": self.limit, "alpha": self.alpha, "up_plus_one": True, "interleaved": True}
+        return self.compute(self, x, ids, weights, **gate)
+
+
 class FusedGptOssAttention(FusedGqa, stock.GptOssAttention):
     parts = f"{FusedGqa.parts} sinks"
 
@@ -47,6 +60,11 @@ class FusedGptOssDecoderLayer(FusedResidualLayer, stock.GptOssDecoderLayer):
 
 ADAPTER = Adapter(
     backbone=stock.GptOssModel,
-    fused=(FusedGptOssRMSNorm, FusedGptOssRouter, FusedGptOssAttention, FusedGptOssDecoderLayer),
-    unfused={stock.GptOssExperts: "moe takes no biases or interleaved gates"},
+    fused=(
+        FusedGptOssRMSNorm,
+        FusedGptOssRouter,
+        FusedGptOssExperts,
+        FusedGptOssAttention,
+        FusedGptOssDecoderLayer,
+    ),
 )
