@@ -23,6 +23,7 @@ PAGES = pages("README.md", "CHANGELOG.md", "docs/**/*.md")
 # Each page's examples run from the given text on. The earlier ones download a model.
 WITH_EXAMPLES = dict.fromkeys(pages("README.md", "docs/operations.md", "docs/ops/*.md"), "")
 WITH_EXAMPLES["docs/transformers.md"] = "## Without a download"
+WITH_EXAMPLES["docs/transformers/experts.md"] = "### Without a download"
 WITH_EXAMPLES["docs/transformers/batching.md"] = ""
 
 FENCE = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)

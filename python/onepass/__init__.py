@@ -27,7 +27,7 @@ from onepass.ffn import fp8_ffn, fp8_gate_up, swiglu, swiglu_quant
 from onepass.fp8 import empty_quantized
 from onepass.hyper import HyperMix, HyperRead, hyper_connection
 from onepass.mixture import grouped_ffn, moe, route
-from onepass.models import GraphDecoder, PatchReport, patch, register_experts, unpatch
+from onepass.models import GraphDecoder, PatchReport, keep_mxfp4, patch, register_experts, unpatch
 from onepass.norm import mtp_norm, mtp_project, rms_norm, rms_norm_quant
 from onepass.projection import linear
 from onepass.runtime import (
@@ -67,6 +67,7 @@ __all__ = [
     "grouped_ffn",
     "hyper_connection",
     "kda_prepare",
+    "keep_mxfp4",
     "linear",
     "mask_to_indices",
     "masked_attention",

@@ -6,7 +6,7 @@ are the parts that families share.
 """
 
 from onepass.models.decoder import GraphDecoder
-from onepass.models.patching import patch, register_experts, unpatch
+from onepass.models.patching import keep_mxfp4, patch, register_experts, unpatch
 from onepass.models.report import PatchReport
 
-__all__ = ["GraphDecoder", "PatchReport", "patch", "register_experts", "unpatch"]
+__all__ = ["GraphDecoder", "PatchReport", "keep_mxfp4", "patch", "register_experts", "unpatch"]

@@ -2,6 +2,7 @@
 
 import functools
 import warnings
+from typing import Any
 
 import torch
 from torch import nn
@@ -94,6 +95,16 @@ def register_experts() -> None:
     from onepass.models.experts_interface import register
 
     register()
+
+
+def keep_mxfp4() -> Any:
+    """Return a ``quantization_config`` with which ``from_pretrained`` keeps gpt-oss in MXFP4.
+
+    Its experts then run on :func:`moe`, with or without :func:`patch`, and need no hub's kernels.
+    """
+    from onepass.models.mxfp4 import Mxfp4Config
+
+    return Mxfp4Config()
 
 
 def _require_module(function: str, model: object) -> None:

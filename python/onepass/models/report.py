@@ -49,6 +49,8 @@ def name_the_rest(model: nn.Module, families: Container[str], report: PatchRepor
     covered = set[nn.Module]()
     for name, module in model.named_modules():
         kind = stock_type(module)
+        if op := getattr(type(module), "native_op", None):  # It is ours, and needs no patch.
+            report.replaced[name] = op
         if name not in report.replaced and name not in report.skipped and module not in covered:
             has_weights = bool(list(module.parameters(recurse=False))) and kind not in _PLAIN
             projects = any(isinstance(child, nn.Linear) for child in module.children())
