@@ -32,7 +32,7 @@ class Mxfp4Config(transformers.Mxfp4Config):
 
     def __init__(self) -> None:
         super().__init__()
-        self.quant_method = _METHOD  # type: ignore[assignment]
+        self.quant_method = _METHOD
 
     def get_loading_attributes(self) -> dict[str, Any]:
         return {"quant_method": _METHOD}

@@ -364,6 +364,18 @@ struct PresentRoutes {
   }
 };
 
+// The first warp's lanes load the biases of a unit's 16 rows.
+template <typename T, typename Element>
+__device__ StoredFloat<T> load_gate_up_bias(const MoeParams& params, int expert, int first_row) {
+  StoredFloat<T> bias;
+  if (has_bias<Element>(params.gate) && warp_index() == 0) {
+    const int row = late_lane_index() % kRows;
+    const ExpertWeights& half = row < kRows / 2 ? params.gate : params.up;
+    bias.load(half.bias(expert, first_row + row % (kRows / 2)));
+  }
+  return bias;
+}
+
 // Persistent blocks take *units* in turn: 8 outputs of one present route. Adjacent blocks have the
 // same unit of different routes, so that routes which share an expert meet its weights in L2. Where
 // there are enough blocks, each stays with one route.
@@ -424,12 +436,7 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpSize, 3)
     const int unit = item / routes;
     const auto [route, expert] = present.entries[item - unit * routes];
     const int first_row = unit * kOutputs;
-    StoredFloat<T> bias;
-    if (has_bias<Element>(params.gate) && warp_index() == 0) {
-      const int row = late_lane_index() % kRows;
-      bias.load(
-          (row < kOutputs ? params.gate : params.up).bias(expert, first_row + row % kOutputs));
-    }
+    const StoredFloat<T> bias = load_gate_up_bias<T, Element>(params, expert, first_row);
     __syncthreads();
     if (warp_index() != 0) continue;
     const float gate = round_to<T>(add_segments(sums, segments, lane_index() % kRows) +
