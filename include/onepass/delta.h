@@ -31,8 +31,9 @@ typedef struct onepass_kda_prepare_args {
   onepass_tensor weight; /* [C, 4], contiguous, in x's type or float32. */
   onepass_tensor bias;   /* Optional [C], contiguous, in x's type or float32. */
 
-  /* [slots, C, 3 or more] in x's type, with any strides. Columns 0 to 2 hold the history, oldest
-   * first; later columns are left alone. Updated in place. */
+  /* [slots, C, 3 or more] in x's type or float32, with any strides. Columns 0 to 2 hold the
+   * history, oldest first; later columns are left alone. Updated in place. A float32 element is
+   * read as R(it), which changes nothing that was stored from x. */
   onepass_tensor conv_states;
 
   onepass_tensor cu_seqlens;  /* Index tensor [N + 1]: where each sequence starts in x. */
@@ -106,12 +107,14 @@ typedef struct onepass_delta_tensors {
   onepass_tensor z;    /* [T, Hv, 128]; only with `norm_weight`, where it is optional. */
   onepass_tensor out;  /* [T, Hv, 128] */
 
-  /* [slots, Hv, 128 keys, 128 values], float32 or bfloat16. Updated in place. Either of the last
-   * two axes may be the contiguous one; all other strides are multiples of 16 bytes. Rounding to
-   * bfloat16 is stochastic, so that small changes add up, and yet reproducible. */
+  /* [slots, Hv, 128 keys, 128 values], float32, bfloat16 or float16. Updated in place. Either of
+   * the last two axes may be the contiguous one; all other strides are multiples of 16 bytes.
+   * Rounding to 16 bits is stochastic, so that small changes add up, and yet reproducible. An
+   * element beyond float16's range is stored as an infinity. */
   onepass_tensor states;
 
-  /* With `conv_weight`: [slots, C, columns] in the activation type, with any strides. */
+  /* With `conv_weight`: [slots, C, columns], with the types and strides of onepass_kda_prepare's.
+   */
   onepass_tensor conv_states;
 
   onepass_tensor
@@ -123,7 +126,7 @@ typedef struct onepass_delta_tensors {
 /* Prefill: everything between a delta layer's input and output projections, for N sequences.
  *
  * The convolution has the bits of onepass_kda_prepare's, but the normalised q and k are not
- * rounded. A sequence's bits depend neither on its batch mates nor, with a float32 pool, on being
+ * rounded. A sequence's bits depend neither on its batch mates nor, with float32 states, on being
  * cut into calls at multiples of 64 tokens.
  *
  * The CUDA backend keeps the state and all sums in float32, and feeds operands of the activation
@@ -161,7 +164,7 @@ ONEPASS_API onepass_status onepass_delta_mixer(const onepass_delta_mixer_args* a
                                                const onepass_context* context);
 
 /* Decode and speculative verification: the same layer for up to M <= 8 tokens a request, in one
- * launch. The normalised q and k stay in float32. With a float32 pool, n tokens at once give the
+ * launch. The normalised q and k stay in float32. With float32 states, n tokens at once give the
  * bits of n single steps.
  *
  * Let a = accepted[r], from 1 to M, be how many tokens of request r's previous step were kept. It
@@ -190,7 +193,7 @@ typedef struct onepass_delta_step_args {
 
   onepass_tensor draft_rows; /* With `draft_states`: index tensor [N]. */
 
-  /* With `draft_states` and a convolution: [rows, M, C, 3] in the activation type, with any
+  /* With `draft_states` and a convolution: [rows, M, C, 3] in the type of `conv_states`, with any
    * strides. Axes 1 and 3 may have one stride, so that a row is a window sliding over M + 2
    * columns. */
   onepass_tensor draft_conv_states;

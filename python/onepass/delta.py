@@ -62,6 +62,7 @@ def kda_prepare(
         weight: ``[C, 4]``, in ``x``'s type or float32.
         conv_states: ``[slots, C, 3]`` with any strides, oldest input first. Updated in place. Pass
             a ``[slots, 3, C]`` pool as ``pool.transpose(1, 2)``. Further columns are left alone.
+            It has ``x``'s type, or is float32 and rounded to that type as it is read.
         cu_seqlens: Integers ``[N + 1]``: where each sequence starts in ``x``.
         slots: Integers ``[N]``: each sequence's place in ``conv_states``.
         has_history: Booleans or integers ``[N]``. Where it is not above 0, the history is zeros.
@@ -170,8 +171,8 @@ class Drafts(NamedTuple):
         states: ``[rows, M, Hv, 128 keys, 128 values]``, with the pool's type and its order of keys
             and values. Pass a tensor that has values before keys as ``tensor.transpose(3, 4)``.
         rows: Integers ``[N]``: each request's row; -1 stores nothing.
-        conv_states: ``[rows, M, C, 3]`` with any strides, which may be those of a window that
-            slides over ``M + 2`` columns. Required with a convolution.
+        conv_states: ``[rows, M, C, 3]``, with its pool's type and any strides, which may be those
+            of a window that slides over ``M + 2`` columns. Required with a convolution.
     """
 
     states: Tensor
@@ -225,7 +226,7 @@ def delta_mixer(
 ) -> Tensor:
     """Prefill a delta layer from its raw projections, and return ``[T, Hv, 128]``.
 
-    A sequence's bits depend neither on its batch mates nor, with a float32 pool, on being cut into
+    A sequence's bits depend neither on its batch mates nor, with float32 states, on being cut into
     calls at multiples of 64 tokens. Padding (slot -1, or rows in no sequence) gives zeros and
     touches no state. An empty sequence touches no state.
 
@@ -237,8 +238,9 @@ def delta_mixer(
             float32.
         beta: ``[T, Hv]``, in ``q``'s type or float32.
         layer: The weights and options.
-        states: float32 or bfloat16 ``[slots, Hv, 128 keys, 128 values]``, updated in place. Pass a
-            pool that has values before keys as ``pool.transpose(2, 3)``.
+        states: ``[slots, Hv, 128 keys, 128 values]``, updated in place. Pass a pool that has values
+            before keys as ``pool.transpose(2, 3)``. It is float32, or a 16-bit type into which
+            states are rounded stochastically. Beyond float16's range they become infinite.
         cu_seqlens: Integers ``[N + 1]``: where each sequence starts.
         slots: Integers ``[N]``: each sequence's place in ``states``.
         has_history: Booleans or integers ``[N]``. Where it is not above 0, neither pool is read.
@@ -300,7 +302,7 @@ def delta_step(
 ) -> Tensor:
     """Decode one token a request, or verify up to 8, and return ``[T, Hv, 128]``.
 
-    With a float32 pool, verifying ``n`` tokens gives the bits of ``n`` single steps. A request
+    With float32 states, verifying ``n`` tokens gives the bits of ``n`` single steps. A request
     whose slot is -1 gives zeros and touches no state.
 
     Args:

@@ -7,14 +7,13 @@ import torch
 
 from onepass.compat.fla import chunk_gated_delta_rule
 from support import cuda_only
-from support.compare import assert_equal, assert_same_bits
+from support.compare import assert_equal
 from support.delta_layer import (
-    NO_CONV,
     NO_NORM,
     check_layer,
     exact_layer,
     mixer_call,
-    on_rows,
+    one_sequence,
     relative_error,
     step_call,
 )
@@ -24,16 +23,9 @@ from support.tensors import ints
 pytestmark = pytest.mark.usefixtures("default_device")
 
 BF16, FP16 = torch.bfloat16, torch.float16
-GIVEN_GATES = {"form": "activated", "activate_beta": False, **NO_CONV}
 
 both_ops = pytest.mark.parametrize("build", [mixer_call, step_call], ids=["mixer", "step"])
 both_gates = pytest.mark.parametrize("scalar_gate", [False, True], ids=["kda", "gdn"])
-
-
-def one_sequence(build, dtype, tokens, **options):
-    """Return a call that continues slot 0, with float32 log decays and betas as they are given."""
-    call = build(dtype, [tokens], slots=ints([0]), **GIVEN_GATES | options)
-    return call.replace(gate=call["gate"].float(), beta=call["beta"].float())
 
 
 def worst_errors(call):
@@ -196,57 +188,3 @@ def test_the_readout_may_lie_outside_float16(build, size):
     call["beta"].zero_()
     assert_equal(call.run()["out"], 1)
     assert_equal(call["states"][0], torch.tensor(size))
-
-
-# A bfloat16 pool.
-
-
-@both_ops
-@pytest.mark.heavy
-def test_small_changes_add_up_in_a_bfloat16_pool(build):
-    call = one_sequence(build, BF16, 1, heads=(1, 1), state_type=BF16)
-    call["states"][0] = 100
-    call["gate"].fill_(-1e-3)
-    call["beta"].zero_()
-    for _ in range(1000):
-        call.run()
-    state, exact = call["states"][0].double(), 100 / math.e
-    assert state.mean().item() == pytest.approx(exact, rel=0.005)
-    assert (state - exact).square().mean().sqrt().item() < 0.12 * exact
-
-
-@both_ops
-@pytest.mark.heavy
-def test_small_changes_add_up_in_one_element_of_a_bfloat16_pool(build):
-    call = one_sequence(build, BF16, 1, heads=(1, 1), state_type=BF16)
-    call["states"][0] = 0
-    call["states"][0, 0, 5, 7] = 100
-    call["gate"].fill_(-1e-3)
-    call["beta"].zero_()
-    for _ in range(1000):
-        call["q"].normal_()
-        call.run()
-    assert call["states"][0, 0, 5, 7].item() == pytest.approx(100 / math.e, rel=0.35)
-
-
-@both_ops
-def test_a_bfloat16_pool_keeps_what_does_not_change(build):
-    call = one_sequence(build, BF16, 1, state_type=BF16)
-    call["gate"].zero_()
-    call["beta"].zero_()
-    before = call["states"].clone()
-    assert_same_bits(call.run()["states"], before)
-
-
-@both_ops
-def test_nan_stays_nan_in_a_bfloat16_pool(build):
-    call = one_sequence(build, BF16, 1, state_type=BF16)
-    call["v"].fill_(math.nan)
-    assert call.run()["states"][0].isnan().all()
-
-
-def test_a_steps_rounding_does_not_depend_on_its_batch():
-    together = step_call(BF16, [1] * 70, state_type=BF16, cu_seqlens=None, accepted=None)
-    slot = together["slots"][:1]
-    alone = on_rows(together.clone(), slice(1), slots=slot).run()
-    assert_same_bits(together.run()["states"][slot], alone["states"][slot])

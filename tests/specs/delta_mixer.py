@@ -29,6 +29,7 @@ from support.tensors import BF16, FP16, guarded, ints, poisoned
 
 _CHECKPOINTS = ("checkpoint_tokens", "checkpoint_slots", "checkpoint_conv_slots")
 _MIXER_HEAD_EDGES = (19, 24, 33, 66)  # Beyond each, a cluster has another shape or fewer fit.
+OTHER_POOLS = {"state_type": FP16, "history_type": torch.float32}
 
 
 # Samples and variants
@@ -94,7 +95,8 @@ def draw_layer(draw, build, lengths, heads, pool, **options):
     dtype, form = draw.dtype(), draw.choice(FORMS)
     options |= {
         "scalar_gate": draw.chance(),
-        "state_type": draw.pick(torch.float32, torch.float32, torch.bfloat16),
+        "state_type": draw.pick(torch.float32, torch.float32, BF16, FP16),
+        "history_type": draw.real(dtype),
         "normalize_qk": draw.chance(0.8),
         "activate_beta": draw.chance(0.8),
         "scale": draw.pick(HEAD_SIZE**-0.5, HEAD_SIZE**-0.5, 1.0),
@@ -208,6 +210,7 @@ SPEC = Spec(
     share=3,
     other_instances={
         "delta_mixer-scalar": lambda: mixer_call(FP16, [70, 3], scalar_gate=True, state_type=BF16),
+        "delta_mixer-other-pools": lambda: mixer_call(BF16, [2, 70], **OTHER_POOLS),
         "delta_mixer-values-first": lambda: values_first(mixer_call(BF16, [33])),
         **{
             f"delta_mixer-{n}": partial(mixer_call, BF16, [70], heads=(2, n))

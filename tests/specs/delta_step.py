@@ -5,6 +5,7 @@ import math
 import torch
 
 from specs.delta_mixer import (
+    OTHER_POOLS,
     compare_layer,
     draw_layer,
     half_stages,
@@ -120,6 +121,7 @@ SPEC = Spec(
     share=2,
     other_instances={
         "delta_step-one": lambda: step_call(FP16, [1, 1], scalar_gate=True, state_type=BF16),
+        "delta_step-other-pools": lambda: step_call(BF16, [3, 1], **OTHER_POOLS),
         "delta_step-values-first": lambda: values_first(step_call(BF16, [8, 2])),
         "delta_step-drafts-values-first": lambda: values_first(
             drafts_call(FP16, [8, 2], state_type=BF16)

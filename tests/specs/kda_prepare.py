@@ -92,6 +92,7 @@ def _draw_case(draw):
         bias=draw.sometimes(torch.randn(channels).to(draw.real(dtype))),
         activate=draw.chance(0.8),
         normalize_qk=draw.chance(0.8),
+        history_type=draw.real(dtype),
     )
     call = kda_call(dtype, lengths, heads=heads, spare_rows=draw.pick(0, 0, 1, 9), **options)
     call = draw_history_layout(draw, draw.spaced(call, "xqkv"))
@@ -107,7 +108,10 @@ SPEC = Spec(
     },
     generator=_draw_case,
     share=2,
-    other_instances={"kda_prepare-unaligned": lambda: unaligned(kda_call(FP16, [1, 19, 0]), "x")},
+    other_instances={
+        "kda_prepare-unaligned": lambda: unaligned(kda_call(FP16, [1, 19, 0]), "x"),
+        "kda_prepare-float32-pool": lambda: kda_call(BF16, [1, 19, 0], history_type=torch.float32),
+    },
     own_inputs=("x",),
     padding=Padding(["slots"], {"q": 0, "k": 0, "v": 0}),
     domain=delta_domain,

@@ -15,7 +15,9 @@ from support.tensors import ints, poisoned
 HISTORY = 3
 
 
-def kda_call(dtype, lengths, *, heads=(1, 1), spare_rows=0, pool=None, **options):
+def kda_call(
+    dtype, lengths, *, heads=(1, 1), spare_rows=0, pool=None, history_type=None, **options
+):
     """Return a call with shuffled slots. Those without a history to read hold NaN."""
     qk_heads, v_heads = heads
     tokens, channels = sum(lengths) + spare_rows, (2 * qk_heads + v_heads) * HEAD_SIZE
@@ -23,7 +25,7 @@ def kda_call(dtype, lengths, *, heads=(1, 1), spare_rows=0, pool=None, **options
     args = {
         "x": torch.randn(tokens, channels, dtype=dtype),
         "weight": torch.randn(channels, HISTORY + 1, dtype=dtype),
-        "conv_states": poisoned(pool, channels, HISTORY, dtype=dtype),
+        "conv_states": poisoned(pool, channels, HISTORY, dtype=history_type or dtype),
         "cu_seqlens": ints([0, *itertools.accumulate(lengths)]),
         "slots": torch.randperm(pool)[: len(lengths)].int(),
         "has_history": torch.rand(len(lengths)) < 0.7,
@@ -35,7 +37,9 @@ def kda_call(dtype, lengths, *, heads=(1, 1), spare_rows=0, pool=None, **options
     args["x"][sum(lengths) :] = math.nan
     slots = args["slots"]
     warm = slots[(args["has_history"] > 0) & (slots >= 0) & (slots < pool)]
-    args["conv_states"][warm] = torch.randn(len(warm), channels, HISTORY, dtype=dtype)
+    args["conv_states"][warm] = torch.randn(
+        len(warm), channels, HISTORY, dtype=history_type or dtype
+    )
     return Call(onepass.kda_prepare, args, outputs=("q", "k", "v"), updates=("conv_states",))
 
 
@@ -52,7 +56,7 @@ def _convolve(call):
     slots, destinations = call["slots"].long(), call.get("dst_slots", call["slots"]).long()
     real = (slots >= 0) & (slots < len(pool))
 
-    history = pool[slots.where(real, 0), :, :HISTORY]
+    history = pool[slots.where(real, 0), :, :HISTORY].to(x.dtype)
     history = history.where(call["has_history"][:, None, None] > 0, 0)
     rows = torch.cat((x, history.mT.flatten(0, 1)))
 
@@ -63,7 +67,7 @@ def _convolve(call):
     stores &= (lengths > 0) | (destinations != slots)
     storing = stores.nonzero()
     last = lengths[storing] + torch.arange(-HISTORY, 0)
-    pool[destinations[stores], :, :HISTORY] = inputs(storing, last).mT
+    pool[destinations[stores], :, :HISTORY] = inputs(storing, last).mT.to(pool.dtype)
 
     tokens = torch.arange(len(x))[:, None]
     token, sequence = (real & (starts <= tokens) & (tokens < offsets[1:])).nonzero(as_tuple=True)

@@ -173,6 +173,7 @@ def _layer_call(
     form="bounded",
     scalar_gate=False,
     state_type=torch.float32,
+    history_type=None,
     spare_rows=0,
     **options,
 ):
@@ -195,7 +196,7 @@ def _layer_call(
         "lower_bound": -5.0 if form == "bounded" else None,
         "norm_weight": torch.randn(HEAD_SIZE, dtype=dtype),
         "states": poisoned(pool, v_heads, HEAD_SIZE, HEAD_SIZE, dtype=state_type),
-        "conv_states": poisoned(pool, channels, columns, dtype=dtype),
+        "conv_states": poisoned(pool, channels, columns, dtype=history_type or dtype),
         "cu_seqlens": ints([0, *itertools.accumulate(lengths)]),
         "out": poisoned(tokens, v_heads, HEAD_SIZE, dtype=dtype),
     }
@@ -252,6 +253,13 @@ def drafts_call(dtype, lengths, *, width=None, pool=None, rows=None, **options):
         if call[name] is not None
     }
     return dataclasses.replace(call.replace(**drafts), updates=tuple(drafts))
+
+
+def one_sequence(build, dtype, tokens, **options):
+    """Return a call that continues slot 0, with float32 log decays and betas as they are given."""
+    given_gates = {"form": "activated", "activate_beta": False, **NO_CONV}
+    call = build(dtype, [tokens], slots=ints([0]), **given_gates | options)
+    return call.replace(gate=call["gate"].float(), beta=call["beta"].float())
 
 
 def with_low_rank(call, names=("gate", "z"), *, is_shared=True):
@@ -382,8 +390,9 @@ def _assert_heads_close(actual, exact, name, *, tensor_cores):
         assert ((actual - exact).norm(dim=-1, keepdim=True) / size).max().item() <= ROW_ERROR, name
     else:
         slack = FLOAT32_ERROR * (exact.abs() + size / HEAD_SIZE**0.5)
-        if name == "states" and actual.dtype == torch.bfloat16:  # Either neighbour may be chosen.
-            slack += exact.abs().log2().floor().exp2() * torch.finfo(actual.dtype).eps / 2
+        if name == "states" and actual.dtype != torch.float32:  # Either neighbour may be chosen.
+            info = torch.finfo(actual.dtype)
+            slack += exact.abs().log2().floor().exp2().clamp(min=info.tiny) * info.eps / 2
         assert_rounded(actual, exact, slack, name)
 
 

@@ -64,7 +64,43 @@ struct StatePool {
   [[nodiscard]] ONEPASS_INLINE State* at(int slot, int head, int key, uint32_t value) const {
     return keys.at<State>(slot, head, key) + value * value_stride;
   }
+
+  // Calls body<the type of its elements>().
+  template <typename Body>
+  ONEPASS_INLINE void with_type(Body body) const {
+    dtype == ONEPASS_FLOAT32 ? body.template operator()<float>() : with_16_bit_type(body);
+  }
+
+  // The same for a pool that is known not to be float32.
+  template <typename Body>
+  ONEPASS_INLINE void with_16_bit_type(Body body) const {
+    dtype == ONEPASS_BFLOAT16 ? body.template operator()<BFloat16>()
+                              : body.template operator()<Float16>();
+  }
 };
+
+// [slot, channel, column]. It holds activations, even if its type is float32, so whatever is read
+// from it is rounded to their type.
+struct HistoryPool {
+  Strided columns;
+  onepass_dtype dtype;
+
+  // Calls body<the type of its elements>(), under activations of type T.
+  template <typename T, typename Body>
+  ONEPASS_INLINE void with_type(Body body) const {
+    dtype != ONEPASS_FLOAT32 ? body.template operator()<T>() : body.template operator()<float>();
+  }
+};
+
+// Between an activation and an element of a HistoryPool.
+template <typename To, typename From>
+ONEPASS_INLINE To convert_history(From value) {
+  if constexpr (std::is_same_v<To, From>) {
+    return value;
+  } else {
+    return from_float<To>(to_float(value));
+  }
+}
 
 // The further slots that get a sequence's state and history, for prefix caching.
 struct CheckpointSlots {
@@ -85,7 +121,7 @@ struct DeltaParams {
   Strided z;
   Strided out;
   StatePool states;
-  Strided conv_states;  // [slot, channel, column]
+  HistoryPool conv_states;
   Slots conv_slots;
   FloatArray conv_weight;
   FloatArray conv_bias;

@@ -19,7 +19,7 @@ FloatTensor by_token_and_head(const Tensor& tensor) {
 }
 
 StatePool check_states(const Tensor& states, int heads) {
-  states.expect_dtype({ONEPASS_FLOAT32, ONEPASS_BFLOAT16})
+  states.expect_dtype({ONEPASS_FLOAT32, ONEPASS_BFLOAT16, ONEPASS_FLOAT16})
       .expect_shape({kAny, heads, kDeltaHeadSize, kDeltaHeadSize});
   check_state_layout(states);
   return {.keys = states.strided(),
@@ -44,7 +44,8 @@ void check_convolution(const Tensor& weight, const Tensor& bias, const Tensor& s
       .expect_shape({channels, kConvWidth})
       .expect_contiguous();
   bias.expect_dtype({dtype, ONEPASS_FLOAT32}).expect_shape({channels}).expect_contiguous();
-  states.expect_dtype({dtype}).expect_shape({kAny, channels, kAny});
+  // Neither 16-bit type holds all values of the other, so a history in it would change results.
+  states.expect_dtype({dtype, ONEPASS_FLOAT32}).expect_shape({kAny, channels, kAny});
   if (states && states.size(2) < columns) {
     reject("conv_states", concat("at least ", columns, " columns"), states.size(2));
   }
@@ -149,7 +150,7 @@ CheckedLayer::CheckedLayer(const onepass_delta_layer* layer, const onepass_delta
              .z = z.strided(),
              .out = out.strided(),
              .states = pool,
-             .conv_states = conv_states_.strided(),
+             .conv_states = {conv_states_.strided(), conv_states_.dtype()},
              .conv_slots = {conv_slots_.integers(), padding},
              .conv_weight = conv_weight_.float_array(),
              .conv_bias = conv_bias_.float_array(),

@@ -23,15 +23,12 @@ using HeadRow = std::array<float, kSize>;
 // Calls body(element of the pool, key, value) for a whole state.
 template <typename Body>
 void for_each_element(const StatePool& pool, int slot, int head, Body body) {
-  for (int key = 0; key < kSize; ++key) {
-    for (int value = 0; value < kSize; ++value) {
-      if (pool.dtype == ONEPASS_FLOAT32) {
-        body(*pool.at<float>(slot, head, key, value), key, value);
-      } else {
-        body(*pool.at<BFloat16>(slot, head, key, value), key, value);
-      }
+  pool.with_type([&]<typename State>() {
+    for (int key = 0; key < kSize; ++key) {
+      for (int value = 0; value < kSize; ++value)
+        body(*pool.at<State>(slot, head, key, value), key, value);
     }
-  }
+  });
 }
 
 // One V head of one sequence.
@@ -60,27 +57,30 @@ class Recurrence {
       if constexpr (std::is_same_v<State, float>) {
         stored = state_[key][value];
       } else {
-        stored = StateRounding(checksums[value / kStripValues])(state_[key][value], key, value);
+        stored = StateRounding(checksums[value / kStripValues])
+                     .to<State>(state_[key][value], key, value);
       }
     });
   }
 
   void load_history(int slot, int first_column) {
-    for_each_conv_channel([&](int stream, int i, int channel) {
+    const HistoryPool& pool = layer_.conv_states;
+    for_each_conv_channel(pool, [&]<typename Stored>(int stream, int i, int channel) {
       for (int column = 0; column < kHistoryLength; ++column) {
-        history_[stream][column][i] =
-            *layer_.conv_states.at<const T>(slot, channel, first_column + column);
+        history_[stream][column][i] = convert_history<T>(
+            *pool.columns.at<const Stored>(slot, channel, first_column + column));
       }
     });
   }
 
   // Stores the `count` inputs from `first` on.
-  void store_history(const Strided& pool, int slot, int first, int count) const {
+  void store_history(const HistoryPool& pool, int slot, int first, int count) const {
     if (slot < 0) return;
-    for_each_conv_channel([&](int stream, int i, int channel) {
+    for_each_conv_channel(pool, [&]<typename Stored>(int stream, int i, int channel) {
       if (!layer_.owns_history(stream, head_)) return;
       for (int column = 0; column < count; ++column) {
-        *pool.at<T>(slot, channel, column) = input(stream, first + column, i);
+        *pool.columns.at<Stored>(slot, channel, column) =
+            convert_history<Stored>(input(stream, first + column, i));
       }
     });
   }
@@ -112,12 +112,16 @@ class Recurrence {
   }
 
  private:
+  // Calls body<the pool's type>(stream, channel of the head, channel of the pool).
   template <typename Body>
-  void for_each_conv_channel(Body body) const {
+  void for_each_conv_channel(const HistoryPool& pool, Body body) const {
     if (!layer_.conv_weight) return;
-    for (int stream = 0; stream < kConvInputs; ++stream) {
-      for (int i = 0; i < kSize; ++i) body(stream, i, layer_.first_conv_channel(stream, head_) + i);
-    }
+    pool.with_type<T>([&]<typename Stored>() {
+      for (int stream = 0; stream < kConvInputs; ++stream) {
+        for (int i = 0; i < kSize; ++i)
+          body.template operator()<Stored>(stream, i, layer_.first_conv_channel(stream, head_) + i);
+      }
+    });
   }
 
   // The history continues the sequence to the left.

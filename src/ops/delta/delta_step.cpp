@@ -45,7 +45,7 @@ class CheckedDrafts {
     if (conv_states_ && !layer.conv_weight)
       reject("conv_weight", "a tensor, since draft_conv_states is given", "none");
     const int channels = (2 * layer.qk_heads + layer.heads) * kDeltaHeadSize;
-    conv_states_.expect_dtype({layer.dtype})
+    conv_states_.expect_dtype({layer.conv_states.dtype})
         .expect_shape({states_.size(0), states_.size(1), channels, kHistoryLength});
   }
   CheckedDrafts(const CheckedDrafts&) = delete;
@@ -63,7 +63,7 @@ class CheckedDrafts {
                        .value_stride = states_.stride(4),
                        .slots = states_.count(1),
                        .dtype = states_.dtype()},
-            .conv_states = first_row(conv_states_),
+            .conv_states = {first_row(conv_states_), conv_states_.dtype()},
             .state_row_bytes = row_bytes(states_),
             .conv_row_bytes = row_bytes(conv_states_),
             .row_count = states_.count(0)};

@@ -72,39 +72,50 @@ template <typename T, int kTokens>
 struct Histories {
   static constexpr int kColumns = kHistoryLength - 1 + kTokens;
 
-  std::array<std::array<std::array<T, kDeltaHeadSize>, kColumns>, kConvInputs> inputs;
+  using Column = std::array<T, kDeltaHeadSize>;
+
+  std::array<std::array<Column, kColumns>, kConvInputs> inputs;
 
   // A warp takes a stream.
   __device__ void store(const DeltaParams& layer, int slot, int length, int head,
                         int stream) const {
     if (!layer.conv_weight || !layer.owns_history(stream, head)) return;
     if (stream != kValue && !can_form_cluster(layer.group.value())) return;
-    const Strided& pool = layer.conv_states;
-    T* column = pool.at<T>(slot, layer.first_conv_channel(stream, head) + lane_index());
+    const Strided& pool = layer.conv_states.columns;
+    layer.conv_states.with_type<T>([&]<typename Stored>() {
+      auto* column = pool.at<Stored>(slot, layer.first_conv_channel(stream, head) + lane_index());
 #pragma unroll
-    for (int i = 0; i < kColumns; ++i, column += pool.strides[2]) {
-      if (kTokens > 1 && i >= kHistoryLength - 1 + length) break;
-#pragma unroll
-      for (int first = 0; first < kDeltaHeadSize; first += kWarpSize)
-        column[first * pool.strides[1]] = inputs[stream][i][first + lane_index()];
-    }
+      for (int i = 0; i < kColumns; ++i, column += pool.strides[2]) {
+        if (kTokens > 1 && i >= kHistoryLength - 1 + length) break;
+        store_column(column, pool.strides[1], inputs[stream][i]);
+      }
+    });
   }
 
-  // A warp takes a token, and stores the history after it to that slot of `pool`.
-  __device__ void store_draft(const DeltaParams& layer, const Strided& pool, int head,
+  // A warp takes a token, and stores the history after it to that slot of `drafts`.
+  __device__ void store_draft(const DeltaParams& layer, const HistoryPool& drafts, int head,
                               int token) const {
     if (!layer.conv_weight) return;
+    const Strided& pool = drafts.columns;
+    drafts.with_type<T>([&]<typename Stored>() {
 #pragma unroll
-    for (int stream = 0; stream < kConvInputs; ++stream) {
-      if (!layer.owns_history(stream, head)) continue;
-      T* column = pool.at<T>(token, layer.first_conv_channel(stream, head) + lane_index());
+      for (int stream = 0; stream < kConvInputs; ++stream) {
+        if (!layer.owns_history(stream, head)) continue;
+        auto* column =
+            pool.at<Stored>(token, layer.first_conv_channel(stream, head) + lane_index());
 #pragma unroll
-      for (int i = 0; i < kHistoryLength; ++i, column += pool.strides[2]) {
-#pragma unroll
-        for (int first = 0; first < kDeltaHeadSize; first += kWarpSize)
-          column[first * pool.strides[1]] = inputs[stream][token + i][first + lane_index()];
+        for (int i = 0; i < kHistoryLength; ++i, column += pool.strides[2])
+          store_column(column, pool.strides[1], inputs[stream][token + i]);
       }
-    }
+    });
+  }
+
+  // `column` is at the lane's first channel.
+  template <typename Stored>
+  __device__ static void store_column(Stored* column, int64_t stride, const Column& channels) {
+#pragma unroll
+    for (int first = 0; first < kDeltaHeadSize; first += kWarpSize)
+      column[first * stride] = convert_history<Stored>(channels[first + lane_index()]);
   }
 };
 
@@ -124,10 +135,13 @@ class ConvChannel {
     }
     if (!layer.conv_weight) return;
     const int channel = layer.first_conv_channel(kStream, where.head) + where.channel;
-    const T* history = layer.conv_states.at<const T>(request.conv_slot, channel);
+    const Strided& pool = layer.conv_states.columns;
+    layer.conv_states.with_type<T>([&]<typename Stored>() {
+      const auto* history = pool.at<const Stored>(request.conv_slot, channel);
 #pragma unroll
-    for (int i = 0; i < kHistoryLength; ++i)
-      inputs_[i].load(history + (request.first_column + i) * layer.conv_states.strides[2]);
+      for (int i = 0; i < kHistoryLength; ++i)
+        load_as_stored(inputs_[i], history + (request.first_column + i) * pool.strides[2]);
+    });
 #pragma unroll
     for (int tap = 0; tap < kConvWidth; ++tap)
       taps_[tap].load(layer.conv_weight, channel * kConvWidth + tap);
@@ -136,7 +150,13 @@ class ConvChannel {
 
   __device__ void publish(const DeltaParams& layer, const ChannelIndex& where,
                           std::array<TokenInputs, kTokens>& tokens,
-                          Histories<T, kTokens>& histories) const {
+                          Histories<T, kTokens>& histories) {
+    // Rounding waits for the loads, so it was left until the state had been sent for.
+    if (layer.conv_states.dtype == ONEPASS_FLOAT32) {
+#pragma unroll
+      for (int i = 0; i < kHistoryLength; ++i)
+        inputs_[i].set(from_float<T>(inputs_[i].value(ONEPASS_FLOAT32)));
+    }
 #pragma unroll
     for (int i = 1; i < kHistoryLength + kTokens; ++i)
       histories.inputs[kStream][i - 1][where.channel] = inputs_[i].stored();
@@ -153,6 +173,13 @@ class ConvChannel {
   }
 
  private:
+  __device__ static void load_as_stored(StoredFloat<T>& input, const T* source) {
+    input.load(source);
+  }
+  __device__ static void load_as_stored(StoredFloat<T>& input, const float* source) {
+    input.load({source, ONEPASS_FLOAT32});
+  }
+
   [[nodiscard]] __device__ float output(const DeltaParams& layer, int t) const {
     if (!layer.conv_weight) return inputs_[kHistoryLength + t].value();
     float sum = bias_.value(layer.conv_bias.dtype);
@@ -342,6 +369,8 @@ __device__ void audit_draft_row(const DeltaStepParams& params, BadValueLog log, 
 // A thread's part of a head's state: 4 values by 16 keys, so a warp has 16 values. The same
 // elements are in the same thread whichever axis is contiguous, and a value's 128 keys are in 8
 // lanes of one warp.
+//
+// State is float, or uint16_t for both 16-bit types, which only the loads and stores tell apart.
 template <typename State>
 class StateTile {
  public:
@@ -351,29 +380,23 @@ class StateTile {
   [[nodiscard]] __device__ int first_value() const { return first_value_; }
 
   __device__ void load(const StatePool& pool, int slot, int head) {
-    for_each_quad(pool, slot, head, [&](const State* stored, auto element) {
-      const Quad quad = load_quad(stored);
-#pragma unroll
-      for (int i = 0; i < 4; ++i) at(element(i)) = quad[i];
-    });
+    if constexpr (std::is_same_v<State, float>) {
+      load_as<float>(pool, slot, head);
+    } else {
+      pool.with_16_bit_type([&]<typename Stored>() { load_as<Stored>(pool, slot, head); });
+    }
   }
 
   __device__ void store(const StatePool& pool, int slot, int head, const TokenInputs& token) {
     if constexpr (std::is_same_v<State, float>) {
-      for_each_quad(pool, slot, head, [&](float* stored, auto element) {
+      for_each_quad<float>(pool, slot, head, [&](float* stored, auto element) {
         store_streaming(stored,
                         Quad{at(element(0)), at(element(1)), at(element(2)), at(element(3))});
       });
     } else {
       const StateRounding round(checksum(token));
-      for_each_quad(pool, slot, head, [&](BFloat16* stored, auto element) {
-        const auto bits = [&](int i) -> uint32_t {
-          const Element own = element(i);
-          return round(at(own), first_key(own.block) + own.key, first_value_ + own.value).bits;
-        };
-        __stcs(reinterpret_cast<uint2*>(stored),
-               uint2{bits(0) | bits(1) << 16, bits(2) | bits(3) << 16});
-      });
+      pool.with_16_bit_type(
+          [&]<typename Stored>() { store_rounded<Stored>(pool, slot, head, round); });
     }
   }
 
@@ -409,6 +432,28 @@ class StateTile {
     return blocks_[element.block][element.key][element.value];
   }
 
+  template <typename Stored>
+  __device__ void load_as(const StatePool& pool, int slot, int head) {
+    for_each_quad<Stored>(pool, slot, head, [&](const Stored* stored, auto element) {
+      const Quad quad = load_quad(stored);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) at(element(i)) = quad[i];
+    });
+  }
+
+  template <typename Stored>
+  __device__ void store_rounded(const StatePool& pool, int slot, int head, StateRounding round) {
+    for_each_quad<Stored>(pool, slot, head, [&](Stored* stored, auto element) {
+      const auto bits = [&](int i) -> uint32_t {
+        const Element own = element(i);
+        return round.to<Stored>(at(own), first_key(own.block) + own.key, first_value_ + own.value)
+            .bits;
+      };
+      __stcs(reinterpret_cast<uint2*>(stored),
+             uint2{bits(0) | bits(1) << 16, bits(2) | bits(3) << 16});
+    });
+  }
+
   __device__ uint32_t checksum(const TokenInputs& token) {
     uint32_t sum = bits_of(token.streams[kQuery].values[lane_index()]);
 #pragma unroll
@@ -431,10 +476,10 @@ class StateTile {
 
   // Calls body(address, the Element of its ith element) for each run of four that is contiguous in
   // the pool.
-  template <typename Body>
+  template <typename Stored, typename Body>
   __device__ void for_each_quad(const StatePool& pool, int slot, int head, Body body) {
     // NOLINTNEXTLINE(misc-const-correctness): a store writes through it.
-    auto* const corner = pool.at<State>(slot, head, first_key(0), first_value());
+    auto* const corner = pool.at<Stored>(slot, head, first_key(0), first_value());
     if (pool.value_stride == 1) {
 #pragma unroll
       for (int i = 0; i < 16; ++i) {
@@ -687,13 +732,13 @@ __global__ void __maxnreg__(128)
   const ChannelIndex where{
       .request = request, .head = head, .channel = thread_index() % kDeltaHeadSize};
   if (warp < kStepInputWarps / 2) {
-    const ConvChannel<T, kTokens, kQuery> query(layer, where);
-    const ConvChannel<T, kTokens, kValue> value(layer, where);
+    ConvChannel<T, kTokens, kQuery> query(layer, where);
+    ConvChannel<T, kTokens, kValue> value(layer, where);
     request_state();
     query.publish(layer, where, tokens, histories);
     value.publish(layer, where, tokens, histories);
   } else if (warp < kStepInputWarps) {
-    const ConvChannel<T, kTokens, kKey> key(layer, where);
+    ConvChannel<T, kTokens, kKey> key(layer, where);
     GateChannel<T, kTokens, kLowRank> gates(layer, params.low_rank, where);
     request_state();
     key.publish(layer, where, tokens, histories);
@@ -747,7 +792,7 @@ void delta_step_cuda(const DeltaStepParams& params, const DeltaStepPlan& plan, v
       }
     };
     params.layer.states.dtype == ONEPASS_FLOAT32 ? run.template operator()<float>()
-                                                 : run.template operator()<BFloat16>();
+                                                 : run.template operator()<uint16_t>();
   });
 }
 

@@ -37,8 +37,8 @@ struct StepCheckpoint {
 // pool of its own with a slot for each token.
 struct StepDrafts {
   Integers rows;
-  StatePool states;     // Of row 0.
-  Strided conv_states;  // Of row 0: [token, channel, column].
+  StatePool states;         // Of row 0.
+  HistoryPool conv_states;  // Of row 0.
   int64_t state_row_bytes;
   int64_t conv_row_bytes;
   int row_count;
@@ -56,8 +56,10 @@ struct StepDrafts {
     return pool;
   }
 
-  [[nodiscard]] ONEPASS_INLINE Strided conv_states_in(uint32_t row) const {
-    return {static_cast<char*>(conv_states.data) + row * conv_row_bytes, conv_states.strides};
+  [[nodiscard]] ONEPASS_INLINE HistoryPool conv_states_in(uint32_t row) const {
+    HistoryPool pool = conv_states;
+    pool.columns.data = static_cast<char*>(pool.columns.data) + row * conv_row_bytes;
+    return pool;
   }
 };
 

@@ -50,7 +50,7 @@ class KdaPrepare {
     params_ = {.x = x.strided(),
                .weight = weight.float_array(),
                .bias = bias.float_array(),
-               .conv_states = states.strided(),
+               .conv_states = {states.strided(), states.dtype()},
                .offsets = {cu_seqlens_.integers(), tokens, sequences},
                .slots = slots_.integers(),
                .dst_slots = dst_slots_.integers(),

@@ -5,6 +5,7 @@
 // - A *sequence start* computes the first three tokens, which need the history, and stores the new
 //   history. One thread thus does all reading and writing of a channel's state, in that order.
 #include <array>
+#include <type_traits>
 
 #include "core/divisor.h"
 #include "device/float_array.cuh"
@@ -212,19 +213,40 @@ __device__ void run_tile(const KdaPrepareParams& params, Channels<T, kAligned>& 
 
 // ---- Sequence starts ----------------------------------------------------------------------------
 
-template <typename T, bool kAligned>
+// The elements of a column of the pool lie `stride` apart.
+template <typename T, typename Stored>
+__device__ Vector<T> load_history(const Stored* column, int64_t stride) {
+  if constexpr (std::is_same_v<Stored, T>) {
+    return gather_vector(column, stride);
+  } else {
+    return pack<T>(unpack(gather_vector(column, stride)));
+  }
+}
+
+template <typename T, typename Stored>
+__device__ void store_history(Stored* column, int64_t stride, const Vector<T>& history) {
+  if constexpr (std::is_same_v<Stored, T>) {
+    scatter_vector(column, stride, history);
+  } else {
+    const Floats values = unpack(history);
+#pragma unroll
+    for (int i = 0; i < kVectorSize; ++i) column[i * stride] = values[i];
+  }
+}
+
+template <typename Stored, typename T, bool kAligned>
 __device__ void run_sequence_start(const KdaPrepareParams& params, Channels<T, kAligned>& channels,
                                    const ConvSequence& sequence) {
   if (sequence.source < 0) return;
-  const int64_t channel_stride = params.conv_states.strides[1];
+  const Strided& pool = params.conv_states.columns;
 
   // X[t], where the history continues the sequence to the left.
   const auto input = [&](int t) -> Vector<T> {
     if (t >= sequence.length || (t < 0 && !sequence.has_history)) return {};
     if (t >= 0) return load_vector<kAligned>(channels.input(sequence.start + t));
-    return gather_vector(
-        params.conv_states.at<const T>(sequence.source, channels.first(), kHistoryLength + t),
-        channel_stride);
+    return load_history<T>(
+        pool.at<const Stored>(sequence.source, channels.first(), kHistoryLength + t),
+        pool.strides[1]);
   };
   std::array<Vector<T>, kHistoryLength> old_history;
   std::array<Vector<T>, kHistoryLength> vectors;
@@ -244,8 +266,8 @@ __device__ void run_sequence_start(const KdaPrepareParams& params, Channels<T, k
   for (int i = 0; i < kHistoryLength; ++i) {
     if (i < sequence.length) channels.store(sequence.start + i, vectors[i]);
     if (sequence.destination >= 0 && channels.exists()) {
-      scatter_vector(params.conv_states.at<T>(sequence.destination, channels.first(), i),
-                     channel_stride, new_history[i]);
+      store_history(pool.at<Stored>(sequence.destination, channels.first(), i), pool.strides[1],
+                    new_history[i]);
     }
   }
 }
@@ -285,7 +307,9 @@ __global__ void __launch_bounds__(kKdaThreads, 4)
   Channels<T, kAligned> channels(params, head_block);
   // Sequence starts wait on longer chains of loads, so they go first.
   if (job < params.offsets.sequences) {
-    run_sequence_start(params, channels, params.sequence(job));
+    const ConvSequence sequence = params.sequence(job);
+    params.conv_states.with_type<T>(
+        [&]<typename Stored>() { run_sequence_start<Stored>(params, channels, sequence); });
     if (warp_index() == 0) audit_sequence(params, log, job, head_block, head_blocks.value());
   } else {
     run_tile(params, channels, (job - params.offsets.sequences) * kTile);

@@ -22,7 +22,7 @@ struct KdaPrepareParams {
   Strided x;
   FloatArray weight;
   FloatArray bias;
-  Strided conv_states;
+  HistoryPool conv_states;
   PackedOffsets offsets;
   Integers slots;
   Integers dst_slots;

@@ -11,15 +11,16 @@ namespace {
 
 using HeadRow = std::array<float, kDeltaHeadSize>;
 
-template <typename T>
+template <typename T, typename Stored>
 void prepare_sequence(const KdaPrepareParams& params, const ConvSequence& sequence, int head) {
   const int first_channel = head * kDeltaHeadSize;
+  const Strided& pool = params.conv_states.columns;
 
   // X[t], where the history continues the sequence to the left.
   const auto input = [&](int t, int channel) {
     if (t >= 0) return *params.x.at<const T>(sequence.start + t, channel);
     if (!sequence.has_history) return T{};
-    return *params.conv_states.at<const T>(sequence.source, channel, kHistoryLength + t);
+    return convert_history<T>(*pool.at<const Stored>(sequence.source, channel, kHistoryLength + t));
   };
 
   for (int t = 0; t < sequence.length; ++t) {
@@ -42,8 +43,8 @@ void prepare_sequence(const KdaPrepareParams& params, const ConvSequence& sequen
   for (int channel = first_channel; channel < first_channel + kDeltaHeadSize; ++channel) {
     // In place, each column is read before it is overwritten.
     for (int column = 0; column < kHistoryLength; ++column) {
-      *params.conv_states.at<T>(sequence.destination, channel, column) =
-          input(sequence.length - kHistoryLength + column, channel);
+      *pool.at<Stored>(sequence.destination, channel, column) =
+          convert_history<Stored>(input(sequence.length - kHistoryLength + column, channel));
     }
   }
 }
@@ -56,7 +57,9 @@ void prepare_head(const KdaPrepareParams& params, int head) {
   }
   for (int index = 0; index < params.offsets.sequences; ++index) {
     const ConvSequence sequence = params.sequence(index);
-    if (sequence.source >= 0) prepare_sequence<T>(params, sequence, head);
+    if (sequence.source < 0) continue;
+    params.conv_states.with_type<T>(
+        [&]<typename Stored>() { prepare_sequence<T, Stored>(params, sequence, head); });
   }
 }
 

@@ -16,7 +16,7 @@ static_assert(kHistoryThreads == (kConvInputs + 1) * kWarpSize);
 constexpr auto kRules = delta_rules("delta_mixer");
 
 // A lane's channels of one head of q, k or v. They lie a warp apart.
-template <typename T>
+template <typename T, typename Stored>
 class HistoryChannels {
  public:
   static constexpr int kChannels = kDeltaHeadSize / kWarpSize;
@@ -37,11 +37,12 @@ class HistoryChannels {
     for (int i = 0; i < kHistoryLength; ++i) {
       const int t = tokens - kHistoryLength + i;
       if (t < 0 && !sequence_.has_history) continue;
-      const T* row =
-          t >= 0 ? inputs_ + t * token_stride_ : column(sequence_.conv_slot, kHistoryLength + t);
-      const int64_t stride = t >= 0 ? 1 : layer_.conv_states.strides[1];
 #pragma unroll
-      for (int c = 0; c < kChannels; ++c) history[i][c] = row[c * kWarpSize * stride];
+      for (int c = 0; c < kChannels; ++c) {
+        history[i][c] =
+            t >= 0 ? inputs_[t * token_stride_ + c * kWarpSize]
+                   : convert_history<T>(stored(sequence_.conv_slot, kHistoryLength + t, c));
+      }
     }
     return history;
   }
@@ -51,13 +52,14 @@ class HistoryChannels {
     for (int i = 0; i < kHistoryLength; ++i) {
 #pragma unroll
       for (int c = 0; c < kChannels; ++c)
-        column(slot, i)[c * kWarpSize * layer_.conv_states.strides[1]] = history[i][c];
+        stored(slot, i, c) = convert_history<Stored>(history[i][c]);
     }
   }
 
  private:
-  [[nodiscard]] __device__ T* column(int slot, int index) const {
-    return layer_.conv_states.at<T>(slot, first_channel_, index);
+  [[nodiscard]] __device__ Stored& stored(int slot, int column, int c) const {
+    const Strided& pool = layer_.conv_states.columns;
+    return pool.at<Stored>(slot, first_channel_, column)[c * kWarpSize * pool.strides[1]];
   }
 
   const DeltaParams& layer_;
@@ -67,13 +69,13 @@ class HistoryChannels {
   int first_channel_;
 };
 
-template <typename T>
+template <typename T, typename Stored>
 __device__ void store_histories(const DeltaMixerParams& params, int index,
                                 const MixerSequence& sequence, int head) {
   const DeltaParams& layer = params.layer;
   const int stream = warp_index();
   if (!layer.conv_weight || sequence.length == 0 || !layer.owns_history(stream, head)) return;
-  const HistoryChannels<T> channels(layer, sequence, stream, head);
+  const HistoryChannels<T, Stored> channels(layer, sequence, stream, head);
   const auto last = channels.after(sequence.length);
   wait_for_previous_launch();
   for (int entry = 0; entry < params.checkpoints; ++entry) {
@@ -174,7 +176,8 @@ __global__ void __launch_bounds__(kHistoryThreads, 8)
     fill_outputs<T>(params.layer, head, sequence.start, sequence.start + sequence.length,
                     is_padding(params, index) ? 0 : NAN);
   } else if (warp_index() < kConvInputs) {
-    store_histories<T>(params, index, sequence, head);
+    params.layer.conv_states.with_type<T>(
+        [&]<typename Stored>() { store_histories<T, Stored>(params, index, sequence, head); });
   }
   if (warp_index() == kConvInputs) audit_sequence(params, log, index, head);
 }

@@ -122,11 +122,22 @@ class ConvTile {
     const TakenSequence& sequence = chunk.sequence;
     std::array<uint2, kHistoryLength> history{};
     if (sequence.has_history()) {
+      const Strided& pool = layer.conv_states.columns;
+      if (layer.conv_states.dtype == ONEPASS_FLOAT32) [[unlikely]] {
+        // These addresses must not leave the loop over sequences, which has no registers for them.
+        const auto* first = pool.at<const float>(sequence.history_slot, opaque(conv_channel_));
 #pragma unroll
-      for (int i = 0; i < kHistoryLength; ++i) {
-        history[i] =
-            source_.gather(layer.conv_states.at<const T>(sequence.history_slot, conv_channel_, i),
-                           layer.conv_states.strides[1]);
+        for (int i = 0; i < kHistoryLength; ++i) {
+          const auto stored =
+              TokenRows<const float, uint4>::gather(first + i * pool.strides[2], pool.strides[1]);
+          history[i] = pack_quad<T>(unpack_quad<float>(stored));
+        }
+      } else {
+#pragma unroll
+        for (int i = 0; i < kHistoryLength; ++i) {
+          history[i] = source_.gather(pool.at<const T>(sequence.history_slot, conv_channel_, i),
+                                      pool.strides[1]);
+        }
       }
     }
 #pragma unroll

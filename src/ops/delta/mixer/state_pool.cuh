@@ -1,6 +1,7 @@
 // How and when a state warp's strip of the state moves between its registers and the pool.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <utility>
 
@@ -16,14 +17,10 @@ class DirectStrip {
       : pool_(pool), head_(head), first_value_(first_value) {}
 
   __device__ void load(StateRegisters& state, int slot) const {
-    const auto load_element = [](float& own, const auto& stored, int, int) {
-      own = to_float(stored);
-    };
-    if (pool_.dtype == ONEPASS_FLOAT32) {
-      for_each_element<float>(state, slot, load_element);
-    } else {
-      for_each_element<BFloat16>(state, slot, load_element);
-    }
+    pool_.with_type([&]<typename State>() {
+      for_each_element<State>(
+          slot, [&](State stored, int tile, int e) { state.tiles[tile][e] = to_float(stored); });
+    });
   }
 
   // The cluster's state warps share the cache lines among them.
@@ -37,44 +34,71 @@ class DirectStrip {
       if (pool_.dtype == ONEPASS_FLOAT32) {
         prefetch_to_l2(pool_.at<float>(slot, head_, key, value));
       } else {
-        prefetch_to_l2(pool_.at<BFloat16>(slot, head_, key, value));
+        prefetch_to_l2(pool_.at<uint16_t>(slot, head_, key, value));
       }
     }
   }
 
   // `query` is the last token's, as it is stored.
-  __device__ void store(StateRegisters& state, int slot, const uint16_t* query) const {
+  __device__ void store(const StateRegisters& state, int slot, const uint16_t* query) const {
     if (pool_.dtype == ONEPASS_FLOAT32) {
-      for_each_element<float>(state, slot,
-                              [](float own, float& stored, int, int) { stored = own; });
+      for_each_element<float>(
+          slot, [&](float& stored, int tile, int e) { stored = state.tiles[tile][e]; });
       return;
     }
     uint32_t checksum = query[lane_index()];
 #pragma unroll
     for (int e = 0; e < kDeltaHeadSize / 2; ++e) checksum += bits_of(state.tiles[e / 4][e % 4]);
-    const StateRounding round(sum_warp(static_cast<int>(checksum)));
-    for_each_element<BFloat16>(state, slot, [&](float own, BFloat16& stored, int key, int value) {
-      stored = round(own, key, value);
+    const StateRounding rounding(sum_warp(static_cast<int>(checksum)));
+
+    // Both types share their stores. A copy for each makes float16's loop over chunks spill.
+    Pairs pairs;
+    pool_.with_16_bit_type([&]<typename State>() { pairs = round_pairs<State>(state, rounding); });
+    for_each_element<uint16_t>(slot, [&](uint16_t& stored, int tile, int e) {
+      stored = static_cast<uint16_t>(pairs[tile][e / 2] >> e % 2 * 16);
     });
   }
 
  private:
-  // Calls body(the thread's element, the pool's, key, value).
-  template <typename State, typename Body>
-  __device__ void for_each_element(StateRegisters& state, int slot, Body body) const {
+  static constexpr int kTiles = kDeltaHeadSize / 8;
+
+  using Pairs = std::array<std::array<uint32_t, 2>, kTiles>;  // Of keys, by tile and row.
+
+  // The key and the value of the thread's first element.
+  [[nodiscard]] __device__ std::pair<int, int> first_element() const {
     const int lane = late_lane_index();
-    const int key = lane % 4 * 2;
-    const int value = first_value_ + lane / 4;
+    return {lane % 4 * 2, first_value_ + lane / 4};
+  }
+
+  template <typename State>
+  [[nodiscard]] __device__ Pairs round_pairs(const StateRegisters& state,
+                                             StateRounding rounding) const {
+    const auto [key, value] = first_element();
+    Pairs pairs{};
+#pragma unroll
+    for (int tile = 0; tile < kTiles; ++tile) {
+#pragma unroll
+      for (int e = 0; e < 4; ++e) {
+        const auto rounded =
+            rounding.to<State>(state.tiles[tile][e], key + tile * 8 + e % 2, value + e / 2 * 8);
+        pairs[tile][e / 2] |= uint32_t{rounded.bits} << e % 2 * 16;
+      }
+    }
+    return pairs;
+  }
+
+  // Calls body(the pool's element, tile, element of that tile) for each that the thread holds.
+  template <typename State, typename Body>
+  __device__ void for_each_element(int slot, Body body) const {
+    const auto [key, value] = first_element();
     // NOLINTNEXTLINE(misc-const-correctness): a store writes through it.
     auto* corner = pool_.at<State>(slot, head_, key, value);
     const int64_t key_stride = pool_.keys.strides[2];
 #pragma unroll
-    for (int tile = 0; tile < kDeltaHeadSize / 8; ++tile, corner += 8 * key_stride) {
+    for (int tile = 0; tile < kTiles; ++tile, corner += 8 * key_stride) {
 #pragma unroll
-      for (int e = 0; e < 4; ++e) {
-        body(state.tiles[tile][e], corner[e % 2 * key_stride + e / 2 * (8 * pool_.value_stride)],
-             key + tile * 8 + e % 2, value + e / 2 * 8);
-      }
+      for (int e = 0; e < 4; ++e)
+        body(corner[e % 2 * key_stride + e / 2 * (8 * pool_.value_stride)], tile, e);
     }
   }
 
