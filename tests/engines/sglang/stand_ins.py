@@ -42,6 +42,7 @@ _PACKAGES = {
 # Triton's interpreter runs these.
 _BOOKKEEPING = {
     "_fused_conv_window_scatter_multi_kernel",
+    "_fused_conv_window_scatter_with_mask_kernel",
     "_fused_dsa_decode_metadata_kernel",
     "_fused_dsa_decode_metadata_kpool_kernel",
     "_fused_dsa_target_verify_metadata_kernel",

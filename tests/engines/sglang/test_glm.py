@@ -257,9 +257,9 @@ def test_an_fp8_latent_cache(launcher):
     assert_every_layer_ran(run.ranks[0])
 
 
-def test_16_bit_states_leave_only_kda(launcher):
-    run = launcher.run(GLM, [ONE], mamba_ssm_dtype="bfloat16")
-    reason = "SGLang: expected states of torch.float32, got torch.bfloat16"
+def test_histories_of_the_other_16_bit_type_leave_only_kda(launcher):
+    run = launcher.run(GLM, [ONE], environment={"SGLANG_MAMBA_CONV_DTYPE": "float16"})
+    reason = "SGLang: delta_mixer: conv_states: expected bfloat16 or float32, got float16"
     assert run.table == ALL_TAKEN | {"kda": reason}
     assert run.operations == {*BESIDE_KDA, *FEW_TOKENS, "route"}
 

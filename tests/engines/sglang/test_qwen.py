@@ -149,12 +149,19 @@ def test_verification_stays_the_engines_when_it_keeps_no_drafts_states(launcher)
     assert run.operations == {"delta_mixer", "linear"}
 
 
-def test_16_bit_states_leave_the_stage(launcher):
-    run = launcher.run(QWEN3_NEXT, [ONE], mamba_ssm_dtype="bfloat16", **NO_GRAPHS)
-    assert run.table == TAKEN | {
-        "gdn": "SGLang: expected states of torch.float32, got torch.bfloat16"
-    }
-    assert run.operations == {"route", "moe", "linear"}
+def test_float16_states_and_float32_histories(launcher):
+    run = launcher.run(
+        QWEN3_NEXT,
+        [ONE],
+        environment={"SGLANG_MAMBA_CONV_DTYPE": "float32"},
+        mamba_ssm_dtype="float16",
+        **NO_GRAPHS,
+        **MTP,
+        **KEEP_DRAFTS,
+    )
+    assert run.table == TAKEN
+    assert_every_layer_ran(run.ranks[0])
+    assert_same_values(run, cold_pass(launcher, QWEN3_NEXT, [ONE], **ATTENTION))
 
 
 def test_two_ranks_make_the_collectives_that_they_make_without_the_plugin(launcher):

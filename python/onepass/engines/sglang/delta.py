@@ -161,9 +161,6 @@ class Layer(ABC):
     def require_support(self, dtype: torch.dtype) -> None:
         """Leave the stage unless every kind of call can run."""
         states = self._cache().temporal
-        # The operations would round a 16-bit pool stochastically, which the engine does not.
-        if states.dtype != torch.float32:
-            raise UnservedError(f"expected states of torch.float32, got {states.dtype}")
 
         def bind(op: Callable[..., Tensor], tokens: int) -> partial[Tensor]:
             hidden_states = states.new_zeros((tokens, self.module.hidden_size), dtype=dtype)
