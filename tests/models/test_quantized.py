@@ -40,7 +40,8 @@ OPS = {
     "deepseek_v4": {"sparse_attention", "select_keys", "fp8_ffn", "moe"},
 }
 # The calls of `linear` in a prompt. Q, K and V share one, and a KDA layer's six projections two.
-LINEARS = {"qwen3": 4, "glm5_next": 11, "deepseek_v32": 6, "deepseek_v4": 12}
+# One more dequantises each kv_b_proj.
+LINEARS = {"qwen3": 4, "glm5_next": 13, "deepseek_v32": 8, "deepseek_v4": 12}
 
 each_family = pytest.mark.parametrize("family", FAMILIES)
 

@@ -24,7 +24,7 @@ from models.quantized import (
     quantize_fp8,
     round_activations,
 )
-from onepass.models.expansion import absorb, expand
+from onepass.models.expansion import Expansion
 from onepass.models.projections import project
 
 pytestmark = pytest.mark.filterwarnings("ignore:onepass.patch replaced nothing")
@@ -161,12 +161,13 @@ def test_experts_with_each_gate(scale_type, alpha, device):
 def test_each_head_gets_its_rows_of_kv_b_proj(scale_type, device):
     layer = _linear(5 * 72, scale_type, bias=False).to(device)
     _patch(layer)
+    expansion = Expansion(layer, 40, 32, torch.bfloat16)
     keys, values = layer.exact.to(device).unflatten(0, (5, 72)).split((40, 32), dim=1)
     q, latents = _randn(3, 5, 40, device=device), _randn(3, 5, INPUTS, device=device)
     expected = torch.einsum("thd,hdl->thl", q.float(), keys)
-    assert row_errors(absorb(layer, q), expected).max() < ROUNDING
+    assert row_errors(expansion.absorb(q), expected).max() < ROUNDING
     expected = torch.einsum("thl,hdl->thd", latents.float(), values)
-    assert row_errors(expand(layer, latents, 32), expected).max() < ROUNDING
+    assert row_errors(expansion.expand(latents), expected).max() < ROUNDING
 
 
 class _Subclass(FP8Linear):

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from onepass.attention import sparse_append, sparse_attention
-from onepass.models.expansion import EXPANSION, absorb, expand, expansion_difference
+from onepass.models.expansion import EXPANSION, Expansion, expansion_difference
 from onepass.models.layers import project_normalized
 from onepass.models.projections import is_unobserved, project_one
 from onepass.models.rotation import Rotation
@@ -59,7 +59,8 @@ class FusedLatentAttention(FusedSparseAttention):
         run = tokens = x.shape[1]
         if len(x) * tokens > _QUERY_RUN and all(map(is_unobserved, (self.q_b_proj, self.o_proj))):
             run = max(_QUERY_RUN // len(x), 1)
-        queries, index_queries = self._queries(q_latent, run, rotation)
+        expansion = Expansion(self.kv_b_proj, self.qk_nope_head_dim, self.v_head_dim, latent.dtype)
+        queries, index_queries = self._queries(q_latent, run, expansion, rotation)
 
         latents = layer.rows("latents", x, latent.shape[2], step)
         pages = latents[:, :, None]
@@ -72,7 +73,9 @@ class FusedLatentAttention(FusedSparseAttention):
             raise ValueError("prev_topk_indices: a layer with no indexer needs an earlier layer's")
 
         runs = (tensor.split(run, dim=1) for tensor in selection)
-        results = [self._attend_run(pages, *run) for run in zip(queries, *runs, strict=True)]
+        results = [
+            self._attend_run(pages, expansion, *run) for run in zip(queries, *runs, strict=True)
+        ]
         return results[0] if len(results) == 1 else torch.cat(results, dim=1), selection
 
     def _cached(self, projected: Tensor, rotation: Rotation | None) -> Tensor:
@@ -86,17 +89,19 @@ class FusedLatentAttention(FusedSparseAttention):
         )
 
     def _queries(
-        self, q_latent: Tensor, run: int, rotation: Rotation | None
+        self, q_latent: Tensor, run: int, expansion: Expansion, rotation: Rotation | None
     ) -> tuple[Iterable[Tensor], list[Tensor]]:
         """Return the absorbed queries of each run of tokens, and the indexer's if there is one."""
         norm, others = self.q_a_layernorm, [] if self.indexer is None else [self.indexer.wq_b]
         if run >= q_latent.shape[1]:
             products = list(project_normalized(norm, [self.q_b_proj, *others], q_latent))
-            return [self._absorb(products.pop(0), rotation)], products
+            return [self._absorb(products.pop(0), expansion, rotation)], products
         q_latent = norm(q_latent)
         # A run's queries are made only when it attends, so that a long prompt never holds them all.
         queries = (
-            self._absorb(self.q_b_proj(part), rotation and rotation.run(index * run, run))
+            self._absorb(
+                self.q_b_proj(part), expansion, rotation and rotation.run(index * run, run)
+            )
             for index, part in enumerate(q_latent.split(run, dim=1))
         )
         return queries, [layer(q_latent) for layer in others]
@@ -116,16 +121,18 @@ class FusedLatentAttention(FusedSparseAttention):
         """Store the indexer's new keys, and choose each token's rows of ``latents``."""
         raise NotImplementedError
 
-    def _absorb(self, q: Tensor, rotation: Rotation | None) -> Tensor:
+    def _absorb(self, q: Tensor, expansion: Expansion, rotation: Rotation | None) -> Tensor:
         q, size = q.unflatten(2, (-1, self.qk_head_dim)), self.qk_nope_head_dim
-        absorbed = absorb(self.kv_b_proj, q[..., :size].flatten(0, 1))
+        absorbed = expansion.absorb(q[..., :size].flatten(0, 1))
         if rotation is None:
             return absorbed
         return torch.cat([absorbed, rotation.rotate(q[..., size:]).flatten(0, 1)], 2)
 
-    def _attend_run(self, pages: Tensor, q: Tensor, rows: Tensor, counts: Tensor) -> Tensor:
+    def _attend_run(
+        self, pages: Tensor, expansion: Expansion, q: Tensor, rows: Tensor, counts: Tensor
+    ) -> Tensor:
         out = sparse_attention(
             q, pages, rows.flatten(0, 1), lengths=counts.flatten(), scale=self.scaling
         )
-        values = expand(self.kv_b_proj, out, self.v_head_dim)
+        values = expansion.expand(out)
         return project_one(self.o_proj, values.flatten(1).unflatten(0, counts.shape))
