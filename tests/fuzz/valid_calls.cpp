@@ -350,7 +350,8 @@ void kda_prepare(Draft& call) {
   call.reads("x", args.x, types.activation, {tokens, channels});
   call.reads_whole("weight", args.weight, types.weight, {channels, 4});
   call.may_read("bias", args.bias, types.weight, {channels});
-  call.writes("conv_states", args.conv_states, types.activation,
+  call.writes("conv_states", args.conv_states,
+              call.choose.pick("history_dtype", {types.activation, kFloat}),
               {slots, channels, call.choose.size("columns", {3, 5})});
   packed_sequences(call, args, types.index, sequences);
   call.may_read("dst_slots", args.dst_slots, types.index, {sequences});
@@ -377,7 +378,7 @@ const onepass_delta_tensors& delta_layer(Draft& call, Args& args, const Types& t
   call.reads("beta", tensors.beta, types.weight, {tokens, heads});
   call.writes("out", tensors.out, types.activation, values);
   call.updates("states", tensors.states,
-               call.choose.pick("state_dtype", {kFloat, ONEPASS_BFLOAT16}),
+               call.choose.pick("state_dtype", {kFloat, ONEPASS_BFLOAT16, ONEPASS_FLOAT16}),
                {slots, heads, 128, 128}, writes_pools);
 
   const bool convolves = call.choose.flag("conv_weight");
@@ -385,7 +386,8 @@ const onepass_delta_tensors& delta_layer(Draft& call, Args& args, const Types& t
   call.reads_whole("conv_weight", layer.conv_weight, types.weight, {channels, 4}, convolves);
   call.reads("conv_bias", layer.conv_bias, types.weight, {channels},
              call.choose.flag("conv_bias") && convolves);
-  call.updates("conv_states", tensors.conv_states, types.activation,
+  call.updates("conv_states", tensors.conv_states,
+               call.choose.pick("history_dtype", {types.activation, kFloat}),
                {call.choose.size("conv_pool", {slots, 2}), channels, columns}, writes_pools,
                convolves);
   call.reads("conv_slots", tensors.conv_slots, types.index, {sequences}, has_conv_slots);
@@ -438,7 +440,7 @@ void delta_step(Draft& call) {
   call.writes("draft_states", args.draft_states, tensors.states.dtype,
               {rows, each, sizes.heads, 128, 128}, drafts);
   call.reads("draft_rows", args.draft_rows, types.index, {sizes.sequences}, drafts);
-  call.writes("draft_conv_states", args.draft_conv_states, types.activation,
+  call.writes("draft_conv_states", args.draft_conv_states, tensors.conv_states.dtype,
               {rows, each, sizes.channels, 3},
               drafts && tensors.conv_states.dtype != ONEPASS_ABSENT);
   const Shape low_rank{sizes.heads * 128, 128};
