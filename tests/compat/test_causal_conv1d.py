@@ -188,6 +188,21 @@ def test_ring_buffers(channels, width, columns, tokens, slots):
     assert_guards_intact(pool)
 
 
+@each_count
+@pytest.mark.parametrize(("width", "columns"), [(3, 2), (4, 3), (4, 5)])
+@pytest.mark.parametrize("is_ring", [False, True])
+def test_a_float32_pool_acts_as_one_of_the_activations_type(channels, width, columns, is_ring):
+    x, weight, pool = (
+        _random(2, channels, 2),
+        _random(channels, width),
+        _random(3, channels, columns),
+    )
+    wide, places = pool.float(), (torch.tensor([4, 0]) if is_ring else None, torch.tensor([2, -1]))
+    out = causal_conv1d_update(x, wide, weight, None, None, *places)
+    assert_same_bits(out, causal_conv1d_update(x, pool, weight, None, None, *places))
+    assert_same_bits(wide, pool.float())
+
+
 def test_a_ring_in_a_bad_slot_is_reported(device):
     x, pool = _random(1, CHANNELS), _random(2, CHANNELS, 4)
     before, places = pool.clone(), (torch.tensor([5]), torch.tensor([2]))
