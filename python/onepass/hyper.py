@@ -136,7 +136,7 @@ def hyper_connection(
         _, hidden, _ = hyper_connection(streams, update, mix, read=final_read)
 
     A token's bits depend on that token alone, and are the same whether the halves share a call or
-    not. The leading axes of each tensor, such as ``[B, S]``, must be viewable as one.
+    not. The leading axes of each result, such as ``[B, S]``, must be viewable as one.
 
     Args:
         streams: float16 or bfloat16 ``[..., 4, D]``, with ``D`` a multiple of 8 up to 8192.
