@@ -341,6 +341,22 @@ def test_the_graph_decoder_runs_an_unsafe_model_eagerly(kind, device, graphs):
     assert not graphs["replay"]
 
 
+@pytest.mark.cuda
+@pytest.mark.parametrize("family", ["qwen3", "glm5_next", "deepseek_v4"])
+def test_dependent_launch_gets_its_own_graph_with_the_same_bits(family, monkeypatch):
+    graphs, was_on = count_graphs(monkeypatch, "cuda"), onepass.dependent_launch()
+    model, ids, logits = patched(tiny(family).cuda()), random_ids(1, 4, "cuda"), []
+    monkeypatch.setattr(stage, "_EAGER_STEPS", 1)
+    try:
+        for is_on in (False, True):
+            onepass.set_dependent_launch(is_on)
+            logits.append(logits_of(generate(model, ids)))
+    finally:
+        onepass.set_dependent_launch(was_on)
+    assert torch.equal(*logits)
+    assert graphs == {"capture": 2, "replay": 12}
+
+
 def test_inference_mode_comes_and_goes(llama, device, graphs):
     ids = random_ids(1, 4, device)
     for is_on in (True, False, True):

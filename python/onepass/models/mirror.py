@@ -1,7 +1,7 @@
 """A static mirror of a dynamic cache, on which a graph can decode.
 
-While the mirror serves a cache, that cache's tensors are views of its own. So the cache is as full
-after each step as an eager step would have left it, and it stays valid if ``generate`` fails.
+While the mirror serves a cache, that cache's tensors are views of its own. So the cache is up to
+date after each step, and it stays valid if ``generate`` fails.
 """
 
 import copy
@@ -24,7 +24,8 @@ from onepass.models.cache import ReservedLayer, Slots, is_plain_cache
 from onepass.models.snapshot import Attributes
 from onepass.models.sparse_cache import SparseLayer
 
-_LEAST_SLOTS = 512  # Of all rows together. A capture takes a few steps' time, and serves so many.
+# Each mirror needs a capture, so it should last for many steps, without wasting much on many rows.
+_LEAST_SLOTS = 512
 _LEAST_STRIDE = 32
 
 
@@ -228,7 +229,7 @@ def _is_known(layer: Any) -> bool:
 def _traits(layer: Any) -> Hashable:
     if type(layer) is SparseLayer:
         return tuple(layer.tensors)
-    return type(layer), _window(layer)
+    return type(layer).__name__, _window(layer)
 
 
 def _tensors(static: Any) -> list[Tensor]:

@@ -144,9 +144,10 @@ class Stage:
 
 def _traits(arguments: Mapping[str, Any]) -> Hashable | None:
     """Return ``Form.arguments``, or None unless each row has one token, with its position."""
-    ids, traits = arguments.get("input_ids"), []
+    ids = arguments.get("input_ids")
     if ids is None or ids.shape[1:] != (1,) or arguments.get("position_ids") is None:
         return None
+    traits: list[Hashable] = []
     for name, value in arguments.items():
         if isinstance(value, Tensor) and value.device == ids.device:
             traits.append((name, (value.shape, value.dtype)))

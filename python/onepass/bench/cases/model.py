@@ -257,9 +257,9 @@ class Generate(Decode):
         def repeat_the_prompt(ids: Tensor, scores: Tensor) -> Tensor:
             return scores.scatter(1, ids[:, -self.tokens, None], torch.inf)
 
-        options = {"return_dict_in_generate": True, "output_logits": True, "do_sample": False}
-        options |= {"logits_processor": [repeat_the_prompt], "max_new_tokens": _NEW_TOKENS[1]}
-        return lambda: inputs.model.generate(inputs.ids, **options).logits
+        outputs = {"return_dict_in_generate": True, "output_logits": True}
+        text = {"logits_processor": [repeat_the_prompt], "max_new_tokens": _NEW_TOKENS[1]}
+        return lambda: inputs.model.generate(inputs.ids, **text, **outputs).logits
 
     def wall_time(self, peer: str | None = None) -> WallTime:
         """Time both calls on one model."""
