@@ -410,6 +410,7 @@ def test_a_short_call_does_not_capture(llama, device, monkeypatch):
     generate(llama, ids, 4)
     assert not graphs
     generate(llama, ids, 5)
+    generate(llama, ids, 4)
     assert graphs == {"capture": 1, "replay": 4}
 
 

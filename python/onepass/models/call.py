@@ -11,7 +11,7 @@ from onepass.models.capturable import capture_obstacle, unknown_code
 from onepass.models.graph import Recorder, can_record
 from onepass.models.mirror import detach
 from onepass.models.snapshot import Placement, Settings
-from onepass.models.stage import Form, Stage, form_of, logger
+from onepass.models.stage import Form, Stage, can_repay, form_of, logger
 
 _KEPT_SHARE = 0.04  # Of the weights' memory.
 _LEAST_KEPT_BYTES = 32 << 20
@@ -82,12 +82,13 @@ class Store:
         """
         name = next((name for name in _CACHE_NAMES if name in output), None)
         is_plain = name and _RECORDS.isdisjoint(output.keys()) and config.num_beams == 1
-        if config.disable_compile or config.is_assistant or not is_plain:
+        steps = config.max_length - tokens - 1  # A call with few would only pay for the mirror.
+        if config.disable_compile or config.is_assistant or not (is_plain and can_repay(steps)):
             return {}
         if not can_record(model.device):
             self.clear()
             return {}
-        return {output[name]: Call(self, type(output), str(name), config.max_length - tokens - 1)}
+        return {output[name]: Call(self, type(output), str(name), steps)}
 
     def stages(self, model: nn.Module) -> Stages | None:
         """Return those for the model as it is now, or None if it must run eagerly."""

@@ -40,6 +40,11 @@ class Form(NamedTuple):
     modes: Hashable
 
 
+def can_repay(steps: int) -> bool:
+    """Return whether so many replays save the time of a capture."""
+    return steps >= _STEPS_TO_REPAY
+
+
 def form_of(
     cache: Cache, mask: Any, arguments: Mapping[str, Any], *, takes_padding: bool
 ) -> Form | None:
@@ -121,7 +126,7 @@ class Stage:
             self.mirror.count_step()
             return logits
 
-        if self._graph is None and self._eager_steps <= 0 and steps_left >= _STEPS_TO_REPAY:
+        if self._graph is None and self._eager_steps <= 0 and can_repay(steps_left):
             assert self._logits is not None
             logits = torch.empty_like(self._logits)
             try:
