@@ -216,22 +216,19 @@ class Producer {
   // In MXFP4, a lane serves a row of each half.
   __device__ void copy_row_scales(const Product& product, const WorkTile& tile, int k_block,
                                   int slot) const {
-    const std::array sources{product.row_scales(tile, 0, place_) + 4 * k_block,
-                             product.row_scales(tile, 1, place_) + 4 * k_block};
-    const auto words = [&](int half) {
-      return shared_address(&Storage::get().scales[slot][half * kWeightBlock + place_]);
-    };
-    if (product.has_whole_scale_words) {
-      copy_word_async(words(0), sources[0]);
-      copy_word_async(words(1), sources[1]);
-      return;
-    }
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const int skew = skew_of(sources[half]);
-      const int left = skew + not_negative(product.columns) / kMxfp4GroupSize - 4 * k_block;
-      copy_scale_word(words(half), sources[half] - skew, left);
-      if (skew != 0) copy_scale_word(words(half) + 4, sources[half] - skew + 4, left - 4);
+      const SharedAddress words =
+          shared_address(&Storage::get().scales[slot][half * kWeightBlock + place_]);
+      const uint8_t* first = product.row_scales(tile, half, place_) + 4 * k_block;
+      if (product.has_whole_scale_words) {
+        copy_word_async(words, first);
+        continue;
+      }
+      const int skew = skew_of(first);
+      const int left = skew + product.columns / kMxfp4GroupSize - 4 * k_block;
+      copy_scale_word(words, first - skew, left);
+      if (skew != 0) copy_scale_word(words + 4, first - skew + 4, left - 4);
     }
   }
 
