@@ -135,13 +135,7 @@ class ConvChannel {
     }
     if (!layer.conv_weight) return;
     const int channel = layer.first_conv_channel(kStream, where.head) + where.channel;
-    const Strided& pool = layer.conv_states.columns;
-    layer.conv_states.with_type<T>([&]<typename Stored>() {
-      const auto* history = pool.at<const Stored>(request.conv_slot, channel);
-#pragma unroll
-      for (int i = 0; i < kHistoryLength; ++i)
-        load_as_stored(inputs_[i], history + (request.first_column + i) * pool.strides[2]);
-    });
+    load_history(layer.conv_states, request.conv_slot, channel, request.first_column);
 #pragma unroll
     for (int tap = 0; tap < kConvWidth; ++tap)
       taps_[tap].load(layer.conv_weight, channel * kConvWidth + tap);
@@ -173,11 +167,15 @@ class ConvChannel {
   }
 
  private:
-  __device__ static void load_as_stored(StoredFloat<T>& input, const T* source) {
-    input.load(source);
-  }
-  __device__ static void load_as_stored(StoredFloat<T>& input, const float* source) {
-    input.load({source, ONEPASS_FLOAT32});
+  // All else waits for these loads, so no branch on the type precedes them.
+  __device__ void load_history(const HistoryPool& pool, uint32_t slot, uint32_t channel,
+                               uint32_t first_column) {
+    const auto& strides = pool.columns.strides;
+    FloatArray column = FloatArray{pool.columns.data, pool.dtype}.from(
+        slot * strides[0] + channel * strides[1] + first_column * strides[2]);
+#pragma unroll
+    for (int i = 0; i < kHistoryLength; ++i, column = column.from(strides[2]))
+      inputs_[i].load(column);
   }
 
   [[nodiscard]] __device__ float output(const DeltaParams& layer, int t) const {
