@@ -12,7 +12,7 @@ from transformers import GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast
 from models.families import GLM, VOCABULARY, tiny_llama
 from onepass import cli, demo
 from onepass.demo import checkpoint, glm_slice, ops
-from onepass.models import layers
+from onepass.models.fused import layers
 
 DENSE = {"mlp_layer_types": ["dense"] * GLM["num_hidden_layers"]}
 

@@ -6,7 +6,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from onepass.models import call, decoder, graph, padding, stage
+from onepass.models import padding
+from onepass.models.graphs import call, decoder, graph, stage
 
 _WAITS = (torch.ops.aten._local_scalar_dense.default, torch.ops.aten.nonzero.default)
 

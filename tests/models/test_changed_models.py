@@ -23,7 +23,7 @@ from models.harness import (
     row_errors,
     run_steps,
 )
-from onepass.models import latent
+from onepass.models.fused import latent
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*running transformers' attention")
 

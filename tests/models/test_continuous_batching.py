@@ -11,7 +11,7 @@ from transformers import CompileConfig, ContinuousBatchingConfig, GenerationConf
 import onepass
 from models.families import tiny, tiny_llama
 from models.harness import narrowed, patched, random_ids
-from onepass.models import paged
+from onepass.models.batching import paged
 
 NEW_TOKENS = 12
 PAGE = 16

@@ -20,8 +20,8 @@ from models.harness import (
     row_errors,
     run_steps,
 )
-from onepass.models import projections
-from onepass.models.projections import FEW_TOKENS, project, project_one
+from onepass.models.fused import projections
+from onepass.models.fused.projections import FEW_TOKENS, project, project_one
 
 # The calls of `linear` in a step. Too few heads keep the tiny delta layers from being merged.
 LINEARS = {

@@ -17,8 +17,8 @@ from models.harness import (
     row_errors,
     run_steps,
 )
-from onepass.models.decoder import _static_cache
-from onepass.models.drafts import STOCK_TAKES_BACK_STATES
+from onepass.models.caches.drafts import STOCK_TAKES_BACK_STATES
+from onepass.models.graphs.decoder import _static_cache
 
 STATEFUL = ["qwen3_5", "kimi_linear", *SPARSE]
 NEW_TOKENS = 14

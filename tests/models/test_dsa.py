@@ -17,7 +17,7 @@ from models.harness import (
     random_ids,
     run_steps,
 )
-from onepass.models import latent
+from onepass.models.fused import latent
 
 both = pytest.mark.parametrize("family", ["deepseek_v32", "glm_moe_dsa"])
 

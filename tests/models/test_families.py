@@ -74,7 +74,7 @@ def test_prefill_and_32_decode_steps(family, device):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_ops_take_the_sizes_of_the_published_model(family):
-    adapter = importlib.import_module(f"onepass.models.{family}").ADAPTER
+    adapter = importlib.import_module(f"onepass.models.families.{family}").ADAPTER
     classes = {stock_class(fused): fused for fused in adapter.fused}
     with torch.device("meta"):
         modules = adapter.backbone(adapter.backbone.config_class()).modules()

@@ -19,8 +19,8 @@ from models.families import FAMILIES, KINDS, VOCABULARY, tiny, tiny_llama
 from models.harness import left_padding, patched, random_ids, row_errors
 from models.quantized import write_family
 from models.recorded_graph import count_graphs
-from onepass.models import call, mirror, stage
-from onepass.models.graph import Recorder
+from onepass.models.graphs import call, mirror, stage
+from onepass.models.graphs.graph import Recorder
 from onepass.models.step import cache_keyword
 
 STEPS = 8

@@ -16,7 +16,7 @@ from models.harness import (
     row_errors,
     run_steps,
 )
-from onepass.models import latent
+from onepass.models.fused import latent
 
 
 @pytest.mark.heavy

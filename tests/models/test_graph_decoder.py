@@ -18,7 +18,7 @@ from models.harness import (
     patched,
     random_ids,
 )
-from onepass.models.snapshot import Settings
+from onepass.models.graphs.snapshot import Settings
 
 
 @pytest.mark.parametrize("family", KINDS)

@@ -15,7 +15,7 @@ from models.harness import (
     run_steps,
     same_keys,
 )
-from onepass.models.decoder import _static_cache
+from onepass.models.graphs.decoder import _static_cache
 
 LENGTHS = [29, 1, 3, 18]
 

@@ -24,8 +24,8 @@ from models.quantized import (
     quantize_fp8,
     round_activations,
 )
-from onepass.models.expansion import Expansion
-from onepass.models.projections import project
+from onepass.models.fused.projections import project
+from onepass.models.quantized.expansion import Expansion
 
 pytestmark = pytest.mark.filterwarnings("ignore:onepass.patch replaced nothing")
 

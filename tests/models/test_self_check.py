@@ -35,7 +35,7 @@ def _scale_result(monkeypatch, owner, factor, method="forward"):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_family_passes_with_room_under_its_full_size_config(family, monkeypatch):
-    adapter = importlib.import_module(f"onepass.models.{family}").ADAPTER
+    adapter = importlib.import_module(f"onepass.models.families.{family}").ADAPTER
     monkeypatch.setattr(self_check, "_TOLERANCE", self_check._TOLERANCE / 3)
     assert self_check.self_check(adapter, adapter.backbone.config_class()) == {}
 
@@ -58,7 +58,7 @@ def test_each_family_passes_with_room_under_its_full_size_config(family, monkeyp
 )
 def test_a_class_with_new_arithmetic_is_left_alone(family, changed, factor, expected, monkeypatch):
     model, ids = tiny(family, **{"index_topk": 32} if "v4" in family else {}), random_ids(2, 12)
-    importlib.import_module(f"onepass.models.{family}")
+    importlib.import_module(f"onepass.models.families.{family}")
     _scale_result(monkeypatch, type(model.get_submodule(changed)), factor)
     assert _failed(onepass.patch(narrowed(model))) == expected
     assert check_patched(model, lambda m: m(ids, use_cache=False)[0])

@@ -8,7 +8,7 @@ from transformers import DynamicCache
 
 from models.families import SPARSE, tiny, tiny_glm
 from models.harness import left_padding, narrowed, patched, random_ids, row_errors, run_steps
-from onepass.models.decoder import _static_cache
+from onepass.models.graphs.decoder import _static_cache
 from support.compare import assert_same_bits
 
 

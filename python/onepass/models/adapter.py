@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from onepass.models.children import Kind, child_at, has_hooks, is_of_kind, is_plain, with_children
+from onepass.models.fused.projections import align, export_apart, merge, project, separate
 from onepass.models.padding import Padding
-from onepass.models.projections import align, export_apart, merge, project, separate
 from onepass.models.step import STEP_KEY
 from onepass.models.wrappers import is_by_head
 

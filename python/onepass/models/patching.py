@@ -7,18 +7,19 @@ from typing import Any
 import torch
 from torch import nn
 
-from onepass.models import autocast, batching, generation
+from onepass.models import autocast, batching
 from onepass.models.adapter import Adapter, FusedModule
 from onepass.models.backbone import StepHook, masks_for_generate, step_hooks
+from onepass.models.caches.stateful import allow_drafts, restore_refusal
 from onepass.models.children import stock_type
 from onepass.models.code import Code
 from onepass.models.families import FAMILIES, find_adapters
+from onepass.models.graphs import generation
 from onepass.models.layout import layout_error
 from onepass.models.mask_maker import install_mask_hooks, remove_mask_hook
 from onepass.models.planning import Plan, backbones, foreign_code, make_plan, plan_singly
 from onepass.models.report import PatchReport, name_the_rest
 from onepass.models.self_check import check_apart, self_check
-from onepass.models.stateful import allow_drafts, restore_refusal
 from onepass.models.wrappers import as_when_called, set_class
 
 _QUANTIZED = "transformers.integrations.finegrained_fp8"
@@ -92,7 +93,7 @@ def register_experts() -> None:
     It changes no model by itself, and a second call is harmless. Experts that select it and that
     :func:`moe` cannot compute raise :class:`UnsupportedError` when they are called.
     """
-    from onepass.models.experts_interface import register
+    from onepass.models.fused.experts_interface import register
 
     register()
 
@@ -102,7 +103,7 @@ def keep_mxfp4() -> Any:
 
     Its experts then run on :func:`moe`, with or without :func:`patch`, and need no hub's kernels.
     """
-    from onepass.models.mxfp4 import Mxfp4Config
+    from onepass.models.quantized.mxfp4 import Mxfp4Config
 
     return Mxfp4Config()
 
@@ -151,8 +152,8 @@ def _twins_plan(kinds: list[type], model: nn.Module, report: PatchReport) -> Pla
 def _quantized_plan(kinds: set[type], model: nn.Module, report: PatchReport) -> Plan:
     if not any(base.__module__ == _QUANTIZED for kind in kinds for base in kind.__mro__):
         return Plan()
-    from onepass.models.quantized_experts import FusedQuantizedExperts
-    from onepass.models.quantized_linear import FusedFP8GroupedLinear, FusedFP8Linear
+    from onepass.models.quantized.experts import FusedQuantizedExperts
+    from onepass.models.quantized.linear import FusedFP8GroupedLinear, FusedFP8Linear
 
     classes = (FusedFP8GroupedLinear, FusedFP8Linear, FusedQuantizedExperts)
     return plan_singly(model, classes, check_apart(classes), report)

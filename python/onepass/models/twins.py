@@ -16,7 +16,7 @@ from torch import nn
 
 from onepass.models.adapter import Adapter, FusedModule, stock_class
 from onepass.models.code import has_foreign_forward
-from onepass.models.layers import FusedRMSNorm
+from onepass.models.fused.layers import FusedRMSNorm
 from onepass.models.layout import unknown_parts
 
 # For each family, the ends of the names of those classes that others copy.
@@ -81,7 +81,7 @@ def find_twins(kinds: Iterable[type]) -> Iterator[tuple[Adapter, list[type[Twin]
     """Yield each adapter whose classes have twins among these, with fused classes for those."""
     candidates = {kind: _methods(kind) for kind in kinds}
     for family, endings in _ORIGINALS.items():
-        adapter: Adapter = importlib.import_module(f"onepass.models.{family}").ADAPTER
+        adapter: Adapter = importlib.import_module(f"onepass.models.families.{family}").ADAPTER
         twins = [
             _fuse(fused, kind, methods["forward"])
             for fused in adapter.fused

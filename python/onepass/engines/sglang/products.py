@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from onepass.engines.sglang.stage import Hook, UnservedError, require_stock, require_support
 from onepass.fp8 import Quantized
-from onepass.models.projections import has_readable_rows
+from onepass.models.fused.projections import has_readable_rows
 from onepass.projection import linear
 
 # With more tokens, the engine's products are as fast as `linear` or faster.

@@ -1,0 +1,1 @@
+"""What the fused modules keep in transformers' caches."""

@@ -1,0 +1,1 @@
+"""Decode steps as CUDA graphs, for ``generate`` and for ``GraphDecoder``."""

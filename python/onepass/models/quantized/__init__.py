@@ -1,0 +1,1 @@
+"""The modules and weights of quantised checkpoints, in any family."""
