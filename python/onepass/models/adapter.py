@@ -89,7 +89,7 @@ class FusedModule(nn.Module):
         """Return the op's result and stock's, for a class that no miniature of a model has."""
         raise NotImplementedError
 
-    def require_inference(self, *_inputs: Tensor | None) -> None:
+    def require_inference(self) -> None:
         """Raise in training, whose dropout and checkpointing the ops know nothing of."""
         if self.training:
             raise RuntimeError(
@@ -112,9 +112,8 @@ class FusedModule(nn.Module):
 
     def project(self, x: Tensor) -> Sequence[Tensor]:
         """Return each of :meth:`projections` of ``x``."""
-        results = project(self.projections(), x)
-        self.require_inference(*results)
-        return results
+        self.require_inference()
+        return project(self.projections(), x)
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         state = super().state_dict(*args, **kwargs)

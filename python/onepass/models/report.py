@@ -9,7 +9,6 @@ from torch import nn
 
 from onepass.models.children import stock_type
 
-_PLAIN = (nn.Linear, nn.Embedding)
 _LAYER_NUMBER = re.compile(r"\b\d+\b")
 
 
@@ -17,7 +16,7 @@ _LAYER_NUMBER = re.compile(r"\b\d+\b")
 class PatchReport:
     """The outcome for each module, by its name in ``model.named_modules()``.
 
-    Only plain ``nn.Linear`` and ``nn.Embedding`` layers go unnamed, as do the modules that merely
+    Only plain ``nn.Linear`` layers and embeddings go unnamed, as do the modules that merely
     hold others, and the parts of one that was left alone.
 
     Attributes:
@@ -52,7 +51,8 @@ def name_the_rest(model: nn.Module, families: Container[str], report: PatchRepor
         if op := getattr(type(module), "native_op", None):  # It is ours, and needs no patch.
             report.replaced[name] = op
         if name not in report.replaced and name not in report.skipped and module not in covered:
-            has_weights = bool(list(module.parameters(recurse=False))) and kind not in _PLAIN
+            is_plain = kind is nn.Linear or issubclass(kind, nn.Embedding)
+            has_weights = bool(list(module.parameters(recurse=False))) and not is_plain
             projects = any(isinstance(child, nn.Linear) for child in module.children())
             is_glue = kind.__module__ in families or hasattr(kind, "from_pretrained")
             if has_weights or (projects and not is_glue and kind.forward is not nn.Module.forward):  # type: ignore[attr-defined]

@@ -48,26 +48,26 @@ class FusedHyperLayer(FusedDecoderLayer):
         kwargs: dict[str, Any],
     ) -> tuple[Tensor, tuple[Any, ...]]:
         """Return the new streams, and what the mixer returned beside its result."""
+        self.require_inference()
         is_ours = carry is not None
-        streams, x, mix = carry or hyper_connection(streams, read=self.first_read(streams))
+        streams, x, mix = carry or hyper_connection(streams, read=self.first_read())
         update, *others = self.mix_tokens(x, kwargs)
-        read = self._read(self.ffn_hc, self.post_attention_layernorm, update)
+        read = self._read(self.ffn_hc, self.post_attention_layernorm)
         streams, x, mix = hyper_connection(streams, update, mix, read=read, in_place=is_ours)
         update = feed_forward(x)
-        self.require_inference(update)
         if (following := self.successor(step)) is None:
             hyper_connection(streams, update, mix, in_place=True)
         else:
-            read = following.first_read(update)
+            read = following.first_read()
             step.carry = hyper_connection(streams, update, mix, read=read, in_place=True)
         return streams, tuple(others)
 
-    def first_read(self, x: Tensor) -> HyperRead:
-        """Return the read before the mixer. ``x`` is checked for gradients with its weights."""
-        return self._read(self.attn_hc, self.input_layernorm, x)
+    def first_read(self) -> HyperRead:
+        """Return the read before the mixer."""
+        return self._read(self.attn_hc, self.input_layernorm)
 
-    def _read(self, connection: Any, norm: Any, x: Tensor) -> HyperRead:
-        read = HyperRead(
+    def _read(self, connection: Any, norm: Any) -> HyperRead:
+        return HyperRead(
             weight=connection.fn,
             bias=connection.base,
             scale=connection.scale,
@@ -77,5 +77,3 @@ class FusedHyperLayer(FusedDecoderLayer):
             norm_eps=epsilon(norm),
             sinkhorn_rounds=connection.hc_sinkhorn_iters,
         )
-        self.require_inference(x, read.weight, read.bias, read.scale, read.norm_weight)
-        return read

@@ -105,6 +105,7 @@ class FusedResidualLayer(FusedDecoderLayer):
 
     def normalize(self, norm: Any, x: Tensor, residual: Tensor | None = None) -> Tensor:
         """Return a norm of ``x``, or of ``residual`` once ``x`` is added to it."""
-        weight = norm.weight
-        self.require_inference(x, weight)
-        return rms_norm(x, weight, epsilon(norm), residual=residual, unit_offset=self.unit_offset)
+        self.require_inference()
+        return rms_norm(
+            x, norm.weight, epsilon(norm), residual=residual, unit_offset=self.unit_offset
+        )
