@@ -17,7 +17,7 @@ from onepass.models.families import FAMILIES, find_adapters
 from onepass.models.graphs import generation
 from onepass.models.layout import layout_error
 from onepass.models.mask_maker import install_mask_hooks, remove_mask_hook
-from onepass.models.planning import Plan, backbones, foreign_code, make_plan, plan_singly
+from onepass.models.planning import Failures, Plan, backbones, foreign_code, make_plan, plan_singly
 from onepass.models.report import PatchReport, name_the_rest
 from onepass.models.self_check import check_apart, self_check
 from onepass.models.wrappers import as_when_called, set_class
@@ -144,7 +144,9 @@ def _twins_plan(kinds: list[type], model: nn.Module, report: PatchReport) -> Pla
     plan = Plan()
     for adapter, twins in find_twins(kinds):
         verdicts = self_check(adapter, adapter.backbone.config_class())
-        failures = {twin: verdicts[twin.original] for twin in twins if twin.original in verdicts}
+        failures: Failures = {
+            twin: verdicts[twin.original] for twin in twins if twin.original in verdicts
+        }
         plan |= plan_singly(model, twins, failures, report)
     return plan
 

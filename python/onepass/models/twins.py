@@ -95,7 +95,7 @@ def find_twins(kinds: Iterable[type]) -> Iterator[tuple[Adapter, list[type[Twin]
 
 
 @functools.cache
-def _fuse(original: type[FusedModule], stock: type[nn.Module], forward: Any) -> type[Twin]:
+def _fuse(original: Any, stock: Any, forward: Any) -> type[Twin]:
     settings = {name: x for name, x in vars(original).items() if not name.startswith("__")}
     settings |= {"original": original, "compared_forward": forward, "__module__": __name__}
     base = TwinNorm if issubclass(original, FusedRMSNorm) else Twin

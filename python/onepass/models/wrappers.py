@@ -115,7 +115,7 @@ def as_when_called(model: nn.Module) -> Iterator[None]:
         for module in model.modules():
             style = _parallel_style(module)
             if style is not None and style.should_use_local_tensors(module):
-                table = module._parameters
+                table: dict[str, Any] = module._parameters
                 stack.callback(table.update, dict(table))
                 table.update({name: local(weight) for name, weight in table.items()})
         yield
