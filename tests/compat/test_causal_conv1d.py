@@ -62,6 +62,12 @@ def test_initial_and_final_states(channels, width, tokens):
     assert_same_bits(final, _check(out, initial, x, weight))
 
 
+def test_a_filter_may_have_the_other_16_bit_type():
+    x = _random(2, CHANNELS, 5, dtype=torch.float16)
+    weight, bias = _random(CHANNELS, 4), _random(CHANNELS)
+    _check(causal_conv1d_fn(x, weight, bias), x.new_zeros(2, CHANNELS, 3), x, weight, bias)
+
+
 def test_a_short_chunk_is_saved_to_its_destination_and_not_its_source():
     source, destination = _each_channel(1, 2, 3), _each_channel(0, 0, 0)
     out, final = causal_conv1d_fn(

@@ -231,6 +231,17 @@ def test_gate_parameters_count_only_with_use_gate_in_kernel(function):
     assert_same_bits(out, function(**args)[0])
 
 
+@each_function
+def test_gates_and_their_weights_may_have_the_other_16_bit_type(function):
+    args = _inputs(function, 2, 3, torch.float16)
+    gates = {"g": args["g"], "beta": args["beta"], "A_log": torch.randn(4)}
+    gates["dt_bias"] = torch.randn(args["g"].shape[2:])
+    narrow = {name: tensor.bfloat16() for name, tensor in gates.items()}
+    wide = {name: tensor.float() for name, tensor in narrow.items()}
+    out, _ = function(**args | narrow, use_gate_in_kernel=True)
+    assert_same_bits(out, function(**args | wide, use_gate_in_kernel=True)[0])
+
+
 def test_hints_change_nothing():
     args = _inputs(fla.chunk_kda, 1, 3, lengths=[1, 2])
     hints = {"safe_gate": True, "disable_recompute": True, "chunk_size": 32}

@@ -20,6 +20,12 @@ def require_shape(op: str, name: str, tensor: Tensor, *shape: int) -> None:
         raise ValueError(f"{op}: {name}: expected shape {list(shape)}, got {list(tensor.shape)}")
 
 
+def usable_with(activation: Tensor, tensor: Tensor) -> Tensor:
+    """Return a weight or gate of the other 16-bit type, as autocast leaves them, in float32."""
+    is_other = {tensor.dtype, activation.dtype} == {torch.float16, torch.bfloat16}
+    return tensor.float() if is_other else tensor
+
+
 def contiguous_rows(tensor: Tensor) -> Tensor:
     """Return a tensor with a contiguous last axis, copying only if needed."""
     return tensor if tensor.stride(-1) == 1 else tensor.contiguous()

@@ -9,7 +9,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from onepass._checks import require_rank
-from onepass.compat._arguments import equal_offsets, pack, refuse_options, require_shape
+from onepass.compat._arguments import (
+    equal_offsets,
+    pack,
+    refuse_options,
+    require_shape,
+    usable_with,
+)
 from onepass.compat._heads import Heads
 from onepass.delta import HEAD_SIZE, Checkpoints, DeltaLayer, delta_mixer, delta_step
 
@@ -128,7 +134,7 @@ def _translate(
             raise ValueError(f"{op}: allow_neg_eigval: expected use_beta_sigmoid_in_kernel with it")
         beta = 2 * beta.float().sigmoid()
     if use_gate_in_kernel:
-        A_log, dt_bias = _gate_weights(op, g, heads, A_log, dt_bias)
+        A_log, dt_bias = _gate_weights(op, q, g, heads, A_log, dt_bias)
     else:
         A_log = dt_bias = lower_bound = None
     layer = DeltaLayer(
@@ -140,7 +146,8 @@ def _translate(
         scale=heads.key_size**-0.5 if scale is None else scale,
     )
     q, k, v = heads.widen_keys(pack(q)), heads.widen_keys(pack(k)), heads.widen_values(pack(v))
-    return heads, (q, k, v, heads.widen_gate(pack(g)), heads.widen_gate(pack(beta)), layer)
+    g, beta = (heads.widen_gate(pack(usable_with(q, gate))) for gate in (g, beta))
+    return heads, (q, k, v, g, beta, layer)
 
 
 def _check_inputs(op: str, inputs: _Inputs, cu_seqlens: Tensor | None) -> None:
@@ -165,7 +172,7 @@ def _check_inputs(op: str, inputs: _Inputs, cu_seqlens: Tensor | None) -> None:
 
 
 def _gate_weights(
-    op: str, g: Tensor, heads: Heads, A_log: Tensor | None, dt_bias: Tensor | None
+    op: str, q: Tensor, g: Tensor, heads: Heads, A_log: Tensor | None, dt_bias: Tensor | None
 ) -> tuple[Tensor, Tensor | None]:
     """Return ``a_log`` and ``dt_bias`` for the kernels' heads. FLA takes them in any shape."""
     if A_log is None:
@@ -175,7 +182,7 @@ def _gate_weights(
 
     def widen(name: str, weight: Tensor, shape: torch.Size) -> Tensor:
         require_shape(op, name, weight.flatten(), shape.numel())
-        return heads.widen_gate(weight.reshape(1, *shape)).flatten().contiguous()
+        return heads.widen_gate(usable_with(q, weight).reshape(1, *shape)).flatten().contiguous()
 
     a_log = widen("A_log", A_log, g.shape[2:3])
     return a_log, None if dt_bias is None else widen("dt_bias", dt_bias, g.shape[2:])

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from onepass._checks import require_rank
-from onepass.compat._arguments import equal_offsets, refuse_options, require_shape
+from onepass.compat._arguments import equal_offsets, refuse_options, require_shape, usable_with
 from onepass.compat._convolution import MAX_WIDTH, Filter, Sequences, gather, scatter
 
 __all__ = ["causal_conv1d_fn", "causal_conv1d_update", "causal_conv1d_varlen_states"]
@@ -183,13 +183,14 @@ def _filter(
     require_shape(op, "weight", weight, channels, width)
     if bias is not None:
         require_shape(op, "bias", bias, channels)
+        bias = usable_with(batch, bias)
     if not 2 <= width <= MAX_WIDTH:
         raise NotImplementedError(f"{op}: weight: expected a width of 2 to 4, got {width}")
     if activation not in (None, "silu", "swish"):
         raise NotImplementedError(
             f"{op}: activation: expected None, 'silu' or 'swish', got {activation!r}"
         )
-    return Filter(weight, bias, bool(activation))
+    return Filter(usable_with(batch, weight), bias, bool(activation))
 
 
 def _slots(
