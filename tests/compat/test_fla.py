@@ -242,12 +242,13 @@ def test_gates_and_their_weights_may_have_the_other_16_bit_type(function):
     assert_same_bits(out, function(**args | wide, use_gate_in_kernel=True)[0])
 
 
-def test_hints_change_nothing():
-    args = _inputs(fla.chunk_kda, 1, 3, lengths=[1, 2])
+@each_function
+def test_hints_change_nothing(function):
+    args = _inputs(function, 1, 3, lengths=[1, 2])
     hints = {"safe_gate": True, "disable_recompute": True, "chunk_size": 32}
     hints["chunk_indices"] = torch.tensor([[0, 0], [1, 0]])
-    out, _ = fla.chunk_kda(**args, **hints, cu_seqlens_cpu=args["cu_seqlens"])
-    assert_same_bits(out, fla.chunk_kda(**args)[0])
+    out, _ = function(**args, **hints, cu_seqlens_cpu=args["cu_seqlens"])
+    assert_same_bits(out, function(**args)[0])
 
 
 @pytest.mark.parametrize("function", [fla.chunk_kda, fla.chunk_gdn])

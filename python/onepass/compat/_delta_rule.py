@@ -25,7 +25,16 @@ _Inputs = tuple[Tensor, Tensor, Tensor, Tensor, Tensor]  # q, k, v, g and beta.
 _Arguments = tuple[Tensor, Tensor, Tensor, Tensor, Tensor, DeltaLayer]  # Both ops begin with these.
 _Length = TypeVar("_Length", int, Tensor)
 
-_HINTS = ("chunk_indices", "disable_recompute", "max_num_seqs")  # They do not change FLA's result.
+# These change only how FLA reaches its result.
+_HINTS = (
+    "chunk_indices",
+    "chunk_size",
+    "cu_seqlens_cpu",
+    "disable_recompute",
+    "max_num_seqs",
+    "safe_gate",
+    "use_graph",
+)
 _MAX_STEP_TOKENS = 8
 _CHUNK_SIZE = 64  # Checkpoints lie at its multiples.
 
