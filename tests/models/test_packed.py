@@ -85,17 +85,27 @@ def test_samples_too_short_to_fill_a_pool(family):
     assert_each_as_if_alone(model, ids, logits, [positions // 3 == number for number in range(3)])
 
 
-@pytest.mark.parametrize(
-    ("options", "step", "is_packed"),
-    [({"use_cache": False}, 5, True), ({}, 5, False), ({"use_cache": True}, -8, False)],
-    ids=["a jump without a cache", "a jump", "a restart with a cache"],
-)
-def test_other_positions_mean_what_they_do_to_transformers(options, step, is_packed):
-    model, ids, positions = tiny_llama(), random_ids(1, 16), torch.arange(16)[None]
-    options = options | {"position_ids": positions + step * (positions >= 8)}
-    actual, *references = (x(ids, **options) for x in (patched(model), narrowed(model), model))
-    assert_as_accurate(actual.logits, *(output.logits for output in references))
-    assert (actual.past_key_values is None) == is_packed
+COUNT = torch.arange(16)[None]
+NOT_PLAINLY_PACKED = {
+    "a jump": (COUNT + 5 * (COUNT >= 8), {}),
+    "a jump without a cache": (COUNT + 5 * (COUNT >= 8), {"use_cache": False}),
+    "a restart with a cache": (COUNT % 8, {"use_cache": True}),
+    "parallel contexts and a question": (COUNT.where(COUNT >= 12, COUNT % 6), {}),
+    "a batch's left padding": (torch.cat([COUNT, (COUNT - 5).relu()]), {}),
+    "ones for padding": ((COUNT - 5).where(COUNT >= 5, 1), {}),
+    "zeros": (COUNT * 0, {}),
+    "zeros without a cache": (COUNT * 0, {"use_cache": False}),
+}
+
+
+@pytest.mark.parametrize("case", NOT_PLAINLY_PACKED)
+@pytest.mark.parametrize("family", ["llama", "gpt_oss", "qwen3_5", "glm5_next"])
+def test_other_positions_mean_what_they_do_to_transformers(family, case):
+    model, (positions, options) = tiny(family), NOT_PLAINLY_PACKED[case]
+    ids, options = random_ids(*positions.shape), options | {"position_ids": positions}
+    actual, stock, exact = (x(ids, **options) for x in (patched(model), narrowed(model), model))
+    assert_as_accurate(actual.logits, stock.logits, exact.logits)
+    assert (actual.past_key_values is None) == (stock.past_key_values is None)
 
 
 def test_delta_layers_keep_samples_apart_while_attention_gives_way():

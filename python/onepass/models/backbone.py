@@ -21,7 +21,7 @@ from onepass.models.padding import (
     require_all,
 )
 from onepass.models.route import LINEAR, SLIDING, is_linear, mask_types, mixer_of, route_obstacle
-from onepass.models.samples import find_samples, isolate
+from onepass.models.samples import find_samples, isolate, leaves_jumps_to_mask
 from onepass.models.step import STEP_KEY, Step, cache_of
 
 
@@ -165,9 +165,10 @@ def _find_padding(
     past = _common_length(attention, cache, has_waited=has_read_mask(kwargs))
     if past is None:
         return None
-    if mask is None:
-        return None if cache is None and _leaves_samples_to_mask(config, kwargs) else Padding()
     required = next(iter(attention.values())).needs_padding
+    if mask is None:
+        is_left = cache is None and leaves_jumps_to_mask(config, kwargs, takes_mask=not required)
+        return None if is_left else Padding()
     past = past.to(inputs.device) if isinstance(past, Tensor) else past
     return read_padding(mask.to(inputs.device), inputs.shape[1], past, required=required)
 
@@ -194,13 +195,6 @@ def _common_length(
             has_waited=has_waited,
         )
     return past
-
-
-def _leaves_samples_to_mask(config: Any, kwargs: Mapping[str, Any]) -> bool:
-    """Return whether positions, which a compiler cannot read, divide transformers' mask."""
-    use_cache = config.use_cache if kwargs.get("use_cache") is None else kwargs["use_cache"]
-    is_unread = torch.compiler.is_compiling() and kwargs.get("position_ids") is not None
-    return is_unread and not use_cache
 
 
 def _skip_gaps(

@@ -91,6 +91,11 @@ def may_hold_image(inputs: Tensor, kwargs: Mapping[str, Any]) -> bool:
     return not _can_wait(types) or bool(types.any())
 
 
+def read_jumps(positions: Tensor) -> Tensor | None:
+    """Return where the next position is not one higher, or None if the host cannot wait for it."""
+    return positions.diff() != 1 if _can_wait(positions) else None
+
+
 def require_all(valid: Tensor, message: str, *, has_waited: bool) -> None:
     """Raise unless all is ``valid``. A GPU checks that itself, unless the step ``has_waited``."""
     if not (_can_wait(valid) and (has_waited or not valid.is_cuda)):

@@ -48,7 +48,6 @@ class FusedGptOssAttention(FusedGqa, stock.GptOssAttention):
         return table
 
     def softmax_arguments(self) -> dict[str, Any]:
-
         return {**super().softmax_arguments(), "sinks": self.sinks}
 
 

@@ -47,7 +47,7 @@ class FusedSparseAttention(FusedAttention):
             raise ValueError(
                 f"{self.op}: attention_mask: expected none, or [batch, all tokens]. Patched sparse "
                 "attention is causal, needs all layers of the cache to have one length, and cannot "
-                "find packed samples in position_ids while it is being compiled"
+                "find packed samples in position_ids while it is being compiled or captured"
             )
         layer = sparse_layer(cache, self.layer_idx)
         x = inputs
