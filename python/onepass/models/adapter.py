@@ -197,4 +197,6 @@ class Adapter:
 
 def stock_class(fused: type[FusedModule]) -> type[nn.Module]:
     """Return the class whose place ``fused`` takes."""
-    return fused.__bases__[-1]
+    base: type[nn.Module] = fused.__bases__[-1]
+    # FSDP and `parametrize` give a module a subclass of the class that it has.
+    return stock_class(base) if issubclass(base, FusedModule) else base
