@@ -65,7 +65,7 @@ def project_normalized(norm: Any, layers: Sequence[Any], x: Tensor) -> Sequence[
     is_ours = isinstance(norm, FusedRMSNorm) and type(norm).forward is FusedRMSNorm.forward
     if has_few_tokens(x) and is_ours and not has_own_forward(norm) and not has_hooks(norm):
         norm.require_inference()
-        weight = norm.weight
+        weight = norm._parameters.get("weight")  # `linear` must get none that has just been made.
         options = {"norm_eps": epsilon(norm), "unit_offset": norm.unit_offset}
         if can_broadcast(x, weight) and (
             results := project_few(layers, x, norm_weight=weight, **options)
