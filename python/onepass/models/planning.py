@@ -1,6 +1,7 @@
 """Chooses which of a model's modules take a fused class, without changing any."""
 
 from collections.abc import Mapping, Sequence
+from itertools import chain
 from typing import Any
 
 import torch
@@ -55,6 +56,7 @@ def plan_singly(
             if not (reason := failures.get(fused) or _obstacle(module, fused, embeddings)):
                 plan[module] = fused
                 report.replaced.setdefault(name, fused.op_of(module))
+                report.skipped.pop(name, None)  # An adapter takes no subclass of its classes.
             elif name not in report.replaced:
                 report.skipped[name] = reason
     return plan
@@ -122,7 +124,9 @@ def _obstacle(module: nn.Module, fused: type[FusedModule], embeddings: Tensor | 
             return f"another library has replaced its {name}"
     if has_global_hooks():
         return "a hook is registered for all modules"
-    weight = next(module.parameters())
+    # AWQ's and GPTQ's layers hold their codes in buffers.
+    if (weight := next(chain(module.parameters(), module.buffers()), None)) is None:
+        return "it has no weights"
     dtype = weight.dtype if embeddings is None else embeddings.dtype
     if dtype not in (torch.bfloat16, torch.float16) and dtype.itemsize > 1:  # Codes say nothing.
         return f"its weights are {dtype}, not bfloat16 or float16"

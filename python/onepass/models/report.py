@@ -52,13 +52,20 @@ def name_the_rest(model: nn.Module, families: Container[str], report: PatchRepor
             report.replaced[name] = op
         if name not in report.replaced and name not in report.skipped and module not in covered:
             is_plain = kind is nn.Linear or issubclass(kind, nn.Embedding)
-            has_weights = bool(list(module.parameters(recurse=False))) and not is_plain
+            has_weights = _holds_weights(module) and not is_plain
             projects = any(isinstance(child, nn.Linear) for child in module.children())
             is_glue = kind.__module__ in families or hasattr(kind, "from_pretrained")
             if has_weights or (projects and not is_glue and kind.forward is not nn.Module.forward):  # type: ignore[attr-defined]
                 report.skipped[name] = f"no op is known to compute {kind.__name__}"
         if name in report.skipped:
             covered.update(module.modules())
+
+
+def _holds_weights(module: nn.Module) -> bool:
+    """A buffer counts if a checkpoint stores it, as it does AWQ's codes."""
+    stored = module._buffers.keys() - module._non_persistent_buffers_set
+    tensors = (*module._parameters.values(), *map(module._buffers.get, stored))
+    return any(tensor is not None for tensor in tensors)
 
 
 def _summarize(outcomes: dict[str, str]) -> list[str]:
