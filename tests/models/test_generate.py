@@ -213,6 +213,20 @@ def test_a_callers_cache_is_complete_at_each_step_and_after_an_error(llama, devi
     assert row_errors(logits_of(rest), logits_of(expected)[:, 6:]).max() < 0.03
 
 
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_a_prompts_cache_may_come_from_any_mode(mode, device, graphs):
+    model, ids = patched(tiny("qwen3_5").to(device)).requires_grad_(), random_ids(1, 9, device)
+
+    def run(**options):
+        with mode():
+            cache = cache_in(model(ids[:, :6], use_cache=True))
+        cache = cache if mode is torch.enable_grad else copy.deepcopy(cache)
+        return generate(model, ids, 4, **{cache_keyword(model): cache}, **options)
+
+    assert_close(run(), run(disable_compile=True))
+    assert graphs == {"capture": 1, "replay": 2}
+
+
 def test_a_cache_may_be_changed_between_steps(llama, device, graphs):
     def run(**options):
         cache = transformers.DynamicCache()

@@ -174,7 +174,9 @@ class Mirror:
 
     def _static_copy(self, layer: Any) -> Any:
         if type(layer) is LinearAttentionLayer:
-            return copy.deepcopy(layer)
+            states = copy.copy(layer)  # `deepcopy` refuses the states of a pass outside `no_grad`.
+            vars(states).update(_mapped(Tensor.clone, vars(layer)))
+            return states
         capacity, held = self._layout.capacity, self.length
         if type(layer) is SparseLayer:
             return layer.as_static(capacity)
