@@ -1,6 +1,7 @@
 """``generate`` with graphs. The reference is the same model's eager calls, on a dynamic cache."""
 
 import copy
+import functools
 import gc
 import pickle
 import threading
@@ -318,6 +319,47 @@ def test_an_unsafe_model_runs_eagerly(kind, device, graphs):
 def test_an_unsafe_call_runs_eagerly(options, llama, device, graphs):
     generate(llama, random_ids(1, 4, device), 4, **options)
     assert not graphs
+
+
+def test_a_custom_loop_may_keep_its_logits(llama, device, graphs):
+    def loop(model, input_ids, generation_config, **inputs):
+        inputs = {name: x for name, x in inputs.items() if not isinstance(x, list)}
+        outputs = [
+            model._prefill(input_ids, generation_config=generation_config, model_kwargs=inputs)
+        ]
+        for token in input_ids.split(1, dim=1):
+            inputs = model._update_model_kwargs_for_generation(outputs[-1], inputs)
+            step = model.prepare_inputs_for_generation(token, next_sequence_length=1, **inputs)
+            outputs.append(model.__call__(**step, return_dict=True))
+        return torch.cat([output.logits for output in outputs], dim=1)
+
+    ids = random_ids(1, 4, device)
+    logits, expected = (
+        llama.generate(ids, max_new_tokens=5, custom_generate=loop, disable_compile=is_off)
+        for is_off in (False, True)
+    )
+    assert torch.equal(logits, expected)
+    assert not graphs
+
+
+def test_a_replaced_method_may_change_the_mask_between_steps(llama, device, graphs):
+    stock = llama._update_model_kwargs_for_generation
+
+    @functools.wraps(stock)
+    def hide_old_tokens(*args, **kwargs):
+        inputs = stock(*args, **kwargs)
+        inputs["attention_mask"][:, :-3] = 0
+        return inputs
+
+    llama._update_model_kwargs_for_generation = hide_old_tokens
+    ids = random_ids(2, 4, device)
+    assert_as_eager(llama, ids, attention_mask=left_padding(ids, [0, 1]))
+    assert not graphs
+
+
+def test_a_processor_may_call_the_model(llama, device, graphs):
+    assert_as_eager(llama, random_ids(1, 4, device), steps=4, guidance_scale=2.0)
+    assert graphs == {"capture": 1, "replay": 2}
 
 
 def test_autocast_runs_eagerly(llama, device, graphs):

@@ -17,12 +17,8 @@ _KEPT_SHARE = 0.04  # Of the weights' memory.
 _LEAST_KEPT_BYTES = 32 << 20
 _MOST_KEPT_STAGES = 16
 _CACHE_NAMES = ("cache", "past_key_values")
-_RECORDS = {
-    "hidden_states",
-    "attentions",
-    "router_logits",
-    "aux_loss",
-}  # A stage gives only logits.
+# A stage gives only logits.
+_RECORDS = {"hidden_states", "attentions", "router_logits", "aux_loss"}
 
 
 class Stages:
@@ -81,7 +77,7 @@ class Store:
             tokens: Those of the prompt.
         """
         name = next((name for name in _CACHE_NAMES if name in output), None)
-        is_plain = name and _RECORDS.isdisjoint(output.keys()) and config.num_beams == 1
+        is_plain = name and _RECORDS.isdisjoint(output.keys())
         steps = config.max_length - tokens - 1  # A call with few would only pay for the mirror.
         if config.disable_compile or config.is_assistant or not (is_plain and can_repay(steps)):
             return {}

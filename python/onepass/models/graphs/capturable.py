@@ -4,6 +4,7 @@ A layer that waits for the device needs no rule here, since it makes the capture
 """
 
 import itertools
+from types import FrameType
 
 from torch import Tensor, nn
 
@@ -13,6 +14,7 @@ from onepass.models.route import has_foreign_attention
 from onepass.models.wrappers import has_own_forward, is_sharded
 
 _KNOWN_PACKAGES = ("onepass", "torch", "transformers")
+_MAKE_INPUTS = ("prepare_inputs_for_generation", "_update_model_kwargs_for_generation")
 
 
 def capture_obstacle(model: nn.Module) -> str | None:
@@ -46,6 +48,18 @@ def unknown_code(model: nn.Module) -> str | None:
             if not is_masked or has_foreign_attention(module.config):
                 return "the model's attention is not transformers' sdpa or eager"
     return None
+
+
+def is_stock_loop(model: nn.Module, loop: FrameType) -> bool:
+    """Return whether this is transformers' loop for greedy search and sampling, with its inputs.
+
+    A stage reads the mask only once, and overwrites its logits. That loop only appends visible
+    tokens, and copies the logits, but another need not.
+    """
+    methods = (getattr(model, name, None) for name in _MAKE_INPUTS)
+    scopes = [loop.f_globals, *(getattr(method, "__globals__", {}) for method in methods)]
+    packages = {scope.get("__name__", "").partition(".")[0] for scope in scopes}
+    return loop.f_code.co_name == "_sample" and packages.issubset(_KNOWN_PACKAGES)
 
 
 def _is_known(code: object) -> bool:

@@ -5,6 +5,7 @@ instance take over: ``_prefill`` begins a call, ``_has_unfinished_sequences`` en
 between them go through ``model.__call__``. A plain ``model(...)`` does not look at that attribute.
 """
 
+import sys
 import threading
 import weakref
 from typing import Any
@@ -13,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from onepass.models.backbone import step_hooks
+from onepass.models.graphs.capturable import is_stock_loop
 
 _METHODS = {"_prefill": "prefill", "__call__": "step", "_has_unfinished_sequences": "goes_on"}
 
@@ -45,12 +47,14 @@ class Hooks:
     def __reduce__(self) -> tuple[Any, ...]:
         return Hooks, (self._owner(),)
 
-    def prefill(self, input_ids: Tensor, config: Any, *args: Any, **kwargs: Any) -> Any:
+    def prefill(self, input_ids: Tensor, generation_config: Any, *args: Any, **kwargs: Any) -> Any:
         """Run the prompt, and begin the call."""
         model = self._owner()
         self._end()
-        output = type(model)._prefill(model, input_ids, config, *args, **kwargs)
-        self._running.calls.update(self.store.begin(model, output, config, input_ids.shape[1]))
+        output = type(model)._prefill(model, input_ids, generation_config, *args, **kwargs)
+        if is_stock_loop(model, sys._getframe(1)):
+            calls = self.store.begin(model, output, generation_config, input_ids.shape[1])
+            self._running.calls.update(calls)
         return output
 
     def step(self, *args: Any, **kwargs: Any) -> Any:
@@ -86,7 +90,8 @@ class Hooks:
 def install(model: nn.Module) -> None:
     """Hook each module that generates with a patched backbone, unless another library has."""
     for owner in model.modules():
-        is_free = all(hasattr(owner, name) and name not in vars(owner) for name in _METHODS)
+        # A wrapper, such as PEFT's, only forwards these names to the model that it holds.
+        is_free = all(hasattr(type(owner), x) and x not in vars(owner) for x in _METHODS)
         if is_free and any(map(step_hooks, owner.modules())):
             hooks = Hooks(owner)
             vars(owner).update({name: getattr(hooks, own) for name, own in _METHODS.items()})
