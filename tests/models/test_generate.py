@@ -501,6 +501,24 @@ def test_unpatching_or_deleting_a_model_frees_its_graphs_at_once(is_deleted, dev
         gc.enable()
 
 
+@pytest.mark.usefixtures("graphs")
+def test_only_a_real_move_frees_the_graphs(llama, device):
+    generate(llama, random_ids(1, 4, device), 4)
+    kept = weakref.ref(llama._prefill.__self__.store.stages(llama)._idle[0][0])
+    assert llama.to(device) is llama
+    assert kept() is not None
+    llama.half()
+    assert kept() is None
+
+
+@pytest.mark.usefixtures("graphs")
+def test_the_graphs_keep_no_replaced_weight_alive(llama, device):
+    generate(llama, random_ids(1, 4, device), 4)
+    weights = list(map(weakref.ref, llama.parameters()))
+    llama.load_state_dict(copy.deepcopy(llama.state_dict()), assign=True)
+    assert all(weight() is None for weight in weights)
+
+
 def test_a_pipeline(llama, device, graphs):
     from tokenizers import Tokenizer, models, pre_tokenizers
 

@@ -99,6 +99,11 @@ class Store:
         stages = self._stages = Stages(model)
         return stages
 
+    def clear_if_stale(self) -> None:
+        """Free the stages if the model has changed."""
+        if (stages := self._stages) is not None and not stages.is_current():
+            self.clear()
+
     def clear(self, *_: object) -> None:
         """Free the stages."""
         self._stages = None

@@ -3,6 +3,7 @@
 Its loop for greedy search and sampling calls three methods of the model, which attributes of the
 instance take over: ``_prefill`` begins a call, ``_has_unfinished_sequences`` ends it, and the steps
 between them go through ``model.__call__``. A plain ``model(...)`` does not look at that attribute.
+A fourth takes over ``_apply``, so that a move of the model frees its stages.
 """
 
 import sys
@@ -16,7 +17,12 @@ from torch import Tensor, nn
 from onepass.models.backbone import step_hooks
 from onepass.models.graphs.capturable import is_stock_loop
 
-_METHODS = {"_prefill": "prefill", "__call__": "step", "_has_unfinished_sequences": "goes_on"}
+_METHODS = {
+    "_prefill": "prefill",
+    "__call__": "step",
+    "_has_unfinished_sequences": "goes_on",
+    "_apply": "move",
+}
 
 
 class _Running(threading.local):
@@ -27,7 +33,7 @@ class _Running(threading.local):
 
 
 class Hooks:
-    """What takes the place of a model's three methods.
+    """What takes the place of a model's methods.
 
     It refers to the model weakly, so that ``del model`` still frees the weights at once. A copy
     starts without stages.
@@ -76,9 +82,17 @@ class Hooks:
             self._end()
         return goes_on
 
+    def move(self, *args: Any, **kwargs: Any) -> Any:
+        """Convert the model's tensors, as ``to`` does, and leave nothing in their old place."""
+        model = self._owner()
+        self._end()  # A call that has failed still holds the weights.
+        moved = type(model)._apply(model, *args, **kwargs)
+        self.store.clear_if_stale()
+        return moved
+
     def _owner(self) -> Any:
         if (model := self._model()) is None:
-            raise RuntimeError("generate: this is a shallow copy of a model that no longer exists")
+            raise RuntimeError("this is a shallow copy of a patched model that no longer exists")
         return model
 
     def _end(self) -> None:

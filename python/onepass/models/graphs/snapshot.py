@@ -15,7 +15,9 @@ from onepass.models.code import Code
 
 # A multimodal model sets this anew for each prompt, and reads it only if it is given no positions.
 _IGNORED = "rope_deltas"
-_UNREAD = re.compile("^__|backward|state_dict")  # Most of a module's tables serve no forward pass.
+# Most of a module's tables serve no forward pass. `Placement` compares the weights, without holding
+# on to one that the model has replaced.
+_UNREAD = re.compile("^__|backward|state_dict|^_parameters$")
 
 
 class Placement:
@@ -44,8 +46,9 @@ class Placement:
         weights = [x for table in self._tables for x in table.values() if x is not None]
         return weights + self._buffers
 
-    def _read(self) -> tuple[list[type], list[int]]:
-        return list(map(type, self._descendants)), list(map(Tensor.data_ptr, self._tensors()))
+    def _read(self) -> tuple[list[Any], ...]:
+        tensors, kinds = self._tensors(), list(map(type, self._descendants))
+        return kinds, list(map(id, tensors)), list(map(Tensor.data_ptr, tensors))
 
 
 class Attributes:
@@ -80,7 +83,7 @@ class Settings:
     def __init__(self, model: nn.Module) -> None:
         modules = list(model.modules())
         configs = {id(x.config): x.config for x in modules if "config" in vars(x)}
-        # A module keeps its children, tensors and hooks in tables of their own, as torch does the
+        # A module keeps its children, buffers and hooks in tables of their own, as torch does the
         # hooks for all modules.
         global_hooks = _tables_in(vars(nn.modules.module))
         self._attributes = Attributes([*modules, *configs.values()], global_hooks)
