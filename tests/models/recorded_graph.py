@@ -15,8 +15,9 @@ _WAITS = (torch.ops.aten._local_scalar_dense.default, torch.ops.aten.nonzero.def
 class RecordedGraph(TorchDispatchMode):
     """Like a CUDA graph, it repeats operations on the same tensors, and none of the host's code."""
 
-    def __init__(self):
+    def __init__(self, recorder):
         super().__init__()
+        self.recorder = recorder
         self._operations, self._overwritten = [], []
 
     def __torch_dispatch__(self, func, _types, args=(), kwargs=None):
@@ -47,11 +48,8 @@ class RecordedGraph(TorchDispatchMode):
 
 
 class CpuRecorder:
-    def __init__(self, _device=None):
-        pass
-
     def capture(self, work):
-        recorded = RecordedGraph()
+        recorded = RecordedGraph(self)
         try:
             with recorded:
                 work()
@@ -67,8 +65,8 @@ def count_graphs(monkeypatch, device):
         recorder, replayed, shared = CpuRecorder, RecordedGraph, CpuRecorder()
         for module in (call, decoder):
             monkeypatch.setattr(module, "can_record", lambda _: True)
-        monkeypatch.setattr(decoder, "Recorder", CpuRecorder)
-        monkeypatch.setattr(stage, "shared_recorder", lambda _: shared)
+        for module in (stage, decoder):
+            monkeypatch.setattr(module, "shared_recorder", lambda _: shared)
         monkeypatch.setattr(padding, "_can_wait", lambda _: not _is_capturing())
 
     counts = Counter()

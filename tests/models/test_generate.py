@@ -1,10 +1,12 @@
 """``generate`` with graphs. The reference is the same model's eager calls, on a dynamic cache."""
 
+import contextlib
 import copy
 import functools
 import gc
 import pickle
 import threading
+import types
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -19,9 +21,9 @@ from models import test_gemma3 as gemma
 from models.families import FAMILIES, KINDS, VOCABULARY, tiny, tiny_llama
 from models.harness import left_padding, patched, random_ids, row_errors
 from models.quantized import write_family
-from models.recorded_graph import count_graphs
+from models.recorded_graph import CpuRecorder, count_graphs
 from onepass.models.graphs import call, mirror, stage
-from onepass.models.graphs.graph import Recorder
+from onepass.models.graphs.graph import Recorder, shared_recorder
 from onepass.models.step import cache_keyword
 
 STEPS = 8
@@ -384,6 +386,29 @@ def test_a_failed_capture_harms_nothing(llama, device, graphs):
     assert graphs["replay"]
 
 
+@pytest.mark.parametrize("name", ["beginAllocateCurrentThreadToPool", "releasePool"])
+def test_a_missing_private_function_only_costs_the_graphs(name, llama, device, graphs, monkeypatch):
+    recorder = Recorder(types.SimpleNamespace(device=torch.device("cuda", 0)))
+    monkeypatch.setattr(stage, "shared_recorder", lambda _: recorder)
+    monkeypatch.setattr(torch.cuda, "stream", contextlib.nullcontext)
+    monkeypatch.delattr(torch._C, f"_cuda_{name}", raising=False)
+    assert_as_eager(llama, random_ids(1, 4, device), steps=4)
+    assert not graphs["replay"]
+
+
+def test_the_graph_decoder_captures_anew_on_another_stream(llama, device, graphs, monkeypatch):
+    ids = random_ids(1, 4, device)
+    expected = generate(llama, ids, 5, disable_compile=True)
+    tokens, decoder = expected.sequences[:, 4:8].T, onepass.GraphDecoder(llama, 8)
+    decoder.prefill(ids)
+    logits = [*map(decoder.step, tokens[:2])]
+    other = CpuRecorder() if device == "cpu" else Recorder(torch.cuda.Stream())
+    monkeypatch.setattr("onepass.models.graphs.decoder.shared_recorder", lambda _: other)
+    logits += map(decoder.step, tokens[2:])
+    assert row_errors(torch.stack(logits, dim=1), logits_of(expected)[:, 1:]).max() < 0.03
+    assert graphs == {"capture": 2, "replay": 3}
+
+
 @pytest.mark.parametrize("kind", ["dynamic", "longrope", "waits"])
 def test_the_graph_decoder_runs_an_unsafe_model_eagerly(kind, device, graphs):
     model = waiting_model(device) if kind == "waits" else _UNSAFE[kind](device)
@@ -444,7 +469,7 @@ def test_another_thread_may_sample_during_a_capture():
         with ThreadPoolExecutor() as pool:
             assert pool.submit(lambda: torch.rand(1, device="cuda").item()).result() < 1
 
-    graph = Recorder(total.device).capture(work)
+    graph = shared_recorder(total.device).capture(work)
     graph.replay()
     graph.replay()
     assert total.tolist() == [2] * 4

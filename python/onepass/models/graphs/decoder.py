@@ -9,7 +9,7 @@ from torch import Tensor
 
 from onepass.models.backbone import reads_padding
 from onepass.models.graphs.capturable import capture_obstacle
-from onepass.models.graphs.graph import Graph, Recorder, can_record, raise_reports
+from onepass.models.graphs.graph import Graph, can_record, raise_reports, shared_recorder
 from onepass.models.graphs.snapshot import Placement, Settings
 from onepass.models.padding import MASK_KEY, Padding, read_padding
 from onepass.models.step import cache_keyword
@@ -95,6 +95,12 @@ class GraphDecoder:
         self._placement = None  # A step that fails leaves some layers a token ahead.
         may_replay = self._capture and can_record(ids.device)
         may_replay = may_replay and not torch.is_autocast_enabled(ids.device.type)
+        if (
+            may_replay
+            and self._graph
+            and self._graph[0].recorder is not shared_recorder(ids.device)
+        ):
+            self._graph = None  # On this stream, it could overlap others that share its memory.
         if may_replay and self._graph is None and not self._has_failed:
             self._try_capture()
         if may_replay and self._graph is not None:
@@ -116,7 +122,9 @@ class GraphDecoder:
         if reason is None and self._logits is not None:
             logits = torch.empty_like(self._logits)
             try:
-                graph = Recorder(logits.device).capture(lambda: logits.copy_(self._forward()))
+                graph = shared_recorder(logits.device).capture(
+                    lambda: logits.copy_(self._forward())
+                )
                 self._graph = graph, logits, Settings(self._model)
             except Exception as error:  # If the error is the model's own, the eager step raises it.
                 self._has_failed, reason = True, f"the capture failed ({error})"

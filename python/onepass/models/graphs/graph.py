@@ -25,59 +25,82 @@ _shared: "weakref.WeakValueDictionary[torch.cuda.Stream, Recorder]" = weakref.We
 
 
 class Graph:
-    """Captured work. It keeps its recorder, whose pool holds the work's temporary tensors."""
+    """Captured work.
+
+    Attributes:
+        recorder: Its pool holds the work's temporary tensors.
+    """
 
     def __init__(self, recorder: "Recorder", graph: c_void_p) -> None:
-        self._recorder = recorder
+        self.recorder = recorder
         self._handle = c_void_p()
         _call("cuGraphInstantiateWithFlags", byref(self._handle), graph, c_uint64(0))
         _when_collected(self, _driver().cuGraphExecDestroy, self._handle)
 
     def replay(self) -> None:
         """Queue the work on its device's current stream."""
-        with torch.cuda.device(self._recorder.device):
+        with torch.cuda.device(self.recorder.device):
             _call("cuGraphLaunch", self._handle, c_void_p(torch.cuda.current_stream().cuda_stream))
 
 
 class Recorder:
     """Captures graphs that share their temporary memory, and so must not run at the same time."""
 
-    def __init__(self, device: torch.device, stream: torch.cuda.Stream | None = None) -> None:
-        self.device = device
-        self._stream = stream or _idle_stream(device)
-        self._pool = torch.cuda.graph_pool_handle()
-        torch._C._cuda_beginAllocateCurrentThreadToPool(device.index, self._pool)
-        torch._C._cuda_endAllocateToPool(device.index, self._pool)
-        # A torch.cuda.MemPool would end the process if it were collected during a capture.
-        _when_collected(self, torch._C._cuda_releasePool, device.index, self._pool)
+    def __init__(self, stream: torch.cuda.Stream) -> None:
+        self.device = stream.device
+        self._stream = stream
+        self._pool: _Pool | None = None
 
     def capture(self, work: Callable[[], object]) -> Graph:
         """Return a graph of work that has run before and writes its results in place.
 
-        Nothing runs on the device. If the work waits for the device, this raises an error.
+        Nothing runs on the device. If the work waits for the device, this raises an error. So it
+        does if PyTorch's private functions for pools have changed.
         """
+        with _lock, torch.cuda.stream(self._stream):
+            # PyTorch makes the stream's cuBLAS workspace now, if it has none. `torch.compile` may
+            # free that while graphs still use it, so it comes from a pool that keeps its memory.
+            with _lasting_pool(self.device).allocating():
+                torch.cuda.current_blas_handle()
+            self._pool = self._pool or _Pool(self.device)
+            with self._pool.allocating():
+                return self._record(work)
+
+    def _record(self, work: Callable[[], object]) -> Graph:
         stream, graph = c_void_p(self._stream.cuda_stream), c_void_p()
-        with _lock, torch.cuda.stream(self._stream), self._allocating():
-            _call("cuStreamBeginCapture_v2", stream, _RELAXED)
+        _call("cuStreamBeginCapture_v2", stream, _RELAXED)
+        try:
             try:
-                try:
-                    work()
-                finally:
-                    status = _driver().cuStreamEndCapture(stream, byref(graph))
-                _check("cuStreamEndCapture", status)
-                return Graph(self, graph)
+                work()
             finally:
-                if graph:
-                    _driver().cuGraphDestroy(graph)
+                status = _driver().cuStreamEndCapture(stream, byref(graph))
+            _check("cuStreamEndCapture", status)
+            return Graph(self, graph)
+        finally:
+            if graph:
+                _driver().cuGraphDestroy(graph)
+
+
+class _Pool:
+    """Like ``torch.cuda.MemPool``, which would end the process if collected during a capture."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._key = device.index, torch.cuda.graph_pool_handle()
+        self._begin = torch._C._cuda_beginAllocateCurrentThreadToPool  # It adds a reference.
+        self._end, self._release = torch._C._cuda_endAllocateToPool, torch._C._cuda_releasePool
+        self._begin(*self._key)
+        self._end(*self._key)
+        _when_collected(self, self._release, *self._key)
 
     @contextlib.contextmanager
-    def _allocating(self) -> Iterator[None]:
-        torch._C._cuda_beginAllocateCurrentThreadToPool(self.device.index, self._pool)
+    def allocating(self) -> Iterator[None]:
+        """Let this thread's tensors come from the pool."""
+        self._begin(*self._key)
         try:
             yield
         finally:
-            torch._C._cuda_endAllocateToPool(self.device.index, self._pool)
-            torch._C._cuda_releasePool(self.device.index, self._pool)
+            self._end(*self._key)
+            self._release(*self._key)
 
 
 def can_record(device: torch.device) -> bool:
@@ -90,7 +113,7 @@ def shared_recorder(device: torch.device) -> Recorder:
     stream = torch.cuda.current_stream(device)
     if (recorder := _shared.get(stream)) is None:
         with _lock:
-            recorder = _shared.setdefault(stream, Recorder(device, _stream_beside(stream)))
+            recorder = _shared.setdefault(stream, Recorder(_stream_beside(stream)))
     return recorder
 
 
@@ -100,15 +123,16 @@ def raise_reports(device: torch.device) -> None:
         check_bad_values(device)
 
 
-def _idle_stream(device: torch.device) -> torch.cuda.Stream:
-    """PyTorch hands out the same few streams in turn. Other threads seldom use the urgent ones."""
-    return torch.cuda.Stream(device, priority=-1)
-
-
 @functools.cache
 def _stream_beside(stream: torch.cuda.Stream) -> torch.cuda.Stream:
     """It is always the same one, since PyTorch keeps a cuBLAS workspace for each that it sees."""
-    return _idle_stream(stream.device)
+    # PyTorch hands out the same few streams in turn. Other threads seldom use the urgent ones.
+    return torch.cuda.Stream(stream.device, priority=-1)
+
+
+@functools.cache
+def _lasting_pool(device: torch.device) -> _Pool:
+    return _Pool(device)
 
 
 def _when_collected(owner: object, free: Callable[..., object], *arguments: Any) -> None:
