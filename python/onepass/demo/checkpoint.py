@@ -39,7 +39,7 @@ def compare(name: str, prompt: str, device: torch.device) -> list[Comparison]:
     if not report.replaced:
         raise UnavailableError("nothing was replaced, so there is nothing to compare.")
     if device.type == "cuda":
-        say("The patched model's generate replays a CUDA graph for each token.")
+        say("The patched model's generate replays a CUDA graph for each token, if that is safe.")
     patched = _generate("patched", model, tokenizer, inputs)
 
     # One near-tie sends two greedy texts apart for good, so compare along the stock text.
