@@ -53,11 +53,22 @@ class Hooks:
     def __reduce__(self) -> tuple[Any, ...]:
         return Hooks, (self._owner(),)
 
-    def prefill(self, input_ids: Tensor, generation_config: Any, *args: Any, **kwargs: Any) -> Any:
+    def prefill(
+        self,
+        input_ids: Tensor,
+        generation_config: Any,
+        model_kwargs: Any,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
         """Run the prompt, and begin the call."""
+        from onepass.models.caches.turns import new_turn  # It needs transformers.
+
         model = self._owner()
         self._end()
-        output = type(model)._prefill(model, input_ids, generation_config, *args, **kwargs)
+        with new_turn(input_ids, model_kwargs):
+            stock = type(model)._prefill
+            output = stock(model, input_ids, generation_config, model_kwargs, *args, **kwargs)
         if is_stock_loop(model, sys._getframe(1)):
             calls = self.store.begin(model, output, generation_config, input_ids.shape[1])
             self._running.calls.update(calls)
