@@ -77,6 +77,17 @@ def test_they_agree_with_stock(case, device, dtype):
     _assert_agree(actual, stock(*inputs))
 
 
+@pytest.mark.parametrize("case", ["mixtral", "gpt-oss", "qwen3"])
+def test_a_softmax_router_leaves_stocks_choice_only_at_a_tie(case):
+    (model, name), inputs = _build(case), _inputs(case, tokens=500)
+    (logits, _, ids), (stock_logits, _, stock_ids) = (
+        make(model).get_submodule(name)(*inputs) for make in (patched, narrowed)
+    )
+    is_same = (logits == stock_logits).all(1)
+    assert is_same.float().mean() > 0.98  # The others' sums lie at the edge between two roundings.
+    assert torch.equal(logits.gather(1, ids)[is_same], logits.gather(1, stock_ids)[is_same])
+
+
 @pytest.mark.parametrize(("tokens", "counts"), [(256, {"route": 1}), (257, {})])
 def test_float32_weights_leave_large_batches(tokens, counts, device):
     (model, name), inputs = _build("glm"), _inputs("glm", device, tokens=tokens)
