@@ -84,3 +84,21 @@ def test_a_cache_that_the_ids_cannot_restore_is_not_emptied(lacks):
     with pytest.raises(ValueError, match="already cached"):
         reply(model, ids[:, length:] if lacks == "earlier ids" else ids, ids != PAD, cache)
     assert cache.get_seq_length() == length
+
+
+def test_a_cache_with_an_image_is_not_emptied():
+    model, ids = patched(tiny("glm5_next")), prompts()
+    model.config.image_token_id = int(ids[0, 4])
+    first = reply(model, ids, ids != PAD, None)
+    ids = followed_up(first)
+    with pytest.raises(ValueError, match="already cached"):
+        reply(model, ids, ids != PAD, first.past_key_values)
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_5"])
+def test_drafts_refuse_a_cache_that_they_would_fill_twice(family):
+    model, ids = patched(tiny(family)), random_ids(1, 9)
+    cache = model(ids[:, :6], use_cache=True).past_key_values
+    with pytest.raises(ValueError, match="whole conversation"):
+        model.generate(ids, past_key_values=cache, prompt_lookup_num_tokens=2, max_new_tokens=3)
+    assert cache.get_seq_length() == 6

@@ -27,13 +27,14 @@ _STATEFUL = {SparseLayer, LinearAttentionLayer, DraftLayer}
 
 
 @contextlib.contextmanager
-def new_turn(input_ids: Tensor, kwargs: Mapping[str, Any]) -> Iterator[None]:
+def new_turn(config: Any, input_ids: Tensor, kwargs: Mapping[str, Any]) -> Iterator[None]:
     """Surround ``generate``'s prefill, and empty its cache if the mask changes the past."""
     cache, mask = cache_of(kwargs), kwargs.get("attention_mask")
     visible, is_text = _visible_past(cache, input_ids), _is_text(kwargs)
     if visible is not None and is_padding_mask(mask):
         mask, past = mask.to(visible.device) != 0, visible.shape[1]
-        if past and _has_whole_rows(input_ids, kwargs) and not _agree(visible, mask[:, :past]):
+        has_changed = past and not _agree(visible, mask[:, :past])
+        if has_changed and _has_whole_rows(input_ids, kwargs) and not _has_media(config, input_ids):
             _empty(cache)
             visible = mask
         elif len(visible) in (1, len(mask)):
@@ -41,6 +42,17 @@ def new_turn(input_ids: Tensor, kwargs: Mapping[str, Any]) -> Iterator[None]:
     yield
     if visible is not None and _can_start_over(cache):
         setattr(cache, _VISIBLE, visible if is_text else None)
+
+
+def refuse_repeated_past(input_ids: Tensor, kwargs: Mapping[str, Any]) -> None:
+    """Raise before the loop for drafts, which feeds all of its ids whatever the cache holds."""
+    cache, mask = cache_of(kwargs), kwargs.get("attention_mask")
+    is_used = isinstance(cache, Cache) and cache.get_seq_length() > 0
+    if is_used and (mask is None or mask.shape[-1] == input_ids.shape[1]):
+        raise ValueError(
+            "past_key_values: with drafts, transformers would append the whole conversation to "
+            "this cache again; leave out the cache, or the drafts"
+        )
 
 
 def _visible_past(cache: Any, input_ids: Tensor) -> Tensor | None:
@@ -71,6 +83,12 @@ def _is_text(kwargs: Mapping[str, Any]) -> bool:
     """Return False if a turn has embeddings, images or their features, which ids do not hold."""
     inputs = tree_leaves({**kwargs, "attention_mask": None, "position_ids": None})
     return not any(isinstance(x, Tensor) and x.is_floating_point() for x in inputs)
+
+
+def _has_media(config: Any, input_ids: Tensor) -> bool:
+    """Return whether ids stand for an image or a video, which a plain call may have cached."""
+    ids = (getattr(config, name, None) for name in ("image_token_id", "video_token_id"))
+    return any(bool((input_ids == each).any()) for each in ids if each is not None)
 
 
 def _can_start_over(cache: Cache) -> bool:

@@ -3,7 +3,7 @@
 Its loop for greedy search and sampling calls three methods of the model, which attributes of the
 instance take over: ``_prefill`` begins a call, ``_has_unfinished_sequences`` ends it, and the steps
 between them go through ``model.__call__``. A plain ``model(...)`` does not look at that attribute.
-A fourth takes over ``_apply``, so that a move of the model frees its stages.
+Two more hooks free the stages when the model moves, and check the cache before the loop for drafts.
 """
 
 import sys
@@ -22,6 +22,7 @@ _METHODS = {
     "__call__": "step",
     "_has_unfinished_sequences": "goes_on",
     "_apply": "move",
+    "_get_candidate_generator": "begin_drafts",
 }
 
 
@@ -66,7 +67,7 @@ class Hooks:
 
         model = self._owner()
         self._end()
-        with new_turn(input_ids, model_kwargs):
+        with new_turn(model.config, input_ids, model_kwargs):
             stock = type(model)._prefill
             output = stock(model, input_ids, generation_config, model_kwargs, *args, **kwargs)
         if is_stock_loop(model, sys._getframe(1)):
@@ -92,6 +93,14 @@ class Hooks:
         if not goes_on:
             self._end()
         return goes_on
+
+    def begin_drafts(self, **kwargs: Any) -> Any:
+        """Return what makes the drafts."""
+        from onepass.models.caches.turns import refuse_repeated_past  # It needs transformers.
+
+        model = self._owner()
+        refuse_repeated_past(kwargs["input_ids"], kwargs["model_kwargs"])
+        return type(model)._get_candidate_generator(model, **kwargs)
 
     def move(self, *args: Any, **kwargs: Any) -> Any:
         """Convert the model's tensors, as ``to`` does, and leave nothing in their old place."""
