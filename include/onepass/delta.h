@@ -113,8 +113,7 @@ typedef struct onepass_delta_tensors {
    * element beyond float16's range is stored as an infinity. */
   onepass_tensor states;
 
-  /* With `conv_weight`: [slots, C, columns], with the types and strides of onepass_kda_prepare's.
-   */
+  /* With `conv_weight`: [slots, C, columns], in the types and strides of kda_prepare's. */
   onepass_tensor conv_states;
 
   onepass_tensor

@@ -17,10 +17,9 @@ enum { ONEPASS_MAX_PROJECTIONS = 4 };
  * given, `weight`, `scales` and `bias` have a leading axis of G, and `out` is [..., G, N]. */
 typedef struct onepass_projection {
   onepass_tensor weight; /* [N, K], in x's type, float32 or float8_e4m3fn. */
-  onepass_tensor
-      scales;          /* For FP8: [ceil(N / 128), K / 128], with types and strides as in ffn.h. */
-  onepass_tensor bias; /* Optional [N], contiguous, in x's type or float32. */
-  onepass_tensor out;  /* [..., N], in x's type or float32, with contiguous rows. */
+  onepass_tensor scales; /* For FP8: [ceil(N / 128), K / 128], otherwise as in ffn.h. */
+  onepass_tensor bias;   /* Optional [N], contiguous, in x's type or float32. */
+  onepass_tensor out;    /* [..., N], in x's type or float32, with contiguous rows. */
 } onepass_projection;
 
 /* Up to four products of the same tokens, with the steps that precede them:

@@ -148,8 +148,7 @@ typedef struct onepass_moe_args {
   onepass_tensor gate_up_bias;
   onepass_tensor down_bias;
 
-  /* The even rows of the gate-up's weights, scales and bias are the gate, and the odd ones the up.
-   */
+  /* In the gate-up's weights, scales and bias, even rows are the gate and odd ones the up. */
   bool interleaved;
 } onepass_moe_args;
 

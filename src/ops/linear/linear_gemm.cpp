@@ -25,21 +25,12 @@ MatmulShape shape_of(const LinearParams& params, const Projection& projection, i
 }
 
 #ifdef ONEPASS_WITH_CUDA
-MatmulOperand weight_of(const Projection& projection, int group) {
-  const Strided& scales = projection.scales;
-  const int bytes = scale_bytes(projection.scale_dtype);
-  return {.data = projection.weight.at<uint8_t>(group, 0),
-          .pitch = projection.weight.strides[1],
-          .scales = Rows::with_stride(scales.at<std::byte>(group, 0), scales.strides[1] / bytes),
-          .group_stride = scales.strides[2] / bytes,
-          .scale_dtype = projection.scale_dtype};
-}
-
 MatmulParams product_of(const LinearParams& params, const Projection& projection, int tokens,
                         int group, int first_token) {
   const BiasedOutput output = projection.output(group, first_token);
   MatmulParams product{.shape = shape_of(params, projection, tokens),
-                       .weight = weight_of(projection, group),
+                       .weight = MatmulOperand::of_stack(projection.weight, projection.scales,
+                                                         projection.scale_dtype, group),
                        .dtype = params.dtype};
   const bool is_regular = !product.shape.has_irregular_out;
   if (is_regular)

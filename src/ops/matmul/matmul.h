@@ -26,6 +26,17 @@ struct MatmulOperand {
   int64_t group_stride;
   onepass_dtype scale_dtype;
 
+  // One FP8 weight of a stack, such as an expert's.
+  static MatmulOperand of_stack(const Strided& codes, const Strided& scales,
+                                onepass_dtype scale_dtype, int index) {
+    const int bytes = scale_bytes(scale_dtype);
+    return {.data = codes.at<std::byte>(index, 0),
+            .pitch = codes.strides[1],
+            .scales = Rows::with_stride(scales.at<std::byte>(index, 0), scales.strides[1] / bytes),
+            .group_stride = scales.strides[2] / bytes,
+            .scale_dtype = scale_dtype};
+  }
+
   [[nodiscard]] ONEPASS_INLINE ScaleRow token_scales(int token) const {
     return ScaleRow::of(scales.row<const float>(token), ONEPASS_FLOAT32, 0, group_stride);
   }

@@ -66,13 +66,7 @@ void run_plain_expert(const MoeParams& params, int expert, std::span<const int> 
 
 // One expert's matrix as the GEMM takes it.
 MatmulOperand operand_of(const ExpertWeights& weights, int expert) {
-  const Strided& scales = weights.scales;
-  const int bytes = scale_bytes(weights.scale_dtype);
-  return {.data = weights.rows.at<std::byte>(expert, 0),
-          .pitch = weights.rows.strides[1],
-          .scales = Rows::with_stride(scales.at<std::byte>(expert, 0), scales.strides[1] / bytes),
-          .group_stride = scales.strides[2] / bytes,
-          .scale_dtype = weights.scale_dtype};
+  return MatmulOperand::of_stack(weights.rows, weights.scales, weights.scale_dtype, expert);
 }
 
 // Copies a token to a row of the product's input, and quantises it if that is still to do.

@@ -22,9 +22,9 @@ struct Product {
   MatmulOperand x;
   int first_row;           // Of x, for the chunk's first route.
   Divisor routes_per_row;  // Of x: k for tokens, and 1 for activations.
-  std::array<ExpertWeights, 2>
-      halves;  // Of a tile: the gate and the up, or the down weights twice.
-  int rows;    // These two are of each.
+  // A tile's halves are the gate and the up, or the down weights twice. The sizes are of each.
+  std::array<ExpertWeights, 2> halves;
+  int rows;
   int columns;
   int column_tiles;
   int k_blocks;
