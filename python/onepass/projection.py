@@ -85,7 +85,8 @@ def linear(
         values, scales = values_and_scales("linear", f"weights[{index}]", weight)
         given = outs[index]
         results.append(_new_result(x, values, index) if given is None else given)
-        projections += (values, block_scales(scales), biases[index], results[index])
+        scales = block_scales(scales)
+        projections += (values, scales, biases[index], results[index])
     norm = (norm_weight, norm_eps, unit_offset)
     run_op(ops.linear, x, *norm, multiply_by_inverse, ue8m0, amax_floor, *projections)
     return tuple(results)

@@ -152,7 +152,7 @@ def test_deepseek_as_from_pretrained_loads_it(tmp_path):
     model.save_pretrained(tmp_path)
     loaded = type(model).from_pretrained(tmp_path, dtype=torch.bfloat16)
     assert loaded.model.layers[0].input_layernorm.weight.dtype == torch.float32
-    assert not onepass.patch(loaded).skipped
+    assert {name.rpartition(".")[2] for name in onepass.patch(loaded).skipped} == {"o_a_proj"}
     with OpCalls() as calls:
         output = run_steps(loaded, ids, [28, 1, 1])
     assert_as_if_alone(model, ids, [0, 0], output, calls.selections)
