@@ -137,14 +137,19 @@ def test_registering_twice_fails_as_the_guide_says():
         onnxruntime.InferenceSession(make_node([9], 1).model(), options, ["CPUExecutionProvider"])
 
 
-@pytest.mark.filterwarnings("ignore:Specified provider")
-def test_the_guides_example_runs_onepass(monkeypatch, tmp_path, capfd):
+def test_the_guides_example_runs_onepass(tmp_path, capfd):
+    """It gets a process of its own, since this one may have the stand-in for a CUDA provider."""
     library()
-    node, names = make_node([9], 1), {}
+    node = make_node([9], 1)
     (tmp_path / "model.onnx").write_bytes(node.model())
-    monkeypatch.chdir(tmp_path)
-    exec(guide_examples()[0], names)
-    run(names["session"], *node.tensors_on("cpu"))
+    torch.save(node.tensors_on("cpu"), tmp_path / "tensors.pt")
+    program = f"""{guide_examples()[0]}
+import sys, torch
+sys.path.append({str(ROOT / "tests")!r})
+from support.onnx_sessions import run
+run(session, *torch.load("tensors.pt"))
+"""
+    subprocess.run([sys.executable, "-"], input=program.encode(), cwd=tmp_path, check=True)
     assert routes(capfd)[0].startswith("onepass on")
 
 

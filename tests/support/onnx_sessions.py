@@ -41,7 +41,10 @@ def library():
 
 @functools.cache
 def stand_in():
-    """Register the stand-in provider, and return its library for the functions that it exports."""
+    """Register the stand-in provider, and return its library for the functions that it exports.
+
+    From then on, any session of this process that names the CUDA provider gets the stand-in.
+    """
     path = Path(library()).with_name("libonepass_stand_in.so")
     if not path.exists():
         pytest.skip("`make test` builds the stand-in provider, if it finds the CUDA toolkit")
