@@ -9,13 +9,10 @@ import torch
 
 from onepass._native import SIMULATED, __version__, _library_folder, cuda_problem, source_hash
 from onepass.engines.onnxruntime import onnxruntime_library
-from onepass.engines.sglang.planning import (
-    FAMILIES,
-    SWITCH,
-    choose_stages,
-    gpu_problem,
-    release_problem,
-)
+from onepass.engines.plugin import Plugin
+from onepass.engines.sglang.planning import PLUGIN as SGLANG
+
+_PLUGINS = (SGLANG,)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -37,8 +34,9 @@ def run(_args: argparse.Namespace) -> int:
     facts["transformers"] = _installed_version("transformers")
     facts["onnxruntime"] = _installed_version("onnxruntime")
     facts["custom-ops"] = _custom_ops()
-    facts["sglang"] = _installed_version("sglang")
-    facts["sglang-plugin"] = _sglang_plugin()
+    for plugin in _PLUGINS:
+        facts[plugin.package] = _installed_version(plugin.package)
+        facts[f"{plugin.package}-plugin"] = _intentions(plugin)
     for name, value in facts.items():
         print(f"{name:14}{value}")
     return 0
@@ -76,23 +74,23 @@ def _custom_ops() -> str:
         return "not built: it needs ONNX Runtime's headers"
 
 
-def _sglang_plugin() -> str:
+def _intentions(plugin: Plugin) -> str:
     try:
-        stages = choose_stages()
+        stages = plugin.choose_stages()
     except ValueError as error:
         return f"takes nothing: {error}"
     if not stages:
-        return f"turned off by {SWITCH}"
-    if problem := release_problem():
-        return f"takes nothing: SGLang: {problem}"
+        return f"turned off by {plugin.switch}"
+    if problem := plugin.release_problem():
+        return f"takes nothing: {plugin.title}: {problem}"
     if problem := cuda_problem():
         return f"takes nothing: {problem}"
-    stages = [stage for stage in stages if not gpu_problem(stage, 0)]
+    stages = [stage for stage in stages if not plugin.gpu_problem(stage, 0)]
     if not stages:
-        return f"takes nothing on this GPU, unless {SWITCH} asks for it"
+        return f"takes nothing on this GPU, unless {plugin.switch} asks for it"
     offers = [
         f"{', '.join(chosen)} of {family.title}"
-        for family in FAMILIES
+        for family in plugin.families
         if (chosen := [stage for stage in family.stages if stage in stages])
     ]
     return f"takes {'; '.join(offers)}, where the engine's options allow"

@@ -30,7 +30,7 @@ from onepass.bench.sglang import (
 from onepass.bench.sglang.both_ways import Comparison, row_distances
 from onepass.bench.sglang.probe import STATUS_KEY
 from onepass.bench.sglang.routes import rank_gaps
-from onepass.engines.sglang.stage import Hook
+from onepass.engines.stage import Hook
 
 CASES = cases_of(MODELS["glm"])
 
@@ -369,7 +369,7 @@ def time_all(path, model="glm", **options):
 
 
 def test_patterns_choose_cases_and_add_them_to_a_record(started, monkeypatch, tmp_path):
-    monkeypatch.setattr(command, "release_problem", lambda: None)
+    monkeypatch.setattr(command.PLUGIN, "release_problem", lambda: None)
     monkeypatch.setattr(command, "cuda_problem", lambda: None)
     path = tmp_path / "steps.json"
     arguments = ["--engine", "sglang", "--json", str(path)]

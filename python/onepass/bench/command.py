@@ -33,7 +33,7 @@ from onepass.bench.schedule import Job, time_peers
 from onepass.bench.sweep import sweep
 from onepass.bench.timing import refusing_bad_values, rest_before, time_calls
 from onepass.bench.worker import reason
-from onepass.engines.sglang.planning import release_problem
+from onepass.engines.sglang.planning import PLUGIN
 
 _EntryT = TypeVar("_EntryT")
 _ID_WIDTH = max(map(len, CASES))
@@ -169,7 +169,7 @@ def _bench_engine(args: argparse.Namespace) -> int:
     patterns = args.patterns or ["*"]
     points = _select(patterns, sglang.POINTS, "point") if args.sweep else []
     cases = [] if args.sweep else _select(patterns, sglang.cases_of(model), "case")
-    if problem := release_problem():
+    if problem := PLUGIN.release_problem():
         raise _UsageError(f"SGLang: {problem}")
     _require_gpu()
     if args.compare:

@@ -8,8 +8,8 @@ from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
+from engines.pretend_gpu import returning
 from engines.sglang import launcher
-from engines.sglang.pretend_gpu import returning
 from engines.sglang.runs import VOCABULARY
 from onepass import cli
 from onepass.bench import command

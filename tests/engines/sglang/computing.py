@@ -4,7 +4,7 @@ from functools import partial
 
 import torch
 
-from engines.sglang import stand_ins
+from engines import pretend_triton
 from onepass.engines.sglang import products
 from onepass.engines.sglang.glm import mla
 from onepass.engines.sglang.glm.indexer import Indexer
@@ -26,7 +26,7 @@ def run_layers():
     dsa_backend.DeepseekSparseAttnBackend._forward_fa3 = _attend_as_fa3
     dsa_backend.DeepseekSparseAttnBackend._forward_tilelang = _attend_as_tilelang
     IndexerKPool.forward_cuda = _select
-    stand_ins.interpret("_kpool_decode_update_and_maybe_write_cache_kernel")
+    pretend_triton.interpret("_kpool_decode_update_and_maybe_write_cache_kernel")
     initialize = DeepseekV2AttentionMLA.__init__
 
     def initialize_and_watch(module, *args, **kwargs):

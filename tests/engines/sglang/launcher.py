@@ -17,12 +17,14 @@ from pathlib import Path
 
 import torch
 
-from engines.sglang import computing, pretend_gpu, stand_ins
+from engines import pretend_gpu
+from engines.sglang import computing, stand_ins
 from engines.sglang.runs import TOKENS, Step
 from onepass.bench.sglang.engine import generate, status
 from onepass.bench.sglang.models import MODELS
 from onepass.bench.sglang.probe import Probe
-from onepass.engines.sglang import planning
+from onepass.engines import plugin
+from onepass.engines.sglang.planning import PLUGIN
 
 _SECONDS_PER_JOB = 300  # Ranks that disagree on a collective would wait for each other.
 _MODEL_FILES = ("deepseek_v4*", "glm5_next*", "llama", "qwen2", "qwen3", "qwen3_5*", "qwen3_next*")
@@ -85,7 +87,7 @@ def serve(folder):
         for stream in (1, 2):
             os.dup2(log.fileno(), stream)
     job = json.loads((folder / "job.json").read_text())
-    os.environ[planning.SWITCH] = job["stages"]
+    os.environ[PLUGIN.switch] = job["stages"]
     os.environ.update(job["environment"])
     HookRegistry.register(
         "sglang.srt.model_executor.model_runner.ModelRunner.forward",
@@ -124,8 +126,8 @@ def _is_needed(name):
 def main():
     pretend_gpu.install()
     stand_ins.install()
-    planning.cuda_problem = pretend_gpu.returning(None)
-    planning.compute_capability = pretend_gpu.returning(planning.HOPPER)
+    plugin.cuda_problem = pretend_gpu.returning(None)
+    plugin.compute_capability = pretend_gpu.returning(90)
 
     # SGLang would import hundreds of other models.
     models = pkgutil.iter_modules(importlib.import_module("sglang.srt.models").__path__)

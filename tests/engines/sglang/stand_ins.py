@@ -3,18 +3,13 @@
 Its kernels do nothing, except those that keep its books: they allocate rows, and copy states.
 """
 
-import importlib.machinery
 import os
-import sys
-from functools import partial
-from types import ModuleType, SimpleNamespace
+from types import SimpleNamespace
 
 import torch
-from triton.backends.compiler import GPUTarget
-from triton.runtime import Autotuner, JITFunction, driver, interpreter
 
-from engines.sglang import pretend_gpu
-from engines.sglang.pretend_gpu import returning
+from engines import absent, pretend_gpu, pretend_triton
+from engines.pretend_gpu import returning
 
 _PACKAGES = {
     # These hold kernels.
@@ -64,45 +59,6 @@ _BOOKKEEPING = {
     "track_mamba_state_if_needed_kernel",
     "write_req_to_token_pool_triton",
 }
-
-
-class _Anything(type):
-    """A class, so that it can be a base or an annotation, whose every use gives another."""
-
-    def __getattr__(cls, name):
-        if name.startswith("__"):
-            raise AttributeError(name)
-        return _anything(name)
-
-    def __call__(cls, *_, **__):
-        return cls
-
-    def __getitem__(cls, _):
-        return cls
-
-    def __iter__(cls):
-        return iter(())
-
-
-def _anything(name):
-    return _Anything(name, (), {})
-
-
-class _Module(ModuleType):
-    __getattr__, __call__ = _Anything.__getattr__, _Anything.__call__
-
-
-class _Importer:
-    def find_spec(self, name, *_):
-        if name.partition(".")[0] in _PACKAGES:
-            return importlib.machinery.ModuleSpec(name, self, is_package=True)
-        return None
-
-    def create_module(self, spec):
-        return _Module(spec.name)
-
-    def exec_module(self, _module):
-        pass
 
 
 def _accept_one_draft(predicts, accept_index, accept_token_num, target_predict, **_):
@@ -163,7 +119,7 @@ _IN_PACKAGES = {
 # These are replaced in order, since importing the later ones' modules calls the first.
 _IN_ENGINE = {
     "srt.utils.custom_op.direct_register_custom_op": _register_as_function,
-    "kernels.jit.utils.compile.loader.load_jit": returning(_anything("kernels")),
+    "kernels.jit.utils.compile.loader.load_jit": returning(absent.anything("kernels")),
     "kernels.jit.utils.occupancy.get_max_active_clusters": returning(16),
     "kernels.ops.attention.dsa.fused_metadata_copy.fused_metadata_copy_cuda": _be_absent,
     "kernels.ops.attention.dsa.tilelang_kernel.tilelang_sparse_fwd": (
@@ -186,22 +142,15 @@ _IN_ENGINE = {
 
 def install():
     """Do this before SGLang's modules are imported, since they bind the names at once."""
-    sys.meta_path.insert(0, _Importer())
-    _replace_triton()
-    for path, value in _IN_PACKAGES.items():
-        module, _, name = path.rpartition(".")
-        setattr(importlib.import_module(module), name, value)
+    absent.install(_PACKAGES, _IN_PACKAGES)
+    pretend_triton.install()
+    pretend_triton.interpret(*_BOOKKEEPING)
 
     from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
     for path, function in _IN_ENGINE.items():
         HookRegistry.register(f"sglang.{path}", function, HookType.REPLACE)
         HookRegistry.apply_hooks()
-
-
-def interpret(kernel):
-    """Make one more of the engine's Triton kernels run."""
-    _BOOKKEEPING.add(kernel)
 
 
 def run_routers():
@@ -215,28 +164,6 @@ def run_routers():
 
     torch.nn.modules.module.register_module_forward_pre_hook(draw_input)
     deepseek_v2.tiny_router_gemm_max_tokens = returning(-1)
-    interpret("_router_triton_kernel")
+    pretend_triton.interpret("_router_triton_kernel")
     moe_fused_gate.is_arch_support_pdl = returning(False)
     os.environ["SGLANG_OPT_USE_FUSED_HASH_TOPK"] = "0"
-
-
-def _replace_triton():
-    patch_tensor = interpreter._patch_lang_tensor
-
-    def patch_tensor_for_numpy(tensor, scope):
-        # The interpreter calls int() on arrays of one element, which NumPy 2.4 refuses.
-        patch_tensor(tensor, scope)
-        scope.set_attr(tensor, "__index__", lambda scalar: scalar.handle.data.item())
-
-    def run(kernel, /, *args, **kwargs):
-        if kernel.__name__ in _BOOKKEEPING:
-            interpreted = interpreter.InterpretedFunction(kernel.fn)
-            pretend_gpu.launch(partial(interpreted.run, *args, **kwargs))
-
-    def call(function, /, *args, **kwargs):
-        return interpreter.InterpretedFunction(function.fn)(*args, **kwargs)
-
-    interpreter._patch_lang_tensor = patch_tensor_for_numpy
-    JITFunction.run, JITFunction.__call__ = run, call
-    Autotuner.run = returning(None)
-    driver.set_active(SimpleNamespace(get_current_target=returning(GPUTarget("cuda", 90, 32))))

@@ -12,7 +12,7 @@ from onepass.bench.sglang.agreement import STAGE_LIMIT
 from onepass.bench.sglang.engine import MTP
 from onepass.engines.sglang.glm.indexer import UnreadTables
 from onepass.engines.sglang.products import MOST_FUSED_TOKENS, MOST_TOKENS
-from onepass.engines.sglang.stage import install
+from onepass.engines.stage import install
 
 pytestmark = pytest.mark.heavy
 

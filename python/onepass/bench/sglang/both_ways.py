@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from typing_extensions import override
 
-from onepass.engines.sglang.stage import Hook, install
+from onepass.engines.stage import Hook, install
 
 # Whether the present call is part of the engine's side of another stage's comparison.
 _IS_ENGINES_SIDE = ContextVar("is_engines_side", default=False)

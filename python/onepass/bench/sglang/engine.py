@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 
 from onepass.bench.sglang.model import Model
 from onepass.bench.sglang.probe import STATUS_KEY, Probe, Side, Status, run_scheduler
-from onepass.engines.sglang.planning import SWITCH, choose_stages
+from onepass.engines.sglang.planning import PLUGIN
 
 _T = TypeVar("_T")
 
@@ -143,9 +143,9 @@ def _start(setup: Setup, folder: Path, log: Path) -> None:
     with log.open("a") as file:
         for stream in (1, 2):
             os.dup2(file.fileno(), stream)
-    both_ways = choose_stages() if setup.side == "both" else []
+    both_ways = PLUGIN.choose_stages() if setup.side == "both" else []
     if setup.side != "onepass":
-        os.environ[SWITCH] = "off"
+        os.environ[PLUGIN.switch] = "off"
     setup.model.write_config(folder, setup.layers, for_comparing=setup.for_comparing)
 
     from sglang.srt.entrypoints.engine import Engine

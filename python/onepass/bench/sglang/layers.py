@@ -11,7 +11,7 @@ from torch import Tensor
 from onepass.bench.sglang.both_ways import Comparison, Tally, row_distances
 from onepass.engines.sglang.glm.mla import SparseLayer, present_backend
 from onepass.engines.sglang.glm.sparse import in_16_bits
-from onepass.engines.sglang.stage import PADDING_SLOT, Hook
+from onepass.engines.stage import PADDING_SLOT, Hook
 
 
 class ProductComparison(Comparison):

@@ -13,8 +13,8 @@ from onepass.bench.sglang.pace import Tick, is_paced, tick
 from onepass.bench.sglang.profile import Profile, is_wanted, profile
 from onepass.bench.sglang.routes import RouteComparison
 from onepass.engines.sglang import BACKENDS_READY
-from onepass.engines.sglang.planning import plan_stages
-from onepass.engines.sglang.stage import Plan
+from onepass.engines.sglang.planning import PLUGIN
+from onepass.engines.stage import Plan
 from onepass.runtime import check_bad_values, set_dependent_launch
 
 Side = Literal["stock", "onepass", "both"]
@@ -125,7 +125,7 @@ class Probe:
     def _compare_stages(self, _result: None, runner: Any) -> None:
         set_dependent_launch(True)
         tokens = self._tokens[runner] = torch.zeros((), dtype=torch.int64, device=runner.device)
-        runner.onepass_plan = plan = plan_stages(runner, self._both_ways)
+        runner.onepass_plan = plan = PLUGIN.plan(runner, self._both_ways)
         for stage, hooks in plan.taken.items():
             comparison = _COMPARISONS.get(stage, Comparison)(tokens)
             self._comparisons[_name(stage, runner)] = comparison

@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from onepass.bench.sglang.both_ways import Comparison, Tally, row_distances
 from onepass.engines.sglang.router import Router
-from onepass.engines.sglang.stage import Hook
+from onepass.engines.stage import Hook
 
 _SCORES: dict[str, Callable[[Tensor], Tensor]] = {
     "sigmoid": torch.sigmoid,

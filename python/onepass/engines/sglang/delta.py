@@ -14,7 +14,7 @@ from torch import Tensor
 
 from onepass.delta import DeltaLayer, Drafts, MaskedCheckpoints, Projected, delta_mixer, delta_step
 from onepass.engines.sglang import products
-from onepass.engines.sglang.stage import (
+from onepass.engines.stage import (
     PADDING_SLOT,
     Hook,
     UnservedError,

@@ -1,7 +1,7 @@
 """Llama, Qwen2 and Qwen3, of which only the linear layers run on onepass."""
 
 from onepass.engines.sglang import products
-from onepass.engines.sglang.stage import Family
+from onepass.engines.stage import Family
 
 FAMILY = Family(
     title="Llama, Qwen2 and Qwen3",

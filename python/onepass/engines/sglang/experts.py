@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from onepass.engines.sglang import codes
-from onepass.engines.sglang.stage import Hook, UnservedError, require_stock, require_support
+from onepass.engines import codes
+from onepass.engines.stage import Hook, UnservedError, require_stock, require_support
 from onepass.mixture import moe
 
 _STOCK_FUNCTION = "fused_experts_none_to_triton"

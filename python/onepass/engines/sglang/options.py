@@ -7,7 +7,7 @@ leaves the engine stock. Types and layouts are not judged here: each stage asks 
 from fnmatch import fnmatchcase
 from typing import Any
 
-from onepass.engines.sglang.stage import Values
+from onepass.engines.stage import Values
 
 # No option in these groups changes how a layer runs on the tensors that it is given.
 _NEUTRAL_GROUPS = {"device", "mm", "observability", "schedule", "serving"}

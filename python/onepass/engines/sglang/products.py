@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from onepass.engines.sglang.stage import Hook, UnservedError, require_stock, require_support
+from onepass.engines.stage import Hook, UnservedError, require_stock, require_support
 from onepass.fp8 import Quantized
 from onepass.models.fused.projections import has_readable_rows
 from onepass.projection import linear

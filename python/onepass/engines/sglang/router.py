@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from onepass.engines.sglang.stage import Hook, UnservedError, require_stock, require_support
+from onepass.engines.stage import Hook, UnservedError, require_stock, require_support
 from onepass.mixture import route
 
 # With more tokens, the engine's two kernels are as fast as `route` or faster.

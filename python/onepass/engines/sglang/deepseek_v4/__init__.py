@@ -2,7 +2,7 @@
 
 from onepass.engines.sglang import experts, products, router
 from onepass.engines.sglang.deepseek_v4 import hyper, sparse
-from onepass.engines.sglang.stage import Family
+from onepass.engines.stage import Family
 
 FAMILY = Family(
     title="DeepSeek V4",

@@ -10,7 +10,7 @@ from typing import Any, cast
 from torch import Tensor
 
 from onepass.engines.sglang.deepseek_v4.layers import decoder_layers
-from onepass.engines.sglang.stage import Hook, UnservedError, require_support
+from onepass.engines.stage import Hook, UnservedError, require_support
 from onepass.hyper import STREAMS, HyperMix, HyperRead, hyper_connection
 
 _FUNCTION = "apply_mhc_post_pre_boundary"

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from onepass.engines.sglang.stage import UnservedError, require_stock
+from onepass.engines.stage import UnservedError, require_stock
 
 
 def decoder_layers(runner: Any) -> list[Any]:

@@ -14,7 +14,7 @@ from torch.nn.functional import pad
 
 from onepass.attention import KeyList, sparse_attention
 from onepass.engines.sglang.deepseek_v4.layers import decoder_layers
-from onepass.engines.sglang.stage import Hook, UnservedError, require_stock, require_support
+from onepass.engines.stage import Hook, UnservedError, require_stock, require_support
 
 _MOST_HEADS = 16  # With more, FlashMLA wastes little on padding, and is about as fast.
 _FLASHMLA_HEADS = 64

@@ -2,7 +2,7 @@
 
 from onepass.engines.sglang import experts, products, router
 from onepass.engines.sglang.glm import ffn, hyper, indexer, kda, mla, mtp, sparse, tables
-from onepass.engines.sglang.stage import Family
+from onepass.engines.stage import Family
 
 # With pooled keys on Hopper, the engine runs FA3 for flashmla_sparse.
 _SPARSE_BACKENDS = ("fa3", "flashmla_sparse", "tilelang")

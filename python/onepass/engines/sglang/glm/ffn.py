@@ -5,8 +5,9 @@ from typing import Any
 
 from torch import Tensor
 
-from onepass.engines.sglang import codes, products
-from onepass.engines.sglang.stage import Hook, UnservedError, require_stock, require_support
+from onepass.engines import codes
+from onepass.engines.sglang import products
+from onepass.engines.stage import Hook, UnservedError, require_stock, require_support
 from onepass.ffn import fp8_ffn
 
 # Around 64 to 256 tokens, the engine's DeepGEMM is as fast as fp8_ffn or faster.

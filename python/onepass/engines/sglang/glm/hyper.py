@@ -13,8 +13,8 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch import Tensor
 
-from onepass.engines.sglang import codes
-from onepass.engines.sglang.stage import Hook, UnservedError, require_stock, require_support
+from onepass.engines import codes
+from onepass.engines.stage import Hook, UnservedError, require_stock, require_support
 from onepass.fp8 import new_quantized
 from onepass.hyper import STREAMS, HyperMix, HyperRead, hyper_connection
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from onepass.engines.sglang.glm.sparse import attention_layers
-from onepass.engines.sglang.stage import (
+from onepass.engines.stage import (
     PADDING_SLOT,
     Hook,
     UnservedError,

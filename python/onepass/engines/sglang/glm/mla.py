@@ -15,7 +15,7 @@ from onepass.attention import sparse_append
 from onepass.engines.sglang import products
 from onepass.engines.sglang.glm import sparse
 from onepass.engines.sglang.glm.indexer import Indexer, is_whole_step, require_fused_lists
-from onepass.engines.sglang.stage import (
+from onepass.engines.stage import (
     PADDING_SLOT,
     Hook,
     UnservedError,

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from onepass.engines.sglang.stage import Hook, UnservedError, require_stock, require_support
+from onepass.engines.stage import Hook, UnservedError, require_stock, require_support
 from onepass.norm import MAX_FUSED_TOKENS, mtp_project
 
 

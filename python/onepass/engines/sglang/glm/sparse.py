@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from onepass.attention import RowFormat, sparse_attention
-from onepass.engines.sglang.stage import Hook, UnservedError, require_stock, require_support
+from onepass.engines.stage import Hook, UnservedError, require_stock, require_support
 
 
 def attention_layers(runner: Any, *methods: str) -> tuple[list[Any], Any]:

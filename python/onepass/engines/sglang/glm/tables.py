@@ -8,7 +8,7 @@ it is wrong for a backend that computes a table on the host. GLM's two backends 
 from typing import Any
 
 from onepass.engines.sglang.glm.sparse import attention_layers
-from onepass.engines.sglang.stage import Hook, UnservedError, require_stock
+from onepass.engines.stage import Hook, UnservedError, require_stock
 
 
 def hooks(runner: Any) -> list[Hook]:

@@ -2,7 +2,7 @@
 
 from onepass.engines.sglang import experts, products, router
 from onepass.engines.sglang.qwen import gdn
-from onepass.engines.sglang.stage import Family
+from onepass.engines.stage import Family
 
 FAMILY = Family(
     title="Qwen3.5 and Qwen3-Next",

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from onepass.delta import DeltaLayer, Projected
 from onepass.engines.sglang.delta import Layer, hook_layers, linear_backend
-from onepass.engines.sglang.stage import Hook, UnservedError, require_stock
+from onepass.engines.stage import Hook, UnservedError, require_stock
 from onepass.norm import GateActivation
 
 _ACTIVATIONS: dict[str, GateActivation] = {"silu": "silu", "swish": "silu", "sigmoid": "sigmoid"}

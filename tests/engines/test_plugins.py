@@ -1,4 +1,4 @@
-"""The SGLang plugin's decisions that need no engine. The folder beside this starts a real one."""
+"""The plugins' decisions that need no engine. The folders beside this start real ones."""
 
 import dataclasses
 import functools
@@ -14,51 +14,52 @@ import torch
 
 import onepass
 from onepass import cli, info
-from onepass.engines import sglang as plugin
-from onepass.engines.sglang import planning, products, stage
+from onepass.engines import plugin, sglang, stage
+from onepass.engines.sglang import products
 from onepass.engines.sglang.options import unknown_options
+from onepass.engines.sglang.planning import PLUGIN
 
 
 @pytest.fixture
 def install_release(monkeypatch):
     def install(release):
-        monkeypatch.setattr(planning.metadata, "version", lambda _package: release)
+        monkeypatch.setattr(plugin.metadata, "version", lambda _package: release)
 
-    monkeypatch.delenv(planning.SWITCH, raising=False)
+    monkeypatch.delenv(PLUGIN.switch, raising=False)
     return install
 
 
 def test_the_entry_point_names_the_plugin():
     project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
     value = project["entry-points"]["sglang.srt.plugins"]["onepass"]
-    assert metadata.EntryPoint("onepass", value, "sglang.srt.plugins").load() is plugin.register
+    assert metadata.EntryPoint("onepass", value, "sglang.srt.plugins").load() is sglang.register
 
 
 @pytest.mark.parametrize(
     ("value", "stages"),
     [
-        ("", list(planning.STAGES)),
-        ("all", list(planning.STAGES)),
+        ("", PLUGIN.stages),
+        ("all", PLUGIN.stages),
         ("OFF", []),
         ("0", []),
         ("kda, sparse", ["kda", "sparse"]),
     ],
 )
 def test_the_switch_picks_stages(monkeypatch, value, stages):
-    monkeypatch.setenv(planning.SWITCH, value)
-    assert planning.choose_stages() == stages
+    monkeypatch.setenv(PLUGIN.switch, value)
+    assert PLUGIN.choose_stages() == stages
 
 
 def test_a_misspelt_stage_is_an_error(monkeypatch):
-    monkeypatch.setenv(planning.SWITCH, "kda,spars")
+    monkeypatch.setenv(PLUGIN.switch, "kda,spars")
     with pytest.raises(ValueError, match="expected off, all or some of kda,hyper,sparse,"):
-        planning.choose_stages()
+        PLUGIN.choose_stages()
 
 
 def test_another_release_is_not_hooked(install_release, caplog):
     install_release("1.0.2")
     with caplog.at_level(logging.WARNING):
-        plugin.register()  # It would fail to import an engine.
+        sglang.register()  # It would fail to import an engine.
     assert "expected release 1.0.1, got 1.0.2" in caplog.text
 
 
@@ -76,9 +77,9 @@ def test_info_says_what_the_plugin_would_do(
     install_release, monkeypatch, capsys, release, switch, gpu_problem, line
 ):
     install_release(release)
-    monkeypatch.setenv(planning.SWITCH, switch)
+    monkeypatch.setenv(PLUGIN.switch, switch)
     monkeypatch.setattr(info, "cuda_problem", lambda _index=0: gpu_problem)
-    monkeypatch.setattr(planning, "compute_capability", lambda _index: 90)
+    monkeypatch.setattr(plugin, "compute_capability", lambda _index: 90)
     monkeypatch.setattr(info, "describe_backend", lambda: "any")
     cli.main(["info"])
     assert f"sglang-plugin {line}" in capsys.readouterr().out
@@ -87,18 +88,18 @@ def test_info_says_what_the_plugin_would_do(
 @pytest.mark.parametrize(
     ("capability", "switch", "stages"),
     [
-        (90, "", list(planning.STAGES)),
+        (90, "", PLUGIN.stages),
         (80, "", ["kda", "gdn"]),
         (120, "on", ["kda", "gdn"]),
         (100, "", []),
-        (100, "all", list(planning.STAGES)),
+        (100, "all", PLUGIN.stages),
         (86, "hyper", ["hyper"]),
     ],
 )
 def test_another_gpu_gets_few_stages_unless_asked(monkeypatch, capability, switch, stages):
-    monkeypatch.setenv(planning.SWITCH, switch)
-    monkeypatch.setattr(planning, "compute_capability", lambda _index: capability)
-    assert [x for x in planning.choose_stages() if not planning.gpu_problem(x, 0)] == stages
+    monkeypatch.setenv(PLUGIN.switch, switch)
+    monkeypatch.setattr(plugin, "compute_capability", lambda _index: capability)
+    assert [x for x in PLUGIN.choose_stages() if not PLUGIN.gpu_problem(x, 0)] == stages
 
 
 @dataclasses.dataclass
@@ -134,7 +135,7 @@ def test_only_listed_options_are_known(options, unknown):
 
 
 def test_another_model_keeps_every_stage():
-    plan = planning.plan_stages(SimpleNamespace(model=torch.nn.Identity()), list(planning.STAGES))
+    plan = PLUGIN.plan(SimpleNamespace(model=torch.nn.Identity()), PLUGIN.stages)
     assert not plan.taken
     assert plan.left == {"all": "onepass has no stage for Identity"}
 

@@ -9,9 +9,11 @@ from torch import Tensor
 
 from onepass.support import supports
 
-# The engine gives this slot of each pool to no real request, but to all padding, and to every
+# SGLang and vLLM give this slot of each pool to no real request, but to all padding, and to every
 # request of a warm-up batch.
 PADDING_SLOT = 0
+
+_ENGINES = ("lightllm", "sglang", "vllm")
 
 # Some options of the engine, each with the values that are known to be safe.
 Values = Mapping[str, tuple[object, ...]]
@@ -54,7 +56,7 @@ class Family(NamedTuple):
     Attributes:
         title: What users call them.
         classes: The engine's classes for them.
-        stages: For each stage, a function from the engine's ModelRunner to its hooks. It changes
+        stages: For each stage, a function from the engine's runner to its hooks. It changes
             nothing, and may raise :class:`UnservedError`. Every stage keeps the engine's layouts,
             so it works without the others.
         backends: The engine's choices of kernels that leave these stages valid.
@@ -96,9 +98,9 @@ def require_support(call: partial[Any]) -> None:
 def require_stock(owner: object, class_name: str, *methods: str) -> None:
     """Leave the stage unless these methods, whose work it takes over, are the engine's own."""
     kind = type(owner)
-    if kind.__name__ != class_name or not kind.__module__.startswith("sglang."):
-        raise UnservedError(f"expected SGLang's {class_name}, got {kind.__qualname__}")
+    if kind.__name__ != class_name or kind.__module__.partition(".")[0] not in _ENGINES:
+        raise UnservedError(f"expected the engine's {class_name}, got {kind.__qualname__}")
     for method in methods:
-        # SGLang's registry leaves this attribute on whatever a plugin has hooked.
+        # SGLang's registry and functools.wraps leave this attribute on whatever is hooked.
         if method in vars(owner) or hasattr(getattr(kind, method), "__wrapped__"):
             raise UnservedError(f"something else has replaced {class_name}.{method}")
