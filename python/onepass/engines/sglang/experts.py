@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from onepass.engines import codes
+from onepass.engines.products import EXPERT_BATCHES
 from onepass.engines.stage import Hook, UnservedError, require_stock, require_support
 from onepass.mixture import moe
 
@@ -47,7 +48,7 @@ def _hook(layer: Any, dtype: torch.dtype) -> Hook:
         raise UnservedError(problem)
     tokens = partial(layer.w2_weight.new_empty, dtype=dtype)
     expert_map = _local_ids(layer)
-    for count in (1, 256):  # Few tokens and many have different kernels.
+    for count in EXPERT_BATCHES:
         x, weights = tokens((count, layer.w2_weight.shape[1])), tokens((count, config.top_k))
         call = _bind(x, weights, weights.int(), experts, config)
         require_support(partial(call, expert_map=expert_map))

@@ -11,11 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from onepass.engines.products import MOST_ROUTED_TOKENS
 from onepass.engines.stage import Hook, UnservedError, require_stock, require_support
 from onepass.mixture import route
-
-# With more tokens, the engine's two kernels are as fast as `route` or faster.
-MOST_TOKENS = 32
 
 _DEEPSEEK_BLOCK, _QWEN_BLOCK = "DeepseekV2MoE", "Qwen2MoeSparseMoeBlock"
 _SCORES = {"sigmoid": "sigmoid", "softmax": "softmax", "sqrtsoftplus": "sqrt_softplus"}
@@ -86,8 +84,8 @@ def _block_hooks(block: Any, dtype: torch.dtype) -> list[Hook]:
     no_logits = (None, None) if is_qwen else None
 
     weight = block.gate.weight
-    x = weight.new_empty((MOST_TOKENS, weight.shape[1]), dtype=dtype)
-    token_ids = x.new_empty(MOST_TOKENS, dtype=torch.int64) if is_hash else None
+    x = weight.new_empty((MOST_ROUTED_TOKENS, weight.shape[1]), dtype=dtype)
+    token_ids = x.new_empty(MOST_ROUTED_TOKENS, dtype=torch.int64) if is_hash else None
     require_support(router.bind(x, token_ids, None))
     return [
         Hook(block.gate, "forward", lambda *_: no_logits, _serves),
@@ -158,7 +156,7 @@ def _scaling(config: Any, shared_share: float) -> dict[str, Any]:
 
 
 def _serves(x: Tensor, *_: object) -> bool:
-    return 0 < len(x) <= MOST_TOKENS
+    return 0 < len(x) <= MOST_ROUTED_TOKENS
 
 
 def _lacks_logits(_x: Tensor, logits: Tensor | None, **_: object) -> bool:

@@ -6,12 +6,10 @@ from typing import Any
 from torch import Tensor
 
 from onepass.engines import codes
+from onepass.engines.products import STOCK_FFN_TOKENS
 from onepass.engines.sglang import products
 from onepass.engines.stage import Hook, UnservedError, require_stock, require_support
 from onepass.ffn import fp8_ffn
-
-# Around 64 to 256 tokens, the engine's DeepGEMM is as fast as fp8_ffn or faster.
-_STOCK_TOKENS = range(33, 1024)
 
 
 def hooks(runner: Any) -> list[Hook]:
@@ -52,7 +50,7 @@ def _bind(module: Any, x: Tensor) -> partial[Tensor]:
 
 
 def _is_faster(x: Tensor, *_: object) -> bool:
-    return len(x) not in _STOCK_TOKENS
+    return len(x) not in STOCK_FFN_TOKENS
 
 
 def _forward(module: Any, x: Tensor, *_: object) -> Tensor:

@@ -1,0 +1,47 @@
+"""The products of the engine's linear layers with the few tokens of a step."""
+
+from typing import Any
+
+from onepass.engines import products
+from onepass.engines.stage import UnservedError, require_stock
+
+# This kernel gives fewer than 32 tokens to FlashInfer, which quantises them itself, and more to
+# DeepGEMM.
+_SWITCHING_KERNEL = "FlashInferFp8DeepGemmDynamicBlockLinearKernel"
+_DEEP_GEMM_TOKENS = 32
+
+# Each of these quantises a token in groups of 128, and keeps a checkpoint's layout. DeepGEMM's may
+# requantise the weights to scales that are powers of two. On Blackwell it packs those into int32,
+# which our operations refuse.
+_BLOCK_KERNELS = (
+    _SWITCHING_KERNEL,
+    "DeepGemmFp8BlockLinearKernel",
+    "CutlassFp8BlockLinearKernel",
+    "TritonFp8BlockLinearKernel",
+)
+
+
+def _require_known_method(layer: Any) -> None:
+    method = layer.quant_method
+    if not products.is_fp8(layer):
+        require_stock(method, "UnquantizedLinearMethod", "apply")
+        return
+    require_stock(method, "Fp8LinearMethod", "apply")
+    if list(method.weight_block_size or ()) != [128, 128]:
+        raise UnservedError("expected FP8 weights with a scale for each 128 x 128 block")
+    if (name := type(method.fp8_linear).__name__) not in _BLOCK_KERNELS:
+        raise UnservedError(f"untried with FP8 weights that are laid out for {name}")
+    require_stock(method.fp8_linear, name, "apply_weights")
+
+
+def _rounding(layer: Any, tokens: int) -> products.Rounding:
+    kernel = layer.quant_method.fp8_linear
+    if type(kernel).__name__ == _SWITCHING_KERNEL:
+        if tokens < _DEEP_GEMM_TOKENS:
+            return {"multiply_by_inverse": True}
+        kernel = kernel.fallback
+    return {"ue8m0": kernel.quant_fp8.use_ue8m0}
+
+
+LAYERS = products.LinearLayers(_require_known_method, _rounding)
+bind, require_plain = LAYERS.bind, LAYERS.require_plain
