@@ -74,6 +74,7 @@ def test_it_needs_only_torch_and_provides_the_command_and_the_plugin(site):
     assert {(each.group, each.name, each.value) for each in distribution.entry_points} == {
         ("console_scripts", "onepass", "onepass.cli:main"),
         ("sglang.srt.plugins", "onepass", "onepass.engines.sglang:register"),
+        ("vllm.general_plugins", "onepass", "onepass.engines.vllm:register"),
     }
 
 

@@ -11,8 +11,9 @@ from onepass._native import SIMULATED, __version__, _library_folder, cuda_proble
 from onepass.engines.onnxruntime import onnxruntime_library
 from onepass.engines.plugin import Plugin
 from onepass.engines.sglang.planning import PLUGIN as SGLANG
+from onepass.engines.vllm.planning import PLUGIN as VLLM
 
-_PLUGINS = (SGLANG,)
+_PLUGINS = (SGLANG, VLLM)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -35,10 +36,10 @@ def run(_args: argparse.Namespace) -> int:
     facts["onnxruntime"] = _installed_version("onnxruntime")
     facts["custom-ops"] = _custom_ops()
     for plugin in _PLUGINS:
-        facts[plugin.package] = _installed_version(plugin.package)
+        facts[plugin.package] = plugin.release() or "not installed"
         facts[f"{plugin.package}-plugin"] = _intentions(plugin)
     for name, value in facts.items():
-        print(f"{name:14}{value}")
+        print(f"{name:16}{value}")
     return 0
 
 

@@ -116,6 +116,11 @@ def install():
     torch.Tensor.cuda = torch.Tensor.pin_memory = lambda tensor, *_, **__: tensor
     dist.init_process_group = partial(_over_gloo, dist.init_process_group)
     dist.new_group = partial(_over_gloo, dist.new_group)
+    enter_modes()
+
+
+def enter_modes():
+    """Put this thread on the pretend GPU. PyTorch keeps its modes for each thread."""
     _OnCpu().__enter__()
     _Recorder().__enter__()
 

@@ -31,10 +31,14 @@ def install():
             interpreted = interpreter.InterpretedFunction(kernel.fn)
             pretend_gpu.launch(partial(interpreted.run, *args, **kwargs))
 
+    def run_first_config(tuner, /, *args, **kwargs):
+        if tuner.base_fn.__name__ in _INTERPRETED:
+            tuner.fn.run(*args, **kwargs | tuner.configs[0].all_kwargs())
+
     def call(function, /, *args, **kwargs):
         return interpreter.InterpretedFunction(function.fn)(*args, **kwargs)
 
     interpreter._patch_lang_tensor = patch_tensor_for_numpy
     JITFunction.run, JITFunction.__call__ = run, call
-    Autotuner.run = returning(None)
+    Autotuner.run = run_first_config
     driver.set_active(SimpleNamespace(get_current_target=returning(GPUTarget("cuda", 90, 32))))

@@ -82,7 +82,7 @@ def test_info_says_what_the_plugin_would_do(
     monkeypatch.setattr(plugin, "compute_capability", lambda _index: 90)
     monkeypatch.setattr(info, "describe_backend", lambda: "any")
     cli.main(["info"])
-    assert f"sglang-plugin {line}" in capsys.readouterr().out
+    assert f"sglang-plugin   {line}" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

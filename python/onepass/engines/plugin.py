@@ -76,18 +76,27 @@ class Plugin(ABC):
             raise ValueError(f"{self.switch}: expected off, all or some of {known}, got {value!r}")
         return names
 
+    def is_asked_for(self) -> bool:
+        """Return whether the environment overrides the default stages."""
+        return self._setting() not in _DEFAULTS
+
     def gpu_problem(self, stage: str, index: int) -> str | None:
         """Return why a usable GPU leaves a stage to the engine, or None."""
         capability = compute_capability(index)
-        if stage in self.default_stages(capability) or self._setting() not in _DEFAULTS:
+        if stage in self.default_stages(capability) or self.is_asked_for():
             return None
         return f"not known to be faster on sm_{capability}; {self.switch} can ask for it"
 
+    def release(self) -> str | None:
+        """Return the engine's release, or None if it is not installed."""
+        try:
+            return metadata.version(self.package)
+        except metadata.PackageNotFoundError:
+            return None
+
     def release_problem(self) -> str | None:
         """Return why the installed engine cannot be hooked, or None."""
-        try:
-            release = metadata.version(self.package)
-        except metadata.PackageNotFoundError:
+        if (release := self.release()) is None:
             return "not installed"
         if release.partition("+")[0] not in self.releases:
             return f"expected release {' or '.join(self.releases)}, got {release}"

@@ -101,6 +101,13 @@ def require_stock(owner: object, class_name: str, *methods: str) -> None:
     if kind.__name__ != class_name or kind.__module__.partition(".")[0] not in _ENGINES:
         raise UnservedError(f"expected the engine's {class_name}, got {kind.__qualname__}")
     for method in methods:
-        # SGLang's registry and functools.wraps leave this attribute on whatever is hooked.
-        if method in vars(owner) or hasattr(getattr(kind, method), "__wrapped__"):
+        if method in vars(owner) or _is_hooked(getattr(kind, method)):
             raise UnservedError(f"something else has replaced {class_name}.{method}")
+
+
+def _is_hooked(function: Any) -> bool:
+    """SGLang's registry and functools.wraps leave a mark, but so do vLLM's own decorators."""
+    if not hasattr(function, "__wrapped__"):
+        return False
+    is_vllms = getattr(function, "__globals__", {}).get("__name__", "").startswith("vllm.")
+    return not is_vllms or _is_hooked(function.__wrapped__)
