@@ -5,7 +5,8 @@ from xml.etree import ElementTree
 
 import pytest
 
-from onepass.bench import report, sglang
+from onepass.bench import report
+from onepass.bench.engines import tables
 from onepass.bench.record import load
 
 ROOT = Path(__file__).parents[2]
@@ -73,5 +74,6 @@ def test_a_record_without_peers_renders(record):
 def test_the_committed_page_matches_the_committed_record():
     paths = (ROOT / report.RECORD, ROOT / report.SECOND_RECORD)
     records = map(load, filter(Path.exists, paths))
-    for path, text in report.render(*records, engines=sglang.sections(ROOT)).items():
+    texts = report.render(*records, engines=tables.sections(ROOT)) | tables.charts(ROOT)
+    for path, text in texts.items():
         assert (ROOT / path).read_text(encoding="utf-8") == text, "run `onepass bench --report`"

@@ -5,7 +5,7 @@ import textwrap
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from onepass.bench.svg import BOLD, INK, box, picture, text
+from onepass.bench.svg import BOLD, INK, LOSS, WIN, box, picture, text
 
 _WIDTH = 880
 _ROW = 24
@@ -14,7 +14,7 @@ _BOTTOM = 50
 _PLOT_LEFT = 130
 _PLOT_RIGHT = 520
 _PEER_CHARACTERS = 36
-_WIN, _LOSS, _GRID, _BAND = "#2a78b5", "#d1603d", "#d8dee4", "#f6f8fa"
+_GRID, _BAND = "#d8dee4", "#f6f8fa"
 
 
 class Row(NamedTuple):
@@ -47,7 +47,7 @@ def speedup_chart(title: str, rows: Sequence[Row]) -> str:
         shapes += _line(y + 16, row.label, " to ".join(ends), peers)
         shapes += (
             f'<circle cx="{x_of(math.log2(speedup)):.1f}" cy="{y + _ROW // 2}" r="5" '
-            f'fill="{_WIN if speedup >= 1 else _LOSS}" fill-opacity="0.7"/>'
+            f'fill="{WIN if speedup >= 1 else LOSS}" fill-opacity="0.7"/>'
             for speedup in row.speedups
         )
     legend = "Each dot is a case: the peer's time over onepass's. Right of 1, onepass is faster."

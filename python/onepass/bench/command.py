@@ -13,10 +13,16 @@ from typing import Any, TypeVar
 import torch
 
 from onepass._native import SIMULATED, cuda_problem
-from onepass.bench import report, sglang
+from onepass.bench import report
 from onepass.bench.case import Case
 from onepass.bench.cases import CASES, SERIES
 from onepass.bench.cuda_tests import in_source_checkout, run_cuda_tests
+from onepass.bench.engines import ENGINES, tables
+from onepass.bench.engines.command import print_distances, print_sweep, print_times
+from onepass.bench.engines.engine import EngineError
+from onepass.bench.engines.model import FEWEST_LAYERS
+from onepass.bench.engines.models import MODELS
+from onepass.bench.engines.sglang import sweep as engine_sweep
 from onepass.bench.record import (
     PORTABLE,
     Figures,
@@ -33,7 +39,6 @@ from onepass.bench.schedule import Job, time_peers
 from onepass.bench.sweep import sweep
 from onepass.bench.timing import refusing_bad_values, rest_before, time_calls
 from onepass.bench.worker import reason
-from onepass.engines.sglang.planning import PLUGIN
 
 _EntryT = TypeVar("_EntryT")
 _ID_WIDTH = max(map(len, CASES))
@@ -81,7 +86,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--sweep",
         action="store_true",
         help="time onepass alone along series of sizes, which PATTERN selects, and list cliffs; "
-        "with --engine, time decode steps over batches and contexts, such as l8k-b32",
+        "with --engine sglang, time decode steps over batches and contexts, such as l8k-b32",
     )
     parser.add_argument(
         "--resume",
@@ -93,13 +98,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--engine",
-        choices=["sglang"],
+        choices=ENGINES,
         help="time whole steps of the installed engine, stock and with onepass's plugin",
     )
     parser.add_argument(
         "--model",
-        choices=sglang.MODELS,
-        help="with --engine: the shape of model, which gets random weights (default: glm)",
+        choices=MODELS,
+        help="with --engine: the shape of model, which gets random weights "
+        "(default: glm, or qwen3.5 in an engine without it)",
     )
     parser.add_argument(
         "--layers", type=int, help="with --engine: time only so many layers, on a smaller GPU"
@@ -138,7 +144,7 @@ def run(args: argparse.Namespace) -> int:
     except (_UsageError, ResumeError) as error:
         print(f"onepass bench: {error}", file=sys.stderr)
         return 2
-    except sglang.EngineError as error:
+    except EngineError as error:
         print(f"onepass bench: an engine failed: {error}", file=sys.stderr)
         return 1
 
@@ -161,24 +167,27 @@ def _bench_engine(args: argparse.Namespace) -> int:
     _check_engine_mode(args)
     if not isinstance(args.engine_options, dict):
         raise _UsageError(f"--engine-options: expected a JSON object, got {args.engine_options}")
-    model = sglang.MODELS[args.model or "glm"]
-    if args.layers is not None and not sglang.FEWEST_LAYERS <= args.layers <= model.layers:
+    kind = ENGINES[args.engine]
+    if not (model := kind.models.get(args.model or next(iter(kind.models)))):
+        known = " or ".join(kind.models)
+        raise _UsageError(f"--model: expected {known} in {kind.plugin.title}, got {args.model}")
+    if args.layers is not None and not FEWEST_LAYERS <= args.layers <= model.layers:
         raise _UsageError(
-            f"--layers: expected {sglang.FEWEST_LAYERS} to {model.layers}, got {args.layers}"
+            f"--layers: expected {FEWEST_LAYERS} to {model.layers}, got {args.layers}"
         )
     patterns = args.patterns or ["*"]
-    points = _select(patterns, sglang.POINTS, "point") if args.sweep else []
-    cases = [] if args.sweep else _select(patterns, sglang.cases_of(model), "case")
-    if problem := PLUGIN.release_problem():
-        raise _UsageError(f"SGLang: {problem}")
+    points = _select(patterns, engine_sweep.POINTS, "point") if args.sweep else []
+    cases = [] if args.sweep else _select(patterns, kind.cases_of(model), "case")
+    if problem := kind.plugin.release_problem():
+        raise _UsageError(f"{kind.plugin.title}: {problem}")
     _require_gpu()
     if args.compare:
-        return sglang.print_distances(model, args.engine_options)
+        return print_distances(kind, model, args.engine_options)
     layers = args.layers or model.layers
     if args.sweep:
-        return sglang.print_sweep(points, layers, args.engine_options, args.json)
-    return sglang.print_times(
-        model, cases, layers, args.engine_options, args.json, resume=args.resume
+        return print_sweep(points, layers, args.engine_options, args.json)
+    return print_times(
+        kind, model, cases, layers, args.engine_options, args.json, resume=args.resume
     )
 
 
@@ -191,8 +200,10 @@ def _check_engine_mode(args: argparse.Namespace) -> None:
         raise _UsageError("with --engine, --resume needs a --json FILE that exists, and no --sweep")
     if args.compare and (args.patterns or args.json or args.layers or args.sweep):
         raise _UsageError("PATTERN, --json, --layers and --sweep do not go with --compare")
-    if args.sweep and args.model not in (None, sglang.SWEPT_MODEL.name):
-        raise _UsageError(f"--sweep runs only --model {sglang.SWEPT_MODEL.name}")
+    if args.sweep and (
+        args.engine != "sglang" or args.model not in (None, engine_sweep.MODEL.name)
+    ):
+        raise _UsageError(f"--sweep runs only --model {engine_sweep.MODEL.name} in SGLang")
 
 
 def _write_report(source: Path) -> int:
@@ -202,7 +213,7 @@ def _write_report(source: Path) -> int:
         raise _UsageError(f"{source}: expected the figures of cases, not of an engine or a sweep")
     if source == report.RECORD:
         second = load(report.SECOND_RECORD) if report.SECOND_RECORD.is_file() else None
-        texts = report.render(record, second, sglang.sections(Path()))
+        texts = report.render(record, second, tables.sections(Path())) | tables.charts(Path())
     else:
         texts = report.render(record, source=source)
     for path, text in texts.items():

@@ -166,7 +166,14 @@ class ResumeError(Exception):
 def load_to_resume(path: Path, expected: Mapping[str, object]) -> Any:
     """Read a record of any kind, which must have these entries."""
     record: Mapping[str, object] = load(path)
-    for key, value in expected.items():
-        if record.get(key) != value:
-            raise ResumeError(f"cannot resume {path}: its {key} is {record.get(key)}, not {value}")
+    require_entries(path, record, expected)
     return record
+
+
+def require_entries(
+    path: Path, found: Mapping[str, object], expected: Mapping[str, object]
+) -> None:
+    """Refuse to resume a record, unless this part of it has these entries."""
+    for key, value in expected.items():
+        if found.get(key) != value:
+            raise ResumeError(f"cannot resume {path}: its {key} is {found.get(key)}, not {value}")

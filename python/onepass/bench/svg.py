@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from html import escape
 
-INK = "#1f2328"
+INK, WIN, LOSS = "#1f2328", "#2a78b5", "#d1603d"
 BOLD = ' font-weight="bold"'
 
 

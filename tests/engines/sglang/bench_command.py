@@ -13,8 +13,10 @@ from engines.sglang import launcher
 from engines.sglang.runs import VOCABULARY
 from onepass import cli
 from onepass.bench import command
-from onepass.bench.sglang import cases, engine, probe, sweep, timing
-from onepass.bench.sglang.probe import Probe
+from onepass.bench.engines import engine, probe, record, worker
+from onepass.bench.engines.sglang import cases, sweep
+from onepass.bench.engines.sglang.engine import _OPTIONS, SGLang
+from onepass.bench.engines.sglang.probe import SchedulerProbe
 
 CHUNK = 512
 
@@ -32,8 +34,8 @@ def pretend_profile(run):
 
 def shrink_prefills():
     """Give the server's prefills a short chunk, narrow layers and a single run."""
-    timing.CHUNK = engine._OPTIONS["chunked_prefill_size"] = CHUNK
-    timing.GROUPS = cases.GROUPS = [
+    _OPTIONS.update(chunked_prefill_size=CHUNK, cuda_graph_bs_prefill=[CHUNK])
+    SGLang.groups = [
         group._replace(
             cases=tuple(case._replace(runs=1) for case in group.cases),
             rank=replace(group.rank, config=partial(read_config, ranks=ranks)),
@@ -42,7 +44,7 @@ def shrink_prefills():
     ]
 
 
-def register_at_once(probe, register=Probe.register):
+def register_at_once(probe, register=SchedulerProbe.register):
     """A forked scheduler has its plugins already, so it would not apply the probe's hooks."""
     from sglang.srt.plugins.hook_registry import HookRegistry
 
@@ -54,16 +56,16 @@ def main():
     launcher.main()  # With no job on standard input, this only prepares the process.
     command.cuda_problem = returning(None)
     # Forked workers keep the pretend GPU.
-    engine.multiprocessing = SimpleNamespace(
+    worker.multiprocessing = SimpleNamespace(
         get_context=returning(multiprocessing.get_context("fork")), util=multiprocessing.util
     )
-    Probe.register = register_at_once
+    SchedulerProbe.register = register_at_once
     engine._TOKEN_IDS = range(2, VOCABULARY)
     sweep._LEAD_STEPS, sweep.TIMED_STEPS, sweep._TOKENS = 1, 4, 7  # A step takes a second here.
     sweep.MODEL = replace(sweep.MODEL, config=read_config)
     shrink_prefills()
     probe.profile = pretend_profile
-    timing.measure_read_rate = returning(1e6)
+    record.measure_read_rate = returning(1e6)
     return cli.main(["bench", *sys.argv[2:]])
 
 

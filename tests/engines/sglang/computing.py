@@ -5,7 +5,7 @@ from functools import partial
 import torch
 
 from engines import pretend_triton
-from onepass.engines.sglang import products
+from onepass.engines import products
 from onepass.engines.sglang.glm import mla
 from onepass.engines.sglang.glm.indexer import Indexer
 
@@ -38,7 +38,7 @@ def run_layers():
 
 def negate(projection):
     """Make onepass, but not the engine, misread the scales of this projection of each layer."""
-    read, make_hooks, spoiled = products._weight, mla._hooks, set()
+    read, make_hooks, spoiled = products.weight_of, mla._hooks, set()
 
     def note_layers(layers, *args):
         spoiled.update(getattr(layer.module, projection) for layer in layers)
@@ -50,7 +50,7 @@ def negate(projection):
         codes, scales = read(part)
         return codes, -scales
 
-    products._weight, mla._hooks = misread, note_layers
+    products.weight_of, mla._hooks = misread, note_layers
 
 
 def bypass_latents():

@@ -20,9 +20,11 @@ import torch
 from engines import pretend_gpu
 from engines.sglang import computing, stand_ins
 from engines.sglang.runs import TOKENS, Step
-from onepass.bench.sglang.engine import generate, status
-from onepass.bench.sglang.models import MODELS
-from onepass.bench.sglang.probe import Probe
+from onepass.bench.engines.model import FEWEST_LAYERS
+from onepass.bench.engines.models import MODELS
+from onepass.bench.engines.probe import Setup
+from onepass.bench.engines.sglang.engine import generate, status
+from onepass.bench.engines.sglang.probe import SchedulerProbe
 from onepass.engines import plugin
 from onepass.engines.sglang.planning import PLUGIN
 
@@ -103,7 +105,15 @@ def serve(folder):
         if job["fault"]:
             name, *arguments = job["fault"]
             getattr(computing, name)(*arguments)
-        Probe(model, for_comparing=True, free_routing=True, both_ways=job["compare"]).register()
+        setup = Setup(
+            "both",
+            model,
+            FEWEST_LAYERS,
+            for_comparing=True,
+            free_routing=True,
+            both_ways=job["compare"],
+        )
+        SchedulerProbe(setup).register()
     else:
         HookRegistry.register(
             "sglang.srt.model_loader.weight_utils.initialize_dummy_weights",

@@ -15,7 +15,7 @@ from pathlib import Path
 import torch
 from torch.utils._pytree import tree_leaves
 
-from onepass.bench.sglang.models import MODELS
+from onepass.bench.engines.models import MODELS
 
 TESTS = Path(__file__).parents[2]
 TOKENS = 4

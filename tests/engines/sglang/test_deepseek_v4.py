@@ -15,8 +15,8 @@ from engines.sglang.runs import (
     kinds_of_steps,
 )
 from engines.sglang.values import prompt
-from onepass.bench.sglang.engine import MTP
-from onepass.bench.sglang.models import MODELS
+from onepass.bench.engines.models import MODELS
+from onepass.bench.engines.sglang.cases import MTP
 
 pytestmark = pytest.mark.heavy
 

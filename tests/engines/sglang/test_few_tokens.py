@@ -8,10 +8,10 @@ import torch
 from engines.sglang.runs import NO_PREFILL_GRAPHS, TOKENS, VOCABULARY, SmallModel
 from engines.sglang.test_glm import FP8_CACHE, GLM, ONE, THREE, TOP_K, TWO, glm
 from engines.sglang.values import assert_same_values, cold_pass, prompt
-from onepass.bench.sglang.agreement import STAGE_LIMIT
-from onepass.bench.sglang.engine import MTP
+from onepass.bench.engines.agreement import STAGE_LIMIT
+from onepass.bench.engines.sglang.cases import MTP
+from onepass.engines.products import MOST_FUSED_TOKENS, MOST_TOKENS
 from onepass.engines.sglang.glm.indexer import UnreadTables
-from onepass.engines.sglang.products import MOST_FUSED_TOKENS, MOST_TOKENS
 from onepass.engines.stage import install
 
 pytestmark = pytest.mark.heavy

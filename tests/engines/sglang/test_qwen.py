@@ -14,9 +14,9 @@ from engines.sglang.runs import (
     kinds_of_steps,
 )
 from engines.sglang.values import assert_same_values, cold_pass, prompt
-from onepass.bench.sglang.engine import MTP
-from onepass.bench.sglang.models import MODELS
-from onepass.engines.sglang.products import MOST_TOKENS
+from onepass.bench.engines.models import MODELS
+from onepass.bench.engines.sglang.cases import MTP
+from onepass.engines.products import MOST_TOKENS
 
 pytestmark = pytest.mark.heavy
 

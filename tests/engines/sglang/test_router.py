@@ -6,8 +6,8 @@ from engines.sglang import test_deepseek_v4, test_qwen
 from engines.sglang.runs import NO_GRAPHS, NO_PREFILL_GRAPHS, TWO_RANKS
 from engines.sglang.test_glm import ONE, glm
 from engines.sglang.values import prompt
-from onepass.bench.sglang.agreement import ROUNDING_ROUTER_LIMIT, ROUTER_LIMIT
-from onepass.bench.sglang.engine import MTP
+from onepass.bench.engines.agreement import ROUNDING_ROUTER_LIMIT, ROUTER_LIMIT
+from onepass.bench.engines.sglang.cases import MTP
 
 pytestmark = pytest.mark.heavy
 

@@ -3,8 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-# The new tokens of each request in one forward pass.
-Batch = tuple[int, ...]
+from onepass.bench.engines.cases import Batch
 
 
 def new_tokens(batch: Any) -> Batch:

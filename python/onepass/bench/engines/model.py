@@ -18,8 +18,8 @@ FP8_SCALE = _WEIGHT_DEVIATION / _CODE_DEVIATION
 # The mean and deviation of a parameter, by the first pattern that its name holds.
 Distributions = Mapping[str, tuple[float, float]]
 
-# SGLang's own dummy weights are so small that every token goes to the same experts, which then stay
-# in L2.
+# An engine's own dummy weights are so small that every token goes to the same experts, which then
+# stay in L2.
 _TYPICAL = {
     r"scale_inv$": (FP8_SCALE, 0.0),
     r"embed_tokens": (0.0, 1.0),

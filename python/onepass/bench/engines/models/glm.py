@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from onepass.bench.sglang.model import FP8_SCALE, Model
+from onepass.bench.engines.model import FP8_SCALE, Model
 
 _LAYERS = 45
 _EXPERTS_PER_TOKEN = 8

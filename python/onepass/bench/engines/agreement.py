@@ -1,22 +1,16 @@
 """Compares each stage, and the logits of a few layers, with the engine's own."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 
-from onepass.bench.sglang.both_ways import Distance, row_distances
-from onepass.bench.sglang.engine import (
-    MTP,
-    EngineError,
-    Setup,
-    generate,
-    left_stages,
-    random_prompts,
-    start_engines,
-    status,
-)
-from onepass.bench.sglang.model import FEWEST_LAYERS, Model
+from onepass.bench.engines.both_ways import Distance, row_distances
+from onepass.bench.engines.engine import Engine, EngineError, Reply, random_prompts
+from onepass.bench.engines.model import FEWEST_LAYERS, Model
+from onepass.bench.engines.probe import Setup
+from onepass.bench.engines.worker import start_engines, status
 
 STAGE_LIMIT = 0.02
 # The experts quantise their activations, so a last bit can move one by a step of e4m3. In a narrow
@@ -30,7 +24,6 @@ LOGITS_LIMIT = 0.1
 
 _TOKENS = 12
 _SHOWN_IDS = list(range(2, 258))
-_OPTIONS = {"cuda_graph_bs_decode": [1, 8], "cuda_graph_bs_prefill": [512, 2048]}
 
 
 class Scenario(NamedTuple):
@@ -52,8 +45,7 @@ _SCENARIOS = (
 
 class _Outcome(NamedTuple):
     distances: dict[str, Distance]
-    tokens: list[list[int]]
-    log_probabilities: list[list[list[float]]]  # By request, step and id.
+    replies: list[Reply]
 
 
 class Finding(NamedTuple):
@@ -76,47 +68,40 @@ class Finding(NamedTuple):
         return self.rows > 0 and self.distance <= self.limit
 
 
-def compare(model: Model, options: Mapping[str, Any]) -> Iterator[Finding | str]:
+def compare(
+    kind: type[Engine], model: Model, options: Mapping[str, Any]
+) -> Iterator[Finding | str]:
     """Run each scenario with and without drafts, most of which are rejected.
 
     Two engines' logits agree only if their routing is fixed, which leaves a router little to do. So
     the engine with drafts, whose logits are not compared, routes freely. A stage that onepass
     did not take has no findings, so a line of text names it.
     """
-    plain = {**_OPTIONS, "enable_mixed_chunk": True, **options}
-    drafts = {**_OPTIONS, **MTP, **options}
-    setups = [
-        Setup("stock", model, FEWEST_LAYERS, plain, for_comparing=True),
-        Setup("both", model, FEWEST_LAYERS, plain, for_comparing=True),
-        Setup("both", model, FEWEST_LAYERS, drafts, for_comparing=True, free_routing=True),
-    ]
-    with start_engines(setups) as workers:
+    plain = Setup("stock", model, FEWEST_LAYERS, {**kind.comparing, **options}, for_comparing=True)
+    setups = [plain, replace(plain, side="both", both_ways=kind.plugin.choose_stages())]
+    if kind.drafting:
+        setups.append(replace(setups[1], options={**kind.drafting, **options}, free_routing=True))
+    with start_engines(kind, setups) as workers:
         statuses = [worker.submit(status) for worker in workers[1:]]
-        stock, both, drafting = [worker.submit(_run_scenarios) for worker in workers]
-        yield from dict.fromkeys(line for wait in statuses for line in left_stages(wait()))
+        stock, both, *drafting = [worker.submit(_run_scenarios) for worker in workers]
+        yield from dict.fromkeys(line for wait in statuses for line in kind.left_stages(wait()))
         for scenario, ours in zip(_SCENARIOS, both(), strict=True):
             yield from _stage_findings(model, scenario.name, ours)
         for scenario, ours, theirs in zip(_SCENARIOS, both(), stock(), strict=True):
             yield _logits_finding(scenario.name, ours, theirs)
-        for scenario, ours in zip(_SCENARIOS, drafting(), strict=True):
-            yield from _stage_findings(model, f"{scenario.name}, drafts", ours)
+        for wait in drafting:
+            for scenario, ours in zip(_SCENARIOS, wait(), strict=True):
+                yield from _stage_findings(model, f"{scenario.name}, drafts", ours)
 
 
-def _run_scenarios(engine: Any) -> list[_Outcome]:
+def _run_scenarios(engine: Engine) -> list[_Outcome]:
     outcomes = []
     for scenario in _SCENARIOS:
         prompts = random_prompts(scenario.lengths, scenario.seed)
-        shown = [_SHOWN_IDS] * len(prompts)
-        replies = generate(engine, prompts, _TOKENS, return_logprob=True, token_ids_logprob=shown)
-        facts = [reply["meta_info"] for reply in replies]
-        if scenario.hits_cache and not facts[0]["cached_tokens"]:
+        replies = engine.generate(prompts, _TOKENS, _SHOWN_IDS)
+        if scenario.hits_cache and not replies[0].cached:
             raise EngineError("a repeated prompt missed the prefix cache")
-        log_probabilities = [
-            [[entry[0] for entry in step] for step in each["output_token_ids_logprobs"]]
-            for each in facts
-        ]
-        tokens = [reply["output_ids"] for reply in replies]
-        outcomes.append(_Outcome(status(engine)["distances"], tokens, log_probabilities))
+        outcomes.append(_Outcome(engine.status()["distances"], replies))
     return outcomes
 
 
@@ -135,10 +120,10 @@ def _stage_findings(model: Model, scenario: str, outcome: _Outcome) -> Iterator[
 def _logits_finding(scenario: str, ours: _Outcome, theirs: _Outcome) -> Finding:
     """Compare each request's steps for as long as both engines have chosen the same tokens."""
     pairs = [
-        (ours.log_probabilities[request][step], theirs.log_probabilities[request][step])
-        for request, tokens in enumerate(ours.tokens)
-        for step in range(len(tokens))
-        if tokens[:step] == theirs.tokens[request][:step]
+        (own.log_probabilities[step], other.log_probabilities[step])
+        for own, other in zip(ours.replies, theirs.replies, strict=True)
+        for step in range(len(own.tokens))
+        if own.tokens[:step] == other.tokens[:step]
     ]
     logits = torch.tensor(pairs, dtype=torch.float32)
     logits -= logits.mean(2, keepdim=True)  # Log-probabilities are logits less a constant.

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from onepass.bench.sglang.model import FP8_SCALE, Model
+from onepass.bench.engines.model import FP8_SCALE, Model
 
 _RANKS = 8
 _LAYERS = 43

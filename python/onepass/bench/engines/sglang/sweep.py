@@ -6,22 +6,21 @@ once. Each request then has a few tokens of its own, which send it to its own ex
 
 import itertools
 import statistics
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple, TypedDict
 
-from onepass.bench.sglang.engine import (
-    Setup,
-    generate,
-    left_stages,
-    random_prompts,
-    start_engines,
-    status,
-)
-from onepass.bench.sglang.models import glm
-from onepass.bench.sglang.pace import PACED, Tick
-from onepass.bench.sglang.timing import PEER, Run, describe_run, sides_that_fit
+from onepass._native import source_hash
+from onepass.bench.engines.engine import random_prompts
+from onepass.bench.engines.models import glm
+from onepass.bench.engines.probe import Setup
+from onepass.bench.engines.record import Origin
+from onepass.bench.engines.sglang.engine import SGLang
+from onepass.bench.engines.sglang.pace import PACED, Tick
+from onepass.bench.engines.timing import sides_that_fit
+from onepass.bench.engines.worker import start_engines, status
 
+PEER = SGLang.plugin.title
 MODEL = glm.MODEL  # The others have states too large for so many requests, or a shorter context.
 OWN_TOKENS = 8
 TIMED_STEPS = 32
@@ -66,17 +65,18 @@ class Figures(TypedDict):
     peers: dict[str, float]
 
 
-class Record(Run):
+class Record(Origin):
     """A whole sweep: the stages that ran on onepass, the points, and why any has no time."""
 
+    source_hash: str
     stages: list[str]
     points: dict[str, Figures]
     failures: dict[str, str]
 
 
-def new_record(layers: int, options: Mapping[str, Any]) -> Record:
-    """Describe the GPU and software, with no point timed yet."""
-    return Record(**describe_run(layers, options), stages=[], points={}, failures={})
+def new_record(origin: Origin) -> Record:
+    """Return a record with no point timed yet."""
+    return Record(**origin, source_hash=source_hash(), stages=[], points={}, failures={})
 
 
 def engine_options(points: Sequence[Point]) -> dict[str, Any]:
@@ -86,7 +86,6 @@ def engine_options(points: Sequence[Point]) -> dict[str, Any]:
     return {
         "context_length": longest + _TOKENS_PER_REQUEST,
         "cuda_graph_bs_decode": batches,
-        "cuda_graph_bs_prefill": [8192],
         "max_mamba_cache_size": STATES_PER_REQUEST * batches[-1] + _SPARE_STATES,
         "max_running_requests": batches[-1],
         "max_total_tokens": longest + _TOKENS_PER_REQUEST * (batches[-1] + 2),
@@ -105,11 +104,11 @@ def measure(points: Sequence[Point], record: Record) -> Iterator[str]:
             Setup(side, MODEL, record["layers"], options, states_per_request=STATES_PER_REQUEST)
             for side in sides
         ]
-        with start_engines(setups) as workers:
+        with start_engines(SGLang, setups) as workers:
             for worker in workers:
                 stages = worker.submit(status)()
                 record["stages"] += stages["taken"]
-                yield from left_stages(stages)
+                yield from SGLang.left_stages(stages)
             yield "Started"
             for context in dict.fromkeys(point.context for point in points):
                 group = [point for point in points if point.context == context]
@@ -154,17 +153,17 @@ def _prompts(context: int, batch: int) -> list[list[int]]:
     return [shared + own for own in random_prompts([OWN_TOKENS] * batch, seed=1)]
 
 
-def _prefill(context: int, engine: Any) -> None:
+def _prefill(context: int, engine: SGLang) -> None:
     engine.flush_cache()
-    generate(engine, _prompts(context, 1), 1)
+    engine.generate(_prompts(context, 1), 1)
 
 
-def _time(point: Point, engine: Any) -> float | str:
+def _time(point: Point, engine: SGLang) -> float | str:
     """Return the microseconds of the point's median step, or why the engine did other work."""
     ids = [f"{PACED}-{point.id}-{index}" for index in range(point.batch)]
-    replies = generate(engine, _prompts(*point), _TOKENS, rid=ids)
-    ticks = status(engine)["ticks"]
-    cached = {reply["meta_info"]["cached_tokens"] for reply in replies}
+    replies = engine.generate(_prompts(*point), _TOKENS, request_ids=ids)
+    ticks = engine.status()["ticks"]
+    cached = {reply.cached for reply in replies}
     if cached != {point.context}:
         return f"the requests found {sorted(cached)} tokens in the prefix cache"
     return _median_step(point, ticks)

@@ -2,15 +2,12 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable, Iterable, Mapping
+from typing import NamedTuple, TypeVar
 
 import torch
 
 _T = TypeVar("_T")
-
-# The engine's scheduler profiles the steps of requests whose ids start with one of these.
-PREFILLS, DECODES = "profile-prefill", "profile-decode"
 
 # A kernel belongs to the first stage whose pattern its name holds. "Linear attention" is the
 # delta rule, and the kernels of `onepass.linear` are projections.
@@ -50,12 +47,6 @@ Step = tuple[int, dict[str, float]]
 Profile = tuple[Step, dict[str, int]]
 
 
-def is_wanted(batch: Any) -> bool:
-    """Return whether the requests of a scheduler's batch ask for a profile of it."""
-    prefix = DECODES if batch.forward_mode.is_decode() else PREFILLS
-    return any(request.rid.startswith(prefix) for request in batch.reqs)
-
-
 def profile(run: Callable[[], _T]) -> tuple[_T, dict[str, float], dict[str, int]]:
     """Run a step on an idle GPU, and return its result, and each kernel's time and launches."""
     torch.cuda.synchronize()
@@ -80,26 +71,27 @@ def charge(launches: Iterable[Launch]) -> dict[str, float]:
     return times
 
 
-def stage_of(kernel: str) -> str:
-    """Return the stage of a kernel's name."""
-    return next(stage for stage in STAGES if re.search(_PATTERNS[stage], kernel.lower()))
+def stage_of(kernel: str, own: Mapping[str, str]) -> str:
+    """Return the stage of a kernel's name. An engine's ``own`` patterns come first."""
+    patterns = (*own.items(), *_PATTERNS.items())
+    return next(stage for stage, pattern in patterns if re.search(pattern, kernel.lower()))
 
 
-def launches_by_stage(profiles: Iterable[Profile]) -> dict[str, int]:
+def launches_by_stage(profiles: Iterable[Profile], own: Mapping[str, str]) -> dict[str, int]:
     """Add up the steps' launches by stage."""
     launches: Counter[str] = Counter()
     for _, counts in profiles:
         for name, count in counts.items():
-            launches[stage_of(name)] += count
+            launches[stage_of(name, own)] += count
     return {stage: launches[stage] for stage in STAGES if launches[stage]}
 
 
-def by_stage(steps: Iterable[Step]) -> dict[str, float]:
+def by_stage(steps: Iterable[Step], own: Mapping[str, str]) -> dict[str, float]:
     """Add up the steps' times by stage."""
     times = dict.fromkeys(STAGES, 0.0)
     for _, kernels in steps:
         for name, us in kernels.items():
-            times[stage_of(name)] += us
+            times[stage_of(name, own)] += us
     return {stage: round(us, 1) for stage, us in times.items() if us}
 
 

@@ -1,4 +1,4 @@
-"""The arithmetic of the benchmark in SGLang, on stand-ins for the engine."""
+"""The arithmetic of the benchmark in whole engines, on stand-ins for them."""
 
 import contextlib
 import itertools
@@ -12,27 +12,19 @@ import torch
 
 from onepass import cli
 from onepass.bench import command
+from onepass.bench.engines import agreement, chart, profile, tables, timing
+from onepass.bench.engines.both_ways import Comparison, row_distances
+from onepass.bench.engines.command import print_distances, print_sweep, print_times
+from onepass.bench.engines.engine import EngineError, Reply
+from onepass.bench.engines.models import MODELS
+from onepass.bench.engines.routes import rank_gaps
+from onepass.bench.engines.sglang import sweep
+from onepass.bench.engines.sglang.engine import SGLang
+from onepass.bench.engines.sglang.probe import STATUS_KEY
 from onepass.bench.record import ResumeError
-from onepass.bench.sglang import (
-    MODELS,
-    EngineError,
-    agreement,
-    cases_of,
-    chart,
-    print_distances,
-    print_sweep,
-    print_times,
-    profile,
-    sweep,
-    tables,
-    timing,
-)
-from onepass.bench.sglang.both_ways import Comparison, row_distances
-from onepass.bench.sglang.probe import STATUS_KEY
-from onepass.bench.sglang.routes import rank_gaps
 from onepass.engines.stage import Hook
 
-CASES = cases_of(MODELS["glm"])
+CASES = SGLang.cases_of(MODELS["glm"])
 
 
 def compared(ours, *, tokens=2, serves=None):
@@ -151,7 +143,7 @@ def test_other_routes_are_excused_only_by_a_near_tie(ours, gap):
     ],
 )
 def test_the_chart_tells_routers_from_experts(kernels, name):
-    assert list(profile.by_stage([(1, dict.fromkeys(kernels.split(), 1.0))])) == [name]
+    assert list(profile.by_stage([(1, dict.fromkeys(kernels.split(), 1.0))], {})) == [name]
 
 
 def test_overlapping_kernels_count_once_and_gaps_not_at_all():
@@ -160,7 +152,7 @@ def test_overlapping_kernels_count_once_and_gaps_not_at_all():
     assert kernels == {"nvjet_tst": 5, "hadamard": 0, "delta_step": 3}
     steps = [(1, kernels), (1, {"unheard_of": 2, "select_keys_lists": 1})]
     expected = {"Linear attention": 3, "Indexer": 1, "Projections": 5, "Other": 2}
-    assert profile.by_stage(steps) == expected
+    assert profile.by_stage(steps, {}) == expected
 
 
 def test_the_charts_bars_share_their_cases_scale():
@@ -168,15 +160,15 @@ def test_the_charts_bars_share_their_cases_scale():
         "stage_us": {"Experts": 500},
         "peers_stage_us": {"SGLang": {"Experts": 500, "Other": 1500}},
     }
-    root = ElementTree.fromstring(chart.stage_chart("A <title>", {"cases": {"a/b": case}}))
+    root = ElementTree.fromstring(chart.stage_chart("A <title>", "SGLang", {"b": case}))
     bars = [each for each in root if each.tag.endswith("rect") and each.get("height") == "18"]
     assert [float(bar.get("width")) for bar in bars] == [150, 450, 150]
     assert {"A <title>", "b", "2.00 ms", "0.50 ms"} <= set(root.itertext())
 
 
 def test_logits_are_compared_until_the_tokens_part():
-    ours = agreement._Outcome({}, [[5, 6, 7]], [[[1, 3], [0, 4], [9, 0]]])
-    theirs = agreement._Outcome({}, [[5, 8, 7]], [[[11, 13], [0, 2], [0, 9]]])
+    ours = agreement._Outcome({}, [Reply([5, 6, 7], 0, 3, [[1, 3], [0, 4], [9, 0]])])
+    theirs = agreement._Outcome({}, [Reply([5, 8, 7], 0, 3, [[11, 13], [0, 2], [0, 9]])])
     finding = agreement._logits_finding("any", ours, theirs)
     assert (finding.rows, finding.distance, finding.holds) == (2, 1, False)
 
@@ -193,12 +185,21 @@ def test_logits_are_compared_until_the_tokens_part():
 )
 def test_a_comparisons_verdict(monkeypatch, capsys, subject, worst, mean, exit_status):
     distances = {subject: {"worst": worst, "mean": mean, "rows": 5}}
-    outcomes = [agreement._Outcome(distances, [[5]], [[[1, 3]]])] * len(agreement._SCENARIOS)
+    outcomes = [agreement._Outcome(distances, [Reply([5], 0, 1, [[1, 3]])])] * len(
+        agreement._SCENARIOS
+    )
     answers = {agreement.status: {"left": {"kda": "too old"}}, agreement._run_scenarios: outcomes}
     workers = [SimpleNamespace(submit=lambda job: lambda: answers[job])] * 3
-    monkeypatch.setattr(agreement, "start_engines", lambda _: contextlib.nullcontext(workers))
-    assert print_distances(MODELS["glm"], {}) == exit_status
+    monkeypatch.setattr(agreement, "start_engines", lambda *_: contextlib.nullcontext(workers))
+    assert print_distances(SGLang, MODELS["glm"], {}) == exit_status
     assert capsys.readouterr().out.count("The kda stage stayed SGLang's: too old\n") == 1
+
+
+def driving(**methods):
+    """SGLang's driver, on a stand-in for the engine that has these methods."""
+    driver = object.__new__(SGLang)
+    driver._engine = SimpleNamespace(flush_cache=lambda: None, **methods)
+    return driver
 
 
 @pytest.mark.parametrize("tokens_per_step", [1, 2])
@@ -206,13 +207,14 @@ def test_a_steps_time_leaves_out_the_prefill(monkeypatch, tokens_per_step):
     clock = SimpleNamespace(now=0.0)
 
     def generate(sampling_params, **_):
-        steps = sampling_params["max_new_tokens"] // tokens_per_step
+        tokens = sampling_params["max_new_tokens"]
+        steps = tokens // tokens_per_step
         clock.now += 1 + 0.003 * steps
         facts = {"spec_verify_ct": steps} if tokens_per_step > 1 else {}
-        return [{"meta_info": {"cached_tokens": 0, **facts}}]
+        return [{"output_ids": [0] * tokens, "meta_info": {"cached_tokens": 0, **facts}}]
 
     monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=lambda: clock.now))
-    engine = SimpleNamespace(generate=generate, flush_cache=lambda: None)
+    engine = driving(generate=generate)
     assert timing._time(timing.Case("any", 1, 4, runs=2, steps=64), engine) == 3000
 
 
@@ -223,11 +225,10 @@ def engine_that_makes(clock, batches_of):
     def generate(input_ids, **_):
         batches[:] = batches_of([len(prompt) for prompt in input_ids])
         clock.now += 0.1 * len(batches)
-        return [{"meta_info": {"cached_tokens": 0}}]
+        return [{"output_ids": [0], "meta_info": {"cached_tokens": 0}}]
 
-    return SimpleNamespace(
+    return driving(
         generate=generate,
-        flush_cache=lambda: None,
         get_server_info=lambda: {"internal_states": [{STATUS_KEY: {"batches": batches}}]},
     )
 
@@ -314,12 +315,12 @@ def test_misuse(arguments, message, capsys):
     ],
 )
 def test_a_kernels_stage(kernel, stage):
-    assert profile.stage_of(kernel) == stage
+    assert profile.stage_of(kernel, {}) == stage
 
 
 def test_copies_count_as_launches():
     counts = {"nvjet_tst": 3, "linear_few_tokens": 2, "Memcpy DtoD (Device -> Device)": 1}
-    assert profile.launches_by_stage([((1, {}), counts)] * 2) == {"Projections": 10, "Other": 2}
+    assert profile.launches_by_stage([((1, {}), counts)] * 2, {}) == {"Projections": 10, "Other": 2}
 
 
 def test_glms_floors_count_what_a_step_reads():
@@ -334,7 +335,8 @@ def test_glms_floors_count_what_a_step_reads():
     assert many["Indexer"] == 256 * 11 * 2048 * 132
 
 
-RUN = {"gpu": "Test GPU", "source_hash": "0" * 64, "date": "2000-01-01", "layers": 45}
+def describe_origin(layers, options):
+    return {"gpu": "Test GPU", "date": "2000-01-01", "layers": layers, "options": options}
 
 
 @pytest.fixture
@@ -342,7 +344,7 @@ def started(monkeypatch):
     """The setups of all the engines that timing has started, which are stand-ins."""
     started = []
 
-    def start_engines(setups):
+    def start_engines(_kind, setups):
         started.extend(setups)
         return contextlib.nullcontext([worker(setup.side) for setup in setups])
 
@@ -356,20 +358,19 @@ def started(monkeypatch):
         return SimpleNamespace(submit=lambda job: lambda: answers.get(getattr(job, "func", job)))
 
     monkeypatch.setattr(timing, "start_engines", start_engines)
-    monkeypatch.setattr(timing, "describe_run", lambda *_: RUN | {"options": {}})
-    monkeypatch.setattr(timing, "measure_read_rate", lambda: 4e6)
+    monkeypatch.setattr("onepass.bench.engines.command.describe_origin", describe_origin)
+    monkeypatch.setattr("onepass.bench.engines.record.measure_read_rate", lambda: 4e6)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (2**40, 2**40))
     return started
 
 
-def time_all(path, model="glm", **options):
-    return print_times(
-        MODELS[model], list(cases_of(MODELS[model]).values()), 45, {}, path, **options
-    )
+def time_all(path, model="glm", kind=SGLang, layers=45, **options):
+    cases = list(kind.cases_of(MODELS[model]).values())
+    return print_times(kind, MODELS[model], cases, layers, {}, path, **options)
 
 
 def test_patterns_choose_cases_and_add_them_to_a_record(started, monkeypatch, tmp_path):
-    monkeypatch.setattr(command.PLUGIN, "release_problem", lambda: None)
+    monkeypatch.setattr(SGLang.plugin, "release_problem", lambda: None)
     monkeypatch.setattr(command, "cuda_problem", lambda: None)
     path = tmp_path / "steps.json"
     arguments = ["--engine", "sglang", "--json", str(path)]
@@ -402,7 +403,7 @@ def test_a_resumed_run_starts_only_the_missing_cases_engines(started, tmp_path):
     ("model", "changes", "message"),
     [
         ("glm", {"source_hash": "other"}, "its source_hash is other"),
-        ("qwen3.5", {}, "sglang/glm/decode-b1 is not a case of qwen3.5"),
+        ("qwen3.5", {}, "its model is glm, not qwen3.5"),
     ],
 )
 def test_another_runs_record_is_not_resumed(started, tmp_path, model, changes, message):
@@ -424,7 +425,7 @@ def test_a_run_records_launches_and_floors(tmp_path, capsys):
     with_floors = [name for name, case in cases.items() if "floor_stage_us" in case]
     assert with_floors == ["sglang/glm/decode-b1", "sglang/glm/decode-b32"]
     assert all((c["peers_launches"], c["launches"]) == ({"SGLang": 7}, 3) for c in cases.values())
-    assert path.with_suffix(".svg").read_text().count(">floor<") == 2
+    assert path.with_name("engines-sglang.svg").read_text().count(">floor<") == 2
     lines = "\n".join(tables.sections(tmp_path)).splitlines()
     assert "| Projections | 700 | 300 | 470 | 7 | 3 |" in lines
     assert "| Other | - | - | - | - | - |" in lines
@@ -478,7 +479,7 @@ def test_a_sweep_that_is_cut_short_keeps_its_points(free_gibibytes, monkeypatch,
         results = {("stock", 1): 4000.0, ("stock", 2): 1000.0, ("stock", 4): "no whole batch"}
         return results.get((side, job.args[0].batch), 2000.0)
 
-    def start_engines(setups):
+    def start_engines(_kind, setups):
         assert len(setups) == 1 + (free_gibibytes == 139)
         return contextlib.nullcontext(
             [
@@ -488,7 +489,7 @@ def test_a_sweep_that_is_cut_short_keeps_its_points(free_gibibytes, monkeypatch,
         )
 
     monkeypatch.setattr(sweep, "start_engines", start_engines)
-    monkeypatch.setattr(sweep, "describe_run", lambda *_: RUN | {"options": {}})
+    monkeypatch.setattr("onepass.bench.engines.command.describe_origin", describe_origin)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (free_gibibytes * 2**30, 0))
     points = [sweep.POINTS[name] for name in ("l1k-b1", "l1k-b2", "l1k-b4", "l8k-b1", "l8k-b2")]
     path = tmp_path / tables.SWEEP_RECORD

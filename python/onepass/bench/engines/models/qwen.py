@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from onepass.bench.sglang.model import Model
+from onepass.bench.engines.model import Model
 
 _NEXT_RANKS = 4
 

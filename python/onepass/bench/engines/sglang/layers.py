@@ -1,4 +1,4 @@
-"""Compares the stages whose two sides cannot simply run in turn: `linear` and `mla`."""
+"""Compares the stages whose two sides cannot simply run in turn: `router` and `mla`."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -8,22 +8,21 @@ from unittest.mock import patch
 
 from torch import Tensor
 
-from onepass.bench.sglang.both_ways import Comparison, Tally, row_distances
+from onepass.bench.engines.both_ways import Comparison, Tally, row_distances
+from onepass.bench.engines.routes import RouteComparison, Routes
 from onepass.engines.sglang.glm.mla import SparseLayer, present_backend
 from onepass.engines.sglang.glm.sparse import in_16_bits
+from onepass.engines.sglang.router import Router
 from onepass.engines.stage import PADDING_SLOT, Hook
 
 
-class ProductComparison(Comparison):
-    """Keeps the two sides apart where the engine has offered both the same buffer."""
+class RouterComparison(RouteComparison):
+    """Finds the routes and the logits in the engine's results."""
 
-    def _run_ours(self, _hook: Hook, call: Callable[[], Any]) -> Any:
-        return call().clone()
-
-    def _compare_results(self, _hook: Hook, ours: Any, theirs: Any) -> None:
-        # A draft's graph may hold a finished request's row, which is then padding too.
-        is_real = self._is_real(theirs) & theirs.isfinite().all(1)
-        self._tallies["results"].add(row_distances(ours, theirs), is_real)
+    def _compare_results(self, hook: Hook, ours: Any, theirs: Any) -> None:
+        if isinstance(hook.replacement, Router):  # A gate's hook only steers the engine.
+            own, other = (Routes(each.topk_ids, each.topk_weights) for each in (ours, theirs))
+            self.judge(own, other, theirs.router_logits, hook.replacement.formula)
 
 
 class SparseLayerComparison(Comparison):

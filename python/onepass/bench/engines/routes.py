@@ -1,22 +1,27 @@
 """Compares a router's choices with the engine's, which a near-tie may turn either way."""
 
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from onepass.bench.sglang.both_ways import Comparison, Tally, row_distances
-from onepass.engines.sglang.router import Router
-from onepass.engines.stage import Hook
+from onepass.bench.engines.both_ways import Comparison, Tally, row_distances
 
 _SCORES: dict[str, Callable[[Tensor], Tensor]] = {
     "sigmoid": torch.sigmoid,
     "softmax": lambda logits: logits.softmax(1),
     "sqrt_softplus": lambda logits: functional.softplus(logits).sqrt(),
 }
+
+
+class Routes(NamedTuple):
+    """Each token's experts, and their weights."""
+
+    ids: Tensor
+    weights: Tensor
 
 
 class RouteComparison(Comparison):
@@ -26,14 +31,15 @@ class RouteComparison(Comparison):
         super().__init__(tokens)
         self._tallies = {subject: Tally(tokens.device) for subject in ("ids", "weights")}
 
-    def _compare_results(self, hook: Hook, ours: Any, theirs: Any) -> None:
-        if not isinstance(hook.replacement, Router):  # A gate's hook only steers the engine.
-            return
-        formula, logits = hook.replacement.formula, theirs.router_logits.float()
+    def judge(
+        self, ours: Routes, theirs: Routes, logits: Tensor, formula: Mapping[str, Any]
+    ) -> None:
+        """Take in a call's routes, which a subclass finds. ``formula`` has `route`'s options."""
+        logits = logits.float()
         scores = _SCORES[formula["score"]](logits)
         # A draft's graph may hold a finished request's row, which is then padding too.
         is_real = self._is_real(logits) & logits.isfinite().all(1)
-        gaps = rank_gaps(ours.topk_ids, theirs.topk_ids, scores, formula.get("bias"))
+        gaps = rank_gaps(ours.ids, theirs.ids, scores, formula.get("bias"))
         self._tallies["ids"].add(gaps, is_real)
         (own_ids, own), (other_ids, other) = _by_id(ours), _by_id(theirs)
         is_same = (own_ids == other_ids).all(1)
@@ -56,6 +62,6 @@ def rank_gaps(ours: Tensor, theirs: Tensor, scores: Tensor, bias: Tensor | None)
     return gaps.amax(1) / scores.amax(1).clamp(min=1e-20)
 
 
-def _by_id(routes: Any) -> tuple[Tensor, Tensor]:
-    ids, order = routes.topk_ids.sort(dim=1)
-    return ids, routes.topk_weights.gather(1, order)
+def _by_id(routes: Routes) -> tuple[Tensor, Tensor]:
+    ids, order = routes.ids.sort(dim=1)
+    return ids, routes.weights.gather(1, order)

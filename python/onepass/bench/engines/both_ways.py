@@ -136,6 +136,20 @@ class NoComparison(Comparison):
         return {}
 
 
+class ProductComparison(Comparison):
+    """Keeps the two sides apart where the engine has offered both the same buffer."""
+
+    @override
+    def _run_ours(self, _hook: Hook, call: Callable[[], Any]) -> Any:
+        return call().clone()
+
+    @override
+    def _compare_results(self, _hook: Hook, ours: Any, theirs: Any) -> None:
+        # A draft's graph may hold a finished request's row, which is then padding too.
+        is_real = self._is_real(theirs) & theirs.isfinite().all(1)
+        self._tallies["results"].add(row_distances(ours, theirs), is_real)
+
+
 def row_distances(ours: Tensor, theirs: Tensor) -> Tensor:
     """Return the relative L2 distance of each row, which is infinite for one that is not finite."""
     if not ours.is_floating_point():

@@ -1,0 +1,6 @@
+"""``onepass bench --engine``: a plugin against stock, in the installed engine."""
+
+from onepass.bench.engines.engine import Engine
+from onepass.bench.engines.sglang.engine import SGLang
+
+ENGINES: dict[str, type[Engine]] = {kind.plugin.package: kind for kind in (SGLang,)}
