@@ -1,0 +1,1 @@
+"""LightLLM under ``onepass bench --engine``."""
