@@ -8,8 +8,9 @@ from collections.abc import Sequence
 
 from onepass import bench, demo, info
 from onepass._native import __version__
+from onepass.engines import lightllm
 
-_COMMANDS = {"demo": demo, "bench": bench, "info": info}
+_COMMANDS = {"demo": demo, "bench": bench, "info": info, "lightllm": lightllm}
 
 
 def make_parser() -> argparse.ArgumentParser:

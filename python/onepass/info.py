@@ -8,12 +8,13 @@ from importlib import metadata
 import torch
 
 from onepass._native import SIMULATED, __version__, _library_folder, cuda_problem, source_hash
+from onepass.engines.lightllm.planning import PLUGIN as LIGHTLLM
 from onepass.engines.onnxruntime import onnxruntime_library
 from onepass.engines.plugin import Plugin
 from onepass.engines.sglang.planning import PLUGIN as SGLANG
 from onepass.engines.vllm.planning import PLUGIN as VLLM
 
-_PLUGINS = (SGLANG, VLLM)
+_PLUGINS = (SGLANG, VLLM, LIGHTLLM)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
