@@ -13,6 +13,8 @@ import torch
 from torch import Tensor
 
 from onepass.delta import DeltaLayer, Drafts, MaskedCheckpoints, Projected, delta_mixer, delta_step
+from onepass.engines.delta import CHECKPOINT_GRID
+from onepass.engines.products import MOST_TOKENS, takes
 from onepass.engines.sglang import products
 from onepass.engines.stage import (
     PADDING_SLOT,
@@ -22,7 +24,6 @@ from onepass.engines.stage import (
     require_support,
 )
 
-_CHECKPOINT_GRID = 64
 _STOCK_DRAFTS = "for prefill only: verification needs --linear-attn-verify-backend flashinfer"
 
 
@@ -40,8 +41,8 @@ def linear_backend(runner: Any, class_name: str) -> Any:
         raise UnservedError("the latest updates of a state are kept outside the pool")
     if pp_spec_stable_rows_enabled():
         raise UnservedError("SGLANG_ENABLE_PP_SPEC moves the drafts' rows")
-    if (grid := mamba_cache_chunk_size()) % _CHECKPOINT_GRID:
-        raise UnservedError(f"expected checkpoints at multiples of {_CHECKPOINT_GRID}, got {grid}")
+    if (grid := mamba_cache_chunk_size()) % CHECKPOINT_GRID:
+        raise UnservedError(f"expected checkpoints at multiples of {CHECKPOINT_GRID}, got {grid}")
     return backend
 
 
@@ -67,7 +68,7 @@ class Layer(ABC):
     layer_id: int
     backend: Any
     projects_at_once: bool = False
-    most_tokens: ClassVar[int] = products.MOST_TOKENS
+    most_tokens: ClassVar[int] = MOST_TOKENS
 
     @abstractmethod
     def project_in(self, hidden_states: Tensor) -> Projected:
@@ -126,7 +127,7 @@ class Layer(ABC):
         from sglang.srt.model_executor.runner_backend_utils import breakable_cuda_graph as graphs
 
         is_step = not forward_batch.forward_mode.is_extend_without_speculative()
-        if is_step and self.projects_at_once and products.takes(hidden_states, self.most_tokens):
+        if is_step and self.projects_at_once and takes(hidden_states, self.most_tokens):
             inputs, weights = self._project_at_once(hidden_states), self.gate_weights()
         else:
             inputs, weights = self.project_in(hidden_states), {}

@@ -5,8 +5,9 @@ from typing import Any
 from torch import Tensor
 
 from onepass.delta import DeltaLayer, Projected
+from onepass.engines.delta import by_head, require_head_size, split_qkv
+from onepass.engines.products import MOST_FUSED_TOKENS
 from onepass.engines.sglang.delta import Layer, hook_layers, linear_backend
-from onepass.engines.sglang.products import MOST_FUSED_TOKENS
 from onepass.engines.stage import Hook, UnservedError, require_stock
 
 
@@ -18,6 +19,7 @@ def hooks(runner: Any) -> list[Hook]:
     modules = [layer.self_attn for layer in runner.model.model.layers if layer.is_linear_attn]
     for module in modules:
         require_stock(module, "Glm5NextLinearAttention", "forward")
+        require_head_size(module.head_dim)
     return hook_layers([_Kda(each, each.layer_idx, backend) for each in modules], runner.dtype)
 
 
@@ -28,8 +30,7 @@ class _Kda(Layer):
         module = self.module
         project = module.forward_qkvbfg_fused if module.do_fuse_qkvbfg else module.forward_qkvbfg
         qkv, beta, gate, z = project(hidden_states, None)
-        heads = (module.local_num_heads, module.head_dim)
-        return self.arrange(qkv, beta, gate.unflatten(1, heads), z.unflatten(1, heads))
+        return self.arrange(qkv, beta, by_head(gate), by_head(z))
 
     def input_layers(self) -> list[Any]:
         module = self.module
@@ -52,8 +53,7 @@ class _Kda(Layer):
 
     def arrange(self, *results: Tensor) -> Projected:
         qkv, beta, gate, z = results
-        q, k, v = qkv.unflatten(1, (3, -1, self.module.head_dim)).unbind(1)
-        return Projected(q, k, v, gate, beta, z)
+        return Projected(*split_qkv(qkv, self.module.local_num_heads), gate, beta, z)
 
     def gate_weights(self) -> dict[str, Tensor]:
         module = self.module

@@ -5,11 +5,15 @@ from typing import Any
 from torch import Tensor
 
 from onepass.delta import DeltaLayer, Projected
+from onepass.engines.delta import (
+    ACTIVATIONS,
+    require_activations,
+    require_head_size,
+    split_qkv,
+    split_qkvz,
+)
 from onepass.engines.sglang.delta import Layer, hook_layers, linear_backend
 from onepass.engines.stage import Hook, UnservedError, require_stock
-from onepass.norm import GateActivation
-
-_ACTIVATIONS: dict[str, GateActivation] = {"silu": "silu", "swish": "silu", "sigmoid": "sigmoid"}
 
 # The engine's kernel can regroup only so many value heads for each key head.
 _REGROUPED_RATIOS = (1, 2, 4)
@@ -26,12 +30,8 @@ def hooks(runner: Any) -> list[Hook]:
 
 
 def _kind_of(module: Any) -> type["_GatedDeltaNet"]:
-    if module.head_k_dim != module.head_v_dim:
-        raise UnservedError("its keys and values differ in width")
-    if _ACTIVATIONS.get(module.attn.activation) != "silu":
-        raise UnservedError(f"expected a convolution with silu, got {module.attn.activation}")
-    if module.norm.activation not in _ACTIVATIONS:
-        raise UnservedError(f"expected a gate of silu or sigmoid, got {module.norm.activation}")
+    require_head_size(module.head_k_dim, module.head_v_dim)
+    require_activations(module.attn.activation, module.norm.activation)
     if type(module).__name__ != "Qwen3GatedDeltaNet":
         require_stock(module, "Qwen3_5GatedDeltaNet", "forward")
         return _GatedDeltaNet
@@ -55,11 +55,7 @@ class _GatedDeltaNet(Layer):
 
     def arrange(self, *results: Tensor) -> Projected:
         qkvz, beta_and_gate = results
-        keys, values = self.module.attn.num_k_heads, self.module.attn.num_v_heads
-        by_head = qkvz.unflatten(1, (-1, self.module.head_k_dim))
-        q, k, v, z = by_head.split((keys, keys, values, values), 1)
-        beta, gate = beta_and_gate.chunk(2, 1)
-        return Projected(q, k, v, gate, beta, z)
+        return split_qkvz(qkvz, *beta_and_gate.chunk(2, 1))
 
     def project_out(self, out: Tensor) -> Tensor:
         projected: Tensor = self.module.out_proj(out)[0]
@@ -74,7 +70,7 @@ class _GatedDeltaNet(Layer):
             dt_bias=attn.dt_bias,
             norm_weight=norm.weight,
             norm_eps=norm.eps,
-            gate_activation=_ACTIVATIONS[norm.activation],
+            gate_activation=ACTIVATIONS[norm.activation],
         )
 
     def by_channel(self, histories: Tensor) -> Tensor:
@@ -93,5 +89,4 @@ class _GroupedProjections(_GatedDeltaNet):
         module = self.module
         keys, values, size = module.attn.num_k_heads, module.attn.num_v_heads, module.head_k_dim
         qkv, z, beta, gate = regroup(*results, keys, values, size, size)
-        q, k, v = qkv.unflatten(1, (-1, size)).split((keys, keys, values), 1)
-        return Projected(q, k, v, gate, beta, z)
+        return Projected(*split_qkv(qkv, values), gate, beta, z)
