@@ -32,6 +32,8 @@ STOCK_FFN_TOKENS = range(33, 1024)
 # `moe` has different kernels for few tokens and for many, so a stage asks about both.
 EXPERT_BATCHES = (1, 256)
 
+_PLAIN_HEADS = ("NoneType", "UnquantizedEmbeddingMethod", "UnquantizedLinearMethod")
+
 
 class Rounding(TypedDict, total=False):
     """The options with which an operation quantises tokens as one of an engine's kernels does."""
@@ -100,6 +102,15 @@ def takes(x: object, most_tokens: int = MOST_TOKENS) -> bool:
     return x.dim() == 2 and 0 < len(x) <= most_tokens and has_readable_rows(x)
 
 
+def takes_head(x: Tensor, head: Any, bias: Tensor | None) -> bool:
+    """Return whether `linear` can give these tokens' logits.
+
+    A draft model may get its head from the target after start-up, so each call is judged.
+    """
+    is_plain = type(getattr(head, "quant_method", None)).__name__ in _PLAIN_HEADS
+    return is_plain and bias is None and takes(x) and can_multiply(x, getattr(head, "weight", None))
+
+
 def can_multiply(x: Tensor, weight: object) -> bool:
     """Return whether this is a 16-bit parameter that `linear` can read beside these tokens."""
     return (
@@ -127,10 +138,15 @@ def is_fp8(part: Any) -> bool:
     return not isinstance(part, Tensor) and part.weight.dtype == torch.float8_e4m3fn
 
 
+def fp8_weight(layer: Any) -> Quantized:
+    """Return the codes and the scales of a layer with FP8 weights."""
+    return layer.weight, layer.weight_scale_inv
+
+
 def weight_of(part: Any) -> Tensor | Quantized:
     """An update may rebind a layer's weights, so they are looked up for each call."""
     if is_fp8(part):
-        return part.weight, part.weight_scale_inv
+        return fp8_weight(part)
     weight: Tensor = part if isinstance(part, Tensor) else part.weight
     return weight
 

@@ -19,7 +19,6 @@ _BLOCK_PRODUCTS = (
     "flashinfer_deepgemm_w8a8_block_fp8_linear_with_fallback",
     "triton_w8a8_block_fp8_linear",
 )
-_PLAIN_HEADS = ("NoneType", "UnquantizedEmbeddingMethod", "UnquantizedLinearMethod")
 _PROCESSOR = "LogitsProcessor"
 
 
@@ -42,11 +41,7 @@ def _head_hook(processor: Any) -> Hook:
 
 
 def _serves_head(x: Tensor, head: Any, bias: Tensor | None = None, **_: object) -> bool:
-    """A draft model may get its head from the target after start-up, so each call is judged."""
-    if not takes(x) or bias is not None:
-        return False
-    is_plain = type(getattr(head, "quant_method", None)).__name__ in _PLAIN_HEADS
-    return is_plain and products.can_multiply(x, getattr(head, "weight", None))
+    return products.takes_head(x, head, bias)
 
 
 def _logits(

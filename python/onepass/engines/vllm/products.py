@@ -1,9 +1,18 @@
 """The products of the engine's linear layers with the few tokens of a step."""
 
+from functools import partial
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from onepass.engines import products
-from onepass.engines.stage import UnservedError, require_stock
+from onepass.engines.stage import Hook, UnservedError, require_stock
+from onepass.engines.vllm.runner import Runner
+from onepass.projection import linear
+
+# This method has widened a checkpoint's FP8 weight to 16 bits, and leaves the product to another.
+_WIDENING_METHOD = "DequantLinearMethod"
 
 # This kernel gives fewer than 32 tokens to FlashInfer, which quantises them itself, and more to
 # DeepGEMM.
@@ -21,9 +30,34 @@ _BLOCK_KERNELS = (
 )
 
 
+def hooks(runner: Runner) -> list[Hook]:
+    """Replace the product of each linear layer, and of the LM head."""
+    hook = partial(LAYERS.hook, dtype=runner.config.model_config.dtype)
+    heads = [_head_hook(processor) for processor in runner.modules("LogitsProcessor")]
+    return products.hook_each(runner.modules("LinearBase"), hook) + heads
+
+
+def _head_hook(processor: Any) -> Hook:
+    require_stock(processor, "LogitsProcessor", "_apply_head")
+    return Hook(processor, "_apply_head", partial(_logits, processor), partial(_serves, processor))
+
+
+def _serves(processor: Any, head: Any, x: Tensor, bias: Tensor | None) -> bool:
+    dtypes = (None, x.dtype, torch.float32)
+    return products.takes_head(x, head, bias) and processor.head_dtype in dtypes
+
+
+def _logits(processor: Any, head: Any, x: Tensor, _bias: None) -> Tensor:
+    out = x.new_empty((len(x), len(head.weight)), dtype=processor.head_dtype or x.dtype)
+    return linear(x, head.weight, out=out)[0]
+
+
 def _require_known_method(layer: Any) -> None:
     method = layer.quant_method
     if not products.is_fp8(layer):
+        if type(method).__name__ == _WIDENING_METHOD:
+            require_stock(method, _WIDENING_METHOD, "apply")
+            method = method.bf16_method
         require_stock(method, "UnquantizedLinearMethod", "apply")
         return
     require_stock(method, "Fp8LinearMethod", "apply")

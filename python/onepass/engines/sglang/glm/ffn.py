@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from onepass.engines import codes
-from onepass.engines.products import STOCK_FFN_TOKENS
+from onepass.engines.products import STOCK_FFN_TOKENS, fp8_weight
 from onepass.engines.sglang import products
 from onepass.engines.stage import Hook, UnservedError, require_stock, require_support
 from onepass.ffn import fp8_ffn
@@ -33,15 +33,11 @@ def _require_block_scales(linear: Any) -> None:
 
 
 def _bind(module: Any, x: Tensor) -> partial[Tensor]:
-    gate_up, down = (
-        (linear.weight, linear.weight_scale_inv)
-        for linear in (module.gate_up_proj, module.down_proj)
-    )
     return partial(
         fp8_ffn,
         codes.take(x),
-        gate_up,
-        down,
+        fp8_weight(module.gate_up_proj),
+        fp8_weight(module.down_proj),
         limit=module.swiglu_limit,
         round_activation=False,
         multiply_by_inverse=True,

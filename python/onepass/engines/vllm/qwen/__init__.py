@@ -1,6 +1,7 @@
 """Qwen3.5, dense or with experts, and Qwen3-Next."""
 
 from onepass.engines.stage import Family
+from onepass.engines.vllm import experts, products, router
 
 FAMILY = Family(
     title="Qwen3.5 and Qwen3-Next",
@@ -11,13 +12,21 @@ FAMILY = Family(
         "Qwen3_5MoeForConditionalGeneration",
         "Qwen3NextForCausalLM",
     ),
-    stages={},
+    stages={
+        "router": router.hooks,
+        "experts": experts.hooks,
+        "linear": products.hooks,
+    },
     backends={},
 )
 
 DRAFT_FAMILY = Family(
     title="their draft models",
     classes=("Qwen3_5MTP", "Qwen3_5MoeMTP", "Qwen3NextMTP"),
-    stages={},
+    stages={
+        "router": router.hooks,
+        "experts": experts.hooks,
+        "linear": products.hooks,
+    },
     backends=FAMILY.backends,
 )
