@@ -13,13 +13,10 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch import Tensor
 
-from onepass.engines import codes
+from onepass.engines.hyper import update_and_read
+from onepass.engines.products import Rounding
 from onepass.engines.stage import Hook, UnservedError, require_stock, require_support
-from onepass.fp8 import new_quantized
 from onepass.hyper import STREAMS, HyperMix, HyperRead, hyper_connection
-
-# With fewer tokens, the experts quantise while they sort, and the dense layers may be the engine's.
-_LEAST_QUANTIZED_TOKENS = 1024
 
 
 def hooks(runner: Any) -> list[Hook]:
@@ -71,15 +68,8 @@ class _Layer:
         h_post: Tensor,
         **_norm: object,
     ) -> tuple[Tensor, Tensor, Tensor, Tensor, bool]:
-        pair = None
-        if len(hidden_states) >= _LEAST_QUANTIZED_TOKENS and self._ffn_takes_codes():
-            pair = new_quantized(hidden_states.shape, hidden_states.device, "row_major")
         write_back = (_split(residual), hidden_states, _mix(h_res, h_post))
-        streams, x, mix = hyper_connection(
-            *write_back, read=self._ffn_weights(), fp8_out=pair, multiply_by_inverse=True
-        )
-        if pair is not None:
-            codes.offer(x, pair)
+        streams, x, mix = update_and_read(*write_back, self._ffn_weights(), self._ffn_rounding)
         read = _flatten(x, mix)
         return read.x, streams.flatten(1), read.comb, read.post, read.is_normalized
 
@@ -106,6 +96,9 @@ class _Layer:
         streams = self.module.input_layernorm.weight.new_empty(2, STREAMS, self.module.hidden_size)
         for read in (self._attention_weights(), self._ffn_weights()):
             require_support(partial(hyper_connection, streams, read=read))
+
+    def _ffn_rounding(self) -> Rounding | None:
+        return {"multiply_by_inverse": True} if self._ffn_takes_codes() else None
 
     def _ffn_takes_codes(self) -> bool:
         stages, layer = self.runner.onepass_plan.taken, self.module

@@ -12,6 +12,8 @@ import torch
 from torch import Tensor
 
 from onepass.attention import sparse_append
+from onepass.engines.mla import absorb_and_select, absorb_only
+from onepass.engines.products import MOST_FUSED_TOKENS, takes
 from onepass.engines.sglang import products
 from onepass.engines.sglang.glm import sparse
 from onepass.engines.sglang.glm.indexer import Indexer, is_whole_step, require_fused_lists
@@ -68,7 +70,7 @@ class SparseLayer:
 
     def serves(self, *, hidden_states: Tensor, forward_batch: Any, **others: object) -> bool:
         """Return whether this is a decode or a verification of a few tokens."""
-        is_few = products.takes(hidden_states, products.MOST_FUSED_TOKENS)
+        is_few = takes(hidden_states, MOST_FUSED_TOKENS)
         if not is_few or others.get("llama_4_scaling") is not None:
             return False
         backend = present_backend(forward_batch)
@@ -142,7 +144,7 @@ class SparseLayer:
         products.require_plain(*layers)
 
         def tokens(*shape: int) -> Tensor:
-            return self._cache(backend).new_empty((products.MOST_FUSED_TOKENS, *shape), dtype=dtype)
+            return self._cache(backend).new_empty((MOST_FUSED_TOKENS, *shape), dtype=dtype)
 
         latent = tokens(module.q_lora_rank + module.kv_lora_rank)
         rows = latent.new_empty(len(latent), dtype=torch.int64)
@@ -155,45 +157,27 @@ class SparseLayer:
     def _select(
         self, x: Tensor, batch: Any, indexer: Indexer, cache: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """Return the absorbed queries and the lists.
-
-        The main stream's kernel comes first after each fork, since a replay keeps the branch that
-        was captured first on its stream. No tensor is freed before the streams have joined.
-        """
-        requests, (main, side) = indexer.requests(batch), self._streams()
+        """Return the absorbed queries and the lists."""
+        requests = indexer.requests(batch)
         latent, keys, gates, weights = self.compress(x, indexer.module)()
-        side.wait_stream(main)
-        q, index_q = self._queries(latent, indexer.module)()
-        with torch.cuda.stream(side):
-            if not self.is_draft:
-                indexer.append(requests, keys, gates)()
-            has_keys = side.record_event()
-            self._append(latent, cache, batch.out_cache_loc)()
-        side.wait_stream(main)
-        main.wait_event(has_keys)
-        lists = indexer.select(requests, index_q, weights)()
-        with torch.cuda.stream(side):
-            (absorbed,) = self._absorb(q)()
-        main.wait_stream(side)
-        return absorbed, lists.flatten(0, -2)
+        return absorb_and_select(
+            self.module.alt_stream,
+            queries=self._queries(latent, indexer.module),
+            append_keys=None if self.is_draft else indexer.append(requests, keys, gates),
+            append_latents=self._append(latent, cache, batch.out_cache_loc),
+            absorb=lambda q: self._absorb(q)()[0],
+            select=lambda q: indexer.select(requests, q, weights)().flatten(0, -2),
+        )
 
     def _prepare(self, x: Tensor, batch: Any, cache: Tensor) -> Tensor:
         """Return the absorbed queries of a layer that has been given its lists."""
-        main, side = self._streams()
         (latent,) = self.compress(x, None)()
-        side.wait_stream(main)
-        (q,) = self._queries(latent, None)()
-        with torch.cuda.stream(side):
-            self._append(latent, cache, batch.out_cache_loc)()
-        (absorbed,) = self._absorb(q)()
-        main.wait_stream(side)
-        return absorbed
-
-    def _streams(self) -> tuple[Any, Any]:
-        """Outside a graph the host is the slower side, and a second stream would gain nothing."""
-        main, side = torch.cuda.current_stream(), self.module.alt_stream
-        forks = side is not None and torch.cuda.is_current_stream_capturing()
-        return main, side if forks else main
+        return absorb_only(
+            self.module.alt_stream,
+            queries=self._queries(latent, None),
+            append_latents=self._append(latent, cache, batch.out_cache_loc),
+            absorb=lambda q: self._absorb(q)()[0],
+        )
 
     def _cache(self, backend: Any) -> Tensor:
         cache: Tensor = backend.kv_layers.read(self.module.attn_mqa.layer_id).key()
