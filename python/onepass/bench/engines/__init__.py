@@ -2,5 +2,6 @@
 
 from onepass.bench.engines.engine import Engine
 from onepass.bench.engines.sglang.engine import SGLang
+from onepass.bench.engines.vllm.engine import VLLM
 
-ENGINES: dict[str, type[Engine]] = {kind.plugin.package: kind for kind in (SGLang,)}
+ENGINES: dict[str, type[Engine]] = {kind.plugin.package: kind for kind in (SGLang, VLLM)}

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from onepass.bench.engines.both_ways import Distance, row_distances
-from onepass.bench.engines.engine import Engine, EngineError, Reply, random_prompts
+from onepass.bench.engines.engine import Engine, EngineError, Reply, merge_options, random_prompts
 from onepass.bench.engines.model import FEWEST_LAYERS, Model
 from onepass.bench.engines.probe import Setup
 from onepass.bench.engines.worker import start_engines, status
@@ -77,10 +77,14 @@ def compare(
     the engine with drafts, whose logits are not compared, routes freely. A stage that onepass
     did not take has no findings, so a line of text names it.
     """
-    plain = Setup("stock", model, FEWEST_LAYERS, {**kind.comparing, **options}, for_comparing=True)
+    plain = Setup(
+        "stock", model, FEWEST_LAYERS, merge_options(kind.comparing, options), for_comparing=True
+    )
     setups = [plain, replace(plain, side="both", both_ways=kind.plugin.choose_stages())]
     if kind.drafting:
-        setups.append(replace(setups[1], options={**kind.drafting, **options}, free_routing=True))
+        setups.append(
+            replace(setups[1], options=merge_options(kind.drafting, options), free_routing=True)
+        )
     with start_engines(kind, setups) as workers:
         statuses = [worker.submit(status) for worker in workers[1:]]
         stock, both, *drafting = [worker.submit(_run_scenarios) for worker in workers]

@@ -101,6 +101,15 @@ class Engine(ABC):
         ]
 
 
+def merge_options(*layers: Mapping[str, Any]) -> dict[str, Any]:
+    """Let later options replace earlier ones. One that is a section adds to the earlier section."""
+    merged: dict[str, Any] = {}
+    for name, value in (each for layer in layers for each in layer.items()):
+        are_sections = isinstance(value, dict) and isinstance(merged.get(name), dict)
+        merged[name] = merged[name] | value if are_sections else value
+    return merged
+
+
 def random_prompts(lengths: Sequence[int], seed: int = 0) -> list[list[int]]:
     """Return token ids."""
     draw = random.Random(seed)

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from onepass.bench.engines.cases import PAGE, Batch, Case, Group
-from onepass.bench.engines.engine import Engine, EngineError, random_prompts
+from onepass.bench.engines.engine import Engine, EngineError, merge_options, random_prompts
 from onepass.bench.engines.model import Model
 from onepass.bench.engines.probe import Setup, Side, Status
 from onepass.bench.engines.profile import Profile, by_kernel, by_stage, launches_by_stage
@@ -68,7 +68,7 @@ def _measure_group(
     record: Record,
 ) -> Iterator[str]:
     cases, run = group.cases, record["engines"][kind.plugin.package]
-    options = {**group.options, **run["options"]}
+    options = merge_options(group.options, run["options"])
     is_exact = any(case.batches for case in cases)
     measured: dict[Side, _Measured] = {}
 
