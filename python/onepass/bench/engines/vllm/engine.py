@@ -13,9 +13,8 @@ from typing_extensions import override
 
 from onepass.bench.engines.cases import CHUNK, DRAFT_TOKENS, PLAIN, Case, Group
 from onepass.bench.engines.engine import Engine, EngineError, Reply, merge_options
-from onepass.bench.engines.model import Model
-from onepass.bench.engines.models import glm, qwen
 from onepass.bench.engines.probe import Setup, Status
+from onepass.bench.engines.vllm.models import MODELS
 from onepass.bench.engines.vllm.probe import WorkerProbe
 from onepass.engines.vllm.planning import PLUGIN
 
@@ -64,7 +63,7 @@ class VLLM(Engine):
     """Its options are arguments of ``vllm.LLM``. A section's entries are added to the driver's."""
 
     plugin = PLUGIN
-    models: ClassVar[Mapping[str, Model]] = {each.name: each for each in (glm.MODEL, qwen.QWEN3_5)}
+    models = MODELS
     label = "hybrid"
     # On Hopper, the engine's own prefill graphs end at 512 tokens.
     groups = (Group(PLAIN, _graphs([1, 32], [512])),)
