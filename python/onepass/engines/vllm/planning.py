@@ -13,7 +13,7 @@ from onepass.engines.vllm.runner import Runner
 
 # Compiled code never calls a module that it has traced, so a hook there would have no effect. It
 # reaches these stages' hooks through operators, which look their layer up at each call.
-_BEHIND_CUSTOM_OPS = ("router", "experts")
+_BEHIND_CUSTOM_OPS = ("gdn", "router", "experts")
 
 
 class _VLLM(Plugin):

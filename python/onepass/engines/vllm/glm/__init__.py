@@ -2,12 +2,13 @@
 
 from onepass.engines.stage import Family
 from onepass.engines.vllm import experts, products, router
-from onepass.engines.vllm.glm import ffn, mtp
+from onepass.engines.vllm.glm import ffn, kda, mtp
 
 FAMILY = Family(
     title="GLM-5.3 Flash",
     classes=("Glm5NextForCausalLM", "Glm5NextForConditionalGeneration"),
     stages={
+        "kda": kda.hooks,
         "ffn": ffn.hooks,
         "router": router.hooks,
         "experts": experts.hooks,

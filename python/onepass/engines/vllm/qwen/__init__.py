@@ -2,6 +2,7 @@
 
 from onepass.engines.stage import Family
 from onepass.engines.vllm import experts, products, router
+from onepass.engines.vllm.qwen import gdn
 
 FAMILY = Family(
     title="Qwen3.5 and Qwen3-Next",
@@ -13,6 +14,7 @@ FAMILY = Family(
         "Qwen3NextForCausalLM",
     ),
     stages={
+        "gdn": gdn.hooks,
         "router": router.hooks,
         "experts": experts.hooks,
         "linear": products.hooks,
