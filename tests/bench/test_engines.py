@@ -15,12 +15,13 @@ from onepass.bench import command
 from onepass.bench.engines import agreement, chart, profile, tables, timing
 from onepass.bench.engines.both_ways import Comparison, row_distances
 from onepass.bench.engines.command import print_distances, print_sweep, print_times
-from onepass.bench.engines.engine import EngineError, Reply
+from onepass.bench.engines.engine import EngineError, Reply, merge_options
 from onepass.bench.engines.models import MODELS
 from onepass.bench.engines.routes import rank_gaps
 from onepass.bench.engines.sglang import sweep
 from onepass.bench.engines.sglang.engine import SGLang
 from onepass.bench.engines.sglang.probe import STATUS_KEY
+from onepass.bench.engines.vllm.engine import VLLM
 from onepass.bench.record import ResumeError
 from onepass.engines.stage import Hook
 
@@ -290,6 +291,9 @@ def test_routing_is_fixed_only_for_comparing():
         (["--engine", "sglang", "--report"], "do not go with --engine"),
         (["--engine", "sglang", "--sweep", "--compare"], "do not go with --compare"),
         (["--engine", "sglang", "--sweep", "--model", "qwen3.5"], "runs only --model glm"),
+        (["--engine", "vllm", "--sweep"], "runs only --model glm in SGLang"),
+        (["--engine", "vllm", "--model", "deepseek-v4"], "expected glm or qwen3.5 in vLLM"),
+        (["--engine", "vllm", "tp4"], "there are: vllm/hybrid/prefill-8k, "),
         (["--engine", "sglang", "--sweep", "b3000"], "no point matches 'b3000'"),
         (["--engine", "sglang", "--layers", "3"], "--layers: expected 4 to 45, got 3"),
     ],
@@ -316,6 +320,30 @@ def test_misuse(arguments, message, capsys):
 )
 def test_a_kernels_stage(kernel, stage):
     assert profile.stage_of(kernel, {}) == stage
+
+
+@pytest.mark.parametrize(
+    ("kernel", "stage"),
+    [
+        ("vllm::moe::topkGating<8, 256>", "Routers"),
+        ("vllm::moe::single_group_topk::detail::single_group_topk_warp_kernel<float>", "Routers"),
+        ("_flash_kda_fwd_prepare<128>", "Linear attention"),
+        ("merge_16x16_to_64x64_inverse_kernel", "Linear attention"),
+        ("vllm::concat_and_cache_mla_kernel<__nv_bfloat16>", "Attention"),
+        ("vllm::topKPerRowPrefill<512>", "Indexer"),
+        ("_fwd_kernel_ep_scatter_2", "Experts"),
+        ("deep_gemm::sm90_tf32_hc_prenorm_gemm_impl<24>", "Hyper-connections"),
+        ("onepass::moe_products<onepass::Float8>", "Experts"),
+    ],
+)
+def test_a_kernels_stage_in_vllm(kernel, stage):
+    assert profile.stage_of(kernel, VLLM.kernels) == stage
+
+
+def test_an_option_adds_to_its_section():
+    ours, users = {"section": {"a": 1, "b": 1}, "sizes": [1]}, {"section": {"b": 2}, "sizes": [2]}
+    assert merge_options(ours, users) == {"section": {"a": 1, "b": 2}, "sizes": [2]}
+    assert ours["section"] == {"a": 1, "b": 1}
 
 
 def test_copies_count_as_launches():
@@ -414,6 +442,63 @@ def test_another_runs_record_is_not_resumed(started, tmp_path, model, changes, m
     with pytest.raises(ResumeError, match=message):
         time_all(path, model, resume=True)
     assert (path.read_text(), started) == (text, [])
+
+
+@pytest.mark.usefixtures("started")
+def test_another_engine_joins_a_record_with_a_run_of_its_own(tmp_path):
+    path = tmp_path / tables.STEPS_RECORD
+    time_all(path)
+    first = json.loads(path.read_text())
+    time_all(path, "qwen3.5", VLLM, layers=40, resume=True)
+    record = json.loads(path.read_text())
+    assert first["cases"].items() < record["cases"].items()
+    runs = {name: (run["model"], run["layers"]) for name, run in record["engines"].items()}
+    assert runs == {"sglang": ("glm", 45), "vllm": ("qwen3.5", 40)}
+    assert record["cases"]["vllm/hybrid/decode-b1"]["peers"] == {"vLLM": 1000}
+    with pytest.raises(ResumeError, match=r"its model is qwen3\.5, not glm"):
+        time_all(path, "glm", VLLM, layers=40, resume=True)
+
+    page = "\n".join(tables.sections(tmp_path))
+    in_vllm = page[page.index("## Prefill in vLLM") :]
+    assert "Qwen3.5-35B-A3B, 40 layers" in in_vllm
+    assert "| `decode-b1` | vLLM | onepass | vLLM's launches | onepass's launches |" in in_vllm
+    assert "A floor" not in in_vllm
+
+
+def test_the_times_outlast_a_profiler_that_fails(started, monkeypatch, tmp_path):
+    def fail():
+        raise EngineError("no profile")
+
+    def start_engines(kind, setups, start=timing.start_engines):
+        with start(kind, setups) as (stock, ours):
+            submit = ours.submit
+            ours.submit = lambda x: fail if getattr(x, "func", x) is timing._profile else submit(x)
+        return contextlib.nullcontext([stock, ours])
+
+    path = tmp_path / tables.STEPS_RECORD
+    with monkeypatch.context() as patch:
+        patch.setattr(timing, "start_engines", start_engines)
+        with pytest.raises(EngineError):
+            time_all(path, kind=VLLM)
+    case = json.loads(path.read_text())["cases"]["vllm/hybrid/decode-b1"]
+    assert (case["us"], case["launches"]) == (1000, 0)
+    assert not list(tables.sections(tmp_path))
+    time_all(path, kind=VLLM, resume=True)
+    assert json.loads(path.read_text())["cases"]["vllm/hybrid/decode-b1"]["launches"] == 3
+    assert len(started) == 4
+
+
+def test_the_speed_ups_of_all_engines_share_a_scale():
+    times = {"sglang/glm/decode-b1": 1, "sglang/glm/mixed-b32": 0.1, "vllm/hybrid/prefill-8k": 4}
+    record = {
+        "engines": {name: {"model": "glm", "gpu": "H100"} for name in ("sglang", "vllm")},
+        "cases": {name: {"us": us, "peers": {"stock": 2}} for name, us in times.items()},
+    }
+    root = ElementTree.fromstring(chart.speedup_chart(record))
+    win, loss = (each for each in root if each.get("height") == "18")
+    assert float(win.get("width")) == 4 * float(loss.get("width"))
+    assert win.get("fill") != loss.get("fill")
+    assert {"SGLang", "vLLM", "2.00", "0.50"} <= set(root.itertext())
 
 
 @pytest.mark.usefixtures("started")
