@@ -1,5 +1,6 @@
 """What the delta-rule stages share in every engine: views of a layer's packed projections."""
 
+import torch
 from torch import Tensor
 
 from onepass.delta import HEAD_SIZE, Projected
@@ -30,7 +31,7 @@ def require_activations(convolution: str, gate: str) -> None:
 
 def by_head(x: Tensor) -> Tensor:
     """View ``[T, H * 128]`` as ``[T, H, 128]``."""
-    return x.unflatten(1, (-1, HEAD_SIZE))
+    return torch.unflatten(x, 1, (-1, HEAD_SIZE))
 
 
 def split_qkv(qkv: Tensor, value_heads: int) -> tuple[Tensor, Tensor, Tensor]:
