@@ -17,6 +17,7 @@ from onepass.bench.cases.ffn import dequantized
 from onepass.bench.peers import MismatchError, check_peer
 from onepass.compat import flash_mla
 from onepass.fp8 import empty_quantized
+from support.engine_peers import ENGINE_MODULES
 from support.select_peers import DEEP_GEMM, FLASHINFER, SMALL_SELECT_CASES
 
 GPU_ONLY_PEERS = {"FLA", "FlashKDA", "cuDNN frontend", "transformers with FLA"}
@@ -29,7 +30,7 @@ SMALL_DELTA_CASES = [
         for path in ("strong", "float16", "overshoot")
     ),
     replace(CASES["delta-step/h8-b32"], lengths=(1, 1, 1)),
-    replace(CASES["delta-step/h8-b1-low-rank"], lengths=(1, 1, 1)),
+    replace(CASES["delta-step/h8-b1-low-rank"], variant="h8-b3-low-rank", lengths=(1, 1, 1)),
     replace(CASES["delta-verify/h64-b32-n4"], heads=(2, 2), lengths=(4, 4, 4)),
 ]
 
@@ -62,15 +63,19 @@ NARROW_GLM = (*NARROW_MODEL, ("linear_num_heads", 2), ("moe_intermediate_size", 
 SMALL_CASES = [
     replace(CASES["kda-prepare/h64-ragged"], heads=2, lengths=(70, 3, 19)),
     *SMALL_DELTA_CASES,
+    CASES["delta-step/h8-b1-low-rank"],  # The stride between the rows of one token is arbitrary.
     CASES["mtp-norm/t64"],
     CASES["mtp-project/t1"],
     *(
         replace(CASES[f"linear/{name}-t32"], tokens=3, width=256)
         for name in ("kda-in", "sparse-in", "sparse-q", "per-head")
     ),
+    *(replace(CASES[f"linear/{name}-t1"], width=256) for name in ("kda-in", "per-head")),
     CASES["swiglu-quant/i12288-t1"],
     replace(CASES["swiglu-quant/i2048-t8192"], variant="i2048-t5", tokens=5),
     *SMALL_FP8_CASES,
+    CASES["fp8-ffn/i1536-t1"],
+    replace(CASES["moe/tp4-t32"], tokens=5, experts=9, local=9, hidden=256),
     *(
         replace(CASES[f"moe/{name}"], tokens=5, experts=16, local=12, hidden=256, width=128)
         for name in ("tp8-skewed-t8192", "bf16-t32", "mxfp4-t32")
@@ -166,6 +171,8 @@ def test_a_peers_formulation_agrees_with_ours(case, peer, monkeypatch):
     deep_gemm = SimpleNamespace(fp8_gemm_nt=fp8_gemm_nt, **DEEP_GEMM)
     monkeypatch.setitem(sys.modules, "deep_gemm", deep_gemm)
     monkeypatch.setitem(sys.modules, "flashinfer", SimpleNamespace(**FLASHINFER))
+    for name, module in ENGINE_MODULES.items():
+        monkeypatch.setitem(sys.modules, name, module)
     monkeypatch.setattr(linear, "_sglang_quantize", sglang_quantize)
     with torch.compiler.set_stance("force_eager"):
         check_peer(case, peer, "cpu")

@@ -7,6 +7,7 @@ import torch
 
 from onepass.bench import CASES, report
 from onepass.bench.case import Sampler
+from onepass.bench.cases import vllm_decode
 from onepass.bench.cases.expert_weights import BF16, FP8, MXFP4
 from onepass.bench.peers import MismatchError, check_peer
 
@@ -87,4 +88,4 @@ def test_the_page_has_a_table_for_each_family(record):
             record["cases"][case.id] = {"us": 1.0, **work, "peers": peers, "not_measured": {}}
     page = report.render(record)[report.PAGE]
     assert [page.count(f"\n## {family}\n") for family in FAMILIES] == [1, 1, 1]
-    assert "| SGLang | DeepGEMM | Marlin | Speed-up |" in page
+    assert f"| SGLang | DeepGEMM | {vllm_decode.NAME} | Marlin | Speed-up |" in page

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import pytest
 
 from onepass.bench import CASES, schedule
+from onepass.bench.cases import lightllm
 from onepass.bench.cases.delta_layer import VLLM, VLLM_RECURRENCE
 from onepass.bench.cases.model import STOCK, WITH_FLA
 from onepass.bench.peers import measure_peer, warm_peer
@@ -47,7 +48,7 @@ def events(monkeypatch):
 @pytest.mark.usefixtures("events")
 def test_models_come_first_and_generated_kernels_last():
     assert [job.peer for job, _ in time_peers(JOBS)] == [
-        *(STOCK, WITH_FLA, "FLA", "FLA", "FlashKDA", "cuDNN frontend"),
+        *(STOCK, WITH_FLA, lightllm.NAME, "FLA", "FLA", "FlashKDA", "cuDNN frontend"),
         *(VLLM, VLLM_RECURRENCE, "torch.topk", "FlashInfer", "torch.compile"),
     ]
 

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,6 +12,7 @@ from typing_extensions import override
 
 import onepass
 from onepass.bench.case import Call, Case, Implementation, Sampler, Series
+from onepass.bench.cases import lightllm
 from onepass.bench.peers import compiled
 from onepass.delta import HEAD_SIZE
 
@@ -44,7 +45,6 @@ class KdaPrepare(Case[_Inputs]):
         "and `t` the length of one sequence; `ragged` is six sequences of 271 to 3063 tokens, 8192 "
         "in all. FLA runs its convolution on q, k and v and its norm on q and k."
     )
-    absent_peers: ClassVar = {"LightLLM's fused kernel": "ships only inside that engine"}
 
     @property
     def _channels(self) -> int:
@@ -78,7 +78,7 @@ class KdaPrepare(Case[_Inputs]):
 
     @override
     def peers(self) -> Mapping[str, Implementation[_Inputs]]:
-        return {"FLA": _fla, "torch.compile": _torch_compile}
+        return {lightllm.NAME: _lightllm, "FLA": _fla, "torch.compile": _torch_compile}
 
 
 def fla_convolution(
@@ -132,8 +132,15 @@ def _fla(inputs: _Inputs) -> Call:
     return call
 
 
+def _lightllm(inputs: _Inputs) -> Call:
+    return _with_histories(inputs, lightllm.kda_prepare(*inputs))
+
+
 def _torch_compile(inputs: _Inputs) -> Call:
-    prepare = compiled(_plain_kda_prepare, inputs)
+    return _with_histories(inputs, compiled(_plain_kda_prepare, inputs))
+
+
+def _with_histories(inputs: _Inputs, prepare: Call) -> Call:
     histories = inputs.conv_states.chunk(3, dim=1)
     return lambda: (*prepare(), *histories)
 

@@ -15,6 +15,7 @@ from typing_extensions import override
 
 import onepass
 from onepass.bench.case import Call, Case, Implementation, Sampler, Series
+from onepass.bench.cases import lightllm, vllm_decode
 from onepass.bench.cases.delta import HISTORY, RAGGED, TAPS, fla_convolution
 from onepass.delta import HEAD_SIZE, DeltaLayer
 
@@ -41,10 +42,15 @@ class _Inputs(NamedTuple):
     gate_weights: Tensor | None = None  # Their second halves, if the case applies them.
 
     @property
+    def projection(self) -> Tensor:
+        """The rows of which q, k, v, beta and the low-rank gates are slices."""
+        width = self.conv_states.shape[1] + self.beta.shape[1] + 2 * HEAD_SIZE
+        return self.q.as_strided((len(self.q), width), (width, 1))
+
+    @property
     def qkv(self) -> Tensor:
         """The one slice of the projection that holds q, k and v."""
-        tokens, channels = len(self.q), self.conv_states.shape[1]
-        return self.q.as_strided((tokens, channels), (self.q.stride(0), 1))
+        return self.projection[:, : self.conv_states.shape[1]]
 
     @property
     def histories(self) -> tuple[Tensor, ...]:
@@ -122,6 +128,14 @@ class _LayerCase(Case[_Inputs]):
             low_rank=low_rank.unflatten(1, (2, HEAD_SIZE)).transpose(0, 1),
         )
 
+    @override
+    def compared(self, inputs: _Inputs, results: Sequence[Tensor]) -> Sequence[Tensor]:
+        if not isinstance(results, _BeforeNorm):
+            return results
+        (out, *state), layer = results, inputs.layer
+        normed = rms_norm(out, (HEAD_SIZE,), layer.norm_weight, layer.norm_eps)
+        return normed * inputs.z.sigmoid(), *state
+
 
 def _ours(op: Callable[..., Tensor], inputs: _Inputs, **sequences: object) -> Call:
     q, k, v, gate, beta, layer, states, z, conv_states, *_ = inputs
@@ -168,14 +182,6 @@ class DeltaMixer(_LayerCase):
             "FlashKDA": _flash_kda,
             "cuDNN frontend": _cudnn_frontend,
         }
-
-    @override
-    def compared(self, inputs: _Inputs, results: Sequence[Tensor]) -> Sequence[Tensor]:
-        if not isinstance(results, _BeforeNorm):
-            return results
-        (out, *state), layer = results, inputs.layer
-        normed = rms_norm(out, (HEAD_SIZE,), layer.norm_weight, layer.norm_eps)
-        return normed * inputs.z.sigmoid(), *state
 
 
 @dataclass(frozen=True)
@@ -262,10 +268,11 @@ class DeltaStep(_LayerCase):
     work = (
         "`delta_step`: the same layer for one token of each of `b` requests, on a float32 pool. "
         "FLA runs three convolution updates, its recurrent kernel in place, and its gated norm. "
-        "`low-rank` also expands the gate and z from 128 values each, which its peer leaves to one "
-        "batched product."
+        "LightLLM's recurrence does less than we do: it has neither the convolution nor the norm. "
+        "`low-rank` also expands the gate and z from 128 values each, which the chain leaves to "
+        "one batched product. vLLM expands z in one kernel and does the rest in a second, with "
+        "dependent launch on."
     )
-    absent_peers: ClassVar = {"LightLLM's recurrence": "ships only inside that engine"}
 
     @override
     def ours(self, inputs: _Inputs) -> Call:
@@ -273,7 +280,7 @@ class DeltaStep(_LayerCase):
 
     @override
     def peers(self) -> Mapping[str, Implementation[_Inputs]]:
-        return {"FLA": _fla_recurrent}
+        return {"FLA": _fla_recurrent, lightllm.RECURRENCE: _lightllm_recurrence}
 
 
 @dataclass(frozen=True)
@@ -302,7 +309,7 @@ class LowRankStep(DeltaStep):
 
     @override
     def peers(self) -> Mapping[str, Implementation[_Inputs]]:
-        return {"cuBLAS + delta_step": self._unfused}
+        return {"cuBLAS + delta_step": self._unfused, vllm_decode.NAME: _vllm_step}
 
     def _unfused(self, inputs: _Inputs) -> Call:
         assert inputs.gate_weights is not None
@@ -322,6 +329,7 @@ class DeltaVerify(DeltaStep):
 
     family = "delta-verify"
     work = "`delta_step` for `n` speculative tokens a request. The state after each is stored."
+    absent_peers: ClassVar = {"LightLLM's recurrence": "no adapter in this benchmark"}
 
     @property
     @override
@@ -333,6 +341,10 @@ class DeltaVerify(DeltaStep):
         requests = torch.arange(len(self.lengths), device=inputs.slots.device)
         sequences = {"conv_slots": requests, "accepted": torch.ones_like(requests)}
         return _ours(onepass.delta_step, inputs, slots=inputs.slots, **sequences)
+
+    @override
+    def peers(self) -> Mapping[str, Implementation[_Inputs]]:
+        return {"FLA": _fla_recurrent}
 
 
 def _chain(inputs: _Inputs, recurrence: _Recurrence, *, packed: bool) -> Call:
@@ -452,7 +464,7 @@ def _cudnn_frontend(inputs: _Inputs) -> Call:
 
 def _vllm_flash_kda(inputs: _Inputs) -> Callable[..., tuple[Tensor, Tensor]]:
     """Set up a recurrence on q, k, v and the initial states, which have values before keys."""
-    import vllm._flashkda_C  # type: ignore[import-not-found]  # noqa: F401
+    import vllm._flashkda_C  # noqa: F401
 
     ops, layer = torch.ops._flashkda_C, inputs.layer
     assert layer.dt_bias is not None
@@ -473,11 +485,38 @@ def _vllm_flash_kda(inputs: _Inputs) -> Callable[..., tuple[Tensor, Tensor]]:
     return recurrence
 
 
-def _vllm_recurrence(inputs: _Inputs) -> Call:
-    recurrence, slots = _vllm_flash_kda(inputs), inputs.slots[:, 0]
-    assert inputs.layer.conv_weight is not None
+def _convolved(inputs: _Inputs) -> tuple[Tensor, ...]:
+    """Do the untimed work that comes before a recurrence alone, and return q, k and v."""
+    weight, slots = inputs.layer.conv_weight, inputs.slots[:, 0]
+    assert weight is not None
     sequences = (inputs.cu_seqlens, slots, torch.ones_like(slots, dtype=torch.bool))
-    qkv = onepass.kda_prepare(inputs.qkv, inputs.layer.conv_weight, inputs.conv_states, *sequences)
+    return onepass.kda_prepare(inputs.qkv, weight, inputs.conv_states, *sequences)
+
+
+def _lightllm_recurrence(inputs: _Inputs) -> Call:
+    operands = (*_convolved(inputs), inputs.gate, inputs.beta)
+    recurrence = lightllm.kda_recurrence(
+        *operands, layer=inputs.layer, states=inputs.states, slots=inputs.slots[:, 0]
+    )
+    return lambda: _BeforeNorm((*recurrence(), *inputs.histories))
+
+
+def _vllm_step(inputs: _Inputs) -> Call:
+    assert inputs.gate_weights is not None
+    pools, slots = (inputs.conv_states, inputs.states), inputs.slots[:, 0]
+    step = vllm_decode.kda(
+        inputs.projection, inputs.gate_weights, inputs.layer, *pools, slots=slots
+    )
+
+    def call() -> tuple[Tensor, ...]:
+        out, conv_states, states = step()
+        return out.view_as(inputs.z), states, *conv_states.chunk(3, dim=1)
+
+    return call
+
+
+def _vllm_recurrence(inputs: _Inputs) -> Call:
+    recurrence, qkv = _vllm_flash_kda(inputs), _convolved(inputs)
     initial = inputs.states.mT.contiguous()
 
     def call() -> _BeforeNorm:
@@ -488,20 +527,19 @@ def _vllm_recurrence(inputs: _Inputs) -> Call:
 
 
 def _vllm(inputs: _Inputs) -> Call:
-    from vllm.model_executor.layers.mamba.ops import (  # type: ignore[import-not-found]
+    from vllm.model_executor.layers.mamba.ops import (
         causal_conv1d,
         gather_initial_states,
         scatter_states,
     )
-    from vllm.third_party.flash_linear_attention.ops import kda  # type: ignore[import-not-found]
-    from vllm.v1.attention.backends import utils  # type: ignore[import-not-found]
+    from vllm.third_party.flash_linear_attention.ops import kda
+    from vllm.v1.attention.backends import utils
 
     recurrence, layer, starts = _vllm_flash_kda(inputs), inputs.layer, inputs.cu_seqlens
     assert layer.conv_weight is not None
     weight, slots = layer.conv_weight.float(), inputs.slots[:, 0] + 1
     warm = torch.ones_like(slots, dtype=torch.bool)
-    # vLLM keeps slot 0 for padding, and stores the last two axes of both pools the other way round.
-    pool, conv_pool = (torch.cat((x.mT[:1], x.mT)) for x in (inputs.states, inputs.conv_states))
+    pool, conv_pool = map(vllm_decode.with_padding_slot, (inputs.states, inputs.conv_states))
     results = (pool[1:].mT, *conv_pool[1:].mT.chunk(3, dim=1))
     # The engine divides the convolution between blocks once a step, for all its layers.
     counts, owners, offsets = utils.compute_causal_conv1d_metadata(starts.cpu(), device=pool.device)

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -11,6 +11,7 @@ from typing_extensions import override
 
 import onepass
 from onepass.bench.case import Call, Case, Implementation, Sampler, Series
+from onepass.bench.cases import lightllm
 from onepass.bench.peers import compiled
 from onepass.fp8 import GROUP_SIZE, empty_quantized
 
@@ -31,7 +32,6 @@ class SwigluQuant(Case[Tensor]):
         "`swiglu_quant`: SwiGLU clamped at 10, then e4m3 codes with TMA-aligned UE8M0 scales. `i` "
         "is the output width and `t` the number of tokens."
     )
-    absent_peers: ClassVar = {"LightLLM's fused kernel": "ships only inside that engine"}
     tolerance = 0.1  # Inductor drops the 16-bit roundings, which moves some codes by one step.
 
     @property
@@ -51,7 +51,10 @@ class SwigluQuant(Case[Tensor]):
 
     @override
     def peers(self) -> Mapping[str, Implementation[Tensor]]:
-        return {"torch.compile": self._torch_compile}
+        return {
+            lightllm.NAME: lambda inputs: partial(lightllm.swiglu_quant, inputs, LIMIT),
+            "torch.compile": self._torch_compile,
+        }
 
     @override
     def decode(self, results: Sequence[Tensor]) -> Sequence[Tensor]:

@@ -1,9 +1,9 @@
 """A block-scaled FP8 feed-forward layer: its first half, and all of it."""
 
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -11,15 +11,19 @@ from typing_extensions import override
 
 import onepass
 from onepass.bench.case import Call, Case, Implementation, Sampler, Series
+from onepass.bench.cases import lightllm, vllm_decode
 from onepass.bench.cases.ffn import LIMIT, dequantized, power_of_two_scales
 from onepass.fp8 import GROUP_SIZE, Quantized, empty_quantized
 
 _HIDDEN = 4096
 _SCALE_BYTES = 4
-_UNFUSED = "DeepGEMM + swiglu_quant"
+_SPECIALISED = {(1536, 1)}  # vLLM's kernels take only a rank's share of a dense layer.
 
 _Inputs = tuple[Quantized, ...]
 """The codes and scales of the tokens, and then those of each weight."""
+
+_Activation = Callable[[Tensor], Quantized]
+"""A quantising SwiGLU, which an unfused chain puts after the first product."""
 
 
 @dataclass(frozen=True)
@@ -27,7 +31,6 @@ class _Fp8Layer(Case[_Inputs]):
     width: int
     tokens: int
 
-    absent_peers: ClassVar = {"LightLLM's fused kernel": "ships only inside that engine"}
     tolerance = 0.1  # Another order of summation moves some codes by one step.
     fp8_products = True
 
@@ -65,6 +68,18 @@ class _Fp8Layer(Case[_Inputs]):
     def _empty_activations(self, device: torch.device) -> Quantized:
         return empty_quantized((self.tokens, self.width), device, scale_layout="tma_aligned")
 
+    @abstractmethod
+    def _chain(self, activation: _Activation, inputs: _Inputs) -> Call: ...
+
+    @override
+    def peers(self) -> Mapping[str, Implementation[_Inputs]]:
+        ours = partial(onepass.swiglu_quant, limit=LIMIT, ue8m0=True, scale_layout="tma_aligned")
+        theirs = partial(lightllm.swiglu_quant, limit=LIMIT)
+        return {
+            "DeepGEMM + swiglu_quant": partial(self._chain, ours),
+            "DeepGEMM + LightLLM": partial(self._chain, theirs),
+        }
+
 
 @dataclass(frozen=True)
 class GateUp(_Fp8Layer):
@@ -98,7 +113,7 @@ class GateUp(_Fp8Layer):
     @override
     def peers(self) -> Mapping[str, Implementation[_Inputs]]:
         return {
-            _UNFUSED: self._unfused,
+            **super().peers(),
             "DeepGEMM, product alone": lambda inputs: deep_gemm_product(*inputs),
         }
 
@@ -108,9 +123,10 @@ class GateUp(_Fp8Layer):
             results = onepass.swiglu_quant(results[0], limit=LIMIT, ue8m0=True)
         return (dequantized(*results),)
 
-    def _unfused(self, inputs: _Inputs) -> Call:
-        x, gate_up = inputs
-        return _unfused_gate_up(x, gate_up, self._empty_activations(x[0].device))
+    @override
+    def _chain(self, activation: _Activation, inputs: _Inputs) -> Call:
+        product = deep_gemm_product(*inputs)
+        return lambda: activation(*product())
 
 
 @dataclass(frozen=True)
@@ -120,9 +136,10 @@ class Fp8Ffn(_Fp8Layer):
     family = "fp8-ffn"
     work = (
         "`fp8_ffn`: the work of `gate-up`, then the down projection to bfloat16. In GLM-5.3 Flash "
-        "`i12288` is a dense layer, `i2048` the shared expert and `i256` an eighth of that expert. "
-        "The peer is the unfused chain: DeepGEMM's two products around our `swiglu_quant`. "
-        "Dependent launch is off, so no call starts on its weights before the last has ended."
+        "`i12288` is a dense layer, `i2048` the shared expert, and `i1536` and `i256` an eighth of "
+        "each. The unfused chains put our `swiglu_quant`, or LightLLM's kernel, between DeepGEMM's "
+        "two products. Dependent launch is off, so no call starts on its weights before the last "
+        "has ended. vLLM's kernels turn it on, and also quantise the tokens."
     )
 
     @property
@@ -143,19 +160,26 @@ class Fp8Ffn(_Fp8Layer):
 
     @override
     def peers(self) -> Mapping[str, Implementation[_Inputs]]:
-        return {_UNFUSED: self._unfused}
+        if (self.width, self.tokens) not in _SPECIALISED:
+            return super().peers()
+        return {**super().peers(), vllm_decode.NAME: _vllm}
 
-    def _unfused(self, inputs: _Inputs) -> Call:
+    @override
+    def _chain(self, activation: _Activation, inputs: _Inputs) -> Call:
         x, gate_up, down = inputs
-        activations = self._empty_activations(x[0].device)
-        first_half = _unfused_gate_up(x, gate_up, activations)
-        second_half = deep_gemm_product(activations, down)
+        first_product = deep_gemm_product(x, gate_up)
 
         def call() -> Sequence[Tensor]:
-            first_half()
-            return second_half()
+            second_product = deep_gemm_product(activation(*first_product()), down)
+            return second_product()
 
         return call
+
+
+def _vllm(inputs: _Inputs) -> Call:
+    x, gate_up, down = inputs
+    # With scales that are powers of two, these tokens quantise to the same values again.
+    return vllm_decode.dense_ffn(dequantized(*x).bfloat16(), gate_up, down, LIMIT)
 
 
 def quantize_blocks(values: Tensor, block_rows: int) -> Quantized:
@@ -179,12 +203,7 @@ def deep_gemm_product(x: Quantized, weight: Quantized) -> Call:
     return call
 
 
-def _unfused_gate_up(x: Quantized, gate_up: Quantized, out: Quantized) -> Call:
-    product = deep_gemm_product(x, gate_up)
-    return lambda: onepass.swiglu_quant(product()[0], limit=LIMIT, ue8m0=True, out=out)
-
-
-_TOKENS_BY_WIDTH = {12288: (1, 64, 256, 1024, 8192), 2048: (1, 64, 8192), 256: (1,)}
+_TOKENS_BY_WIDTH = {12288: (1, 64, 256, 1024, 8192), 2048: (1, 64, 8192), 1536: (1,), 256: (1,)}
 
 CASES = (
     *(GateUp(f"i{width}-t8192", width, 8192) for width in (12288, 2048)),

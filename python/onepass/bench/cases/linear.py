@@ -10,6 +10,7 @@ from typing_extensions import override
 
 import onepass
 from onepass.bench.case import Call, Case, Implementation, Sampler, Series
+from onepass.bench.cases import vllm_decode
 from onepass.bench.cases.fp8_ffn import deep_gemm_product, quantize_blocks
 from onepass.fp8 import GROUP_SIZE, Quantized
 
@@ -55,7 +56,7 @@ class Linear(Case[_Inputs]):
         "4096 in FP8, with the quantisation of its tokens. cuBLAS is called through "
         "PyTorch, once for each type of weight. An FP8 weight gets SGLang's quantisation and then "
         "DeepGEMM, and the peer's norm is our `rms_norm`. Dependent launch is off, so no call "
-        "starts on its weights before the last has ended."
+        "starts on its weights before the last has ended. vLLM's kernels turn it on."
     )
     absent_peers: ClassVar = {"SGLang's own matrix-vector kernels": "no adapter in this benchmark"}
 
@@ -96,7 +97,11 @@ class Linear(Case[_Inputs]):
     @override
     def peers(self) -> Mapping[str, Implementation[_Inputs]]:
         has_fp8 = any(weight.dtype == _FP8 for weight in self.weights)
-        return {"DeepGEMM + cuBLAS" if has_fp8 else "cuBLAS": self._unfused}
+        if has_fp8:
+            return {"DeepGEMM + cuBLAS": self._unfused}
+        if self.tokens not in vllm_decode.SKINNY_TOKENS:
+            return {"cuBLAS": self._unfused}
+        return {"cuBLAS": self._unfused, vllm_decode.NAME: _vllm}
 
     @override
     def decode(self, results: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -116,6 +121,12 @@ class Linear(Case[_Inputs]):
             return [result for product in products for result in product()]
 
         return call
+
+
+def _vllm(inputs: _Inputs) -> Call:
+    (weight,) = inputs.weights
+    assert isinstance(weight, Tensor)
+    return vllm_decode.projection(inputs.x, weight)
 
 
 def _stacked(weights: Sequence[Tensor | Quantized]) -> list[Tensor | Quantized]:

@@ -1,6 +1,6 @@
 """A routed mixture of experts, from the router's choices to the combined result."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import ClassVar, Literal
@@ -11,13 +11,14 @@ from typing_extensions import override
 
 import onepass
 from onepass.bench.case import Call, Case, Implementation, Sampler, Series
-from onepass.bench.cases import sglang_moe
+from onepass.bench.cases import sglang_moe, vllm_decode
 from onepass.bench.cases.expert_weights import BF16, FP8, MXFP4, WeightFormat
 from onepass.bench.cases.ffn import LIMIT
 from onepass.bench.cases.sglang_moe import Rank, Routed
 from onepass.fp8 import Quantized
 
 _DRAWS = 48  # Of a routing, among which the most typical is taken.
+_SPECIALISED_WIDTH, _SPECIALISED_TOKENS = 512, 64  # vLLM's kernels are for decode on a TP4 rank.
 
 
 @dataclass(frozen=True)
@@ -44,9 +45,10 @@ class Experts(Case[Routed]):
         "is expected to touch. A few input sets do not average that out, so each has the routing, "
         f"of {_DRAWS} drawn, whose number of local experts in use is nearest the expectation. A "
         "single token's is taken as drawn: under `ep8`, a third of those have no local route. "
-        "The peers are SGLang's runners. `SGLang` is its default, in Triton. `DeepGEMM` "
+        "Three peers are SGLang's runners. `SGLang` is its default, in Triton. `DeepGEMM` "
         "has memory to spare, so it takes the masked layout under `ep8`; narrower experts allow "
-        "only the contiguous one. Marlin's weights are repacked beforehand."
+        "only the contiguous one. Marlin's weights are repacked beforehand. vLLM's kernels add a "
+        "shared expert, and leave the weighted sum to its all-reduce."
     )
     absent_peers: ClassVar = {"FlashInfer and Alpha-MoE": "their FP8 kernels have no clamp"}
     tolerance = 0.1  # Another order of summation moves some codes by one step.
@@ -101,14 +103,31 @@ class Experts(Case[Routed]):
 
     @override
     def peers(self) -> Mapping[str, Implementation[Routed]]:
-        return {
+        runners = {
             "SGLang": partial(sglang_moe.triton, self._rank),
             "DeepGEMM": partial(sglang_moe.deep_gemm, self._rank),
         }
+        if self.width != _SPECIALISED_WIDTH or self.tokens > _SPECIALISED_TOKENS:
+            return runners
+        return {**runners, vllm_decode.NAME: _vllm}
+
+    @override
+    def compared(self, inputs: Routed, results: Sequence[Tensor]) -> Sequence[Tensor]:
+        (out,) = results
+        if out.dim() == 2:
+            return results
+        return ((inputs.weights[..., None] * out).sum(1),)  # The peer stops before the sum.
 
     @property
     def _rank(self) -> Rank:
         return Rank(self.experts, self.local, self.hidden, self.width, self.top_k)
+
+
+def _vllm(inputs: Routed) -> Call:
+    x, _, ids, gate_up, down = inputs
+    assert isinstance(gate_up, tuple)
+    assert isinstance(down, tuple)
+    return vllm_decode.experts(x, ids, gate_up, down, LIMIT)
 
 
 @dataclass(frozen=True)

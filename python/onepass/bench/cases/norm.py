@@ -2,7 +2,8 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,6 +11,7 @@ from typing_extensions import override
 
 import onepass
 from onepass.bench.case import Call, Case, Implementation, Sampler, Series
+from onepass.bench.cases import lightllm
 from onepass.bench.peers import compiled
 
 _WIDTH = 4096
@@ -36,7 +38,6 @@ class MtpNorm(Case[_Inputs]):
         "`mtp_norm`: three RMSNorms of width 4096 and the concatenation, with both inputs written "
         "back. `t` is the number of tokens."
     )
-    absent_peers: ClassVar = {"LightLLM's fused kernel": "ships only inside that engine"}
 
     @property
     @override
@@ -73,7 +74,15 @@ class MtpNorm(Case[_Inputs]):
 
     @override
     def peers(self) -> Mapping[str, Implementation[_Inputs]]:
-        return {"torch.compile": lambda inputs: compiled(_plain_mtp_norm, inputs)}
+        return {
+            lightllm.NAME: _lightllm,
+            "torch.compile": lambda inputs: compiled(_plain_mtp_norm, inputs),
+        }
+
+
+def _lightllm(inputs: _Inputs) -> Call:
+    embeddings, hidden, *weights, final_weight = inputs
+    return lightllm.mtp_norm(embeddings, hidden, final_weight, *weights, eps=_EPS)
 
 
 class _ProjectInputs(NamedTuple):
@@ -90,11 +99,10 @@ class MtpProject(Case[_ProjectInputs]):
 
     family = "mtp-project"
     work = (
-        "`mtp_project`: the work of `mtp-norm`, then the projection from 8192 to 4096. The peer is "
-        "the unfused chain, our `mtp_norm` and `torch.mm`, which is also what `mtp_project` runs "
-        "above 64 tokens."
+        "`mtp_project`: the work of `mtp-norm`, then the projection from 8192 to 4096. The peers "
+        "are unfused chains. The first, our `mtp_norm` and `torch.mm`, is also what `mtp_project` "
+        "runs above 64 tokens."
     )
-    absent_peers: ClassVar = MtpNorm.absent_peers
 
     @property
     @override
@@ -139,17 +147,20 @@ class MtpProject(Case[_ProjectInputs]):
 
     @override
     def peers(self) -> Mapping[str, Implementation[_ProjectInputs]]:
-        return {"mtp_norm + cuBLAS": self._unfused}
+        return {
+            "mtp_norm + cuBLAS": partial(_unfused, self._norms.ours),
+            "LightLLM + cuBLAS": partial(_unfused, _lightllm),
+        }
 
-    def _unfused(self, inputs: _ProjectInputs) -> Call:
-        norms = self._norms.ours(inputs.norms)
-        out = torch.empty_like(inputs.norms.hidden)
 
-        def call() -> tuple[Tensor, ...]:
-            joined, *written_back = norms()
-            return torch.mm(joined, inputs.weight.T, out=out), *written_back
+def _unfused(set_up_norms: Implementation[_Inputs], inputs: _ProjectInputs) -> Call:
+    norms, out = set_up_norms(inputs.norms), torch.empty_like(inputs.norms.hidden)
 
-        return call
+    def call() -> tuple[Tensor, ...]:
+        joined, *written_back = norms()
+        return torch.mm(joined, inputs.weight.T, out=out), *written_back
+
+    return call
 
 
 def _rms_norm(x: Tensor, weight: Tensor) -> Tensor:
