@@ -48,8 +48,8 @@ def events(monkeypatch):
 @pytest.mark.usefixtures("events")
 def test_models_come_first_and_generated_kernels_last():
     assert [job.peer for job, _ in time_peers(JOBS)] == [
-        *(STOCK, WITH_FLA, lightllm.NAME, "FLA", "FLA", "FlashKDA", "cuDNN frontend"),
-        *(VLLM, VLLM_RECURRENCE, "torch.topk", "FlashInfer", "torch.compile"),
+        *(STOCK, WITH_FLA, "FLA", "FLA", "FlashKDA", "cuDNN frontend"),
+        *(lightllm.NAME, VLLM, VLLM_RECURRENCE, "torch.topk", "FlashInfer", "torch.compile"),
     ]
 
 
@@ -59,7 +59,14 @@ def test_each_peer_is_timed_in_a_process_that_is_ready_for_it(events):
         {event.job.peer: event.worker for event in events if event.function is function}
         for function in (measure_peer, warm_peer)
     )
-    without_fla = ("torch.compile", "torch.topk", "FlashInfer", VLLM, VLLM_RECURRENCE)
+    without_fla = (
+        "torch.compile",
+        "torch.topk",
+        "FlashInfer",
+        lightllm.NAME,
+        VLLM,
+        VLLM_RECURRENCE,
+    )
     assert warmed == {peer: timed[peer] for peer in without_fla}
     assert timed[STOCK].prepare.keywords == {"with_fla": False}
     assert timed[STOCK] is not timed[WITH_FLA]

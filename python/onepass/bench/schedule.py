@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from onepass.bench.case import Case
+from onepass.bench.cases import lightllm
 from onepass.bench.cases.delta_layer import VLLM, VLLM_RECURRENCE
 from onepass.bench.cases.model import STOCK, WITH_FLA, Prefill, import_models
 from onepass.bench.peers import measure_peer, warm_peer
@@ -24,6 +25,7 @@ _MAX_COMPILERS = 16  # Each holds a CUDA context and an input set.
 _COMPILE_SECONDS = 180
 _PEER_SECONDS = 60  # For one case, once it is compiled.
 _MODEL_SECONDS = 150  # A kernel that is specialised to the prompt's length may yet be compiled.
+_WITHOUT_FLA = (STOCK, VLLM, VLLM_RECURRENCE, lightllm.NAME, lightllm.RECURRENCE)
 
 
 class Job(NamedTuple):
@@ -45,7 +47,7 @@ class Job(NamedTuple):
     @property
     def fla_peer(self) -> str | None:
         """The case's peer that runs all of this one's FLA kernels, if it has any."""
-        if self.is_generated or self.peer in (STOCK, VLLM, VLLM_RECURRENCE):
+        if self.is_generated or self.peer in _WITHOUT_FLA:
             return None
         return next((peer for peer in self.case.peers() if peer in ("FLA", WITH_FLA)), None)
 
