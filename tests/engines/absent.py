@@ -36,7 +36,7 @@ class _Importer:
         self._packages = packages
 
     def find_spec(self, name, *_):
-        if name.partition(".")[0] in self._packages:
+        if any(f"{name}.".startswith(f"{package}.") for package in self._packages):
             return importlib.machinery.ModuleSpec(name, self, is_package=True)
         return None
 

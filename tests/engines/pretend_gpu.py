@@ -37,6 +37,23 @@ _ZEROED = {
     torch.Tensor.new_empty: torch.Tensor.new_zeros,
 }
 
+# The functions of torch.accelerator, with their names in torch.cuda where those differ.
+_ACCELERATOR = {
+    "current_device_index": "current_device",
+    "current_stream": None,
+    "device_count": None,
+    "empty_cache": None,
+    "get_memory_info": "mem_get_info",
+    "max_memory_allocated": None,
+    "memory_allocated": None,
+    "memory_reserved": None,
+    "memory_stats": None,
+    "reset_peak_memory_stats": None,
+    "set_device_index": "set_device",
+    "set_stream": None,
+    "synchronize": None,
+}
+
 
 def returning(value):
     """Return a function that ignores its arguments."""
@@ -101,13 +118,20 @@ def install():
         "memory_stats": {},
         "_lazy_init": None,
         "empty_cache": None,
+        "manual_seed_all": None,
+        "max_memory_allocated": 0,
+        "reset_peak_memory_stats": None,
         "set_device": None,
+        "set_stream": None,
         "synchronize": None,
     }
     for name, answer in answers.items():
         setattr(torch.cuda, name, returning(answer))
+    for name, cuda_name in _ACCELERATOR.items():
+        setattr(torch.accelerator, name, getattr(torch.cuda, cuda_name or name))
     for name in ("Event", "Stream", "StreamContext", "device", "stream"):
         setattr(torch.cuda, name, Stream)
+    torch.accelerator.device_index = Stream
     torch.cuda.CUDAGraph, torch.cuda.graph = Graph, _capture
     torch.cuda.is_current_stream_capturing = lambda: Graph.capturing is not None
     torch.get_device_module = returning(torch.cuda)
@@ -130,7 +154,7 @@ def _over_gloo(make_group, *args, **kwargs):
 
 
 @contextmanager
-def _capture(cuda_graph, **_):
+def _capture(cuda_graph, *_, **__):
     cuda_graph.capture_begin()
     yield
     cuda_graph.capture_end()

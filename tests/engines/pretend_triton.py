@@ -1,6 +1,7 @@
 """Triton on the pretend GPU. Its interpreter runs some kernels, and the others do nothing."""
 
-from functools import partial
+from fnmatch import fnmatchcase
+from functools import cache, partial
 from types import SimpleNamespace
 
 from triton.backends.compiler import GPUTarget
@@ -9,17 +10,29 @@ from triton.runtime import Autotuner, JITFunction, driver, interpreter
 from engines import pretend_gpu
 from engines.pretend_gpu import returning
 
-_INTERPRETED = set()
+_NAMES, _MODULES = set(), set()
 
 
 def interpret(*kernels):
     """Make the kernels of these names run."""
-    _INTERPRETED.update(kernels)
+    _NAMES.update(kernels)
+
+
+def interpret_modules(*patterns):
+    """Make all kernels run whose modules have such names."""
+    _MODULES.update(patterns)
 
 
 def install():
     """Change Triton for the rest of this process, and for the processes that it forks."""
-    patch_tensor = interpreter._patch_lang_tensor
+    patch_language, patch_tensor = interpreter._patch_lang, interpreter._patch_lang_tensor
+    interpreted = cache(interpreter.InterpretedFunction)
+
+    @cache
+    def patch_language_for_good(function):
+        # The interpreter would do and undo this at each call, but nothing is compiled here.
+        patch_language(function)
+        return interpreter._LangPatchScope()
 
     def patch_tensor_for_numpy(tensor, scope):
         # The interpreter calls int() on arrays of one element, which NumPy 2.4 refuses.
@@ -27,18 +40,22 @@ def install():
         scope.set_attr(tensor, "__index__", lambda scalar: scalar.handle.data.item())
 
     def run(kernel, /, *args, **kwargs):
-        if kernel.__name__ in _INTERPRETED:
-            interpreted = interpreter.InterpretedFunction(kernel.fn)
-            pretend_gpu.launch(partial(interpreted.run, *args, **kwargs))
+        if _runs(kernel.fn):
+            pretend_gpu.launch(partial(interpreted(kernel.fn).run, *args, **kwargs))
 
     def run_first_config(tuner, /, *args, **kwargs):
-        if tuner.base_fn.__name__ in _INTERPRETED:
+        if _runs(tuner.base_fn):
             tuner.fn.run(*args, **kwargs | tuner.configs[0].all_kwargs())
 
     def call(function, /, *args, **kwargs):
-        return interpreter.InterpretedFunction(function.fn)(*args, **kwargs)
+        return interpreted(function.fn)(*args, **kwargs)
 
+    interpreter._patch_lang = patch_language_for_good
     interpreter._patch_lang_tensor = patch_tensor_for_numpy
     JITFunction.run, JITFunction.__call__ = run, call
     Autotuner.run = run_first_config
     driver.set_active(SimpleNamespace(get_current_target=returning(GPUTarget("cuda", 90, 32))))
+
+
+def _runs(kernel):
+    return kernel.__name__ in _NAMES or any(fnmatchcase(kernel.__module__, x) for x in _MODULES)

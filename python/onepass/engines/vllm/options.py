@@ -93,6 +93,12 @@ _ANY_VALUE = (
     "parallel_config.ray_*",
     "parallel_config.tensor_parallel_size",
     "parallel_config.worker_*",
+    # The engine fills these in, for kinds of parallelism whose own switches are not listed.
+    "parallel_config.dbo_schedule",
+    "parallel_config.dcp_comm_backend",
+    "parallel_config.dcp_q_replicate",
+    "parallel_config.elastic_ep_max_dp_size",
+    "parallel_config.eplb_config",
     # Drafts.
     "speculative_config.*_load_config",
     "speculative_config.*_model_config",
@@ -113,6 +119,7 @@ _ANY_VALUE = (
     "attention_config.flash_attn_*",
     "attention_config.mla_prefill_backend",
     "attention_config.sparse_mla_force_mqa",
+    "attention_config.sparse_mla_prefill_workspace_factor",
     "kernel_config.enable_*_autotune",
     "kernel_config.enable_*_warmup",
     "kernel_config.ir_op_priority",
@@ -126,6 +133,8 @@ _ANY_VALUE = (
 
 _SOME_VALUES: Values = {
     "additional_config.decode_backend": ("auto",),
+    "parallel_config.all2all_backend": ("allgather_reducescatter",),
+    "parallel_config.enable_batch_sharded_sampling": (False,),
     "speculative_config.method": ("mtp",),
 }
 

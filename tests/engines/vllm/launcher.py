@@ -1,0 +1,44 @@
+"""Imports vLLM on the pretend GPU, and then calls each job's function in the job's folder."""
+
+import importlib
+import os
+import pkgutil
+
+from engines import harness, pretend_gpu
+from engines.vllm import stand_ins
+from onepass.engines import plugin
+
+_PRELOADED = (
+    "entrypoints.llm",
+    "model_executor.layers.quantization.fp8",
+    "models.glm5next",
+    "models.qwen3_5",
+    "v1.engine.core",
+    "v1.worker.gpu.model_runner",
+    "v1.worker.gpu_worker",
+)
+
+
+def call(job):
+    """A job is "module:function", or a tuple of that and the function's arguments."""
+    function, *args = [job] if isinstance(job, str) else job
+    return pkgutil.resolve_name(function)(*args)
+
+
+def _call_in(job, folder):
+    os.chdir(folder)
+    return call(job)
+
+
+def import_engine():
+    pretend_gpu.install()
+    stand_ins.install()
+    plugin.cuda_problem = pretend_gpu.returning(None)
+    plugin.compute_capability = pretend_gpu.returning(90)
+    for name in _PRELOADED:
+        importlib.import_module(f"vllm.{name}")
+
+
+if __name__ == "__main__":
+    import_engine()
+    harness.serve_jobs(_call_in)
