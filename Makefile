@@ -1,7 +1,7 @@
 # Each target sets up what it needs, so any of them works on a fresh clone.
 #
 #   make demo [MODEL=name-or-folder]
-#   make test [PYTEST_ARGS=...] [LLAMA_CPP=folder] [SGLANG=folder]
+#   make test [PYTEST_ARGS=...] [LLAMA_CPP=folder] [SGLANG=folder] [VLLM=folder]
 #   make bench [BENCH_ARGS=...]
 #   make build [ONEPASS_CUDA_ARCHS='86;120'] [CMAKE_ARGS=-DONEPASS_CUDA=OFF] [ONNXRUNTIME_ROOT=folder]
 #   make simulated [SIMULATED=80] [LLAMA_CPP=folder]
@@ -58,11 +58,11 @@ $(VENV)/llama.cpp: | $(INSTALLED)
 	mv $@.new/llama.cpp $@
 	rm -r $@.new
 
-# SGLang, in a folder that only its own tests put on their path. SGLANG=.venv/sglang asks for it.
-$(VENV)/sglang: pyproject.toml | $(INSTALLED)
+# An engine, in a folder that only its own tests put on their path. SGLANG=.venv/sglang asks for it.
+$(VENV)/sglang $(VENV)/vllm: pyproject.toml | $(INSTALLED)
 	rm -rf $@ $@.new
 	$(BIN)/uv pip install --quiet --python $(BIN)/python --target $@.new --no-deps \
-		--only-binary :all: --group sglang
+		--only-binary :all: --group $(@F)
 	mv $@.new $@
 
 # Forgetting ONEPASS_CUDA lets the build notice a GPU or an nvcc that is new since the last time.
@@ -108,7 +108,8 @@ bench: build
 test: export PYTHONDONTWRITEBYTECODE :=
 test: export PYTHONPYCACHEPREFIX := $(abspath $(BUILD))/bytecode
 test: export ONEPASS_SGLANG_PACKAGES := $(abspath $(SGLANG))
-test: test-programs | $(filter $(VENV)/%,$(SGLANG))
+test: export ONEPASS_VLLM_PACKAGES := $(abspath $(VLLM))
+test: test-programs | $(filter $(VENV)/%,$(SGLANG) $(VLLM))
 	$(BIN)/ctest --test-dir $(BUILD) --parallel --output-on-failure --no-tests=error
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=auto --maxprocesses=8 --dist=worksteal \
 		$(PYTEST_ARGS)

@@ -50,6 +50,8 @@ def install():
     def call(function, /, *args, **kwargs):
         return interpreted(function.fn)(*args, **kwargs)
 
+    # The interpreter would do each integer operation again in 64 bits, for a check that is off.
+    object.__setattr__(interpreter.interpreter_builder.options, "sanitize_overflow", False)
     interpreter._patch_lang = patch_language_for_good
     interpreter._patch_lang_tensor = patch_tensor_for_numpy
     JITFunction.run, JITFunction.__call__ = run, call

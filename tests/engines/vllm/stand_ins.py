@@ -35,9 +35,11 @@ _PACKAGES = {
     "cv2",
     "llguidance",
     "openai_harmony",
+    "partial_json_parser",
     "requests",
     "urllib3",
     "uvloop",
+    "vllm.compilation.passes",
     "xgrammar",
 }
 
@@ -45,7 +47,11 @@ _PACKAGES = {
 _LIBRARIES = ("_C", "_C_cache_ops", "_flashkda_C", "_flashmla_C", "_moe_C", "_vllm_fa3_C")
 
 # Triton's interpreter runs every kernel of these modules.
-_BOOKKEEPING = ("vllm.v1.worker.*", "vllm.v1.attention.backends.*")
+_BOOKKEEPING = (
+    "vllm.v1.attention.backends.mla.compressor_utils",
+    "vllm.v1.attention.backends.mla.indexer",
+    "vllm.v1.worker.*",
+)
 
 
 class _Library(SimpleNamespace):
@@ -59,7 +65,6 @@ class _Library(SimpleNamespace):
 
 def _register_as_function(op_name, op_func, *_, **__):
     """The engine would register its operators for CUDA's tensors only."""
-    op_func.default = op_func
     setattr(torch.ops.vllm, op_name, op_func)
 
 
@@ -80,34 +85,40 @@ def _choose_first_experts(scores, _groups, _chosen_groups, k, *_):
 class _SparseAttention:
     """FlashInfer's wrapper. Its plan, of which the engine reads the offsets, has no work."""
 
-    _plan_info = [0] * 18
+    _plan_info = (0,) * 18
     plan = returning(None)
 
     def __init__(self, *_, **__):
         self._planned_backend = SimpleNamespace(_int_workspace_buffer=torch.zeros(4))
 
-    def run(self, q, *_, ckv_scale_arr=None, **__):
+    def run(self, q, *_, ckv_scale_arr=None, **__):  # noqa: ARG002 (The engine looks for it.)
         return torch.zeros_like(q)
 
 
 _DEEP_GEMM = "vllm.third_party.deep_gemm"
 
-# These are replaced in order, since importing the later ones' modules binds the earlier ones.
-_REPLACED = {
-    "openai_harmony.Message": dict,  # Pydantic wants a type that it knows.
-    "torch.ops._C.get_cuda_view_from_cpu_tensor": lambda tensor: tensor,
-    "torch.ops._C.weak_ref_tensor": lambda tensor: tensor,
-    "torch.ops._C.fused_add_rms_norm": _add_and_normalize,
-    "torch.ops._C.rms_norm": lambda out, *args: out.copy_(_normalize(*args)),
-    "torch.ops._moe_C.grouped_topk": _choose_first_experts,
+# The engine looks at what these return, or later values depend on them. Its other kernels write
+# into their arguments.
+_KERNELS = {
+    "flashinfer.gdn_prefill.chunk_gated_delta_rule": (
+        lambda v, initial_state, **_: (torch.zeros_like(v), initial_state)
+    ),
+    "flashinfer.gemm.fp8_blockscale_gemm_sm90": (
+        lambda weight, **others: others["input"].new_zeros(len(others["input"]), len(weight))
+    ),
+    "flashinfer.mla.BatchMLAPagedAttentionWrapper": _SparseAttention,
     "flashinfer.norm.gemma_fused_add_rmsnorm": partial(_add_and_normalize, offset=1),
     "flashinfer.norm.gemma_rmsnorm": partial(_normalize, offset=1),
-    "torch.library.register_fake": returning(lambda function: function),
-    "vllm.platforms.builtin_platform_plugins": {"cuda": lambda: "vllm.platforms.cuda.CudaPlatform"},
-    "vllm.utils.torch_utils.direct_register_custom_op": _register_as_function,
-    "flashinfer.mla.BatchMLAPagedAttentionWrapper": _SparseAttention,
-    f"{_DEEP_GEMM}.fp8_fp4_mqa_logits": lambda q, keys, *_, **__: torch.zeros(
-        len(q[0]), len(keys[0])
+    "torch.ops._C.fused_add_rms_norm": _add_and_normalize,
+    "torch.ops._C.get_cuda_view_from_cpu_tensor": lambda tensor: tensor,
+    "torch.ops._C.rms_norm": lambda out, *args: out.copy_(_normalize(*args)),
+    "torch.ops._C.weak_ref_tensor": lambda tensor: tensor,
+    "torch.ops._flashkda_C.get_workspace_size": returning(16),
+    "torch.ops._moe_C.grouped_topk": _choose_first_experts,
+    "torch.ops._vllm_fa3_C.fwd": lambda *args: (args[6], None, None, None),
+    "torch.ops._vllm_fa3_C.get_scheduler_metadata": returning(None),
+    f"{_DEEP_GEMM}.fp8_fp4_mqa_logits": (
+        lambda q, keys, *_, **__: torch.zeros(len(q[0]), len(keys[0]))
     ),
     f"{_DEEP_GEMM}.fp8_fp4_paged_mqa_logits": (
         lambda _q, _cache, weights, *args, **_: torch.zeros(len(weights), args[3])
@@ -118,25 +129,27 @@ _REPLACED = {
         lambda _lengths, _block, sms, **_: torch.zeros(sms + 1, 2, dtype=torch.int32)
     ),
     f"{_DEEP_GEMM}.transform_sf_into_required_layout": lambda sf, **_: sf,
-    "vllm.model_executor.models.registry._run_in_subprocess": lambda function: function(),
+}
+
+# These are replaced in order, since importing the later ones' modules binds the earlier ones.
+_REPLACED = {
+    "openai_harmony.Message": dict,  # Pydantic wants a type that it knows.
     "torch.Event": pretend_gpu.Stream,
     "torch.Stream": pretend_gpu.Stream,
-    "vllm.v1.worker.gpu.sample.sampler.apply_top_k_top_p": lambda logits, *_: logits,
-    "vllm.renderers.base.BaseRenderer.warmup": returning(None),
-    "vllm.v1.worker.gpu_worker.kernel_warmup": returning(None),
+    "torch.accelerator.empty_host_cache": returning(None),  # It is newer than our PyTorch.
+    "torch.library.register_fake": returning(lambda function: function),
+    "vllm.platforms.builtin_platform_plugins": {"cuda": lambda: "vllm.platforms.cuda.CudaPlatform"},
+    "vllm.utils.torch_utils.direct_register_custom_op": _register_as_function,
+    "vllm.model_executor.models.registry._run_in_subprocess": lambda function: function(),
     "vllm.model_executor.kernels.linear.cute_dsl.ll_bf16.LLBf16Gemm.__call__": (
         lambda _kernel, x, weight, *_, **__: x.float() @ weight.float().T
     ),
-    "torch.ops._flashkda_C.get_workspace_size": returning(16),
-    "torch.ops._vllm_fa3_C.fwd": lambda *args: (args[6], None, None, None),
-    "torch.ops._vllm_fa3_C.get_scheduler_metadata": returning(None),
-    "flashinfer.gdn_prefill.chunk_gated_delta_rule": (
-        lambda v, initial_state, **_: (torch.zeros_like(v), initial_state)
-    ),
-    "flashinfer.gemm.fp8_blockscale_gemm_sm90": (
-        lambda weight, **others: others["input"].new_zeros(len(others["input"]), len(weight))
-    ),
-    "torch.accelerator.empty_host_cache": returning(None),
+    # These would only take time.
+    "gc.collect": returning(0),
+    "vllm.renderers.base.BaseRenderer.warmup": returning(None),
+    "vllm.v1.worker.gpu.model_runner.GPUModelRunner._dummy_sampler_run": returning(None),
+    "vllm.v1.worker.gpu_worker.kernel_warmup": returning(None),
+    "vllm.v1.worker.mamba_utils._TEMPORAL_TILES": 1,
 }
 
 
@@ -154,4 +167,4 @@ def install():
     pretend_triton.interpret_modules(*_BOOKKEEPING)
     for name in _LIBRARIES:
         setattr(torch.ops, name, _Library())
-    replace(_REPLACED)
+    replace(_KERNELS | _REPLACED)

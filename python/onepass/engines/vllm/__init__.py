@@ -6,6 +6,7 @@ profiled and compiled them, so its compile cache never holds anything of ours.
 """
 
 import logging
+from collections.abc import Callable
 from functools import wraps
 from typing import Any
 
@@ -18,18 +19,22 @@ _log = logging.getLogger("vllm.onepass")
 
 def register() -> None:
     """Hook the engine, in each of its processes, if any stage is asked for."""
-    if not (PLUGIN.is_asked_for() and PLUGIN.is_wanted()):
-        return
+    if PLUGIN.is_asked_for() and PLUGIN.is_wanted():
+        when_pools_are_bound(_take_stages)
+
+
+def when_pools_are_bound(callback: Callable[[Any], None]) -> None:
+    """Call a function with each worker of this process, just before that warms up."""
     from vllm.v1.worker.worker_base import WorkerWrapperBase
 
     bind_pools = WorkerWrapperBase.initialize_from_config
 
     @wraps(bind_pools)
-    def bind_pools_and_take_stages(wrapper: Any, *args: Any, **kwargs: Any) -> None:
+    def bind_pools_and_call(wrapper: Any, *args: Any, **kwargs: Any) -> None:
         bind_pools(wrapper, *args, **kwargs)
-        _take_stages(wrapper.worker)
+        callback(wrapper.worker)
 
-    WorkerWrapperBase.initialize_from_config = bind_pools_and_take_stages
+    WorkerWrapperBase.initialize_from_config = bind_pools_and_call
 
 
 def _take_stages(worker: Any) -> None:

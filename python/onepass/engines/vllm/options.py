@@ -109,6 +109,7 @@ _ANY_VALUE = (
     "speculative_config.max_model_len",
     "speculative_config.model",
     "speculative_config.num_speculative_tokens",
+    "speculative_config.prompt_lookup_*",
     "speculative_config.quantization",
     "speculative_config.rejection_sample_method",
     "speculative_config.synthetic_acceptance_*",
@@ -135,6 +136,7 @@ _SOME_VALUES: Values = {
     "additional_config.decode_backend": ("auto",),
     "parallel_config.all2all_backend": ("allgather_reducescatter",),
     "parallel_config.enable_batch_sharded_sampling": (False,),
+    "speculative_config.draft_decode_context_parallel_size": (1,),
     "speculative_config.method": ("mtp",),
 }
 
