@@ -4,6 +4,7 @@ from fnmatch import fnmatchcase
 from functools import cache, partial
 from types import SimpleNamespace
 
+import torch
 from triton.backends.compiler import GPUTarget
 from triton.runtime import Autotuner, JITFunction, driver, interpreter
 
@@ -11,6 +12,13 @@ from engines import pretend_gpu
 from engines.pretend_gpu import returning
 
 _NAMES, _MODULES = set(), set()
+
+_FLOATS = {
+    "bf16": torch.bfloat16,
+    "fp16": torch.float16,
+    "fp32": torch.float32,
+    "fp8e4nv": torch.float8_e4m3fn,
+}
 
 
 def interpret(*kernels):
@@ -52,11 +60,19 @@ def install():
 
     # The interpreter would do each integer operation again in 64 bits, for a check that is off.
     object.__setattr__(interpreter.interpreter_builder.options, "sanitize_overflow", False)
+    interpreter._convert_float = _round_as_a_gpu
     interpreter._patch_lang = patch_language_for_good
     interpreter._patch_lang_tensor = patch_tensor_for_numpy
     JITFunction.run, JITFunction.__call__ = run, call
     Autotuner.run = run_first_config
     driver.set_active(SimpleNamespace(get_current_target=returning(GPUTarget("cuda", 90, 32))))
+
+
+def _round_as_a_gpu(bits, source, target, _rounding):
+    """The interpreter would truncate to bfloat16, and can lose the carry when it rounds to FP8."""
+    values = torch.frombuffer(bytearray(bits.tobytes()), dtype=_FLOATS[source.name])
+    rounded = values.to(_FLOATS[target.name]).view(torch.uint8).numpy()
+    return rounded.view(f"uint{target.primitive_bitwidth}").reshape(bits.shape)
 
 
 def _runs(kernel):
