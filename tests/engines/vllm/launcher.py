@@ -9,12 +9,20 @@ from engines.vllm import stand_ins
 from onepass.engines import plugin
 
 _PRELOADED = (
+    "compilation.backends",
+    "entrypoints.common.cli_args",
     "entrypoints.llm",
     "model_executor.layers.quantization.fp8",
+    "model_executor.layers.quantization.modelopt",
+    "model_executor.layers.quantization.quark.quark",
     "models.glm5next",
     "models.qwen3_5",
+    "v1.attention.backends.flash_attn",
+    "v1.attention.backends.flashinfer",
+    "v1.attention.backends.flex_attention",
     "v1.engine.core",
-    "v1.worker.gpu.model_runner",
+    "v1.worker.gpu.model_states.mamba_hybrid",
+    "v1.worker.gpu.spec_decode.mtp.speculator",
     "v1.worker.gpu_worker",
 )
 
