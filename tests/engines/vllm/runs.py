@@ -40,6 +40,8 @@ _OPTIONS = {
     "skip_tokenizer_init": True,
 }
 
+_VISION = {"depth": 1, "hidden_size": 256, "intermediate_size": 256, "num_heads": 2}
+
 _ENVIRONMENT = {
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
     "VLLM_HOST_IP": "127.0.0.1",
@@ -59,6 +61,8 @@ _ENVIRONMENT = {
 def small(name, layers, **changes):
     """Return one of the benchmark's models with these changes to its text's configuration."""
     config = MODELS[name].config(layers)
+    if "text_config" in config:  # The engine builds a vision tower even if it then drops it.
+        config["vision_config"] = config.get("vision_config", {}) | _VISION
     config.get("text_config", config).update({"vocab_size": VOCABULARY} | changes)
     return SmallModel(name, config)
 

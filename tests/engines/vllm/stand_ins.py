@@ -151,6 +151,7 @@ _REPLACED = {
     "vllm.v1.worker.gpu_worker.kernel_warmup": returning(None),
     "vllm.v1.worker.mamba_utils._TEMPORAL_TILES": 1,
     "vllm.platforms.cuda._cuda_device_count_stateless": returning(2),
+    "vllm.platforms.cuda.CudaPlatformBase.set_device": returning(None),
 }
 
 
