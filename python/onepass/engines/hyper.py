@@ -1,6 +1,7 @@
 """The read for a feed-forward layer, which in a prefill also quantises that layer's input."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import cast
 
 from torch import Tensor
@@ -23,10 +24,11 @@ def update_and_read(
 ) -> tuple[Tensor, Tensor, HyperMix]:
     """Write back and read, and offer the input's codes if the next stage says how it wants them."""
     rounding = wanted_rounding() if len(update) >= _LEAST_QUANTIZED_TOKENS else None
-    pair = None if rounding is None else new_quantized(update.shape, update.device, "row_major")
-    streams, x, next_mix = hyper_connection(
-        streams, update, mix, read=read, fp8_out=pair, **(rounding or {})
-    )
-    if pair is not None:
-        codes.offer(x, pair)
+    call = partial(hyper_connection, streams, update, mix, read=read)
+    if rounding is None:
+        streams, x, next_mix = call()
+    else:
+        pair = new_quantized(update.shape, update.device, "row_major")
+        streams, x, next_mix = call(fp8_out=pair, **rounding)
+        codes.offer(x, pair, rounding)
     return streams, x, cast("HyperMix", next_mix)  # Only the final collapse makes none.

@@ -5,6 +5,11 @@ from typing import Any, ClassVar
 
 from onepass.bench.engines.both_ways import Comparison, ProductComparison
 from onepass.bench.engines.probe import Probe
+from onepass.bench.engines.vllm.layers import (
+    AttentionComparison,
+    IndexerComparison,
+    SparseLayerComparison,
+)
 from onepass.engines.vllm.planning import PLUGIN
 from onepass.engines.vllm.runner import runners
 
@@ -14,7 +19,10 @@ class WorkerProbe(Probe):
 
     plugin = PLUGIN
     comparisons: ClassVar[Mapping[str, type[Comparison]]] = {
+        "indexer": IndexerComparison,
         "linear": ProductComparison,
+        "mla": SparseLayerComparison,
+        "sparse": AttentionComparison,
     }
 
     def register(self) -> None:
