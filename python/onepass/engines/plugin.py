@@ -123,7 +123,9 @@ class Plugin(ABC):
                     raise UnservedError(f"not asked for by {self.switch}")
                 self._require_known(runner, family, name)
                 with torch.no_grad():
-                    plan.taken[name] = hooks(runner)
+                    if not (found := hooks(runner)):
+                        raise UnservedError("the model has no such layer")
+                plan.taken[name] = found
             except UnservedError as reason:
                 plan.left[name] = str(reason)
             except (AttributeError, TypeError) as error:  # The engine's objects are of a new kind.

@@ -107,6 +107,7 @@ _ANY_VALUE = (
     "speculative_config.draft_sample_method",
     "speculative_config.draft_tensor_parallel_size",
     "speculative_config.enforce_eager",
+    "speculative_config.index_share_for_mtp_iteration",
     "speculative_config.max_model_len",
     "speculative_config.model",
     "speculative_config.num_speculative_tokens",
@@ -122,6 +123,8 @@ _ANY_VALUE = (
     "attention_config.mla_prefill_backend",
     "attention_config.sparse_mla_force_mqa",
     "attention_config.sparse_mla_prefill_workspace_factor",
+    "attention_config.sparse_mla_shard_q",
+    "attention_config.sparse_mla_shard_q_min_tokens",
     "kernel_config.enable_*_autotune",
     "kernel_config.enable_*_warmup",
     "kernel_config.ir_op_priority",
@@ -148,11 +151,17 @@ _OPTIONAL_SECTIONS = ("model_config", "speculative_config")
 def unknown_options(config: Any, own_values: Values) -> list[str]:
     """Return the options that differ from their defaults, and that no list knows."""
     from vllm import envs
+    from vllm.config import CompilationMode
 
     known = {**_SOME_VALUES, **own_values}
     unknown = [path for path, value in _changes(config) if value not in known.get(path, ())]
+    # Unlike the engine's own modes, this one would compile the model again, with our hooks.
+    if config.compilation_config.mode == CompilationMode.STOCK_TORCH_COMPILE:
+        unknown.append("compilation_config.mode")
     # Our kernels are chosen by the batch's size, so a row's last bits may depend on the others.
-    return [*unknown, *(["VLLM_BATCH_INVARIANT"] if envs.VLLM_BATCH_INVARIANT else [])]
+    if envs.VLLM_BATCH_INVARIANT:
+        unknown.append("VLLM_BATCH_INVARIANT")
+    return unknown
 
 
 def _changes(section: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
