@@ -1,7 +1,7 @@
 # Each target sets up what it needs, so any of them works on a fresh clone.
 #
 #   make demo [MODEL=name-or-folder]
-#   make test [PYTEST_ARGS=...] [LLAMA_CPP=folder] [SGLANG=folder] [VLLM=folder]
+#   make test [PYTEST_ARGS=...] [LLAMA_CPP=folder] [SGLANG=folder] [VLLM=folder] [LIGHTLLM=folder]
 #   make bench [BENCH_ARGS=...]
 #   make build [ONEPASS_CUDA_ARCHS='86;120'] [CMAKE_ARGS=-DONEPASS_CUDA=OFF] [ONNXRUNTIME_ROOT=folder]
 #   make simulated [SIMULATED=80] [LLAMA_CPP=folder]
@@ -59,7 +59,7 @@ $(VENV)/llama.cpp: | $(INSTALLED)
 	rm -r $@.new
 
 # An engine, in a folder that only its own tests put on their path. SGLANG=.venv/sglang asks for it.
-$(VENV)/sglang $(VENV)/vllm: pyproject.toml | $(INSTALLED)
+$(VENV)/sglang $(VENV)/vllm $(VENV)/lightllm: pyproject.toml | $(INSTALLED)
 	rm -rf $@ $@.new
 	$(BIN)/uv pip install --quiet --python $(BIN)/python --target $@.new --no-deps \
 		--only-binary :all: --group $(@F)
@@ -109,7 +109,9 @@ test: export PYTHONDONTWRITEBYTECODE :=
 test: export PYTHONPYCACHEPREFIX := $(abspath $(BUILD))/bytecode
 test: export ONEPASS_SGLANG_PACKAGES := $(abspath $(SGLANG))
 test: export ONEPASS_VLLM_PACKAGES := $(abspath $(VLLM))
-test: test-programs | $(filter $(VENV)/%,$(SGLANG) $(VLLM))
+test: export ONEPASS_LIGHTLLM_SOURCES := $(abspath $(LIGHTLLM))
+test: export ONEPASS_LIGHTLLM_PACKAGES := $(abspath $(VENV)/lightllm)
+test: test-programs | $(filter $(VENV)/%,$(SGLANG) $(VLLM)) $(if $(LIGHTLLM),$(VENV)/lightllm)
 	$(BIN)/ctest --test-dir $(BUILD) --parallel --output-on-failure --no-tests=error
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=auto --maxprocesses=8 --dist=worksteal \
 		$(PYTEST_ARGS)

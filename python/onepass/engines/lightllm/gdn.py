@@ -14,17 +14,16 @@ import torch
 from torch import Tensor
 
 from onepass.delta import DeltaLayer, delta_mixer, delta_step
+from onepass.engines.delta import require_activations, require_head_size, split_qkv
 from onepass.engines.stage import Hook, UnservedError, require_stock, require_support
-
-_LAYERS = ("Qwen35TransformerLayerInfer", "Qwen3NextTransformerLayerInfer")
 
 
 def hooks(runner: Any) -> list[Hook]:
     """Replace the attention of each Gated DeltaNet layer, in a prefill and in a step."""
     backend, requests = runner.decode_att_backend1, runner.req_manager
     require_stock(requests, "ReqManagerForMamba")
-    if backend.activation not in {"silu", "swish"}:
-        raise UnservedError(f"expected a convolution with silu, got {backend.activation}")
+    require_head_size(backend.head_k_dim, backend.head_v_dim)
+    require_activations(backend.activation, "silu")
     layers = [
         _Layer(infer, weights, backend, requests)
         for infer, weights in zip(runner.layers_infer, runner.trans_layers_weight, strict=True)
@@ -124,9 +123,8 @@ class _Layer:
 
     def require_support(self, dtype: torch.dtype) -> None:
         """Leave the stage unless every kind of call can run."""
-        kind = type(self.infer).__name__
         methods = (hook.method for hook in self.hooks())
-        require_stock(self.infer, kind if kind in _LAYERS else _LAYERS[0], *methods, "_linear_post")
+        require_stock(self.infer, "Qwen35TransformerLayerInfer", *methods, "_linear_post")
         require_stock(self.weights.linear_norm, "GatedRMSNormWeight")
         _, states = self.requests.get_mamba_cache(self.infer.layer_num_)
         tokens, width = self.backend.mtp_step + 1, self.backend.tp_qkvz_dim + self.backend.tp_ba_dim
@@ -171,7 +169,7 @@ class _Layer:
     def _bind(self, op: Callable[..., Tensor], projected: Tensor, *, every: int) -> partial[Tensor]:
         """Give the operation all that it takes but the batch's tables, with every n-th state."""
         qkv, z, beta, gate = self.backend._split_qkvzba(projected)
-        q, k, v = (each[0] for each in self.backend._rearrange_mixed_qkv(qkv))
+        q, k, v = split_qkv(qkv, self.backend.tp_num_v_heads)
         histories, states = self.requests.get_mamba_cache(self.infer.layer_num_)
         layer = DeltaLayer(
             conv_weight=self.weights.linear_conv1d.mm_param.weight,

@@ -39,9 +39,12 @@ class _LightLLM(Plugin):
 
     @override
     def unknown_options(self, runner: Any, family: Family) -> list[str]:
+        from lightllm.server.api_cli import make_argument_parser
         from lightllm.server.core.objs import StartArgs
 
-        return unknown_options(runner.args, vars(StartArgs()), family.backends)
+        # The command line's defaults differ from the record's, which has a few more fields.
+        defaults = StartArgs(**vars(make_argument_parser().parse_args([])))
+        return unknown_options(runner.args, vars(defaults), family.backends)
 
 
 PLUGIN = _LightLLM()

@@ -1,4 +1,4 @@
-"""Qwen3.5, dense or with experts, and Qwen3-Next."""
+"""Qwen3.5, dense or with experts. The known revisions have Qwen3-Next's layers, but refuse it."""
 
 from onepass.engines.lightllm import experts, ffn, gdn, mtp, norms, products, router
 from onepass.engines.stage import Family
@@ -13,14 +13,14 @@ _COMMON_STAGES = {
 }
 
 FAMILY = Family(
-    title="Qwen3.5 and Qwen3-Next",
-    classes=("Qwen3_5MOETpPartModel", "Qwen3_5TpPartModel", "Qwen3NextTpPartModel"),
+    title="Qwen3.5",
+    classes=("Qwen3_5MOETpPartModel", "Qwen3_5TpPartModel"),
     stages={"gdn": gdn.hooks, **_COMMON_STAGES},
     backends={},
 )
 
 DRAFT_FAMILY = Family(
-    title="Qwen3.5's draft models",
+    title="its draft models",
     classes=("Qwen3_5MoeMTPModel", "Qwen3_5MTPModel"),
     stages={"mtp": mtp.hooks, **_COMMON_STAGES},
     backends=FAMILY.backends,
