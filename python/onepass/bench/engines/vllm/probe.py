@@ -10,6 +10,7 @@ from onepass.bench.engines.vllm.layers import (
     IndexerComparison,
     SparseLayerComparison,
 )
+from onepass.bench.engines.vllm.routes import RouterComparison
 from onepass.engines.vllm.planning import PLUGIN
 from onepass.engines.vllm.runner import runners
 
@@ -21,6 +22,7 @@ class WorkerProbe(Probe):
     comparisons: ClassVar[Mapping[str, type[Comparison]]] = {
         "indexer": IndexerComparison,
         "linear": ProductComparison,
+        "router": RouterComparison,
         "mla": SparseLayerComparison,
         "sparse": AttentionComparison,
     }
