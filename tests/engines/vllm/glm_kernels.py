@@ -22,6 +22,7 @@ def run_layers():
     """Replace the kernels that those layers call, and give each attention a random input."""
     from vllm.model_executor.kernels.mhc import mhc_post_torch
     from vllm.models.glm5next.common.attention import Glm5NextMLAAttention
+    from vllm.models.glm5next.common.kda import Glm5NextLinearAttention
     from vllm.models.glm5next.nvidia.ops import kpool_compress
     from vllm.v1.attention.backends.mla import sparse_utils
 
@@ -64,6 +65,10 @@ def run_layers():
         return forward(module, torch.randn_like(hidden_states), positions)
 
     Glm5NextMLAAttention.forward = forward_on_noise
+    # Large results make the four streams differ, so that it matters how they are mixed.
+    Glm5NextLinearAttention.forward = lambda _, hidden_states, **__: (
+        10 * torch.randn_like(hidden_states)
+    )
 
 
 def _launched(kernel):

@@ -61,7 +61,8 @@ def test_the_comparison_meets_every_kind_of_step(compared):
 
 
 def test_each_stage_agrees_with_the_engines(compared):
-    subjects = ["sparse results", "indexer results", "mla results", "mla latents", "mla lists"]
+    of_layers = ("results", "latents", "keys", "lists")
+    subjects = ["sparse results", "indexer results", *(f"mla {each}" for each in of_layers)]
     drafts = [f"draft {subject}" for subject in subjects]
     assert compared.distances.keys() == {"hyper results", *subjects, *drafts}
     for subject, distance in compared.distances.items():

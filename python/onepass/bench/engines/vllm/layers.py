@@ -55,7 +55,7 @@ class IndexerComparison(_ChosenRows):
 
 
 class SparseLayerComparison(_ChosenRows):
-    """Judges a sparse layer in three parts: its new latents, its lists and its heads.
+    """Judges a sparse layer by what it stores of each token, by its lists and by its heads.
 
     A near-tie in the top-k would move a head by several percent, so our heads are made once more,
     from the engine's lists. They are compared before the output projection, which is the same call
@@ -64,7 +64,7 @@ class SparseLayerComparison(_ChosenRows):
 
     def __init__(self, tokens: Tensor) -> None:
         super().__init__(tokens)
-        self._tallies |= {subject: Tally(tokens.device) for subject in ("latents", "lists")}
+        self._tallies |= {each: Tally(tokens.device) for each in ("latents", "keys", "lists")}
         self._ours: dict[str, Tensor] = {}
         self._theirs: dict[str, Tensor] = {}
 
@@ -74,7 +74,7 @@ class SparseLayerComparison(_ChosenRows):
         self._chosen, attend = _has_own_position(attention, positions), layer.attend
 
         def watch(q: Tensor, rows: Tensor) -> Tensor:
-            self._ours = {"queries": q, "lists": rows, "latents": _new_latents(attention)}
+            self._ours = {"queries": q, "lists": rows, **_stored(hook.owner)}
             return attend(q, rows)
 
         with patch.object(layer, "attend", watch):
@@ -82,11 +82,11 @@ class SparseLayerComparison(_ChosenRows):
 
     def _run_theirs(self, hook: Hook, call: Callable[[], Any]) -> Any:
         attention = hook.owner.mla_attn
-        batch = cast("dict[str, Any]", step_metadata())[attention.layer_name]
+        batch = _metadata(attention.layer_name)
 
         def watch(_projection: object, inputs: tuple[Tensor, ...]) -> None:
             rows, _ = sparse.listed_rows(attention, batch, len(inputs[0]))
-            self._theirs = {"results": inputs[0], "lists": rows, "latents": _new_latents(attention)}
+            self._theirs = {"results": inputs[0], "lists": rows, **_stored(hook.owner)}
 
         with hook.owner.o_proj.register_forward_pre_hook(watch):
             return call()
@@ -101,6 +101,10 @@ class SparseLayerComparison(_ChosenRows):
 
 def _arguments(call: Callable[[], Any]) -> tuple[Any, ...]:
     return cast("partial[Any]", call).args
+
+
+def _metadata(name: str) -> Any:
+    return cast("dict[str, Any]", step_metadata())[name]
 
 
 def _slots(attention: Any) -> Tensor:
@@ -118,8 +122,19 @@ def _has_own_position(attention: Any, positions: Tensor) -> Tensor:
     return agrees & (slots >= 0)
 
 
-def _new_latents(attention: Any) -> Tensor:
-    """Return the rows that the present tokens have in the cache. Padding gets the first row."""
-    cache, slots = attention.kv_cache, _slots(attention).clamp(min=0)
-    rows: Tensor = cache[slots // cache.shape[1], slots % cache.shape[1]]
-    return rows if sparse.row_format(attention) is None else rows.view(torch.float8_e4m3fn)
+def _stored(layer: Any) -> dict[str, Tensor]:
+    """Return the present tokens' latents, and their keys and gates in the indexer's tail."""
+    attention, tails = layer.mla_attn, layer.indexer.tail_cache
+    latents = _rows(attention.kv_cache, _slots(attention))
+    if sparse.row_format(attention) is not None:
+        latents = latents.view(torch.float8_e4m3fn)
+    if layer.skip_topk:
+        return {"latents": latents}
+    places = _metadata(tails.prefix).slot_mapping
+    return {"latents": latents, "keys": _rows(tails.kv_cache.transpose(1, 2), places)}
+
+
+def _rows(pages: Tensor, slots: Tensor) -> Tensor:
+    """Padding gets the first row."""
+    slots = slots.clamp(min=0)
+    return pages[slots // pages.shape[1], slots % pages.shape[1]]

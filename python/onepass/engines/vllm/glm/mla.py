@@ -50,7 +50,7 @@ class SparseLayer:
         if (metadata := step_metadata()) is None:
             return False
         batch = metadata[self._attention.layer_name]
-        return len(hidden_states) == batch.num_actual_tokens == len(batch.slot_mapping)
+        return bool(len(hidden_states) == batch.num_actual_tokens == len(batch.slot_mapping))
 
     def __call__(self, positions: Tensor, hidden_states: Tensor) -> Tensor:
         """Return the layer's result."""
