@@ -63,9 +63,8 @@ class Indexer:
         if (metadata := step_metadata()) is None:
             return False
         if self.attention.use_shardq and in_piecewise_cudagraph():
-            return bool(
-                len(x) < self.module.vllm_config.attention_config.sparse_mla_shard_q_min_tokens
-            )
+            options = self.module.vllm_config.attention_config
+            return bool(len(x) < options.sparse_mla_shard_q_min_tokens)
         return getattr(metadata[self.attention.layer_name], "shardq", None) is None
 
     def __call__(self, x: Tensor, low_rank: Tensor, positions: Tensor, _rotary: object) -> Tensor:
@@ -106,12 +105,11 @@ class Indexer:
         offsets = batch.query_start_loc[: batch.num_reqs + 1]
         return self._bind(q, weights, batch.seq_lens, offsets, pages)
 
-    def list_in_buffer(self, metadata: dict[str, Any], q: Tensor, weights: Tensor) -> Tensor:
+    def list_in_buffer(self, metadata: dict[str, Any], q: Tensor, weights: Tensor) -> None:
         """List each token's positions in the engine's buffer, whose rows are read in full."""
-        lists: Tensor = self.module.topk_indices_buffer[: len(q)]
+        lists = self.module.topk_indices_buffer[: len(q)]
         lists[:, self._width :].fill_(-1)
         self.select(metadata, q, weights)(out=lists[:, : self._width])
-        return lists
 
     def require_support(self) -> None:
         """Leave the stage unless every call can run."""

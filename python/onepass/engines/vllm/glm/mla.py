@@ -32,7 +32,7 @@ class SparseLayer:
     """Takes the place of the forward pass of the engine's layer.
 
     The target's lists go straight from the indexer to the attention, as rows of the cache. A draft
-    model's pass through the engine's buffer, since its later steps may use them again.
+    model's go through the engine's buffer, since its later steps may use them again.
     """
 
     def __init__(self, module: Any, *, is_draft: bool) -> None:
