@@ -11,12 +11,14 @@ import torch
 from engines.pretend_gpu import returning
 from engines.vllm import stand_ins
 
+_MEMORY = 2**30 + 2**25  # The engine leaves a gibibyte free.
 _NO_ACCESS = 0
 
 
 class _Driver:
     create = ensure_context = free_reserved = map = release = returning(None)
     granularity = returning(mmap.PAGESIZE)
+    memory = returning((_MEMORY, _MEMORY))
 
     def __init__(self):
         self._protect = ctypes.CDLL(None).mprotect
@@ -38,11 +40,14 @@ class _Driver:
 
 
 def install():
+    driver = _Driver()
     stand_ins.replace(
         {
+            "torch.accelerator.get_memory_info": driver.memory,
+            "torch.cuda.mem_get_info": driver.memory,
             "torch.cuda.set_per_process_memory_fraction": returning(None),
             "vllm.utils.extensible_tensor._MIN_GRANULARITY": mmap.PAGESIZE,
-            "vllm.utils.extensible_tensor.get_vmm_driver": returning(_Driver()),
+            "vllm.utils.extensible_tensor.get_vmm_driver": returning(driver),
             "vllm.v1.worker.gpu_worker.vmm_unavailable_reason": returning(None),
         }
     )

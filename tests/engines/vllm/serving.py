@@ -81,14 +81,24 @@ class _Probe(WorkerProbe):
                 weight.zero_()  # The model then says nothing but token 0, so a test knows its text.
 
 
+def _list_pools(initialize, runner, *args, **kwargs):
+    """The engine copies blocks only within the pools on its device, and ours are on the CPU."""
+    initialize(runner, *args, **kwargs)
+    runner.kv_caches = list(getattr(runner, "kv_caches_by_layer", {}).values())
+
+
 def serve(model, batches, tokens, compare, setup, environment, options):
     from vllm import LLM, SamplingParams
+    from vllm.v1.worker.gpu.model_runner import GPUModelRunner
+    from vllm.v1.worker.gpu_worker import Worker
 
     os.environ.update(environment)
     Path("config.json").write_text(json.dumps(model.config))
     side, shape = "both" if compare else "onepass", MODELS[model.name]
     probe = _Probe(Setup(side, shape, 0, for_comparing=True, free_routing=True, both_ways=compare))
     probe.register()
+    Worker.distances = lambda _: probe.status()["distances"]  # A rank may have its own process.
+    wrap(GPUModelRunner, "initialize_kv_cache", _list_pools)
     Diary()
     for job in setup:
         call(job)
@@ -100,6 +110,6 @@ def serve(model, batches, tokens, compare, setup, environment, options):
             for batch in batches
             for x in engine.generate(batch, sampling, use_tqdm=False)
         ]
-        return replies, probe.status()["distances"]
+        return replies, engine.collective_rpc("distances")[-1]
     finally:
         engine.llm_engine.engine_core.shutdown()

@@ -139,7 +139,16 @@ _REPLACED = {
     "torch.accelerator.empty_host_cache": returning(None),  # It is newer than our PyTorch.
     "torch.library.register_fake": returning(lambda function: function),
     "vllm.platforms.builtin_platform_plugins": {"cuda": lambda: "vllm.platforms.cuda.CudaPlatform"},
+    "vllm.platforms.cuda.CudaPlatformBase.set_device": returning(None),
+    "vllm.platforms.cuda._cuda_device_count_stateless": returning(2),
     "vllm.utils.torch_utils.direct_register_custom_op": _register_as_function,
+    "vllm.utils.deep_gemm._deep_gemm_nvcc_path": returning("nvcc"),
+    "vllm.utils.deep_gemm._nvcc_version": returning((13, 0)),
+    "vllm.distributed.device_communicators.flashinfer_all_reduce.get_fi_ar_workspace": (
+        returning(None)
+    ),
+    "vllm.v1.attention.ops.shardq.direct_cp_enabled": returning(False),
+    "vllm.v1.sample.ops.topk_topp_triton.apply_top_k_top_p_triton": lambda logits, *_: logits,
     "vllm.model_executor.models.registry._run_in_subprocess": lambda function: function(),
     "vllm.model_executor.kernels.linear.cute_dsl.ll_bf16.LLBf16Gemm.__call__": (
         lambda _kernel, x, weight, *_, **__: x.float() @ weight.float().T
@@ -150,8 +159,6 @@ _REPLACED = {
     "vllm.v1.worker.gpu.model_runner.GPUModelRunner._dummy_sampler_run": returning(None),
     "vllm.v1.worker.gpu_worker.kernel_warmup": returning(None),
     "vllm.v1.worker.mamba_utils._TEMPORAL_TILES": 1,
-    "vllm.platforms.cuda._cuda_device_count_stateless": returning(2),
-    "vllm.platforms.cuda.CudaPlatformBase.set_device": returning(None),
 }
 
 
