@@ -21,6 +21,7 @@ from onepass.engines.stage import Hook, UnservedError, require_stock, require_su
 def hooks(runner: Any) -> list[Hook]:
     """Replace the attention of each Gated DeltaNet layer, in a prefill and in a step."""
     backend, requests = runner.decode_att_backend1, runner.req_manager
+    require_stock(backend, type(backend).__name__, "create_att_decode_state")
     require_stock(requests, "ReqManagerForMamba")
     require_head_size(backend.head_k_dim, backend.head_v_dim)
     require_activations(backend.activation, "silu")

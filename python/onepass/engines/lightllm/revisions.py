@@ -14,13 +14,16 @@ _SOURCES = (
     "distributed/**/*.py",
     "models/llama/**/*.py",
     "models/qwen[23]*/**/*.py",
+    "server/api_cli.py",
     "server/api_server.py",
     "server/api_start.py",
     "server/core/objs/start_args_type.py",
+    "server/router/manager.py",
     "server/router/model_infer/**/*.py",
+    "utils/tensor_utils.py",
 )
 
-REVISIONS = {"8034cc7dd806": "v1.2.0", "4be17fd46a24": "87881ae7"}
+REVISIONS = {"887f8fd4fd19": "v1.2.0", "3445bc46a18e": "87881ae7"}
 
 
 def find_revision() -> str | None:
