@@ -6,7 +6,7 @@ import logging
 import tomllib
 from importlib import metadata
 from pathlib import Path
-from types import SimpleNamespace
+from types import FunctionType, SimpleNamespace
 from typing import ClassVar
 
 import pytest
@@ -14,7 +14,7 @@ import torch
 
 import onepass
 from onepass import cli, info
-from onepass.engines import plugin, sglang, stage
+from onepass.engines import plugin, sglang, stage, vllm
 from onepass.engines.sglang import products
 from onepass.engines.sglang.options import unknown_options
 from onepass.engines.sglang.planning import PLUGIN
@@ -29,10 +29,13 @@ def install_release(monkeypatch):
     return install
 
 
-def test_the_entry_point_names_the_plugin():
+@pytest.mark.parametrize(
+    ("group", "module"), [("sglang.srt.plugins", sglang), ("vllm.general_plugins", vllm)]
+)
+def test_the_entry_point_names_the_plugin(group, module):
     project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
-    value = project["entry-points"]["sglang.srt.plugins"]["onepass"]
-    assert metadata.EntryPoint("onepass", value, "sglang.srt.plugins").load() is sglang.register
+    value = project["entry-points"][group]["onepass"]
+    assert metadata.EntryPoint("onepass", value, group).load() is module.register
 
 
 @pytest.mark.parametrize(
@@ -61,6 +64,24 @@ def test_another_release_is_not_hooked(install_release, caplog):
     with caplog.at_level(logging.WARNING):
         sglang.register()  # It would fail to import an engine.
     assert "expected release 1.0.1, got 1.0.2" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("release", "switch", "is_hooked"),
+    [
+        ("0.36.0", "kda", True),
+        ("0.36.0", "", False),
+        ("0.36.0", "off", False),
+        ("0.37", "all", False),
+    ],
+)
+def test_vllm_is_hooked_only_if_asked(install_release, monkeypatch, release, switch, is_hooked):
+    install_release(release)
+    monkeypatch.setenv(vllm.PLUGIN.switch, switch)
+    callbacks = []
+    monkeypatch.setattr(vllm, "when_pools_are_bound", callbacks.append)
+    vllm.register()
+    assert len(callbacks) == is_hooked
 
 
 @pytest.mark.parametrize(
@@ -146,6 +167,28 @@ def test_a_method_that_another_plugin_has_hooked_is_left_alone():
     kind.forward = functools.wraps(kind.forward)(lambda _self: None)
     with pytest.raises(stage.UnservedError, match=r"replaced Layer\.forward"):
         stage.require_stock(kind(), "Layer", "forward")
+
+
+def test_only_vllms_own_decorators_leave_a_method_stock():
+    def wrapped(function, by):
+        wrapper = FunctionType((lambda _self: None).__code__, {"__name__": by})
+        return functools.wraps(function)(wrapper)
+
+    kind = type("Layer", (), {"__module__": "vllm.layers"})
+    kind.forward = wrapped(lambda _self: None, by="vllm.compilation")
+    stage.require_stock(kind(), "Layer", "forward")
+    hooked = wrapped(kind.forward, by="another_plugin")
+    for kind.forward in (hooked, wrapped(hooked, by="vllm.compilation")):
+        with pytest.raises(stage.UnservedError, match=r"replaced Layer\.forward"):
+            stage.require_stock(kind(), "Layer", "forward")
+
+
+def test_a_stage_without_hooks_is_not_taken(monkeypatch):
+    family = stage.Family("any", ("Identity",), {"kda": lambda _runner: []}, {})
+    monkeypatch.setattr(type(PLUGIN), "families", (family,))
+    monkeypatch.setattr(PLUGIN, "_require_known", lambda *_: None)
+    plan = PLUGIN.plan(SimpleNamespace(model=torch.nn.Identity()), ["kda"])
+    assert PLUGIN.table(plan).endswith("SGLang: the model has no such layer")
 
 
 def test_a_refused_call_leaves_the_stage_with_the_operations_reason():

@@ -6,6 +6,7 @@ profiled and compiled them, so its compile cache never holds anything of ours.
 """
 
 import logging
+import os
 from collections.abc import Callable
 from functools import wraps
 from typing import Any
@@ -18,8 +19,8 @@ _log = logging.getLogger("vllm.onepass")
 
 
 def register() -> None:
-    """Hook the engine, in each of its processes, if any stage is asked for."""
-    if PLUGIN.is_asked_for() and PLUGIN.is_wanted():
+    """Hook the engine, in each of its processes, if the plugin's switch is set."""
+    if os.environ.get(PLUGIN.switch) and PLUGIN.is_wanted():
         when_pools_are_bound(_take_stages)
 
 

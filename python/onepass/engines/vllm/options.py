@@ -95,6 +95,7 @@ _ANY_VALUE = (
     "parallel_config.tensor_parallel_size",
     "parallel_config.worker_*",
     # The engine fills these in, for kinds of parallelism whose own switches are not listed.
+    "parallel_config.data_parallel_size_local",
     "parallel_config.dbo_schedule",
     "parallel_config.dcp_comm_backend",
     "parallel_config.dcp_q_replicate",
