@@ -3,6 +3,8 @@
 import re
 from dataclasses import dataclass
 
+import torch
+
 from engines import harness
 from engines.harness import TOKENS, VOCABULARY, Forks, Run, SmallModel
 from onepass.bench.engines.vllm.models import MODELS
@@ -108,6 +110,13 @@ class Step(harness.Step):
 
     graph: str = "NONE"  # Or PIECEWISE, or FULL.
     after: harness.Step | None = None  # The logits, the sampling and the drafting.
+
+    def observe(self, operator, arguments, replayed):
+        # In a mixed batch, the first delta layer's rows come from two calls.
+        calls = self.operations["delta_step"], self.operations["delta_mixer"]
+        if operator._schema.name == "onepass::delta_mixer" and calls == (1, 0):
+            self.first_delta = torch.cat([self.first_delta, arguments["out"].flatten(1)])
+        super().observe(operator, arguments, replayed)
 
 
 class Launcher(Forks):
