@@ -4,13 +4,13 @@ import json
 import re
 import socket
 from dataclasses import dataclass, field
-from pathlib import Path
 
 import torch
 
 from engines import harness
 from engines.harness import TOKENS, VOCABULARY, Forks
 from onepass.bench.engines.lightllm.models import MODELS, write_formats, write_tokenizer
+from onepass.bench.engines.lightllm.server import command_line
 
 DELTA_LAYERS = 2
 
@@ -83,17 +83,7 @@ def write_model(folder, model, options):
     with socket.create_server(("127.0.0.1", 0)) as free:
         places = {"model_dir": folder, "port": free.getsockname()[1]}
     places["quant_cfg"] = write_formats(folder, model.quant_type)
-    arguments = []
-    for name, value in (OPTIONS | places | options).items():
-        values = [] if value is True else value if isinstance(value, list) else [value]
-        arguments += [f"--{name}", *map(str, values)]
-    return arguments
-
-
-def remove_leftovers(name):
-    """A server leaves shared memory, locks and sockets behind, each with its unique name."""
-    for path in (*Path("/dev/shm").glob(f"*{name}*"), *Path("/tmp").glob(f"*{name}*")):
-        path.unlink(missing_ok=True)
+    return list(command_line(OPTIONS | places | options))
 
 
 @dataclass

@@ -30,14 +30,10 @@ def install():
     pretend_triton.install()
     pretend_triton.interpret_modules(*(f"*.triton_kernel.{x}" for x in _KERNELS + _DELTA_KERNELS))
     plugin.cuda_problem, plugin.compute_capability = returning(None), returning(90)
-    # The engine names its backend by position, and the pretend GPU names another by keyword.
-    join = dist.init_process_group
-    dist.init_process_group = lambda _backend=None, **options: join(**options)
     _pretend_on_threads()
     _stay_on_loopback()
     absent.install(_PACKAGES, {"sgl_kernel.causal_conv1d_fwd": _convolve})
 
-    from lightllm.common.basemodel.infer_struct import InferStateInfo
     from lightllm.common.basemodel.layer_weights.meta_weights import EmbeddingWeight, RMSNormWeight
     from lightllm.common.basemodel.triton_kernel.fused_moe import grouped_fused_moe
     from lightllm.server.router.model_infer import model_rpc
@@ -51,28 +47,45 @@ def install():
     torch.ops.lightllm.inplace_fused_experts_impl = grouped_fused_moe.inplace_fused_experts_impl
     _adapt_delta_kernels()
     tensor_utils.ptr_to_tensor = _bytes_at
-    model_rpc._generate_unix_socket_path = _socket_path
+    model_rpc._generate_unix_socket_path = lambda: _servers_file(uuid.uuid4().hex)
+    _keep_what_graphs_are_given()
+
+
+def _keep_what_graphs_are_given():
+    """A prefill graph begins by allocating what is filled outside it. A replay would zero that."""
+    from lightllm.common.basemodel.infer_struct import InferStateInfo
+    from lightllm.common.basemodel.prefill_cuda_graph import PrefillCudaGraph
+
+    def forgetting_allocations(function):
+        def call(*args, **kwargs):
+            pretend_gpu.Graph.capturing.launches.clear()
+            return function(*args, **kwargs)
+
+        return call
+
+    capture = PrefillCudaGraph._capture_prefill
     add_break = InferStateInfo.prefill_cuda_graph_add_cpu_runnning_func
-
-    def add_break_and_keep_results(*args, **kwargs):
-        # The next graph has so far only allocated the break's results. A replay would zero them.
-        pretend_gpu.Graph.capturing.launches.clear()
-        add_break(*args, **kwargs)
-
-    InferStateInfo.prefill_cuda_graph_add_cpu_runnning_func = add_break_and_keep_results
+    InferStateInfo.prefill_cuda_graph_add_cpu_runnning_func = forgetting_allocations(add_break)
+    PrefillCudaGraph._capture_prefill = lambda graphs, prefill_func, **inputs: capture(
+        graphs, forgetting_allocations(prefill_func), **inputs
+    )
 
 
 def _stay_on_loopback():
-    """The engine's metrics and profiler would listen on every interface."""
+    """The engine's metrics, its profiler and its ranks' store would listen on every interface."""
     from rpyc.utils.server import Server
 
-    listen = Server.__init__
+    listen, join = Server.__init__, dist.init_process_group
 
     def listen_on_loopback(server, service, **options):
         address = {} if "socket_path" in options else {"hostname": "127.0.0.1"}
         listen(server, service, **options | address)
 
-    Server.__init__ = listen_on_loopback
+    def join_through_a_file(_backend, **options):
+        store = {"init_method": f"file://{_servers_file('store')}"}
+        join(**options | (store if "init_method" in options else {}))
+
+    Server.__init__, dist.init_process_group = listen_on_loopback, join_through_a_file
 
 
 def _pretend_on_threads():
@@ -112,9 +125,9 @@ def use_random_weights(name):
     TpPartBaseModel.load_weights = draw
 
 
-def _socket_path():
-    """Give a worker's socket the server's name too, by which its files are found and removed."""
-    return f"/tmp/{os.environ['LIGHTLLM_UNIQUE_SERVICE_NAME_ID']}_{uuid.uuid4().hex}.sock"
+def _servers_file(name):
+    """Return a path with the server's unique name, by which its leftovers are found."""
+    return f"/tmp/{os.environ['LIGHTLLM_UNIQUE_SERVICE_NAME_ID']}_{name}"
 
 
 def _bytes_at(address, size):

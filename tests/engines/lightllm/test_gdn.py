@@ -20,6 +20,7 @@ def assert_each_step_agrees(run):
     for step in targets_steps(run):
         operation = "delta_mixer" if step.mode == "PREFILL" else "delta_step"
         assert step.operations == {operation: DELTA_LAYERS}
+        assert step.first_delta[0].any()  # Zeros would agree too.
         tokens = sum(map(len, step.positions.values()))
         assert step.distances["gdn results"]["rows"] == DELTA_LAYERS * tokens
         assert step.distances["gdn pools"]["rows"] >= 2 * DELTA_LAYERS * len(step.positions)

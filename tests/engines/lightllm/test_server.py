@@ -12,7 +12,8 @@ from pathlib import Path
 import httpx
 
 from engines import harness
-from engines.lightllm.runs import ENVIRONMENT, MTP, read_run, remove_leftovers, small, write_model
+from engines.lightllm.runs import ENVIRONMENT, MTP, read_run, small, write_model
+from onepass.bench.engines.lightllm.server import remove_leftovers
 
 _SECONDS = 600
 
@@ -53,7 +54,9 @@ def test_the_command_serves_requests_with_the_stages_in_its_workers(lightllm_pat
             remove_leftovers(name)
     run = read_run(log.read_text())
     assert reply["count_output_tokens"] == 5
-    assert run.table["gdn"] == "onepass"
+    for table in (run.table, run.logged("draft stages")):
+        assert table.pop("ffn") == "LightLLM: the model has no dense feed-forward layer"
+        assert set(table.values()) == {"onepass"}
     assert "onepass did not reach" not in run.log
 
 
