@@ -3,6 +3,7 @@
 import gc
 import multiprocessing
 import os
+import pkgutil
 import random
 import re
 import signal
@@ -218,6 +219,10 @@ class Forks:
         ranks = [_load(path) for path in sorted(folder.glob("rank*.pt"))]
         return _load(folder / "result.pt"), log, ranks
 
+    def call(self, function, *args):
+        """Return what "module:function" returns in a fork. Its jobs must go to :func:`call_in`."""
+        return self.submit((function, *args))[0]
+
     def close(self):
         """End the process, and any engine that an interrupted test has left."""
         with suppress(subprocess.TimeoutExpired):
@@ -243,6 +248,18 @@ def serve_jobs(serve):
         job.start()
         job.join(_SECONDS_PER_JOB)
         print(job.exitcode, flush=True)
+
+
+def call(job):
+    """A job is "module:function", or a tuple of that and the function's arguments."""
+    function, *args = [job] if isinstance(job, str) else job
+    return pkgutil.resolve_name(function)(*args)
+
+
+def call_in(job, folder):
+    """Serve a job by calling it in its folder."""
+    os.chdir(folder)
+    return call(job)
 
 
 def save_steps(steps, folder):

@@ -3,7 +3,9 @@
 Its kernels do nothing, except those that keep its books: they allocate rows, and copy states.
 """
 
+import gc
 import os
+import time
 from types import SimpleNamespace
 
 import torch
@@ -135,6 +137,7 @@ _IN_ENGINE = {
         lambda num_rows, **_: (slice(0, num_rows),)
     ),
     "srt.layers.dual_gemm.DualGemm._select_mode": returning(None),
+    "srt.managers.scheduler.Scheduler.maybe_sleep_on_idle": lambda _: time.sleep(0.02),
     "srt.mem_cache.pool_host.common._cuda_host_register": returning(None),
     "srt.model_executor.runner_backend.full_cuda_graph_backend._upload_cuda_graph": returning(None),
 }
@@ -143,6 +146,7 @@ _IN_ENGINE = {
 def install():
     """Do this before SGLang's modules are imported, since they bind the names at once."""
     absent.install(_PACKAGES, _IN_PACKAGES)
+    gc.collect = returning(0)  # Each capture of graphs would walk all that is imported.
     pretend_triton.install()
     pretend_triton.interpret(*_BOOKKEEPING)
 

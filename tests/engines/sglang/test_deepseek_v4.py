@@ -7,14 +7,8 @@ from itertools import product
 
 import pytest
 
-from engines.sglang.runs import (
-    TWO_RANKS,
-    VOCABULARY,
-    SmallModel,
-    assert_same_collectives,
-    kinds_of_steps,
-)
-from engines.sglang.values import prompt
+from engines.harness import VOCABULARY, SmallModel, assert_same_collectives, kinds_of_steps, prompt
+from engines.sglang.runs import TWO_RANKS
 from onepass.bench.engines.models import MODELS
 from onepass.bench.engines.sglang.cases import MTP
 
@@ -23,10 +17,10 @@ pytestmark = pytest.mark.heavy
 LAYERS = 4
 HEADS = 4
 NARROW = {
-    "hidden_size": 512,
+    "hidden_size": 256,
     "index_n_heads": 4,
     "max_position_embeddings": 4096,
-    "n_routed_experts": 16,
+    "n_routed_experts": 8,
     "num_attention_heads": HEADS,
     "o_groups": 2,
     "o_lora_rank": 128,
@@ -71,7 +65,7 @@ def test_both_stages_run_in_graphs_and_outside_them(launcher):
     assert_every_layer_ran(steps)
     kinds = {*product(["EXTEND", "DECODE"], [True, False]), ("MIXED", False)}
     assert kinds_of_steps(steps) == kinds
-    assert run.replies[-1]["meta_info"]["cached_tokens"] > 0
+    assert run.replies[-1]["cached"] > 0
 
 
 def test_drafts_are_verified(launcher):

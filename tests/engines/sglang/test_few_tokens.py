@@ -5,9 +5,9 @@ from unittest.mock import Mock
 import pytest
 import torch
 
-from engines.sglang.runs import NO_PREFILL_GRAPHS, TOKENS, VOCABULARY, SmallModel
+from engines.harness import TOKENS, VOCABULARY, SmallModel, assert_same_values, prompt
+from engines.sglang.runs import NO_PREFILL_GRAPHS, cold_pass
 from engines.sglang.test_glm import FP8_CACHE, GLM, ONE, THREE, TOP_K, TWO, glm
-from engines.sglang.values import assert_same_values, cold_pass, prompt
 from onepass.bench.engines.agreement import STAGE_LIMIT
 from onepass.bench.engines.sglang.cases import MTP
 from onepass.engines.products import MOST_FUSED_TOKENS, MOST_TOKENS

@@ -10,17 +10,16 @@ from itertools import product
 import pytest
 import torch
 
-from engines.sglang.runs import (
-    NO_GRAPHS,
-    NO_PREFILL_GRAPHS,
+from engines.harness import (
     TOKENS,
-    TWO_RANKS,
     VOCABULARY,
     SmallModel,
     assert_same_collectives,
+    assert_same_values,
     kinds_of_steps,
+    prompt,
 )
-from engines.sglang.values import assert_same_values, cold_pass, prompt
+from engines.sglang.runs import NO_GRAPHS, NO_PREFILL_GRAPHS, TWO_RANKS, cold_pass
 from onepass.bench.engines.models import MODELS
 from onepass.bench.engines.sglang.cases import MTP
 from onepass.engines.products import MOST_TOKENS
@@ -34,12 +33,18 @@ GLM.config["text_config"] |= {
     "index_topk": TOP_K,
     "intermediate_size": 256,
     "linear_num_heads": 2,
-    "n_routed_experts": 16,
+    "moe_intermediate_size": 128,
+    "n_routed_experts": 8,
+    "num_experts_per_tok": 2,
     "num_attention_heads": 2,
     "num_key_value_heads": 2,
     "q_lora_rank": 128,
     "vocab_size": VOCABULARY,
 }
+# The engine builds the vision tower, whose weights would outnumber the others.
+GLM.config["vision_config"] |= dict.fromkeys(
+    ("hidden_size", "intermediate_size", "out_hidden_size"), 256
+) | {"num_heads": 2}
 
 STAGES = (
     "kda",
@@ -161,7 +166,7 @@ def test_chunks_cache_hits_and_padding_do_not_change_the_values(launcher):
     batches = [TWO, THREE, MIXED, *([text] for text in firsts + seconds)]
     run = launcher.run(GLM, batches, enable_mixed_chunk=True)
     assert "MIXED" in {step.mode for step in run.ranks[0]}
-    hits = [reply["meta_info"]["cached_tokens"] for reply in run.replies[-len(HITS) :]]
+    hits = [reply["cached"] for reply in run.replies[-len(HITS) :]]
     assert hits == list(shared)
     prefills = [step for step in run.ranks[0] if step.mode == "EXTEND"]
     in_graph = {each: step.in_graph for step in prefills for each in step.positions.values()}
@@ -265,8 +270,9 @@ def test_histories_of_the_other_16_bit_type_leave_only_kda(launcher):
 
 
 def test_two_ranks_make_the_collectives_that_they_make_without_the_plugin(launcher):
+    model = glm(moe_intermediate_size=256)  # Each rank needs a whole block of scales.
     ours, stock = (
-        launcher.run(GLM, [ONE, CHUNKED], stages=each, **TWO_RANKS) for each in ("all", "off")
+        launcher.run(model, [ONE, CHUNKED], stages=each, **TWO_RANKS) for each in ("all", "off")
     )
     assert ours.table == ALL_TAKEN
     assert_same_collectives(ours, stock, layers=4)

@@ -6,14 +6,15 @@ far as the first Gated DeltaNet layer.
 
 import pytest
 
-from engines.sglang.runs import (
-    TWO_RANKS,
+from engines.harness import (
     VOCABULARY,
     SmallModel,
     assert_same_collectives,
+    assert_same_values,
     kinds_of_steps,
+    prompt,
 )
-from engines.sglang.values import assert_same_values, cold_pass, prompt
+from engines.sglang.runs import TWO_RANKS, cold_pass
 from onepass.bench.engines.models import MODELS
 from onepass.bench.engines.sglang.cases import MTP
 from onepass.engines.products import MOST_TOKENS
@@ -115,7 +116,7 @@ def test_chunks_cache_hits_and_padding_do_not_change_the_values(launcher, cold, 
     assert run.table == TAKEN
     (steps,) = run.ranks
     assert_every_layer_ran(steps)
-    hits = [reply["meta_info"]["cached_tokens"] for reply in run.replies[-len(HITS) :]]
+    hits = [reply["cached"] for reply in run.replies[-len(HITS) :]]
     assert hits == list(SHARED)
     assert "MIXED" in {step.mode for step in steps}
     kinds = kinds_of_steps(steps)

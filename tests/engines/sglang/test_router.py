@@ -2,22 +2,26 @@
 
 import pytest
 
+from engines.harness import prompt
 from engines.sglang import test_deepseek_v4, test_qwen
 from engines.sglang.runs import NO_GRAPHS, NO_PREFILL_GRAPHS, TWO_RANKS
 from engines.sglang.test_glm import ONE, glm
-from engines.sglang.values import prompt
 from onepass.bench.engines.agreement import ROUNDING_ROUTER_LIMIT, ROUTER_LIMIT
 from onepass.bench.engines.sglang.cases import MTP
 
 pytestmark = pytest.mark.heavy
 
+EIGHT_ROUTES = {"n_routed_experts": 16, "num_experts_per_tok": 8}
+
 
 @pytest.mark.parametrize(
     ("model", "options", "routes", "limit"),
     [
-        pytest.param(glm(), MTP, 9, ROUTER_LIMIT, id="a fused shared expert and drafts"),
         pytest.param(
-            glm(n_group=4, topk_group=3, norm_topk_prob=False),
+            glm(**EIGHT_ROUTES), MTP, 9, ROUTER_LIMIT, id="a fused shared expert and drafts"
+        ),
+        pytest.param(
+            glm(n_group=4, topk_group=3, norm_topk_prob=False, **EIGHT_ROUTES),
             {"disable_shared_experts_fusion": True},
             8,
             ROUTER_LIMIT,

@@ -1,8 +1,6 @@
 """Imports vLLM on the pretend GPU, and then calls each job's function in the job's folder."""
 
 import importlib
-import os
-import pkgutil
 
 from engines import harness, pretend_gpu
 from engines.vllm import stand_ins
@@ -27,17 +25,6 @@ _PRELOADED = (
 )
 
 
-def call(job):
-    """A job is "module:function", or a tuple of that and the function's arguments."""
-    function, *args = [job] if isinstance(job, str) else job
-    return pkgutil.resolve_name(function)(*args)
-
-
-def _call_in(job, folder):
-    os.chdir(folder)
-    return call(job)
-
-
 def import_engine():
     pretend_gpu.install()
     stand_ins.install()
@@ -49,4 +36,4 @@ def import_engine():
 
 if __name__ == "__main__":
     import_engine()
-    harness.serve_jobs(_call_in)
+    harness.serve_jobs(harness.call_in)

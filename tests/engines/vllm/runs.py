@@ -148,7 +148,3 @@ class Launcher(Forks):
         (replies, distances), log, ranks = self.submit(("engines.vllm.serving:serve", *arguments))
         prompts = [prompt for batch in batches for prompt in batch]
         return Run(_LINE_PREFIX.sub("", log), prompts, replies, ranks, distances)
-
-    def call(self, function, *args):
-        """Return what "module:function" returns in a process that has vLLM, but no engine."""
-        return self.submit((function, *args))[0]

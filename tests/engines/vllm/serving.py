@@ -5,7 +5,6 @@ import os
 from pathlib import Path
 
 from engines import harness, pretend_gpu
-from engines.vllm.launcher import call
 from engines.vllm.runs import Step
 from onepass.bench.engines.probe import Setup
 from onepass.bench.engines.vllm.models import MODELS
@@ -101,7 +100,7 @@ def serve(model, batches, tokens, compare, setup, environment, options):
     wrap(GPUModelRunner, "initialize_kv_cache", _list_pools)
     Diary()
     for job in setup:
-        call(job)
+        harness.call(job)
     engine = LLM(str(Path.cwd()), **options)
     sampling = SamplingParams(max_tokens=tokens, temperature=0, ignore_eos=True)
     try:

@@ -70,7 +70,7 @@ def _start(kind: type[Engine], setup: Setup, folder: Path, log: Path) -> None:
     with log.open("a") as file:
         for stream in (1, 2):
             os.dup2(file.fileno(), stream)
-    faulthandler.enable()
+    faulthandler.enable(2)  # A crash then leaves its traceback in the log.
     if setup.side != "onepass":
         os.environ[kind.plugin.switch] = "off"
     setup.model.write_config(folder, setup.layers, for_comparing=setup.for_comparing)

@@ -11,6 +11,7 @@ from onepass.bench.engines.vllm.layers import (
     SparseLayerComparison,
 )
 from onepass.bench.engines.vllm.routes import RouterComparison
+from onepass.engines.vllm import when_pools_are_bound
 from onepass.engines.vllm.planning import PLUGIN
 from onepass.engines.vllm.runner import runners
 
@@ -32,23 +33,19 @@ class WorkerProbe(Probe):
         from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
         from vllm.v1.worker.worker_base import WorkerWrapperBase
 
-        bind_pools, execute = (
-            WorkerWrapperBase.initialize_from_config,
-            WorkerWrapperBase.execute_model,
-        )
-
-        def bind_pools_and_add_runners(wrapper: Any, *args: Any, **kwargs: Any) -> None:
-            bind_pools(wrapper, *args, **kwargs)
-            for runner in runners(wrapper.worker.model_runner):
-                self.add_runner(runner, is_draft=runner.is_draft)
-                if self.setup.both_ways:
-                    self.compare_stages(runner)
+        execute = WorkerWrapperBase.execute_model
 
         def count_and_execute(wrapper: Any, batch: Any) -> Any:
             self.count(batch.total_num_scheduled_tokens, len(batch.num_scheduled_tokens))
             return execute(wrapper, batch)
 
         DummyModelLoader.load_weights = lambda _loader, model, *_: self.draw_weights(model)
-        WorkerWrapperBase.initialize_from_config = bind_pools_and_add_runners
+        when_pools_are_bound(self._add_runners)
         if self.setup.both_ways:
             WorkerWrapperBase.execute_model = count_and_execute
+
+    def _add_runners(self, worker: Any) -> None:
+        for runner in runners(worker.model_runner):
+            self.add_runner(runner, is_draft=runner.is_draft)
+            if self.setup.both_ways:
+                self.compare_stages(runner)
