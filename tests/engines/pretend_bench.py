@@ -1,21 +1,18 @@
 """Runs ``onepass bench --engine`` in a process that has an engine on the pretend GPU."""
 
-import io
 import json
 import multiprocessing
 import tempfile
 from collections import Counter
-from contextlib import redirect_stderr, redirect_stdout
 from dataclasses import replace
 from pathlib import Path
-from types import SimpleNamespace
 
 from engines import pretend_gpu
 from engines.harness import VOCABULARY
 from engines.pretend_gpu import returning
 from onepass import cli
 from onepass.bench import command
-from onepass.bench.engines import engine, probe, record, worker
+from onepass.bench.engines import engine, probe, record
 
 
 def with_config(model, config):
@@ -45,17 +42,14 @@ def _profile(run):
 
 
 def bench(*arguments):
-    """Return the command's exit status, what it prints, and any ``record.json`` that it writes."""
+    """Return the command's exit status, and any ``record.json`` that it writes."""
     command.cuda_problem = returning(None)
     # Forked workers keep the pretend GPU.
-    worker.multiprocessing = SimpleNamespace(
-        get_context=returning(multiprocessing.get_context("fork")), util=multiprocessing.util
-    )
+    multiprocessing.get_context = returning(multiprocessing.get_context("fork"))
     tempfile.tempdir = str(Path.cwd())
     engine._TOKEN_IDS = range(2, VOCABULARY)
     probe.profile = _profile
     record.measure_read_rate = returning(1e6)
-    with redirect_stdout(io.StringIO()) as output, redirect_stderr(output):
-        status = cli.main(["bench", *arguments])
+    status = cli.main(["bench", *arguments])
     path = Path("record.json")
-    return status, output.getvalue(), json.loads(path.read_text()) if path.exists() else None
+    return status, json.loads(path.read_text()) if path.exists() else None

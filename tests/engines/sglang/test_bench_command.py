@@ -11,8 +11,8 @@ def bench(launcher, *arguments, **options):
     """Run the command on four narrow layers, and return its record."""
     arguments = [*arguments, "--layers", "4", "--json", "record.json"]
     job = "engines.sglang.bench_command:bench", GLM.config, arguments, options
-    status, output, record = launcher.call(*job)
-    assert status == 0, output
+    (status, record), log, _ = launcher.submit(job)
+    assert status == 0, log
     return record
 
 

@@ -74,14 +74,21 @@ def _start(kind: type[Engine], setup: Setup, folder: Path, log: Path) -> None:
     if setup.side != "onepass":
         os.environ[kind.plugin.switch] = "off"
     setup.model.write_config(folder, setup.layers, for_comparing=setup.for_comparing)
+    # A worker process skips atexit, and would wait forever for the engine's own processes, or for
+    # those that a failed start has left.
+    multiprocessing.util.Finalize(None, _kill_children, exitpriority=0)
     _engine = kind(setup, folder)
-    # A worker process skips atexit, and would wait for the engine's own processes forever.
-    multiprocessing.util.Finalize(None, _engine.close, exitpriority=0)
+    multiprocessing.util.Finalize(None, _engine.close, exitpriority=1)
 
     # An engine may only log a plugin's failure, and go on without it.
     stages = _engine.status()
     if setup.side != "stock" and not stages["taken"]:
         raise EngineError(f"onepass took no stage: {stages['left'] or 'the plugin did not load'}")
+
+
+def _kill_children() -> None:
+    for child in multiprocessing.active_children():
+        child.kill()
 
 
 def _apply(function: Callable[[Any], _T]) -> _T:
