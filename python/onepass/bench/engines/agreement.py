@@ -60,7 +60,7 @@ class Finding(NamedTuple):
 
     def __str__(self) -> str:
         figure = f"{self.distance:8.2%} in the {self.statistic} of {self.rows} rows"
-        return f"{self.scenario:28}{self.subject:21}{figure}{'' if self.holds else ': FAILED'}"
+        return f"{self.scenario:28}{self.subject:22}{figure}{'' if self.holds else ': FAILED'}"
 
     @property
     def holds(self) -> bool:
@@ -90,12 +90,12 @@ def compare(
         stock, both, *drafting = [worker.submit(_run_scenarios) for worker in workers]
         yield from dict.fromkeys(line for wait in statuses for line in kind.left_stages(wait()))
         for scenario, ours in zip(_SCENARIOS, both(), strict=True):
-            yield from _stage_findings(model, scenario.name, ours)
+            yield from _stage_findings(kind, model, scenario.name, ours)
         for scenario, ours, theirs in zip(_SCENARIOS, both(), stock(), strict=True):
             yield _logits_finding(scenario.name, ours, theirs)
         for wait in drafting:
             for scenario, ours in zip(_SCENARIOS, wait(), strict=True):
-                yield from _stage_findings(model, f"{scenario.name}, drafts", ours)
+                yield from _stage_findings(kind, model, f"{scenario.name}, drafts", ours)
 
 
 def _run_scenarios(engine: Engine) -> list[_Outcome]:
@@ -109,13 +109,15 @@ def _run_scenarios(engine: Engine) -> list[_Outcome]:
     return outcomes
 
 
-def _stage_findings(model: Model, scenario: str, outcome: _Outcome) -> Iterator[Finding]:
+def _stage_findings(
+    kind: type[Engine], model: Model, scenario: str, outcome: _Outcome
+) -> Iterator[Finding]:
     router_limit = ROUNDING_ROUTER_LIMIT if model.rounds_logits else ROUTER_LIMIT
-    limits = {"experts": EXPERTS_LIMIT, "router": router_limit}
+    limits = dict.fromkeys(kind.expert_stages, EXPERTS_LIMIT) | {"router": router_limit}
     for subject, distance in outcome.distances.items():
         limit = limits.get(stage := subject.removeprefix("draft ").split()[0], STAGE_LIMIT)
         yield Finding(scenario, subject, distance["rows"], distance["worst"], limit)
-        if stage == "experts":
+        if stage in kind.expert_stages:
             yield Finding(
                 scenario, subject, distance["rows"], distance["mean"], STAGE_LIMIT, "mean"
             )

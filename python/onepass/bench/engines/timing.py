@@ -98,7 +98,7 @@ def _measure_group(
                 yield f"Profiling {side}"  # The profiler goes last, as it slows later launches.
                 own.profiles = {case: worker.submit(partial(_profile, case))() for case in cases}
                 enter_figures()
-                yield f"Stopping {side}"
+                yield f"Profiled {side}"
 
 
 def _figures(kind: type[Engine], case: Case, stock: _Measured, ours: _Measured) -> Figures:

@@ -11,6 +11,7 @@ from onepass.bench.engines.models import glm, qwen
 _GLM_KEYS = {
     "indexer_rope_interleave": True,
     "mla_use_nope": True,
+    "moe_router_dtype": "float32",
     "num_nextn_predict_layers": 1,
     "scoring_func": "sigmoid",
     "topk_method": "noaux_tc",
