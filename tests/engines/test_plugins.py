@@ -14,8 +14,7 @@ import torch
 
 import onepass
 from onepass import cli, info
-from onepass.engines import plugin, sglang, stage, vllm
-from onepass.engines.sglang import products
+from onepass.engines import plugin, products, sglang, stage, vllm
 from onepass.engines.sglang.options import unknown_options
 from onepass.engines.sglang.planning import PLUGIN
 

@@ -76,14 +76,10 @@ class Plugin(ABC):
             raise ValueError(f"{self.switch}: expected off, all or some of {known}, got {value!r}")
         return names
 
-    def is_asked_for(self) -> bool:
-        """Return whether the environment overrides the default stages."""
-        return self._setting() not in _DEFAULTS
-
     def gpu_problem(self, stage: str, index: int) -> str | None:
         """Return why a usable GPU leaves a stage to the engine, or None."""
         capability = compute_capability(index)
-        if stage in self.default_stages(capability) or self.is_asked_for():
+        if stage in self.default_stages(capability) or self._setting() not in _DEFAULTS:
             return None
         return f"not known to be faster on sm_{capability}; {self.switch} can ask for it"
 
