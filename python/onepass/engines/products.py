@@ -107,14 +107,12 @@ def takes_head(x: Tensor, head: Any, bias: Tensor | None) -> bool:
 
     A draft model may get its head from the target after start-up, so each call is judged.
     """
-    is_plain = type(getattr(head, "quant_method", None)).__name__ in _PLAIN_HEADS
-    return is_plain and bias is None and takes(x) and can_multiply(x, getattr(head, "weight", None))
-
-
-def can_multiply(x: Tensor, weight: object) -> bool:
-    """Return whether this is a 16-bit parameter that `linear` can read beside these tokens."""
+    if not takes(x) or bias is not None:
+        return False
+    weight = getattr(head, "weight", None)
     return (
-        isinstance(weight, nn.Parameter)
+        type(getattr(head, "quant_method", None)).__name__ in _PLAIN_HEADS
+        and isinstance(weight, nn.Parameter)
         and (weight.dtype, weight.device) == (x.dtype, x.device)
         and has_readable_rows(weight)
     )

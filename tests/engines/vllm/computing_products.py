@@ -10,23 +10,18 @@ from types import SimpleNamespace
 import torch
 
 from engines import pretend_gpu, pretend_triton
-from engines.pretend_gpu import returning
 from engines.vllm import serving, stand_ins
 
 _FUSED_MOE = "vllm.model_executor.layers.fused_moe"
 
 
-def run_products(has_deep_gemm=True):
-    """The engine uses DeepGEMM only if it finds a compiler, so the caller decides that."""
+def run_products():
+    """Replace the kernels that those layers call."""
     from vllm.utils import deep_gemm
 
     os.environ["VLLM_USE_FUSED_MOE_GROUPED_TOPK"] = "0"
-    deep_gemm._deep_gemm_nvcc_path = returning("nvcc" if has_deep_gemm else None)
-    deep_gemm._nvcc_version = returning(None)
     deep_gemm._lazy_init()  # It binds the package's functions only while none is bound.
     deep_gemm._fp8_gemm_nt_impl = _multiply_as_deep_gemm
-    for question in (deep_gemm.is_deep_gemm_supported, deep_gemm.is_deep_gemm_e8m0_used):
-        question.cache_clear()
     stand_ins.replace(_REPLACED)
     pretend_triton.interpret("_fused_eh_norm_kernel")
 
@@ -42,7 +37,7 @@ def _draw_weights_and_inputs(draw, probe, model):
     draw(probe, model)
     for name, module in model.named_modules():
         is_alone = isinstance(module, LinearBase) and ".mlp." not in name
-        if is_alone or name.endswith((".mlp", "logits_processor")):
+        if is_alone or name.endswith((".mlp", "logits_processor")) or hasattr(module, "eh_proj"):
             module.register_forward_pre_hook(_draw_input)
         elif type(module).__name__ == "ParallelLMHead":
             module.weight.normal_(0, 0.02)
@@ -50,8 +45,9 @@ def _draw_weights_and_inputs(draw, probe, model):
 
 def _draw_input(_module, args):
     """The values are so large that a SwiGLU's limit matters."""
-    for x in filter(torch.is_tensor, args):
-        x.normal_(0, 16)
+    for x in args:
+        if torch.is_tensor(x) and x.is_floating_point():
+            x.normal_(0, 16)
 
 
 def _quantize(x, codes, scales, group_size, _floor, _least, _most, ue8m0, *_):
@@ -72,7 +68,8 @@ def _activate(out, gate_up, limit=torch.inf, *_):
     out.copy_(SiluAndMul.forward_native(clamped))
 
 
-def _activate_and_quantize(codes, gate_up, scales, group_size, *_):
+def _activate_and_quantize(*args, **kwargs):
+    codes, gate_up, scales, group_size, *_ = *args, *kwargs.values()
     activations = torch.empty(codes.shape)
     _activate(activations, gate_up.float())
     _quantize(activations, codes, scales, group_size, None, None, None, False)
