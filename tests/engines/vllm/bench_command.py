@@ -1,10 +1,11 @@
 """Runs ``onepass bench --engine vllm`` at small sizes, in a fork of the launcher's process."""
 
 import json
+import os
 
 from engines import pretend_bench
+from engines.vllm import computing_products, glm_kernels
 from onepass.bench.engines import agreement, timing
-from onepass.bench.engines.agreement import Scenario
 from onepass.bench.engines.cases import Case, Group
 from onepass.bench.engines.vllm import engine
 from onepass.bench.engines.vllm.engine import VLLM
@@ -18,16 +19,28 @@ _CASES = (
 )
 
 
-def bench(model, arguments, options, scenarios=()):
-    VLLM.models = {model.name: pretend_bench.with_config(VLLM.models[model.name], model.config)}
+def time_cases(model):
     VLLM.groups = [Group(_CASES, VLLM.groups[0].options)]
-    timing._LEAD_TOKENS = engine._PROFILED_STEPS = agreement._TOKENS = 2
-    agreement._SCENARIOS = [Scenario(*each) for each in scenarios]
+    timing._LEAD_TOKENS = engine._PROFILED_STEPS = 2
+    return _bench(model, ["--layers", "4", "--json", "record.json"], CHUNK)
+
+
+def compare(model, stages, scenarios):
+    """The engine's layers compute here, all but its KDA."""
+    glm_kernels.run_layers()
+    computing_products.run_products()
+    os.environ["ONEPASS_VLLM"] = ",".join(stages)
+    agreement._SCENARIOS, agreement._TOKENS = scenarios, 2
+    return _bench(model, ["--compare"], max(sum(each.lengths) for each in scenarios))
+
+
+def _bench(model, arguments, chunk):
+    VLLM.models = {model.name: pretend_bench.with_config(VLLM.models[model.name], model.config)}
     small = engine._graphs([2], []) | {
-        "kv_cache_memory_bytes": 2**24,
-        "max_model_len": 1024,
-        "max_num_batched_tokens": CHUNK,
+        "kv_cache_memory_bytes": 2**23,
+        "max_model_len": 512,
+        "max_num_batched_tokens": chunk,
         "max_num_seqs": 2,
     }
-    options = json.dumps(small | options)
+    options = json.dumps(small)
     return pretend_bench.bench("--engine", "vllm", *arguments, "--engine-options", options)

@@ -41,6 +41,8 @@ _GLM = replace(glm.MODEL, config=_glm_config)
 _QWEN = replace(
     qwen.QWEN3_5,
     config=_qwen_config,
+    # Its states are then as in the other engines. They would have the activations' type.
+    options={"mamba_ssm_cache_dtype": "float32"},
     after_stages=_in_each_layer(qwen.QWEN3_5.after_stages, FEWEST_LAYERS),
 )
 MODELS = {model.name: model for model in (_GLM, _QWEN)}
