@@ -7,11 +7,8 @@ import torch
 from torch import Tensor
 
 from onepass.engines import products
-from onepass.engines.products import MOST_FUSED_TOKENS, MOST_TOKENS, takes
 from onepass.engines.stage import Hook, UnservedError, require_stock
 from onepass.projection import linear
-
-__all__ = ["MOST_FUSED_TOKENS", "MOST_TOKENS", "takes"]
 
 # Each of these quantises a token in groups of 128, and leaves the weights as they were loaded.
 _BLOCK_PRODUCTS = (
