@@ -44,11 +44,8 @@ CASES = {
     "offloaded weights": (QWEN, {"cpu_offload_gb": 1}, "offload_config.uva.cpu_offload_gb"),
     "a trainer": (QWEN, {"weight_transfer_config": {"backend": "ipc"}}, "weight_transfer_config"),
     "other drafts": (QWEN, {"speculative_config": NGRAM}, "speculative_config.method"),
-    "specialised decodes": (
-        GLM,
-        {"additional_config": {"decode_backend": "latency_specialized"}},
-        "additional_config.decode_backend",
-    ),
+    "no specialized decode": (GLM, {"additional_config": {"decode_backend": "stock"}}, None),
+    "a specialized decode": (GLM, {"kernel_config": {"monokernel": True}}, None),
     "a new option": (GLM, {"additional_config": {"new": 1}}, "additional_config.new"),
     # These two set variables of the environment.
     "batch invariance": (QWEN, {"VLLM_BATCH_INVARIANT": "1"}, "VLLM_BATCH_INVARIANT"),

@@ -61,6 +61,16 @@ def bypass_traced_hooks():
     plugin.install = install
 
 
+def specialize_decodes():
+    """Give the small model the engine's own loop, without the kernels that are for real widths."""
+    from vllm.models.glm5next.common import model
+    from vllm.models.glm5next.nvidia.specialized_decode import policy, runtime
+
+    no_kernels = tuple(dict.fromkeys(policy.DEFAULT, "").items())
+    config = runtime.DecodeConfig(2048, 1, (2,), no_kernels)
+    model.specialized_decode_config = pretend_gpu.returning(config)
+
+
 def test_the_default_start_up_takes_every_stage_into_both_kinds_of_graph(launcher):
     """By default the engine warms up with few blocks committed, and then binds its pools anew."""
     setup = ["engines.vllm.address_space:install", f"{HERE}:forbid_copies_of_weights"]
@@ -74,6 +84,17 @@ def test_the_default_start_up_takes_every_stage_into_both_kinds_of_graph(launche
     assert (prefill.graph, prefill.in_graph, prefill.delta_in_graph) == ("PIECEWISE", True, False)
     assert (decode.graph, decode.delta_in_graph) == ("FULL", True)
     assert decode.last_product.isfinite().all()
+
+
+def test_a_specialized_decode_keeps_its_batches(launcher):
+    batches = [[prompt(65, seed=0)], [prompt(64, seed=1)]]
+    options = SHORT_CHUNKS | {"compilation_config": {"cudagraph_capture_sizes": [2]}}
+    run = launcher.run(GLM, batches, tokens=2, setup=[f"{HERE}:specialize_decodes"], **options)
+    assert "specialized decode captures 2-token steps" in run.log
+    assert all("specialized decode" in who for who in run.table.values())
+    longer, *others = run.ranks[0]
+    assert set(longer.operations) == {"delta_mixer", "hyper_connection", "moe", "sparse_attention"}
+    assert [step.operations for step in others] == [{}] * 3
 
 
 def test_two_ranks_make_the_collectives_of_an_engine_that_asks_for_nothing(launcher):

@@ -131,6 +131,7 @@ _ANY_VALUE = (
     "kernel_config.ir_op_priority",
     "kernel_config.linear_backend*",
     "kernel_config.moe_backend",
+    "kernel_config.monokernel",
     "kernel_config.sparse_indexer_topk_backend",
     "speculative_config.attention_backend",
     "speculative_config.kv_cache_dtype",
@@ -138,7 +139,7 @@ _ANY_VALUE = (
 )
 
 _SOME_VALUES: Values = {
-    "additional_config.decode_backend": ("auto",),
+    "additional_config.decode_backend": ("auto", "latency_specialized", "stock"),
     "parallel_config.all2all_backend": ("allgather_reducescatter",),
     "parallel_config.enable_batch_sharded_sampling": (False,),
     "speculative_config.draft_decode_context_parallel_size": (1,),

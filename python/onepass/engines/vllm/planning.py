@@ -7,7 +7,7 @@ from typing_extensions import override
 
 from onepass.engines.plugin import Plugin
 from onepass.engines.stage import Family, Plan, UnservedError
-from onepass.engines.vllm import glm, qwen
+from onepass.engines.vllm import glm, qwen, specialized
 from onepass.engines.vllm.options import unknown_options
 from onepass.engines.vllm.runner import Runner
 
@@ -44,13 +44,18 @@ class _VLLM(Plugin):
         from vllm.config import set_current_vllm_config
 
         with set_current_vllm_config(runner.config):
-            return super().plan(runner, chosen)
+            plan = super().plan(runner, chosen)
+        if specialized.is_on(runner):
+            for hooks in plan.taken.values():
+                hooks[:] = map(specialized.confine, hooks)
+        return plan
 
     @override
     def _require_known(self, runner: Runner, family: Family, stage: str) -> None:
         from vllm.v1.worker.gpu.cudagraph_utils import has_compiled_submodule
 
         super()._require_known(runner, family, stage)
+        specialized.require_room(runner, stage)
         if has_compiled_submodule(runner.model) and stage not in _BEHIND_CUSTOM_OPS:
             raise UnservedError("compiled; VLLM_USE_BREAKABLE_CUDAGRAPH=1 turns compilation off")
 
