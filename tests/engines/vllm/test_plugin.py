@@ -2,6 +2,8 @@
 
 import inspect
 import traceback
+from functools import partial
+from itertools import product
 
 import pytest
 import torch
@@ -61,6 +63,18 @@ def bypass_traced_hooks():
     plugin.install = install
 
 
+def run_tuning_batches():
+    """FlashInfer's tuning runs the hooked model on dummy batches, with and without their tables."""
+    from vllm.v1.worker import gpu_worker
+
+    def tune(worker):
+        run = partial(worker.model_runner._dummy_run, is_profile=True, randomize_inputs=True)
+        for tokens, skip_attn in product((4, 66), (True, False)):
+            run(tokens, skip_attn=skip_attn)
+
+    gpu_worker.kernel_warmup = tune
+
+
 def specialize_decodes():
     """Give the small model the engine's own loop, without the kernels that are for real widths."""
     from vllm.models.glm5next.common import model
@@ -73,7 +87,8 @@ def specialize_decodes():
 
 def test_the_default_start_up_takes_every_stage_into_both_kinds_of_graph(launcher):
     """By default the engine warms up with few blocks committed, and then binds its pools anew."""
-    setup = ["engines.vllm.address_space:install", f"{HERE}:forbid_copies_of_weights"]
+    setup = [f"{HERE}:forbid_copies_of_weights", f"{HERE}:run_tuning_batches"]
+    setup.append("engines.vllm.address_space:install")
     options = SHORT_CHUNKS | {"compilation_config": {"cudagraph_capture_sizes": [2, 8]}}
     run = launcher.run(
         GLM, [[prompt(5, seed=0)]], setup=setup, kv_cache_memory_bytes=None, **options
