@@ -4,6 +4,9 @@ import contextlib
 import itertools
 import json
 import math
+import multiprocessing
+import tempfile
+import time
 from types import SimpleNamespace
 from xml.etree import ElementTree
 
@@ -12,11 +15,12 @@ import torch
 
 from onepass import cli
 from onepass.bench import command
-from onepass.bench.engines import agreement, chart, profile, tables, timing
+from onepass.bench.engines import agreement, chart, profile, tables, timing, worker
 from onepass.bench.engines.both_ways import Comparison, row_distances
 from onepass.bench.engines.command import print_distances, print_sweep, print_times
 from onepass.bench.engines.engine import EngineError, Reply, merge_options
 from onepass.bench.engines.models import MODELS
+from onepass.bench.engines.probe import Setup
 from onepass.bench.engines.routes import rank_gaps
 from onepass.bench.engines.sglang import sweep
 from onepass.bench.engines.sglang.engine import SGLang
@@ -363,6 +367,29 @@ def test_glms_floors_count_what_a_step_reads():
     assert many["Indexer"] == 256 * 11 * 2048 * 132
 
 
+class Broken(VLLM):
+    def __init__(self, _setup, _folder):
+        multiprocessing.get_context().Process(target=time.sleep, args=[30]).start()
+        self.load_kernels()
+
+    def load_kernels(self):
+        raise KeyError("sm_90")
+
+
+def test_a_failed_start_names_its_cause_and_leaves_no_process(monkeypatch, tmp_path):
+    fork = multiprocessing.get_context("fork")  # It saves importing torch again.
+    monkeypatch.setattr(multiprocessing, "get_context", lambda *_: fork)
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    start = time.monotonic()
+    with (
+        pytest.raises(EngineError, match=r"(?s)in load_kernels.*KeyError: 'sm_90'"),
+        worker.start_engines(Broken, [Setup("stock", MODELS["glm"], 4)]) as (only,),
+    ):
+        only.submit(worker.status)()
+    assert time.monotonic() - start < 25
+    assert "in load_kernels" in next(tmp_path.glob("onepass-vllm-stock-*/log")).read_text()
+
+
 def describe_origin(layers, options):
     return {"gpu": "Test GPU", "date": "2000-01-01", "layers": layers, "options": options}
 
@@ -374,9 +401,9 @@ def started(monkeypatch):
 
     def start_engines(_kind, setups):
         started.extend(setups)
-        return contextlib.nullcontext([worker(setup.side) for setup in setups])
+        return contextlib.nullcontext([stand_in(setup.side) for setup in setups])
 
-    def worker(side):
+    def stand_in(side):
         kernel, count = ("nvjet_tst", 7) if side == "stock" else ("linear_few_tokens", 3)
         answers = {
             timing._time: 1000.0,

@@ -88,12 +88,14 @@ def compare(
     with start_engines(kind, setups) as workers:
         statuses = [worker.submit(status) for worker in workers[1:]]
         stock, both, *drafting = [worker.submit(_run_scenarios) for worker in workers]
-        yield from dict.fromkeys(line for wait in statuses for line in kind.left_stages(wait()))
+        yield from (left := kind.left_stages(statuses[0]()))
         for scenario, ours in zip(_SCENARIOS, both(), strict=True):
             yield from _stage_findings(kind, model, scenario.name, ours)
         for scenario, ours, theirs in zip(_SCENARIOS, both(), stock(), strict=True):
             yield _logits_finding(scenario.name, ours, theirs)
-        for wait in drafting:
+        # This comes last, so that an engine which fails with drafts hides no other finding.
+        for stages, wait in zip(statuses[1:], drafting, strict=True):
+            yield from (line for line in kind.left_stages(stages()) if line not in left)
             for scenario, ours in zip(_SCENARIOS, wait(), strict=True):
                 yield from _stage_findings(kind, model, f"{scenario.name}, drafts", ours)
 

@@ -173,6 +173,8 @@ def _profile(case: Case, engine: Engine) -> list[Profile]:
     if not case.steps:
         return measured["profiles"]
     whole = [(step, counts) for step, counts in measured["profiles"] if step[0] == case.requests]
+    if not whole:
+        raise EngineError(f"{case.name}: no profiled step had all {case.requests} requests")
     return [sorted(whole, key=lambda each: sum(each[0][1].values()))[len(whole) // 2]]
 
 

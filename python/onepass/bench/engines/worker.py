@@ -4,6 +4,7 @@ import faulthandler
 import multiprocessing.util
 import os
 import tempfile
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor
 from contextlib import ExitStack, contextmanager
@@ -45,6 +46,8 @@ class Worker:
             self._started.result()
             return future.result()
         except Exception as error:
+            with self._log.open("a") as file:  # The cause has the worker's own traceback.
+                traceback.print_exception(error.__cause__ or error, file=file, chain=False)
             ending = "\n".join(self._log.read_text(errors="replace").splitlines()[-_LOG_LINES:])
             raise EngineError(f"{error}\nIts log is {self._log}, and ends:\n{ending}") from error
 
