@@ -20,10 +20,9 @@ import psutil
 from engines import pretend_gpu
 from engines.harness import save_steps, serve_jobs
 from engines.lightllm import stand_ins
-from engines.lightllm.runs import Step, write_model
+from engines.lightllm.runs import Step, remove_leftovers, write_model
 from onepass.bench.engines.lightllm.comparisons import COMPARISONS
 from onepass.bench.engines.lightllm.models import MODELS
-from onepass.bench.engines.lightllm.server import remove_leftovers
 from onepass.bench.engines.probe import Probe, Setup
 from onepass.engines.lightllm.launcher import hook_models
 from onepass.engines.lightllm.planning import PLUGIN

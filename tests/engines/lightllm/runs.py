@@ -4,6 +4,7 @@ import json
 import re
 import socket
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import torch
 
@@ -84,6 +85,12 @@ def write_model(folder, model, options):
         places = {"model_dir": folder, "port": free.getsockname()[1]}
     places["quant_cfg"] = write_formats(folder, model.quant_type)
     return list(command_line(OPTIONS | places | options))
+
+
+def remove_leftovers(name):
+    """A killed server leaves shared memory, locks and sockets, each with its unique name."""
+    for path in (*Path("/dev/shm").glob(f"*{name}*"), *Path("/tmp").glob(f"*{name}*")):
+        path.unlink(missing_ok=True)
 
 
 @dataclass

@@ -12,8 +12,7 @@ from pathlib import Path
 import httpx
 
 from engines import harness
-from engines.lightllm.runs import ENVIRONMENT, MTP, read_run, small, write_model
-from onepass.bench.engines.lightllm.server import remove_leftovers
+from engines.lightllm.runs import ENVIRONMENT, MTP, read_run, remove_leftovers, small, write_model
 
 _SECONDS = 600
 

@@ -33,7 +33,7 @@ _OPTIONS = {
     "graph_split_batch_size": 1,
     "graph_grow_step_size": 32,
     # A new request would wait for up to 30 ms, which is a large share of a prefill's time.
-    "schedule_time_interval": 0.001,
+    "schedule_time_interval": 0.005,
 }
 
 _COMPARED_GRAPHS = {"graph_max_batch_size": 8}

@@ -57,9 +57,7 @@ def _config(shared: Callable[[int], dict[str, Any]], layers: int) -> dict[str, A
 def _adapted(model: Model) -> Model:
     """The engine's norms hold their weights with the 1 already added, as the common ones do."""
     config = partial(_config, model.config)
-    return replace(
-        model, config=config, typical={}, varied={}, before_comparing=None, after_stages=()
-    )
+    return replace(model, config=config, typical={}, varied={}, after_stages=())
 
 
-MODELS = {model.name: _adapted(model) for model in (qwen.QWEN3_5, qwen.QWEN3_NEXT)}
+MODELS = {qwen.QWEN3_5.name: _adapted(qwen.QWEN3_5)}

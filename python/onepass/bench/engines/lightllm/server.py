@@ -13,7 +13,6 @@ from contextlib import closing, suppress
 from functools import partial
 from http import HTTPStatus
 from http.client import HTTPConnection
-from pathlib import Path
 from typing import Any
 
 from torch import distributed
@@ -77,13 +76,6 @@ def command_line(options: Mapping[str, Any]) -> Iterator[str]:
             yield from map(str, value if isinstance(value, list) else [value])
 
 
-def remove_leftovers(name: str) -> None:
-    """Remove the shared memory, locks and sockets that the server of this unique name has left."""
-    for folder in ("/dev/shm", "/tmp"):
-        for path in Path(folder).glob(f"*{name}*"):
-            path.unlink(missing_ok=True)
-
-
 def _run_front(arguments: Sequence[str], prepare: Callable[[], None]) -> None:
     os.environ.update(_ENVIRONMENT)
     from lightllm.utils.start_utils import kill_recursive, process_manager
@@ -104,8 +96,6 @@ def _run_front(arguments: Sequence[str], prepare: Callable[[], None]) -> None:
     finally:  # After a failed start, the front would wait for the processes that did start.
         for child in multiprocessing.active_children():
             kill_recursive(child)
-        if name := os.environ.get("LIGHTLLM_UNIQUE_SERVICE_NAME_ID"):
-            remove_leftovers(name)
 
 
 def _end_after(worker_id: Any) -> None:
