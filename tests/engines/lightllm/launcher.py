@@ -18,9 +18,9 @@ from pkgutil import resolve_name
 import psutil
 
 from engines import pretend_gpu
-from engines.harness import save_steps, serve_jobs
+from engines.harness import call_in, save_steps, serve_jobs
 from engines.lightllm import stand_ins
-from engines.lightllm.runs import Step, remove_leftovers, write_model
+from engines.lightllm.runs import Job, Step, remove_leftovers, write_model
 from onepass.bench.engines.lightllm.comparisons import COMPARISONS
 from onepass.bench.engines.lightllm.models import MODELS
 from onepass.bench.engines.probe import Probe, Setup
@@ -187,7 +187,7 @@ def main():
     ports = resolve_name("lightllm.utils.shm_port_args.ShmPortArgs")  # No fork may share its lock.
     os.register_at_fork(after_in_child=lambda: setattr(ports, "_instance", None))
     gc.freeze()  # The engine collects garbage after each pass of its warm-up.
-    serve_jobs(serve)
+    serve_jobs(lambda job, folder: (serve if isinstance(job, Job) else call_in)(job, folder))
 
 
 if __name__ == "__main__":

@@ -71,7 +71,8 @@ def hooks(runner: Any) -> list[Hook]:
         layer = Layer(stock, weights, layer)
         for norm in (weights.att_norm_weight_, weights.ffn_norm_weight_):
             require_stock(norm, "NoTpGEMMANormWeight")
-            require_support(layer.bind(*norm.weight.new_empty((2, 1, norm.dim)), norm))
+            x, stream = norm.weight.new_empty((2, 1, norm.dim))
+            require_support(layer.bind(x, stream, norm))
         for name, attention in _PASSES.items():
             result.append(Hook(stock, name, partial(Layer.forward, layer, attention)))
     return result

@@ -26,7 +26,7 @@ _OPTIONS = {
     "chunked_prefill_size": CHUNK,
     "max_req_total_len": 40960,
     "max_total_token_num": 2**17,
-    "running_max_req_size": 32,
+    "running_max_req_size": 40,  # Those of the batch before are let go of a little later.
     "linear_att_cache_size": 32,
     # These leave two graphs: that of one request, and that of the largest batch.
     "graph_max_batch_size": 32,

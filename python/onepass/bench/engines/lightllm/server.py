@@ -125,7 +125,8 @@ def _prepare_worker(worker_id: Any, prepare: Callable[[], None]) -> None:
 
     def join_alone(backend: str, **_: object) -> None:
         """PyTorch's own store would listen on every address too, and one rank needs none."""
-        join(backend, store=distributed.HashStore(), rank=0, world_size=1)
+        store = distributed.HashStore()  # type: ignore[attr-defined]
+        join(backend, store=store, rank=0, world_size=1)
 
     def end_worker(failure: threading.ExceptHookArgs) -> None:
         """The engine's loop runs in threads, whose failure the worker would outlive."""
