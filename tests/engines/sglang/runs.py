@@ -17,7 +17,7 @@ _OPTIONS = {
     "chunked_prefill_size": 1024,
     "context_length": 2048,
     "cuda_graph_bs_decode": [2],
-    "cuda_graph_bs_prefill": [32, 128, 320],
+    "cuda_graph_bs_prefill": [32],
     "enable_multimodal": False,
     "grammar_backend": "none",
     "kv_cache_dtype": "bfloat16",

@@ -149,7 +149,7 @@ def assert_lists_name_their_requests_rows(steps):
 
 
 def test_every_stage_runs_in_graphs_and_outside_them(launcher):
-    run = launcher.run(GLM, [ONE, TWO, THREE, CHUNKED])
+    run = launcher.run(GLM, [ONE, TWO, THREE, CHUNKED], cuda_graph_bs_prefill=[32, 128])
     assert run.table == ALL_TAKEN
     (steps,) = run.ranks
     assert_every_layer_ran(steps)
@@ -164,7 +164,7 @@ def test_every_stage_runs_in_graphs_and_outside_them(launcher):
 def test_chunks_cache_hits_and_padding_do_not_change_the_values(launcher):
     firsts, seconds, shared = zip(*HITS.values(), strict=True)
     batches = [TWO, THREE, MIXED, *([text] for text in firsts + seconds)]
-    run = launcher.run(GLM, batches, enable_mixed_chunk=True)
+    run = launcher.run(GLM, batches, enable_mixed_chunk=True, cuda_graph_bs_prefill=[32, 128, 320])
     assert "MIXED" in {step.mode for step in run.ranks[0]}
     hits = [reply["cached"] for reply in run.replies[-len(HITS) :]]
     assert hits == list(shared)
@@ -175,7 +175,7 @@ def test_chunks_cache_hits_and_padding_do_not_change_the_values(launcher):
 
 
 def test_drafts_are_verified_and_the_rejected_ones_forgotten(launcher):
-    run = launcher.run(GLM, [ONE, TWO, THREE], **MTP)
+    run = launcher.run(GLM, [ONE, TWO, THREE], cuda_graph_bs_prefill=[32, 128], **MTP)
     assert run.table == ALL_TAKEN | {"tables": "SGLang: untried with drafts"}
     (steps,) = run.ranks
     assert_every_layer_ran(steps)
