@@ -104,6 +104,7 @@ def test_a_mistake_ends_the_command(package, monkeypatch, capsys, switch, status
     ("options", "unknown"),
     [
         ({"tp": 8, "mtp_mode": "eagle_with_att", "run_mode": "normal"}, []),
+        ({"nnodes": 2, "child_ips": ["node1"]}, []),
         ({"run_mode": "decode", "enable_rl": True}, ["--run_mode", "--enable_rl"]),
         ({"enable_decode_microbatch_overlap": True}, ["--enable_decode_microbatch_overlap"]),
         ({"mtp_mode": "eagle_no_att"}, ["--mtp_mode"]),

@@ -63,6 +63,7 @@ _ANY_VALUE = (
     "max_total_token_num",
     "mem_fraction",
     # Ranks. Each of them still sees every token of its batch.
+    "child_ips",  # The first of several nodes adds the others' addresses.
     "config_server_*",
     "disable_*_allreduce",
     "dp",
