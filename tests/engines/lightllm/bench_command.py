@@ -8,6 +8,8 @@ from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
+import torch
+
 from engines import pretend_bench, pretend_triton
 from engines.lightllm import computing, runs
 from engines.pretend_gpu import returning
@@ -15,6 +17,7 @@ from onepass.bench.engines import agreement, timing
 from onepass.bench.engines.cases import Case, Group
 from onepass.bench.engines.lightllm import probe
 from onepass.bench.engines.lightllm.engine import LightLLM
+from onepass.bench.engines.probe import Setup
 
 _CASES = (
     Case("prefill", requests=1, length=40, runs=1),
@@ -33,6 +36,34 @@ def compare(model, stages, scenarios):
     os.environ["ONEPASS_LIGHTLLM"] = ",".join(stages)
     agreement._SCENARIOS, agreement._TOKENS = scenarios, 2
     return _bench(model, "--compare")
+
+
+def expert_tiles(autotune_level):
+    """Return the tiles of the whole model's two products, in FP8 and in 16 bits, or None."""
+    from lightllm.common.basemodel.triton_kernel.fused_moe.grouped_fused_moe import grouped_matmul
+    from lightllm.utils.envs_utils import get_triton_autotune_level
+
+    os.environ["LIGHTLLM_TRITON_AUTOTUNE_LEVEL"] = str(autotune_level)
+    get_triton_autotune_level.cache_clear()
+    model = LightLLM.models["qwen3.5"]
+    probe.WorkerProbe(Setup("stock", model, model.layers), driver=None).register()
+    grouped_matmul.fn = lambda run_config=None, **_: run_config
+    text = model.config(model.layers)["text_config"]
+    hidden, width = text["hidden_size"], text["moe_intermediate_size"]
+    experts, routes = text["num_experts"] + 1, text["num_experts_per_tok"] + 1  # One is shared.
+    empty = partial(torch.empty, dtype=torch.bfloat16, device="meta")
+    return [
+        grouped_matmul(
+            token_inputs=empty(8192, columns),
+            expert_weights=empty(experts, rows, columns),
+            topk_num=1 if is_down else routes,
+            out=empty(8192, rows),
+            mul_routed_weight=is_down,
+            use_fp8_w8a8=is_fp8,
+        )
+        for is_fp8 in (True, False)
+        for is_down, rows, columns in ((False, 2 * width, hidden), (True, hidden, width))
+    ]
 
 
 def _bench(model, *arguments):

@@ -21,6 +21,12 @@ def test_both_sides_are_timed_and_their_own_passes_profiled(launcher):
         assert case["stage_launches"]["Linear attention"] == passes
 
 
+def test_stocks_experts_are_timed_on_tuned_tiles_unless_it_is_to_tune_them(launcher):
+    borrowed, to_tune = (launcher.submit((f"{HERE}:expert_tiles", level))[0] for level in (0, 1))
+    assert all(tiles["num_stages"] > 1 for tiles in borrowed)  # The engine's fallback has one.
+    assert to_tune == [None] * 4
+
+
 def test_stages_and_logits_are_compared_with_and_without_drafts(launcher):
     model, stages = small("qwen3.5", num_hidden_layers=2), ["norms", "linear", "mtp"]
     scenarios = [

@@ -48,7 +48,7 @@ def write_tokenizer(folder: Path) -> None:
 
 def _config(shared: Callable[[int], dict[str, Any]], layers: int) -> dict[str, Any]:
     config = shared(layers)
-    del config["quantization_config"]  # The engine would heed none of its exceptions.
+    del config["quantization_config"]  # The engine ignores it, and takes formats from its flags.
     text = config.get("text_config", config)
     text |= _DEFAULTS | text
     return config

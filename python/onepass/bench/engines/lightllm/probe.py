@@ -9,6 +9,7 @@ from typing import Any, Literal
 from torch import Tensor
 
 from onepass.bench.engines.lightllm.comparisons import COMPARISONS
+from onepass.bench.engines.lightllm.tuning import borrow_expert_tiles
 from onepass.bench.engines.lightllm.weights import Weights
 from onepass.bench.engines.probe import Probe, Setup
 from onepass.engines.lightllm.planning import PLUGIN
@@ -35,6 +36,8 @@ class WorkerProbe(Probe):
         from lightllm.common.basemodel import TpPartBaseModel
         from lightllm.server.router.model_infer.mode_backend.base_backend import ModeBackend
 
+        if not self.setup.for_comparing:  # The engine compiles each tile of a table as it starts.
+            borrow_expert_tiles()
         _surround(TpPartBaseModel, "load_weights", self._draw)
         _surround(TpPartBaseModel, "_autotune_warmup", self._warm_up)
         _surround(TpPartBaseModel, "forward", self._forward)
