@@ -28,6 +28,5 @@ def peek(x: Tensor, rounding: Rounding = _BY_INVERSE) -> Tensor | Quantized:
 
 def take(x: Tensor, rounding: Rounding = _BY_INVERSE) -> Tensor | Quantized:
     """Do the same for the last stage that reads them, and keep them no longer."""
-    result = peek(x, rounding)
-    _CODES.pop(x, None)
-    return result
+    codes, made_with = _CODES.pop(x, (x, rounding))
+    return codes if made_with == rounding else x

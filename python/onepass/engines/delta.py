@@ -44,6 +44,7 @@ def split_qkv(qkv: Tensor, value_heads: int) -> tuple[Tensor, Tensor, Tensor]:
 
 def split_qkvz(qkvz: Tensor, beta: Tensor, gate: Tensor) -> Projected:
     """View Gated DeltaNet's projection, which has z after those three."""
-    value_heads = beta.shape[1]
-    qkv, z = qkvz.tensor_split([-value_heads * HEAD_SIZE], 1)
-    return Projected(*split_qkv(qkv, value_heads), gate, beta, by_head(z))
+    heads, value_heads = by_head(qkvz), beta.shape[1]
+    key_heads = heads.shape[1] // 2 - value_heads
+    q, k, v, z = heads.split_with_sizes((key_heads, key_heads, value_heads, value_heads), 1)
+    return Projected(q, k, v, gate, beta, z)

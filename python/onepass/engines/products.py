@@ -57,8 +57,9 @@ class LinearLayers:
 
     def bind(self, x: Tensor, *parts: Any, **options: Any) -> partial[tuple[Tensor, ...]]:
         """Return one call for these layers or bare weights. It adds no layer's bias by itself."""
-        rounding = next((self.rounding(part, len(x)) for part in parts if is_fp8(part)), Rounding())
-        return partial(linear, x, *map(weight_of, parts), **rounding, **options)
+        if (fp8_layer := next(filter(is_fp8, parts), None)) is not None:
+            options |= self.rounding(fp8_layer, x.shape[0])
+        return partial(linear, x, *map(weight_of, parts), **options)
 
     def require_plain(self, *layers: Any) -> None:
         """Leave the stage unless one call does all that these layers' forward passes would."""
