@@ -18,6 +18,7 @@ from onepass.delta import Checkpoints, DeltaLayer, delta_mixer, delta_step
 from onepass.engines.delta import CHECKPOINT_GRID
 from onepass.engines.stage import PADDING_SLOT, UnservedError, require_stock, require_support
 from onepass.engines.vllm.runner import Runner
+from onepass.engines.vllm.step import step_metadata
 
 # These are q, k, v, the gate, beta, and z unless the output's norm is left to the engine.
 Inputs = tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor | None]
@@ -38,16 +39,6 @@ def find_modules(runner: Runner, class_name: str, *methods: str) -> list[Any]:
     return modules
 
 
-def between_graphs(function: Callable[..., None], *tensors: Tensor) -> None:
-    """Call a function that works in place, and do so again for each batch of a breakable graph.
-
-    Such a graph serves any batch of its size. Only a full graph captures the function's kernels.
-    """
-    from vllm.compilation.breakable_cudagraph import eager_break_during_capture
-
-    eager_break_during_capture(function)(*tensors)
-
-
 @dataclass
 class Layer(ABC):
     """One of the engine's modules."""
@@ -60,10 +51,7 @@ class Layer(ABC):
 
     def batch(self) -> Any:
         """Return the present batch's tables, or None in a dummy run that has none."""
-        from vllm.forward_context import get_forward_context
-
-        by_layer = get_forward_context().attn_metadata
-        return None if by_layer is None else by_layer.get(self.module.prefix)
+        return (step_metadata() or {}).get(self.module.prefix)
 
     def takes_batch(self) -> bool:
         """Return whether :meth:`mix` can run the present batch. This reads only host memory."""

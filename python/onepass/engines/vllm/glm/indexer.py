@@ -16,6 +16,7 @@ from torch.nn.functional import linear
 from onepass.engines.stage import Hook, UnservedError, require_stock, require_support
 from onepass.engines.vllm.glm.sparse import sparse_layers
 from onepass.engines.vllm.runner import Runner
+from onepass.engines.vllm.step import between_graphs, step_metadata
 from onepass.select import KEY_SIZE, select_keys, split_select_cache
 
 _AMAX_FLOOR = 1e-4  # The engine's.
@@ -32,24 +33,12 @@ def hooks(runner: Runner) -> list[Hook]:
     return [Hook(each.module, "forward", each, each.serves, caveat=caveat) for each in indexers]
 
 
-def step_metadata() -> dict[str, Any] | None:
-    """Return each layer's metadata for the present batch. A dummy run may have none."""
-    from vllm.forward_context import get_forward_context
-
-    metadata = get_forward_context().attn_metadata
-    return metadata if isinstance(metadata, dict) else None
-
-
 class Indexer:
     """Takes the place of the forward pass of a sparse layer's indexer."""
 
     def __init__(self, layer: Any) -> None:
-        from vllm.compilation.breakable_cudagraph import eager_break_during_capture
-
         self.module, self.attention = layer.indexer, layer.mla_attn
         self._width = self.module.topk_tokens + self.module.index_kpool - 1  # That of a list.
-        # A piecewise graph is replayed for any batch, so it must leave out what reads the tables.
-        self._append_and_list_eagerly = eager_break_during_capture(self._append_and_list)
         # Where every key is selected, the engine's operator scores none. With no columns to list
         # them in either, all that it does is store the new ones.
         self._appender = copy(self.module.indexer_op)
@@ -74,7 +63,7 @@ class Indexer:
         # The engine widens both factors first, which gives the same products.
         weights = torch.mm(x, for_weights.T, out_dtype=torch.float32)
         keys, gates = linear(x, for_keys), linear(x, for_gates)
-        self._append_and_list_eagerly(q, weights, keys, gates, positions)
+        between_graphs(self._append_and_list, q, weights, keys, gates, positions)
         lists: Tensor = self.module.topk_indices_buffer
         return lists
 

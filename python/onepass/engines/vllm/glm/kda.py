@@ -12,8 +12,9 @@ from onepass.engines.delta import CHECKPOINT_GRID, by_head, require_head_size, s
 from onepass.engines.products import MOST_FUSED_TOKENS, takes
 from onepass.engines.stage import Hook, UnservedError, require_stock, require_support
 from onepass.engines.vllm import products
-from onepass.engines.vllm.delta import Layer, between_graphs, find_modules
+from onepass.engines.vllm.delta import Layer, find_modules
 from onepass.engines.vllm.runner import Runner
+from onepass.engines.vllm.step import between_graphs
 
 _STOCK_CHECKPOINTS = f"unless a batch has a checkpoint at no multiple of {CHECKPOINT_GRID} tokens"
 
@@ -34,7 +35,12 @@ def hooks(runner: Runner) -> list[Hook]:
 
 @dataclass
 class _Kda(Layer):
-    """``projects_at_once`` is whether few tokens leave their gates' second halves to the step."""
+    """A KDA layer.
+
+    Attributes:
+        projects_at_once: Whether few tokens take one `linear` for the input projection, and leave
+            the second product of each low-rank gate to `delta_step`.
+    """
 
     projects_at_once: bool = False
 

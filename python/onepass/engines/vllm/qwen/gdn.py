@@ -19,8 +19,9 @@ from onepass.engines.delta import (
 from onepass.engines.products import MOST_TOKENS, takes
 from onepass.engines.stage import Hook, UnservedError, require_stock, require_support
 from onepass.engines.vllm import products
-from onepass.engines.vllm.delta import Inputs, Layer, between_graphs, find_modules
+from onepass.engines.vllm.delta import Inputs, Layer, find_modules
 from onepass.engines.vllm.runner import Runner
+from onepass.engines.vllm.step import between_graphs
 
 
 def hooks(runner: Runner) -> list[Hook]:
