@@ -41,9 +41,9 @@ def served(launcher):
         MODEL,
         [[prompt(1024, 0)]],
         stages=",".join((*STAGES, "ffn", "experts")),
-        setup=["engines.vllm.glm_variants:plan_each"],
+        setup=[f"engines.vllm.glm_variants:{each}" for each in ("plan_each", "watch_stock_layers")],
         tokens=2,
-        compilation_config={"cudagraph_capture_sizes": [1], "cudagraph_mode": "FULL_DECODE_ONLY"},
+        compilation_config={"cudagraph_capture_sizes": [1]},
         enable_prefix_caching=False,
         max_num_batched_tokens=1024,
         max_num_seqs=1,
@@ -87,6 +87,11 @@ def test_the_calls_of_a_step(served):
     assert decode.operations.items() >= (both | {"linear": 3, "sparse_append": 1}).items()
 
 
+def test_the_engines_layer_is_warm_before_a_piecewise_graph_captures_it(served):
+    calls = re.findall(r"stock layer: (\w+) 1$", served.log, re.MULTILINE)
+    assert calls[:2] == ["eager", "captured"]
+
+
 def test_what_a_stage_cannot_serve_stays_the_engines(served):
     left = json.loads(re.search(r"variants: (.*)", served.log)[1])
     expected = {
@@ -100,6 +105,7 @@ def test_what_a_stage_cannot_serve_stays_the_engines(served):
         "scaled rows": ("a scale of 1", "sparse", "mla"),
         "deepseek rows": ("zeros after each row", "mla"),
         "packed scales": ("float32 scales", "indexer", "mla"),
+        "no full graphs": ("all piecewise", "mla"),
     }
     assert left.keys() == expected.keys()
     for variant, (reason, *stages) in expected.items():

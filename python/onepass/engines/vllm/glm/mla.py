@@ -16,13 +16,17 @@ from onepass.engines.products import MOST_FUSED_TOKENS, takes
 from onepass.engines.stage import Hook, UnservedError, require_stock, require_support
 from onepass.engines.vllm import products
 from onepass.engines.vllm.glm import sparse
-from onepass.engines.vllm.glm.indexer import Indexer, step_metadata
+from onepass.engines.vllm.glm.indexer import Indexer
 from onepass.engines.vllm.runner import Runner
+from onepass.engines.vllm.step import step_metadata
 
 
 def hooks(runner: Runner) -> list[Hook]:
     """Replace the forward pass of each sparse layer."""
-    layers = [SparseLayer(each, is_draft=runner.is_draft) for each in sparse.sparse_layers(runner)]
+    graphs = runner.config.compilation_config.cudagraph_mode
+    if graphs.has_piecewise_cudagraphs() and not graphs.has_full_cudagraphs():
+        raise UnservedError("the engine's graphs are all piecewise")
+    layers = [SparseLayer(each, runner) for each in sparse.sparse_layers(runner)]
     for layer in layers:
         layer.require_support()
     return [Hook(each.module, "forward", each, each.serves) for each in layers]
@@ -35,17 +39,16 @@ class SparseLayer:
     model's go through the engine's buffer, since its later steps may use them again.
     """
 
-    def __init__(self, module: Any, *, is_draft: bool) -> None:
+    def __init__(self, module: Any, runner: Runner) -> None:
         from vllm.utils.torch_utils import aux_stream
 
         self.module, self._attention, self._indexer = module, module.mla_attn, Indexer(module)
-        self._is_draft, self._side_stream = is_draft, aux_stream()
+        self._is_draft, self._side_stream = runner.is_draft, aux_stream()
+        self._compilation = runner.config.compilation_config
 
     def serves(self, _positions: Tensor, hidden_states: Tensor) -> bool:
         """Return whether these are few tokens, each of which has a slot or is marked as padding."""
-        from vllm.forward_context import in_piecewise_cudagraph
-
-        if not takes(hidden_states, MOST_FUSED_TOKENS) or in_piecewise_cudagraph():
+        if not takes(hidden_states, MOST_FUSED_TOKENS) or self._may_be_piecewise():
             return False
         if (metadata := step_metadata()) is None:
             return False
@@ -106,6 +109,18 @@ class SparseLayer:
         require_support(self._append(latent, latent.new_empty(len(latent), dtype=torch.int64)))
         require_support(self._queries(latent, indexer.module.wq_b))
         require_support(self._expand(tokens(module.num_heads, module.kv_lora_rank)))
+
+    def _may_be_piecewise(self) -> bool:
+        """Return whether this is a piecewise graph, or an eager call that may be one's warm-up.
+
+        That warm-up must run the engine's layer, whose `torch.compile` helpers would otherwise be
+        compiled during the capture. It also readies the engine's kernels that this stage calls.
+        """
+        from vllm.config import CUDAGraphMode
+        from vllm.forward_context import get_forward_context
+
+        is_full = get_forward_context().cudagraph_runtime_mode == CUDAGraphMode.FULL
+        return not is_full and self._compilation.cudagraph_mode.has_piecewise_cudagraphs()
 
     def _compress(self, x: Tensor) -> partial[tuple[Tensor, ...]]:
         """Return the call that gives the latent, and the indexer's keys, gates and weights."""
