@@ -13,11 +13,14 @@ from onepass.engines import plugin
 _MODEL_FILES = ("deepseek_v4*", "glm5_next*", "llama", "qwen2", "qwen3", "qwen3_5*", "qwen3_next*")
 _PRELOADED = (
     "entrypoints.engine",
+    "function_call.function_call_parser",
     "layers.attention.deepseek_v4_backend",
     "layers.attention.dsa_backend",
     "layers.attention.linear.gdn_backend",
     "layers.attention.linear.kda_backend",
+    "layers.attention.linear.lightning_backend",
     "models.registry",
+    "speculative.eagle_worker_v2",
 )
 
 
@@ -37,6 +40,8 @@ def main():
     os.environ["SGLANG_DISABLED_MODEL_ARCHS"] = ",".join(others)
     for name in _PRELOADED:
         importlib.import_module(f"sglang.srt.{name}")
+    for name in ("engines.sglang.serving", "triton.experimental.gluon"):
+        importlib.import_module(name)
 
     # A spawned scheduler would have neither the pretend GPU nor the stand-ins.
     multiprocessing.set_start_method("fork")

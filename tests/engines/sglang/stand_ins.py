@@ -146,7 +146,8 @@ _IN_ENGINE = {
 def install():
     """Do this before SGLang's modules are imported, since they bind the names at once."""
     absent.install(_PACKAGES, _IN_PACKAGES)
-    gc.collect = returning(0)  # Each capture of graphs would walk all that is imported.
+    # Each capture of graphs would walk all that is imported.
+    gc.collect = gc.get_freeze_count = returning(0)
     pretend_triton.install()
     pretend_triton.interpret(*_BOOKKEEPING)
 

@@ -30,6 +30,7 @@ def small(name, **changes):
         hidden_size=256,
         linear_num_key_heads=2,
         linear_num_value_heads=4,
+        max_position_embeddings=4096,
         moe_intermediate_size=256,
         num_attention_heads=2,
         num_experts=16,
