@@ -23,6 +23,9 @@ def test_the_engine_makes_the_batches_that_the_prefills_claim(launcher):
         name.rpartition("/")[2]: case["peers_launches"]["SGLang"] for name, case in cases.items()
     }
     assert steps == {"prefill-4x128": 1, "mixed-b2": 2, "prefill-tp4": 1}
+    # The engine with onepass makes the same steps, each with three KDA layers.
+    for case in cases.values():
+        assert case["stage_launches"]["Linear attention"] == 3 * case["peers_launches"]["SGLang"]
     assert all({"kda", "sparse", "experts"} <= set(case["stages"]) for case in cases.values())
 
 
