@@ -81,7 +81,7 @@ class Plugin(ABC):
         capability = compute_capability(index)
         if stage in self.default_stages(capability) or self._setting() not in _DEFAULTS:
             return None
-        return f"not known to be faster on sm_{capability}; {self.switch} can ask for it"
+        return f"not known to be faster on sm_{capability}; {self.switch}=all asks for it"
 
     def release(self) -> str | None:
         """Return the engine's release, or None if it is not installed."""

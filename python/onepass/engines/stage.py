@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -59,13 +60,14 @@ class Family(NamedTuple):
         stages: For each stage, a function from the engine's runner to its hooks. It changes
             nothing, and may raise :class:`UnservedError`. Every stage keeps the engine's layouts,
             so it works without the others.
-        backends: The engine's choices of kernels that leave these stages valid.
+        backends: The engine's choices of kernels that leave these stages valid, if its lists of
+            safe options do not have them for every model.
     """
 
     title: str
     classes: tuple[str, ...]
     stages: Mapping[str, Callable[[Any], list[Hook]]]
-    backends: Values
+    backends: Values = MappingProxyType({})
 
 
 @dataclass(frozen=True)

@@ -70,7 +70,7 @@ def resolve(model, arguments):
 
 
 def unknown_options(model, arguments):
-    return options.unknown_options(resolve(model, arguments), {})
+    return options.unknown_options(resolve(model, arguments))
 
 
 def unmatched_patterns():

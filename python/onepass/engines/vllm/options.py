@@ -150,13 +150,12 @@ _SOME_VALUES: Values = {
 _OPTIONAL_SECTIONS = ("model_config", "speculative_config")
 
 
-def unknown_options(config: Any, own_values: Values) -> list[str]:
+def unknown_options(config: Any) -> list[str]:
     """Return the options that differ from their defaults, and that no list knows."""
     from vllm import envs
     from vllm.config import CompilationMode
 
-    known = {**_SOME_VALUES, **own_values}
-    unknown = [path for path, value in _changes(config) if value not in known.get(path, ())]
+    unknown = [path for path, value in _changes(config) if value not in _SOME_VALUES.get(path, ())]
     # Unlike the engine's own modes, this one would compile the model again, with our hooks.
     if config.compilation_config.mode == CompilationMode.STOCK_TORCH_COMPILE:
         unknown.append("compilation_config.mode")

@@ -37,7 +37,7 @@ class _VLLM(Plugin):
 
     @override
     def unknown_options(self, runner: Runner, family: Family) -> list[str]:
-        return unknown_options(runner.config, family.backends)
+        return unknown_options(runner.config)
 
     @override
     def plan(self, runner: Runner, chosen: Collection[str] | None = None) -> Plan:

@@ -58,9 +58,6 @@ class Router:
 
 def hooks(runner: Runner) -> list[Hook]:
     """Replace each layer's gate and top-k. The router still records and converts the ids."""
-    # That decode calls a gate for kernels of its own, which need the logits.
-    if any(getattr(each, "specialized_decode_config", None) for each in runner.model.modules()):
-        raise UnservedError("the engine's specialized decode does its own routing")
     return [hook for layer in experts.layers(runner) for hook in _layer_hooks(runner, layer)]
 
 

@@ -18,7 +18,6 @@ FAMILY = Family(
         "experts": experts.hooks,
         "linear": products.hooks,
     },
-    backends={},
 )
 
 DRAFT_FAMILY = Family(
@@ -34,5 +33,4 @@ DRAFT_FAMILY = Family(
         "experts": experts.hooks,
         "linear": products.hooks,
     },
-    backends=FAMILY.backends,
 )

@@ -19,7 +19,6 @@ FAMILY = Family(
         "experts": experts.hooks,
         "linear": products.hooks,
     },
-    backends={},
 )
 
 DRAFT_FAMILY = Family(
@@ -30,5 +29,4 @@ DRAFT_FAMILY = Family(
         "experts": experts.hooks,
         "linear": products.hooks,
     },
-    backends=FAMILY.backends,
 )
