@@ -1,6 +1,7 @@
 """The real vLLM, which finds the plugin by its entry point, from its start-up to its replies."""
 
 import inspect
+import re
 import traceback
 from functools import partial
 from itertools import product
@@ -120,6 +121,8 @@ def test_two_ranks_make_the_collectives_of_an_engine_that_asks_for_nothing(launc
     ours, stock = (launcher.run(GLM, batches, stages=x, tokens=2, **options) for x in ("all", ""))
     assert all(who.startswith("onepass") for who in ours.table.values())
     assert "onepass stages" not in stock.log
+    # Making a default config would log a size of chunk that the engine does not have.
+    assert set(re.findall(r"max_num_batched_tokens=(\d+)\.", ours.log)) == {"96"}
     assert_same_collectives(ours, stock, layers=4)
     divided, _, whole, _ = ours.ranks[0]
     assert len(divided.collectives) > len(whole.collectives)

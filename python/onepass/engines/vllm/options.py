@@ -8,7 +8,7 @@ the fields that the engine derives.
 """
 
 from collections.abc import Iterator
-from dataclasses import MISSING, fields, is_dataclass
+from dataclasses import MISSING, field, fields, is_dataclass
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -166,25 +166,28 @@ def unknown_options(config: Any) -> list[str]:
 
 
 def _changes(section: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Yield the path and the value of each option that is neither at its default nor free."""
-    for name, value, default in _options(section):
-        path = prefix + name
+    """Yield the path and the value of each option that is neither at its default nor free.
+
+    No default section is made, since that would log options which the server does not have.
+    """
+    for name, value, option in _options(section):
+        path, make_default = prefix + name, option.default_factory
         if name.startswith("_") or any(fnmatchcase(path, pattern) for pattern in _ANY_VALUE):
             continue
         is_section = is_dataclass(value) or path == "additional_config"
-        if is_section and (default is not None or path in _OPTIONAL_SECTIONS):
+        if is_section and (option.default is not None or path in _OPTIONAL_SECTIONS):
             yield from _changes(value, f"{path}.")
-        elif value != default:
+        elif value != (option.default if make_default is MISSING else make_default()):
             yield path, value
 
 
 def _options(section: Any) -> Iterator[tuple[str, Any, Any]]:
+    """Yield the name, the value and the dataclass field of each option that can be passed."""
     from vllm.config.utils import get_field
 
     if isinstance(section, dict):
-        yield from ((name, value, None) for name, value in section.items())
+        yield from ((name, value, field(default=None)) for name, value in section.items())
         return
-    for name in (field.name for field in fields(section) if field.init):
-        if (field := get_field(type(section), name)).init:
-            make = field.default_factory
-            yield name, getattr(section, name), field.default if make is MISSING else make()
+    for name in (each.name for each in fields(section) if each.init):
+        if (option := get_field(type(section), name)).init:
+            yield name, getattr(section, name), option
