@@ -44,6 +44,7 @@ CASES = {
     "offloaded weights": (QWEN, {"cpu_offload_gb": 1}, "offload_config.uva.cpu_offload_gb"),
     "a trainer": (QWEN, {"weight_transfer_config": {"backend": "ipc"}}, "weight_transfer_config"),
     "other drafts": (QWEN, {"speculative_config": NGRAM}, "speculative_config.method"),
+    "no late JIT": (QWEN, {"jit_monitor_mode": "error"}, "observability_config.jit_monitor_mode"),
     "no specialized decode": (GLM, {"additional_config": {"decode_backend": "stock"}}, None),
     "a specialized decode": (GLM, {"kernel_config": {"monokernel": True}}, None),
     "a new option": (GLM, {"additional_config": {"new": 1}}, "additional_config.new"),

@@ -34,7 +34,8 @@ _ANY_VALUE = (
     "observability_config.custom_histogram_buckets",
     "observability_config.enable_logging_iteration_details",
     "observability_config.enable_mm_processor_stats",
-    "observability_config.jit_monitor_*",
+    # Its mode is not free: what a stage leaves to the engine may first compile while serving.
+    "observability_config.jit_monitor_verbose",
     # Loading, tokens and sampling.
     "model_config.*generation_config",
     "model_config.*logprobs*",
