@@ -1,11 +1,14 @@
 """`onepass lightllm`, on a sketch of LightLLM's start-up. lightllm/ starts the real one."""
 
+import json
 import sys
+from types import SimpleNamespace
 
 import pytest
 
 from onepass import cli
-from onepass.engines.lightllm import revisions
+from onepass.engines.lightllm import qwen, revisions
+from onepass.engines.lightllm.checkpoint import require_readable
 from onepass.engines.lightllm.options import unknown_options
 from onepass.engines.lightllm.planning import PLUGIN
 
@@ -113,3 +116,18 @@ def test_a_mistake_ends_the_command(package, monkeypatch, capsys, switch, status
 )
 def test_only_listed_options_are_known(options, unknown):
     assert unknown_options(options, {"tp": 1, "run_mode": "normal"}, {}) == unknown
+
+
+@pytest.mark.parametrize("name", qwen.FAMILY.classes)
+def test_a_checkpoint_whose_scales_the_engine_has_dropped_is_refused(name, tmp_path):
+    def load(name, config, *, has_read_formats=False):
+        (tmp_path / "config.json").write_text(json.dumps(config))
+        formats = SimpleNamespace(quantized_weight=has_read_formats)
+        require_readable(type(name, (), {"weight_dir_": tmp_path, "quant_cfg": formats})())
+
+    quantised = {"quantization_config": {"quant_method": "fp8"}}
+    load(name, {})
+    load(name, quantised, has_read_formats=True)
+    load("AnotherModel", quantised)
+    with pytest.raises(ValueError, match="without their scales; give it a 16-bit checkpoint"):
+        load(name, quantised)

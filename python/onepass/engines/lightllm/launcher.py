@@ -14,6 +14,7 @@ from functools import partial
 from multiprocessing.synchronize import Semaphore
 from typing import Any
 
+from onepass.engines.lightllm.checkpoint import require_readable
 from onepass.engines.lightllm.planning import PLUGIN
 
 _Step = Callable[[], None]
@@ -50,6 +51,7 @@ def hook_models() -> None:
     warm_up = TpPartBaseModel._autotune_warmup
 
     def take_stages_and_warm_up(model: Any) -> None:
+        require_readable(model)
         plan = PLUGIN.take_stages(model)
         if get_current_rank_in_node() == 0:
             is_draft = getattr(model, "is_mtp_draft_model", False)
