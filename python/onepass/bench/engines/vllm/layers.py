@@ -15,8 +15,9 @@ from torch import Tensor
 from onepass.bench.engines.both_ways import Comparison, Tally, row_distances
 from onepass.engines.stage import Hook
 from onepass.engines.vllm.glm import sparse
-from onepass.engines.vllm.glm.indexer import Indexer, step_metadata
+from onepass.engines.vllm.glm.indexer import Indexer
 from onepass.engines.vllm.glm.mla import SparseLayer
+from onepass.engines.vllm.step import step_metadata
 
 
 class _ChosenRows(Comparison):
