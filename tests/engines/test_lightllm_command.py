@@ -2,13 +2,11 @@
 
 import json
 import sys
-from types import SimpleNamespace
 
 import pytest
 
 from onepass import cli
-from onepass.engines.lightllm import qwen, revisions
-from onepass.engines.lightllm.checkpoint import require_readable
+from onepass.engines.lightllm import revisions
 from onepass.engines.lightllm.options import unknown_options
 from onepass.engines.lightllm.planning import PLUGIN
 
@@ -20,7 +18,7 @@ _SKETCH = {
 import sys, types
 from lightllm.server import api_start
 print("arguments:", sys.argv[1:])
-api_start._launch_subprocesses(types.SimpleNamespace(tp=4, nnodes=2))
+api_start._launch_subprocesses(types.SimpleNamespace(tp=4, nnodes=2, model_dir="."))
 """,
     "server/api_start.py": """
 from lightllm.server.router.manager import start_router_process
@@ -29,6 +27,10 @@ def _launch_subprocesses(args):
 """,
     "server/router/manager.py": "def start_router_process(args): pass",  # It starts no worker.
     "server/router/model_infer/model_rpc.py": "",
+    "utils/config_utils.py": """
+import json, pathlib
+def get_config_json(folder): return json.loads(pathlib.Path(folder, "config.json").read_text())
+""",
 }
 
 
@@ -39,6 +41,7 @@ def package(tmp_path, monkeypatch):
         path = tmp_path / "lightllm" / name
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(text)
+    (tmp_path / "config.json").write_text("{}")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", sys.path.copy())
     monkeypatch.setattr(sys, "argv", sys.argv.copy())
@@ -118,16 +121,15 @@ def test_only_listed_options_are_known(options, unknown):
     assert unknown_options(options, {"tp": 1, "run_mode": "normal"}, {}) == unknown
 
 
-@pytest.mark.parametrize("name", qwen.FAMILY.classes)
-def test_a_checkpoint_whose_scales_the_engine_has_dropped_is_refused(name, tmp_path):
-    def load(name, config, *, has_read_formats=False):
-        (tmp_path / "config.json").write_text(json.dumps(config))
-        formats = SimpleNamespace(quantized_weight=has_read_formats)
-        require_readable(type(name, (), {"weight_dir_": tmp_path, "quant_cfg": formats})())
+@pytest.mark.parametrize("model_type", ["qwen3_5", "qwen3_5_moe"])
+def test_a_checkpoint_whose_scales_the_engine_would_drop_is_refused(known, model_type):
+    def serve(**config):
+        (known.parent / "config.json").write_text(json.dumps(config))
+        return cli.main(["lightllm"])
 
     quantised = {"quantization_config": {"quant_method": "fp8"}}
-    load(name, {})
-    load(name, quantised, has_read_formats=True)
-    load("AnotherModel", quantised)
-    with pytest.raises(ValueError, match="without their scales; give it a 16-bit checkpoint"):
-        load(name, quantised)
+    with pytest.raises(SystemExit, match="without their scales; give it a 16-bit checkpoint"):
+        serve(model_type=model_type, text_config={}, **quantised)
+    assert serve(model_type=model_type, text_config={}) == 0
+    assert serve(model_type=model_type, text_config=quantised, **quantised) == 0
+    assert serve(model_type="qwen3", **quantised) == 0

@@ -1,19 +1,19 @@
 """Refuses a checkpoint that the engine loads without an error, and then misreads."""
 
-import json
-from pathlib import Path
-from typing import Any
+import sys
 
-from onepass.engines.lightllm import qwen
+_QWEN3_5 = ("qwen3_5", "qwen3_5_moe")
 
 
-def require_readable(model: Any) -> None:
-    """Raise for a quantised Qwen3.5, whose formats the engine seeks in ``text_config`` alone."""
-    if type(model).__name__ not in qwen.FAMILY.classes or model.quant_cfg.quantized_weight:
+def require_readable(folder: str) -> None:
+    """End the command for a quantised Qwen3.5, whose formats the engine seeks one level down."""
+    from lightllm.utils.config_utils import get_config_json
+
+    config = get_config_json(folder)
+    if config.get("model_type") not in _QWEN3_5 or not config.get("quantization_config"):
         return
-    config = Path(model.weight_dir_, "config.json")
-    if json.loads(config.read_text(encoding="utf-8")).get("quantization_config"):
-        raise ValueError(
-            f"onepass: LightLLM ignores the quantization_config in {config}, and would read the "
-            "weights without their scales; give it a 16-bit checkpoint, which it can quantise"
+    if not config["text_config"].get("quantization_config"):
+        sys.exit(
+            f"onepass lightllm: LightLLM ignores the quantization_config of {folder}, and would "
+            "read its weights without their scales; give it a 16-bit checkpoint to quantise"
         )

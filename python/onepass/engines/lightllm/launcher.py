@@ -51,7 +51,6 @@ def hook_models() -> None:
     warm_up = TpPartBaseModel._autotune_warmup
 
     def take_stages_and_warm_up(model: Any) -> None:
-        require_readable(model)
         plan = PLUGIN.take_stages(model)
         if get_current_rank_in_node() == 0:
             is_draft = getattr(model, "is_mtp_draft_model", False)
@@ -68,6 +67,7 @@ def _prepare_workers(steps: Sequence[_Step]) -> None:
     prepared = multiprocessing.get_context("spawn").Semaphore(0)  # Each worker adds one.
 
     def launch_and_count(args: Any) -> Any:
+        require_readable(args.model_dir)
         processes = launch(args)  # This returns once every worker has built its models.
         workers = args.tp // args.nnodes
         if missed := workers - prepared.get_value():
