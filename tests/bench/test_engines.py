@@ -185,6 +185,8 @@ def test_logits_are_compared_until_the_tokens_part():
         ("draft mla latents", 0.021, 0.01, 1),
         ("experts results", 0.1, 0.01, 0),
         ("experts results", 0.1, 0.03, 1),
+        ("ffn experts", 0.1, 0.01, 0),
+        ("ffn results", 0.021, 0.01, 1),
         ("draft router ids", 0.01, 0, 1),
     ],
 )

@@ -32,8 +32,10 @@ def test_stages_within_stages_and_the_logits_agree(launcher):
         Scenario("cold", [131], seed=0),
         Scenario("hit", [134, 3], seed=0, hits_cache=True),
     ]
-    (status, _), log, _ = launcher.submit((f"{HERE}:compare", GLM, stages, scenarios))
+    (status, _), log, _ = launcher.submit((f"{HERE}:compare", GLM, [*stages, "mtp"], scenarios))
     assert status == 0, log
     assert "The kda stage stayed vLLM's: not asked for" in log
     assert set(re.findall(r"(?m)^hit +(\w+)", log)) == {*stages, "logits"}
-    assert re.search(r"(?m)^hit, drafts +draft mla results", log)
+    assert re.findall(r"(?m)^hit +ffn (\w+) .* worst", log) == ["results", "experts"]
+    for subject in ("mla results", "mtp results", "ffn experts"):
+        assert re.search(rf"(?m)^hit, drafts +draft {subject}", log)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -90,14 +91,14 @@ def compare(
         stock, both, *drafting = [worker.submit(_run_scenarios) for worker in workers]
         yield from (left := kind.left_stages(statuses[0]()))
         for scenario, ours in zip(_SCENARIOS, both(), strict=True):
-            yield from _stage_findings(kind, model, scenario.name, ours)
+            yield from _stage_findings(model, scenario.name, ours)
         for scenario, ours, theirs in zip(_SCENARIOS, both(), stock(), strict=True):
             yield _logits_finding(scenario.name, ours, theirs)
         # This comes last, so that an engine which fails with drafts hides no other finding.
         for stages, wait in zip(statuses[1:], drafting, strict=True):
             yield from (line for line in kind.left_stages(stages()) if line not in left)
             for scenario, ours in zip(_SCENARIOS, wait(), strict=True):
-                yield from _stage_findings(kind, model, f"{scenario.name}, drafts", ours)
+                yield from _stage_findings(model, f"{scenario.name}, drafts", ours)
 
 
 def _run_scenarios(engine: Engine) -> list[_Outcome]:
@@ -111,18 +112,15 @@ def _run_scenarios(engine: Engine) -> list[_Outcome]:
     return outcomes
 
 
-def _stage_findings(
-    kind: type[Engine], model: Model, scenario: str, outcome: _Outcome
-) -> Iterator[Finding]:
+def _stage_findings(model: Model, scenario: str, outcome: _Outcome) -> Iterator[Finding]:
     router_limit = ROUNDING_ROUTER_LIMIT if model.rounds_logits else ROUTER_LIMIT
-    limits = dict.fromkeys(kind.expert_stages, EXPERTS_LIMIT) | {"router": router_limit}
     for subject, distance in outcome.distances.items():
-        limit = limits.get(stage := subject.removeprefix("draft ").split()[0], STAGE_LIMIT)
-        yield Finding(scenario, subject, distance["rows"], distance["worst"], limit)
-        if stage in kind.expert_stages:
-            yield Finding(
-                scenario, subject, distance["rows"], distance["mean"], STAGE_LIMIT, "mean"
-            )
+        finding = partial(Finding, scenario, subject, distance["rows"])
+        if "experts" in subject:
+            yield finding(distance["worst"], EXPERTS_LIMIT)
+            yield finding(distance["mean"], STAGE_LIMIT, "mean")
+        else:
+            yield finding(distance["worst"], router_limit if "router" in subject else STAGE_LIMIT)
 
 
 def _logits_finding(scenario: str, ours: _Outcome, theirs: _Outcome) -> Finding:

@@ -45,7 +45,6 @@ class Engine(ABC):
         kernels: For some stages, a pattern of its own kernels' names. They are tried first.
         comparing: Its options when results are compared.
         drafting: The same for a run with the model's MTP layer, if it has one.
-        expert_stages: Those that run any expert, and so have the experts' limits.
     """
 
     plugin: ClassVar[Plugin]
@@ -55,7 +54,6 @@ class Engine(ABC):
     kernels: ClassVar[Mapping[str, str]] = {}
     comparing: ClassVar[Mapping[str, Any]]
     drafting: ClassVar[Mapping[str, Any] | None] = None
-    expert_stages: ClassVar[tuple[str, ...]] = ("experts",)
 
     @abstractmethod
     def __init__(self, setup: Setup, folder: Path) -> None:

@@ -79,7 +79,6 @@ class VLLM(Engine):
     drafting = _COMPARING | {
         "speculative_config": {"method": "mtp", "num_speculative_tokens": DRAFT_TOKENS - 1}
     }
-    expert_stages = ("experts", "ffn")  # A shared expert is a dense layer here.
 
     def __init__(self, setup: Setup, folder: Path) -> None:
         os.environ.update(_ENVIRONMENT | os.environ | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"})

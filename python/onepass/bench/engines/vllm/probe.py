@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 
 from onepass.bench.engines.both_ways import Comparison, ProductComparison
 from onepass.bench.engines.probe import Probe
+from onepass.bench.engines.vllm.ffn import FeedForwardComparison
 from onepass.bench.engines.vllm.layers import (
     AttentionComparison,
     IndexerComparison,
@@ -21,6 +22,7 @@ class WorkerProbe(Probe):
 
     plugin = PLUGIN
     comparisons: ClassVar[Mapping[str, type[Comparison]]] = {
+        "ffn": FeedForwardComparison,
         "indexer": IndexerComparison,
         "linear": ProductComparison,
         "router": RouterComparison,
