@@ -1,6 +1,7 @@
 """A ``vllm.LLM`` whose scheduler and worker run in this process.
 
-It then imports vLLM once, forms the same batches in every run, and raises its own errors.
+It then imports vLLM once, forms the same batches in every run, and raises its own errors. The
+scheduler still runs a step ahead of the GPU, as in a server.
 """
 
 import itertools
@@ -52,9 +53,9 @@ def _graphs(requests: list[int], tokens: list[int]) -> dict[str, Any]:
     return {"compilation_config": sizes}
 
 
-# A comparison copies the pools at each call, so they are small.
+# A comparison holds six copies of a pool at once, and as many in its graphs, so they are small.
 _COMPARING = _graphs([1, 8], [512, 2048]) | {
-    "kv_cache_memory_bytes": 2**30,
+    "kv_cache_memory_bytes": 2**29,
     "kernel_config": {"enable_flashinfer_autotune": False},
 }
 
