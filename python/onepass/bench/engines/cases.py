@@ -56,7 +56,7 @@ PLAIN = (
         requests=1,
         length=32768,
         runs=3,
-        description=f"one prompt of 32,768 tokens, in chunks of {CHUNK}",
+        description=f"one prompt of 32,768 tokens, in chunks of up to {CHUNK}",
     ),
     Case("decode-b1", requests=1, length=8192, runs=2, steps=256),
     Case("decode-b32", requests=32, length=2560, runs=2, steps=256),
